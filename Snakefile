@@ -1,0 +1,28 @@
+from stagewise.plan import resources as requests
+from stagewise.workflow.experiment import Experiment
+
+experiment = Experiment(workflow)
+
+
+rule all:
+    input:
+        experiment.targets,
+
+
+include: "rules/check.smk"
+include: "rules/train.smk"
+include: "rules/convert.smk"
+include: "rules/validate.smk"
+include: "rules/test.smk"
+
+
+onstart:
+    experiment.on_start()
+
+
+onsuccess:
+    experiment.on_end(succeeded=True)
+
+
+onerror:
+    experiment.on_end(succeeded=False)

@@ -1,0 +1,15 @@
+# For `snakemake --software-deployment-method conda`. Stagewise itself comes from the run that starts the job.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python >=3.11
+  - pytorch-gpu >=2.6
+  - lightning >=2.6,<2.7
+  - numpy >=1.26
+  - omegaconf >=2.3
+  - pydantic >=2.9
+  - pyyaml >=6
+  - safetensors >=0.5
+  - torchdata >=0.11
+  - torchmetrics >=1.6

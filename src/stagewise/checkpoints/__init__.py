@@ -1,0 +1,1 @@
+"""Find, read, match and write weights."""

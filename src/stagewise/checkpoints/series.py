@@ -1,0 +1,52 @@
+"""A folder of checkpoints: which one to continue from, and which ones may go."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from stagewise.checkpoints import sealed
+from stagewise.checkpoints.sealed import DamagedCheckpoint, Seal
+from stagewise.errors import StagewiseError
+
+log = logging.getLogger(__name__)
+
+_PATTERN = "step-*.ckpt"
+
+
+def seals(folder: Path, pattern: str = _PATTERN) -> dict[Path, Seal]:
+    """The checkpoints that end with a seal, by the step that it records: the highest first."""
+    found = {}
+    for path in sorted(folder.glob(pattern)):
+        with suppress(DamagedCheckpoint, FileNotFoundError):
+            found[path] = sealed.read_seal(path)
+    return dict(sorted(found.items(), key=lambda item: -item[1].step))
+
+
+def newest(folder: Path) -> Path | None:
+    """The highest step that is whole. Damaged files on the way are named, and renamed to *.damaged."""
+    with_seal = seals(folder)
+    damaged: dict[Path, str] = {}
+    for path in [*(path for path in sorted(folder.glob(_PATTERN)) if path not in with_seal), *with_seal]:
+        try:
+            sealed.verify(path)
+        except DamagedCheckpoint as error:
+            damaged[path] = str(error)
+            continue
+        for passed_over, reason in damaged.items():
+            log.warning("%s Passing over it.", reason)
+            passed_over.replace(passed_over.with_suffix(".damaged"))
+        return path
+    if damaged:
+        raise StagewiseError(
+            "None of this stage's checkpoints is readable:\n  "
+            + "\n  ".join(damaged.values())
+            + f"\nRestore one from a backup. To start the stage again, remove {folder} or use --forcerun."
+        )
+    return None
+
+
+def expendable(found: Mapping[Path, Seal], keep_last: int) -> list[Path]:
+    """All but the last few and the milestones."""
+    by_step = sorted(found, key=lambda path: -found[path].step)
+    return [path for path in by_step[keep_last:] if not found[path].keep]

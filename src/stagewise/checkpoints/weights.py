@@ -1,0 +1,53 @@
+"""The weights in a stage's checkpoint, under the keys of the user's own model."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stagewise.checkpoints import sealed
+from stagewise.errors import StagewiseError
+from stagewise.store.folders import StageFolder
+
+SECTION = "stagewise"
+"""The checkpoint's entry for what Lightning does not save."""
+
+
+def final_checkpoint(fingerprint: str) -> Path:
+    """A finished stage's checkpoint, verified."""
+    folder = StageFolder(fingerprint)
+    path = folder.final_checkpoint()
+    if path is None:
+        raise StagewiseError(f"{folder.checkpoint} is missing or unfinished. Run the same command again.")
+    try:
+        sealed.verify(path)
+    except sealed.DamagedCheckpoint as error:
+        raise StagewiseError(f"{error} Restore it from a backup, or train its stage again with --forcerun.") from None
+    return path
+
+
+def under(state: Mapping[str, Any], prefix: str) -> OrderedDict[str, Any]:
+    """The part of a state dict that belongs to one submodule; `prefix` is empty or ends with a dot."""
+    part = OrderedDict((key.removeprefix(prefix), value) for key, value in state.items() if key.startswith(prefix))
+    versions = getattr(state, "_metadata", {})
+    vars(part)["_metadata"] = {
+        name[len(prefix) :]: version for name, version in versions.items() if f"{name}.".startswith(prefix)
+    }
+    return part
+
+
+def model_weights(checkpoint: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    return under(checkpoint["state_dict"], checkpoint[SECTION]["model_prefix"])
+
+
+def weights_digest(state: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for key, tensor in sorted(state.items()):
+        if isinstance(tensor, torch.Tensor):
+            digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            flat = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
+            digest.update(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
+    return digest.hexdigest()

@@ -1,0 +1,197 @@
+"""A config file to the checked settings of each of its stages."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagewise.config.batches import micro_batch_problem
+from stagewise.config.reading import read_file, read_text
+from stagewise.config.references import Resolver
+from stagewise.config.schema import Length, Settings, Shared
+from stagewise.config.tree import TARGET, Node, merge
+from stagewise.config.validation import keys_of, refuse_unknown_keys, validate
+from stagewise.errors import ConfigError, did_you_mean
+
+DEFAULT_FILE = Path("config/config.yaml")
+MAX_STAGES = 200
+MAX_NAME = 80
+STAGE_SOURCE = "stage:"
+
+_SHARED = keys_of(Shared)
+_LENGTH = keys_of(Length)
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    name: str
+    settings: Settings
+    tree: Node
+    start: int | None  # unknown after a stage that counts epochs
+    end: int | None
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    stages: list[StageConfig]
+
+
+def safe_name(name: str) -> str:
+    """A name that is both a Python identifier's tail and a single folder name, without a leading `_`."""
+    letters = (char if f"a{char}".isidentifier() else " " for char in unicodedata.normalize("NFKC", name))
+    return re.sub(" +", "_", "".join(letters)).strip("_")
+
+
+def safe_run_name(name: str) -> str:
+    """A run's name is no rule's name, so it keeps inner hyphens and dots."""
+    return re.sub(r"[^\w.-]+", "_", unicodedata.normalize("NFC", name)).strip("._-")
+
+
+def load_config(files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Config:
+    """Read `files`, each merged into the one before, and apply `key=value` overrides."""
+    trees = [read_file(file, _shown(file)) for file in files or [DEFAULT_FILE]]
+    for tree in trees:
+        if not isinstance(tree.value, dict):
+            raise tree.error("is empty or no mapping. It needs at least model and stages.")
+    for override in overrides:
+        key, _, text = override.partition("=")
+        trees.append(trees[0].holding({key: read_text(text, "--config", key)}))
+    root = trees[0]
+    for tree in trees[1:]:
+        root = merge(root, tree)
+    return _config(root)
+
+
+def _shown(file: Path) -> str:
+    relative = os.path.relpath(file)
+    return str(file) if relative.startswith("..") else relative
+
+
+def _config(root: Node) -> Config:
+    refuse_unknown_keys(root, ["name", *_SHARED, "init", "stages"])
+    entries = root.child("stages")
+    if entries is None or not isinstance(entries.value, list) or not entries.value:
+        raise (entries or root).error("needs a list of stages, such as stages: [{name: first, steps: 1000}].")
+    if len(entries.value) > MAX_STAGES:
+        raise entries.error(f"has more than the limit of {MAX_STAGES} stages.")
+    named = root.child("name")
+    if named is None or named.value is None:
+        named = root.holding("default")
+    name = _name(Resolver(root).resolve(named, ("name",)), run=True)
+
+    shared = _override(root.holding({"name": named}), root)
+    stages: list[StageConfig] = []
+    for entry in entries.value:
+        if not isinstance(entry.value, dict):
+            raise entry.error("is no mapping. A stage looks like {name: first, steps: 1000}.")
+        refuse_unknown_keys(entry, ["name", *keys_of(Settings)])
+        shared = _override(shared, entry)
+        own = {key: node for key, node in entry.children() if key not in _SHARED and key != "name"}
+        if not stages and (init := root.child("init")):
+            if "init" in own:
+                raise own["init"].error(f"repeats the init at {init.place}, which belongs to the first stage.")
+            own["init"] = init
+        stages.append(_stage(entry, entry.holding({**shared.value, **own}), stages))
+    return Config(name, stages)
+
+
+def _override(shared: Node, entry: Node) -> Node:
+    overrides = {key: node for key, node in entry.children() if key in _SHARED}
+    scopes = [key for key in ("trainable", "frozen") if key in overrides]
+    if len(scopes) == 2 and all(overrides[key].value is not None for key in scopes):
+        raise overrides["frozen"].error("stands beside trainable. Give one: each implies the other.")
+    # Either key replaces both, so that nothing stays frozen from an earlier stage by accident.
+    kept = {key: node for key, node in shared.children() if not (scopes and key in ("trainable", "frozen"))}
+    return merge(shared.holding(kept), entry.holding(overrides))
+
+
+def _name(node: Node, *, run: bool = False) -> str:
+    name = (safe_run_name if run else safe_name)(node.value) if isinstance(node.value, str) else ""
+    if not name:
+        raise node.error("needs at least one letter or digit.")
+    if len(name.encode()) > MAX_NAME:
+        raise node.error(f"is longer than the limit of {MAX_NAME} bytes.")
+    return name
+
+
+def _stage(entry: Node, tree: Node, earlier: list[StageConfig]) -> StageConfig:
+    named = entry.child("name")
+    if named is None:
+        raise entry.error("has no name. Add one, such as name: first.")
+    name = _name(named)
+    for other in earlier:
+        if other.name.casefold() == name.casefold():
+            raise named.error(
+                f'is "{named.value}", which gives the same folder and rule names ("{name}") as the stage '
+                f"at {other.tree.place}. Rename one of them."
+            )
+    start = earlier[-1].end if earlier else 0
+    end = _end(tree, start, earlier)
+    # Both forms of the length can be referred to, whichever was written.
+    derived = {} if start is None or end is None else {"steps": end - start, "until_step": end}
+    scope = tree.holding({**tree.value, **{key: tree.holding(value) for key, value in derived.items()}})
+    resolver = Resolver(scope)
+    tree = tree.holding({key: resolver.resolve(node, (key,)) for key, node in tree.children() if key != "name"})
+    tree = _with_callback_list(tree)
+    settings = validate(Settings, tree)
+    _check_together(settings, tree, earlier)
+    return StageConfig(name, settings, tree, start, end)
+
+
+def _with_callback_list(tree: Node) -> Node:
+    """Named callbacks run in the order of their names, as key order must not decide a result."""
+    named = tree.child("callbacks")
+    if named is None or not isinstance(named.value, dict):
+        return tree
+    if named.child(TARGET):
+        listed = [named]
+    else:
+        listed = [named.value[name] for name in sorted(named.value, key=str) if named.value[name].value is not None]
+    return tree.holding({**tree.value, "callbacks": named.holding(listed)})
+
+
+def _end(tree: Node, start: int | None, earlier: list[StageConfig]) -> int | None:
+    resolver = Resolver(tree)
+    written = {key: resolver.resolve(node, (key,)) for key, node in tree.children() if key in _LENGTH}
+    length = validate(Length, tree.holding(written))
+    given = list(length.model_dump(exclude_none=True))
+    if len(given) != 1:
+        found = " and ".join(given) or "no length"
+        raise tree.error(f"has {found}. Give exactly one of until_step, steps or epochs.")
+    if length.until_step is None:
+        return None if start is None or length.steps is None else start + length.steps
+    reached = 0
+    for stage in earlier:
+        reached = stage.end or reached + (stage.settings.steps or stage.settings.epochs or 0)
+    if length.until_step < reached:
+        raise written["until_step"].error(
+            f'is {length.until_step}, but stage "{earlier[-1].name}" already ends at {reached}'
+            f"{'' if start is not None else ' or later'}.\nuntil_step counts from the start of the run; "
+            f"for {length.until_step} more steps, write steps: {length.until_step}."
+        )
+    return length.until_step
+
+
+def _check_together(settings: Settings, tree: Node, earlier: list[StageConfig]) -> None:
+    """What no single key can tell."""
+    loader = settings.loader
+    if loader.batch_size and (
+        problem := micro_batch_problem(loader.batch_size, loader.micro_batch_size, settings.resources.world_size)
+    ):
+        raise ConfigError(f"{tree.nearest('loader', 'batch_size')} {problem} (In the stage at {tree.place}.)")
+    if settings.trainer.gradient_clip_algorithm != "norm" and settings.trainer.gradient_clip_val is None:
+        raise tree.nearest("trainer", "gradient_clip_algorithm").error("needs a gradient_clip_val.")
+    if not settings.has_split("validation") and settings.validation.during_training:
+        raise tree.nearest("validation").error(
+            "asks for validation during training, but there is no validation split. Write validation: null."
+        )
+    names = [stage.name for stage in earlier]
+    for index, init in enumerate(settings.init):
+        source = tree.nearest("init", index, "from")
+        if not init.source.startswith(STAGE_SOURCE):
+            raise source.error(f'is "{init.source}", but only earlier stages can be named: {STAGE_SOURCE}<name>.')
+        if (wanted := safe_name(init.source.removeprefix(STAGE_SOURCE))) not in names:
+            raise source.error(f'names "{wanted}", which is no earlier stage.{did_you_mean(wanted, names)}')

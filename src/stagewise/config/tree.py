@@ -1,0 +1,78 @@
+"""Config values that remember where they were written, and how overrides merge into them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stagewise.errors import ConfigError
+
+TARGET = "_target_"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A scalar, a list of nodes or a mapping to nodes."""
+
+    value: Any
+    place: str  # config/config.yaml:31
+    key: str  # stages[1].until_step
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.key or 'the config'}"
+
+    def error(self, predicate: str) -> ConfigError:
+        return ConfigError(f"{self} {predicate}")
+
+    def holding(self, value: Any) -> Node:
+        return Node(value, self.place, self.key)
+
+    def child(self, key: Any) -> Node | None:
+        found: Node | None = None
+        if isinstance(self.value, dict):
+            found = self.value.get(key)
+        elif isinstance(self.value, list) and isinstance(key, int) and 0 <= key < len(self.value):
+            found = self.value[key]
+        return found
+
+    def children(self) -> Iterable[tuple[Any, Node]]:
+        if isinstance(self.value, dict):
+            return self.value.items()
+        return enumerate(self.value) if isinstance(self.value, list) else ()
+
+    def nearest(self, *path: Any) -> Node:
+        """The node at `path`, or the last one on the way there."""
+        node = self
+        for key in path:
+            node = node.child(key) or node
+        return node
+
+    def walk(self, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Node]]:
+        yield path, self
+        for key, child in self.children():
+            yield from child.walk((*path, key))
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: child.plain() for key, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.plain() for child in self.value]
+        return self.value
+
+
+def merge(base: Node, override: Node) -> Node:
+    """Mappings merge, unless they name different targets; everything else replaces."""
+    if not (isinstance(base.value, dict) and isinstance(override.value, dict)):
+        return override
+    old, new = base.child(TARGET), override.child(TARGET)
+    if old and new and old.value != new.value:
+        return override
+    merged = dict(base.value)
+    for key, child in override.value.items():
+        merged[key] = merge(merged[key], child) if key in merged else child
+    return override.holding(merged)
+
+
+def dotted(path: Iterable[Any]) -> str:
+    return ".".join(str(key) for key in path)

@@ -1,0 +1,1 @@
+"""Datasets to a resumable stream of batches."""

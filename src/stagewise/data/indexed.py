@@ -1,0 +1,101 @@
+"""Training batches from datasets with an index: any step can be loaded without those before it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from stagewise.data.orders import Order
+from stagewise.data.place import Layout, Place, part_batch_sizes
+from stagewise.data.seeds import derive, reseed
+from stagewise.data.sources import Source, set_epoch
+from stagewise.data.workers import Workers
+from stagewise.errors import StagewiseError
+
+Request = tuple[int, int, list[list[Any] | None]]  # epoch, seed, and each part's indices
+
+
+class _Loading:
+    """Turns a request into a micro-batch; each worker has a copy."""
+
+    def __init__(self, source: Source, key: int) -> None:
+        self.source = source
+        self.key = key
+        self.epoch: int | None = None
+
+    def enter(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch = epoch
+            for part in self.source.parts:
+                reseed(derive(self.key, "epoch", epoch))
+                set_epoch(part.dataset, epoch)
+
+    def __getitem__(self, request: Request) -> Any:
+        epoch, seed, indices = request
+        self.enter(epoch)
+        reseed(seed)
+        parts = zip(self.source.parts, indices, strict=True)
+        return self.source.assemble([None if own is None else part.collate(part.samples(own)) for part, own in parts])
+
+
+class _Requests:
+    """A sampler whose contents are replaced for each epoch, while its workers live on."""
+
+    def __init__(self) -> None:
+        self.items: Iterator[Request] = iter(())
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.items
+
+
+class IndexedBatches:
+    def __init__(self, source: Source, layout: Layout, key: int, workers: int, pin_memory: bool) -> None:
+        self.source = source
+        self.layout = layout
+        self.key = key
+        self.sizes = part_batch_sizes(source, layout)
+        self.orders: list[Order] = [part.order for part in source.parts if part.order is not None]
+        self.loading = _Loading(source, key)
+        self.requests = _Requests()
+        init = source.parts[0].worker_init
+        self.workers = Workers(self.loading, self.requests, workers, pin_memory=pin_memory, init=init)
+
+    def steps_in(self, epoch: int) -> int:
+        steps = self._steps_of_parts(epoch)
+        return min(steps) if self.source.mode == "min_size" else max(steps)
+
+    def _steps_of_parts(self, epoch: int) -> list[int]:
+        self.loading.enter(epoch)
+        steps = []
+        for number, (order, batch_size) in enumerate(zip(self.orders, self.sizes, strict=True)):
+            samples = order.size(derive(self.key, number, 0), epoch)
+            if samples < batch_size:
+                raise StagewiseError(
+                    f"The training data holds {samples} samples, which is less than one step of {batch_size}. "
+                    "Lower loader.batch_size."
+                )
+            steps.append(samples // batch_size)
+        return steps
+
+    def rest_of_epoch(self, place: Place) -> Iterator[tuple[Iterator[Any], bool, Place]]:
+        """For each step: this process's micro-batches, whether it ends the epoch, and the place after it."""
+        steps = self.steps_in(place.epoch)
+        self.requests.items = self._requests(place, steps, self._steps_of_parts(place.epoch))
+        batches = iter(self.workers)
+        for done in range(place.step + 1, steps + 1):
+            yield (next(batches) for _ in self.layout.own), done == steps, replace(place, step=done)
+
+    def _requests(self, place: Place, steps: int, steps_of_parts: list[int]) -> Iterator[Request]:
+        for step in range(place.step, steps):
+            for micro in self.layout.own:
+                indices: list[list[Any] | None] = []
+                for number, order in enumerate(self.orders):
+                    cycle, own_step = divmod(step, steps_of_parts[number])
+                    count = self.sizes[number] // self.layout.micro_batches
+                    start = own_step * self.sizes[number] + micro * count
+                    spent = cycle > 0 and self.source.mode == "max_size"
+                    key = derive(self.key, number, cycle)
+                    indices.append(None if spent else order.take(key, place.epoch, start, start + count))
+                yield place.epoch, derive(self.key, "load", place.epoch, step, micro), indices
+
+    def close(self) -> None:
+        self.workers.close()

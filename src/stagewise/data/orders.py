@@ -1,0 +1,150 @@
+"""The order of an epoch's samples, computed for any stretch of it without a list of them all."""
+
+import functools
+from collections.abc import Sequence, Sized
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stagewise.data.seeds import derive, reseed
+
+Numbers = NDArray[np.uint64]
+
+_ROUNDS = 8
+_BLOCK = 8192  # positions shuffled at once, to spread NumPy's cost per call over many batches
+
+
+class Order(Protocol):
+    def size(self, key: int, epoch: int) -> int: ...
+
+    def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
+        """The dataset's indices at these positions of the epoch. Equal arguments give equal indices."""
+
+
+def _scramble(numbers: Numbers) -> Numbers:
+    """SplitMix64's finaliser. Own arithmetic, as NumPy's streams may change between its versions."""
+    numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    numbers = (numbers ^ (numbers >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return numbers ^ (numbers >> np.uint64(31))
+
+
+def permute(positions: Numbers, size: int, key: int) -> Numbers:
+    """A Feistel network over the next power of four; results beyond `size` go through it again."""
+    half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(derive(key, round_)) for round_ in range(_ROUNDS)]
+    result = positions.copy()
+    open_ = np.arange(len(result))
+    while len(open_):
+        left, right = result[open_] >> half, result[open_] & mask
+        for round_key in keys:
+            left, right = right, left ^ (_scramble(right + round_key) & mask)
+        result[open_] = (left << half) | right
+        open_ = open_[result[open_] >= size]
+    return result
+
+
+@functools.lru_cache(maxsize=32)
+def _shuffled_block(size: int, key: int, block: int) -> list[int]:
+    positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, size), dtype=np.uint64)
+    indices: list[int] = permute(positions, size, key).tolist()
+    return indices
+
+
+def shuffled(size: int, key: int, start: int, stop: int) -> list[int]:
+    indices: list[int] = []
+    for block in range(start // _BLOCK, (stop - 1) // _BLOCK + 1):
+        first = block * _BLOCK
+        indices += _shuffled_block(size, key, block)[max(start - first, 0) : stop - first]
+    return indices
+
+
+def uniform(key: int, start: int, stop: int) -> NDArray[np.float64]:
+    """Numbers in [0, 1), one for each position."""
+    counters = np.arange(start, stop, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    return (_scramble(counters) >> np.uint64(11)) / float(1 << 53)
+
+
+class InOrder:
+    def __init__(self, dataset: Sized) -> None:
+        self.dataset = dataset
+
+    def size(self, key: int, epoch: int) -> int:
+        return len(self.dataset)
+
+    def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
+        return list(range(start, stop))
+
+
+class Shuffled(InOrder):
+    def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
+        return shuffled(len(self.dataset), derive(key, epoch), start, stop)
+
+
+class Drawn:
+    """With replacement, each sample as often as its weight says."""
+
+    def __init__(self, weights: Any, count: int) -> None:
+        self.bounds = np.cumsum(np.asarray(weights, dtype=np.float64))
+        self.count = count
+
+    def size(self, key: int, epoch: int) -> int:
+        return self.count
+
+    def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
+        points = uniform(derive(key, epoch), start, stop) * self.bounds[-1]
+        indices: list[int] = np.searchsorted(self.bounds, points, side="right").tolist()
+        return indices
+
+
+class Mixed:
+    """Over concatenated datasets: each fills its share of an epoch, and repeats only after a whole pass."""
+
+    def __init__(self, sizes: Sequence[int], weights: Sequence[float], count: int) -> None:
+        self.sizes = sizes
+        self.count = count
+        self.edges = [0, *np.round(np.cumsum(weights) / sum(weights) * count).astype(np.int64).tolist()]
+
+    def size(self, key: int, epoch: int) -> int:
+        return self.count
+
+    def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
+        slots = np.array(shuffled(self.count, derive(key, epoch), start, stop), dtype=np.int64)
+        indices = np.zeros_like(slots)
+        for member, size in enumerate(self.sizes):
+            low, high = self.edges[member : member + 2]
+            passes, places = np.divmod(epoch * (high - low) + slots - low, size)
+            own = (low <= slots) & (slots < high)
+            for pass_ in np.unique(passes[own]).tolist():
+                chosen = own & (passes == pass_)
+                picked = permute(places[chosen].astype(np.uint64), size, derive(key, "member", member, pass_))
+                indices[chosen] = picked.astype(np.int64) + sum(self.sizes[:member])
+        result: list[int] = indices.tolist()
+        return result
+
+
+class Sampled:
+    """The user's own sampler, run through once for each epoch under a seed of that epoch."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.listed: tuple[tuple[int, int], list[Any]] | None = None
+
+    def size(self, key: int, epoch: int) -> int:
+        return len(self._list(key, epoch))
+
+    def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
+        return self._list(key, epoch)[start:stop]
+
+    def _list(self, key: int, epoch: int) -> list[Any]:
+        if self.listed is None or self.listed[0] != (key, epoch):
+            reseed(derive(key, epoch))
+            for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
+                if set_epoch := getattr(sampler, "set_epoch", None):
+                    set_epoch(epoch)
+                if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+                    generator.manual_seed(derive(key, epoch))
+            self.listed = (key, epoch), list(self.sampler)
+        return self.listed[1]

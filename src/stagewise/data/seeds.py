@@ -1,0 +1,39 @@
+"""Randomness as a function of where a run stands, so that none of it needs saving."""
+
+import hashlib
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+
+def derive(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def reseed(seed: int) -> None:
+    """Seed the global generators. `torch.manual_seed` would cost a hundred times as much."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed & 0xFFFFFFFF)
+    random.seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
+
+
+def own_generators(holder: Any, depth: int = 3) -> list[str]:
+    """Attributes that hold a generator which `reseed` does not reach."""
+    found = []
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if isinstance(value, _GENERATORS):
+            found.append(f"{type(holder).__name__}.{name}")
+        elif depth and not isinstance(value, type):
+            parts = value[:20] if isinstance(value, list | tuple) else [value]
+            parts = list(value.values()) if name == "_modules" else parts
+            for part in parts:
+                if isinstance(part, Dataset) or callable(part):
+                    found += own_generators(part, depth if name == "_modules" else depth - 1)
+    return list(dict.fromkeys(found))

@@ -1,0 +1,226 @@
+"""Whatever the user's code calls a split (datasets, loaders, collections of them) in one form."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from stagewise.data import orders
+from stagewise.data.several import MODES, Combine, Mix, Weighted
+from stagewise.errors import StagewiseError
+
+
+@dataclass
+class Part:
+    """One dataset, and how batches are made of it."""
+
+    dataset: Any
+    order: orders.Order | None  # None for a stream
+    collate: Callable[[list[Any]], Any] = data.default_collate
+    batch_size: int | None = None  # a DataLoader's own
+    prebatched: bool = False  # each index or item stands for a whole batch
+    by_index_list: bool = False
+    workers: int = 0
+    worker_init: Callable[[int], None] | None = None
+
+    def samples(self, indices: list[Any]) -> list[Any]:
+        if self.by_index_list:
+            (indices,) = indices
+        if getitems := getattr(self.dataset, "__getitems__", None):
+            samples: list[Any] = getitems(indices)
+            return samples
+        return [self.dataset[index] for index in indices]
+
+
+@dataclass
+class Source:
+    parts: list[Part] = field(default_factory=list)
+    shape: Any = 0  # a part's number, or lists and dicts of those
+    mode: str = MODES[0]
+
+    @property
+    def names(self) -> list[str]:
+        flat = isinstance(self.shape, dict) and len(self.shape) == len(self.parts)
+        return [str(name) for name in (self.shape if flat else range(len(self.parts)))]
+
+    def assemble(self, batches: Sequence[Any]) -> Any:
+        def fill(shape: Any) -> Any:
+            if isinstance(shape, dict):
+                return {name: fill(inner) for name, inner in shape.items()}
+            return batches[shape] if isinstance(shape, int) else type(shape)(fill(inner) for inner in shape)
+
+        return fill(self.shape)
+
+
+@dataclass
+class MixedStreams:
+    """A Mix that holds at least one stream."""
+
+    members: list[Any]
+    weights: list[float]
+    samples_per_epoch: int | None
+
+    def __iter__(self) -> Iterator[Any]:
+        """For evaluation: every sample once."""
+        for member in self.members:
+            yield from member if is_stream(member) else (member[index] for index in range(len(member)))
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, data.IterableDataset) or not (
+        hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
+    )
+
+
+def set_epoch(dataset: Any, epoch: int) -> None:
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    elif isinstance(dataset, data.Subset):
+        set_epoch(dataset.dataset, epoch)
+    elif isinstance(dataset, data.ConcatDataset | data.ChainDataset):
+        for member in dataset.datasets:
+            set_epoch(member, epoch)
+
+
+def as_source(holder: Any, *, shuffle: bool, from_loader_method: bool = False) -> Source:
+    """`shuffle` is for training; without it, every sample comes once and in order."""
+    source = Source()
+    if hasattr(holder, "iterables") and hasattr(holder, "flattened"):  # Lightning's CombinedLoader
+        holder = Combine(holder.iterables, holder._mode)
+    if isinstance(holder, Combine):
+        if shuffle and holder.mode not in MODES:
+            raise StagewiseError(f'The training data has the mode "{holder.mode}". Use one of {", ".join(MODES)}.')
+        source.mode, holder = holder.mode, holder.datasets
+
+    def add(item: Any) -> Any:
+        if _is_collection(item):
+            if isinstance(item, Mapping):
+                return {name: add(item[name]) for name in _names(item, from_loader_method)}
+            return (tuple if isinstance(item, tuple) else list)(add(inner) for inner in item)
+        source.parts.append(_part(item, shuffle, from_loader_method))
+        return len(source.parts) - 1
+
+    source.shape = add(holder)
+    return source
+
+
+def _names(mapping: Mapping[Any, Any], keep_order: bool) -> list[Any]:
+    """Key order in a config is not in the fingerprint, so it must not decide anything."""
+    return list(mapping) if keep_order else sorted(mapping, key=str)
+
+
+def _is_collection(item: Any) -> bool:
+    """A list of datasets is several datasets; a list of samples is one."""
+    if isinstance(item, data.Dataset) or not isinstance(item, Mapping | list | tuple) or not item:
+        return False
+    first = next(iter(item.values() if isinstance(item, Mapping) else item))
+    return isinstance(first, data.Dataset | data.DataLoader | Mix | Weighted) or (
+        isinstance(first, Mapping | list | tuple) and _is_collection(first)
+    )
+
+
+def _part(item: Any, shuffle: bool, from_loader_method: bool) -> Part:
+    if isinstance(item, data.DataLoader):
+        return _loader_part(item, shuffle)
+    if isinstance(item, Mix):
+        return _mix_part(item, shuffle)
+    if isinstance(item, Weighted):
+        return _weighted_part(item, shuffle)
+    if is_stream(item) and not isinstance(item, Iterable):
+        raise StagewiseError(
+            f"The data is a {type(item).__name__}, which is no dataset: it needs __len__ and __getitem__, or __iter__."
+        )
+    order = None if is_stream(item) else (orders.Shuffled if shuffle else orders.InOrder)(item)
+    if from_loader_method:  # Lightning takes any iterable of batches for a loader
+        in_order = None if order is None else orders.InOrder(item)
+        return Part(item, in_order, operator.itemgetter(0), batch_size=1, prebatched=True)
+    return Part(item, order)
+
+
+def _loader_part(loader: data.DataLoader[Any], shuffle: bool) -> Part:
+    dataset, sampler = loader.dataset, loader.sampler
+    part = Part(dataset, None, loader.collate_fn, loader.batch_size)
+    part.workers, part.worker_init = loader.num_workers, loader.worker_init_fn
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        if type(loader.batch_sampler) is not data.BatchSampler:
+            order = orders.Sampled(loader.batch_sampler)
+            return replace(part, order=order, batch_size=1, prebatched=True, by_index_list=True)
+        part.batch_size, sampler = loader.batch_sampler.batch_size, loader.batch_sampler.sampler
+    elif loader.batch_size is None:
+        part = replace(part, collate=_Single(loader.collate_fn), batch_size=1, prebatched=True)
+    if not isinstance(dataset, data.IterableDataset):
+        part.order = _sampler_order(sampler, dataset, shuffle)
+    return part
+
+
+@dataclass
+class _Single:
+    convert: Callable[[Any], Any]
+
+    def __call__(self, samples: list[Any]) -> Any:
+        return self.convert(samples[0])
+
+
+def _sampler_order(sampler: Any, dataset: Any, shuffle: bool) -> orders.Order:
+    kind = type(sampler)
+    if kind is data.DistributedSampler:
+        return (orders.Shuffled if shuffle and sampler.shuffle else orders.InOrder)(dataset)
+    if kind in (data.SequentialSampler, data.RandomSampler) and len(sampler) == len(dataset):
+        if kind is data.SequentialSampler or not shuffle:
+            return orders.InOrder(dataset)
+        if not sampler.replacement:
+            return orders.Shuffled(dataset)
+    if kind is data.WeightedRandomSampler and sampler.replacement:
+        return orders.Drawn(sampler.weights.numpy(), sampler.num_samples)
+    return orders.Sampled(sampler)
+
+
+def _checked_weights(weights: Any, count: int, owner: str, of_what: str) -> list[float]:
+    try:
+        numbers = np.asarray(list(weights), dtype=np.float64)
+    except (TypeError, ValueError):
+        raise StagewiseError(f"The weights of {owner} are not a list of numbers.") from None
+    if numbers.shape != (count,):
+        raise StagewiseError(f"{owner} has {len(numbers)} weights for {count} {of_what}. Give one for each.")
+    if not (np.isfinite(numbers).all() and (numbers >= 0).all() and numbers.sum() > 0):
+        raise StagewiseError(f"The weights of {owner} must be finite, none below zero and not all zero.")
+    checked: list[float] = numbers.tolist()
+    return checked
+
+
+def _mix_part(mix: Mix, shuffle: bool) -> Part:
+    members, weights = mix.datasets, mix.weights
+    if isinstance(members, Mapping):
+        if not isinstance(weights, Mapping) or set(weights) != set(members):
+            raise StagewiseError(f"Mix needs one weight for each of its datasets: {', '.join(members)}.")
+        names = _names(members, keep_order=False)
+        members, weights = [members[name] for name in names], [weights[name] for name in names]
+    members, weights = list(members), _checked_weights(weights, len(members), "Mix", "datasets")
+    count = int(mix.samples_per_epoch) if mix.samples_per_epoch else None
+    if any(is_stream(member) for member in members):
+        return Part(MixedStreams(members, weights, count), None)
+    if not all(len(member) for member in members):
+        raise StagewiseError("One of the datasets of Mix is empty.")
+    dataset = data.ConcatDataset[Any](members)
+    sizes = [len(member) for member in members]
+    return Part(dataset, orders.Mixed(sizes, weights, count or sum(sizes)) if shuffle else orders.InOrder(dataset))
+
+
+def _weighted_part(weighted: Weighted, shuffle: bool) -> Part:
+    dataset, weights = weighted.dataset, weighted.weights
+    if is_stream(dataset):
+        raise StagewiseError("Weighted needs a dataset with __len__ and __getitem__, not a stream.")
+    if not shuffle:
+        return Part(dataset, orders.InOrder(dataset))
+    if isinstance(weights, str):
+        if not hasattr(dataset, weights):
+            raise StagewiseError(f'Weighted asks for "{weights}", which {type(dataset).__name__} does not have.')
+        found = getattr(dataset, weights)
+        weights = found() if callable(found) else found
+    weights = _checked_weights(weights, len(dataset), "Weighted", "samples")
+    return Part(dataset, orders.Drawn(weights, int(weighted.samples_per_epoch or len(dataset))))

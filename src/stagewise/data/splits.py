@@ -1,0 +1,56 @@
+"""Builds a stage's splits from its settings."""
+
+from dataclasses import replace
+from typing import Any
+
+from stagewise.config.objects import build, build_callable
+from stagewise.config.schema import Settings, Split
+from stagewise.data.orders import InOrder
+from stagewise.data.seeds import derive, reseed
+from stagewise.data.sources import Source, as_source
+from stagewise.errors import StagewiseError
+
+LOADER_METHODS = {"training": "train_dataloader", "validation": "val_dataloader", "test": "test_dataloader"}
+
+
+def offered_arguments(settings: Settings) -> tuple[str, ...]:
+    """What a dataset gets without the config saying so, if it takes them."""
+    return ("split", "epoch") if settings.loader.rebuild_every_epochs else ("split",)
+
+
+def build_holder(settings: Settings, split: Split, epoch: int = 0) -> Any:
+    """The dataset or data module of a split.
+
+    All splits get the same seed, so that a random division into splits comes out the same for each.
+    """
+    spec = settings.split(split)
+    if spec is None:
+        return None
+    reseed(derive(settings.seed, "data", epoch))
+    offered = {"split": split, "epoch": epoch}
+    return build(spec, offered={name: offered[name] for name in offered_arguments(settings)})
+
+
+def source_of(holder: Any, settings: Settings, split: Split, epoch: int = 0) -> Source:
+    """`holder` is a dataset, or has Lightning's loader methods and is set up."""
+    training = split == "training"
+    has_methods = hasattr(holder, LOADER_METHODS[split])
+    if has_methods:
+        reseed(derive(settings.seed, "loader", epoch))
+        holder = getattr(holder, LOADER_METHODS[split])()
+    source = as_source(
+        holder, shuffle=training and settings.loader.shuffle is not False, from_loader_method=has_methods
+    )
+    if training and settings.loader.shuffle and any(type(part.order) in (InOrder, type(None)) for part in source.parts):
+        raise StagewiseError(
+            "loader.shuffle is true, but the training data is a stream or a DataLoader that does not shuffle. "
+            "Shuffle there, and remove loader.shuffle."
+        )
+    if settings.loader.collate:
+        collate = build_callable(settings.loader.collate)
+        source.parts = [replace(part, collate=collate) for part in source.parts]
+    return source
+
+
+def worker_count(settings: Settings, source: Source) -> int:
+    return source.parts[0].workers if settings.loader.workers is None else settings.loader.workers

@@ -1,0 +1,1 @@
+"""Settings to stages, fingerprints and resources."""

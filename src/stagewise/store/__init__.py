@@ -1,0 +1,1 @@
+"""Result folders, links, locks and atomic writes."""

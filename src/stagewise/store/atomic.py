@@ -1,0 +1,91 @@
+"""Files that appear whole or not at all, also after a crash."""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stagewise.errors import StagewiseError
+
+_PARTIAL = ".partial"
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Word a failed write for the user."""
+    try:
+        yield
+    except OSError as error:
+        remedy = "Free some space" if error.errno in _NO_SPACE else "Fix that"
+        raise StagewiseError(
+            f"{path} could not be written: {error.strerror or error}. What was saved before is whole. "
+            f"{remedy}, then run the same command again."
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name that becomes `path` once it is safely on disk."""
+    temporary = _beside(path)
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+            sync(temporary)
+            temporary.replace(path)
+            sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def give_second_name(source: Path, path: Path) -> None:
+    """A hard link, so that the data is stored once; a copy where the file system has none."""
+    with replacing(path) as temporary:
+        try:
+            temporary.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, temporary)
+
+
+def point(link: Path, target: Path) -> None:
+    """Make `link` a relative link to `target`."""
+    relative = Path(os.path.relpath(target.resolve(), link.parent.resolve()))
+    if link.is_symlink() and link.readlink() == relative:
+        return
+    if link.exists() and not link.is_symlink():
+        raise StagewiseError(f"{link} is in the way of a link to the results. Move it elsewhere.")
+    temporary = _beside(link)
+    with writing(link):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        temporary.symlink_to(relative)
+        temporary.replace(link)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """What killed writers left. Only the holder of the folder's lock may call this."""
+    for path in folder.glob(f".*{_PARTIAL}"):
+        path.unlink(missing_ok=True)

@@ -1,0 +1,151 @@
+"""Where a stage's files lie, and the record that says how far it has come."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from stagewise.config.schema import Split
+from stagewise.errors import StagewiseError
+from stagewise.store import atomic
+
+FORMAT = 1
+RESULTS = Path("results")
+STORE = RESULTS / "_store"  # no safe name starts with an underscore
+
+
+class Record(BaseModel):
+    """The contents of stage.json."""
+
+    model_config = ConfigDict(extra="allow")
+
+    format: int = FORMAT
+    state: Literal["waiting", "running", "interrupted", "failed", "done"] = "waiting"
+    step: int | None = None
+    error: str | None = None
+    attempts: int = 0
+    forced: bool = False
+    lineage: str | None = None
+    weights: str | None = None  # a digest of the final weights
+    built_on: dict[str, str] = {}  # fingerprint to digest of the weights that this stage started from
+    relied_on: dict[str, str] = {}
+    modules: dict[str, str] = {}  # the user's source files, path to digest
+    commit: str | None = None
+    packages: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class StageFolder:
+    fingerprint: str
+
+    @classmethod
+    def all(cls) -> Iterator[StageFolder]:
+        return (cls(record.parent.name) for record in sorted(STORE.glob("*/stage.json")))
+
+    @property
+    def path(self) -> Path:
+        return STORE / self.fingerprint
+
+    @property
+    def lock(self) -> Path:
+        """Outside the folder, so that it holds while the folder is set aside."""
+        return STORE / "locks" / self.fingerprint
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.ckpt"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def train_log(self) -> Path:
+        return self.path / "train.log"
+
+    def log(self, kind: str) -> Path:
+        """A rule's log, which Snakemake removes before each attempt."""
+        return self.path / "logs" / f"{kind}.log"
+
+    def evaluation(self, split: Split, fingerprint: str) -> Path:
+        return self.path / "evaluations" / fingerprint / f"{split}.json"
+
+    def checkpoint_at(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.ckpt"
+
+    def record(self) -> Record:
+        file = self.path / "stage.json"
+        try:
+            stored = json.loads(file.read_bytes())
+            if stored["format"] > FORMAT:
+                raise StagewiseError(f"{self.path} was written by a newer Stagewise. Upgrade to use it.")
+            return Record.model_validate(stored)
+        except FileNotFoundError:
+            return Record()
+        except (ValueError, KeyError, TypeError):
+            raise StagewiseError(
+                f"{file} is damaged. Remove it: the next run writes it again from the stage's checkpoints."
+            ) from None
+
+    def update(self, **changes: Any) -> None:
+        """Only the holder of the lock may call this."""
+        record = self.record().model_copy(update=changes)
+        atomic.write_text(self.path / "stage.json", record.model_dump_json(indent=2) + "\n")
+
+    def final_checkpoint(self) -> Path | None:
+        """The result of a finished stage, under whichever of its two names is left.
+
+        Snakemake removes checkpoint.ckpt whenever it schedules the stage, but not the name in checkpoints/.
+        """
+        record = self.record()
+        if record.state != "done" or record.step is None:
+            return None
+        return next((path for path in (self.checkpoint, self.checkpoint_at(record.step)) if path.exists()), None)
+
+    def publish(self) -> bool:
+        """Give a finished stage's result both of its names. False if there is no such result."""
+        final, step = self.final_checkpoint(), self.record().step
+        if final is None or step is None:
+            return False
+        for name in (self.checkpoint_at(step), self.checkpoint):
+            if not name.exists():
+                atomic.give_second_name(final, name)
+        return True
+
+    def outdated(self) -> bool:
+        """Whether weights that this stage was built on have since been replaced by others."""
+        for fingerprint, weights in self.record().built_on.items():
+            source = StageFolder(fingerprint).record()
+            if source.state == "done" and source.weights != weights:
+                return True
+        return False
+
+    def set_aside(self) -> Path:
+        """Move the folder out of the way, whole. Only the holder of the lock may call this."""
+        stem = f"{self.fingerprint}-{time.strftime('%Y%m%d-%H%M%S')}"
+        names = (STORE / "set-aside" / (f"{stem}-{n}" if n else stem) for n in itertools.count())
+        place = next(name for name in names if not name.exists())
+        with atomic.writing(place):
+            place.parent.mkdir(exist_ok=True)
+            self.path.rename(place)
+            self.path.mkdir()
+        return place

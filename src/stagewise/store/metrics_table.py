@@ -1,0 +1,53 @@
+"""metrics.csv: one row for each step that logged something."""
+
+import csv
+import io
+from collections.abc import Mapping
+from pathlib import Path
+
+from stagewise.store import atomic
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class MetricsTable:
+    def __init__(self, path: Path, until_step: int) -> None:
+        """Open the table without the rows after `until_step`, as those steps will be trained again."""
+        self.path = path
+        self.columns = ["step"]
+        self._rewrite([row for row in self._rows() if int(row["step"]) <= until_step])
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        row = {"step": str(step), **{_as_text(name): repr(value) for name, value in values.items()}}
+        if row.keys() - set(self.columns):
+            self._rewrite([*self._rows(), row])
+            return
+        with atomic.writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
+            csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
+
+    def sync(self) -> None:
+        with atomic.writing(self.path):
+            atomic.sync(self.path)
+
+    def _rows(self) -> list[dict[str, str]]:
+        text = self.path.read_bytes().decode(errors="replace") if self.path.exists() else ""
+        whole_lines = text[: text.rfind("\n") + 1].replace("\0", "")
+        rows = csv.DictReader(io.StringIO(whole_lines, newline=""))
+        return [
+            {name: value for name, value in row.items() if name and value}
+            for row in rows
+            if (row.get("step") or "").isdigit()
+        ]
+
+    def _rewrite(self, rows: list[dict[str, str]]) -> None:
+        self.columns = list(dict.fromkeys(["step", *(name for row in rows for name in row)]))
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        atomic.write_text(self.path, text.getvalue())
+
+
+def _as_text(name: str) -> str:
+    """Keep a spreadsheet from reading a metric's name as a formula."""
+    return f"'{name}" if name.startswith(_FORMULA_STARTS) else name

@@ -1,0 +1,61 @@
+"""How a job talks to its user: plain lines, and one clear cause when it fails."""
+
+import logging
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stagewise.errors import StagewiseError
+
+ERROR = "Error: "
+_NOT_THE_USERS = (
+    str(Path(__file__).parent),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
+    "<",
+)
+
+log = logging.getLogger("stagewise")
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, label: str) -> None:
+        super().__init__()
+        self.label = label
+
+    def format(self, record: logging.LogRecord) -> str:
+        level = {logging.WARNING: "Warning: ", logging.ERROR: ERROR}.get(record.levelno, "")
+        return f"[{self.label}] {level}{record.getMessage()}"
+
+
+def start_logging(label: str, level: int = logging.INFO) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Lines(label))
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(level)
+
+
+@contextmanager
+def reporting_failure() -> Iterator[None]:
+    """End with the cause. Only a bug gets a traceback, and it starts where the user's code does."""
+    try:
+        yield
+    except StagewiseError as error:
+        log.error("%s", error)
+        sys.exit(1)
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and _is_ours(frames.tb_frame.f_code.co_filename):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames or error.__traceback__)
+        lines = [line for line in str(error).splitlines() if line.strip()] or [""]
+        # An error from a loader's worker holds that worker's traceback, and so its cause comes last.
+        cause = lines[-1] if "DataLoader worker process" in lines[0] else f"{type(error).__name__}: {lines[0]}"
+        log.error("%s", cause)
+        sys.exit(1)
+
+
+def _is_ours(file: str) -> bool:
+    return file.startswith(_NOT_THE_USERS)

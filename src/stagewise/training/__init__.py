@@ -1,0 +1,1 @@
+"""The shared Lightning module, hand-off, checkpointing and launch."""

@@ -1,0 +1,113 @@
+"""A training job: becomes the stage's one writer, trains it unless it is finished, and records how that went."""
+
+import logging
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
+
+from stagewise.errors import StagewiseError
+from stagewise.plan.stages import Stage
+from stagewise.store import atomic, locks
+from stagewise.store.folders import StageFolder
+from stagewise.training.processes import Outcome, Processes, local_ranks, reserved_port
+from stagewise.training.stopping import INTERRUPTED, Interrupted, StopRequest, on_stop_signal
+
+log = logging.getLogger(__name__)
+
+
+def train_stage(stage: Stage, plan: Path, threads: int) -> int:
+    """Returns the job's exit status."""
+
+    def run(lock: int) -> Outcome:
+        return _run_processes(stage, plan, threads, lock)
+
+    try:
+        with on_stop_signal(StopRequest().request):
+            outcome = attempt(stage, run)
+    except Interrupted:
+        return INTERRUPTED
+    return INTERRUPTED if outcome.interrupted else 1 if outcome.error else 0
+
+
+def attempt(stage: Stage, run: Callable[[int], Outcome]) -> Outcome:
+    """Call `run` with the stage's lock, if the stage needs training."""
+    folder = StageFolder(stage.fingerprint)
+    announced: set[str] = set()
+
+    def announce(holder: str) -> None:
+        if holder not in announced:
+            announced.add(holder)
+            log.info("Waiting for the stage's other writer: %s.", holder)
+
+    with locks.hold(folder.lock, announce) as lock:
+        if folder.outdated():
+            log.info(
+                "The weights that this stage was built on have changed. Its result is now in %s.",
+                folder.set_aside(),
+            )
+        if folder.publish():
+            log.info("Finished already; there is nothing to train.")
+            return Outcome()
+        _prepare(stage, folder)
+        outcome = run(lock)
+        if folder.publish():
+            return Outcome()
+        if not (outcome.interrupted or outcome.error):
+            outcome = Outcome(error="The trainer exited before the stage's end, without an error.")
+            log.error("%s", outcome.error)
+        with suppress(StagewiseError):  # on a full disk, the cause has been printed
+            folder.update(state="interrupted" if outcome.interrupted else "failed", error=outcome.error)
+        return outcome
+
+
+def _prepare(stage: Stage, folder: StageFolder) -> None:
+    for place in (folder.path, folder.checkpoints):
+        atomic.remove_partial_files(place)
+    built_on = {fingerprint: StageFolder(fingerprint).record().weights for fingerprint in stage.built_on}
+    attempts = folder.record().attempts + 1
+    folder.update(
+        state="running",
+        error=None,
+        attempts=attempts,
+        lineage=stage.lineage,
+        built_on={fingerprint: weights for fingerprint, weights in built_on.items() if weights},
+    )
+    settings = {"stage": stage.name, **stage.settings.plain()}
+    atomic.write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+
+@contextmanager
+def _logs(folder: StageFolder) -> Iterator[Callable[[str], None]]:
+    """Writes to the terminal, to the rule's log and to the log of all attempts."""
+    folder.log("train").parent.mkdir(exist_ok=True)
+    with (
+        folder.train_log.open("ab", buffering=0) as every,
+        folder.log("train").open("ab", buffering=0) as last,
+    ):
+
+        def write(line: str) -> None:
+            for file in (every, last, sys.stderr.buffer):
+                with suppress(OSError, ValueError):  # a closed terminal or a full disk must not end training
+                    file.write(line.encode())
+                    file.flush()
+
+        yield write
+
+
+def _run_processes(stage: Stage, plan: Path, threads: int, lock: int) -> Outcome:
+    folder = StageFolder(stage.fingerprint)
+    resources = stage.settings.resources
+    with _logs(folder) as write, reserved_port() as port:
+        when = time.strftime("%Y-%m-%d %H:%M:%S")
+        write(f"[{stage.name}] Attempt {folder.record().attempts}, {when}, on {socket.gethostname()}.\n")
+        processes = Processes(local_ranks([str(plan), stage.name], resources.world_size, threads, port), lock, write)
+        with on_stop_signal(processes.ask_to_stop):
+            outcome = processes.wait()
+        if outcome.error and outcome.error not in processes.errors:
+            write(f"[{stage.name}] Error: {outcome.error}\n")
+        return outcome

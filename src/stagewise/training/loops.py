@@ -1,0 +1,211 @@
+"""Lightning's fit loop, addressed by step.
+
+Lightning runs every micro-batch, hook and optimizer step. What is replaced is how it counts: its own resume
+infers where it stood from micro-batch counters, and repeats or skips hooks at several cuts. Here the step and
+the place in the data say it all, and the only moment to save is between two steps, when all is done for one.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+from lightning.pytorch.utilities import CombinedLoader
+
+from stagewise.data.place import Place
+from stagewise.data.seeds import derive, reseed
+from stagewise.data.training import TrainingData
+from stagewise.errors import StagewiseError
+
+
+class Conductor(Protocol):
+    """Decides what happens around the steps."""
+
+    def training_data(self) -> TrainingData: ...
+
+    def before_start(self) -> None: ...
+
+    def after_start(self) -> None: ...
+
+    def is_over(self) -> bool: ...
+
+    def before_step(self, place_after: Place, ends_epoch: bool) -> bool:
+        """Returns whether to validate after the step."""
+
+    def between_steps(self) -> None: ...
+
+    def before_end(self) -> None: ...
+
+
+class EpochSums(_ResultCollection):
+    """The running sums behind `self.log(..., on_epoch=True)`, made to survive a resume."""
+
+    def __init__(self) -> None:
+        super().__init__(training=True)
+        self.restored: dict[str, dict[str, torch.Tensor]] = {}
+
+    def sums(self) -> dict[str, dict[str, torch.Tensor]]:
+        running = {
+            key: {name: getattr(entry, name).cpu() for name in entry._defaults}
+            for key, entry in self.items()
+            if entry.is_tensor and entry.meta.on_epoch and not entry.has_reset
+        }
+        return {**self.restored, **running}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        for name, total in self.restored.pop(key, {}).items():
+            setattr(self[key], name, total.to(value.device, copy=True))
+        super().update_metrics(key, value, batch_size)
+
+
+class _OneBatch:
+    """Stands in for Lightning's fetcher, which would read ahead of the reseeding."""
+
+    def __init__(self, batch: Any, done: bool) -> None:
+        self.batch, self.done = batch, done
+
+    def __next__(self) -> tuple[Any, int, int]:
+        return self.batch, 0, 0
+
+
+class StepLoop(_TrainingEpochLoop):
+    def __init__(self, trainer: Trainer, max_steps: int) -> None:
+        super().__init__(trainer, max_steps=max_steps)
+        self._results = self.epoch_sums = EpochSums()
+        self.validates = False
+
+    @property
+    def global_step(self) -> int:
+        """One for each batch, however many optimizers a module steps by hand."""
+        total: Any = self.batch_progress.total
+        return int(total.processed // self.trainer.accumulate_grad_batches)
+
+    def run_micro_batch(self, batch: Any, ends_epoch: bool, validates: bool) -> None:
+        fetcher: Any = _OneBatch(batch, ends_epoch)
+        self.validates = validates
+        try:
+            self.advance(fetcher)
+        except StopIteration:
+            raise StagewiseError(
+                "on_train_batch_start returned -1, but a stage cannot skip the rest of an epoch."
+            ) from None
+        module = self.trainer.lightning_module
+        # Lightning clears gradients for validation, but a module may be accumulating them by hand.
+        by_hand = validates and not module.automatic_optimization
+        gradients = [(parameter, parameter.grad) for parameter in module.parameters()] if by_hand else []
+        self.on_advance_end(fetcher)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        return self.validates
+
+    def _should_check_val_epoch(self) -> bool:
+        return False
+
+    def _num_ready_batches_reached(self) -> bool:
+        return self.batch_progress.is_last_batch
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """This would be a blocking exchange before every micro-batch."""
+
+
+class StageLoop(_FitLoop):
+    epoch_loop: StepLoop
+
+    def __init__(self, trainer: Trainer, conductor: Conductor, seed: int, step: int, place: Place) -> None:
+        super().__init__(trainer, max_epochs=trainer.fit_loop.max_epochs)
+        self.epoch_loop = StepLoop(trainer, trainer.fit_loop.max_steps)
+        self.conductor, self.seed, self.step, self.place = conductor, seed, step, place
+        self.restarts_epoch = False  # whether to call the epoch's start hooks although it is under way
+        self.still: list[torch.nn.Module] = []  # frozen modules with running statistics
+        self.data: TrainingData | None = None
+
+    def setup_data(self) -> None:
+        if self.data is None:
+            self.data = self.conductor.training_data()
+            self.trainer.accumulate_grad_batches = self.data.layout.accumulation
+            self._combined_loader = CombinedLoader(self.data, "max_size_cycle")
+        steps = self.data.steps_per_epoch
+        self.max_batches = float("inf") if steps is None else steps * self.data.layout.accumulation
+
+    def set_counters(self) -> None:
+        """Lightning's counters, as they would stand had this process trained all steps so far."""
+        steps, accumulation = self.epoch_loop, self.trainer.accumulate_grad_batches
+        optimizer = steps.automatic_optimization.optim_progress.optimizer.step
+        for tracker, count in (
+            (self.epoch_progress.total, self.place.epoch),
+            (self.epoch_progress.current, self.place.epoch),
+            (steps.batch_progress.total, self.step * accumulation),
+            (steps.batch_progress.current, self.place.step * accumulation),
+            (optimizer.total, self.step),
+            (optimizer.current, self.place.step),
+            (steps.manual_optimization.optim_step_progress.total, self.step),
+        ):
+            tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
+        if self.place.step:
+            self.epoch_progress.increment_ready()
+            self.epoch_progress.increment_started()
+        steps._batches_that_stepped = self.step
+
+    def run(self) -> None:
+        torch.set_grad_enabled(True)
+        self.set_counters()
+        self.conductor.before_start()
+        reseed(derive(self.seed, "start"))
+        self.on_run_start()
+        self.conductor.after_start()
+        while not self.conductor.is_over():
+            self._run_epoch()
+        self.conductor.before_end()
+        self.on_run_end()
+
+    def _run_epoch(self) -> None:
+        assert self.data is not None
+        self.data.enter(self.place.epoch)
+        self.setup_data()
+        if self.place.step == 0 or self.restarts_epoch:
+            self.epoch_loop.reset()
+            reseed(derive(self.seed, "epoch start", self.step))
+            self.on_advance_start()
+            if self.restarts_epoch:
+                self.set_counters()
+            self.restarts_epoch = False
+        for micro_batches, ends_epoch, place in self.data.rest_of_epoch(self.place):
+            self._run_step(micro_batches, ends_epoch, self.conductor.before_step(place, ends_epoch))
+            self.step, self.place = self.step + 1, place
+            if not ends_epoch:
+                self.conductor.between_steps()
+                if self.conductor.is_over():
+                    return
+        reseed(derive(self.seed, "epoch end", self.step))
+        self.on_advance_end()
+        self.epoch_loop.epoch_sums.restored = {}
+        self.place = self.place.next_epoch()
+        self.conductor.between_steps()
+
+    def _run_step(self, micro_batches: Iterator[Any], ends_epoch: bool, validates: bool) -> None:
+        assert self.data is not None
+        layout = self.data.layout
+        if self.trainer.accumulate_grad_batches != layout.accumulation:
+            raise StagewiseError(
+                "A callback has changed the accumulation. Give a new stage another batch_size instead."
+            )
+        for micro, batch in zip(layout.own, micro_batches, strict=True):
+            for module in self.still:
+                module.training = False
+            reseed(derive(self.seed, "step", self.step, micro))
+            last = micro == layout.own[-1]
+            self.epoch_loop.run_micro_batch(batch, ends_epoch and last, validates and last)
+
+    def _warn_if_modules_in_eval_mode(self) -> None:
+        """The conductor does, as it knows which ones are meant to be."""
+
+    def teardown(self) -> None:
+        super().teardown()
+        if self.data is not None:
+            self.data.close()

@@ -1,0 +1,53 @@
+"""What a user should know when a stage starts: above all, where exactness cannot hold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, Timer
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from stagewise.config.schema import Settings
+from stagewise.data.seeds import own_generators
+from stagewise.errors import some_of
+
+_INEXACT = "An exact resume cannot be promised"
+
+
+def monitored_metrics(trainer: Trainer) -> list[str]:
+    """The metrics by which a scheduler or a callback steers training; "" for one that does not say which."""
+    schedulers = [
+        c for c in trainer.lr_scheduler_configs if c.reduce_on_plateau or isinstance(c.scheduler, ReduceLROnPlateau)
+    ]
+    callbacks = [c for c in trainer.callbacks if getattr(c, "monitor", None) and not isinstance(c, Checkpoint)]  # type: ignore[attr-defined]
+    return [str(watcher.monitor or "") for watcher in (*schedulers, *callbacks)]
+
+
+def inexactness(trainer: Trainer, settings: Settings, steered_by_validation: bool) -> Iterator[str]:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    if names := [name for holder in (trainer.lightning_module, *callbacks) for name in own_generators(holder)]:
+        yield f"{_INEXACT}, unless its state is saved: {some_of(names)} is a random generator of its own."
+    if steered_by_validation and settings.validation.every_minutes:
+        yield f"{_INEXACT}: training depends on validation, and validation.every_minutes on the clock."
+    if any(isinstance(callback, Timer) for callback in callbacks):
+        yield f"{_INEXACT}: the Timer callback ends training by the clock."
+    if trainer.strategy.root_device.type == "cuda" and not settings.trainer.deterministic:
+        yield f"{_INEXACT} on a GPU without trainer.deterministic: the last bits may differ."
+
+
+def changed_conditions(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    if changes := [
+        f"{key} was {before[key]} and is {now[key]}" for key in now if before.get(key, now[key]) != now[key]
+    ]:
+        yield f"Since the checkpoint, {'; '.join(changes)}. Steps see the same samples, but the bits will differ."
+
+
+def modules_in_eval_mode(model: nn.Module, meant: Sequence[nn.Module]) -> Iterator[str]:
+    names = [
+        name or "the whole model"
+        for name, module in model.named_modules()
+        if not module.training and module not in meant and any(p.requires_grad for p in module.parameters())
+    ]
+    if names:
+        yield f"These modules will train in eval mode, without dropout or new statistics: {some_of(names, 4)}."

@@ -1,0 +1,221 @@
+"""A stage's whole state: into a checkpoint, and out of its own or its parent's."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.trainer import call
+
+from stagewise.checkpoints.matching import match
+from stagewise.checkpoints.portable import encode, encode_hyperparameters
+from stagewise.checkpoints.weights import SECTION, model_weights, under
+from stagewise.errors import StagewiseError, some_of
+from stagewise.plan.fingerprints import data_identity, digest, schedule
+from stagewise.plan.stages import Stage
+from stagewise.store.folders import FORMAT
+from stagewise.training import optimizers
+from stagewise.training.attributes import Attributes
+from stagewise.training.loops import StageLoop
+from stagewise.training.modules import model_prefix, user_model
+from stagewise.training.origins import Origin
+from stagewise.training.shared import SharedModule
+from stagewise.training.team import Team
+from stagewise.training.trainers import StageTrainer
+
+log = logging.getLogger(__name__)
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+class State:
+    """Its methods come in the order in which a stage calls them."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        origin: Origin,
+        trainer: StageTrainer,
+        loop: StageLoop,
+        team: Team,
+        callbacks: list[Callback],
+    ) -> None:
+        self.stage, self.origin, self.trainer, self.loop, self.team = stage, origin, trainer, loop, team
+        settings = stage.settings
+        self.callback_specs = {
+            callback.state_key: digest(spec) for callback, spec in zip(callbacks, settings.callbacks, strict=True)
+        }
+        self.built: list[optimizers.Built] = []
+        self.attributes: Attributes | None = None
+        self.left_out: list[str] = []
+
+    @property
+    def module(self) -> LightningModule:
+        return self.trainer.lightning_module
+
+    def _changed(self, section: str) -> bool:
+        """Whether the section differs from the parent's."""
+        before = self.origin.saved["config"].get(section)
+        return self.origin.kind != "resume" and digest(before) != digest(self.stage.settings.plain().get(section))
+
+    def restore_weights(self) -> None:
+        origin, checkpoint = self.origin, self.origin.checkpoint
+        if origin.continues:
+            call._call_lightning_module_hook(self.trainer, "on_load_checkpoint", checkpoint)
+        if origin.kind == "resume":
+            self.trainer.length_was_read |= origin.saved["length_was_read"]
+            self._check_fit(checkpoint["state_dict"])
+            self.module.load_state_dict(checkpoint["state_dict"], strict=self.module.strict_loading)
+        elif origin.kind in ("full", "weights"):
+            self._inherit_weights()
+        if origin.continues:
+            self._restore_companions()
+
+    def _check_fit(self, saved: dict[str, Any]) -> None:
+        found = match(saved, self.module.state_dict(keep_vars=True))
+        if found.other_shape or (self.module.strict_loading and (found.missing or found.unexpected)):
+            raise StagewiseError(
+                "The model's code has changed since this stage's checkpoint was saved: "
+                f"{some_of([*found.other_shape, *found.missing, *found.unexpected])}. "
+                "Undo that change, or set a new `version` to train again."
+            )
+
+    def _inherit_weights(self) -> None:
+        model, weights = user_model(self.module), model_weights(self.origin.checkpoint)
+        found = match(weights, model.state_dict(keep_vars=True))
+        if found.other_shape or (weights and not found.loaded):
+            difference = some_of(found.other_shape) or "no weight has kept its name"
+            raise StagewiseError(
+                f"The model differs from that of the stage before: {difference}. handoff: full and handoff: weights "
+                "need equal shapes. Write handoff: none, and take what still fits with "
+                "init: [{from: stage:<name>, ignore: [<patterns>]}]."
+            )
+        model.load_state_dict(weights, strict=False)
+        if found.missing:
+            log.info("New in this stage, and so not loaded: %s", ", ".join(found.missing))
+        if found.unexpected:
+            log.warning("No longer in the model, and so not loaded: %s", ", ".join(found.unexpected))
+        loss = self.module.loss if isinstance(self.module, SharedModule) else None
+        if isinstance(loss, torch.nn.Module) and not self._changed("loss"):
+            loss.load_state_dict(under(self.origin.checkpoint["state_dict"], "loss."))
+
+    def _restore_companions(self) -> None:
+        """The data module and the callbacks, but for those whose settings have changed."""
+        checkpoint, datamodule = self.origin.checkpoint, self.trainer.datamodule  # type: ignore[attr-defined]
+        same_data = self.origin.saved["data"] == data_identity(self.stage.settings)
+        if same_data and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
+            datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
+        checkpoint["callbacks"] = {
+            key: state
+            for key, state in checkpoint["callbacks"].items()
+            if self.origin.saved["callbacks"].get(key) == self.callback_specs.get(key)
+        }
+        call._call_callbacks_on_load_checkpoint(self.trainer, checkpoint)
+        call._call_callbacks_load_state_dict(self.trainer, checkpoint)
+
+    def restore_optimizers(self) -> None:
+        origin, trainer, checkpoint = self.origin, self.trainer, self.origin.checkpoint
+        if isinstance(self.module, SharedModule):
+            known_schedule: str | None = digest(schedule(self.stage.settings))
+        else:  # a schedule that spans this stage's own steps is this stage's own
+            known_schedule = f"from step {origin.start}" if trainer.own_steps_were_read else None
+        self.built = optimizers.as_built(trainer, known_schedule)
+        if not origin.continues:
+            return
+        names = origin.saved["parameter_names"]
+        if origin.kind == "resume":
+            optimizers.resume(trainer, checkpoint, names)
+        else:
+            parents = origin.saved["optimizers"]
+            optimizers.hand_over(trainer, checkpoint, names, parents, self.built, other_model=self._changed("model"))
+        plugin = trainer.precision_plugin
+        plugin.on_load_checkpoint(checkpoint)
+        if type(plugin).__qualname__ in checkpoint:
+            plugin.load_state_dict(checkpoint[type(plugin).__qualname__])
+
+    def restore_rest(self) -> None:
+        """After the start hooks, which ran only once for a stage that was never interrupted."""
+        self.attributes = Attributes(self.module)
+        origin = self.origin
+        if not origin.continues:
+            return
+        other_model = self._changed("model")
+        if origin.kind == "resume" or not (other_model or self._changed("loss") or self.stage.settings.init):
+            # Lightning's weight averaging keeps the weights in training under a key of its own.
+            weights = origin.checkpoint.get("current_model_state", origin.checkpoint["state_dict"])
+            self.module.load_state_dict(weights, strict=False)
+        shares = origin.saved["processes"]
+        own = shares[self.team.rank if self.team.rank < len(shares) else 0]
+        rescoped = self._changed("trainable") or self._changed("frozen")
+        attributes = {
+            path: {name: entry for name, entry in entries.items() if not (rescoped and name.endswith(".requires_grad"))}
+            for path, entries in own["attributes"].items()
+        }
+        self.attributes.restore(attributes, other_model=other_model)
+        if origin.place.step:
+            self.loop.epoch_loop.epoch_sums.restored = own["epoch_sums"] if self.team.rank < len(shares) else {}
+            self.loop.restarts_epoch = other_model  # so that what the hook derives from the arguments is current
+        self.trainer._logger_connector._callback_metrics.update(own["metrics"])
+        for name, parameter in self.module.named_parameters():
+            if name in origin.saved["gradients"] and parameter.requires_grad:
+                parameter.grad = origin.saved["gradients"][name].to(parameter, copy=True)
+        self.trainer.should_stop = origin.kind == "resume" and origin.saved["ended_by_callback"]
+
+    def dump(self) -> dict[str, Any]:
+        """Every process calls this; the first one's result is the checkpoint."""
+        assert self.attributes is not None
+        assert self.loop.data is not None
+        trainer, module = self.trainer, self.module
+        share = {
+            "attributes": self.attributes.changes(),
+            "epoch_sums": self.loop.epoch_loop.epoch_sums.sums(),
+            "metrics": {name: value.detach().cpu() for name, value in trainer.callback_metrics.items()},
+        }
+        by_hand = () if module.automatic_optimization else module.named_parameters()
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint[SECTION] = {
+            "format": FORMAT,
+            "config": self.stage.settings.plain(),
+            "model_prefix": model_prefix(module),
+            "start": self.origin.start,
+            "start_place": dataclasses.asdict(self.origin.start_place),
+            "place": dataclasses.asdict(self.loop.place),
+            "data": data_identity(self.stage.settings),
+            "batch_size": self.loop.data.layout.batch_size,
+            "conditions": self.conditions(),
+            "optimizers": self.built,
+            "parameter_names": [optimizers.parameter_names(trainer, optimizer) for optimizer in trainer.optimizers],
+            "gradients": {name: parameter.grad for name, parameter in by_hand if parameter.grad is not None},
+            "callbacks": self.callback_specs,
+            "processes": self.team.gather(share),
+            "length_was_read": any(self.team.gather(trainer.length_was_read)),
+            "ended_by_callback": trainer.should_stop,
+        }
+        return self._portable(checkpoint)
+
+    def conditions(self) -> dict[str, Any]:
+        """What is no part of the experiment, but decides the last bits."""
+        assert self.loop.data is not None
+        return {
+            "torch": str(torch.__version__),
+            "device": self.team.accelerator,
+            "processes": self.team.size,
+            "threads": torch.get_num_threads(),
+            "micro_batch_size": self.loop.data.layout.micro_batch_size,
+            "compile": self.stage.settings.trainer.compile,
+        }
+
+    def _portable(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        portable = {}
+        for key, value in checkpoint.items():
+            if key in _HYPERPARAMETERS:
+                portable[key], left_out = encode_hyperparameters(value)
+                if new := [name for name in left_out if name not in self.left_out]:
+                    self.left_out += new
+                    log.info("Hyperparameters that are objects stay out of checkpoints: %s.", some_of(new))
+            elif key.endswith("hparams_type"):
+                portable[key] = value.__name__  # for a name, Lightning makes a dict with attribute access
+            else:
+                portable[key] = encode(value, f"checkpoint[{key!r}]")
+        return portable

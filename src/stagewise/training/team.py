@@ -1,0 +1,94 @@
+"""The processes that train one stage together, and how they agree without waiting for each other."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+from torch._C._distributed_c10d import Store, TCPStore
+
+from stagewise.config.schema import Settings
+from stagewise.errors import StagewiseError
+
+Value = TypeVar("Value")
+
+ARRIVAL = timedelta(minutes=5)
+SILENCE = timedelta(minutes=30)
+
+
+def pick_accelerator(settings: Settings, needed: int) -> str:
+    """`needed` is the number of GPUs on this machine, if the stage asks for any."""
+    if not settings.resources.gpus or settings.trainer.accelerator == "cpu":
+        return "cpu"
+    if (visible := torch.cuda.device_count()) < needed:
+        raise StagewiseError(
+            f"resources.gpus asks for {needed} GPU(s) here, but {visible or 'none'} can be seen. "
+            "To train on the CPU all the same, write trainer: {accelerator: cpu}."
+        )
+    return "cuda"
+
+
+@dataclass
+class Team:
+    accelerator: str = "cpu"
+    rank: int = 0
+    size: int = 1
+    per_node: int = 1
+    _group: Any = None  # on the CPU, so that a vote never waits for the device
+    _pending: tuple[torch.Tensor, Any] | None = None
+
+    @classmethod
+    def alone(cls, settings: Settings) -> "Team":
+        return cls(pick_accelerator(settings, 1))
+
+    @classmethod
+    def join(cls, settings: Settings) -> "Team":
+        """Meet the other processes that the launcher has started."""
+        rank, size, per_node = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+        team = cls(pick_accelerator(settings, per_node), rank, size, per_node)
+        if team.accelerator == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        if size > 1:
+            address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            store = TCPStore(address, port, size, rank == 0, ARRIVAL, wait_for_workers=False)
+            _await_all(store, rank, size)
+            backend = "nccl" if team.accelerator == "cuda" else "gloo"
+            distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=SILENCE)
+            team._group = distributed.new_group(backend="gloo", timeout=SILENCE)
+        return team
+
+    def vote(self, *wishes: bool) -> list[bool]:
+        """Whether any process has each wish. Several processes get the answer one step later, all at once."""
+        if self.size == 1:
+            return list(wishes)
+        agreed = [False] * len(wishes)
+        if self._pending is not None:
+            self._pending[1].wait()
+            agreed = [bool(count) for count in self._pending[0].tolist()]
+        ballot = torch.tensor([int(wish and not granted) for wish, granted in zip(wishes, agreed, strict=True)])
+        self._pending = ballot, distributed.all_reduce(ballot, group=self._group, async_op=True)
+        return agreed
+
+    def gather(self, value: Value) -> list[Value]:
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value, group=self._group)
+        return values
+
+    def leave(self) -> None:
+        if self.size > 1:
+            self.gather(None)
+            distributed.destroy_process_group()
+
+
+def _await_all(store: Store, rank: int, size: int) -> None:
+    store.set(f"arrived/{rank}", "")
+    try:
+        store.wait([f"arrived/{other}" for other in range(size)], ARRIVAL)
+    except distributed.DistError:
+        absent = [str(other) for other in range(size) if not store.check([f"arrived/{other}"])]
+        raise StagewiseError(
+            f"Rank {', '.join(absent)} of {size} did not arrive within {ARRIVAL.total_seconds():.0f} seconds."
+        ) from None

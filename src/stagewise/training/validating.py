@@ -1,0 +1,161 @@
+"""Lightning's evaluation loop over Stagewise's batches, during training and after it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities.core.apply_func import apply_to_collection
+from torchmetrics import Metric
+
+from stagewise.config.schema import Settings, Split
+from stagewise.data.evaluation import EvaluationData
+from stagewise.data.seeds import derive
+from stagewise.data.splits import LOADER_METHODS, source_of, worker_count
+from stagewise.errors import StagewiseError
+from stagewise.training.shared import SharedModule
+from stagewise.training.team import Team
+
+_SAME_WEIGHTS = ("32-true", "bf16-mixed", "16-mixed")
+
+
+def lacking(module: LightningModule, holder: Any, settings: Settings, split: Split) -> str | None:
+    """Why the split cannot be evaluated, if it cannot."""
+    step = "test_step" if split == "test" else "validation_step"
+    if not settings.has_split(split):
+        return f"there is no {split} split"
+    if not is_overridden(step, module):
+        return f"{type(module).__name__} has no {step}"
+    if isinstance(holder, LightningModule | LightningDataModule) and not is_overridden(LOADER_METHODS[split], holder):
+        return f"{type(holder).__name__} has no {LOADER_METHODS[split]}"
+    return None
+
+
+def evaluation_sets(
+    holder: Any, settings: Settings, split: Split, team: Team, limit: int | None = None
+) -> dict[str, EvaluationData]:
+    source = source_of(holder, settings, split)
+    section = settings.test if split == "test" else settings.validation
+    loader = settings.loader
+    usual = loader.micro_batch_size or (loader.batch_size or 1) // settings.resources.world_size or 1
+    sets = {
+        name: EvaluationData(
+            part,
+            section.batch_size or part.batch_size or usual,
+            derive(settings.seed, split),
+            workers=worker_count(settings, source),
+            pin_memory=team.accelerator == "cuda",
+            limit=limit,
+        )
+        for name, part in zip(source.names, source.parts, strict=True)
+    }
+    if any(data.numbers == [] for data in sets.values()):
+        raise StagewiseError(f"The {split} split is empty. If there is none, write data.splits.{split}: null.")
+    return sets
+
+
+class EvaluationLoop(_EvaluationLoop):
+    def __init__(self, usual: _EvaluationLoop, team: Team, provide: Callable[[], dict[str, EvaluationData]]) -> None:
+        super().__init__(usual.trainer, usual._trainer_fn, usual._stage, False, usual.inference_mode)
+        self.team, self.provide = team, provide
+        self.sets: list[EvaluationData] = []
+        self.precision: str | None = None
+
+    def setup_data(self) -> None:
+        if not self.sets:
+            named = self.provide()
+            self.sets = list(named.values())
+            module = self.trainer.lightning_module
+            if isinstance(module, SharedModule):
+                module.set_names = list(named)
+                module.sharded = all(len(data.numbers or ()) >= self.team.size > 1 for data in self.sets)
+                for data in self.sets if module.sharded else ():
+                    data.keep_share(self.team.rank, self.team.size)
+        self._data_source.instance = self.sets if len(self.sets) > 1 else self.sets[0]
+        with self._alone():
+            super().setup_data()
+
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
+        # Lightning guesses a batch's size from its first entry, and weighs the metrics by that guess.
+        connector = self.trainer._logger_connector
+        start_batch = connector.on_batch_start
+
+        def start_with_size(*args: Any) -> None:
+            start_batch(*args)
+            self._results.batch_size = self.sets[dataloader_idx].sizes[batch_idx]
+
+        with _replaced(connector, "on_batch_start", start_with_size):
+            super()._evaluation_step(batch, batch_idx, dataloader_idx, *rest)
+
+    def run(self) -> Any:
+        module = self.trainer.lightning_module
+        if self.team.size > 1:
+            for buffer in module.buffers():  # as DDP would at the next step
+                torch.distributed.broadcast(buffer, 0)
+        with self._alone(), self._own_precision():
+            return super().run()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Let each process act as if there were no other.
+
+        A user's module then sees every sample exactly once, however it sums or gathers. The shared module
+        divides the batches and adds the results up itself.
+        """
+        strategy, module = self.trainer.strategy, self.trainer.lightning_module
+        with ExitStack() as patches:
+            if self.team.size > 1:
+                replaced = {"_model": module, "reduce": _own_value, "all_gather": _only_share}
+                for name, value in replaced.items():
+                    patches.enter_context(_replaced(strategy, name, value))
+                for metric in (metric for metric in module.modules() if isinstance(metric, Metric)):
+                    patches.enter_context(_replaced(metric, "distributed_available_fn", bool))
+            yield
+
+    @contextmanager
+    def _own_precision(self) -> Iterator[None]:
+        """During training, only a precision that leaves the weights as they are can differ from training's."""
+        plugin = self.trainer.precision_plugin
+        with ExitStack() as patches:
+            if self.precision in _SAME_WEIGHTS and plugin.precision in _SAME_WEIGHTS:
+                own = _autocasting(self.precision, self.trainer)
+                patches.enter_context(_replaced(plugin, "val_step_context", own.val_step_context))
+            yield
+
+    def teardown(self) -> None:
+        super().teardown()
+        for data in self.sets:
+            data.close()
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+def _autocasting(precision: Any, trainer: Trainer) -> Precision:
+    if precision == "32-true":
+        return Precision()
+    device = trainer.strategy.root_device.type
+    return MixedPrecision(
+        precision, device, torch.amp.GradScaler(device, enabled=False) if precision == "16-mixed" else None
+    )
+
+
+def _own_value(value: Any, *args: Any, **kwargs: Any) -> Any:
+    return value
+
+
+def _only_share(value: Any, *args: Any, **kwargs: Any) -> Any:
+    return apply_to_collection(value, torch.Tensor, lambda tensor: tensor.unsqueeze(0))

@@ -1,0 +1,187 @@
+"""The plan as one run of Snakemake sees it: each rule's files and command, and the hooks around the run."""
+
+import logging
+import os
+import shlex
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from snakemake.io import ancient
+from snakemake.settings.types import DeploymentMethod
+
+from stagewise.config.schema import Split
+from stagewise.config.stages import load_config
+from stagewise.errors import StagewiseError
+from stagewise.plan.stages import Plan, Stage, make_plan
+from stagewise.store import atomic
+from stagewise.store.folders import STORE, StageFolder
+from stagewise.store.links import evaluation_file, link_results
+from stagewise.store.plans import load_plan, plan_file, save_plan
+from stagewise.terminal import start_logging
+from stagewise.workflow import summary, upkeep
+from stagewise.workflow.files import PACKAGE, ROOT
+from stagewise.workflow.signals import forward_stop_signals
+
+log = logging.getLogger(__name__)
+
+Inputs = Callable[[Any], list[str]]
+_SUBMITTED = "stagewise_plan"
+_SCRATCH = Path(".snakemake/stagewise")
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except StagewiseError as error:
+        print(error, file=sys.stderr, flush=True)
+        # Snakemake would print its own stack for an exception, or for SystemExit inside its event loop.
+        os._exit(1)
+
+
+def _read_plan(config_settings: Any) -> Plan:
+    if _SUBMITTED in config_settings.config:
+        return load_plan(Path(config_settings.config[_SUBMITTED]))
+    config = load_config(config_settings.configfiles, config_settings.config_args or ())
+    return make_plan(config, lambda fingerprint: StageFolder(fingerprint).record().relied_on)
+
+
+class Experiment:
+    def __init__(self, workflow: Any) -> None:
+        self.workflow = workflow
+        start_logging("stagewise")
+        with _without_traceback():
+            self.plan = _read_plan(workflow.config_settings)
+        self.stages = self.plan.stages
+        self.plan_file = Path(workflow.config_settings.config.get(_SUBMITTED) or plan_file(self.plan))
+        self.checked = str(_SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
+        self.check_log = str(STORE / "plans" / f"{self.plan_file.stem}.log")
+        # A cluster job reads the Snakefile again. It gets this plan, and never sees the config.
+        workflow.config_settings.configfiles = []
+        workflow.config_settings.config_args = [f"{_SUBMITTED}={self.plan_file}"]
+
+    def folder(self, stage: Stage) -> StageFolder:
+        return StageFolder(stage.fingerprint)
+
+    def evaluation(self, stage: Stage, split: Split) -> str:
+        return str(evaluation_file(stage, split))
+
+    def environment(self, stage: Stage) -> str:
+        on_gpu = stage.settings.resources.gpus and stage.settings.trainer.accelerator != "cpu"
+        return str(ROOT / "envs" / ("cuda.yaml" if on_gpu else "cpu.yaml"))
+
+    def command(self, script: str, stage: Stage | None = None) -> Callable[[Any], str]:
+        """A function, so that Snakemake reads no braces in a path as wildcards."""
+        python = [sys.executable]
+        if self._uses_conda:  # the environment brings the dependencies, and this run the library
+            python = ["env", f"PYTHONPATH={(_SCRATCH / 'library').absolute()}", "python"]
+        words = [
+            *python,
+            "-P",
+            "-u",
+            str(ROOT / "scripts" / script),
+            str(self.plan_file),
+            *([stage.name] if stage else []),
+        ]
+        return lambda wildcards: shlex.join(words)
+
+    @property
+    def _uses_conda(self) -> bool:
+        return DeploymentMethod.CONDA in self.workflow.deployment_settings.deployment_method
+
+    def targets(self, wildcards: Any) -> list[str]:
+        files: list[Path] = []
+        for stage in self.stages:
+            files += [self.folder(stage).checkpoint, self.folder(stage).model]
+            files += [evaluation_file(stage, "validation")] if stage.settings.has_split("validation") else []
+        files += [evaluation_file(stage, "test") for stage in self.stages[-1:] if stage.settings.has_split("test")]
+        return self._inputs(None, files)
+
+    def training_inputs(self, stage: Stage) -> Inputs:
+        files = [StageFolder(fingerprint).checkpoint for fingerprint in stage.built_on]
+
+        def inputs(wildcards: Any) -> list[str]:
+            will_train = stage.fingerprint not in self._settled or self._is_forced(f"train_{stage.name}")
+            return self._inputs(stage, files) + [self.checked] * (will_train and self.workflow.is_main_process)
+
+        return inputs
+
+    def conversion_inputs(self, stage: Stage) -> Inputs:
+        return lambda wildcards: self._inputs(stage, [self.folder(stage).checkpoint])
+
+    def evaluation_inputs(self, stage: Stage) -> Inputs:
+        return lambda wildcards: self._inputs(stage, [self.folder(stage).model])
+
+    def _inputs(self, stage: Stage | None, files: list[Path]) -> list[str]:
+        """What is settled stays so whatever the files' times say; for the rest, Snakemake's rules hold."""
+        settled = self._settled
+        if stage is not None and stage.fingerprint in settled and not self._is_forcing:
+            return [ancient(str(file)) for file in files]
+        return [str(file) for file in files]
+
+    @property
+    def _is_forcing(self) -> bool:
+        settings = self.workflow.dag_settings
+        return bool(settings.forceall or settings.forcerun or settings.forcetargets)
+
+    def _is_forced(self, rule: str) -> bool:
+        settings = self.workflow.dag_settings
+        return bool(settings.forceall or rule in settings.forcerun)
+
+    @cached_property
+    def _settled(self) -> set[str]:
+        """The finished stages whose ancestors are finished too.
+
+        Input functions are the one place that every run passes, also one with nothing to do, and where it is
+        known whether it is a dry run. So the first of them prepares the results.
+        """
+        with _without_traceback():
+            if self.workflow.is_main_process:
+                self._prepare()
+            outdated = {stage.fingerprint for stage in upkeep.outdated_stages(self.plan)}
+            settled: set[str] = set()
+            for stage in self.stages:
+                finished = self.folder(stage).final_checkpoint() and stage.fingerprint not in outdated
+                if finished and settled.issuperset(stage.built_on):
+                    settled.add(stage.fingerprint)
+            return settled
+
+    def _prepare(self) -> None:
+        upkeep.warn_of_changed_code(self.plan)
+        if self.workflow.executor_plugin is not None and not self.workflow.dryrun:
+            upkeep.retire_outdated(self.plan)
+            link_results(self.plan)
+
+    def on_start(self) -> None:
+        dag, settings = self.workflow.dag, self.workflow.dag_settings
+        named = {
+            os.path.normpath(file)
+            for file in (*settings.forcerun, *(settings.targets if settings.forcetargets else ()))
+        }
+        jobs = {job.rule.name: job for job in dag.needrun_jobs()}
+        scheduled = {stage.name: stage for stage in self.stages if f"train_{stage.name}" in jobs}
+        with _without_traceback():
+            save_plan(self.plan)
+            if self._uses_conda:
+                atomic.point(_SCRATCH / "library" / PACKAGE.name, PACKAGE)
+            upkeep.protect_results(scheduled.values())
+            for name, stage in scheduled.items():
+                # Snakemake also calls a job forced that a killed run left incomplete; that one resumes.
+                job = jobs[f"train_{name}"]
+                if dag.reason(job).forced and (
+                    job.rule in dag.forcerules or not named.isdisjoint(map(str, job.output))
+                ):
+                    upkeep.set_aside(stage, "is forced to train again", forced=True)
+        forward_stop_signals()
+
+    def on_end(self, succeeded: bool) -> None:
+        with _without_traceback():
+            Path(self.checked).unlink(missing_ok=True)
+            upkeep.retire_outdated(self.plan)
+            lines = list(summary.result_lines(self.plan) if succeeded else summary.failure_lines(self.plan))
+        print("\n".join(lines), file=sys.stdout if succeeded else sys.stderr, flush=True)

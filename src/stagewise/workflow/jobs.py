@@ -1,0 +1,37 @@
+"""The command line that rules give to the scripts."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagewise.plan.stages import Plan, Stage
+from stagewise.store.plans import load_plan
+from stagewise.terminal import reporting_failure, start_logging
+
+
+@dataclass(frozen=True)
+class Job:
+    plan_file: Path
+    plan: Plan
+    stage_name: str
+    threads: int
+
+    @property
+    def stage(self) -> Stage:
+        return self.plan.stage(self.stage_name)
+
+
+@contextmanager
+def job() -> Iterator[Job]:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("plan", type=Path)
+    parser.add_argument("stage", nargs="?", default="")
+    parser.add_argument("--threads", type=int, default=1)
+    arguments = parser.parse_args()
+    start_logging(arguments.stage or "check")
+    sys.path.insert(0, str(Path.cwd()))
+    with reporting_failure():
+        yield Job(arguments.plan, load_plan(arguments.plan), arguments.stage, arguments.threads)

@@ -1,0 +1,56 @@
+"""What a real run does to the results before and after its jobs."""
+
+import logging
+from collections.abc import Collection
+
+from stagewise.errors import StagewiseError
+from stagewise.plan.stages import Plan, Stage
+from stagewise.store import locks, provenance
+from stagewise.store.folders import StageFolder
+
+log = logging.getLogger(__name__)
+
+
+def outdated_stages(plan: Plan) -> list[Stage]:
+    """Those built on weights that have been replaced, and all that follow from them."""
+    outdated: dict[str, Stage] = {}
+    for stage in plan.stages:
+        folder = StageFolder(stage.fingerprint)
+        if folder.outdated() or not outdated.keys().isdisjoint(folder.record().built_on):
+            outdated[stage.fingerprint] = stage
+    return list(outdated.values())
+
+
+def set_aside(stage: Stage, reason: str, *, forced: bool = False) -> None:
+    def refuse(holder: str) -> None:
+        raise StagewiseError(f'Stage "{stage.name}" {reason}, but it is being written by {holder}. Stop that first.')
+
+    folder = StageFolder(stage.fingerprint)
+    with locks.hold(folder.lock, refuse):
+        if folder.record().attempts:
+            log.info('Stage "%s" %s. Its earlier result is now in %s.', stage.name, reason, folder.set_aside())
+        if forced:
+            folder.update(forced=True)
+
+
+def retire_outdated(plan: Plan) -> None:
+    for stage in outdated_stages(plan):
+        set_aside(stage, "was built on weights that have since changed")
+
+
+def protect_results(stages: Collection[Stage]) -> None:
+    """Snakemake is about to remove these stages' checkpoint.ckpt, which may be the last name of a result."""
+    for stage in stages:
+        StageFolder(stage.fingerprint).publish()
+
+
+def warn_of_changed_code(plan: Plan) -> None:
+    for stage in plan.stages:
+        record = StageFolder(stage.fingerprint).record()
+        if record.state == "done" and (changed := provenance.changed_modules(record.modules)):
+            log.warning(
+                'Stage "%s" is reused, but its code has changed since it was trained: %s. To train it again, '
+                "set a new `version`; to do so on every change, list the files under `track`.",
+                stage.name,
+                ", ".join(changed),
+            )

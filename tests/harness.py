@@ -1,0 +1,146 @@
+"""Runs a config's jobs in the test's own process, and compares results."""
+
+import copy
+import csv
+import json
+from contextlib import chdir
+from pathlib import Path
+
+import torch
+import yaml
+
+from stagewise.checkpoints.conversion import convert_stage
+from stagewise.config.stages import load_config
+from stagewise.evaluation.splits import evaluate_stage
+from stagewise.plan.stages import make_plan
+from stagewise.store.folders import StageFolder
+from stagewise.store.links import link_results
+from stagewise.training.conductor import Conductor
+from stagewise.training.launch import attempt
+from stagewise.training.processes import Outcome
+from stagewise.training.stopping import Interrupted, StopRequest, on_stop_signal
+from stagewise.training.team import Team
+from toys import Crash
+
+SHARED = {
+    "name": "toy",
+    "model": {"_target_": "toys.Net"},
+    "data": {"_target_": "toys.Points"},
+    "loader": {"batch_size": 8},
+    "loss": {"_target_": "torch.nn.CrossEntropyLoss"},
+    "optimizer": {"_target_": "torch.optim.AdamW", "lr": 0.01},
+    "callbacks": [{"_target_": "toys.Journal"}, {"_target_": "toys.Saboteur"}],
+    "trainer": {"log_every_steps": 1},
+    "stages": [{"name": "a", "steps": 12}],
+}
+OWN = {**SHARED, "model": {"_target_": "toys.Algorithm", "cfg": {"lr": 0.01}}, "loss": None, "optimizer": None}
+ACCURACY = {"accuracy": {"_target_": "torchmetrics.Accuracy", "task": "multiclass", "num_classes": 3}}
+
+
+def scheduler(name, **arguments):
+    return {"_target_": f"torch.optim.lr_scheduler.{name}", **arguments}
+
+
+def config(base=SHARED, **sections):
+    """Sections replace the base's, but for `loader` and `trainer`, which are extended."""
+    merged = {key: {**base[key], **sections[key]} for key in ("loader", "trainer") if key in sections}
+    return copy.deepcopy({**base, **sections, **merged})
+
+
+def write(settings, path="config/config.yaml"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    text = settings if isinstance(settings, str) else yaml.safe_dump(settings, sort_keys=False)
+    Path(path).write_text(text, encoding="utf-8")
+
+
+def plan(settings):
+    write(settings)
+    return make_plan(load_config(), lambda fingerprint: StageFolder(fingerprint).record().relied_on)
+
+
+def train(settings, **options):
+    """Train every unfinished stage, and return the last one's folder."""
+    made = plan(settings)
+    link_results(made)
+    for stage in made.stages:
+
+        def run(lock, stage=stage):
+            stop = StopRequest()
+            with on_stop_signal(stop.request):
+                try:
+                    Conductor(stage, Team.alone(stage.settings), stop, **options).train()
+                except Interrupted:
+                    return Outcome(interrupted=True)
+            return Outcome()
+
+        if attempt(stage, run).interrupted:
+            break
+    return StageFolder(made.stages[-1].fingerprint)
+
+
+def train_through(settings, *troubles):
+    """Train, and start again after each trouble. Fails if one of them never struck."""
+    Path("trouble").write_text("\n".join(troubles))
+    for _ in range(len(troubles) + 1):
+        try:
+            folder = train(settings)
+        except Crash:
+            continue
+        if folder.record().state == "done":
+            break
+    assert Path("trouble").read_text() == ""
+    return folder
+
+
+def stop_at(settings, step):
+    """Train until a stop signal ends the stage at `step`."""
+    Path("trouble").write_text(f"on_train_batch_start {step - 1} SIGTERM")
+    return train(settings)
+
+
+def elsewhere(name):
+    """Work in another project folder, which shares no results with this one."""
+    Path(name).mkdir(exist_ok=True)
+    return chdir(name)
+
+
+def uninterrupted(settings):
+    with elsewhere("uninterrupted"):
+        return result(train(settings).path)
+
+
+def evaluate(settings, split="validation"):
+    folder = train(settings)
+    stage = plan(settings).stages[-1]
+    convert_stage(stage)
+    evaluate_stage(stage, split)
+    return json.loads((folder.path / f"{split}.json").read_text())
+
+
+def load(path):
+    return torch.load(Path(path) / "checkpoint.ckpt", weights_only=True)
+
+
+def rows(path):
+    with (Path(path) / "metrics.csv").open(encoding="utf-8") as file:
+        return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+def result(path):
+    """All of a stage that an interruption must not change."""
+    checkpoint = load(path)
+    keys = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "epoch", "global_step", "MixedPrecision")
+    return {**{key: bits(checkpoint.get(key)) for key in keys}, "rows": rows(path)}
+
+
+def bits(value):
+    if isinstance(value, torch.Tensor):
+        return str(value.dtype), list(value.shape), value.cpu().contiguous().reshape(-1).view(torch.uint8).tolist()
+    if isinstance(value, dict):
+        return {key: bits(item) for key, item in value.items()}
+    return [bits(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def journal(path, *hooks):
+    entries = load(path)["callbacks"]["Journal"]["entries"]
+    return [entry for entry in entries if not hooks or entry[0] in hooks]

@@ -1,0 +1,81 @@
+"""Runs the real `snakemake` in the working directory."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from harness import write
+from stagewise.cli.projects import write_project
+
+CHECKOUT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+ENVIRONMENT = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+PATIENCE = 600  # seconds after which a test counts as hung
+
+
+def make_project(settings):
+    write_project(Path())
+    shutil.copy(CHECKOUT / "tests/project/toys.py", "toys.py")
+    write(settings)
+
+
+class Run:
+    def __init__(self, *arguments):
+        self.log = Path(f"run-{time.monotonic_ns()}.log").absolute()
+        cores = [] if "--profile" in arguments else ["--cores", "2"]
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [BIN / "snakemake", *cores, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=ENVIRONMENT,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    @property
+    def jobs(self):
+        """The rules that ran, or that a dry run would run."""
+        return set(re.findall(r"^(?:local)?rule (\w+):$", self.output, re.MULTILINE)) - {"all", "project", "check"}
+
+    def wait(self, ok=True):
+        status = self.process.wait(PATIENCE)
+        assert (status == 0) == ok, self.output
+        return self
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not (found := condition()):
+            assert self.process.poll() is None, self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.1)
+        return found
+
+    def signal_all(self, number=signal.SIGKILL):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+
+@contextmanager
+def started(*arguments):
+    run = Run(*arguments)
+    try:
+        yield run
+    finally:
+        run.signal_all()
+        run.process.wait()
+
+
+def snakemake(*arguments, ok=True):
+    with started(*arguments) as run:
+        return run.wait(ok)
