@@ -15,7 +15,8 @@ from stagewise.cli.projects import write_project
 
 CHECKOUT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
-ENVIRONMENT = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+# Threads that spin while they wait would starve the test that runs beside them.
+ENVIRONMENT = {**os.environ, "OMP_WAIT_POLICY": "PASSIVE", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 PATIENCE = 600  # seconds after which a test counts as hung
 
 

@@ -79,6 +79,8 @@ class Conductor:
         if self.settings.trainer.compile and isinstance(module, SharedModule):
             module.model.compile()
         elif self.settings.trainer.compile:
+            for name in ("log", "log_dict"):  # the compiler fails on Lightning's inspection of the hooks
+                setattr(module, name, torch.compiler.disable(getattr(module, name)))
             module = torch.compile(module)  # type: ignore[assignment]
         reseed(derive(self.settings.seed, "setup"))
         self.trainer.fit(module, datamodule=self.splits.datamodule)
