@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-slow lint format
+.PHONY: install demo test test-slow test-cluster test-gpu lint format
 
 install: $(VENV)/installed
 
@@ -22,6 +22,12 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+test-cluster: install
+	tests/cluster/slurm-sandbox $(BIN)/pytest -m cluster
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,20 +3,23 @@
 import copy
 import csv
 import json
+import shutil
 from contextlib import chdir
 from pathlib import Path
 
 import torch
 import yaml
 
+import toys
 from stagewise.checkpoints.conversion import convert_stage
 from stagewise.config.stages import load_config
 from stagewise.evaluation.splits import evaluate_stage
 from stagewise.plan.stages import make_plan
 from stagewise.store.folders import StageFolder
 from stagewise.store.links import link_results
+from stagewise.store.plans import save_plan
 from stagewise.training.conductor import Conductor
-from stagewise.training.launch import attempt
+from stagewise.training.launch import attempt, train_stage
 from stagewise.training.processes import Outcome
 from stagewise.training.stopping import Interrupted, StopRequest, on_stop_signal
 from stagewise.training.team import Team
@@ -74,6 +77,17 @@ def train(settings, **options):
             return Outcome()
 
         if attempt(stage, run).interrupted:
+            break
+    return StageFolder(made.stages[-1].fingerprint)
+
+
+def launch(settings):
+    """The same in processes of their own, as a job does it."""
+    made = plan(settings)
+    link_results(made)
+    shutil.copy(toys.__file__, "toys.py")
+    for stage in made.stages:
+        if train_stage(stage, save_plan(made), threads=1):
             break
     return StageFolder(made.stages[-1].fingerprint)
 

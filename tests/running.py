@@ -17,13 +17,20 @@ CHECKOUT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 # Threads that spin while they wait would starve the test that runs beside them.
 ENVIRONMENT = {**os.environ, "OMP_WAIT_POLICY": "PASSIVE", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-PATIENCE = 600  # seconds after which a test counts as hung
+PATIENCE = 400  # seconds after which a test counts as hung
 
 
 def make_project(settings):
     write_project(Path())
     shutil.copy(CHECKOUT / "tests/project/toys.py", "toys.py")
     write(settings)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 class Run:
@@ -55,12 +62,8 @@ class Run:
         return self
 
     def wait_for(self, condition):
-        deadline = time.monotonic() + PATIENCE
-        while not (found := condition()):
-            assert self.process.poll() is None, self.output
-            assert time.monotonic() < deadline, self.output
-            time.sleep(0.1)
-        return found
+        wait_for(lambda: condition() or self.process.poll() is not None)
+        assert condition(), self.output
 
     def signal_all(self, number=signal.SIGKILL):
         with suppress(ProcessLookupError):

@@ -82,3 +82,12 @@ TWO_STAGES = setup(
     checkpoint={"every_steps": 2},
     stages=[{"name": "a", "steps": 6}, {"name": "b", "steps": 6, "data": {"noise": 0.2}}],
 )
+
+# Without BatchNorm, and so the same on any number of processes.
+PORTABLE = setup(
+    "step schedule",
+    model={"_target_": "toys.WithUnused", "norm": False},
+    loader={"micro_batch_size": 2},
+    callbacks=["toys.Saboteur", "toys.Slow", "toys.Census"],
+    trainer={"accelerator": "cpu"},
+)

@@ -263,6 +263,23 @@ class Journal(pl.Callback):
         self.entries = state["entries"]
 
 
+class Slow(pl.Callback):
+    """Takes as many seconds for each batch as the file `slow` says."""
+
+    def on_train_batch_start(self, *_):
+        time.sleep(float(Path("slow").read_text()) if Path("slow").exists() else 0)
+
+
+class Census(pl.Callback):
+    """Each process notes where it runs, and how many parameters its optimizer has state for."""
+
+    def on_train_end(self, trainer, module):
+        optimizer = getattr(trainer.optimizers[0], "optim", trainer.optimizers[0])
+        with Path("census").open("a") as file:
+            where = [os.environ.get(name) for name in ("SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES")]
+            print(trainer.global_step, trainer.global_rank, *where, len(optimizer.state), file=file)
+
+
 class Crash(BaseException):
     """Stands for a kill, in the test's own process."""
 
@@ -283,6 +300,8 @@ class Saboteur(pl.Callback):
             raise Crash
         if action == "bug":
             raise ValueError("the toy has a bug")
+        if action == "out-of-memory":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total of 3 GiB.")
         if action == "wait":
             Path("waiting").write_text(str(os.getpid()))
             while Path("waiting").exists():

@@ -10,6 +10,7 @@ import torch
 
 from stagewise.checkpoints import sealed
 from stagewise.errors import StagewiseError
+from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 
 SECTION = "stagewise"
@@ -19,6 +20,7 @@ SECTION = "stagewise"
 def final_checkpoint(fingerprint: str) -> Path:
     """A finished stage's checkpoint, verified."""
     folder = StageFolder(fingerprint)
+    atomic.look_again(folder.path)
     path = folder.final_checkpoint()
     if path is None:
         raise StagewiseError(f"{folder.checkpoint} is missing or unfinished. Run the same command again.")

@@ -141,6 +141,7 @@ class Trainer(Section):
     deterministic: bool = False
     compile: bool = False
     accelerator: Literal["auto", "cpu"] = "auto"
+    strategy: Literal["ddp", "zero"] = "ddp"
     log_every_steps: Count = 50
 
 
@@ -197,6 +198,10 @@ class Resources(Section):
                 raise ValueError(f'has the key "{key}", which would have no effect.{hint}')
             if not re.fullmatch(r"[a-zA-Z]\w*", key, re.ASCII) or type(value) not in (int, str):
                 raise ValueError(f'has the key "{key}". Snakemake needs a plain name with a whole number or text.')
+        if self.gpus and "gres" in (self.model_extra or {}):
+            raise ValueError("has both gpus and gres. Name the type of GPU with gpu_model.")
+        if not self.gpus and "gpu_model" in (self.model_extra or {}):
+            raise ValueError("has a gpu_model, but no gpus. Add their number, or write gpu_model: null.")
         if self.gpus and self.processes not in (None, self.gpus):
             raise ValueError("has more or fewer processes than gpus. Each process takes one GPU.")
         return self

@@ -18,19 +18,27 @@ def _passed_on(resources: Resources) -> dict[str, Any]:
     return resources.model_dump(exclude={"gpus", "nodes", "processes", "threads"}, exclude_none=True)
 
 
-def for_training(resources: Resources) -> Request:
+def _with_gpus(resources: Resources, count: int) -> dict[str, Any]:
+    """As GPUs for each node, which is also the form that every site's Slurm takes."""
     asked = _passed_on(resources)
     if resources.gpus:
-        asked["gpu"] = resources.gpus
+        model = asked.pop("gpu_model", None)
+        asked["gres"] = ":".join(["gpu", *([str(model)] if model else []), str(count)])
+    return asked
+
+
+def for_training(resources: Resources) -> Request:
+    asked = _with_gpus(resources, resources.gpus)
+    if resources.nodes > 1:
+        # As an MPI job it is left to call srun itself. The plugin would take `tasks` for tasks on each GPU.
+        extra = f"--ntasks-per-node=1 {asked.get('slurm_extra', '')}".strip()
+        asked.update(mpi="srun", nodes=resources.nodes, tasks=resources.nodes, tasks_per_gpu=0, slurm_extra=extra)
     return Request(resources.threads or resources.per_node, asked)
 
 
 def for_evaluation(resources: Resources) -> Request:
     """One process, with one process's share of the node."""
-    asked = _passed_on(resources)
-    if resources.gpus:
-        asked["gpu"] = 1
-    return Request(max(1, (resources.threads or 1) // resources.per_node), asked)
+    return Request(max(1, (resources.threads or 1) // resources.per_node), _with_gpus(resources, 1))
 
 
 def for_conversion(resources: Resources) -> Request:

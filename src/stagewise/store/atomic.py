@@ -3,14 +3,16 @@
 import errno
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
 
 _PARTIAL = ".partial"
+LATENCY_SECONDS = 90
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -83,6 +85,23 @@ def point(link: Path, target: Path) -> None:
         link.parent.mkdir(parents=True, exist_ok=True)
         temporary.symlink_to(relative)
         temporary.replace(link)
+
+
+def look_again(folder: Path) -> None:
+    """Opening a folder makes an NFS client drop what it remembers of it."""
+    with suppress(OSError):
+        os.scandir(folder).close()
+
+
+def wait_until_visible(path: Path) -> Path:
+    """For a file that another machine has written."""
+    deadline = time.monotonic() + LATENCY_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise StagewiseError(f"{path} cannot be seen here. All nodes need the project on a shared file system.")
+        time.sleep(1)
+        look_again(path.parent)
+    return path
 
 
 def remove_partial_files(folder: Path) -> None:

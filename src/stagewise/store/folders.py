@@ -31,6 +31,8 @@ class Record(BaseModel):
     step: int | None = None
     error: str | None = None
     attempts: int = 0
+    slurm_job: str | None = None
+    out_of_time: bool = False  # why it was interrupted
     forced: bool = False
     lineage: str | None = None
     weights: str | None = None  # a digest of the final weights

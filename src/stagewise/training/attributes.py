@@ -20,7 +20,8 @@ from stagewise.checkpoints.weights import weights_digest
 log = logging.getLogger(__name__)
 
 MAX_ELEMENTS = 1 << 20
-_FRAMEWORK = set(vars(LightningModule())) - {"training"} | {"log", "log_dict", "_hparams", "_hparams_initial"}
+_SET_BY_LIGHTNING = {"log", "log_dict", "_hparams", "_hparams_initial", "forward", "training_step", "validation_step"}
+_FRAMEWORK = set(vars(LightningModule())) - {"training"} | _SET_BY_LIGHTNING
 _ABSENT = "absent"
 
 

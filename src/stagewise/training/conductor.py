@@ -1,6 +1,7 @@
 """Trains one stage, in one of its processes: puts the parts together and decides what happens between steps."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
 from stagewise.training import cadence, notices
 from stagewise.training.curves import Curves
+from stagewise.training.deadline import Deadline
 from stagewise.training.finite import FiniteLoss
 from stagewise.training.freezing import freeze
 from stagewise.training.grafting import apply_init
@@ -25,7 +27,7 @@ from stagewise.training.saving import Saver
 from stagewise.training.shared import SharedModule
 from stagewise.training.splits import Splits
 from stagewise.training.state import State
-from stagewise.training.stopping import Interrupted, StopRequest
+from stagewise.training.stopping import Interrupted, OutOfTime, StopRequest
 from stagewise.training.team import Team
 from stagewise.training.trainers import build_callbacks, make_trainer
 from stagewise.training.validating import EvaluationLoop, evaluation_sets, lacking
@@ -35,10 +37,16 @@ log = logging.getLogger(__name__)
 
 class Conductor:
     def __init__(
-        self, stage: Stage, team: Team, stop: StopRequest, clock: Callable[[], float] = time.monotonic
+        self,
+        stage: Stage,
+        team: Team,
+        stop: StopRequest,
+        clock: Callable[[], float] = time.monotonic,
+        seconds_left: float = math.inf,
     ) -> None:
         self.stage, self.settings, self.team, self.stop, self.clock = stage, stage.settings, team, stop, clock
         settings = stage.settings
+        self.deadline = Deadline(clock() + seconds_left, clock())
         self.saver = Saver(stage) if team.rank == 0 else None
         self.origin = open_origin(stage, *team.gather(choose_checkpoint(stage) if self.saver else (None, False))[0])
         self.span = cadence.Span.of(settings, self.origin.start, self.origin.start_place)
@@ -83,7 +91,10 @@ class Conductor:
                 setattr(module, name, torch.compiler.disable(getattr(module, name)))
             module = torch.compile(module)  # type: ignore[assignment]
         reseed(derive(self.settings.seed, "setup"))
-        self.trainer.fit(module, datamodule=self.splits.datamodule)
+        try:
+            self.trainer.fit(module, datamodule=self.splits.datamodule)
+        except torch.OutOfMemoryError as error:
+            raise StagewiseError(notices.out_of_memory(error, getattr(self.loop.data, "layout", None))) from None
         if self.saver:
             self.saver.finish(self.loop.step, self.module.state_dict())
             log.info(
@@ -205,25 +216,33 @@ class Conductor:
             self.validated_at = now
         if over:
             return
-        stop, save, self.validation_is_wanted = self.team.vote(
+        self.deadline.note_step(now)
+        stop, late, save, self.validation_is_wanted = self.team.vote(
             self.stop.requested,
-            now - self.saved_at >= self.settings.checkpoint.every_minutes * 60,
+            self.deadline.is_near(now),
+            now - self.saved_at >= self.settings.checkpoint.every_minutes * 60 or self.deadline.wants_trial_save(now),
             now - self.validated_at >= (self.settings.validation.every_minutes or float("inf")) * 60,
         )
-        if stop or save or cadence.checkpoint_is_due(self.settings.checkpoint, step, self.loop.place):
+        if stop or late or save or cadence.checkpoint_is_due(self.settings.checkpoint, step, self.loop.place):
             self._save()
         if stop:
             log.info("Stopped at step %d, and saved. The same command carries on from here.", step)
             raise Interrupted
+        if late:
+            log.info("Stopped at step %d, and saved, as the job's time limit is near.", step)
+            raise OutOfTime
 
     def before_end(self) -> None:
         """The result is the state after the last step, so that a longer stage would pass through it."""
         self._save()
 
     def _save(self) -> None:
+        began = self.clock()
         self.finite.check_all(self.trainer)
         checkpoint = self.state.dump()
         if self.saver:
             self.curves.sync()
             self.saver.save(checkpoint)
+        self.team.gather(None)  # none leaves before the file is safe
         self.saved_at = self.clock()
+        self.deadline.note_save(began, self.saved_at)

@@ -1,6 +1,7 @@
 """A training job: becomes the stage's one writer, trains it unless it is finished, and records how that went."""
 
 import logging
+import os
 import socket
 import sys
 import time
@@ -10,28 +11,41 @@ from pathlib import Path
 
 import yaml
 
+from stagewise import slurm
 from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic, locks
 from stagewise.store.folders import StageFolder
-from stagewise.training.processes import Outcome, Processes, local_ranks, reserved_port
+from stagewise.training import commands, deadline
+from stagewise.training.processes import Outcome, Processes
 from stagewise.training.stopping import INTERRUPTED, Interrupted, StopRequest, on_stop_signal
 
 log = logging.getLogger(__name__)
 
 
-def train_stage(stage: Stage, plan: Path, threads: int) -> int:
-    """Returns the job's exit status."""
+def train_stage(stage: Stage, plan: Path, threads: int, job: str | None = None) -> int:
+    """Returns the exit status. `job` is the id of the Slurm job, if it was submitted for this stage alone."""
 
     def run(lock: int) -> Outcome:
-        return _run_processes(stage, plan, threads, lock)
+        return _run_processes(stage, plan, threads, job, lock)
 
     try:
         with on_stop_signal(StopRequest().request):
             outcome = attempt(stage, run)
     except Interrupted:
         return INTERRUPTED
+    if job and outcome.out_of_time:
+        _requeue(job)
     return INTERRUPTED if outcome.interrupted else 1 if outcome.error else 0
+
+
+def _requeue(job: str) -> None:
+    log.info("Going back into the queue.")
+    try:
+        with on_stop_signal(lambda: None):  # Slurm's answer
+            slurm.requeue(job)
+    except slurm.SlurmError as error:
+        log.info("%s. Snakemake submits a new job instead.", error)
 
 
 def attempt(stage: Stage, run: Callable[[int], Outcome]) -> Outcome:
@@ -45,6 +59,7 @@ def attempt(stage: Stage, run: Callable[[int], Outcome]) -> Outcome:
             log.info("Waiting for the stage's other writer: %s.", holder)
 
     with locks.hold(folder.lock, announce) as lock:
+        atomic.look_again(folder.path)
         if folder.outdated():
             log.info(
                 "The weights that this stage was built on have changed. Its result is now in %s.",
@@ -61,7 +76,11 @@ def attempt(stage: Stage, run: Callable[[int], Outcome]) -> Outcome:
             outcome = Outcome(error="The trainer exited before the stage's end, without an error.")
             log.error("%s", outcome.error)
         with suppress(StagewiseError):  # on a full disk, the cause has been printed
-            folder.update(state="interrupted" if outcome.interrupted else "failed", error=outcome.error)
+            folder.update(
+                state="interrupted" if outcome.interrupted else "failed",
+                error=outcome.error,
+                out_of_time=outcome.out_of_time,
+            )
         return outcome
 
 
@@ -74,6 +93,8 @@ def _prepare(stage: Stage, folder: StageFolder) -> None:
         state="running",
         error=None,
         attempts=attempts,
+        out_of_time=False,
+        slurm_job=os.environ.get("SLURM_JOB_ID"),
         lineage=stage.lineage,
         built_on={fingerprint: weights for fingerprint, weights in built_on.items() if weights},
     )
@@ -99,13 +120,27 @@ def _logs(folder: StageFolder) -> Iterator[Callable[[str], None]]:
         yield write
 
 
-def _run_processes(stage: Stage, plan: Path, threads: int, lock: int) -> Outcome:
+def _commands(stage: Stage, plan: Path, threads: int, job: str | None, port: int) -> list[commands.Command]:
+    resources, arguments = stage.settings.resources, [str(plan), stage.name]
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    try:
+        if job and (seconds := slurm.seconds_left(job)) is not None:
+            environment[deadline.VARIABLE] = str(time.time() + seconds)
+    except slurm.SlurmError as error:
+        log.warning("%s. With the time limit unknown, the stage saves only when Slurm signals it.", error)
+    if job and resources.nodes > 1:
+        return [commands.on_each_node(job, arguments, resources.nodes, threads, environment)]
+    if resources.nodes > 1:
+        log.info("Outside Slurm, the processes of all %d nodes run on this machine.", resources.nodes)
+    return commands.ranks(arguments, resources.world_size, threads, environment)
+
+
+def _run_processes(stage: Stage, plan: Path, threads: int, job: str | None, lock: int) -> Outcome:
     folder = StageFolder(stage.fingerprint)
-    resources = stage.settings.resources
-    with _logs(folder) as write, reserved_port() as port:
+    with _logs(folder) as write, commands.reserved_port() as port:
         when = time.strftime("%Y-%m-%d %H:%M:%S")
         write(f"[{stage.name}] Attempt {folder.record().attempts}, {when}, on {socket.gethostname()}.\n")
-        processes = Processes(local_ranks([str(plan), stage.name], resources.world_size, threads, port), lock, write)
+        processes = Processes(_commands(stage, plan, threads, job, port), lock, write)
         with on_stop_signal(processes.ask_to_stop):
             outcome = processes.wait()
         if outcome.error and outcome.error not in processes.errors:

@@ -8,7 +8,9 @@ from lightning.pytorch.callbacks import Checkpoint, Timer
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from stagewise.config.batches import smaller_micro_batch
 from stagewise.config.schema import Settings
+from stagewise.data.place import Layout
 from stagewise.data.seeds import own_generators
 from stagewise.errors import some_of
 
@@ -41,6 +43,17 @@ def changed_conditions(before: Mapping[str, Any], now: Mapping[str, Any]) -> Ite
         f"{key} was {before[key]} and is {now[key]}" for key in now if before.get(key, now[key]) != now[key]
     ]:
         yield f"Since the checkpoint, {'; '.join(changes)}. Steps see the same samples, but the bits will differ."
+
+
+def out_of_memory(error: Exception, layout: Layout | None) -> str:
+    remedy = "Use a lower trainer.precision, trainer.strategy: zero, or a GPU with more memory."
+    if layout and layout.micro_batch_size > 1:
+        size = smaller_micro_batch(layout.batch_size // layout.processes, layout.micro_batch_size // 2 + 1)
+        remedy = (
+            f"Set loader.micro_batch_size to {size}; it is {layout.micro_batch_size}. "
+            "The batch size stays as it is, and the stage carries on from its checkpoint."
+        )
+    return f"{'. '.join(str(error).splitlines()[0].split('. ')[:2]).rstrip('.')}. {remedy}"
 
 
 def modules_in_eval_mode(model: nn.Module, meant: Sequence[nn.Module]) -> Iterator[str]:

@@ -29,6 +29,12 @@ _SHAPES_STATE = ("amsgrad", "centered")
 _WAY_OUT = "Write handoff: weights in this stage, which keeps the weights and starts a fresh optimizer."
 
 
+def unsharded(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that holds this process's state."""
+    inner: Optimizer = vars(optimizer)["optim"] if hasattr(optimizer, "consolidate_state_dict") else optimizer
+    return inner
+
+
 def parameter_names(trainer: Trainer, optimizer: Optimizer) -> list[list[str]]:
     names = {id(parameter): name for name, parameter in trainer.lightning_module.named_parameters()}
     return [
@@ -41,7 +47,7 @@ def as_built(trainer: Trainer, schedule: str | None) -> list[Built]:
     """`schedule` stands for the schedulers' settings where the config knows them better than their state."""
     return [
         {
-            "class": f"{type(optimizer).__module__}.{type(optimizer).__qualname__}",
+            "class": f"{type(unsharded(optimizer)).__module__}.{type(unsharded(optimizer)).__qualname__}",
             "names": parameter_names(trainer, optimizer),
             "groups": [_settings(group) for group in optimizer.param_groups],
             "schedulers": {
@@ -80,6 +86,8 @@ def resume(trainer: Trainer, checkpoint: dict[str, Any], names: Sequence[list[li
 
 def _restore(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], names: list[list[str]]) -> None:
     if parameter_names(trainer, optimizer) != names:  # the user's code has added groups while training
+        if unsharded(optimizer) is not optimizer:
+            raise StagewiseError("The optimizer's groups have changed while training, which needs strategy: ddp.")
         parameters = dict(trainer.lightning_module.named_parameters())
         if unknown := [name for group in names for name in group if name not in parameters]:
             raise StagewiseError(f"The checkpoint's optimizer holds {some_of(unknown)}, which the model lacks.")
@@ -118,7 +126,7 @@ def hand_over(
             _adapt(optimizer, state, names[index], old, new, from_base=replayed or not same_schedule)
             for scheduler, saved in continued:
                 _catch_up(scheduler, saved, replayed)
-        _forget_frozen(optimizer)
+        _forget_frozen(unsharded(optimizer))
 
 
 def _adapt(
@@ -136,7 +144,7 @@ def _adapt(
         for names, group in zip(saved_names, saved["param_groups"], strict=True)
         for name, number in zip(names, group["params"], strict=True)
     }
-    groups, state, fresh = optimizer.state_dict()["param_groups"], {}, []
+    groups, state, fresh = Optimizer.state_dict(optimizer)["param_groups"], {}, []
     for group, names, built in zip(groups, new["names"], new["groups"], strict=True):
         for name, number in zip(names, group["params"], strict=True):
             if by_name.get(name) is not None:

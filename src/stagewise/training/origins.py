@@ -95,7 +95,7 @@ def _trained_alike(other: StageFolder, stage: Stage, folder: StageFolder) -> boo
 def open_origin(stage: Stage, path: Path | None, own: bool) -> Origin:
     if path is None:
         return Origin("fresh", 0, Place(0, 0, 0, 0), 0, Place(0, 0, 0, 0), {})
-    checkpoint = decode(sealed.load(path))
+    checkpoint = decode(sealed.load(atomic.wait_until_visible(path)))
     step, saved, settings = checkpoint["global_step"], checkpoint[SECTION], stage.settings
     place = Place(**saved["place"])
     if own:

@@ -3,73 +3,33 @@
 import os
 import re
 import signal
-import socket
 import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
 from stagewise.terminal import ERROR
-from stagewise.training.stopping import INTERRUPTED
+from stagewise.training.commands import GRACE_SECONDS, Command
+from stagewise.training.stopping import INTERRUPTED, OUT_OF_TIME
 
 _POLL_SECONDS = 0.05
-GRACE_SECONDS = 10
-"""How long the other processes get, after one has failed, to say what they know."""
-
 _ERROR_LINE = re.compile(rf"\[[^\]]*\] {ERROR}(.*)")
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-
-
-@dataclass(frozen=True)
-class Command:
-    label: str
-    arguments: Sequence[str]
-    environment: dict[str, str]
+_NOISE = "find_unused_parameters=True was specified"  # printed by C++, which no warning filter reaches
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|NCCL|gloo|DistNetworkError")
 
 
 @dataclass(frozen=True)
 class Outcome:
     interrupted: bool = False
     error: str | None = None
-
-
-@contextmanager
-def reserved_port() -> Iterator[int]:
-    """A port that no other job can be given, and that the first rank can still listen on."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
-        yield holder.getsockname()[1]
-
-
-def local_ranks(arguments: Sequence[str], count: int, threads: int, port: int) -> list[Command]:
-    common = {
-        **dict.fromkeys(_THREAD_VARIABLES, str(max(1, threads // count))),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(count),
-        "LOCAL_WORLD_SIZE": str(count),
-        "NODE_RANK": "0",
-        # The order of a set of strings would otherwise differ from one attempt to the next.
-        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
-    }
-    command = [sys.executable, "-P", "-u", "-m", "stagewise.training.rank", *arguments]
-    return [
-        Command(
-            f"Rank {rank}" if count > 1 else "The trainer",
-            command,
-            {**common, "RANK": str(rank), "LOCAL_RANK": str(rank)},
-        )
-        for rank in range(count)
-    ]
+    out_of_time: bool = False  # a kind of interruption
 
 
 class Processes:
-    def __init__(self, commands: Sequence[Command], lock: int, write: Callable[[str], None]) -> None:
+    def __init__(self, commands: Sequence[Command], lock: int | None, write: Callable[[str], None]) -> None:
         """The processes inherit `lock`, so that it is held for as long as any of them lives."""
         self.commands, self.write = commands, write
         self.errors: list[str] = []
@@ -80,7 +40,7 @@ class Processes:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[lock],
+                pass_fds=[] if lock is None else [lock],
             )
             for command in commands
         ]
@@ -94,16 +54,22 @@ class Processes:
                 line = raw.decode(errors="replace")
                 if match := _ERROR_LINE.match(line):
                     self.errors.append(match[1])
-                self.write(line)
+                if _NOISE not in line:
+                    self.write(line)
 
     def ask_to_stop(self) -> None:
         for process in self.running:
-            process.terminate()
+            if process.args[0] == "srun":  # type: ignore[index]
+                process.stdin.close()  # type: ignore[union-attr]  # SIGTERM would make srun kill its tasks
+            else:
+                process.terminate()
 
     def wait(self) -> Outcome:
         failed_at = None
         while any([process.poll() is None for process in self.running]):  # noqa: C419 (poll them all)
-            if failed_at is None and any(process.returncode not in (None, 0, INTERRUPTED) for process in self.running):
+            if failed_at is None and any(
+                process.returncode not in (None, 0, INTERRUPTED, OUT_OF_TIME) for process in self.running
+            ):
                 failed_at = time.monotonic()
             if failed_at is not None and time.monotonic() - failed_at > GRACE_SECONDS:
                 break
@@ -118,14 +84,16 @@ class Processes:
         return self._outcome(statuses)
 
     def _outcome(self, statuses: list[int | None]) -> Outcome:
-        if any(status in (INTERRUPTED, -signal.SIGTERM, -signal.SIGINT) for status in statuses):
-            return Outcome(interrupted=True)
+        causes = sorted(self.errors, key=lambda error: bool(_LOST_PEER.search(error)))
+        stopped = any(status in (INTERRUPTED, OUT_OF_TIME, -signal.SIGTERM, -signal.SIGINT) for status in statuses)
+        if stopped and all(map(_LOST_PEER.search, causes)):
+            return Outcome(interrupted=True, out_of_time=OUT_OF_TIME in statuses)
         # A process that was killed comes first: the others' errors only say that it went away.
         for command, status in zip(self.commands, statuses, strict=True):
-            if status is not None and status < 0:
+            if status is not None and status < 0 and not stopped:
                 hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
                 return Outcome(error=f"{command.label} was killed by {signal.Signals(-status).name}.{hint}")
         for command, status in zip(self.commands, statuses, strict=True):
             if status:
-                return Outcome(error=self.errors[0] if self.errors else f"{command.label} exited with status {status}.")
+                return Outcome(error=causes[0] if causes else f"{command.label} exited with status {status}.")
         return Outcome()

@@ -1,33 +1,22 @@
 """One training process: python -m stagewise.training.rank PLAN STAGE. The launcher starts these."""
 
 import logging
+import math
 import os
 import sys
-import threading
+import time
 from pathlib import Path
 
 from stagewise.store.plans import load_plan
 from stagewise.terminal import reporting_failure, start_logging
-from stagewise.training.stopping import INTERRUPTED, Interrupted, StopRequest, on_stop_signal
-
-
-def _end_with_launcher() -> None:
-    """Standard input is the launcher's pipe, which closes when it dies."""
-    pipe = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def watch() -> None:
-        while os.read(pipe, 1):
-            pass
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+from stagewise.training import deadline
+from stagewise.training.stopping import Interrupted, StopRequest, on_stop_signal, when_parent_dies
 
 
 def main(plan: str, name: str) -> int:
     rank = int(os.environ["RANK"])
     start_logging(f"{name}, rank {rank}" if rank else name, logging.ERROR if rank else logging.INFO)
-    _end_with_launcher()
+    when_parent_dies(lambda: os._exit(1))
     stop = StopRequest()
     with reporting_failure(), on_stop_signal(stop.request):
         try:
@@ -40,10 +29,11 @@ def main(plan: str, name: str) -> int:
             stage = load_plan(Path(plan)).stage(name)
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
             team = Team.join(stage.settings)
-            Conductor(stage, team, stop).train()
+            end = None if rank else os.environ.get(deadline.VARIABLE)
+            Conductor(stage, team, stop, seconds_left=float(end) - time.time() if end else math.inf).train()
             team.leave()
-        except Interrupted:
-            return INTERRUPTED
+        except Interrupted as interruption:
+            return interruption.status
     return 0
 
 

@@ -2,16 +2,38 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
 INTERRUPTED = 75
 """The exit status of a process that stopped with its work saved (EX_TEMPFAIL)."""
+OUT_OF_TIME = 76
+"""The same, because the job's time limit was near."""
 
 
 class Interrupted(BaseException):
     """Like KeyboardInterrupt, it passes through the user's `except Exception`."""
+
+    status = INTERRUPTED
+
+
+class OutOfTime(Interrupted):
+    status = OUT_OF_TIME
+
+
+def when_parent_dies(action: Callable[[], None]) -> None:
+    """Standard input is the parent's pipe, which then closes."""
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        while os.read(pipe, 1):
+            pass
+        action()
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager

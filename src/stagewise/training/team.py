@@ -14,8 +14,8 @@ from stagewise.errors import StagewiseError
 
 Value = TypeVar("Value")
 
-ARRIVAL = timedelta(minutes=5)
-SILENCE = timedelta(minutes=30)
+ARRIVAL = timedelta(seconds=float(os.environ.get("STAGEWISE_ARRIVAL_SECONDS", 5 * 60)))
+SILENCE = timedelta(seconds=float(os.environ.get("STAGEWISE_SILENCE_SECONDS", 30 * 60)))
 
 
 def pick_accelerator(settings: Settings, needed: int) -> str:
@@ -47,12 +47,18 @@ class Team:
     def join(cls, settings: Settings) -> "Team":
         """Meet the other processes that the launcher has started."""
         rank, size, per_node = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+        if size != settings.resources.world_size:
+            raise StagewiseError(f"{size} process(es) were started, not {settings.resources.world_size}.")
         team = cls(pick_accelerator(settings, per_node), rank, size, per_node)
         if team.accelerator == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         if size > 1:
             address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store = TCPStore(address, port, size, rank == 0, ARRIVAL, wait_for_workers=False)
+            try:
+                store = TCPStore(address, port, size, rank == 0, ARRIVAL, wait_for_workers=False)
+            except distributed.DistError as error:
+                cause = str(error).splitlines()[0]
+                raise StagewiseError(f"Rank {rank} found no rank 0 at {address}:{port}: {cause}") from None
             _await_all(store, rank, size)
             backend = "nccl" if team.accelerator == "cuda" else "gloo"
             distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=SILENCE)

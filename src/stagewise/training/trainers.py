@@ -33,6 +33,8 @@ _NOISE = (
     ".*isinstance.treespec, LeafSpec",
     ".*'set_vital' is deprecated",
     ".*This DataLoader will create",
+    ".*`torch.jit.(script|interface)` is deprecated",
+    ".*Seems like `optimizer.step..` has been overridden",
     ".*callbacks used to create the checkpoint need to be provided",
 )
 _LOOKS_WITHOUT_EFFECT = (
@@ -121,12 +123,15 @@ def make_trainer(
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
     else:
         options["precision"] = precision
+    strategy = DDPStrategy
+    if settings.strategy == "zero":
+        from stagewise.training.sharding import ZeroStrategy as strategy  # slow to import
     trainer = StageTrainer(
         accelerator=team.accelerator,
         devices=team.per_node,
         num_nodes=team.size // team.per_node,
         # Looking for unused parameters also fixes the gradient buckets, and with them the order of summation.
-        strategy=DDPStrategy(find_unused_parameters=True) if team.size > 1 else "auto",
+        strategy=strategy(find_unused_parameters=True) if team.size > 1 else "auto",
         plugins=plugins,
         callbacks=callbacks,
         deterministic=settings.deterministic,

@@ -24,6 +24,7 @@ from stagewise.store.links import evaluation_file, link_results
 from stagewise.store.plans import load_plan, plan_file, save_plan
 from stagewise.terminal import start_logging
 from stagewise.workflow import summary, upkeep
+from stagewise.workflow.cluster import Overseer
 from stagewise.workflow.files import PACKAGE, ROOT
 from stagewise.workflow.signals import forward_stop_signals
 
@@ -88,6 +89,8 @@ class Experiment:
             str(self.plan_file),
             *([stage.name] if stage else []),
         ]
+        if not self.workflow.is_main_process and "SLURM_JOB_ID" in os.environ:
+            words += ["--slurm-job", os.environ["SLURM_JOB_ID"]]
         return lambda wildcards: shlex.join(words)
 
     @property
@@ -178,6 +181,8 @@ class Experiment:
                 ):
                     upkeep.set_aside(stage, "is forced to train again", forced=True)
         forward_stop_signals()
+        if self.workflow.executor_plugin.name == "slurm":
+            Overseer(self.workflow.scheduler, {f"train_{stage.name}": self.folder(stage) for stage in self.stages})
 
     def on_end(self, succeeded: bool) -> None:
         with _without_traceback():

@@ -18,6 +18,7 @@ class Job:
     plan: Plan
     stage_name: str
     threads: int
+    slurm_job: str | None
 
     @property
     def stage(self) -> Stage:
@@ -30,8 +31,9 @@ def job() -> Iterator[Job]:
     parser.add_argument("plan", type=Path)
     parser.add_argument("stage", nargs="?", default="")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--slurm-job")
     arguments = parser.parse_args()
     start_logging(arguments.stage or "check")
     sys.path.insert(0, str(Path.cwd()))
     with reporting_failure():
-        yield Job(arguments.plan, load_plan(arguments.plan), arguments.stage, arguments.threads)
+        yield Job(arguments.plan, load_plan(arguments.plan), arguments.stage, arguments.threads, arguments.slurm_job)

@@ -1,0 +1,159 @@
+"""The literal command, beside the real cluster that slurm-sandbox starts."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import config, elsewhere, launch, load, result, rows, train, write
+from running import make_project, snakemake, started, wait_for
+from setups import PORTABLE
+
+pytestmark = pytest.mark.cluster
+
+SLURM = ("--profile", "slurm")
+TRAIN = (*SLURM, "--until", "train_a")
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def jobs():
+    """This test's Slurm jobs, by id."""
+    fields = ["JobID", "Comment", "WorkDir", "State", "NNodes", "ReqTRES", "Timelimit", "Partition"]
+    lines = ask("sacct", "-nXP", "--format", ",".join(fields)).splitlines()
+    found = [dict(zip(fields, line.split("|"), strict=True)) for line in lines]
+    return {job["JobID"]: job for job in found if job["WorkDir"] == str(Path.cwd()) and job["Partition"] == "main"}
+
+
+def record(stage="a"):
+    file = Path(f"results/toy/{stage}/stage.json")
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def log(stage="a"):
+    file = Path(f"results/toy/{stage}/train.log")
+    return file.read_text() if file.exists() else ""
+
+
+def is_training(attempt):
+    return record().get("attempts") == attempt and log().count(", to step ") >= attempt
+
+
+def preempt():
+    ask("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true")
+
+
+def set_up(settings):
+    make_project(settings)
+    profile = Path("slurm/config.yaml")
+    text = profile.read_text().replace("# slurm_partition: gpu", "slurm_partition: main")
+    profile.write_text(text.replace("status-checks: 10", "status-checks: 1") + "seconds-between-status-checks: 1\n")
+
+
+@pytest.fixture(autouse=True)
+def empty_queue():
+    yield
+    if own := ask("squeue", "-h", "-o", "%i").split():
+        ask("scancel", *own)
+
+
+def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_reruns_alone():
+    first = {"name": "a", "steps": 6, "resources": {"gpus": 2, "threads": 2, "mem_mb": 3000, "runtime": "1h"}}
+    second = {"name": "b", "steps": 6, "resources": {"gpus": 1, "nodes": 2, "threads": 1}}
+    chosen = config(PORTABLE, stages=[first, second])
+    set_up(chosen)
+    Path("trouble").write_text("on_train_batch_start 9 SIGKILL 1")
+    failed = snakemake(*SLURM, "--retries", "0", ok=False)
+    assert 'Stage "b" failed: Rank 1 was killed by SIGKILL' in failed.output
+    assert snakemake(*SLURM).jobs == {"train_b", "convert_b", "validate_b", "test_b"}
+
+    census = {tuple(line.split()[:2]): line.split()[2:4] for line in Path("census").read_text().splitlines()}
+    assert census["6", "0"] == census["6", "1"]
+    assert census["6", "0"][1] == "0,1"
+    assert sorted([census["12", "0"], census["12", "1"]]) == [["n1", "0"], ["n2", "0"]]
+    by_rule = {job["Comment"].removeprefix("rule_"): job for job in jobs().values()}
+    assert set(by_rule) == {"train_a", "train_b", "convert_a", "convert_b", "validate_a", "validate_b", "test_b"}
+    assert by_rule["train_a"]["ReqTRES"] == "billing=2,cpu=2,gres/gpu=2,mem=3000M,node=1"
+    assert (by_rule["train_a"]["Timelimit"], by_rule["train_b"]["NNodes"]) == ("01:00:00", "2")
+    assert "gpu" not in by_rule["convert_a"]["ReqTRES"]
+    assert "gres/gpu=1" in by_rule["validate_a"]["ReqTRES"]
+    with elsewhere("alone"):
+        alone = train(PORTABLE).path.absolute()
+    torch.testing.assert_close(load("results/toy/b")["state_dict"], load(alone)["state_dict"], atol=1e-5, rtol=0)
+    assert rows("results/toy/b") == [pytest.approx(row, abs=1e-5) for row in rows(alone)[6:]]
+
+
+@pytest.mark.parametrize(
+    ("resources", "submissions"),
+    [({"nodes": 2}, 1), ({"slurm_extra": "--no-requeue"}, 3)],
+    ids=["requeued", "submitted again"],
+)
+def test_a_stage_outlasts_its_time_limit_and_a_preemption_with_no_step_lost(resources, submissions):
+    chosen = config(
+        PORTABLE, checkpoint=None, resources={"runtime": 1, **resources}, stages=[{"name": "a", "steps": 400}]
+    )
+    set_up(chosen)
+    Path("slow").write_text("0.25")
+    with started(*TRAIN, "--retries", "0") as run:
+        run.wait_for(lambda: is_training(1) and len(rows("results/toy/a")) > 2)
+        preempt()
+        preempted_at = record()["step"]
+        assert preempted_at == len(rows("results/toy/a")) > 2
+        run.wait_for(lambda: "time limit is near" in log())
+        Path("slow").unlink()
+        run.wait()
+    assert f"Resuming at step {preempted_at}," in log()
+    assert (record()["attempts"], len(jobs())) == (3, submissions)
+    found = result("results/toy/a")
+    with elsewhere("uninterrupted"):
+        assert found == result(launch(chosen).path)
+
+
+def test_a_killed_snakemake_follows_its_old_job_which_an_edit_does_not_reach():
+    set_up(PORTABLE)
+    Path("trouble").write_text("on_train_batch_start 5 wait")
+    ask("scontrol", "update", "PartitionName=main", "State=DOWN")
+    try:
+        with started(*TRAIN) as first:
+            first.wait_for(lambda: list(Path("results/_store/jobs").glob("[!.]*")))
+        write("stages: [not valid")
+    finally:
+        ask("scontrol", "update", "PartitionName=main", "State=UP")
+    wait_for(Path("waiting").exists)
+    write(PORTABLE)
+    with started(*TRAIN) as second:
+        second.wait_for(lambda: "Following it" in second.output)
+        Path("waiting").unlink()
+        second.wait()
+    assert (record()["attempts"], len(jobs())) == (1, 1)
+    found = result("results/toy/a")
+    with elsewhere("uninterrupted"):
+        assert found == result(train(PORTABLE).path)
+
+
+def test_a_bug_uses_up_the_retries_and_scancel_is_not_fought():
+    set_up(PORTABLE)
+    Path("trouble").write_text("on_train_batch_start 2 bug")
+    Path("slow").write_text("1")
+    with started(*TRAIN) as run:
+        run.wait_for(lambda: is_training(2))
+        ask("scancel", record()["slurm_job"])
+        run.wait(ok=False)
+    assert "Error: ValueError: the toy has a bug" in run.output
+    assert "was cancelled, so train_a is not submitted again" in run.output
+    assert (record()["state"], len(jobs())) == ("interrupted", 2)
+
+
+def test_a_job_that_makes_no_progress_says_so():
+    set_up(config(PORTABLE, resources={"runtime": 1}))
+    Path("trouble").write_text("on_train_start 0 wait")
+    with started(*TRAIN, "--retries", "0") as run:
+        run.wait_for(Path("waiting").exists)
+        ask("scontrol", "update", f"JobId={record()['slurm_job']}", "EndTime=now")
+        run.wait(ok=False)
+    assert "train_a reached its time limit with no progress saved" in run.output
+    assert len(jobs()) == 1

@@ -1,0 +1,88 @@
+"""Stages on several real processes."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import OWN, config, elsewhere, launch, load, plan, result, rows, stop_at, train
+from running import ENVIRONMENT
+from setups import PORTABLE, setup
+from stagewise import StagewiseError
+from stagewise.store.plans import save_plan
+from stagewise.training import commands
+
+TWO = {"processes": 2}
+
+
+def assert_close_to_one_process(folder, settings):
+    with elsewhere("alone"):
+        alone = train(config(settings, resources=None)).path.absolute()
+    torch.testing.assert_close(load(folder.path)["state_dict"], load(alone)["state_dict"], atol=1e-5, rtol=0)
+    assert rows(folder.path) == [pytest.approx(row, abs=1e-5) for row in rows(alone)]
+
+
+def test_the_process_count_may_change_at_a_restart():
+    stop_at(PORTABLE, 3)
+    Path("trouble").write_text("on_train_batch_start 6 SIGTERM 1")
+    folder = launch(config(PORTABLE, resources=TWO))
+    assert (folder.record().state, folder.record().step) == ("interrupted", 8)
+    assert_close_to_one_process(train(PORTABLE), PORTABLE)
+
+
+@pytest.mark.slow
+def test_sharded_state_resumes_on_any_process_count_and_hands_over():
+    chosen = config(
+        PORTABLE,
+        trainer={"strategy": "zero"},
+        stages=[{"name": "a", "steps": 9}, {"name": "b", "steps": 3, "optimizer": {"lr": 0.02}, "frozen": ["head.*"]}],
+    )
+    stop_at({**chosen, "stages": chosen["stages"][:1]}, 3)
+    folder = launch(config(chosen, resources=TWO))
+    shares = [int(line.split()[-1]) for line in Path("census").read_text().splitlines() if line.startswith("9 ")]
+    assert (len(shares), sum(shares)) == (2, 4)
+    assert_close_to_one_process(folder, chosen)
+    longer = config(chosen, stages=[*chosen["stages"], {"name": "c", "steps": 3}])
+    assert_close_to_one_process(train(longer), longer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "zero"])
+def test_a_rank_that_dies_is_named_and_changes_no_bit(strategy):
+    chosen = setup("own plateau", resources=TWO, loader={"micro_batch_size": 2}, trainer={"strategy": strategy})
+    Path("trouble").write_text("on_train_batch_end 7 SIGKILL 1")
+    assert launch(chosen).record().error.startswith("Rank 1 was killed by SIGKILL")
+    found = result(launch(chosen).path)
+    assert {row["val_samples"] for row in found["rows"] if "val_samples" in row} == {11}
+    with elsewhere("uninterrupted"):
+        assert found == result(launch(chosen).path)
+
+
+@pytest.mark.slow
+def test_a_bug_in_one_rank_is_the_cause_that_is_given():
+    Path("trouble").write_text("on_train_batch_start 2 bug 1")
+    assert launch(config(OWN, resources=TWO)).record().error == "ValueError: the toy has a bug"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "message"), [(2, "Rank 1 of 2 did not arrive within 1 seconds"), (3, "3 process(es) were started, not 2")]
+)
+def test_other_processes_than_those_asked_for_end_the_job(count, message):
+    arguments = [str(save_plan(plan(config(resources=TWO)))), "a"]
+    waiting, _held_open = os.pipe()
+    with commands.reserved_port() as port:
+        settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "STAGEWISE_ARRIVAL_SECONDS": "1"}
+        first = commands.ranks(arguments, count, 1, settings)[0]
+        environment = {**ENVIRONMENT, **first.environment}
+        done = subprocess.run(first.arguments, env=environment, stdin=waiting, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert message in done.stderr
+
+
+def test_running_out_of_memory_suggests_a_micro_batch_size():
+    Path("trouble").write_text("on_train_batch_start 2 out-of-memory")
+    with pytest.raises(StagewiseError, match="allocate 2.00 GiB. Set loader.micro_batch_size to 5; it is 10"):
+        train(config(loader={"batch_size": 20, "micro_batch_size": 10}))
