@@ -10,10 +10,18 @@ rule all:
 
 
 include: "rules/check.smk"
+include: "rules/fetch.smk"
+include: "rules/fit.smk"
 include: "rules/train.smk"
 include: "rules/convert.smk"
 include: "rules/validate.smk"
+include: "rules/gate.smk"
 include: "rules/test.smk"
+include: "rules/export.smk"
+include: "rules/onnx.smk"
+include: "rules/predict.smk"
+include: "rules/publish.smk"
+include: "rules/report.smk"
 
 
 onstart:

@@ -5,6 +5,8 @@ channels:
 dependencies:
   - python >=3.11
   - pytorch-gpu >=2.6
+  - huggingface_hub >=0.30
+  - jinja2 >=3.1
   - lightning >=2.6,<2.7
   - numpy >=1.26
   - omegaconf >=2.3

@@ -1,22 +1,22 @@
-for stage in experiment.stages:
-    request = requests.for_conversion(stage.settings.resources)
+for job in experiment.jobs("convert"):
+    request = requests.for_conversion(job.stage.settings.resources)
 
     rule:
         """Write a stage's weights as safetensors."""
         name:
-            f"convert_{stage.name}"
+            job.rule
         input:
-            experiment.conversion_inputs(stage),
+            experiment.inputs(job),
         output:
-            experiment.folder(stage).model,
+            job.output,
         log:
-            experiment.folder(stage).log("convert"),
+            job.log,
         conda:
-            experiment.environment(stage)
+            experiment.environment(job.stage)
         threads: request.threads
         resources:
             **request.resources,
         params:
-            command=experiment.command("convert.py", stage),
+            command=experiment.command("convert.py", job),
         shell:
             "{params.command} 2>&1 | tee {log:q} >&2"

@@ -1,22 +1,22 @@
-for stage in experiment.stages:
-    request = requests.for_evaluation(stage.settings.resources)
+for job in experiment.jobs("test"):
+    request = requests.for_evaluation(job.stage.settings.resources)
 
     rule:
         """Measure a stage's weights on the whole test split."""
         name:
-            f"test_{stage.name}"
+            job.rule
         input:
-            experiment.evaluation_inputs(stage),
+            experiment.inputs(job),
         output:
-            experiment.evaluation(stage, "test"),
+            report(job.output, category=job.stage.key, labels={"result": "test"}),
         log:
-            experiment.folder(stage).log("test"),
+            job.log,
         conda:
-            experiment.environment(stage)
+            experiment.environment(job.stage)
         threads: request.threads
         resources:
             **request.resources,
         params:
-            command=experiment.command("test.py", stage),
+            command=experiment.command("test.py", job),
         shell:
             "{params.command} 2>&1 | tee {log:q} >&2"

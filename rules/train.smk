@@ -1,22 +1,22 @@
-for stage in experiment.stages:
-    request = requests.for_training(stage.settings.resources)
+for job in experiment.jobs("train"):
+    request = requests.for_training(job.stage.settings.resources)
 
     rule:
         """Train a stage, or carry on from its newest checkpoint."""
         name:
-            f"train_{stage.name}"
+            job.rule
         input:
-            experiment.training_inputs(stage),
+            experiment.inputs(job),
         output:
-            experiment.folder(stage).checkpoint,
+            job.output,
         log:
-            experiment.folder(stage).log("train"),
+            job.log,
         conda:
-            experiment.environment(stage)
+            experiment.environment(job.stage)
         threads: request.threads
         resources:
             **request.resources,
         params:
-            command=experiment.command("train.py", stage),
+            command=experiment.command("train.py", job),
         shell:
             "exec {params.command} --threads {threads}"

@@ -1,5 +1,5 @@
 from stagewise.training.checking import check_plan
 from stagewise.workflow.jobs import job
 
-with job() as this:
+with job("check") as this:
     check_plan(this.plan)

@@ -12,9 +12,9 @@ import yaml
 
 import toys
 from stagewise.checkpoints.conversion import convert_stage
-from stagewise.config.stages import load_config
+from stagewise.checkpoints.fetching import fetch
+from stagewise.data.fitting import fit_stage
 from stagewise.evaluation.splits import evaluate_stage
-from stagewise.plan.stages import make_plan
 from stagewise.store.folders import StageFolder
 from stagewise.store.links import link_results
 from stagewise.store.plans import save_plan
@@ -23,6 +23,7 @@ from stagewise.training.launch import attempt, train_stage
 from stagewise.training.processes import Outcome
 from stagewise.training.stopping import Interrupted, StopRequest, on_stop_signal
 from stagewise.training.team import Team
+from stagewise.workflow.planning import read_plan
 from toys import Crash
 
 SHARED = {
@@ -58,7 +59,15 @@ def write(settings, path="config/config.yaml"):
 
 def plan(settings):
     write(settings)
-    return make_plan(load_config(), lambda fingerprint: StageFolder(fingerprint).record().relied_on)
+    return read_plan()
+
+
+def prepare(stage):
+    for located in stage.files.values():
+        if located.path is None:
+            fetch(located.identity)
+    if stage.fits_blocks:
+        fit_stage(stage)
 
 
 def train(settings, **options):
@@ -66,6 +75,7 @@ def train(settings, **options):
     made = plan(settings)
     link_results(made)
     for stage in made.stages:
+        prepare(stage)
 
         def run(lock, stage=stage):
             stop = StopRequest()
@@ -87,6 +97,7 @@ def launch(settings):
     link_results(made)
     shutil.copy(toys.__file__, "toys.py")
     for stage in made.stages:
+        prepare(stage)
         if train_stage(stage, save_plan(made), threads=1):
             break
     return StageFolder(made.stages[-1].fingerprint)

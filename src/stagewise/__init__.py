@@ -7,10 +7,20 @@ from stagewise.errors import StagewiseError
 
 # Imported on first use, because building the DAG must not import torch.
 _LAZY = {
-    "Combine": "stagewise.data.several",
-    "Mix": "stagewise.data.several",
-    "SharedModule": "stagewise.training.shared",
-    "Weighted": "stagewise.data.several",
+    name: f"stagewise.{module}"
+    for module, names in {
+        "checkpoints.conversion": ["convert"],
+        "checkpoints.loading": ["LoadReport", "load_weights", "read_weights"],
+        "data.encoders": ["Categories", "Embeddings", "Labels", "OneHot"],
+        "data.several": ["Combine", "Mix", "Weighted"],
+        "data.tables": ["Table"],
+        "training.ensemble": ["Ensemble"],
+        "training.mixup": ["Mixup"],
+        "training.monitors": ["Extend", "NoImprovement", "Overfitting", "Plateau"],
+        "training.schedules": ["WarmupStableDecay"],
+        "training.shared": ["SharedModule"],
+    }.items()
+    for name in names
 }
 
 __all__ = ["StagewiseError", *_LAZY]

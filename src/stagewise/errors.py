@@ -1,7 +1,8 @@
 """The errors that reach users as a sentence, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class StagewiseError(Exception):
@@ -12,9 +13,18 @@ class ConfigError(StagewiseError):
     """A mistake in the config."""
 
 
-def did_you_mean(word: object, choices: Iterable[object]) -> str:
+@contextmanager
+def needs_extra(purpose: str, extra: str) -> Iterator[None]:
+    """Around the import of what only some users need."""
+    try:
+        yield
+    except ImportError as error:
+        raise StagewiseError(f"{purpose} needs {error.name}. In your clone, run: pip install '.[{extra}]'") from None
+
+
+def did_you_mean(word: object, choices: Iterable[object], cutoff: float = 0.6) -> str:
     """A sentence that names the closest choice, with a leading space; empty if none is close."""
-    close = difflib.get_close_matches(str(word), [str(choice) for choice in choices], n=1)
+    close = difflib.get_close_matches(str(word), [str(choice) for choice in choices], n=1, cutoff=cutoff)
     return f' Did you mean "{close[0]}"?' if close else ""
 
 

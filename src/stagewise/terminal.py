@@ -3,14 +3,16 @@
 import logging
 import sys
 import sysconfig
+import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
 
 ERROR = "Error: "
+SECONDS_BETWEEN_LINES = 10
 _NOT_THE_USERS = (
     str(Path(__file__).parent),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
@@ -35,6 +37,43 @@ def start_logging(label: str, level: int = logging.INFO) -> None:
     handler.setFormatter(_Lines(label))
     log.handlers, log.propagate = [handler], False
     log.setLevel(level)
+
+
+@contextmanager
+def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
+    """Yields what to call with each amount done. It shows a bar in a terminal, and plain lines elsewhere."""
+    if sys.stderr.isatty():
+        from tqdm import tqdm
+
+        with tqdm(desc=label, total=total_bytes or None, unit="B", unit_scale=True, delay=1, leave=False) as bar:
+            yield bar.update
+        return
+    done, shown = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, shown
+        done += amount
+        if time.monotonic() - shown >= SECONDS_BETWEEN_LINES:
+            shown = time.monotonic()
+            log.info("%s: %s%s", label, size_text(done), f" of {size_text(total_bytes)}" * bool(total_bytes))
+
+    yield advance
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def duration_text(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 24:
+        return f"{hours // 24}d {hours % 24}h"
+    return f"{hours}h {minutes:02d}m" if hours else f"{minutes}m {rest:02d}s" if minutes else f"{rest}s"
 
 
 @contextmanager

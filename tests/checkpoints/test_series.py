@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import toys
 from harness import config, result, stop_at, train, uninterrupted
 from stagewise import StagewiseError
-from stagewise.checkpoints import sealed
+from stagewise.checkpoints import checksums, sealed
 
 OFTEN = config(checkpoint={"every_steps": 2, "keep_last": 3})
 
@@ -72,10 +72,10 @@ def test_with_no_readable_checkpoint_a_stage_does_not_start_again_unasked():
 @given(st.floats(0, 1) | st.floats(0.9, 1))
 def test_any_flipped_bit_is_noticed(at):
     sealed.save({"global_step": 3, "weights": torch.ones(9)}, Path("file"))
-    assert sealed.verify(Path("file")).step == 3
+    assert checksums.verify(Path("file")).step == 3
     flip(Path("file"), at)
-    with pytest.raises(sealed.DamagedCheckpoint):
-        sealed.verify(Path("file"))
+    with pytest.raises(checksums.DamagedCheckpoint):
+        checksums.verify(Path("file"))
 
 
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole():

@@ -1,47 +1,120 @@
-"""A stage's checkpoint to model.safetensors."""
+"""Any checkpoint to safetensors, and a stage's checkpoint to the files that others use."""
 
+import json
 import logging
+import os
 from pathlib import Path
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-
-from stagewise.checkpoints import sealed
-from stagewise.checkpoints.weights import final_checkpoint, model_weights
-from stagewise.errors import some_of
+from stagewise.checkpoints import writing
+from stagewise.checkpoints.checksums import final_checkpoint
+from stagewise.checkpoints.envelopes import own_section, weights_in
+from stagewise.checkpoints.fetching import open_source
+from stagewise.checkpoints.formats import Checkpoint, open_checkpoint
+from stagewise.checkpoints.stored import Stored
+from stagewise.config.values import FLOAT_TYPES
+from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
+from stagewise.store.links import link_outputs, output_file
 
 log = logging.getLogger(__name__)
 
+_HUGGING_FACE = ("config.json", "generation_config.json")
+
+
+def convert(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    key: str | None = None,
+    dtype: str | None = None,
+    submodule: str | None = None,
+    shard_mb: float | None = None,
+) -> int:
+    """Write a source's weights to a .safetensors file, or to a new folder. Returns the number of tensors."""
+    path, checkpoint = Path(out), open_source(source)
+    if dtype not in (None, *FLOAT_TYPES):
+        raise StagewiseError(f'The dtype "{dtype}" is none of {", ".join(FLOAT_TYPES)}.')
+    if path.exists() and any(path.samefile(file) for file in checkpoint.files):
+        raise StagewiseError(f"{path} is the source itself. Choose another name.")
+    tensors = _tensors(checkpoint, key, submodule)
+    metadata = _metadata(checkpoint, str(source))
+    if path.suffix != ".safetensors":
+        if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            raise StagewiseError(f"{path} exists. Name a .safetensors file, or a folder that is new or empty.")
+        _write_folder(checkpoint, tensors, path, metadata, dtype, shard_mb, whole=not submodule)
+    elif shard_mb:
+        raise StagewiseError(f"Shards need a folder, but {path} names a file.")
+    else:
+        writing.write_file(tensors, path, metadata, dtype)
+    return len(tensors)
+
 
 def convert_stage(stage: Stage) -> None:
-    checkpoint = sealed.load(final_checkpoint(stage.fingerprint))
-    weights = model_weights(checkpoint)
-    tensors = {key: value for key, value in weights.items() if isinstance(value, torch.Tensor)}
-    if left_out := [key for key in weights if key not in tensors]:
-        log.warning("These entries are no tensors, and stay in checkpoint.ckpt only: %s", some_of(left_out))
-    path = StageFolder(stage.fingerprint).model
-    write_safetensors(tensors, path, {"step": str(checkpoint["global_step"]), "fingerprint": stage.fingerprint})
+    folder, checkpoint = StageFolder(stage.fingerprint), open_checkpoint(final_checkpoint(stage.fingerprint))
+    tensors = _tensors(checkpoint, None, None)
+    writing.write_file(tensors, folder.model, _stage_metadata(checkpoint, stage), None)
+    log.info("Wrote %d tensors to %s.", len(tensors), folder.model)
+    if files := _companions(checkpoint, None):
+        for name, text in files.items():
+            atomic.write_text(folder.hugging_face / name, text)
+        atomic.give_second_name(folder.model, folder.hugging_face / writing.MODEL)
+        log.info("from_pretrained opens %s.", folder.hugging_face)
+
+
+def export_stage(stage: Stage) -> None:
+    settings, checkpoint = stage.settings.export, open_checkpoint(final_checkpoint(stage.fingerprint))
+    tensors, path = _tensors(checkpoint, None, settings.submodule), output_file(stage, "export")
+    metadata = _stage_metadata(checkpoint, stage)
+    _write_folder(checkpoint, tensors, path, metadata, settings.dtype, settings.shard_mb, whole=not settings.submodule)
+    link_outputs(stage)
     log.info("Wrote %d tensors to %s.", len(tensors), path)
 
 
-def write_safetensors(tensors: dict[str, torch.Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """Tied weights are written under each of their names, so that a strict load succeeds."""
-    storages: set[int] = set()
-    separate = {}
-    for key, tensor in tensors.items():
-        tensor = tensor.detach().to_dense().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        separate[key] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    with atomic.replacing(path) as temporary:
-        temporary.touch()
-        usual_mode = temporary.stat().st_mode
-        try:
-            save_file(separate, temporary, {"format": "pt", **metadata})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        temporary.chmod(usual_mode)  # safetensors makes its files private
+def _tensors(checkpoint: Checkpoint, key: str | None, submodule: str | None) -> dict[str, Stored]:
+    weights = weights_in(checkpoint, key)
+    if weights.skipped:
+        log.warning("These entries are no dense tensors, and are left out: %s", some_of(weights.skipped))
+    prefix = f"{submodule.rstrip('.')}." if submodule else ""
+    tensors = {name.removeprefix(prefix): value for name, value in weights.tensors.items() if name.startswith(prefix)}
+    if not tensors:
+        tops = dict.fromkeys(name.partition(".")[0] for name in weights.tensors)
+        hint = did_you_mean(submodule, tops) or f" It has: {some_of(tops)}."
+        raise StagewiseError(f'{checkpoint.path} has no submodule "{submodule}".{hint}')
+    return tensors
+
+
+def _metadata(checkpoint: Checkpoint, origin: str) -> dict[str, str]:
+    return {"origin": origin, **({} if checkpoint.step is None else {"step": str(checkpoint.step)})}
+
+
+def _stage_metadata(checkpoint: Checkpoint, stage: Stage) -> dict[str, str]:
+    return {**_metadata(checkpoint, f"stage:{stage.name}"), "fingerprint": stage.fingerprint}
+
+
+def _companions(checkpoint: Checkpoint, dtype: str | None) -> dict[str, str]:
+    """What `from_pretrained` needs beside the weights."""
+    saved = own_section(checkpoint).get("hugging_face") or {}
+    files = {name: saved[name] for name in _HUGGING_FACE if isinstance(saved.get(name), str)}
+    if files and dtype:
+        files["config.json"] = json.dumps({**json.loads(files["config.json"]), "dtype": dtype}, indent=2)
+    return files
+
+
+def _write_folder(
+    checkpoint: Checkpoint,
+    tensors: dict[str, Stored],
+    path: Path,
+    metadata: dict[str, str],
+    dtype: str | None,
+    shard_mb: float | None,
+    *,
+    whole: bool,
+) -> None:
+    with atomic.new_folder(path) as temporary:
+        writing.write_folder(tensors, temporary, metadata, dtype, int(shard_mb * 1e6) if shard_mb else None)
+        for name, text in _companions(checkpoint, dtype).items() if whole else ():
+            atomic.write_text(temporary / name, text)
+        if isinstance(blocks := own_section(checkpoint).get("blocks"), str):
+            atomic.write_text(temporary / "blocks.json", blocks)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from stagewise.checkpoints import sealed
-from stagewise.checkpoints.sealed import DamagedCheckpoint, Seal
+from stagewise.checkpoints import checksums
+from stagewise.checkpoints.checksums import DamagedCheckpoint, Seal
 from stagewise.errors import StagewiseError
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def seals(folder: Path, pattern: str = _PATTERN) -> dict[Path, Seal]:
     found = {}
     for path in sorted(folder.glob(pattern)):
         with suppress(DamagedCheckpoint, FileNotFoundError):
-            found[path] = sealed.read_seal(path)
+            found[path] = checksums.read_seal(path)
     return dict(sorted(found.items(), key=lambda item: -item[1].step))
 
 
@@ -29,7 +29,7 @@ def newest(folder: Path) -> Path | None:
     damaged: dict[Path, str] = {}
     for path in [*(path for path in sorted(folder.glob(_PATTERN)) if path not in with_seal), *with_seal]:
         try:
-            sealed.verify(path)
+            checksums.verify(path)
         except DamagedCheckpoint as error:
             damaged[path] = str(error)
             continue

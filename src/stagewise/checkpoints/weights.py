@@ -3,32 +3,11 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from stagewise.checkpoints import sealed
-from stagewise.errors import StagewiseError
-from stagewise.store import atomic
-from stagewise.store.folders import StageFolder
-
-SECTION = "stagewise"
-"""The checkpoint's entry for what Lightning does not save."""
-
-
-def final_checkpoint(fingerprint: str) -> Path:
-    """A finished stage's checkpoint, verified."""
-    folder = StageFolder(fingerprint)
-    atomic.look_again(folder.path)
-    path = folder.final_checkpoint()
-    if path is None:
-        raise StagewiseError(f"{folder.checkpoint} is missing or unfinished. Run the same command again.")
-    try:
-        sealed.verify(path)
-    except sealed.DamagedCheckpoint as error:
-        raise StagewiseError(f"{error} Restore it from a backup, or train its stage again with --forcerun.") from None
-    return path
+from stagewise.checkpoints.envelopes import SECTION
 
 
 def under(state: Mapping[str, Any], prefix: str) -> OrderedDict[str, Any]:

@@ -1,13 +1,33 @@
-"""The `stagewise` command. Snakemake runs the workflow; this does the rest."""
+"""The `stagewise` command. Snakemake runs the workflow; this does the rest. Each command imports what it needs."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from stagewise.errors import StagewiseError
+from stagewise.terminal import start_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Source = Annotated[str, typer.Argument(help="A file, a folder, a URL or hf://org/repo[@revision][/file].")]
+Key = Annotated[str | None, typer.Option(help="The entry that holds the weights, such as ema_state_dict.")]
+ConfigFile = Annotated[list[Path] | None, typer.Option("--configfile", help="In place of config/config.yaml.")]
+Overrides = Annotated[list[str] | None, typer.Option("--config", metavar="KEY=VALUE", help="As for snakemake.")]
+AsJson = Annotated[bool, typer.Option("--json", help="For programs to read.")]
+
+
+@contextmanager
+def _command() -> Iterator[None]:
+    start_logging("stagewise")
+    try:
+        yield
+    except StagewiseError as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(1) from None
 
 
 @app.callback()
@@ -16,14 +36,146 @@ def main() -> None:
 
 
 @app.command()
-def init(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the project.")],
-) -> None:
+def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the project.")]) -> None:
     """Write a small project that runs as it is."""
     from stagewise.cli.projects import write_project
 
-    try:
+    with _command():
         typer.echo(write_project(directory))
-    except StagewiseError as error:
-        typer.echo(error, err=True)
-        raise typer.Exit(1) from None
+
+
+@app.command()
+def status(
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Update every 2 seconds, until Ctrl-C.")] = False,
+    configfile: ConfigFile = None,
+    config: Overrides = None,
+) -> None:
+    """Show where each stage stands, and why one will train again."""
+    from stagewise.cli.status import show_status
+
+    with _command():
+        show_status(configfile or [], config or [], as_json=as_json, watch=watch)
+
+
+@app.command()
+def dag(
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .svg or .mmd file. Default: Mermaid text.")
+    ] = None,
+    configfile: ConfigFile = None,
+    config: Overrides = None,
+) -> None:
+    """Draw the jobs, coloured by state."""
+    from stagewise.report import dag
+    from stagewise.report.status import Survey
+    from stagewise.store import atomic
+    from stagewise.workflow.planning import read_plan
+
+    with _command():
+        if output and output.suffix not in (".svg", ".mmd"):
+            raise StagewiseError(f"{output} ends in neither .svg nor .mmd (Mermaid).")
+        survey = Survey(read_plan(configfile or [], config or []))
+        if output:
+            atomic.write_text(output, (dag.svg if output.suffix == ".svg" else dag.mermaid)(survey))
+        else:
+            typer.echo(dag.mermaid(survey), nl=False)
+
+
+@app.command()
+def inspect(
+    source: Source,
+    key: Key = None,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a checkpoint holds. No code from it runs."""
+    from stagewise.cli.inspecting import describe
+
+    with _command():
+        typer.echo(describe(source, key, every_tensor=tensors, as_json=as_json))
+
+
+@app.command()
+def diff(a: Source, b: Source, key_a: Key = None, key_b: Key = None) -> None:
+    """Show how the weights of two checkpoints differ."""
+    from stagewise.cli.comparing import compare
+
+    with _command():
+        for line in compare(a, b, key_a, key_b):
+            typer.echo(line)
+
+
+@app.command()
+def convert(
+    source: Source,
+    out: Annotated[Path, typer.Argument(help="A .safetensors file, or a new folder.")],
+    key: Key = None,
+    dtype: Annotated[str | None, typer.Option(help="float16, bfloat16, float32 or float64.")] = None,
+    submodule: Annotated[str | None, typer.Option(help="Write only this part of the model.")] = None,
+    shard_mb: Annotated[float | None, typer.Option(min=0, help="Write shards of this size, with an index.")] = None,
+) -> None:
+    """Write any checkpoint's weights as safetensors."""
+    from stagewise.checkpoints import conversion
+
+    with _command():
+        count = conversion.convert(source, out, key=key, dtype=dtype, submodule=submodule, shard_mb=shard_mb)
+        typer.echo(f"Wrote {count} tensors to {out}.")
+
+
+@app.command("continue")
+def continue_(
+    checkpoint: Source,
+    steps: Annotated[int | None, typer.Option(min=1, help="How many more steps.")] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="How many more epochs.")] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as data.size=32.")
+    ] = None,
+    configfile: Annotated[Path | None, typer.Option(help="The config, for a checkpoint that holds none.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The config to write.")] = Path("config/continue.yaml"),
+) -> None:
+    """Write a config that trains on from a checkpoint. Nothing is imported or run."""
+    from stagewise.cli.continuing import set_up
+
+    with _command():
+        typer.echo(set_up(checkpoint, {"steps": steps, "epochs": epochs}, overrides or [], configfile, output))
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(help="A stage's folder, or its model.safetensors or model.onnx.")],
+    inputs: Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV, Parquet, .npy or .safetensors file.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A CSV file. Default: the terminal.")] = None,
+) -> None:
+    """Predict with a stage's model, in the original labels and units."""
+    with _command():
+        if output and output.resolve() == inputs.resolve():
+            raise StagewiseError(f"{output} is the input. Choose another name.")
+        from stagewise.evaluation.predictions import predict_file, write_table
+        from stagewise.store import atomic
+
+        sys.path.insert(0, str(Path.cwd()))
+        if output is None:
+            write_table(predict_file(model, inputs), sys.stdout)
+            return
+        with atomic.replacing(output) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+            count = write_table(predict_file(model, inputs), file)
+        typer.echo(f"Wrote {count} predictions to {output}.")
+
+
+@app.command()
+def clean(delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False) -> None:
+    """List old results and spent resume checkpoints, with the space that they hold."""
+    from stagewise.store import cleaning
+    from stagewise.terminal import size_text
+
+    with _command():
+        found = cleaning.leftovers()
+        sizes = cleaning.sizes(found)
+        for leftover, size in zip(found, sizes, strict=True):
+            typer.echo(f"{size_text(size):>8}  {leftover.path}  {leftover.what}")
+            if delete:
+                cleaning.remove(leftover)
+        total = size_text(sum(sizes))
+        ending = f"Removed {total}." if delete else f"{total} in all. Nothing was removed; --delete does that."
+        typer.echo(ending if found else "There is nothing to clean.")

@@ -16,6 +16,7 @@ def write_project(directory: Path) -> str:
     sources = {
         "Snakefile": _TEMPLATE / "Snakefile",
         "config/config.yaml": _TEMPLATE / "config.yaml",
+        "config/schema.json": ROOT / "config/schema.json",
         "models.py": _TEMPLATE / "models.py",
         "shapes.py": _TEMPLATE / "shapes.py",
         ".gitignore": _TEMPLATE / "gitignore",

@@ -36,7 +36,9 @@ def locate(target: str) -> Callable[..., Any]:
         raise
     except Exception as error:
         hint = ""
-        if isinstance(error, ModuleNotFoundError) and error.name == first:
+        if isinstance(error, ModuleNotFoundError) and error.name == first == "sklearn":
+            hint = " In your clone, run: pip install '.[tables]'"
+        elif isinstance(error, ModuleNotFoundError) and error.name == first:
             hint = " Modules are looked for in the working directory and among the installed packages."
         raise ConfigError(f"{target} cannot be imported: {type(error).__name__}: {error}.{hint}") from None
     if not callable(found):
@@ -69,6 +71,16 @@ def build(spec: Mapping[str, Any], *first: Any, offered: Mapping[str, Any] | Non
     if spec.get("_partial_"):
         return functools.partial(target, *positional, **arguments)
     return target(*positional, **arguments)
+
+
+def completed(value: Any, offered: Mapping[str, Any]) -> Any:
+    """A spec with what `build` would take from `offered` written into it."""
+    if isinstance(value, list):
+        return [completed(item, offered) for item in value]
+    if not isinstance(value, dict):
+        return value
+    taken = {name: item for name, item in offered.items() if TARGET in value and takes(locate(value[TARGET]), name)}
+    return {**taken, **{key: completed(item, offered) for key, item in value.items()}}
 
 
 def build_callable(spec: Mapping[str, Any]) -> Any:

@@ -1,21 +1,45 @@
 """Every setting of a stage, with its type and its default. docs/configuration.md explains them."""
 
-import math
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
+from stagewise.config.experiments import (
+    Block,
+    Ema,
+    Export,
+    Holdout,
+    Loggers,
+    Loss,
+    Metric,
+    Require,
+    Scope,
+    ScoreTerm,
+    Stopping,
+)
 from stagewise.config.tree import TARGET
+from stagewise.config.values import (
+    Count,
+    OptimizerSpec,
+    Positive,
+    Precision,
+    SchedulerSpec,
+    Section,
+    Spec,
+    Specs,
+    Split,
+    Texts,
+    Whole,
+    as_entries,
+    as_list,
+    as_minutes,
+    as_spec,
+    check_splits,
+    without_nulls,
+)
 from stagewise.errors import did_you_mean
 
-Split = Literal["training", "validation", "test"]
-SPLITS: tuple[Split, ...] = ("training", "validation", "test")
-SCHEDULER_KEYS = ("interval", "frequency", "monitor")
-
-_PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
-_MINUTES = {"s": 1 / 60, "m": 1, "min": 1, "h": 60, "d": 24 * 60, "w": 7 * 24 * 60}
-_DURATION_PART = r"(\d+(?:\.\d+)?) *(min|[smhdw]) *"
 # Near misses that Snakemake would accept as resources of its own, and that would then do nothing.
 _MISTAKEN_RESOURCES = {
     "gpu": "gpus",
@@ -30,98 +54,6 @@ _MISTAKEN_RESOURCES = {
     "tasks": "processes",
     "mpi": "nodes",
 }
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false.")
-    return value
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _as_spec(value: Any) -> Any:
-    return {TARGET: value} if isinstance(value, str) else value
-
-
-def _check_spec(spec: dict[str, Any]) -> dict[str, Any]:
-    target = spec.get(TARGET)
-    if target is None:
-        hint = did_you_mean(TARGET, spec).replace("Did you mean", "Is it misspelt as")
-        raise ValueError(f"has no {TARGET}. Name the class or function, as in {TARGET}: models.Net.{hint}")
-    if not isinstance(target, str) or not re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)+", target):
-        raise ValueError(f"has the {TARGET} {target!r}. Write a module and a name, such as models.Net.")
-    return spec
-
-
-def _check_splits(spec: dict[str, Any]) -> dict[str, Any]:
-    splits = spec.get("splits") or {}
-    if not isinstance(splits, dict):
-        raise ValueError(f"has splits that are no mapping. Its keys are {', '.join(SPLITS)}.")
-    for name, overrides in splits.items():
-        if name not in SPLITS:
-            hint = did_you_mean({"val": "validation"}.get(name, name), SPLITS)
-            raise ValueError(f'has the split "{name}". The splits are {", ".join(SPLITS)}.{hint}')
-        if overrides is not None and not isinstance(overrides, dict):
-            raise ValueError(f"has a {name} split that is neither a mapping of arguments nor null.")
-        if overrides is not None:
-            _check_spec({**spec, **overrides})
-    if splits.get("training", {}) is None:
-        raise ValueError("has no training split. Remove `training: null`.")
-    return spec if "training" in splits else _check_spec(spec)
-
-
-def _check_scheduler(spec: dict[str, Any]) -> dict[str, Any]:
-    if spec.get("interval") not in (None, "step", "epoch", "validation"):
-        raise ValueError(f"has the interval {spec['interval']!r}. Write step, epoch or validation.")
-    frequency = spec.get("frequency")
-    if frequency is not None and (type(frequency) is not int or frequency < 1):
-        raise ValueError(f"has the frequency {frequency!r}. Write a whole number from 1.")
-    follows_validation = (spec.get("interval") or str(spec.get("monitor"))).startswith("val")
-    if follows_validation and frequency not in (None, 1):
-        raise ValueError("follows validation, so it takes no frequency. Set validation.every_steps instead.")
-    if not isinstance(spec.get("monitor"), str | None):
-        raise ValueError("has a monitor that is no metric's name. Write one such as val_loss.")
-    return spec
-
-
-def _without_nulls(value: Any) -> Any:
-    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
-
-
-def _minutes(value: Any) -> Any:
-    if not isinstance(value, str) or value.isdigit():
-        return _not_boolean(value)
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):
-        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
-        return math.ceil((days * 24 + hours) * 60 + minutes + seconds / 60)
-    if re.fullmatch(f"(?:{_DURATION_PART})+", value):
-        return math.ceil(sum(float(n) * _MINUTES[unit] for n, unit in re.findall(_DURATION_PART, value)))
-    raise ValueError(f"is {value!r}. Write minutes, or a duration such as 90m, 4h, 2d or 4:00:00.")
-
-
-Whole = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**63)]
-Count = Annotated[Whole, Field(ge=1)]
-Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0, allow_inf_nan=False)]
-Texts = Annotated[list[str], BeforeValidator(_as_list)]
-Spec = Annotated[dict[str, Any], BeforeValidator(_as_spec), AfterValidator(_check_spec)]
-Precision = Annotated[
-    Literal["32-true", "bf16-mixed", "16-mixed", "64-true", "bf16-true", "16-true"],
-    BeforeValidator(lambda value: _PRECISION_NAMES.get(str(value), value)),
-]
-
-
-class Section(BaseModel):
-    """Settings in which `null` asks for the default."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, value: Any) -> Any:
-        return _without_nulls(value)
 
 
 class Loader(Section):
@@ -150,6 +82,7 @@ class Checkpoint(Section):
     every_epochs: Count | None = None
     every_minutes: Positive = 15
     keep_last: Count = 2
+    keep_best: Whole = 0
     keep_every_steps: Count | None = None
     milestones: list[Count] = []
 
@@ -180,13 +113,13 @@ class Validation(Test):
 
 
 class Resources(Section):
-    model_config = ConfigDict(extra="allow", frozen=True)
+    model_config = ConfigDict(extra="allow")
 
     gpus: Whole = 0
     nodes: Count = 1
     processes: Count | None = None
     threads: Count | None = None
-    runtime: Annotated[int, BeforeValidator(_minutes), Field(ge=1)] | None = None
+    runtime: Annotated[int, BeforeValidator(as_minutes), Field(ge=1)] | None = None
     mem_mb: Count | None = None
 
     @model_validator(mode="after")
@@ -226,10 +159,34 @@ def _is_typo(key: str) -> bool:
 
 class Init(Section):
     source: str = Field(alias="from")
+    key: str | None = None
+    prefix: str | None = None
+    rename: dict[str, str] = {}
     into: str = ""
     ignore: Texts = []
     optional: Texts = []
     strict: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source_alone(cls, value: Any) -> Any:
+        return {"from": value} if isinstance(value, str) else value
+
+
+class Zero(Section):
+    keys: Texts
+    chunks: Count | None = None
+    at: Annotated[list[Whole], BeforeValidator(as_list)] = []
+    dim: int = 0
+    if_not_loaded: bool = False
+
+    @model_validator(mode="after")
+    def _chunks_exist(self) -> "Zero":
+        if bool(self.chunks) != bool(self.at):
+            raise ValueError("needs both chunks and at, or neither.")
+        if self.chunks and max(self.at) >= self.chunks:
+            raise ValueError(f"has at: {max(self.at)}, but its chunks count from 0 to {self.chunks - 1}.")
+        return self
 
 
 class Shared(Section):
@@ -240,20 +197,32 @@ class Shared(Section):
     track: Texts = []
     vars: dict[str, Any] = {}
     model: Spec
-    data: Annotated[dict[str, Any], BeforeValidator(_as_spec), AfterValidator(_check_splits)] | None = None
-    loader: Loader = Loader()
+    data: Annotated[dict[str, Any], BeforeValidator(as_spec), AfterValidator(check_splits)] | None = None
+    loader: Loader = Field(default_factory=Loader)
     loss: Spec | None = None
-    metrics: Annotated[dict[str, Spec], BeforeValidator(_without_nulls)] = {}
-    optimizer: Spec | None = None
-    scheduler: Annotated[Spec, AfterValidator(_check_scheduler)] | None = None
+    losses: Annotated[dict[str, Loss], BeforeValidator(without_nulls)] = {}
+    batch_transforms: Specs = []
+    metrics: Annotated[dict[str, Metric], BeforeValidator(without_nulls)] = {}
+    optimizer: OptimizerSpec | None = None
+    scheduler: SchedulerSpec | None = None
+    optimizers: Annotated[dict[str, Scope], BeforeValidator(without_nulls)] = {}
+    warmup_steps: Whole = 0
+    ema: Ema | None = None
+    score: Annotated[dict[str, ScoreTerm], BeforeValidator(without_nulls)] = {}
+    select: Literal["last", "best"] = "last"
+    monitors: Specs = []
+    stopping: Stopping = Field(default_factory=Stopping)
+    blocks: Annotated[dict[str, Block], BeforeValidator(without_nulls)] = {}
+    holdout: Holdout = Field(default_factory=Holdout)
+    loggers: Loggers = []
     callbacks: list[Spec] = []
     trainable: Texts | None = None
     frozen: Texts | None = None
-    trainer: Trainer = Trainer()
-    checkpoint: Checkpoint = Checkpoint()
-    validation: Validation = Validation()
-    test: Test = Test()
-    resources: Resources = Resources()
+    trainer: Trainer = Field(default_factory=Trainer)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    validation: Validation = Field(default_factory=Validation)
+    test: Test = Field(default_factory=Test)
+    resources: Resources = Field(default_factory=Resources)
 
 
 class Length(Section):
@@ -266,10 +235,28 @@ class Settings(Shared, Length):
     """One stage's settings, with all overrides applied."""
 
     handoff: Literal["full", "weights", "none"] = "full"
-    init: Annotated[list[Init], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)] = []
+    init: Annotated[list[Init], BeforeValidator(as_entries)] = []
+    zero: Annotated[list[Zero], BeforeValidator(as_entries)] = []
+    continues: str | None = Field(default=None, alias="continue")
+    require: Require = {}
+    export: Export = Field(default_factory=Export)
+    debug: bool = False
+
+    @property
+    def selects(self) -> bool:
+        """Whether validation's score decides the result."""
+        return self.select == "best" or bool(self.monitors)
+
+    @property
+    def may_end_elsewhere(self) -> bool:
+        return bool(self.monitors or self.stopping.max_minutes)
+
+    def is_held_out(self, name: Split) -> bool:
+        return name != "training" and getattr(self.holdout, name) is not None
 
     def plain(self) -> dict[str, Any]:
-        return self.model_dump(by_alias=True, exclude_none=True)
+        dumped = self.model_dump(by_alias=True, exclude_none=True)
+        return {key: value for key, value in dumped.items() if value not in ({}, []) or key in ("trainable", "frozen")}
 
     def split(self, name: Split) -> dict[str, Any] | None:
         """The object that holds a split, or None if the config names none."""
@@ -277,6 +264,8 @@ class Settings(Shared, Length):
             return None
         base = {key: value for key, value in self.data.items() if key != "splits"}
         overrides = (self.data.get("splits") or {}).get(name, {})
+        if self.is_held_out(name):  # a portion of the training data, which may be built with other arguments
+            base, overrides = self.split("training") or {}, overrides or {}
         spec: dict[str, Any] | None = _overlay(base, overrides)
         return spec if spec and TARGET in spec else None
 

@@ -1,27 +1,29 @@
 """A config file to the checked settings of each of its stages."""
 
 import os
-import re
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stagewise.config.batches import micro_batch_problem
+from stagewise.config.consistency import check_together
+from stagewise.config.debugging import for_debugging
+from stagewise.config.names import safe_name, safe_run_name
 from stagewise.config.reading import read_file, read_text
 from stagewise.config.references import Resolver
 from stagewise.config.schema import Length, Settings, Shared
+from stagewise.config.sweeps import Sweep
 from stagewise.config.tree import TARGET, Node, merge
 from stagewise.config.validation import keys_of, refuse_unknown_keys, validate
-from stagewise.errors import ConfigError, did_you_mean
 
 DEFAULT_FILE = Path("config/config.yaml")
 MAX_STAGES = 200
 MAX_NAME = 80
-STAGE_SOURCE = "stage:"
 
 _SHARED = keys_of(Shared)
 _LENGTH = keys_of(Length)
+_FROM_TOP_LEVEL = {"init": 0, "zero": 0, "continue": 0, "export": -1}  # and the stage that each belongs to
+TOP_LEVEL = ["name", *_SHARED, *_FROM_TOP_LEVEL, "stages", "sweep", "ensemble", "debug"]
+STAGE_LEVEL = ["name", *(key for key in keys_of(Settings) if key != "debug")]
 
 
 @dataclass(frozen=True)
@@ -29,25 +31,25 @@ class StageConfig:
     name: str
     settings: Settings
     tree: Node
-    start: int | None  # unknown after a stage that counts epochs
+    start: int | None  # unknown after a stage that counts epochs, or that may end elsewhere
     end: int | None
+
+
+@dataclass(frozen=True)
+class Variant:
+    values: dict[str, str]  # of the sweep's keys, both in short
+    stages: list[StageConfig]
 
 
 @dataclass(frozen=True)
 class Config:
     name: str
-    stages: list[StageConfig]
+    variants: list[Variant]  # one, without a sweep
+    ensemble: Node | None  # holds the keys over which variants are joined
 
-
-def safe_name(name: str) -> str:
-    """A name that is both a Python identifier's tail and a single folder name, without a leading `_`."""
-    letters = (char if f"a{char}".isidentifier() else " " for char in unicodedata.normalize("NFKC", name))
-    return re.sub(" +", "_", "".join(letters)).strip("_")
-
-
-def safe_run_name(name: str) -> str:
-    """A run's name is no rule's name, so it keeps inner hyphens and dots."""
-    return re.sub(r"[^\w.-]+", "_", unicodedata.normalize("NFC", name)).strip("._-")
+    @property
+    def stages(self) -> list[StageConfig]:
+        return [stage for variant in self.variants for stage in variant.stages]
 
 
 def load_config(files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Config:
@@ -71,31 +73,50 @@ def _shown(file: Path) -> str:
 
 
 def _config(root: Node) -> Config:
-    refuse_unknown_keys(root, ["name", *_SHARED, "init", "stages"])
+    refuse_unknown_keys(root, TOP_LEVEL)
     entries = root.child("stages")
     if entries is None or not isinstance(entries.value, list) or not entries.value:
         raise (entries or root).error("needs a list of stages, such as stages: [{name: first, steps: 1000}].")
     if len(entries.value) > MAX_STAGES:
         raise entries.error(f"has more than the limit of {MAX_STAGES} stages.")
+    for entry in entries.value:
+        if not isinstance(entry.value, dict):
+            raise entry.error("is no mapping. A stage looks like {name: first, steps: 1000}.")
     named = root.child("name")
     if named is None or named.value is None:
         named = root.holding("default")
     name = _name(Resolver(root).resolve(named, ("name",)), run=True)
+    debug = root.child("debug") or root.holding(False)
+    if not isinstance(debug.value, bool | None):
+        raise debug.error("should be true or false.")
 
-    shared = _override(root.holding({"name": named}), root)
+    sweep = Sweep(root)
+    variants = [Variant(values, _stages(tree, named)) for values, tree in sweep.variants(few=bool(debug.value))]
+    sweep.refuse_idle_keys([(variant.values, [stage.settings for stage in variant.stages]) for variant in variants])
+    if debug.value:
+        name, variants = f"{name}-debug", [Variant(v.values, _shortened(v.stages)) for v in variants]
+    return Config(name, variants, sweep.ensemble)
+
+
+def _stages(root: Node, named: Node) -> list[StageConfig]:
+    shared, entries = _override(root.holding({"name": named}), root), root.value["stages"].value
     stages: list[StageConfig] = []
-    for entry in entries.value:
-        if not isinstance(entry.value, dict):
-            raise entry.error("is no mapping. A stage looks like {name: first, steps: 1000}.")
-        refuse_unknown_keys(entry, ["name", *keys_of(Settings)])
+    for entry in entries:
+        refuse_unknown_keys(entry, STAGE_LEVEL)
         shared = _override(shared, entry)
         own = {key: node for key, node in entry.children() if key not in _SHARED and key != "name"}
-        if not stages and (init := root.child("init")):
-            if "init" in own:
-                raise own["init"].error(f"repeats the init at {init.place}, which belongs to the first stage.")
-            own["init"] = init
+        for key, place in _FROM_TOP_LEVEL.items():
+            if entry is entries[place] and (node := root.child(key)):
+                if key in own:
+                    which = "last" if place else "first"
+                    raise own[key].error(f"repeats the {key} at {node.place}, which belongs to the {which} stage.")
+                own[key] = node
         stages.append(_stage(entry, entry.holding({**shared.value, **own}), stages))
-    return Config(name, stages)
+    return stages
+
+
+def _shortened(stages: list[StageConfig]) -> list[StageConfig]:
+    return [replace(stage, settings=for_debugging(stage.settings), start=None, end=None) for stage in stages]
 
 
 def _override(shared: Node, entry: Node) -> Node:
@@ -128,7 +149,9 @@ def _stage(entry: Node, tree: Node, earlier: list[StageConfig]) -> StageConfig:
                 f'is "{named.value}", which gives the same folder and rule names ("{name}") as the stage '
                 f"at {other.tree.place}. Rename one of them."
             )
-    start = earlier[-1].end if earlier else 0
+    start = 0 if tree.child("continue") is None else None
+    if earlier:
+        start = None if earlier[-1].settings.may_end_elsewhere else earlier[-1].end
     end = _end(tree, start, earlier)
     # Both forms of the length can be referred to, whichever was written.
     derived = {} if start is None or end is None else {"steps": end - start, "until_step": end}
@@ -137,7 +160,7 @@ def _stage(entry: Node, tree: Node, earlier: list[StageConfig]) -> StageConfig:
     tree = tree.holding({key: resolver.resolve(node, (key,)) for key, node in tree.children() if key != "name"})
     tree = _with_callback_list(tree)
     settings = validate(Settings, tree)
-    _check_together(settings, tree, earlier)
+    check_together(settings, tree, [stage.name for stage in earlier])
     return StageConfig(name, settings, tree, start, end)
 
 
@@ -173,25 +196,3 @@ def _end(tree: Node, start: int | None, earlier: list[StageConfig]) -> int | Non
             f"for {length.until_step} more steps, write steps: {length.until_step}."
         )
     return length.until_step
-
-
-def _check_together(settings: Settings, tree: Node, earlier: list[StageConfig]) -> None:
-    """What no single key can tell."""
-    loader = settings.loader
-    if loader.batch_size and (
-        problem := micro_batch_problem(loader.batch_size, loader.micro_batch_size, settings.resources.world_size)
-    ):
-        raise ConfigError(f"{tree.nearest('loader', 'batch_size')} {problem} (In the stage at {tree.place}.)")
-    if settings.trainer.gradient_clip_algorithm != "norm" and settings.trainer.gradient_clip_val is None:
-        raise tree.nearest("trainer", "gradient_clip_algorithm").error("needs a gradient_clip_val.")
-    if not settings.has_split("validation") and settings.validation.during_training:
-        raise tree.nearest("validation").error(
-            "asks for validation during training, but there is no validation split. Write validation: null."
-        )
-    names = [stage.name for stage in earlier]
-    for index, init in enumerate(settings.init):
-        source = tree.nearest("init", index, "from")
-        if not init.source.startswith(STAGE_SOURCE):
-            raise source.error(f'is "{init.source}", but only earlier stages can be named: {STAGE_SOURCE}<name>.')
-        if (wanted := safe_name(init.source.removeprefix(STAGE_SOURCE))) not in names:
-            raise source.error(f'names "{wanted}", which is no earlier stage.{did_you_mean(wanted, names)}')

@@ -1,21 +1,24 @@
 """Checks a tree against the schema, and words what is wrong for the line where it stands."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from stagewise.config.schema import Init, Settings
-from stagewise.config.tree import Node, dotted
+from stagewise.config.schema import Settings
+from stagewise.config.tree import TARGET, Node, dotted
 from stagewise.errors import ConfigError, did_you_mean
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_SECTIONS: dict[str, type[BaseModel]] = {
-    name: field.annotation
-    for name, field in Settings.model_fields.items()
-    if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
-}
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+SECTIONS = {name: found for name, field in Settings.model_fields.items() if (found := _section_in(field.annotation))}
 # What Lightning and PyTorch call the same thing.
 _KNOWN_AS = {
     "num_workers": "loader.workers",
@@ -52,8 +55,12 @@ def keys_of(model: type[BaseModel]) -> list[str]:
 
 
 def _unknown_key(node: Node, key: Any, known: list[str]) -> str:
-    elsewhere = [f"{name}.{key}" for name, section in _SECTIONS.items() if key in section.model_fields]
-    if key in _KNOWN_AS:
+    elsewhere = [f"{name}.{key}" for name, section in SECTIONS.items() if key in section.model_fields]
+    if key == TARGET and (inner := {"losses": "loss", "optimizers": "optimizer"}.get(node.key.split(".")[-3:][0])):
+        remedy = f" The object goes one level down, as in {inner}: {{{TARGET}: ...}}."
+    elif key in ("sweep", "ensemble", "debug"):
+        remedy = " It belongs at the top level."
+    elif key in _KNOWN_AS:
         remedy = f" Did you mean {_KNOWN_AS[key]}?"
     elif key in Settings.model_fields:
         remedy = " It belongs directly in a stage" + (" or at the top level." if "." in node.key else ".")
@@ -68,8 +75,7 @@ def _message(problem: Any, root: Node) -> str:
     path = list(problem["loc"])
     node = root.nearest(*path)
     if problem["type"] in ("extra_forbidden", "invalid_key"):
-        section = Init if path[0] == "init" else _SECTIONS.get(path[0], Settings)
-        return _unknown_key(node, path[-1], keys_of(section))
+        return _unknown_key(node, path[-1], keys_of(SECTIONS.get(path[0], Settings)))
     if problem["type"] == "missing":
         return f"{node} lacks {dotted(path[-1:])}. Add it."
     if problem["type"] == "value_error":

@@ -4,8 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from stagewise.config.objects import build, build_callable
-from stagewise.config.schema import Settings, Split
+from stagewise.config.schema import Settings
+from stagewise.config.values import SPLITS, Split
+from stagewise.data.blocks import Blocks
 from stagewise.data.orders import InOrder
+from stagewise.data.prepared import Prepared, portion
 from stagewise.data.seeds import derive, reseed
 from stagewise.data.sources import Source, as_source
 from stagewise.errors import StagewiseError
@@ -18,7 +21,7 @@ def offered_arguments(settings: Settings) -> tuple[str, ...]:
     return ("split", "epoch") if settings.loader.rebuild_every_epochs else ("split",)
 
 
-def build_holder(settings: Settings, split: Split, epoch: int = 0) -> Any:
+def build_holder(settings: Settings, split: Split, epoch: int = 0, blocks: Blocks | None = None) -> Any:
     """The dataset or data module of a split.
 
     All splits get the same seed, so that a random division into splits comes out the same for each.
@@ -27,21 +30,24 @@ def build_holder(settings: Settings, split: Split, epoch: int = 0) -> Any:
     if spec is None:
         return None
     reseed(derive(settings.seed, "data", epoch))
-    offered = {"split": split, "epoch": epoch}
-    return build(spec, offered={name: offered[name] for name in offered_arguments(settings)})
+    is_held_out = settings.is_held_out(split)
+    offered = {"split": "training" if is_held_out else split, "epoch": epoch}
+    holder = build(spec, offered={name: offered[name] for name in offered_arguments(settings)})
+    if is_held_out or (split == "training" and any(map(settings.is_held_out, SPLITS))):
+        holder = portion(holder, settings.holdout, split)
+    return Prepared(holder, blocks) if blocks else holder
 
 
-def source_of(holder: Any, settings: Settings, split: Split, epoch: int = 0) -> Source:
+def source_of(holder: Any, settings: Settings, split: Split, epoch: int = 0, *, to_train: bool = False) -> Source:
     """`holder` is a dataset, or has Lightning's loader methods and is set up."""
-    training = split == "training"
     has_methods = hasattr(holder, LOADER_METHODS[split])
     if has_methods:
         reseed(derive(settings.seed, "loader", epoch))
         holder = getattr(holder, LOADER_METHODS[split])()
     source = as_source(
-        holder, shuffle=training and settings.loader.shuffle is not False, from_loader_method=has_methods
+        holder, shuffle=to_train and settings.loader.shuffle is not False, from_loader_method=has_methods
     )
-    if training and settings.loader.shuffle and any(type(part.order) in (InOrder, type(None)) for part in source.parts):
+    if to_train and settings.loader.shuffle and any(type(part.order) in (InOrder, type(None)) for part in source.parts):
         raise StagewiseError(
             "loader.shuffle is true, but the training data is a stream or a DataLoader that does not shuffle. "
             "Shuffle there, and remove loader.shuffle."

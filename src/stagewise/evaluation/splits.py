@@ -13,17 +13,21 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from stagewise.checkpoints import sealed
+from stagewise.checkpoints.envelopes import SECTION
 from stagewise.checkpoints.matching import match
 from stagewise.checkpoints.portable import decode
-from stagewise.checkpoints.weights import SECTION
-from stagewise.config.schema import Split
+from stagewise.config.debugging import BATCHES
+from stagewise.config.values import Split
+from stagewise.data.fitting import blocks_of
 from stagewise.data.seeds import derive, reseed
 from stagewise.data.splits import build_holder
 from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
-from stagewise.store.links import evaluation_file, link_evaluation
+from stagewise.store.links import evaluation_file, link_outputs
+from stagewise.training.curves import Curves
+from stagewise.training.loggers import build_loggers, close_loggers
 from stagewise.training.modules import build_module
 from stagewise.training.team import Team
 from stagewise.training.trainers import build_callbacks, make_trainer
@@ -35,8 +39,8 @@ log = logging.getLogger(__name__)
 def evaluate_stage(stage: Stage, split: Split) -> None:
     folder = StageFolder(stage.fingerprint)
     checkpoint = decode(sealed.load(folder.final_checkpoint() or folder.checkpoint))
-    module = build_module(stage)
-    holder = module if stage.settings.data is None else build_holder(stage.settings, split)
+    module = build_module(stage, blocks := blocks_of(stage))
+    holder = module if stage.settings.data is None else build_holder(stage.settings, split, blocks=blocks)
     result: dict[str, Any] = {"step": checkpoint["global_step"], "metrics": {}}
     if reason := lacking(module, holder, stage.settings, split):
         result["skipped"] = reason
@@ -47,7 +51,7 @@ def evaluate_stage(stage: Stage, split: Split) -> None:
         # JSON has no word for NaN or infinity.
         result["metrics"] = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     atomic.write_text(evaluation_file(stage, split), json.dumps(result, indent=2, ensure_ascii=False) + "\n")
-    link_evaluation(stage, split)
+    link_outputs(stage)
 
 
 def _measure(
@@ -74,7 +78,10 @@ def _measure(
         logger=False,
         inference_mode=section.inference_mode,
     )
-    provide = partial(evaluation_sets, holder, settings, split, team)
+    loggers = build_loggers(stage, evaluation=split)  # they write nothing unless the module uses them
+    stand_in = Curves(StageFolder(stage.fingerprint), 0, [], None)
+    trainer.module_logger = lambda: next(iter(loggers), stand_in)
+    provide = partial(evaluation_sets, holder, settings, split, team, BATCHES if settings.debug else None)
     if isinstance(holder, LightningDataModule):
         trainer.datamodule, holder.trainer = holder, trainer  # type: ignore[attr-defined]
     reseed(derive(settings.seed, "setup"))
@@ -84,6 +91,7 @@ def _measure(
     else:
         loop = trainer.validate_loop = EvaluationLoop(trainer.validate_loop, team, provide)
         results = trainer.validate(module, verbose=False)
+    close_loggers(loggers)
     if not results or not all(data.sizes for data in loop.sets):
         raise StagewiseError(f"The {split} split is empty. If there is none, write data.splits.{split}: null.")
     return {name: value for result in results for name, value in result.items()}
@@ -93,7 +101,8 @@ def _load(module: LightningModule, stage: Stage, checkpoint: dict[str, Any]) -> 
     """The model's tensors come from the exported file; the rest, such as a loss's own weights, from the checkpoint."""
     prefix, path = checkpoint[SECTION]["model_prefix"], StageFolder(stage.fingerprint).model
     state = checkpoint["state_dict"]
-    for key in [key for key, value in state.items() if key.startswith(prefix) and isinstance(value, torch.Tensor)]:
+    dense = [key for key, value in state.items() if isinstance(value, torch.Tensor) and value.layout == torch.strided]
+    for key in (key for key in dense if key.startswith(prefix) and not state[key].is_quantized):
         del state[key]
     try:
         state.update({prefix + key: tensor for key, tensor in load_file(path).items()})

@@ -8,8 +8,9 @@ import hashlib
 import json
 from typing import Any
 
-from stagewise.config.schema import Section, Settings, Split
+from stagewise.config.schema import Settings
 from stagewise.config.tree import TARGET
+from stagewise.config.values import Section, Split
 
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
 _LOGGING_CALLBACKS = {
@@ -42,9 +43,8 @@ def _set(parts: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in parts.items() if value not in (None, {}, [])}
 
 
-def schedule(settings: Settings) -> dict[str, Any] | None:
-    """The scheduler's spec, with Stagewise's own keys spelled out."""
-    spec = settings.scheduler
+def schedule(spec: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A scheduler's spec, with Stagewise's own keys spelled out."""
     if spec is None:
         return None
     monitor = spec.get("monitor")
@@ -52,11 +52,30 @@ def schedule(settings: Settings) -> dict[str, Any] | None:
     return {**spec, "interval": interval, "frequency": spec.get("frequency") or 1, "monitor": monitor}
 
 
+def scopes(settings: Settings) -> dict[str, dict[str, Any]]:
+    """The shared module's optimizers in the order of their names, each with its keys and its scheduler."""
+    if settings.optimizer:
+        return {"": {"keys": None, "optimizer": settings.optimizer, "scheduler": schedule(settings.scheduler)}}
+    return {
+        name: {"keys": scope.keys, "optimizer": scope.optimizer, "scheduler": schedule(scope.scheduler)}
+        for name, scope in sorted(settings.optimizers.items())
+    }
+
+
+def _holdout(settings: Settings) -> list[dict[str, Any]]:
+    chosen = _chosen(settings.holdout, "validation", "test", "seed")
+    return [chosen] if chosen else []
+
+
+def blocks_identity(settings: Settings, tracked: list[str]) -> str:
+    return digest([_chosen(settings, "blocks", "version"), settings.split("training"), _holdout(settings), tracked])
+
+
 def data_identity(settings: Settings) -> str:
     """While this stays the same, a stage continues at its parent's place in the data."""
     loader = _chosen(settings.loader, "rebuild_every_epochs")
     holder = settings.split("training") or settings.model
-    return digest([holder, settings.seed, loader, settings.loader.shuffle is not False])
+    return digest([holder, settings.seed, loader, settings.loader.shuffle is not False, *_holdout(settings)])
 
 
 def training_parts(settings: Settings) -> dict[str, Any]:
@@ -73,17 +92,22 @@ def training_parts(settings: Settings) -> dict[str, Any]:
         "deterministic",
     )
     callbacks = [spec for spec in settings.callbacks if not _only_logs(spec[TARGET])]
-    monitors = [spec.get("monitor") for spec in (settings.scheduler or {}, *callbacks)]
-    scheduler = schedule(settings)
-    watches_validation = any(str(name).startswith("val") for name in monitors) or (
-        scheduler is not None and scheduler["interval"] == "validation"
+    schedulers = [scope["scheduler"] for scope in scopes(settings).values() if scope["scheduler"]]
+    watches_validation = any(
+        str(spec.get("monitor")).startswith("val") or spec.get("interval") == "validation"
+        for spec in (*schedulers, *callbacks)
     )
     return _set(
         {
             **_chosen(settings, "seed", "version", "model", "loss", "optimizer", "handoff"),
+            **_chosen(settings, "losses", "batch_transforms", "warmup_steps", "blocks", "zero", "debug"),
+            **_chosen(settings, "select", "monitors", "stopping", "holdout"),
             "data": settings.split("training"),
             "loader": loader,
-            "scheduler": scheduler,
+            "scheduler": schedule(settings.scheduler),
+            "optimizers": scopes(settings) if settings.optimizers else None,
+            "ema": settings.ema and settings.ema.model_dump(),
+            "selection": _selection(settings) if settings.selects else None,
             "callbacks": callbacks,
             # An empty list freezes everything, so it has to count.
             "trainable": None if settings.trainable is None else {"keys": sorted(set(settings.trainable))},
@@ -92,6 +116,16 @@ def training_parts(settings: Settings) -> dict[str, Any]:
             "validation": validation_identity(settings) if watches_validation else None,
         }
     )
+
+
+def _selection(settings: Settings) -> list[Any]:
+    """A metric that is not in the score counts only where a monitor of the user's might look at it."""
+    if all(monitor[TARGET].startswith("stagewise.") for monitor in settings.monitors):
+        scored = {name.removeprefix("val_").partition("/")[0] for name in settings.score}
+        metrics = {name: spec for name, spec in settings.metrics.items() if name in scored}
+        settings = settings.model_copy(update={"metrics": metrics})
+    score = {name: term.signed_weight for name, term in settings.score.items()} or {"loss": -1.0}
+    return [score, validation_identity(settings)]
 
 
 def validation_identity(settings: Settings) -> str:

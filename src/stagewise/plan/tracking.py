@@ -4,6 +4,7 @@ import glob
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +30,9 @@ class Tracker:
         pattern = str(Path(pattern).expanduser())
         matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
         return [self._folder(path) if path.is_dir() else self._file(path) for path in map(Path, matches)]
+
+    def files(self, paths: Sequence[Path]) -> str:
+        return digest([self._file(path) for path in paths])
 
     def _folder(self, folder: Path) -> str:
         files = {}

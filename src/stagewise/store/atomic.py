@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from stagewise.errors import StagewiseError
 
@@ -57,6 +58,26 @@ def replacing(path: Path) -> Iterator[Path]:
             sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """The same for a folder, which must be absent or empty."""
+    temporary = _beside(path.absolute())
+    try:
+        with writing(path):
+            temporary.mkdir(parents=True)
+            yield temporary
+            temporary.replace(path)
+            sync(path.parent)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def start_syncing(file: BinaryIO, last_bytes: int) -> None:
+    """Let the disk work while more is written, so that little is left for the final sync."""
+    if last_bytes >= 1 << 20 and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), file.tell() - last_bytes, last_bytes, os.POSIX_FADV_DONTNEED)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from stagewise.config.schema import Split
+from stagewise.config.values import Split
 from stagewise.errors import StagewiseError
+from stagewise.plan.fingerprints import digest
 from stagewise.store import atomic
 
 FORMAT = 1
@@ -29,6 +30,10 @@ class Record(BaseModel):
     format: int = FORMAT
     state: Literal["waiting", "running", "interrupted", "failed", "done"] = "waiting"
     step: int | None = None
+    reached: int | None = None  # the last step, also where the result is an earlier one
+    kept: list[int] = []  # the steps of milestones and of the best checkpoints
+    ended_by: str | None = None
+    best: dict[str, Any] | None = None  # a validation's step, score and metrics
     error: str | None = None
     attempts: int = 0
     slurm_job: str | None = None
@@ -41,6 +46,37 @@ class Record(BaseModel):
     modules: dict[str, str] = {}  # the user's source files, path to digest
     commit: str | None = None
     packages: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class SourceFolder:
+    """Weights that were fetched."""
+
+    source: str
+
+    @property
+    def path(self) -> Path:
+        return STORE / "sources" / digest(self.source)
+
+    @property
+    def files(self) -> Path:
+        return self.path / "files"
+
+    @property
+    def pin_file(self) -> Path:
+        return self.path / "source.json"
+
+    @property
+    def fetched(self) -> Path:
+        """The rule's output. The pin is none, as Snakemake would remove it."""
+        return self.path / "fetched"
+
+    def pin(self) -> dict[str, Any]:
+        return json.loads(self.pin_file.read_bytes()) if self.pin_file.exists() else {}
+
+
+def fitted_file(identity: str) -> Path:
+    return STORE / "fitted" / identity / "blocks.json"
 
 
 @dataclass(frozen=True)
@@ -79,6 +115,18 @@ class StageFolder:
     @property
     def config(self) -> Path:
         return self.path / "config.yaml"
+
+    @property
+    def blocks(self) -> Path:
+        return self.path / "blocks.json"
+
+    @property
+    def hugging_face(self) -> Path:
+        return self.path / "huggingface"
+
+    @property
+    def load_reports(self) -> Path:
+        return self.path / "init.json"
 
     @property
     def train_log(self) -> Path:

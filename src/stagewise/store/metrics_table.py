@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from stagewise.store import atomic
@@ -18,7 +18,7 @@ class MetricsTable:
         self._rewrite([row for row in self._rows() if int(row["step"]) <= until_step])
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
-        row = {"step": str(step), **{_as_text(name): repr(value) for name, value in values.items()}}
+        row = {"step": str(step), **{as_text(name): repr(value) for name, value in values.items()}}
         if row.keys() - set(self.columns):
             self._rewrite([*self._rows(), row])
             return
@@ -30,14 +30,10 @@ class MetricsTable:
             atomic.sync(self.path)
 
     def _rows(self) -> list[dict[str, str]]:
-        text = self.path.read_bytes().decode(errors="replace") if self.path.exists() else ""
-        whole_lines = text[: text.rfind("\n") + 1].replace("\0", "")
-        rows = csv.DictReader(io.StringIO(whole_lines, newline=""))
-        return [
-            {name: value for name, value in row.items() if name and value}
-            for row in rows
-            if (row.get("step") or "").isdigit()
-        ]
+        return list(read_rows(self.path.read_bytes() if self.path.exists() else b""))
+
+    def start_with(self, tables: Iterable[bytes]) -> None:
+        self._rewrite([row for table in tables for row in read_rows(table)])
 
     def _rewrite(self, rows: list[dict[str, str]]) -> None:
         self.columns = list(dict.fromkeys(["step", *(name for row in rows for name in row)]))
@@ -48,6 +44,16 @@ class MetricsTable:
         atomic.write_text(self.path, text.getvalue())
 
 
-def _as_text(name: str) -> str:
-    """Keep a spreadsheet from reading a metric's name as a formula."""
+def read_rows(table: bytes) -> Iterator[dict[str, str]]:
+    """Without a last line that a kill has cut."""
+    whole_lines = table[: table.rfind(b"\n") + 1].replace(b"\0", b"").decode(errors="replace")
+    rows = csv.reader(io.StringIO(whole_lines, newline=""))
+    names = next(rows, [])
+    for row in rows:
+        if row and row[0].isdigit():
+            yield {name: value for name, value in zip(names, row, strict=False) if value}
+
+
+def as_text(name: str) -> str:
+    """Keep a spreadsheet from reading the user's text as a formula."""
     return f"'{name}" if name.startswith(_FORMULA_STARTS) else name

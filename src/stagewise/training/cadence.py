@@ -21,6 +21,9 @@ class Span:
             return cls(start, None, (place.epoch + settings.epochs, place.step))
         return cls(start, start + settings.steps if settings.steps is not None else settings.until_step, None)
 
+    def extended(self, end: int | None) -> "Span":
+        return self if end is None else Span(self.start, end, None)
+
     def overshoot(self, step: int, epoch: int, step_in_epoch: int) -> int:
         """Below zero before the end, zero at it, above zero beyond it."""
         if self.end_place is None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from stagewise import slurm
 from stagewise.errors import StagewiseError
+from stagewise.training import progress
 
 GRACE_SECONDS = 10
 """How long the other processes get, after one has failed, to say what they know."""
@@ -43,6 +44,7 @@ def ranks(
         "WORLD_SIZE": str(count * nodes),
         "LOCAL_WORLD_SIZE": str(count),
         "NODE_RANK": str(node),
+        progress.VARIABLE: "1",
         # The order of a set of strings would otherwise differ from one attempt to the next.
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
     }

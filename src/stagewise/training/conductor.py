@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from stagewise.data.fitting import blocks_of
 from stagewise.data.place import Place
 from stagewise.data.seeds import derive, reseed
 from stagewise.data.training import TrainingData
@@ -15,15 +16,19 @@ from stagewise.errors import ConfigError, StagewiseError
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
 from stagewise.training import cadence, notices
+from stagewise.training.averaging import Average
 from stagewise.training.curves import Curves
 from stagewise.training.deadline import Deadline
 from stagewise.training.finite import FiniteLoss
 from stagewise.training.freezing import freeze
-from stagewise.training.grafting import apply_init
+from stagewise.training.grafting import graft
+from stagewise.training.loggers import Forwarding, build_loggers, close_loggers
 from stagewise.training.loops import StageLoop
 from stagewise.training.modules import build_module, user_model
 from stagewise.training.origins import choose_checkpoint, open_origin
-from stagewise.training.saving import Saver
+from stagewise.training.saving import Save, Saver
+from stagewise.training.schedules import Warmup
+from stagewise.training.selection import Selection
 from stagewise.training.shared import SharedModule
 from stagewise.training.splits import Splits
 from stagewise.training.state import State
@@ -50,10 +55,16 @@ class Conductor:
         self.saver = Saver(stage) if team.rank == 0 else None
         self.origin = open_origin(stage, *team.gather(choose_checkpoint(stage) if self.saver else (None, False))[0])
         self.span = cadence.Span.of(settings, self.origin.start, self.origin.start_place)
-        self.module = build_module(stage)
-        self.splits = Splits(settings, self.module, self.origin.place.epoch)
-        self.curves = Curves(StageFolder(stage.fingerprint), self.origin.step, team.rank == 0, clock)
+        self.selection = Selection(settings, team, self.origin.selection(continued=bool(settings.continues)))
+        self.span = self.span.extended(self.selection.extended_to)
+        self.blocks = blocks_of(stage)
+        self.module = build_module(stage, self.blocks)
+        self.splits = Splits(settings, self.module, self.origin.place.epoch, self.blocks)
+        self.loggers = build_loggers(stage, self.origin.step)
+        self.curves = self._open_curves()
         self.finite = FiniteLoss()
+        self.average = Average(settings.ema, user_model(self.module)) if settings.ema else None
+        own = [self.finite, self.average, self.selection if settings.monitors else None]
         reseed(derive(settings.seed, "callbacks"))
         callbacks = build_callbacks(stage)
         self.trainer = make_trainer(
@@ -61,7 +72,7 @@ class Conductor:
             team,
             settings.trainer.precision,
             self._prepare_model,
-            callbacks=[self.finite, *callbacks],
+            callbacks=[*filter(None, own), *callbacks],
             logger=self.curves,
             log_every_n_steps=settings.trainer.log_every_steps,
             gradient_clip_val=settings.trainer.gradient_clip_val,
@@ -78,11 +89,41 @@ class Conductor:
             self.trainer.check_val_every_n_epoch = None  # tells callbacks to act after each validation
         self.trainer.count_own_steps = self._own_steps
         self.state = State(stage, self.origin, self.trainer, self.loop, team, callbacks)
+        self.warmup = Warmup(settings.warmup_steps, self.state.warmup_start(), lambda: self.loop.step)
+        self.trainer.module_logger = lambda: next(iter(self.loggers), None)
+        self.trainer.length_was_read = settings.selects  # its last step is validated, and may be chosen
+        if isinstance(self.module, SharedModule):
+            self.module.has_onlookers = bool(callbacks)
         self.validates = self.validation_is_wanted = self.validation_is_due = False
-        self.saved_at = self.validated_at = clock()
+        self.saved_at = self.validated_at = self.stepped_at = clock()
+
+    def _open_curves(self) -> Curves:
+        forwarding = Forwarding(self.stage, self.loggers) if self.saver else None
+        curves = Curves(
+            StageFolder(self.stage.fingerprint), self.origin.step, self.origin.curves, forwarding, self.clock
+        )
+        if self.settings.continues and self.origin.kind != "resume":
+            curves.absorb_earlier()
+        return curves
 
     def train(self) -> None:
         """Raises Interrupted if the stage was stopped, with its state saved."""
+        try:
+            self._fit()
+        finally:
+            if self.saver:
+                self.saver.writer.shutdown()
+            self.curves.writer.shutdown()
+            close_loggers(self.loggers)
+        if self.saver:
+            selection, reached = self.selection, self.loop.step
+            reason = selection.ended_by or ("a callback" if self.trainer.should_stop else None)
+            choices = selection.steps_to_keep(self.span.start) if self.settings.select == "best" else []
+            chosen = self.saver.finish(reached, choices, reason or "its length", self.module.state_dict())
+            best = f" Its result is the best checkpoint, of step {chosen}." * (self.settings.select == "best")
+            log.info("Finished at step %d%s.%s", reached, f", ended by {reason}" * bool(reason), best)
+
+    def _fit(self) -> None:
         module = self.module
         if self.settings.trainer.compile and isinstance(module, SharedModule):
             module.model.compile()
@@ -95,18 +136,12 @@ class Conductor:
             self.trainer.fit(module, datamodule=self.splits.datamodule)
         except torch.OutOfMemoryError as error:
             raise StagewiseError(notices.out_of_memory(error, getattr(self.loop.data, "layout", None))) from None
-        if self.saver:
-            self.saver.finish(self.loop.step, self.module.state_dict())
-            log.info(
-                "Finished at step %d%s.",
-                self.loop.step,
-                ", where a callback ended it" * self.trainer.should_stop,
-            )
 
     def _prepare_model(self) -> None:
         self.state.restore_weights()
         if self.origin.kind != "resume":
-            apply_init(user_model(self.module), self.stage)
+            foreign, writes = self.origin.kind == "foreign", self.saver is not None
+            graft(user_model(self.module), self.stage, self.state.inherited, foreign=foreign, writes=writes)
         self.loop.still = freeze(user_model(self.module), self.stage)
         self.loop.setup_data()
         if not self.module.automatic_optimization and self.trainer.accumulate_grad_batches > 1:
@@ -117,8 +152,9 @@ class Conductor:
         reseed(derive(self.settings.seed, "optimizers"))
 
     def _own_steps(self) -> float:
-        if self.span.end is not None:
-            return self.span.end - self.span.start
+        planned = cadence.Span.of(self.settings, self.origin.start, self.origin.start_place)  # before any extension
+        if planned.end is not None:
+            return planned.end - planned.start
         self.loop.setup_data()
         assert self.loop.data is not None
         return (self.settings.epochs or 0) * (self.loop.data.steps_per_epoch or float("inf"))
@@ -132,6 +168,8 @@ class Conductor:
     def before_start(self) -> None:
         assert self.loop.data is not None
         self.state.restore_optimizers()
+        self.warmup.attach(self.trainer.optimizers)
+        self.curves.begin(self.loop.step)
         steered = self._set_up_validation()
         messages = [*self.loop.data.notices(), *notices.inexactness(self.trainer, self.settings, steered)]
         if self.origin.kind == "resume":
@@ -157,8 +195,8 @@ class Conductor:
         section, shared = self.settings.validation, isinstance(self.module, SharedModule)
         monitors = notices.monitored_metrics(self.trainer)
         steered = any(name != "loss" for name in monitors) if shared else bool(monitors)
-        steered |= (self.settings.scheduler or {}).get("interval") == "validation"
-        asked = section.during_training
+        steered |= any(spec["interval"] == "validation" for spec in getattr(self.module, "schedules", ()) if shared)
+        asked = section.during_training or self.selection.is_needed
         if not (asked or steered):
             return False
         holder = self.splits.validation_holder(self.trainer)
@@ -180,13 +218,17 @@ class Conductor:
         for module in self.loop.still:
             module.training = False
         self.state.restore_rest()
+        if self.average:
+            self.average.start(self.state.saved_average())
         self.origin.checkpoint = {}  # lets go of the file
-        self.saved_at = self.validated_at = self.clock()
+        self.saved_at = self.validated_at = self.stepped_at = self.clock()
         self.stop.defer()
 
     def is_over(self) -> bool:
-        place = self.loop.place
-        return self.trainer.should_stop or self.span.overshoot(self.loop.step, place.epoch, place.step) >= 0
+        return self.trainer.should_stop or self._reaches_end(self.loop.step, self.loop.place)
+
+    def _reaches_end(self, step: int, place: Place) -> bool:
+        return self.span.overshoot(step, place.epoch, place.step) >= 0
 
     def before_step(self, place_after: Place, ends_epoch: bool) -> bool:
         assert self.loop.data is not None
@@ -194,7 +236,7 @@ class Conductor:
         if step % self.settings.trainer.log_every_steps == 0:
             self.finite.check_loss(self.trainer)
             rates = [
-                group["lr"]
+                group["lr"] and group["lr"] * self.warmup.factor()
                 for optimizer in self.trainer.optimizers
                 for group in optimizer.param_groups
                 if "lr" in group
@@ -205,26 +247,42 @@ class Conductor:
         section = self.settings.validation
         self.validation_is_due = self.validates and (
             self.validation_is_wanted
+            or (
+                self.settings.selects
+                and self._reaches_end(step, place_after.next_epoch() if ends_epoch else place_after)
+            )
             or cadence.validation_is_due(section, step, place_after, ends_epoch, self.loop.data.steps_per_epoch)
         )
         return self.validation_is_due
 
     def between_steps(self) -> None:
-        step, now, over = self.loop.step, self.clock(), self.is_over()
-        self.curves.end_step(step, self.span.end, show=over or self.validation_is_due)
-        if self.validation_is_due:
-            self.validated_at = now
+        step, now, settings = self.loop.step, self.clock(), self.settings
+        self.selection.seconds += now - self.stepped_at
+        self.stepped_at = now
+        is_best = self.validation_is_due and self._judge_validation(now)
+        over = self.is_over()
+        self.curves.end_step(step, self._expected_end(), show=over or self.validation_is_due)
+        self.validation_is_due = False
         if over:
             return
+        if self.saver:
+            self.saver.settle(wait=False)
         self.deadline.note_step(now)
-        stop, late, save, self.validation_is_wanted = self.team.vote(
+        stop, late, trial, save, spent, self.validation_is_wanted = self.team.vote(
             self.stop.requested,
             self.deadline.is_near(now),
-            now - self.saved_at >= self.settings.checkpoint.every_minutes * 60 or self.deadline.wants_trial_save(now),
-            now - self.validated_at >= (self.settings.validation.every_minutes or float("inf")) * 60,
+            self.deadline.wants_trial_save(now),
+            now - self.saved_at >= settings.checkpoint.every_minutes * 60,
+            self.selection.seconds >= (settings.stopping.max_minutes or math.inf) * 60,
+            now - self.validated_at >= (settings.validation.every_minutes or math.inf) * 60,
         )
-        if stop or late or save or cadence.checkpoint_is_due(self.settings.checkpoint, step, self.loop.place):
-            self._save()
+        if spent:
+            self.selection.ended_by, self.trainer.should_stop = "stopping.max_minutes", True
+            return
+        if stop or late or trial:
+            self._save(wait=True)
+        elif save or is_best or cadence.checkpoint_is_due(settings.checkpoint, step, self.loop.place):
+            self._save(wait=False)
         if stop:
             log.info("Stopped at step %d, and saved. The same command carries on from here.", step)
             raise Interrupted
@@ -232,17 +290,44 @@ class Conductor:
             log.info("Stopped at step %d, and saved, as the job's time limit is near.", step)
             raise OutOfTime
 
+    def _judge_validation(self, now: float) -> bool:
+        """Returns whether this step's checkpoint is among the best."""
+        step, selection, self.validated_at = self.loop.step, self.selection, now
+        selection.note(step, self.trainer.callback_metrics)
+        selection.consult(step, self.span.start, self._reaches_end(step, self.loop.place))
+        self.trainer.should_stop |= selection.ended_by is not None
+        if selection.extended_to not in (None, self.span.end):
+            log.info("The score still improves, so the stage goes on to step %d.", selection.extended_to)
+            self.span = self.span.extended(selection.extended_to)
+        return step in selection.steps_to_keep(self.span.start)
+
+    def _expected_end(self) -> int | None:
+        if self.span.end_place is None:
+            return self.span.end
+        place, in_epoch = self.loop.place, self.loop.max_batches / self.trainer.accumulate_grad_batches
+        left = (self.span.end_place[0] - place.epoch) * in_epoch + self.span.end_place[1] - place.step
+        return self.loop.step + int(left) if math.isfinite(left) else None
+
     def before_end(self) -> None:
         """The result is the state after the last step, so that a longer stage would pass through it."""
-        self._save()
+        self._save(wait=True)
 
-    def _save(self) -> None:
-        began = self.clock()
-        self.finite.check_all(self.trainer)
-        checkpoint = self.state.dump()
+    def _save(self, *, wait: bool) -> None:
+        began, selection = self.clock(), self.selection
+        self.finite.check_loss(self.trainer)
+        own = {
+            "selection": selection.dump(),
+            "warmup_start": self.warmup.start,
+            "exports_ema": bool(self.settings.ema and self.settings.ema.use),
+            "blocks": self.blocks and self.blocks.text(),
+        }
+        checkpoint = self.state.dump(own, self.average.weights() if self.average else None)
         if self.saver:
-            self.curves.sync()
-            self.saver.save(checkpoint)
-        self.team.gather(None)  # none leaves before the file is safe
+            trainable = [name for name, parameter in self.module.named_parameters() if parameter.requires_grad]
+            keep, best = selection.steps_to_keep(self.span.start), next(iter(selection.ranked()), None)
+            self.saver.save(checkpoint, Save(self.curves.sync(self.loop.step), trainable, keep, best), wait=wait)
+        if wait:
+            self.team.gather(None)  # none leaves before the file is safe
         self.saved_at = self.clock()
-        self.deadline.note_save(began, self.saved_at)
+        if wait or self.deadline.save is not None:
+            self.deadline.note_save(began, self.saved_at, self.saver.longest_write if self.saver and not wait else 0)

@@ -1,31 +1,61 @@
-"""The logger behind metrics.csv and the progress lines."""
+"""The logger behind metrics.csv, the user's loggers and the progress lines."""
 
+import json
 import logging
+import os
+import sys
 import time
+import zlib
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from lightning.fabric.loggers.logger import _DummyExperiment
 from lightning.pytorch.loggers import Logger
 
 from stagewise.store.folders import StageFolder
 from stagewise.store.metrics_table import MetricsTable
+from stagewise.terminal import SECONDS_BETWEEN_LINES
+from stagewise.training import progress
+from stagewise.training.loggers import Forwarding
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_REPORTS = 0.5
+
+
+class _Nowhere(_DummyExperiment):
+    has_warned = False
+
+    def nop(self, *args: Any, **kwargs: Any) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            log.warning("The module uses self.logger.experiment, but `loggers` names none, so that is not kept.")
 
 
 class Curves(Logger):
     """Collects all that a step logs, its validation and its epoch's end included, into one row."""
 
     def __init__(
-        self, folder: StageFolder, step: int, writes: bool, clock: Callable[[], float] = time.monotonic
+        self,
+        folder: StageFolder,
+        step: int,
+        earlier: list[bytes],
+        forwarding: Forwarding | None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """`earlier` holds the packed tables of the stages before. Only the first process has `forwarding`."""
         super().__init__()
-        self.folder, self.clock = folder, clock
-        self.table = MetricsTable(folder.metrics, step) if writes else None
+        self.folder, self.earlier, self.forwarding, self.clock = folder, earlier, forwarding, clock
+        self.table = MetricsTable(folder.metrics, step) if forwarding else None
+        self.writer = ThreadPoolExecutor(1)  # so that no step waits for the disk
+        self.failure: Exception | None = None
         self.row: dict[str, float] = {}
+        self.latest: dict[str, float] = {}
+        self.first_step = step
         self.shown: tuple[int, float] | None = None
+        self.reported: list[tuple[int, float]] = []
+        self.nowhere = _Nowhere()
 
     @property
     def name(self) -> str:
@@ -43,6 +73,10 @@ class Curves(Logger):
     def log_dir(self) -> str:
         return self.save_dir
 
+    @property
+    def experiment(self) -> Any:
+        return self.nowhere
+
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """config.yaml holds them."""
 
@@ -51,20 +85,69 @@ class Curves(Logger):
             if name != "step":
                 self.row[name] = value if isinstance(value, int) else float(value)
 
+    def absorb_earlier(self) -> None:
+        """After `continue`, no folder holds the earlier rows but this one."""
+        if self.table is not None:
+            self.table.start_with(map(zlib.decompress, self.earlier))
+        self.earlier = []
+
+    def begin(self, step: int) -> None:
+        if self.forwarding:
+            self.forwarding.begin(step, self.earlier)
+
     def end_step(self, step: int, end: int | None, show: bool) -> None:
-        row, self.row = self.row, {}
+        if self.table is None or self.forwarding is None:
+            self.row = {}
+            return
         now = self.clock()
         self.shown = self.shown or (step, now)
-        if self.table is None or not row.keys() - {"epoch"}:
-            return
-        self.table.add(step, row)
+        if self.row:
+            row, self.row = self.row, {}
+            if row.keys() - {"epoch"}:
+                self._add(step, row)
+                self.forwarding.send(step, row)
         steps, seconds = step - self.shown[0], now - self.shown[1]
-        if show or seconds >= _SECONDS_BETWEEN_LINES:
-            values = [f"{name} {value:.4g}" for name, value in row.items() if name != "epoch"][:8]
-            speed = [f"{steps / seconds:.3g} steps/s"] if steps and seconds else []
-            log.info("step %d%s  %s", step, f"/{end}" if end else "", "  ".join(values + speed))
+        if show or seconds >= SECONDS_BETWEEN_LINES:
+            fresh = {name: value for name, value in self.latest.items() if show or not name.startswith("val")}
+            log.info("%s", progress.line(step, end, fresh, steps / seconds if steps and seconds else None))
             self.shown = step, now
+        if show or not self.reported or now - self.reported[-1][1] >= _SECONDS_BETWEEN_REPORTS:
+            self._report(step, end, now)
 
-    def sync(self) -> None:
-        if self.table is not None:
+    def _add(self, step: int, row: dict[str, float]) -> None:
+        if self.failure:
+            raise self.failure
+        self.latest.update(row)
+        self.writer.submit(self._write, step, row)
+
+    def _write(self, step: int, row: dict[str, float]) -> None:
+        try:
+            if self.table is not None and self.failure is None:
+                self.table.add(step, row)
+        except Exception as error:
+            self.failure = error
+
+    def _report(self, step: int, end: int | None, now: float) -> None:
+        """To the launcher, which draws the bar and writes what `stagewise status` reads."""
+        self.reported = [*self.reported[-120:], (step, now)]
+        steps, seconds = step - self.reported[0][0], now - self.reported[0][1]
+        if progress.VARIABLE in os.environ:
+            speed = steps / seconds if steps and seconds else None
+            report = {"first_step": self.first_step, "step": step, "end": end, "speed": speed, "metrics": self.latest}
+            sys.stderr.write(f"{progress.MARK}{json.dumps(report)}\n")
+
+    def sync(self, step: int) -> Future[list[bytes]]:
+        """Gives the packed tables of all stages so far, once this one's is on disk."""
+        if self.forwarding:
+            self.forwarding.flush()
+
+        def pack() -> list[bytes]:
+            assert self.table is not None
+            assert self.forwarding is not None
+            if self.failure:
+                raise self.failure
             self.table.sync()
+            self.forwarding.note_sent(step)
+            return [*self.earlier, zlib.compress(self.table.path.read_bytes(), 1)]
+
+        return self.writer.submit(pack)

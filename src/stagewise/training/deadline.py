@@ -23,8 +23,9 @@ class Deadline:
             self.usual_step = 0.9 * self.usual_step + 0.1 * seconds if self.usual_step else seconds
         self.last = now
 
-    def note_save(self, began: float, now: float) -> None:
-        self.save = max(self.save or 0, now - began)
+    def note_save(self, began: float, now: float, in_background: float = 0) -> None:
+        """A last save may first have to wait for one in the background."""
+        self.save = max(self.save or 0, now - began + 2 * in_background)
         self.last = now
 
     def wants_trial_save(self, now: float) -> bool:

@@ -1,6 +1,6 @@
 """Stops a stage whose loss or weights are no longer numbers, before a checkpoint can hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ class FiniteLoss(Callback):
         if loss.is_cpu and loss.numel() == 1:
             self.streak = 0 if abs(loss.item()) < float("inf") else self.streak + 1
             self.longest = self.streak
-            self.check_loss(trainer)
+            if self.streak:
+                self.check_loss(trainer)
         else:
             self.streak = (self.streak + 1) * ~loss.isfinite().all()
             self.longest = self.streak.clamp(min=self.longest)
@@ -38,10 +39,9 @@ class FiniteLoss(Callback):
             when = "at" if isinstance(self.longest, int) else "at or shortly before"
             raise StagewiseError(f"The loss is not finite (NaN or infinite) {when} step {step}. {_REMEDY}")
 
-    def check_all(self, trainer: Trainer) -> None:
-        self.check_loss(trainer)
-        parameters = trainer.lightning_module.named_parameters()
-        if broken := [name for name, p in parameters if p.requires_grad and not is_lazy(p) and p.isnan().any()]:
-            raise StagewiseError(
-                f"After step {trainer.global_step}, weights are not finite: {some_of(broken)}. {_REMEDY}"
-            )
+
+def check_weights(state: Mapping[str, Any], trainable: Collection[str], step: int) -> None:
+    weights = {name: state[name] for name in trainable if isinstance(state.get(name), torch.Tensor)}
+    suspect = (name for name, value in weights.items() if not is_lazy(value) and value.sum().isnan())  # needs no copy
+    if broken := [name for name in suspect if weights[name].isnan().any()]:
+        raise StagewiseError(f"After step {step}, weights are not finite: {some_of(broken)}. {_REMEDY}")

@@ -3,10 +3,9 @@
 import logging
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import yaml
@@ -15,9 +14,10 @@ from stagewise import slurm
 from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic, locks
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import StageFolder, fitted_file
 from stagewise.training import commands, deadline
 from stagewise.training.processes import Outcome, Processes
+from stagewise.training.progress import Progress
 from stagewise.training.stopping import INTERRUPTED, Interrupted, StopRequest, on_stop_signal
 
 log = logging.getLogger(__name__)
@@ -98,30 +98,36 @@ def _prepare(stage: Stage, folder: StageFolder) -> None:
         lineage=stage.lineage,
         built_on={fingerprint: weights for fingerprint, weights in built_on.items() if weights},
     )
+    if stage.blocks and not folder.blocks.exists():
+        source = StageFolder(stage.blocks_from).blocks if stage.blocks_from else fitted_file(stage.blocks)
+        atomic.write_text(folder.blocks, atomic.wait_until_visible(source).read_text(encoding="utf-8"))
     settings = {"stage": stage.name, **stage.settings.plain()}
     atomic.write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
 
 @contextmanager
-def _logs(folder: StageFolder) -> Iterator[Callable[[str], None]]:
+def _logs(stage: Stage) -> Iterator[Callable[[str], None]]:
     """Writes to the terminal, to the rule's log and to the log of all attempts."""
+    folder = StageFolder(stage.fingerprint)
     folder.log("train").parent.mkdir(exist_ok=True)
     with (
         folder.train_log.open("ab", buffering=0) as every,
         folder.log("train").open("ab", buffering=0) as last,
+        closing(Progress(stage)) as progress,
     ):
 
         def write(line: str) -> None:
-            for file in (every, last, sys.stderr.buffer):
-                with suppress(OSError, ValueError):  # a closed terminal or a full disk must not end training
-                    file.write(line.encode())
-                    file.flush()
+            if text := progress.take(line):
+                progress.show(text)
+                for file in (every, last):
+                    with suppress(OSError, ValueError):  # a full disk is reported where it matters
+                        file.write(text.encode())
 
         yield write
 
 
 def _commands(stage: Stage, plan: Path, threads: int, job: str | None, port: int) -> list[commands.Command]:
-    resources, arguments = stage.settings.resources, [str(plan), stage.name]
+    resources, arguments = stage.settings.resources, [str(plan), stage.key]
     environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     try:
         if job and (seconds := slurm.seconds_left(job)) is not None:
@@ -137,12 +143,12 @@ def _commands(stage: Stage, plan: Path, threads: int, job: str | None, port: int
 
 def _run_processes(stage: Stage, plan: Path, threads: int, job: str | None, lock: int) -> Outcome:
     folder = StageFolder(stage.fingerprint)
-    with _logs(folder) as write, commands.reserved_port() as port:
+    with _logs(stage) as write, commands.reserved_port() as port:
         when = time.strftime("%Y-%m-%d %H:%M:%S")
-        write(f"[{stage.name}] Attempt {folder.record().attempts}, {when}, on {socket.gethostname()}.\n")
+        write(f"[{stage.key}] Attempt {folder.record().attempts}, {when}, on {socket.gethostname()}.\n")
         processes = Processes(_commands(stage, plan, threads, job, port), lock, write)
         with on_stop_signal(processes.ask_to_stop):
             outcome = processes.wait()
         if outcome.error and outcome.error not in processes.errors:
-            write(f"[{stage.name}] Error: {outcome.error}\n")
+            write(f"[{stage.key}] Error: {outcome.error}\n")
         return outcome

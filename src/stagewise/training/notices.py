@@ -32,6 +32,8 @@ def inexactness(trainer: Trainer, settings: Settings, steered_by_validation: boo
         yield f"{_INEXACT}, unless its state is saved: {some_of(names)} is a random generator of its own."
     if steered_by_validation and settings.validation.every_minutes:
         yield f"{_INEXACT}: training depends on validation, and validation.every_minutes on the clock."
+    if settings.stopping.max_minutes:
+        yield f"{_INEXACT} if stopping.max_minutes ends the stage: that goes by the clock."
     if any(isinstance(callback, Timer) for callback in callbacks):
         yield f"{_INEXACT}: the Timer callback ends training by the clock."
     if trainer.strategy.root_device.type == "cuda" and not settings.trainer.deterministic:

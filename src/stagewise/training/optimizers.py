@@ -43,15 +43,15 @@ def parameter_names(trainer: Trainer, optimizer: Optimizer) -> list[list[str]]:
     ]
 
 
-def as_built(trainer: Trainer, schedule: str | None) -> list[Built]:
-    """`schedule` stands for the schedulers' settings where the config knows them better than their state."""
+def as_built(trainer: Trainer, schedules: Sequence[str | None]) -> list[Built]:
+    """`schedules` stand for the schedulers' settings where the config knows them better than their state."""
     return [
         {
             "class": f"{type(unsharded(optimizer)).__module__}.{type(unsharded(optimizer)).__qualname__}",
             "names": parameter_names(trainer, optimizer),
             "groups": [_settings(group) for group in optimizer.param_groups],
             "schedulers": {
-                number: schedule or f"{config.interval} {config.frequency} {_signature(config.scheduler)}"
+                number: schedules[number] or f"{config.interval} {config.frequency} {_signature(config.scheduler)}"
                 for number, config in enumerate(trainer.lr_scheduler_configs)
                 if config.scheduler.optimizer is optimizer
             },
@@ -122,10 +122,10 @@ def hand_over(
             for scheduler, saved in continued:
                 scheduler.load_state_dict(copy.deepcopy(saved))
         else:
-            replayed = bool(continued) and all(_steps_taken(*pair) is not None for pair in continued)
+            replayed = bool(continued) and all(steps_taken(*pair) is not None for pair in continued)
             _adapt(optimizer, state, names[index], old, new, from_base=replayed or not same_schedule)
             for scheduler, saved in continued:
-                _catch_up(scheduler, saved, replayed)
+                catch_up(scheduler, saved, replayed)
         _forget_frozen(unsharded(optimizer))
 
 
@@ -176,7 +176,7 @@ def _carried(current: dict[str, Any], old: dict[str, Any], new: dict[str, Any], 
     return kept
 
 
-def _steps_taken(scheduler: Any, saved: dict[str, Any]) -> int | None:
+def steps_taken(scheduler: Any, saved: dict[str, Any]) -> int | None:
     """How often the scheduler has advanced, if that alone gives its state."""
     if isinstance(scheduler, ReduceLROnPlateau):
         return None
@@ -184,7 +184,7 @@ def _steps_taken(scheduler: Any, saved: dict[str, Any]) -> int | None:
     return steps if isinstance(steps, int) else None
 
 
-def _catch_up(scheduler: Any, saved: dict[str, Any], replay: bool) -> None:
+def catch_up(scheduler: Any, saved: dict[str, Any], replay: bool) -> None:
     if not replay:
         own = {key: value for key, value in scheduler.state_dict().items() if key in _PER_GROUP}
         scheduler.load_state_dict({**copy.deepcopy(saved), **own})
@@ -192,7 +192,7 @@ def _catch_up(scheduler: Any, saved: dict[str, Any], replay: bool) -> None:
     # Most schedulers compute each rate from the one before, so only running one gives its rate for a new base.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for _ in range(_steps_taken(scheduler, saved) or 0):
+        for _ in range(steps_taken(scheduler, saved) or 0):
             scheduler.step()
 
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from stagewise.checkpoints import sealed, series
+from stagewise.checkpoints import checksums, sealed, series
+from stagewise.checkpoints.checksums import final_checkpoint
+from stagewise.checkpoints.envelopes import SECTION, own_section
+from stagewise.checkpoints.inputs import open_input
 from stagewise.checkpoints.portable import decode
-from stagewise.checkpoints.weights import SECTION, final_checkpoint
 from stagewise.data.place import Place
 from stagewise.errors import ConfigError, StagewiseError
 from stagewise.plan.fingerprints import data_identity
@@ -15,13 +17,14 @@ from stagewise.plan.stages import Stage
 from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
 from stagewise.training.cadence import Span
+from stagewise.training.foreign import step_and_epoch
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Origin:
-    kind: Literal["fresh", "resume", "full", "weights", "none"]
+    kind: Literal["fresh", "resume", "full", "weights", "none", "foreign"]
     step: int
     place: Place
     start: int  # where the stage began
@@ -32,6 +35,19 @@ class Origin:
     def saved(self) -> dict[str, Any]:
         own: dict[str, Any] = self.checkpoint.get(SECTION, {})
         return own
+
+    @property
+    def curves(self) -> list[bytes]:
+        """The packed metrics tables of the stages before this one."""
+        tables = [table.numpy().tobytes() for table in self.saved.get("curves", ())]
+        return tables[:-1] if self.kind == "resume" else tables
+
+    def selection(self, *, continued: bool) -> dict[str, Any]:
+        """Each stage has its own best score, but `continue` goes on with the checkpoint's."""
+        saved: dict[str, Any] = self.saved.get("selection", {})
+        if self.kind == "resume":
+            return saved
+        return {"validations": saved.get("validations", [])} if continued else {}
 
     @property
     def continues(self) -> bool:
@@ -45,9 +61,12 @@ def choose_checkpoint(stage: Stage) -> tuple[Path | None, bool]:
     own = series.newest(folder.checkpoints)
     if own is None and not folder.record().forced:
         own = _adopt(stage, folder)
-    if own is not None or stage.parent is None:
-        return own, own is not None
-    return final_checkpoint(stage.parent), False
+    if own is not None:
+        return own, True
+    if stage.settings.continues and own_section(checkpoint := open_input(stage, stage.settings.continues)):
+        checksums.verify(checkpoint.path)
+        return checkpoint.path, False
+    return final_checkpoint(stage.parent) if stage.parent else None, False
 
 
 def _adopt(stage: Stage, folder: StageFolder) -> Path | None:
@@ -60,9 +79,9 @@ def _adopt(stage: Stage, folder: StageFolder) -> Path | None:
     ]
     for step, path, other in sorted(offers, key=lambda offer: -offer[0]):
         try:
-            sealed.verify(path)
+            checksums.verify(path)
             saved = decode(sealed.load(path)[SECTION])
-        except (sealed.DamagedCheckpoint, FileNotFoundError):
+        except (checksums.DamagedCheckpoint, FileNotFoundError):
             continue
         place = Place(**saved["place"])
         span = Span.of(stage.settings, saved["start"], Place(**saved["start_place"]))
@@ -75,7 +94,7 @@ def _adopt(stage: Stage, folder: StageFolder) -> Path | None:
     return None
 
 
-def _checkpoints_of(folder: StageFolder) -> dict[Path, sealed.Seal]:
+def _checkpoints_of(folder: StageFolder) -> dict[Path, checksums.Seal]:
     return {**series.seals(folder.path, folder.checkpoint.name), **series.seals(folder.checkpoints)}
 
 
@@ -93,6 +112,10 @@ def _trained_alike(other: StageFolder, stage: Stage, folder: StageFolder) -> boo
 
 
 def open_origin(stage: Stage, path: Path | None, own: bool) -> Origin:
+    if path is None and stage.settings.continues:
+        step, epoch = step_and_epoch(open_input(stage, stage.settings.continues))
+        _check_length(stage, step)
+        return Origin("foreign", step, Place(step, epoch, epoch, 0), step, Place(step, epoch, epoch, 0), {})
     if path is None:
         return Origin("fresh", 0, Place(0, 0, 0, 0), 0, Place(0, 0, 0, 0), {})
     checkpoint = decode(sealed.load(atomic.wait_until_visible(path)))
@@ -100,11 +123,9 @@ def open_origin(stage: Stage, path: Path | None, own: bool) -> Origin:
     place = Place(**saved["place"])
     if own:
         return Origin("resume", step, place, saved["start"], Place(**saved["start_place"]), checkpoint)
-    if settings.until_step is not None and settings.until_step < step:
-        raise ConfigError(
-            f"{stage.where('until_step')} is {settings.until_step}, but the stage before has reached step {step}. "
-            f"until_step counts from the start of the run; for that many more, write steps: {settings.until_step}."
-        )
+    if stage.parent:  # whose result may be its best checkpoint, and not its last
+        step = StageFolder(stage.parent).record().reached or step
+    _check_length(stage, step)
     if settings.handoff != "full":
         place = Place(step, 0, 0, 0)
     elif saved["data"] != data_identity(settings):
@@ -112,3 +133,11 @@ def open_origin(stage: Stage, path: Path | None, own: bool) -> Origin:
     elif settings.loader.batch_size:
         place = place.for_batch_size(saved["batch_size"], settings.loader.batch_size)
     return Origin(settings.handoff, step, place, step, place, checkpoint)
+
+
+def _check_length(stage: Stage, step: int) -> None:
+    if (until := stage.settings.until_step) is not None and until < step:
+        raise ConfigError(
+            f"{stage.where('until_step')} is {until}, but the stage before has reached step {step}. "
+            f"until_step counts from the start of the run; for that many more, write steps: {until}."
+        )

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor, distributed, nn
 from torchmetrics import Metric
 
+from stagewise.config.experiments import metric_spec
 from stagewise.config.objects import build_callable
+from stagewise.config.tree import TARGET
+from stagewise.training.objectives import pick
+
+Pair = tuple[Any, Any]
 
 
 class Scores:
@@ -18,16 +23,22 @@ class Scores:
         self.sets, self.sharded = sets, sharded
         self.sums: dict[str, Tensor] = {}
         self.samples: dict[str, int] = {}
-        self.metrics = [{name: build_callable(spec) for name, spec in metrics.items()} for _ in sets]
+        self.parts = {name: {} if TARGET in entry else entry for name, entry in metrics.items()}
+        self.metrics = [{name: build_callable(metric_spec(entry)) for name, entry in metrics.items()} for _ in sets]
         for metric in (metric for own in self.metrics for metric in own.values()):
             if isinstance(metric, nn.Module):
                 metric.to(device)
             if isinstance(metric, Metric):
                 metric.sync_on_compute = metric._to_sync = sharded
 
-    def add(self, set_index: int, loss: Tensor, prediction: Any, target: Any, samples: int) -> None:
-        means = {"loss": loss, self._name("loss", set_index): loss}
+    def add(self, set_index: int, losses: Mapping[str, Tensor], whole: Pair, usual: Pair, samples: int) -> None:
+        """`whole` is the output and the target; `usual`, the parts of them for a metric that names none."""
+        means = {**losses, **{self._name(name, set_index): loss for name, loss in losses.items()}}
         for name, metric in self.metrics[set_index].items():
+            prediction, target = (
+                pick(whole[at], self.parts[name][side], side) if side in self.parts[name] else usual[at]
+                for at, side in enumerate(("output", "target"))
+            )
             if isinstance(metric, Metric):
                 metric.update(prediction, target)
             else:

@@ -8,19 +8,21 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.trainer import call
 
+from stagewise.checkpoints.envelopes import EMA, SECTION
+from stagewise.checkpoints.inputs import open_input
 from stagewise.checkpoints.matching import match
 from stagewise.checkpoints.portable import encode, encode_hyperparameters
-from stagewise.checkpoints.weights import SECTION, model_weights, under
+from stagewise.checkpoints.weights import model_weights, under
 from stagewise.errors import StagewiseError, some_of
-from stagewise.plan.fingerprints import data_identity, digest, schedule
+from stagewise.plan.fingerprints import data_identity, digest
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import FORMAT
-from stagewise.training import optimizers
+from stagewise.training import foreign, optimizers
 from stagewise.training.attributes import Attributes
 from stagewise.training.loops import StageLoop
-from stagewise.training.modules import model_prefix, user_model
+from stagewise.training.modules import hugging_face_files, model_prefix, user_model
 from stagewise.training.origins import Origin
-from stagewise.training.shared import SharedModule
+from stagewise.training.shared import SharedModule, spans_stage
 from stagewise.training.team import Team
 from stagewise.training.trainers import StageTrainer
 
@@ -49,15 +51,30 @@ class State:
         self.built: list[optimizers.Built] = []
         self.attributes: Attributes | None = None
         self.left_out: list[str] = []
+        self.inherited: list[str] = []  # the keys that the stage before has filled
 
     @property
     def module(self) -> LightningModule:
         return self.trainer.lightning_module
 
-    def _changed(self, section: str) -> bool:
-        """Whether the section differs from the parent's."""
-        before = self.origin.saved["config"].get(section)
-        return self.origin.kind != "resume" and digest(before) != digest(self.stage.settings.plain().get(section))
+    def _changed(self, *sections: str) -> bool:
+        """Whether one of the sections differs from the parent's."""
+        before, now = self.origin.saved["config"], self.stage.settings.plain()
+        return self.origin.kind != "resume" and any(digest(before.get(key)) != digest(now.get(key)) for key in sections)
+
+    @property
+    def is_grafted(self) -> bool:
+        return bool(self.stage.settings.init or self.stage.settings.zero)
+
+    def warmup_start(self) -> int:
+        goes_on = self.origin.continues and not self._changed("warmup_steps")
+        start: int = self.origin.saved["warmup_start"] if goes_on else self.origin.start
+        return start
+
+    def saved_average(self) -> dict[str, Any]:
+        """Weights that were grafted on start a new average."""
+        goes_on = self.origin.kind == "resume" or (self.origin.continues and not self.is_grafted)
+        return dict(self.origin.checkpoint.get(EMA, {})) if goes_on else {}
 
     def restore_weights(self) -> None:
         origin, checkpoint = self.origin, self.origin.checkpoint
@@ -92,12 +109,13 @@ class State:
                 "init: [{from: stage:<name>, ignore: [<patterns>]}]."
             )
         model.load_state_dict(weights, strict=False)
+        self.inherited = found.loaded
         if found.missing:
             log.info("New in this stage, and so not loaded: %s", ", ".join(found.missing))
         if found.unexpected:
             log.warning("No longer in the model, and so not loaded: %s", ", ".join(found.unexpected))
         loss = self.module.loss if isinstance(self.module, SharedModule) else None
-        if isinstance(loss, torch.nn.Module) and not self._changed("loss"):
+        if isinstance(loss, torch.nn.Module) and not self._changed("loss", "losses"):
             loss.load_state_dict(under(self.origin.checkpoint["state_dict"], "loss."))
 
     def _restore_companions(self) -> None:
@@ -116,12 +134,14 @@ class State:
 
     def restore_optimizers(self) -> None:
         origin, trainer, checkpoint = self.origin, self.trainer, self.origin.checkpoint
+        own = f"from step {origin.start}"  # a schedule that spans this stage's steps is this stage's own
+        known: list[str | None] = [own if trainer.own_steps_were_read else None] * len(trainer.lr_scheduler_configs)
         if isinstance(self.module, SharedModule):
-            known_schedule: str | None = digest(schedule(self.stage.settings))
-        else:  # a schedule that spans this stage's own steps is this stage's own
-            known_schedule = f"from step {origin.start}" if trainer.own_steps_were_read else None
-        self.built = optimizers.as_built(trainer, known_schedule)
-        if not origin.continues:
+            known = [digest(spec) + own * spans_stage(spec) for spec in self.module.schedules]
+        self.built = optimizers.as_built(trainer, known)
+        if origin.kind == "foreign":
+            foreign.take_over(trainer, open_input(self.stage, str(self.stage.settings.continues)))
+        if not origin.continues or (origin.kind != "resume" and origin.step == 0):
             return
         names = origin.saved["parameter_names"]
         if origin.kind == "resume":
@@ -141,13 +161,13 @@ class State:
         if not origin.continues:
             return
         other_model = self._changed("model")
-        if origin.kind == "resume" or not (other_model or self._changed("loss") or self.stage.settings.init):
+        if origin.kind == "resume" or not (self._changed("model", "loss", "losses") or self.is_grafted):
             # Lightning's weight averaging keeps the weights in training under a key of its own.
             weights = origin.checkpoint.get("current_model_state", origin.checkpoint["state_dict"])
             self.module.load_state_dict(weights, strict=False)
         shares = origin.saved["processes"]
         own = shares[self.team.rank if self.team.rank < len(shares) else 0]
-        rescoped = self._changed("trainable") or self._changed("frozen")
+        rescoped = self._changed("trainable", "frozen")
         attributes = {
             path: {name: entry for name, entry in entries.items() if not (rescoped and name.endswith(".requires_grad"))}
             for path, entries in own["attributes"].items()
@@ -162,8 +182,8 @@ class State:
                 parameter.grad = origin.saved["gradients"][name].to(parameter, copy=True)
         self.trainer.should_stop = origin.kind == "resume" and origin.saved["ended_by_callback"]
 
-    def dump(self) -> dict[str, Any]:
-        """Every process calls this; the first one's result is the checkpoint."""
+    def dump(self, own: dict[str, Any], average: dict[str, Any] | None) -> dict[str, Any]:
+        """Every process calls this; the first one's result is the checkpoint. `own` goes into Stagewise's entry."""
         assert self.attributes is not None
         assert self.loop.data is not None
         trainer, module = self.trainer, self.module
@@ -174,7 +194,12 @@ class State:
         }
         by_hand = () if module.automatic_optimization else module.named_parameters()
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        if average is not None:
+            checkpoint[EMA] = average
         checkpoint[SECTION] = {
+            **own,
+            "stage": self.stage.name,
+            "hugging_face": hugging_face_files(user_model(module)),
             "format": FORMAT,
             "config": self.stage.settings.plain(),
             "model_prefix": model_prefix(module),

@@ -11,6 +11,7 @@ import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -67,7 +68,17 @@ class StageTrainer(Trainer):
 
     length_was_read = False
     own_steps_were_read = False
+    module_logger: Callable[[], Logger | None] = staticmethod(lambda: None)
     count_own_steps: Callable[[], float] = staticmethod(lambda: float("inf"))
+
+    @property
+    def logger(self) -> Logger | None:
+        """What a module finds as `self.logger`. Lightning itself writes only to `loggers`."""
+        return self.module_logger() or super().logger
+
+    @logger.setter
+    def logger(self, logger: Logger | None) -> None:
+        self.loggers = [logger] if logger else []
 
     def _note_reader(self) -> None:
         if not sys._getframe(2).f_globals.get("__name__", "").startswith(_LOOKS_WITHOUT_EFFECT):

@@ -12,7 +12,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
-from stagewise.config.schema import Settings, Split
+from stagewise.config.schema import Settings
+from stagewise.config.values import Split
 from stagewise.data.evaluation import EvaluationData
 from stagewise.data.seeds import derive
 from stagewise.data.splits import LOADER_METHODS, source_of, worker_count

@@ -16,24 +16,18 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
 from stagewise import slurm
 from stagewise.errors import StagewiseError
-from stagewise.plan.fingerprints import digest
-from stagewise.store import atomic
-from stagewise.store.folders import STORE, StageFolder
+from stagewise.store import atomic, submissions
+from stagewise.store.folders import StageFolder
 
 log = logging.getLogger(__name__)
 
 _LOG_LINES = 25
 
 
-def _note_file(job: Any) -> Path:
-    """Holds the id and name of the last Slurm job that was submitted for these outputs."""
-    return STORE / "jobs" / digest([str(file) for file in job.output])
-
-
 class Overseer:
-    def __init__(self, scheduler: Any, training: dict[str, StageFolder]) -> None:
+    def __init__(self, scheduler: Any, training: dict[str, StageFolder], plan: Path) -> None:
         """`training` holds the folder for each training rule."""
-        self.scheduler, self.training = scheduler, training
+        self.scheduler, self.training, self.plan = scheduler, training, plan
         self.executor = executor = scheduler._executor
         self.followed: set[str] = set()
         self.steps: dict[str, int] = {}  # by rule, the saved step when its job was submitted
@@ -58,20 +52,18 @@ class Overseer:
             self.plugin_failed(SubmittedJobInfo(job), str(error))
 
     def _earlier_job(self, job: Any) -> str | None:
-        note = _note_file(job)
-        if not note.exists():
-            return None
-        number, _, name = note.read_text().partition(" ")
-        # The name tells that the id has not been given to another job.
-        while (found := slurm.queue().get(number)) and found.name == name and found.state not in slurm.ENDED:
-            if found.state != "COMPLETING":
-                return number
+        note = submissions.last_for(Path(job.output[0]))
+        while note and (state := note.state_in(slurm.queue())):
+            if state != "COMPLETING":
+                return note.number
             time.sleep(2)  # it may still be saving, and may or may not come back
         return None
 
     def submitted(self, info: Any) -> None:
         with suppress(StagewiseError):  # the stage's lock still keeps a second job out
-            atomic.write_text(_note_file(info.job), f"{info.external_jobid} {self.executor.run_uuid}")
+            submissions.Submission(info.external_jobid, self.executor.run_uuid, str(self.plan)).save(
+                Path(info.job.output[0])
+            )
         self.plugin_submitted(info)
 
     async def check(self, active: list[Any]) -> AsyncIterator[Any]:

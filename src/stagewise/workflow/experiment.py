@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,18 +15,17 @@ from typing import Any
 from snakemake.io import ancient
 from snakemake.settings.types import DeploymentMethod
 
-from stagewise.config.schema import Split
-from stagewise.config.stages import load_config
 from stagewise.errors import StagewiseError
-from stagewise.plan.stages import Plan, Stage, make_plan
+from stagewise.plan.stages import Plan, Stage
 from stagewise.store import atomic
 from stagewise.store.folders import STORE, StageFolder
-from stagewise.store.links import evaluation_file, link_results
-from stagewise.store.plans import load_plan, plan_file, save_plan
+from stagewise.store.graph import Job, jobs_of
+from stagewise.store.links import REPORT_FILES, link_results, report_folder
+from stagewise.store.plans import load_plan, mark_in_use, plan_file, save_plan
 from stagewise.terminal import start_logging
 from stagewise.workflow import summary, upkeep
-from stagewise.workflow.cluster import Overseer
 from stagewise.workflow.files import PACKAGE, ROOT
+from stagewise.workflow.planning import read_plan
 from stagewise.workflow.signals import forward_stop_signals
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,7 @@ def _without_traceback() -> Iterator[None]:
 def _read_plan(config_settings: Any) -> Plan:
     if _SUBMITTED in config_settings.config:
         return load_plan(Path(config_settings.config[_SUBMITTED]))
-    config = load_config(config_settings.configfiles, config_settings.config_args or ())
-    return make_plan(config, lambda fingerprint: StageFolder(fingerprint).record().relied_on)
+    return read_plan(config_settings.configfiles, config_settings.config_args or ())
 
 
 class Experiment:
@@ -59,6 +58,11 @@ class Experiment:
         with _without_traceback():
             self.plan = _read_plan(workflow.config_settings)
         self.stages = self.plan.stages
+        self.all_jobs = jobs_of(self.plan)
+        self.report_folder = report_folder(self.plan)
+        self.is_sweep = any(stage.values for stage in self.stages)
+        if self.is_sweep:
+            workflow._prepare_dag = self._expand_rule_names(workflow._prepare_dag)
         self.plan_file = Path(workflow.config_settings.config.get(_SUBMITTED) or plan_file(self.plan))
         self.checked = str(_SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
         self.check_log = str(STORE / "plans" / f"{self.plan_file.stem}.log")
@@ -66,17 +70,28 @@ class Experiment:
         workflow.config_settings.configfiles = []
         workflow.config_settings.config_args = [f"{_SUBMITTED}={self.plan_file}"]
 
-    def folder(self, stage: Stage) -> StageFolder:
-        return StageFolder(stage.fingerprint)
+    def jobs(self, kind: str) -> list[Job]:
+        return [job for job in self.all_jobs if job.kind == kind]
 
-    def evaluation(self, stage: Stage, split: Split) -> str:
-        return str(evaluation_file(stage, split))
+    def _expand_rule_names(self, prepare_dag: Callable[..., Any]) -> Callable[..., Any]:
+        """In a sweep, `train_small` on the command line stands for that rule of every variant."""
+
+        def expanded(*args: Any, **kwargs: Any) -> Any:
+            settings, rules = self.workflow.dag_settings, defaultdict(list)
+            for job in self.all_jobs:
+                rules[job.general_name].append(job.rule)
+            for option in ("targets", "until", "omit_from", "forcerun"):
+                names = getattr(settings, option)
+                setattr(settings, option, frozenset(rule for name in names for rule in rules.get(name, [name])))
+            return prepare_dag(*args, **kwargs)
+
+        return expanded
 
     def environment(self, stage: Stage) -> str:
         on_gpu = stage.settings.resources.gpus and stage.settings.trainer.accelerator != "cpu"
         return str(ROOT / "envs" / ("cuda.yaml" if on_gpu else "cpu.yaml"))
 
-    def command(self, script: str, stage: Stage | None = None) -> Callable[[Any], str]:
+    def command(self, script: str, job: Job | None = None) -> Callable[[Any], str]:
         """A function, so that Snakemake reads no braces in a path as wildcards."""
         python = [sys.executable]
         if self._uses_conda:  # the environment brings the dependencies, and this run the library
@@ -87,7 +102,7 @@ class Experiment:
             "-u",
             str(ROOT / "scripts" / script),
             str(self.plan_file),
-            *([stage.name] if stage else []),
+            *(filter(None, [job.stage.key, job.argument]) if job else []),
         ]
         if not self.workflow.is_main_process and "SLURM_JOB_ID" in os.environ:
             words += ["--slurm-job", os.environ["SLURM_JOB_ID"]]
@@ -98,27 +113,25 @@ class Experiment:
         return DeploymentMethod.CONDA in self.workflow.deployment_settings.deployment_method
 
     def targets(self, wildcards: Any) -> list[str]:
-        files: list[Path] = []
-        for stage in self.stages:
-            files += [self.folder(stage).checkpoint, self.folder(stage).model]
-            files += [evaluation_file(stage, "validation")] if stage.settings.has_split("validation") else []
-        files += [evaluation_file(stage, "test") for stage in self.stages[-1:] if stage.settings.has_split("test")]
-        return self._inputs(None, files)
+        return self._inputs(None, [self.report_folder / name for name in REPORT_FILES])
 
-    def training_inputs(self, stage: Stage) -> Inputs:
-        files = [StageFolder(fingerprint).checkpoint for fingerprint in stage.built_on]
+    def report_inputs(self, wildcards: Any) -> list[str]:
+        wanted = [job for job in self.all_jobs if job.wanted]
+        unchanging = all(job.stage.fingerprint in self._settled and job.output.exists() for job in wanted)
+        files = [str(job.output) for job in wanted]
+        return [ancient(file) for file in files] if unchanging and not self._is_forcing else files
 
+    def inputs(self, job: Job) -> Inputs:
         def inputs(wildcards: Any) -> list[str]:
-            will_train = stage.fingerprint not in self._settled or self._is_forced(f"train_{stage.name}")
-            return self._inputs(stage, files) + [self.checked] * (will_train and self.workflow.is_main_process)
+            files = self._inputs(job.stage, job.needs)
+            will_train = job.kind == "train" and (
+                job.stage.fingerprint not in self._settled or self._is_forced(job.rule)
+            )
+            if will_train and self.workflow.is_main_process:
+                files += [*map(str, job.waits_for), self.checked]
+            return files
 
         return inputs
-
-    def conversion_inputs(self, stage: Stage) -> Inputs:
-        return lambda wildcards: self._inputs(stage, [self.folder(stage).checkpoint])
-
-    def evaluation_inputs(self, stage: Stage) -> Inputs:
-        return lambda wildcards: self._inputs(stage, [self.folder(stage).model])
 
     def _inputs(self, stage: Stage | None, files: list[Path]) -> list[str]:
         """What is settled stays so whatever the files' times say; for the rest, Snakemake's rules hold."""
@@ -149,7 +162,7 @@ class Experiment:
             outdated = {stage.fingerprint for stage in upkeep.outdated_stages(self.plan)}
             settled: set[str] = set()
             for stage in self.stages:
-                finished = self.folder(stage).final_checkpoint() and stage.fingerprint not in outdated
+                finished = StageFolder(stage.fingerprint).final_checkpoint() and stage.fingerprint not in outdated
                 if finished and settled.issuperset(stage.built_on):
                     settled.add(stage.fingerprint)
             return settled
@@ -167,26 +180,35 @@ class Experiment:
             for file in (*settings.forcerun, *(settings.targets if settings.forcetargets else ()))
         }
         jobs = {job.rule.name: job for job in dag.needrun_jobs()}
-        scheduled = {stage.name: stage for stage in self.stages if f"train_{stage.name}" in jobs}
+        training = {job.rule: job.stage for job in self.jobs("train")}
+        scheduled = {rule: stage for rule, stage in training.items() if rule in jobs}
         with _without_traceback():
-            save_plan(self.plan)
+            self.in_use = mark_in_use(save_plan(self.plan))
             if self._uses_conda:
                 atomic.point(_SCRATCH / "library" / PACKAGE.name, PACKAGE)
             upkeep.protect_results(scheduled.values())
             for name, stage in scheduled.items():
                 # Snakemake also calls a job forced that a killed run left incomplete; that one resumes.
-                job = jobs[f"train_{name}"]
+                job = jobs[name]
                 if dag.reason(job).forced and (
                     job.rule in dag.forcerules or not named.isdisjoint(map(str, job.output))
                 ):
                     upkeep.set_aside(stage, "is forced to train again", forced=True)
         forward_stop_signals()
+        self.workflow.scheduler.keepgoing |= self.is_sweep  # one variant's failure does not stop the rest
         if self.workflow.executor_plugin.name == "slurm":
-            Overseer(self.workflow.scheduler, {f"train_{stage.name}": self.folder(stage) for stage in self.stages})
+            from stagewise.workflow.cluster import Overseer
+
+            folders = {rule: StageFolder(stage.fingerprint) for rule, stage in training.items()}
+            Overseer(self.workflow.scheduler, folders, self.plan_file)
 
     def on_end(self, succeeded: bool) -> None:
         with _without_traceback():
             Path(self.checked).unlink(missing_ok=True)
             upkeep.retire_outdated(self.plan)
+            if not all((self.report_folder / name).exists() for name in REPORT_FILES):
+                from stagewise.report.page import write_report
+
+                write_report(self.plan, self.report_folder / "so-far")
             lines = list(summary.result_lines(self.plan) if succeeded else summary.failure_lines(self.plan))
         print("\n".join(lines), file=sys.stdout if succeeded else sys.stderr, flush=True)

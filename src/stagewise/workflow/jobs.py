@@ -17,6 +17,7 @@ class Job:
     plan_file: Path
     plan: Plan
     stage_name: str
+    argument: str
     threads: int
     slurm_job: str | None
 
@@ -26,14 +27,16 @@ class Job:
 
 
 @contextmanager
-def job() -> Iterator[Job]:
+def job(label: str = "") -> Iterator[Job]:
     parser = argparse.ArgumentParser()
     parser.add_argument("plan", type=Path)
     parser.add_argument("stage", nargs="?", default="")
+    parser.add_argument("argument", nargs="?", default="")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--slurm-job")
     arguments = parser.parse_args()
-    start_logging(arguments.stage or "check")
+    start_logging(arguments.stage or label)
     sys.path.insert(0, str(Path.cwd()))
     with reporting_failure():
-        yield Job(arguments.plan, load_plan(arguments.plan), arguments.stage, arguments.threads, arguments.slurm_job)
+        plan = load_plan(arguments.plan)
+        yield Job(arguments.plan, plan, arguments.stage, arguments.argument, arguments.threads, arguments.slurm_job)

@@ -45,9 +45,15 @@ def protect_results(stages: Collection[Stage]) -> None:
 
 
 def warn_of_changed_code(plan: Plan) -> None:
+    warned: set[str] = set()
     for stage in plan.stages:
         record = StageFolder(stage.fingerprint).record()
-        if record.state == "done" and (changed := provenance.changed_modules(record.modules)):
+        if (
+            record.state == "done"
+            and stage.name not in warned
+            and (changed := provenance.changed_modules(record.modules))
+        ):
+            warned.add(stage.name)
             log.warning(
                 'Stage "%s" is reused, but its code has changed since it was trained: %s. To train it again, '
                 "set a new `version`; to do so on every change, list the files under `track`.",

@@ -1,0 +1,5 @@
+from stagewise.checkpoints.fetching import fetch
+from stagewise.workflow.jobs import job
+
+with job() as this:
+    fetch(this.argument)

@@ -1,0 +1,5 @@
+from stagewise.checkpoints.publishing import publish_stage
+from stagewise.workflow.jobs import job
+
+with job() as this:
+    publish_stage(this.stage)

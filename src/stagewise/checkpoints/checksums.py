@@ -1,0 +1,82 @@
+"""Checkpoint files that carry their own step and checksum.
+
+A file from `torch.save` is a zip archive. The seal is the archive's comment, so every reader of
+checkpoints ignores it, and no second file can get out of step with the first.
+"""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagewise.errors import StagewiseError
+from stagewise.store import atomic
+from stagewise.store.folders import StageFolder
+
+_SEAL = re.compile(rb"(stagewise 1 step=(\d{19}) keep=([01]) sha256=)([0-9a-f]{64})")
+NO_COMMENT = b"\0\0"  # the last field of a zip archive is the length of its comment
+_BLOCK = 1 << 22
+
+
+def label(step: int, keep: bool) -> bytes:
+    return f"stagewise 1 step={step:019d} keep={keep:d} sha256=".encode()
+
+
+_SEAL_LENGTH = len(label(0, False)) + 64
+COMMENT_LENGTH = _SEAL_LENGTH.to_bytes(2, "little")
+
+
+class DamagedCheckpoint(StagewiseError):
+    pass
+
+
+@dataclass(frozen=True)
+class Seal:
+    step: int
+    keep: bool
+    checksum: str
+
+
+def read_seal(path: Path) -> Seal:
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - _SEAL_LENGTH - 2))
+        tail = file.read()
+    match = _SEAL.fullmatch(tail[2:])
+    if match is None or tail[:2] != COMMENT_LENGTH:
+        raise DamagedCheckpoint(f"{path} is cut off or damaged: it does not end with its checksum.")
+    return Seal(int(match[2]), match[3] == b"1", match[4].decode())
+
+
+def verify(path: Path) -> Seal:
+    seal = read_seal(path)
+    checksum = hashlib.sha256()
+    left = path.stat().st_size - _SEAL_LENGTH - 2
+    with path.open("rb") as file:
+        while left and (block := file.read(min(left, _BLOCK))):
+            checksum.update(block)
+            left -= len(block)
+    checksum.update(NO_COMMENT + label(seal.step, seal.keep))
+    if checksum.hexdigest() != seal.checksum:
+        raise DamagedCheckpoint(f"{path} is damaged: its contents do not match its checksum.")
+    return seal
+
+
+def is_sealed(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(read_seal(path))
+    except DamagedCheckpoint:
+        return False
+
+
+def final_checkpoint(fingerprint: str) -> Path:
+    """A finished stage's checkpoint, verified."""
+    folder = StageFolder(fingerprint)
+    atomic.look_again(folder.path)
+    path = folder.final_checkpoint()
+    if path is None:
+        raise StagewiseError(f"{folder.checkpoint} is missing or unfinished. Run the same command again.")
+    try:
+        verify(path)
+    except DamagedCheckpoint as error:
+        raise StagewiseError(f"{error} Restore it from a backup, or train its stage again with --forcerun.") from None
+    return path

@@ -1,0 +1,104 @@
+"""Finds the weights among all that a checkpoint holds."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stagewise.checkpoints.formats import Checkpoint
+from stagewise.checkpoints.stored import Stored
+from stagewise.errors import StagewiseError, did_you_mean, some_of
+
+SECTION = "stagewise"
+"""A checkpoint's entry for what Lightning does not save."""
+EMA = "ema_state_dict"
+
+_ENVELOPES = ("state_dict", "model_state_dict", "model_state", "model")
+_WRAPPERS = ("module", "_orig_mod")
+_TRAINING_STATE = ("optim", "sched", "scaler", "callback", "loops", "rng", "random")
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, Stored]
+    envelope: str  # empty for a bare state dict
+    skipped: list[str]  # entries that are no tensors
+
+
+def own_section(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Empty unless a stage has written the checkpoint."""
+    section = checkpoint.content.get(SECTION) if isinstance(checkpoint.content, dict) else None
+    return section if isinstance(section, dict) and isinstance(section.get("model_prefix"), str) else {}
+
+
+def _flat(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items() if isinstance(content, dict) else ():
+        name = f"{prefix}{key}" if isinstance(key, str | int) else f"{prefix}?"
+        if isinstance(value, dict) and _holds_tensors(value):
+            yield from _flat(value, f"{name}.")
+        else:
+            yield name, value
+
+
+def _holds_tensors(content: Any) -> bool:
+    return isinstance(content, dict) and any(
+        isinstance(value, Stored) or _holds_tensors(value) for value in content.values()
+    )
+
+
+def candidates(checkpoint: Checkpoint) -> list[str]:
+    """The entries that might be a model's weights."""
+    return [
+        key
+        for key, value in (checkpoint.content.items() if isinstance(checkpoint.content, dict) else ())
+        if isinstance(key, str) and key != SECTION and _holds_tensors(value)
+        if not any(word in key.lower() for word in _TRAINING_STATE)
+    ]
+
+
+def _envelope(checkpoint: Checkpoint) -> str:
+    if own := own_section(checkpoint):
+        return EMA if own.get("exports_ema") else "state_dict"
+    if not _holds_tensors(checkpoint.content):
+        raise StagewiseError(f"{checkpoint.path} holds no named tensors.")
+    found = candidates(checkpoint)
+    found = [key for key in found if key in _ENVELOPES] or found
+    is_bare = any(isinstance(value, Stored) for value in checkpoint.content.values())
+    if checkpoint.is_module or not found or (is_bare and found[0] not in _ENVELOPES):
+        return ""
+    if len(found) > 1:
+        raise StagewiseError(
+            f"{checkpoint.path} holds several sets of weights: {', '.join(found)}. "
+            f"Choose one with `key: {found[0]}` in the config, or --key."
+        )
+    return found[0]
+
+
+def weights_in(checkpoint: Checkpoint, key: str | None = None) -> Weights:
+    """`key` names the envelope, with dots between its levels; "" is the whole file."""
+    envelope = _envelope(checkpoint) if key is None else key
+    prefix = f"{envelope}." if envelope else ""
+    if envelope == "state_dict":
+        prefix += own_section(checkpoint).get("model_prefix", "")
+    entries = {name.removeprefix(prefix): value for name, value in _flat(checkpoint.content) if name.startswith(prefix)}
+    tensors = {name: value for name, value in entries.items() if isinstance(value, Stored)}
+    if not tensors:
+        found = candidates(checkpoint)
+        hint = did_you_mean(envelope, found) or (f" These do: {some_of(found)}." if found else "")
+        raise StagewiseError(f'{checkpoint.path} holds no tensors under "{envelope}".{hint}')
+    skipped = [name for name in entries if name not in tensors]
+    if not (own_section(checkpoint) or "fingerprint" in checkpoint.metadata):  # there, the keys are the model's own
+        tensors = {plain: tensors[name] for plain, name in unwrapped(tensors).items()}
+    return Weights(tensors, envelope, skipped)
+
+
+def unwrapped(keys: Iterable[str]) -> dict[str, str]:
+    """From each key without the parts that DDP and compiling add, to the key. Those that would clash stay."""
+    plain = {key: without_wrappers(key) for key in keys}
+    counts = Counter(plain.values())
+    return {name if counts[name] == 1 else key: key for key, name in plain.items()}
+
+
+def without_wrappers(key: str) -> str:
+    *path, leaf = key.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])

@@ -1,0 +1,39 @@
+"""Uploads a stage's model to the Hugging Face Hub."""
+
+import json
+import logging
+
+from huggingface_hub import CommitOperationAdd, HfApi
+
+from stagewise.errors import StagewiseError
+from stagewise.plan.stages import Stage
+from stagewise.store import atomic
+from stagewise.store.folders import StageFolder
+from stagewise.store.links import output_file
+
+log = logging.getLogger(__name__)
+
+
+def publish_stage(stage: Stage) -> None:
+    settings, folder = stage.settings.export, StageFolder(stage.fingerprint)
+    assert settings.publish is not None
+    if settings.converts or folder.hugging_face.is_dir():
+        files = sorted((output_file(stage, "export") if settings.converts else folder.hugging_face).glob("[!.]*"))
+    else:
+        files = [file for file in (folder.model, folder.blocks) if file.exists()]
+    api = HfApi()
+    try:
+        api.create_repo(settings.publish, private=settings.private, exist_ok=True)
+        commit = api.create_commit(
+            settings.publish,
+            [CommitOperationAdd(file.name, file) for file in files],
+            commit_message=f"Stage {stage.name} at step {folder.record().step}",
+        )
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise StagewiseError(
+            f"{settings.publish} could not be published: {cause} It needs a token that may write: `hf auth login`."
+        ) from None
+    record = {"repo": settings.publish, "commit": commit.oid, "files": [file.name for file in files]}
+    atomic.write_text(output_file(stage, "publish"), json.dumps(record, indent=2) + "\n")
+    log.info("Published %s.", commit.commit_url)

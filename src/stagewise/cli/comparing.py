@@ -1,0 +1,45 @@
+"""`stagewise diff`."""
+
+from collections.abc import Iterator
+
+import torch
+
+from stagewise.checkpoints.envelopes import weights_in
+from stagewise.checkpoints.fetching import open_source
+from stagewise.checkpoints.prefixes import best_prefixes
+from stagewise.checkpoints.stored import Stored
+from stagewise.checkpoints.tensors import read_tensor
+
+
+def compare(a: str, b: str, key_a: str | None, key_b: str | None) -> Iterator[str]:
+    first, second = weights_in(open_source(a), key_a).tensors, weights_in(open_source(b), key_b).tensors
+    answers = best_prefixes(dict.fromkeys(first), dict.fromkeys(second))
+    old, new = answers[0] if len(answers) == 1 else ("", "")
+    if old != new:
+        yield f'"{old}" in A is "{new}" in B.'
+    pairs = {name: other for name in first if name.startswith(old) and (other := new + name[len(old) :]) in second}
+    equal = 0
+    for name, other in pairs.items():
+        if difference := _difference(first[name], second[other]):
+            yield f"~ {name}  {difference}"
+        equal += not difference
+    paired = set(pairs.values())
+    only_a, only_b = [name for name in first if name not in pairs], [name for name in second if name not in paired]
+    yield from (f"- {name}  {list(first[name].shape)}" for name in only_a)
+    yield from (f"+ {name}  {list(second[name].shape)}" for name in only_b)
+    yield f"{equal} equal, {len(pairs) - equal} different, {len(only_a)} only in A, {len(only_b)} only in B."
+
+
+def _difference(a: Stored, b: Stored) -> str | None:
+    if a.shape != b.shape:
+        return f"shape {list(a.shape)} -> {list(b.shape)}"
+    first, second = (
+        read_tensor(side).to(torch.complex128 if "complex" in a.dtype + b.dtype else torch.float64) for side in (a, b)
+    )
+    same = (first == second) | (first.isnan() & second.isnan())
+    types = f"{a.dtype} -> {b.dtype}" if a.dtype != b.dtype else ""
+    if same.all():
+        return f"{types}, equal values" if types else None
+    gaps = (first - second).abs().masked_fill(same, 0)
+    relative = f", {float(gaps.norm() / first.norm()):.3g} of its norm" if first.norm() else ""
+    return f"{types}{', ' * bool(types)}by up to {float(gaps.max()):.3g}{relative}"

@@ -1,0 +1,124 @@
+"""`stagewise continue`: a config that goes on from a checkpoint."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stagewise.checkpoints.envelopes import own_section
+from stagewise.checkpoints.fetching import open_source
+from stagewise.checkpoints.locating import remote
+from stagewise.config.reading import read_scalar, read_text
+from stagewise.config.schema import Settings, Shared
+from stagewise.config.stages import load_config
+from stagewise.config.sweeps import with_value
+from stagewise.config.tree import TARGET, Node
+from stagewise.config.validation import keys_of, validate
+from stagewise.errors import StagewiseError
+from stagewise.store import atomic
+from stagewise.workflow.files import ROOT, SNAKEFILE
+
+
+class _Dumper(yaml.SafeDumper):
+    """Text stays text for Stagewise's reader, which takes more for a number than PyYAML does."""
+
+    def represent_text(self, text: str) -> yaml.Node:
+        style = None if isinstance(read_scalar(text), str) else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text.replace("${", "\\${"), style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _text(config: dict[str, Any]) -> str:
+    try:
+        return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    except yaml.YAMLError:
+        raise StagewiseError("The checkpoint's config holds objects. Supply one with --configfile.") from None
+
+
+def set_up(source: str, lengths: dict[str, int | None], overrides: Sequence[str], base: Path | None, out: Path) -> str:
+    """Returns what to tell the user."""
+    length = {key: value for key, value in lengths.items() if value}
+    if len(length) != 1:
+        raise StagewiseError("Say how much further to train, with either --steps or --epochs.")
+    if out.exists():
+        raise StagewiseError(f"{out} exists. Remove it, or name another file with --output.")
+    checkpoint = open_source(source)
+    saved = own_section(checkpoint)
+    if base is None and not saved:
+        raise StagewiseError(
+            f"{source} holds no Stagewise config. Describe its model, data and optimizer in --configfile."
+        )
+    settings = (
+        load_config([base]).stages[-1].settings
+        if base
+        else validate(Settings, read_text(_text(saved["config"]), source))
+    )
+    # Tracked files and resources belong to the machine that the checkpoint came from.
+    kept = [key for key in keys_of(Shared) if key != "vars" and (base or key not in ("track", "resources"))]
+    chosen = settings.model_dump(by_alias=True, exclude_defaults=True)
+    # Through a stage's link, the name would soon mean another file.
+    path = source if remote(source) else _relative(checkpoint.path.resolve())
+    config = {"name": "continued", "continue": path, **{key: chosen[key] for key in kept if key in chosen}}
+    tree = read_text(_text({**config, "stages": [{"name": "continued", **length}]}), str(out))
+    for override in overrides:
+        key, has_value, text = override.partition("=")
+        if not has_value:
+            raise StagewiseError(f"--set {override} is not of the form KEY=VALUE.")
+        value = read_text(text, "--set", key)
+        tree = tree.holding({**tree.value, key: value}) if key == "name" else with_value(tree, key, value)
+    config = _unescaped(tree.plain())
+    if saved and not base and not any("micro_batch_size" in override for override in overrides):
+        _keep_batches(config, saved)
+    with atomic.replacing(out) as temporary:
+        temporary.write_text(_text(config), encoding="utf-8")
+        try:
+            load_config([temporary])
+        except StagewiseError as error:
+            raise StagewiseError(str(error).replace(temporary.name, out.name)) from None
+    targets = sorted(
+        {str(node.value) for at, node in read_text(_text(config), "").walk() if at and _is_target(at, node)}
+    )
+    workflow = (
+        [] if Path("Snakefile").exists() else ["-s", SNAKEFILE, "--workflow-profile", str(ROOT / "profiles/default")]
+    )
+    command = shlex.join(["snakemake", *workflow, "--cores", "all", "--configfile", str(out)])
+    at = f" from step {checkpoint.step}" if checkpoint.step is not None else ""
+    listed = "".join(f"  {target}\n" for target in targets)
+    return (
+        f"Wrote {out}, which goes on{at}. Running it imports and calls:\n\n{listed}\nIf you trust these:\n\n  {command}"
+    )
+
+
+def _is_target(path: tuple[Any, ...], node: Node) -> bool:
+    is_short = path[0] in ("model", "data", "loss", "optimizer", "scheduler") and len(path) == 1
+    return isinstance(node.value, str) and (path[-1] == TARGET or is_short)
+
+
+def _unescaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unescaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unescaped(item) for item in value]
+    return value.replace("\\${", "${") if isinstance(value, str) else value
+
+
+def _relative(path: Path) -> str:
+    return f"./{path.relative_to(Path.cwd())}" if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _keep_batches(config: dict[str, Any], saved: dict[str, Any]) -> None:
+    """On fewer processes, a forward pass takes no more samples than it did, and the step as many."""
+    loader, resources = config.setdefault("loader", {}), config.get("resources") or {}
+    counts = [resources.get("processes") or resources.get("gpus") or 1, resources.get("nodes") or 1]
+    batch_size = loader.get("batch_size") or saved["batch_size"]
+    if all(isinstance(number, int) for number in (*counts, batch_size)):
+        share = batch_size // math.prod(counts)
+        before = saved["conditions"]["micro_batch_size"]
+        loader["micro_batch_size"] = max(size for size in range(1, before + 1) if share % size == 0)
+        if loader["micro_batch_size"] == share:
+            del loader["micro_batch_size"]

@@ -1,0 +1,93 @@
+"""Reads a CSV file as its author meant it."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagewise.errors import StagewiseError
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Cells:
+    columns: dict[str, list[str]]
+    lines: list[int]  # where each row stands in the file
+    delimiter: str
+
+
+def read_csv(path: Path, data: bytes, delimiter: str | None) -> Cells:
+    text = _decoded(path, data)
+    if hint := re.match(r"\"?sep=(.)\"?(?=[\r\n])", text):  # Excel's
+        delimiter, text = delimiter or hint[1], text[hint.end() :]
+    delimiter = delimiter or max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate))
+    rows = _rows(path, text, delimiter)
+    if not rows:
+        raise StagewiseError(f"{path} is empty.")
+    # A title above the header has fewer cells than the rows below it, also where empty ones pad it.
+    fullest = max(sum(map(bool, cells)) for _, cells in rows[:_SAMPLE_ROWS])
+    first = next(
+        at for at, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > min(fullest - 1, max(1, fullest / 2))
+    )
+    (line, header), body = rows[first], rows[first + 1 :]
+    if all(re.fullmatch(r"[-+]?[\d.,]*(e[-+]?\d+)?", name) for name in header):
+        raise StagewiseError(f"{path}:{line}: this row holds numbers, not the names of the columns. Add a header.")
+    width = max(at for at, name in enumerate(header) if name) + 1
+    for number, cells in body:
+        if len(cells) < width or any(cells[width:]):
+            raise StagewiseError(
+                f"{path}:{number}: this row has {len(cells)} cell(s), but the header in line {line} has {width}. "
+                f"Remove notes below the table, and quote text that holds {delimiter!r}."
+            )
+    if not body:
+        raise StagewiseError(f"{path} has a header, but no rows.")
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise StagewiseError(f'{path}:{line}: two columns are named "{repeated[0]}". Rename one.')
+    body = [(number, cells) for number, cells in body if cells[:width] != header[:width]]  # files joined end to end
+    # A column without a name is an index, as pandas and R write it.
+    columns = {name: [cells[at] for _, cells in body] for at, name in enumerate(header) if name}
+    return Cells(columns, [number for number, _ in body], delimiter)
+
+
+def _decoded(path: Path, data: bytes) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise StagewiseError(f"{path} is a workbook or an archive. Save the table as CSV or Parquet.")
+    has_utf16_mark = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ["utf-16"] if has_utf16_mark else ["utf-8-sig", "cp1252"]:
+        try:
+            if "\0" not in (text := data.decode(encoding)):
+                return text.replace("\ufeff", "").removesuffix("\x1a")
+        except UnicodeDecodeError:
+            continue
+    raise StagewiseError(f"{path} is no text in a known encoding. Save it as UTF-8.")
+
+
+def _regularity(text: str, delimiter: str) -> tuple[int, bool]:
+    """How many of the first rows agree on a width above one. A decimal comma leaves the header out of that."""
+    reader = csv.reader(io.StringIO(text[:1_000_000], newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        widths = Counter(len(row) for row in itertools.islice(reader, _SAMPLE_ROWS) if len(row) > 1)
+    except csv.Error:
+        return 0, False
+    return max(widths.values(), default=0), bool(widths) != (delimiter == ",")
+
+
+def _rows(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise StagewiseError(f"{path}:{line}: {error}. Look for a quote that is not closed.") from None
+    if rows and line - rows[-1][0] > 1 and text.count('"') % 2 and "\n" in rows[-1][1][-1]:
+        raise StagewiseError(f"{path}:{rows[-1][0]}: a quote opens here, and is never closed.")
+    return rows

@@ -1,0 +1,77 @@
+"""Steps for categories and labels, in which a gap or an unseen category is no error."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from stagewise.errors import StagewiseError
+
+
+def _known(column: NDArray[Any]) -> list[Any]:
+    return sorted({value for value in column.tolist() if value == value})
+
+
+def _positions(column: NDArray[Any], known: list[Any]) -> NDArray[np.int64]:
+    """-1 for a gap or an unseen value."""
+    positions = {value: position for position, value in enumerate(known)}
+    return np.array([positions.get(value, -1) for value in column.tolist()], dtype=np.int64)
+
+
+class Categories:
+    """A whole number from 1 for each category, for an embedding; 0 for a gap or an unseen one."""
+
+    def fit(self, values: NDArray[Any]) -> "Categories":
+        self.categories_ = [_known(column) for column in values.T]
+        self.sizes_ = [len(known) + 1 for known in self.categories_]
+        return self
+
+    def transform(self, values: NDArray[Any]) -> NDArray[Any]:
+        return np.stack([_positions(*pair) + 1 for pair in zip(values.T, self.categories_, strict=True)], axis=1)
+
+
+class OneHot:
+    """A column for each category. A gap or an unseen one gives zeros."""
+
+    def fit(self, values: NDArray[Any]) -> "OneHot":
+        self.categories_ = [_known(column) for column in values.T]
+        return self
+
+    def transform(self, values: NDArray[Any]) -> NDArray[Any]:
+        pairs = zip(values.T, self.categories_, strict=True)
+        return np.hstack([_positions(column, known)[:, None] == np.arange(len(known)) for column, known in pairs]) * 1.0
+
+
+class Labels:
+    """Class numbers for a target of one column."""
+
+    def fit(self, values: NDArray[Any]) -> "Labels":
+        if values.shape[1] != 1:
+            raise StagewiseError(f"Labels takes a target of one column, not {values.shape[1]}.")
+        self.classes_ = _known(values[:, 0])
+        return self
+
+    def transform(self, values: NDArray[Any]) -> NDArray[np.int64]:
+        numbers = _positions(values[:, 0], self.classes_)
+        for label in values[numbers < 0, 0][:1]:
+            raise StagewiseError(
+                f'The label "{label}" is not in the training split, so the model cannot be scored on it.'
+            )
+        return numbers
+
+    def inverse_transform(self, numbers: NDArray[np.int64]) -> NDArray[Any]:
+        return np.array(self.classes_, dtype=object)[numbers]
+
+
+class Embeddings(nn.Module):
+    """For the numbers from `Categories`: a vector of `size` for each column, side by side. Number 0 gives zeros."""
+
+    def __init__(self, categories: Sequence[int], size: int) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(count, size, padding_idx=0) for count in categories)
+
+    def forward(self, numbers: torch.Tensor) -> torch.Tensor:
+        return torch.cat([table(numbers[:, column]) for column, table in enumerate(self.tables)], dim=1)

@@ -1,0 +1,69 @@
+"""A dataset after `holdout` and `blocks`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.utils.data import Dataset, Subset
+
+from stagewise.config.experiments import Holdout
+from stagewise.config.values import Split
+from stagewise.data.blocks import Blocks
+from stagewise.data.orders import shuffled
+from stagewise.data.rows import Rows, Samples
+from stagewise.data.seeds import derive
+from stagewise.data.sources import is_stream, set_epoch
+from stagewise.data.tables import Table
+from stagewise.errors import StagewiseError
+
+
+def _need_index(dataset: Any, section: str) -> None:
+    if is_stream(dataset):
+        raise StagewiseError(f"{section} needs a dataset with __len__ and __getitem__, not a {type(dataset).__name__}.")
+
+
+def portion(dataset: Any, holdout: Holdout, split: Split) -> Any:
+    """The test portion comes first, so that it stays the same when that for validation changes."""
+    _need_index(dataset, "holdout")
+    size = len(dataset)
+    test, validation = (max(1, round(size * share)) if share else 0 for share in (holdout.test, holdout.validation))
+    start, stop = {"test": (0, test), "validation": (test, test + validation), "training": (test + validation, size)}[
+        split
+    ]
+    if test + validation >= size:
+        raise StagewiseError(f"holdout leaves none of the {size} samples to train on.")
+    rows = sorted(shuffled(size, derive(holdout.seed, "holdout"), start, stop))
+    return dataset.take(rows) if isinstance(dataset, Table) else Subset(dataset, rows)
+
+
+def rows_of(dataset: Any) -> Rows:
+    _need_index(dataset, "blocks")
+    return dataset if isinstance(dataset, Table) else Samples([dataset[index] for index in range(len(dataset))])
+
+
+class Prepared(Dataset[Any]):
+    """A table is transformed once; other samples as they are loaded, since they may be augmented."""
+
+    def __init__(self, dataset: Any, blocks: Blocks) -> None:
+        _need_index(dataset, "blocks")
+        self.dataset, self.blocks = dataset, blocks
+        self.whole = (blocks.inputs(dataset), blocks.targets(dataset)) if isinstance(dataset, Table) else None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def set_epoch(self, epoch: int) -> None:
+        set_epoch(self.dataset, epoch)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if self.whole:
+            return [_sample(*self.whole, index) for index in indices]
+        rows = Samples([self.dataset[index] for index in indices])
+        inputs, targets = self.blocks.inputs(rows), self.blocks.targets(rows)
+        return [(*_sample(inputs, targets, at), *sample[2:]) for at, sample in enumerate(rows.samples)]
+
+
+def _sample(inputs: Any, targets: Any, at: int) -> tuple[Any, Any]:
+    return {name: part[at] for name, part in inputs.items()} if isinstance(inputs, dict) else inputs[at], targets[at]

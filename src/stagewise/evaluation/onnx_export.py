@@ -1,0 +1,121 @@
+"""Exports a stage's model to ONNX, and lets it count only if onnxruntime agrees with PyTorch."""
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.data.fitting import blocks_of
+from stagewise.errors import StagewiseError, needs_extra
+from stagewise.evaluation.trained import batches_of, inputs_and_target, named_tensors, trained_model
+from stagewise.plan.stages import Stage
+from stagewise.store import atomic
+from stagewise.store.folders import StageFolder
+from stagewise.store.links import link_outputs, output_file
+from stagewise.training.shared import call
+
+with needs_extra("Exporting to ONNX", "onnx"):
+    import onnxruntime
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 1e-4
+"""Relative to the largest value of an output, or to 1."""
+_TRACED, _CHECKED = 3, (1, 5)
+
+
+class _Flat(nn.Module):
+    """Tensors in and tensors out, whatever the model takes and returns."""
+
+    def __init__(self, model: nn.Module, names: list[str] | None) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def named(self, tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        inputs = tensors[0] if self.names is None else dict(zip(self.names, tensors, strict=True))
+        return dict(named_tensors(call(self.model, inputs), "output"))
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named(tensors).values())
+
+
+def export_onnx(stage: Stage) -> None:
+    settings, blocks = stage.settings, blocks_of(stage)
+    model = trained_model(settings, StageFolder(stage.fingerprint).model, blocks)
+    split = "validation" if settings.has_split("validation") else "training"
+    (batch, *_) = batches_of(settings, split, model, blocks, 1)  # type: ignore[arg-type]
+    inputs = inputs_and_target(batch)[0]
+    named = dict(inputs) if isinstance(inputs, Mapping) else {"input": inputs}
+    if not all(isinstance(tensor, Tensor) for tensor in named.values()):
+        raise StagewiseError("ONNX export needs inputs that are a tensor, or a mapping of tensors.")
+    flat = _Flat(model, list(named) if isinstance(inputs, Mapping) else None).eval()
+
+    def sample(size: int) -> tuple[Tensor, ...]:
+        return tuple(tensor[torch.arange(size) % len(tensor)] for tensor in named.values())
+
+    path = output_file(stage, "onnx")
+    with torch.no_grad(), atomic.replacing(path) as temporary:
+        _trace(flat, sample(_TRACED), list(named), stage).save(temporary, external_data=False)
+        run = runner(temporary)
+        worst = max(
+            _difference(flat.named(sample(size)), run, dict(zip(named, sample(size), strict=True))) for size in _CHECKED
+        )
+    link_outputs(stage)
+    log.info("Wrote %s. At batch sizes %d and %d, onnxruntime is within %.1e of PyTorch.", path, *_CHECKED, worst)
+
+
+def _trace(flat: _Flat, example: tuple[Tensor, ...], names: list[str], stage: Stage) -> Any:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    batch = torch.export.Dim("batch")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about the exporter's own insides
+            return torch.onnx.export(
+                flat,
+                example,
+                dynamo=True,
+                input_names=names,
+                output_names=list(flat.named(example)),
+                dynamic_shapes=(tuple({0: batch} for _ in example),),
+                opset_version=stage.settings.export.opset,
+                optimize=stage.settings.export.optimize,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = " ".join(str(error.__cause__ or error).split())[:500]
+        raise StagewiseError(f"PyTorch cannot export this model to ONNX with a free batch size: {cause}") from None
+
+
+def runner(path: Path) -> Callable[[Any], dict[str, Tensor]]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+    def run(inputs: Any) -> dict[str, Tensor]:
+        named = inputs if isinstance(inputs, Mapping) else {"input": inputs}
+        outputs = session.run(None, {entry.name: named[entry.name].numpy() for entry in session.get_inputs()})
+        return {entry.name: torch.tensor(value) for entry, value in zip(session.get_outputs(), outputs, strict=True)}
+
+    return run
+
+
+def _difference(
+    expected: dict[str, Tensor], run: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tensor]
+) -> float:
+    size, worst = len(next(iter(inputs.values()))), 0.0
+    try:
+        found = run(inputs)
+    except Exception as error:
+        raise StagewiseError(f"onnxruntime cannot run the export at batch size {size}: {error}") from None
+    for (name, wanted), got in zip(expected.items(), found.values(), strict=True):
+        difference = float((got.double() - wanted.double()).abs().max()) if got.shape == wanted.shape else float("inf")
+        if not difference <= TOLERANCE * max(1, float(wanted.abs().max())):
+            raise StagewiseError(
+                f"At batch size {size}, onnxruntime's {name} differs from PyTorch's by {difference:.3g}, so no file "
+                "was written. Look for randomness, or a branch that depends on the input, in the model's forward."
+            )
+        worst = max(worst, difference)
+    return worst

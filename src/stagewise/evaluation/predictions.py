@@ -1,0 +1,157 @@
+"""A model's predictions as a table: for a split, or for new input."""
+
+import csv
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import torch
+import yaml
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from stagewise.checkpoints.loading import read_weights
+from stagewise.config.debugging import BATCHES
+from stagewise.config.schema import Settings
+from stagewise.config.tree import TARGET
+from stagewise.config.values import SPLITS
+from stagewise.data.blocks import Blocks
+from stagewise.data.fitting import blocks_of
+from stagewise.data.rows import Samples
+from stagewise.data.tables import Table
+from stagewise.errors import StagewiseError, needs_extra
+from stagewise.evaluation.trained import batches_of, inputs_and_target, named_tensors, trained_model
+from stagewise.plan.stages import Stage
+from stagewise.store import atomic
+from stagewise.store.folders import StageFolder
+from stagewise.store.links import link_outputs, output_file
+from stagewise.store.metrics_table import as_text
+from stagewise.training.shared import call
+from stagewise.training.team import Team
+
+log = logging.getLogger(__name__)
+
+MAX_COLUMNS = 16_384
+Columns = dict[str, list[Any]]
+
+
+def predict_split(stage: Stage, name: str) -> None:
+    settings, blocks, split = stage.settings, blocks_of(stage), next(split for split in SPLITS if split == name)
+    device = torch.device(Team.alone(settings).accelerator)
+    model = trained_model(settings, StageFolder(stage.fingerprint).model, blocks).to(device)
+    own_step = isinstance(model, LightningModule) and is_overridden("predict_step", model)
+
+    def parts() -> Iterator[Columns]:
+        for number, batch in enumerate(batches_of(settings, split, model, blocks, BATCHES if settings.debug else None)):
+            inputs, target = inputs_and_target(batch)
+            given = move_data_to_device(batch if own_step else inputs, device)
+            output = model.predict_step(given, number) if own_step else call(model, given)  # type: ignore[operator]
+            truth = blocks.original(target) if blocks else _flat(target, "target")
+            yield {
+                **_columns(move_data_to_device(output, "cpu"), blocks),
+                **{f"true_{k}" if blocks else k: v for k, v in truth.items()},
+            }
+
+    path = output_file(stage, f"predictions-{split}")
+    with atomic.replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        count = write_table(parts(), file)
+    link_outputs(stage)
+    log.info("Wrote %d predictions to %s.", count, path)
+
+
+def predict_file(model_path: Path, input_path: Path) -> Iterator[Columns]:
+    """`model_path` is a stage's folder, or the model.safetensors or model.onnx in it."""
+    folder, weights = (
+        (model_path, model_path / "model.safetensors") if model_path.is_dir() else (model_path.parent, model_path)
+    )
+    for needed in (weights, folder / "config.yaml"):
+        if not needed.is_file():
+            raise StagewiseError(f"{needed} does not exist. Name a finished stage's folder, or its model's file.")
+    stored = yaml.safe_load((folder / "config.yaml").read_bytes())
+    settings = Settings.model_validate({key: value for key, value in stored.items() if key != "stage"})
+    blocks = Blocks.load(folder / "blocks.json") if settings.blocks else None
+    inputs = _read_inputs(input_path, settings, blocks)
+    run = _onnx_model(weights) if weights.suffix == ".onnx" else partial(call, trained_model(settings, weights, blocks))
+    size = settings.test.batch_size or settings.loader.micro_batch_size or settings.loader.batch_size or 1
+    for start in range(0, len(next(named_tensors(inputs, ""))[1]), size):
+        try:
+            output = run(
+                apply_to_collection(inputs, torch.Tensor, torch.Tensor.__getitem__, slice(start, start + size))
+            )
+        except Exception as error:
+            shapes = ", ".join(str(list(tensor.shape)) for _, tensor in named_tensors(inputs, ""))
+            raise StagewiseError(f"The model does not take {input_path}, of shape {shapes}: {error}") from None
+        yield _columns(output, blocks)
+
+
+def _read_inputs(path: Path, settings: Settings, blocks: Blocks | None) -> Any:
+    if not path.is_file():
+        raise StagewiseError(f"{path} does not exist.")
+    if path.suffix == ".safetensors":
+        tensors = read_weights(path, "")
+        return tensors if len(tensors) > 1 else next(iter(tensors.values()))
+    if path.suffix == ".npy":
+        try:
+            array = np.atleast_1d(np.load(path, allow_pickle=False))
+            tensor = torch.tensor(array.astype(np.float32) if array.dtype.kind == "f" else array)
+        except (ValueError, TypeError, EOFError) as error:
+            raise StagewiseError(f"{path} is no array of numbers: {error}") from None
+        return blocks.inputs(Samples([(row, 0) for row in tensor])) if blocks else tensor
+    data = settings.split("training") or {}
+    own = data if data.get(TARGET) == "stagewise.Table" else {}
+    table = Table(str(path), **{key: own[key] for key in ("gaps",) if key in own})
+    if blocks:
+        return blocks.inputs(table)
+    names = [name for name in table.names if name not in np.atleast_1d(own.get("target", []))]
+    return torch.tensor(table.matrix(names, dict.fromkeys(names, "number"))).float()
+
+
+def _onnx_model(path: Path) -> Callable[[Any], Any]:
+    with needs_extra("Running an ONNX model", "onnx"):
+        from stagewise.evaluation.onnx_export import runner
+    run = runner(path)
+    return lambda inputs: outputs if len(outputs := run(inputs)) > 1 else next(iter(outputs.values()))
+
+
+def _columns(output: Any, blocks: Blocks | None) -> Columns:
+    return blocks.predictions(output) if blocks and isinstance(output, torch.Tensor) else _flat(output, "output")
+
+
+def _flat(value: Any, name: str) -> Columns:
+    columns = {}
+    for key, tensor in ((key, tensor) for key, tensor in named_tensors(value, name) if tensor.ndim):
+        rows = tensor.reshape(len(tensor), -1)
+        if rows.shape[1] > MAX_COLUMNS:
+            raise StagewiseError(
+                f"{key} has {rows.shape[1]:,} values for each sample; a table's limit is {MAX_COLUMNS:,}."
+            )
+        columns.update(
+            {f"{key}/{at}" if rows.shape[1] > 1 else key: column for at, column in enumerate(rows.T.tolist())}
+        )
+    return columns
+
+
+@torch.inference_mode()
+def write_table(parts: Iterable[Columns], file: TextIO) -> int:
+    """Returns the number of rows."""
+    writer, count, names = csv.writer(file, lineterminator="\n"), 0, None
+    for columns in parts:
+        if names is None:
+            writer.writerow(map(as_text, names := list(columns)))
+        if list(columns) != names:
+            raise StagewiseError("The model's outputs change their shape from batch to batch, so they make no table.")
+        for row in zip(*columns.values(), strict=True):
+            writer.writerow(as_text(cell) if isinstance(cell, str) else _number(cell) for cell in row)
+            count += 1
+    return count
+
+
+def _number(value: Any) -> Any:
+    if not isinstance(value, float):
+        return value
+    return int(value) if value.is_integer() and abs(value) < 2**53 else f"{value:.9g}"

@@ -1,0 +1,132 @@
+"""A config to its plan."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from stagewise.config.names import STAGE_SOURCE, safe_name
+from stagewise.config.stages import Config, StageConfig, Variant
+from stagewise.config.tree import Node, dotted
+from stagewise.errors import StagewiseError
+from stagewise.plan.ensembles import ensembles
+from stagewise.plan.fingerprints import blocks_identity, digest, training_parts, validation_identity
+from stagewise.plan.stages import Located, Plan, Stage
+from stagewise.plan.tracking import Tracker
+
+_UNPLACED = ("vars", "trainer", "checkpoint", "track", "test")
+
+ReliedOn = Callable[[str], Mapping[str, str]]
+"""For a fingerprint, the aspects on which its stored result turned out to depend."""
+Locate = Callable[[str], str | tuple[Path, list[Path]]]
+"""For a source, the address it is fetched from; or the checkpoint it stands for, and that checkpoint's files."""
+
+
+def make_plan(config: Config, relied_on: ReliedOn, locate: Locate) -> Plan:
+    planner = _Planner(functools.cache(relied_on), functools.cache(locate))
+    stages = [stage for variant in config.variants for stage in planner.stages(config.name, variant)]
+    return Plan(name=config.name, stages=[*stages, *ensembles(stages, config.ensemble)])
+
+
+class _Planner:
+    def __init__(self, relied_on: ReliedOn, locate: Locate) -> None:
+        self.relied_on, self.locate, self.tracker = relied_on, locate, Tracker()
+        self.contents = functools.cache(self.tracker.contents)
+
+    def stages(self, run: str, variant: Variant) -> list[Stage]:
+        stages: list[Stage] = []
+        for config in variant.stages:
+            stages.append(self._stage(config, stages))
+        curriculum = digest([run, variant.values, stages[-1].fingerprint])
+        shared = {"values": variant.values, "run": run, "curriculum": curriculum}
+        return [stage.model_copy(update={**shared, "last": stage is stages[-1]}) for stage in stages]
+
+    def _stage(self, config: StageConfig, earlier: list[Stage]) -> Stage:
+        settings = config.settings
+        by_name = {stage.name: stage.fingerprint for stage in earlier}
+        sources, files = {}, {}
+        for index, init in enumerate(settings.init):
+            if init.source.startswith(STAGE_SOURCE):
+                sources[init.source] = by_name[safe_name(init.source.removeprefix(STAGE_SOURCE))]
+            else:
+                files[init.source] = self._located(init.source, config.tree.nearest("init", index, "from"))
+        parts = training_parts(settings)
+        if earlier:
+            parts["parent"] = earlier[-1].fingerprint
+        elif settings.continues:
+            files[settings.continues] = self._located(settings.continues, config.tree.nearest("continue"))
+            parts["continue"] = files[settings.continues].identity
+        else:
+            parts.pop("handoff", None)
+        if settings.init:
+            identities = {**sources, **{source: located.identity for source, located in files.items()}}
+            parts["init"] = [
+                {**init.model_dump(exclude_defaults=True), "source": identities[init.source]} for init in settings.init
+            ]
+        if settings.track:
+            parts["track"] = self._tracked(config)
+
+        written = settings.model_dump(include={"until_step", "steps", "epochs"}, exclude_none=True)
+        known = config.start is not None and config.end is not None
+        length = {"steps": (config.end or 0) - (config.start or 0)} if known else written
+        lineage = digest(parts)
+        aspects = {"validation": validation_identity(settings), "length": digest(written)}
+        return Stage(
+            name=config.name,
+            settings=settings,
+            fingerprint=self._unclaimed(digest([lineage, length]), aspects),
+            lineage=lineage,
+            earlier=list(by_name.values()),
+            sources=sources,
+            files=files,
+            start=config.start,
+            aspects=aspects,
+            places={
+                dotted(path): str(node) for path, node in config.tree.walk() if not path or path[0] not in _UNPLACED
+            },
+            **_blocks(config, earlier, parts),
+        )
+
+    def _unclaimed(self, fingerprint: str, aspects: dict[str, str]) -> str:
+        """Step aside from a result that depended on an aspect which this stage sets differently.
+
+        Whether a user's module steers by its validation metrics cannot be told without running it.
+        """
+        while differing := {
+            name: aspects[name] for name, value in self.relied_on(fingerprint).items() if aspects[name] != value
+        }:
+            fingerprint = digest([fingerprint, differing])
+        return fingerprint
+
+    def _located(self, source: str, node: Node) -> Located:
+        try:
+            found = self.locate(source)
+        except StagewiseError as error:
+            raise node.error(f"is wrong: {error}") from None
+        if isinstance(found, str):
+            return Located(identity=found)
+        return Located(identity=self.tracker.files(found[1]), path=str(found[0]))
+
+    def _tracked(self, config: StageConfig) -> list[str]:
+        contents: set[str] = set()
+        for index, pattern in enumerate(config.settings.track):
+            node = config.tree.nearest("track", index)
+            try:
+                found = self.contents(pattern)
+            except OSError as error:
+                raise node.error(f"cannot be read: {error.filename}: {error.strerror}.") from None
+            if not found:
+                raise node.error(f'is "{pattern}", which matches no file. Paths start at the working directory.')
+            contents.update(found)
+        return sorted(contents)
+
+
+def _blocks(config: StageConfig, earlier: list[Stage], parts: dict[str, Any]) -> dict[str, Any]:
+    """Weights go with the blocks that they were trained on, so other data alone does not fit them again."""
+    settings = config.settings
+    if not settings.blocks:
+        return {}
+    if earlier and earlier[-1].settings.blocks == settings.blocks:
+        return {"blocks": earlier[-1].blocks, "blocks_from": earlier[-1].fingerprint}
+    identity = blocks_identity(settings, parts.get("track", []))
+    return {"blocks": digest([identity, parts["continue"]]) if "continue" in parts else identity}

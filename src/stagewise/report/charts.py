@@ -1,0 +1,101 @@
+"""Curves on one step axis, as SVG whose size does not grow with the number of steps."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from html import escape
+
+from stagewise.report.changes import value_text
+
+WIDTH, HEIGHT = 540, 270
+_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 14, 22, 26
+_GRID, _TEXT, _MARK = "#e6e8ec", "#566070", "#b07c0a"
+
+Point = tuple[int, float]
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    colour: str
+    points: Sequence[Point]
+    faint: bool = False
+
+
+def thinned(steps: Sequence[int], values: Sequence[float], buckets: int) -> list[Point]:
+    """The lowest and highest value of each stretch, so that a spike stays."""
+    size = math.ceil(len(steps) / buckets)
+    kept = {0, len(steps) - 1}
+    for start in range(0, len(steps), size):
+        stretch = values[start : start + size]
+        kept.update(start + stretch.index(extreme) for extreme in (min(stretch), max(stretch)))
+    return [(steps[at], values[at]) for at in sorted(kept)]
+
+
+def _ticks(low: float, high: float, count: int) -> list[float]:
+    rough = (high - low) / count
+    unit = next(size for n in (1, 2, 5, 10) if (size := n * 10.0 ** math.floor(math.log10(rough))) >= rough * 0.999)
+    return [float(f"{n * unit:.10g}") for n in range(math.ceil(low / unit), math.floor(high / unit) + 1)]
+
+
+def _y_axis(values: list[float], may_be_log: bool) -> tuple[Callable[[float], float], list[float]]:
+    low, high = min(values), max(values)
+    is_log = may_be_log and low > 0 and high / low > 30
+    scale: Callable[[float], float] = math.log10 if is_log else float
+    bottom, top = scale(low), scale(high)
+    margin = max((top - bottom) * 0.06, abs(top) * (1e-4 if top > bottom else 0.1)) or 1
+    bottom, top = bottom - margin, top + margin
+    ticks = _ticks(bottom, top, 6)
+    if is_log:
+        powers = [10.0**n for n in range(math.floor(bottom), math.ceil(top) + 1)]
+        ticks = [m * power for power in powers for m in ((1, 3) if len(powers) < 6 else (1,))]
+        ticks = [tick for tick in ticks if bottom <= scale(tick) <= top][:: 1 + len(ticks) // 12]
+    return lambda value: _TOP + (top - scale(value)) / (top - bottom) * (HEIGHT - _TOP - _BOTTOM), ticks
+
+
+def _step_text(step: float) -> str:
+    return f"{step / 1e6:g}M" if step >= 1e6 else f"{step / 1e3:g}k" if step >= 1e4 else f"{step:g}"
+
+
+def chart(title: str, series: Sequence[Series], stages: Sequence[tuple[str, int, int]], restarts: Sequence[int]) -> str:
+    """Each of `stages` is a name, and the steps at which it starts and ends."""
+    last = max(1, *(one.points[-1][0] for one in series), *(end for _, _, end in stages))
+    y, ticks = _y_axis([value for one in series for _, value in one.points], "loss" in title)
+
+    def x(step: float) -> float:
+        return _LEFT + step / last * (WIDTH - _LEFT - _RIGHT)
+
+    floor = HEIGHT - _BOTTOM
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" '
+        f'aria-label="{escape(title)} by step" font-family="system-ui,sans-serif" font-size="11" fill="{_TEXT}">'
+    ]
+    for number, (name, start, end) in enumerate(stages):
+        room = x(end) - x(start)
+        parts.append(
+            f'<rect class="stage" x="{x(start):.1f}" y="2" width="{room:.1f}" height="{floor - 2}" '
+            f'fill="{("#f3f5f8", "#fff")[number % 2]}"><title>{escape(name)}: steps {start} to {end}</title></rect>'
+            f'<path d="M{x(start):.1f} 2V{floor}" stroke="#c8cdd5"/>'
+            f'<text x="{x(start) + 4:.1f}" y="14">{escape(name[: max(0, int((room - 6) / 6.2))])}</text>'
+        )
+    for tick in ticks:
+        parts.append(f'<path d="M{_LEFT} {y(tick):.1f}H{WIDTH - _RIGHT}" stroke="{_GRID}"/>')
+        text = value_text(tick) if 0 < abs(tick) < 0.01 else f"{tick:.5g}"
+        parts.append(f'<text x="{_LEFT - 6}" y="{y(tick) + 4:.1f}" text-anchor="end">{text}</text>')
+    for tick in (tick for tick in _ticks(0, last, 7) if tick % 1 == 0):
+        parts.append(f'<text x="{x(tick):.1f}" y="{floor + 17}" text-anchor="middle">{_step_text(tick)}</text>')
+    for step in restarts:
+        parts.append(
+            f'<path class="restart" d="M{x(step):.1f} {_TOP}V{floor}" stroke="{_MARK}" stroke-dasharray="2 3">'
+            f"<title>restart at step {step}</title></path>"
+        )
+    for one in series:
+        places = [(f"{x(step):.1f}", f"{y(value):.1f}") for step, value in one.points]
+        dots = places if len(places) == 1 or (len(places) <= 40 and not one.faint) else []
+        parts.append(
+            f'<g opacity="{0.45 if one.faint else 1}"><title>{escape(one.label)}</title><polyline fill="none" '
+            f'stroke="{one.colour}" stroke-width="1.6" stroke-linejoin="round" points="{" ".join(map(",".join, places))}"/>'
+            + "".join(f'<circle cx="{across}" cy="{down}" r="2.2" fill="{one.colour}"/>' for across, down in dots)
+            + "</g>"
+        )
+    return "".join([*parts, f'<path d="M{_LEFT} {floor}H{WIDTH - _RIGHT}" stroke="#9aa1ac"/></svg>'])
