@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from hub import local_hub
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,3 +24,17 @@ def project(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "stagewise")
     return tmp_path
+
+
+@pytest.fixture
+def hub(monkeypatch, project):
+    with local_hub(monkeypatch, project / "hub-cache") as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def own_logging():
+    """A command points the library's log at its own terminal."""
+    yield
+    log = logging.getLogger("stagewise")
+    log.handlers, log.propagate = [], True

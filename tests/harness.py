@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 import yaml
+from typer.testing import CliRunner
 
 import toys
 from stagewise.checkpoints.conversion import convert_stage
 from stagewise.checkpoints.fetching import fetch
+from stagewise.cli.main import app
 from stagewise.data.fitting import fit_stage
 from stagewise.evaluation.splits import evaluate_stage
 from stagewise.store.folders import StageFolder
@@ -155,7 +157,7 @@ def result(path):
     """All of a stage that an interruption must not change."""
     checkpoint = load(path)
     keys = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "epoch", "global_step", "MixedPrecision")
-    return {**{key: bits(checkpoint.get(key)) for key in keys}, "rows": rows(path)}
+    return {**{key: bits(checkpoint.get(key)) for key in (*keys, "ema_state_dict")}, "rows": rows(path)}
 
 
 def bits(value):
@@ -169,3 +171,10 @@ def bits(value):
 def journal(path, *hooks):
     entries = load(path)["callbacks"]["Journal"]["entries"]
     return [entry for entry in entries if not hooks or entry[0] in hooks]
+
+
+def command(*words, ok=True):
+    """The `stagewise` command's output."""
+    done = CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+    assert (done.exit_code == 0) == ok, done.output
+    return done.output

@@ -10,6 +10,27 @@ EVERYTHING = {
 PLATEAU = scheduler("ReduceLROnPlateau", monitor="val_loss", patience=0, threshold=0.2, factor=0.5)
 
 
+SCOPES = {
+    "body": {
+        "optimizer": {"_target_": "torch.optim.AdamW", "lr": 0.01, "groups": [{"keys": "*.bias", "weight_decay": 0}]},
+        "scheduler": scheduler("CosineAnnealingLR", T_max=12),
+    },
+    "head": {
+        "keys": "head.*",
+        "optimizer": {"_target_": "torch.optim.SGD", "lr": 0.1, "momentum": 0.9},
+        "scheduler": PLATEAU,
+    },
+}
+EXPERIMENT = config(
+    optimizer=None,
+    optimizers=SCOPES,
+    ema={"decay": 0.8},
+    warmup_steps=5,
+    batch_transforms="stagewise.Mixup",
+    trainer={"gradient_clip_val": 1},
+)
+
+
 def own(schedule):
     return config(OWN, model={"_target_": "toys.Algorithm", "cfg": {"lr": 0.01, "schedule": schedule}})
 
@@ -29,6 +50,8 @@ SETUPS = {
     "step schedule": config(scheduler=scheduler("CosineAnnealingLR", T_max=12), metrics=ACCURACY),
     "epoch schedule": config(scheduler=scheduler("MultiStepLR", milestones=[1, 2], interval="epoch")),
     "plateau": config(scheduler=PLATEAU),
+    "experiment": config(EXPERIMENT, monitors={"_target_": "stagewise.NoImprovement", "patience": 99}),
+    "two optimizers with a gradient scaler": config(EXPERIMENT, trainer={"precision": "16-mixed"}),
     "gradient scaler": config(trainer={"precision": "16-mixed", "gradient_clip_val": 1}),
     "64 bits": config(trainer={"precision": "64-true"}),
     "own warm-up": own("warm-up"),

@@ -20,7 +20,8 @@ def rates(stage):
     return [row["lr"] for row in rows(f"results/toy/{stage}")]
 
 
-@pytest.mark.parametrize("name", [name for name in SETUPS if name != "own one-cycle"])
+# These two take something from the stage's own length: a schedule, and a validation at its end.
+@pytest.mark.parametrize("name", [name for name in SETUPS if name not in ("own one-cycle", "experiment")])
 def test_cutting_a_stage_at_every_step_changes_no_bit(name):
     cut = result(train(setup(name, stages=stages(*[{"steps": 1}] * 12))).path)
     cut["rows"] = [row for stage in "abcdefghijkl" for row in rows(f"results/toy/{stage}")]
@@ -133,7 +134,7 @@ def test_init_takes_what_still_fits_from_an_earlier_stage():
         ({"extra": True}, {}, "does not fill extra.weight, extra.bias"),
         ({"width": 9}, {}, "another shape"),
         ({}, {"into": "bod"}, 'holds no weights. Did you mean "body"'),
-        ({}, {"into": "head", "strict": False}, "fills no weight"),
+        ({}, {"into": "head", "prefix": "", "strict": False}, "fills no weight"),
         ({"extra": True}, {"optional": ["*.weight"]}, "only a part of the optional"),
     ],
 )

@@ -61,6 +61,18 @@ def test_a_rank_that_dies_is_named_and_changes_no_bit(strategy):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "zero"])
+def test_monitors_ema_mixup_and_two_optimizers_give_the_same_on_two_processes(strategy):
+    chosen = setup(
+        "experiment", model=PORTABLE["model"], loader={"micro_batch_size": 2}, trainer={"strategy": strategy}
+    )
+    chosen["monitors"].update(patience=1, min_delta=9)
+    folder = launch(config(chosen, resources=TWO))
+    assert folder.record().step == 5
+    assert_close_to_one_process(folder, chosen)
+
+
+@pytest.mark.slow
 def test_a_bug_in_one_rank_is_the_cause_that_is_given():
     Path("trouble").write_text("on_train_batch_start 2 bug 1")
     assert launch(config(OWN, resources=TWO)).record().error == "ValueError: the toy has a bug"

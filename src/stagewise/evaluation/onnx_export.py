@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stagewise.config.values import Split
 from stagewise.data.fitting import blocks_of
 from stagewise.errors import StagewiseError, needs_extra
-from stagewise.evaluation.trained import batches_of, inputs_and_target, named_tensors, trained_model
+from stagewise.evaluation.trained import batches_of, holder_of, inputs_and_target, named_tensors, trained_model
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
@@ -46,8 +47,8 @@ class _Flat(nn.Module):
 def export_onnx(stage: Stage) -> None:
     settings, blocks = stage.settings, blocks_of(stage)
     model = trained_model(settings, StageFolder(stage.fingerprint).model, blocks)
-    split = "validation" if settings.has_split("validation") else "training"
-    (batch, *_) = batches_of(settings, split, model, blocks, 1)  # type: ignore[arg-type]
+    split: Split = "validation" if settings.has_split("validation") else "training"
+    (batch, *_) = batches_of(settings, split, holder_of(settings, split, model, blocks), 1)
     inputs = inputs_and_target(batch)[0]
     named = dict(inputs) if isinstance(inputs, Mapping) else {"input": inputs}
     if not all(isinstance(tensor, Tensor) for tensor in named.values()):

@@ -1,6 +1,7 @@
 """A model's predictions as a table: for a split, or for new input."""
 
 import csv
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -22,10 +23,11 @@ from stagewise.config.tree import TARGET
 from stagewise.config.values import SPLITS
 from stagewise.data.blocks import Blocks
 from stagewise.data.fitting import blocks_of
+from stagewise.data.prepared import Prepared
 from stagewise.data.rows import Samples
 from stagewise.data.tables import Table
 from stagewise.errors import StagewiseError, needs_extra
-from stagewise.evaluation.trained import batches_of, inputs_and_target, named_tensors, trained_model
+from stagewise.evaluation.trained import batches_of, holder_of, inputs_and_target, named_tensors, trained_model
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
@@ -46,13 +48,18 @@ def predict_split(stage: Stage, name: str) -> None:
     model = trained_model(settings, StageFolder(stage.fingerprint).model, blocks).to(device)
     own_step = isinstance(model, LightningModule) and is_overridden("predict_step", model)
 
+    holder = holder_of(settings, split, model, blocks)
+    table = holder.dataset if isinstance(holder, Prepared) else holder
+    lines = iter(table.lines.tolist()) if isinstance(table, Table) else None
+
     def parts() -> Iterator[Columns]:
-        for number, batch in enumerate(batches_of(settings, split, model, blocks, BATCHES if settings.debug else None)):
+        for number, batch in enumerate(batches_of(settings, split, holder, BATCHES if settings.debug else None)):
             inputs, target = inputs_and_target(batch)
             given = move_data_to_device(batch if own_step else inputs, device)
             output = model.predict_step(given, number) if own_step else call(model, given)  # type: ignore[operator]
             truth = blocks.original(target) if blocks else _flat(target, "target")
             yield {
+                **({"line": list(itertools.islice(lines, len(target)))} if lines else {}),
                 **_columns(move_data_to_device(output, "cpu"), blocks),
                 **{f"true_{k}" if blocks else k: v for k, v in truth.items()},
             }

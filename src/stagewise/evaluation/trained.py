@@ -28,13 +28,15 @@ def trained_model(settings: Settings, weights: Path, blocks: Blocks | None) -> n
     return model.eval()
 
 
-def batches_of(
-    settings: Settings, split: Split, model: nn.Module, blocks: Blocks | None, limit: int | None
-) -> Iterator[Any]:
+def holder_of(settings: Settings, split: Split, model: nn.Module, blocks: Blocks | None) -> Any:
     holder = model if settings.data is None else build_holder(settings, split, blocks=blocks)
     if isinstance(holder, LightningModule | LightningDataModule):
         holder.prepare_data()
         holder.setup("test" if split == "test" else "fit")
+    return holder
+
+
+def batches_of(settings: Settings, split: Split, holder: Any, limit: int | None) -> Iterator[Any]:
     for data in evaluation_sets(holder, settings, split, Team(), limit).values():
         try:
             yield from data

@@ -1,0 +1,91 @@
+import json
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+
+import toys
+from harness import bits, config, evaluate, plan, train
+from stagewise import StagewiseError, convert, read_weights
+from stagewise.checkpoints.publishing import publish_stage
+from stagewise.store.folders import SourceFolder
+
+OLD, NEW = dict(toys.Net().state_dict()), dict(toys.Net().state_dict())
+ONLY_LOAD = [{"name": "a", "steps": 0}]
+
+
+def files(state, name="model.safetensors"):
+    return {name: safetensors.torch.save(state), "README.md": b"text"}
+
+
+def loaded(source, **sections):
+    return bits(read_weights(train(config(init=source, stages=ONLY_LOAD, **sections)).checkpoint))
+
+
+@pytest.mark.parametrize("source", ["hf://org/net", "hf://org/net/model.safetensors", "org/net/model.safetensors"])
+def test_the_commit_is_recorded_and_stays_pinned(hub, source):
+    commit = hub.commit("org/net", files(OLD))
+    assert loaded(source) == bits(OLD)
+    assert json.loads(Path("results/toy/a/init.json").read_text())["loads"][0]["commit"] == commit
+    hub.commit("org/net", files(NEW))
+    shutil.rmtree(next(Path("results/_store/sources").glob("*/files")))
+    shutil.rmtree("hub-cache")
+    assert loaded(source, seed=1) == bits(OLD)
+    assert bits(read_weights(source)) == bits(NEW)
+    assert bits(read_weights(f"hf://org/net@{commit}")) == bits(OLD)
+
+
+def test_shards_come_with_their_index_and_the_cache_serves_offline(hub, monkeypatch):
+    safetensors.torch.save_file(OLD, "a.safetensors")
+    convert("a.safetensors", "shards", shard_mb=1e-4)
+    hub.commit("org/net", {f"unet/{path.name}": path.read_bytes() for path in Path("shards").iterdir()})
+    assert bits(read_weights("hf://org/net/unet")) == bits(OLD)
+    hub.commits.clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert loaded("hf://org/net/unet") == bits(OLD)
+    with pytest.raises(StagewiseError, match="not in the cache"):
+        read_weights("hf://org/other/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("hf://org/gated/a.pt", "org/gated is gated. Accept its terms"),
+        ("hf://org/gated", "org/gated is gated"),
+        ("org/none/a.pt", "no repository org/none.* No local file org/none/a.pt exists either"),
+        ("hf://org/net@v9", 'no revision "v9"'),
+        ("hf://org/net/c.pt", "has no file c.pt"),
+        ("hf://org/net", "names no single file of weights. The repository's are: a.pt, b.pt"),
+        ("hf://net", "not of the form"),
+    ],
+)
+def test_a_hub_error_gets_its_cause(hub, source, cause):
+    hub.commit("org/net", {**files(OLD, "a.pt"), **files(NEW, "b.pt")})
+    with pytest.raises(StagewiseError, match=cause):
+        read_weights(source)
+
+
+def test_a_url_is_pinned_by_its_contents(hub):
+    hub.pages.update({"/net.pt": safetensors.torch.save(OLD), "/login": b"<html>"})
+    url = f"{hub.url}/net.pt"
+    assert loaded(url) == bits(OLD)
+    hub.pages["/net.pt"] = safetensors.torch.save(NEW)
+    assert loaded(url, seed=1) == bits(OLD)
+    shutil.rmtree(SourceFolder(url).files)
+    with pytest.raises(StagewiseError, match="has changed since it was pinned"):
+        loaded(url, seed=2)
+    assert loaded(f"{url}#2") == bits(NEW)
+    with pytest.raises(StagewiseError, match="/login is an HTML page"):
+        read_weights(f"{hub.url}/login")
+    with pytest.raises(StagewiseError, match="404"):
+        read_weights(f"{hub.url}/a/b.pt")
+
+
+def test_a_published_model_is_private_and_comes_back_the_same(hub):
+    chosen = config(export={"publish": "org/mine"})
+    evaluate(chosen)
+    publish_stage(plan(chosen).stages[0])
+    assert hub.private == {"org/mine": True}
+    assert bits(read_weights("hf://org/mine")) == bits(read_weights("results/toy/a"))

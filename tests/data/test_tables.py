@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import pytest
+
+from stagewise import StagewiseError, Table
+
+CLEAN = 'size,weight,town,kind\n1.5,1200.25,Köln,a\nNA,-3,"Bonn, West",b\n2,4e-3,,007\n'
+EXPECTED = [[1.5, 1200.25, "Köln", "a"], [None, -3, "Bonn, West", "b"], [2, 0.004, None, "007"]]
+GERMAN = "size;weight;town;kind\n1,5;1.200,25;Köln;a\nNA;-3;Bonn, West;b\n2;0,004;;007\n"
+
+
+def values(data):
+    Path("a.csv").write_bytes(data if isinstance(data, bytes) else data.encode())
+    table = Table("a.csv")
+    assert table.names == ["size", "weight", "town", "kind"]
+    return [[None if cell != cell else cell for cell in row] for row in table.matrix(table.names, table.kinds).tolist()]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\n\n,,,\n"),
+        "Our survey\n\n" + CLEAN,
+        "Our survey, 2024,,\n" + CLEAN,
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace(",-3,", " , -3 , ").replace("size,", " size , "),
+        CLEAN.replace("1200.25", '"1,200.25"'),
+        CLEAN.replace("Köln", "Ko\u0308ln"),
+        "".join(f"{index or ''},{line}\n" for index, line in enumerate(CLEAN.splitlines())),
+        GERMAN,
+        "sep=;\n" + GERMAN,
+        "Umfrage;;;\n" + GERMAN,
+        GERMAN.replace(";", "\t"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(data):
+    assert values(data) == EXPECTED
+
+
+def test_parquet_reads_the_same():
+    import pyarrow.parquet
+
+    rows = [dict(zip(["size", "weight", "town", "kind"], row, strict=True)) for row in EXPECTED]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    assert values(Path("a.parquet").read_bytes()) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("", "is empty"),
+        ("size,kind\n", "no rows"),
+        ("1,2\n3,4\n", "a.csv:1: this row holds numbers"),
+        (CLEAN + "Source: us\n", "a.csv:5: this row has 1 cell"),
+        (CLEAN + '1,2,x,"y\n3,4,x,y\n', "a.csv:5: a quote opens here"),
+        (CLEAN.replace("town", "size"), 'two columns are named "size"'),
+        (b"PK\x03\x04", "workbook"),
+        (b"PAR1...", "no whole Parquet"),
+    ],
+)
+def test_a_bad_file_gets_its_cause(data, cause):
+    with pytest.raises(StagewiseError, match=cause):
+        values(data)
+
+
+def test_a_table_of_numbers_needs_no_blocks():
+    Path("a.csv").write_text("x,y,z\n1,2,3\n4,5,6\n")
+    assert [part.tolist() for part in Table("a.csv", "y")[1]] == [[4, 6], [5]]
+    with pytest.raises(StagewiseError, match='no column "yy". Did you mean "y"'):
+        Table("a.csv", "yy")

@@ -1,0 +1,117 @@
+"""More of a user's code: models with several outputs, tables, ties and a logger."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from lightning.pytorch.loggers import Logger
+from torch import nn
+
+import toys
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(5, 4)
+        self.head = nn.Linear(4, 5, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("mask", torch.rand(3) > 0.5)
+        self.register_buffer("count", torch.randint(99, ()))
+        self.register_buffer("strided", torch.randn(4, 6).t()[::2])
+        self.half_ = nn.Parameter(torch.randn(3, dtype=torch.bfloat16))
+
+
+class Grafted(toys.Net):
+    """A branch whose gate is the second of three chunks of its modulation."""
+
+    def __init__(self):
+        super().__init__(dropout=0, norm=False)
+        self.modulation = nn.Linear(4, 9)
+
+    def forward(self, inputs):
+        shift, gate, scale = self.modulation(inputs).chunk(3, dim=-1)
+        return super().forward(inputs) + gate * (shift + scale)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kind, self.first, self.second = nn.Linear(4, 3), nn.Linear(4, 1), nn.Linear(1, 1)
+
+    def forward(self, inputs):
+        return {"kind": self.kind(inputs), "sizes": [first := self.first(inputs), self.second(first)]}
+
+
+class Labelled(toys.Points):
+    """Two targets, and a weight for each sample."""
+
+    def __getitem__(self, index):
+        inputs = self.inputs[index]
+        return inputs, {"kind": self.targets[index], "size": inputs[2:3]}, inputs[3].abs()
+
+
+class Linear(nn.Linear):
+    def __init__(self, in_features=4, out_features=3):
+        super().__init__(in_features, out_features)
+
+
+class WithEmbeddings(nn.Module):
+    def __init__(self, in_features, categories, out_features):
+        super().__init__()
+        self.table = nn.Embedding(categories[0], out_features)
+        self.linear = nn.Linear(in_features, out_features)
+
+    def forward(self, numbers, categories):
+        return self.linear(numbers) + self.table(categories[:, 0])
+
+
+class Dicey(Linear):
+    def forward(self, inputs):
+        return super().forward(inputs) + torch.rand_like(inputs[:, :1])
+
+
+class Centre:
+    def fit(self, values):
+        self.median = np.median(values, axis=0)
+
+    def transform(self, values):
+        return values - self.median
+
+    def inverse_transform(self, values):
+        return values + self.median
+
+
+class Scripted:
+    """A metric whose values in turn are given, for the step in the file `step`."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __call__(self, output, target):
+        return torch.tensor(float(self.values[min(int(Path("step").read_text()), len(self.values)) - 1]))
+
+
+class NoteStep(toys.pl.Callback):
+    def on_validation_start(self, trainer, module):
+        Path("step").write_text(str(trainer.global_step))
+
+
+def after_five(history):
+    return "five steps" if history.steps >= 5 else None
+
+
+class Diary(Logger):
+    name, version = "diary", 0
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        with Path("diary").open("a") as file:
+            print(step, file=file)
+
+
+class Chatty(toys.Algorithm):
+    def on_validation_epoch_end(self):
+        self.logger.experiment.add_scalar("own", 1.0, self.global_step)
