@@ -4,13 +4,20 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-slow test-cluster test-gpu lint format
+.PHONY: install install-all demo test test-slow test-cluster test-gpu bench lint format
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# With the extras, which the slow tests, the examples and the type check need.
+install-all: $(VENV)/installed-all
+
+$(VENV)/installed-all: $(VENV)/installed
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[all]'
 	touch $@
 
 demo: install
@@ -20,7 +27,7 @@ demo: install
 test: install
 	$(PYTEST)
 
-test-slow: install
+test-slow: install-all
 	$(PYTEST) -m slow
 
 test-cluster: install
@@ -29,7 +36,10 @@ test-cluster: install
 test-gpu: install
 	$(BIN)/pytest -m gpu
 
-lint: install
+bench: demo
+	$(BIN)/python -m benchmarks $(ONLY)
+
+lint: install-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -37,6 +47,7 @@ lint: install
 	$(BIN)/lint-imports
 
 format: install
+	$(BIN)/python docs/make_schema.py
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 	$(BIN)/snakefmt Snakefile rules src/stagewise/cli/template/Snakefile

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The demo: a byte-level language model on Python's help text, in three stages of growing context.
 name: demo
 seed: 0

@@ -11,9 +11,9 @@ for job in experiment.jobs("gate"):
         log:
             job.log,
         retries: 0
+        localrule: True
         conda:
             experiment.environment(job.stage)
-        localrule: True
         params:
             command=experiment.command("gate.py", job),
         shell:

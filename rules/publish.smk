@@ -10,9 +10,9 @@ for job in experiment.jobs("publish"):
             job.output,
         log:
             job.log,
+        localrule: True
         conda:
             experiment.environment(job.stage)
-        localrule: True
         params:
             command=experiment.command("publish.py", job),
         shell:

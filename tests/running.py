@@ -54,7 +54,12 @@ class Run:
     @property
     def jobs(self):
         """The rules that ran, or that a dry run would run."""
-        return set(re.findall(r"^(?:local)?rule (\w+):$", self.output, re.MULTILINE)) - {"all", "project", "check"}
+        return set(re.findall(r"^(?:local)?rule (\w+):$", self.output, re.MULTILINE)) - {
+            "all",
+            "project",
+            "check",
+            "report",
+        }
 
     def wait(self, ok=True):
         status = self.process.wait(PATIENCE)

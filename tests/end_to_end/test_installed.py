@@ -58,7 +58,9 @@ def test_an_installed_package_writes_a_project_that_runs(origin):
 
 def test_the_demo_beats_a_bigram_model_and_then_has_nothing_to_do(monkeypatch):
     monkeypatch.chdir(copy_of_checkout())
-    assert "Results are in results/demo/" in snakemake().output
+    output = snakemake().output
+    assert "Results are in results/demo/" in output
+    assert "warning" not in output.lower()
     bigram = float(re.search(r"\d\.\d+", run(sys.executable, "-m", "examples.demo.bigram"))[0])
     assert json.loads(Path("results/demo/long/test.json").read_text())["metrics"]["loss"] < bigram
     assert "Nothing to be done" in snakemake().output

@@ -49,7 +49,7 @@ def test_a_million_steps_give_a_small_page_that_keeps_a_spike():
     write_report(made)
     page = Path("results/toy/report.html").read_text()
     assert len(page) < 40_000
-    assert ">300</text>" in page
+    assert ">100</text>" in page
 
 
 @pytest.mark.slow

@@ -75,7 +75,9 @@ def test_the_dag_shows_states_steps_and_changes_and_text_stays_text():
     stop_at(config(TWO, stages=[TWO["stages"][0], {**TWO["stages"][1], "version": '<b>"&'}]), 8)
     text = command("dag")
     assert 'job0["train_a<br/>done, step 6 of 6"]:::done' in text
-    assert "interrupted, step 8 of 12<br/>version: none #8594; #60;b#62;#34;#38;<br/>data.noise" in text
+    assert (
+        "interrupted, step 8 of 12<br/>data.noise: none #8594; 0.2<br/>version: none #8594; #60;b#62;#34;#38;" in text
+    )
     assert "job0 --> job3" in text
     command("dag", "-o", "dag.svg")
     assert 'version: none → <b>"&' in list(ElementTree.parse("dag.svg").getroot().itertext())

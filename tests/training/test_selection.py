@@ -1,4 +1,3 @@
-import itertools
 from pathlib import Path
 
 import pytest
@@ -80,12 +79,16 @@ def test_overfitting_needs_a_falling_training_loss():
     assert means[1] == pytest.approx(sum(row["loss"] for row in rows(folder.path)[3:6]) / 3)
 
 
+def second_for_each_step():
+    return int(Path("step").read_text()) if Path("step").exists() else 0
+
+
 def test_the_time_budget_counts_all_attempts_and_bounds_monitors():
     chosen = scripted([1], steps=999, stopping={"max_minutes": 1, "min_steps": 500}, monitors="gadgets.after_five")
     Path("trouble").write_text("on_train_batch_start 29 SIGTERM")
-    assert train(chosen, clock=itertools.count(step=0.5).__next__).record().state == "interrupted"
-    record = train(chosen, clock=itertools.count(step=0.5).__next__).record()
-    assert (record.ended_by, 55 <= record.step <= 60) == ("stopping.max_minutes", True)
+    assert train(chosen, clock=second_for_each_step).record().state == "interrupted"
+    record = train(chosen, clock=second_for_each_step).record()
+    assert (record.ended_by, record.step) == ("stopping.max_minutes", 60)
 
 
 def test_the_best_checkpoints_are_kept_and_the_best_is_handed_on():

@@ -169,29 +169,33 @@ def unpickle(file: IO[bytes], storage: Callable[[Any], Storage] | None = None) -
 
 def simplified(root: Any) -> Any:
     """Objects that stand for a mapping, a list or a value become one: a Namespace, OmegaConf, a whole module."""
-    budget = MAX_VALUES
+    count = 0
     open_: set[int] = set()
+    done: dict[int, tuple[Any, Any, int]] = {}  # an object, what it became, and how many values that holds
 
     def visit(value: Any) -> Any:
-        nonlocal budget
-        budget -= 1
-        if budget < 0 or len(open_) > 4 * MAX_DEPTH:
+        nonlocal count
+        count += done[id(value)][2] if id(value) in done else 1
+        if count > MAX_VALUES or len(open_) > 4 * MAX_DEPTH:
             raise ValueError("it is nested beyond the limit")
         if not isinstance(value, dict | list | tuple | Foreign):
             return value
         if id(value) in open_:
             return Foreign("reference to itself")
-        open_.add(id(value))
-        try:
-            if isinstance(value, Foreign):
-                inner = _stands_for(value)
-                return value if inner is value else visit(inner)
-            if isinstance(value, dict):
-                items = {key: visit(item) for key, item in value.items()}
-                return type(value)(items) if isinstance(value, Counter | ModuleEntries) else items
-            return type(value)(visit(item) for item in value)
-        finally:
+        if id(value) not in done:
+            open_.add(id(value))
+            before, made = count, rebuild(value)
+            done[id(value)] = value, made, count - before + 1
             open_.remove(id(value))
+        return done[id(value)][1]
+
+    def rebuild(value: Any) -> Any:
+        if isinstance(value, Foreign):
+            return value if (inner := _stands_for(value)) is value else visit(inner)
+        if isinstance(value, dict):
+            items = {key: visit(item) for key, item in value.items()}
+            return type(value)(items) if isinstance(value, Counter | ModuleEntries) else items
+        return type(value)(visit(item) for item in value)
 
     return visit(root)
 

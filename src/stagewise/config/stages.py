@@ -99,6 +99,7 @@ def _config(root: Node) -> Config:
 
 
 def _stages(root: Node, named: Node) -> list[StageConfig]:
+    refuse_unknown_keys(root, TOP_LEVEL)  # which a sweep may have added
     shared, entries = _override(root.holding({"name": named}), root), root.value["stages"].value
     stages: list[StageConfig] = []
     for entry in entries:

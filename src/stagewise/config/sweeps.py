@@ -128,6 +128,8 @@ def _labels(axis: Node) -> list[str]:
     for number, value in enumerate(values):
         named = value.get(TARGET) if isinstance(value, dict) else None
         text = str(named).rpartition(".")[2] if named else str(number) if isinstance(value, dict | list) else str(value)
+        if reference := re.fullmatch(r"\$\{(?:.*\.)?(.+)\}", text):
+            text = reference[1]
         text = {"True": "true", "False": "false", "None": "null"}.get(text, text)
         labels.append(re.sub(r"[^\w.+-]+", "_", text)[-_MAX_LABEL:])
     return labels if len({label.casefold() for label in labels}) == len(labels) else list(map(str, range(len(labels))))

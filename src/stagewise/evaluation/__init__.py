@@ -1,1 +1,1 @@
-"""Validate and test."""
+"""Validate, test, gate, predict and export."""

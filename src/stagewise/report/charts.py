@@ -94,7 +94,8 @@ def chart(title: str, series: Sequence[Series], stages: Sequence[tuple[str, int,
         dots = places if len(places) == 1 or (len(places) <= 40 and not one.faint) else []
         parts.append(
             f'<g opacity="{0.45 if one.faint else 1}"><title>{escape(one.label)}</title><polyline fill="none" '
-            f'stroke="{one.colour}" stroke-width="1.6" stroke-linejoin="round" points="{" ".join(map(",".join, places))}"/>'
+            f'stroke="{one.colour}" stroke-width="1.6" stroke-linejoin="round" '
+            f'points="{" ".join(map(",".join, places))}"/>'
             + "".join(f'<circle cx="{across}" cy="{down}" r="2.2" fill="{one.colour}"/>' for across, down in dots)
             + "</g>"
         )

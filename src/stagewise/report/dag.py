@@ -110,7 +110,8 @@ def _lay_out(boxes: dict[Path, _Box], left: float) -> tuple[float, float]:
 def _route(source: _Box, target: _Box, column: list[_Box]) -> str:
     if target.column > source.column:
         start, end = source.x + source.width, target.x - 1
-        return f"M{start:.0f} {source.middle}C{start + 24:.0f} {source.middle} {end - 26:.0f} {target.middle} {end:.0f} {target.middle}"
+        here, there = source.middle, target.middle
+        return f"M{start:.0f} {here}C{start + 24:.0f} {here} {end - 26:.0f} {there} {end:.0f} {there}"
     if source.column > target.column:  # from a gate, back along the top of the stage that waits
         x, y = target.x + target.width - 28, target.y - 13
         return f"M{source.x + source.width / 2:.0f} {source.y + source.height}V{y}H{x:.0f}V{target.y - 1}"
@@ -135,7 +136,8 @@ def svg(survey: Survey, limit: int | None = None) -> str:
     for source, target in _edges(boxes):
         dashes = ' stroke-dasharray="4 3"' * (source.job.kind == "gate")
         parts.append(
-            f'<path d="{_route(source, target, column)}" fill="none" stroke="{_FAINT}" stroke-width="1.2"{dashes} marker-end="url(#arrow)"/>'
+            f'<path d="{_route(source, target, column)}" fill="none" stroke="{_FAINT}" '
+            f'stroke-width="1.2"{dashes} marker-end="url(#arrow)"/>'
         )
     for box in boxes.values():
         fill, border = COLOURS[box.state]

@@ -95,16 +95,17 @@ def curves(variants: Sequence[Sequence[Stage]]) -> Iterator[dict[str, Any]]:
     """One run shows a metric's training and validation curves together; a sweep, its variants."""
     read, grouped = functools.cache(_read_curves), defaultdict(list)
     for number, stages in enumerate(variants):
-        joined = defaultdict(list)
+        joined, model = defaultdict(list), 0
         for stage in stages:
+            model += stage.settings.handoff == "none"  # no line leads from one model to another
             for name, points in read(stage.fingerprint, max(20, _POINTS // 2 // len(stages))).items():
-                joined[name] += points
-        for name, points in joined.items():
+                joined[name, model] += points
+        for (name, model), points in joined.items():
             if len(variants) > 1:
                 grouped[name].append(charts.Series(stages[0].variant, _PALETTE[number], points))
             else:
                 is_validation, title = name.startswith("val_"), name.removeprefix("val_")
-                faint = not is_validation and f"val_{name}" in joined
+                faint = not is_validation and (f"val_{name}", model) in joined
                 grouped[title].append(charts.Series(name, _PALETTE[is_validation], points, faint))
     folders = [StageFolder(stage.fingerprint) for stages in variants for stage in stages]
     restarts = {
@@ -120,4 +121,9 @@ def curves(variants: Sequence[Sequence[Stage]]) -> Iterator[dict[str, Any]]:
     for title in sorted(grouped, key=lambda name: (name.partition("/")[0] == "lr", "loss" not in name))[:MAX_CHARTS]:
         svg = charts.chart(title, grouped[title], bands, sorted(restarts))
         shown = "learning rate" + title[2:] if title.partition("/")[0] == "lr" else title
-        yield {"title": shown, "series": grouped[title], "svg": svg, "restarts": bool(restarts)}
+        yield {
+            "title": shown,
+            "series": list({one.label: one for one in grouped[title]}.values()),
+            "svg": svg,
+            "restarts": bool(restarts),
+        }

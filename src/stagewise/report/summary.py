@@ -21,7 +21,7 @@ def summary_rows(stages: Sequence[Stage], statuses: Sequence[StageStatus]) -> li
     keys = dict.fromkeys(key for stage in stages for key in stage.values)
     for stage, status in zip(stages, statuses, strict=True):
         metrics = {
-            f"{split}/{name}": value
+            f"{split}/{name.removeprefix('val_')}": value
             for split in ("validation", "test")
             for name, value in getattr(status, split).items()
         }

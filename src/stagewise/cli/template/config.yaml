@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Train with:     snakemake --cores 2
 # On a cluster:   snakemake --profile slurm     (first set your partition in slurm/config.yaml)
 # See the plan:   snakemake -n

@@ -1,0 +1,1 @@
+"""Stagewise beside what users would use instead. Run: make bench, or make bench ONLY=steps."""

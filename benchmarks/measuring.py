@@ -1,0 +1,68 @@
+"""Interleaved rounds, and their ratios."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from stagewise.plan.stages import Plan
+from stagewise.workflow.planning import read_plan
+
+CHECKOUT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+Row = tuple[str, str, str, str, str]
+
+
+def interleaved(contestants: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
+    """The order turns round each time, so that a drift of the machine favours nobody."""
+    results: dict[str, list[Any]] = {name: [] for name in contestants}
+    for number in range(rounds):
+        for name in list(contestants)[:: -1 if number % 2 else 1]:
+            results[name].append(contestants[name]())
+    return results
+
+
+def ratio_row(
+    what: str, beside: str, ours: Sequence[float], theirs: Sequence[float], unit: str, target: str = ""
+) -> Row:
+    """`target` is like "≥ 0.95" or "≤ 2"."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    median = statistics.median(ratios)
+    figures = f"{statistics.median(ours):.3g}, {statistics.median(theirs):.3g} {unit}"
+    return what, beside, f"{median:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})", figures, verdict(median, target)
+
+
+def verdict(value: float, target: str) -> str:
+    if not target:
+        return ""
+    bound = float(target.split()[1])
+    return f"{target}: {'met' if (value >= bound if target[0] == '≥' else value <= bound) else 'MISSED'}"
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def run(*words: object, cwd: Path | None = None) -> str:
+    environment = {**os.environ, "PYTHONPATH": str(CHECKOUT)}
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, cwd=cwd, env=environment)
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
+    return done.stdout + done.stderr
+
+
+def plan_of(config: Mapping[str, Any]) -> Plan:
+    Path("config").mkdir(exist_ok=True)
+    Path("config/config.yaml").write_text(yaml.safe_dump(dict(config)))
+    return read_plan()

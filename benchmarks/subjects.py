@@ -1,0 +1,53 @@
+"""The models and data that are measured. Each model keeps its own time, so that all loops are timed alike."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from examples.demo.transformer import ByteTransformer
+from torch import Tensor, nn
+from torch.utils.data import Dataset, TensorDataset
+
+WARM_UP = 20
+
+
+class Timed(nn.Module):
+    """Writes its steps a second to the file `speed`, at the last of `steps`."""
+
+    def __init__(self, kind: str, steps: int) -> None:
+        super().__init__()
+        mlp = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+        self.inner = mlp if kind == "mlp" else ByteTransformer(width=96, layers=2, heads=4)
+        self.steps, self.calls, self.began = steps, 0, 0.0
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        self.calls += 1
+        if self.calls in (WARM_UP, self.steps):
+            if inputs.is_cuda:
+                torch.cuda.synchronize()
+            if self.calls == self.steps and os.environ.get("RANK", "0") == "0":
+                Path("speed").write_text(str((self.steps - WARM_UP) / (time.perf_counter() - self.began)))
+            self.began = time.perf_counter()
+        return self.inner(inputs)
+
+
+def points(count: int = 20_000) -> TensorDataset:
+    return TensorDataset(torch.randn(count, 32), torch.randint(10, (count,)))
+
+
+class Large(nn.Module):
+    def __init__(self, megabytes: int) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(torch.ones(1 << 20) for _ in range(megabytes // 4))
+
+    def forward(self, batch: object) -> Tensor:
+        return torch.stack([weight.mean() for weight in self.weights]).sum()
+
+
+class Endless(Dataset[tuple[Tensor, int]]):
+    def __len__(self) -> int:
+        return 100_000_000
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return torch.full((32,), index / 1e8), index % 10

@@ -1,0 +1,71 @@
+"""What Stagewise adds to Snakemake's own time."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from benchmarks.measuring import BIN, CHECKOUT, Row, interleaved, ratio_row, run, seconds
+
+_ONE_RULE = 'rule all:\n    output: "done"\n    shell: "touch {output}"\n'
+_RULE = """
+rule {name}:
+    input: {input}
+    output: "results/{{seed}}/{name}"
+    log: "results/{{seed}}/{name}.log"
+    shell: "touch {{output}}"
+"""
+_INPUTS = {
+    "train_a": None,
+    "convert_a": "train_a",
+    "validate_a": "convert_a",
+    "train_b": "train_a",
+    "convert_b": "train_b",
+    "validate_b": "convert_b",
+    "test_b": "convert_b",
+}
+
+
+def _snakemake(folder: Path, *words: object, says: str) -> float:
+    output = []
+    taken = seconds(lambda: output.append(run(BIN / "snakemake", "--cores", 2, *words, cwd=folder)))
+    assert re.search(says, output[0]), output[0]
+    return taken
+
+
+def _sweep(jobs: int) -> dict[str, list[float]]:
+    seeds, ours, theirs = -(-jobs // len(_INPUTS)), Path(f"ours-{jobs}"), Path(f"theirs-{jobs}")
+    (ours / "config").mkdir(parents=True)
+    config = yaml.safe_load((CHECKOUT / "config/config.yaml").read_text())
+    stages = [{"name": "a", "steps": 10}, {"name": "b", "steps": 10}]
+    (ours / "config/config.yaml").write_text(
+        yaml.safe_dump({**config, "stages": stages, "sweep": {"seed": list(range(seeds))}})
+    )
+    theirs.mkdir()
+    rules = [
+        _RULE.format(name=name, input=[f"results/{{seed}}/{need}"] if need else []) for name, need in _INPUTS.items()
+    ]
+    every = f'rule all:\n    input: expand("results/{{seed}}/{{name}}", seed=range({seeds}), name={list(_INPUTS)})\n'
+    (theirs / "Snakefile").write_text("".join([every, *rules]))
+    total = seeds * len(_INPUTS) + 1
+    contestants = {
+        "ours": lambda: _snakemake(ours, "-n", "-s", CHECKOUT / "Snakefile", says=rf"total +{total + 2}\n"),
+        "theirs": lambda: _snakemake(theirs, "-n", says=rf"total +{total}\n"),
+    }
+    return interleaved(contestants, 5 if jobs <= 1000 else 3)
+
+
+def rows() -> Iterator[Row]:
+    Path("Snakefile").write_text(_ONE_RULE)
+    run(BIN / "snakemake", "--cores", 2)
+    idle = {
+        name: lambda at=at: _snakemake(at, says="Nothing to be done")
+        for name, at in (("ours", CHECKOUT), ("theirs", Path()))
+    }
+    what = "`snakemake` with nothing to do, the demo"
+    yield ratio_row(what, "a one-rule Snakefile", *interleaved(idle, 9).values(), "s", "≤ 1.3")
+    small, large = _sweep(1000), _sweep(10_000)
+    yield ratio_row("Dry run of a 1,000-job sweep", "a plain Snakefile", *small.values(), "s", "≤ 2")
+    yield ratio_row("Dry run of a 10,000-job sweep", "a plain Snakefile", *large.values(), "s")
+    yield ratio_row("", "its own 1,000 jobs", large["ours"], small["ours"][:3], "s", "≤ 10")
