@@ -126,9 +126,10 @@ def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str
     if where.file in listed:
         return where.file
     own = {Path(file).name: file for file in listed if Path(file).parent == Path(where.file or "")}
-    for names in ([name], *([usual] for usual in USUAL_NAMES), [key for key in own if key.endswith(".index.json")]):
-        if len(names) == 1 and names[0] in own:
-            return own[names[0]]
+    indexes = [key for key in own if key.endswith(".index.json")]
+    for candidate in (name, *USUAL_NAMES, *(indexes if len(indexes) == 1 else ())):
+        if candidate and candidate in own:
+            return own[candidate]
     weights = [file for file in own.values() if file.endswith(SUFFIXES)]
     if len(weights) != 1:
         found = some_of(file for file in listed if file.endswith(SUFFIXES)) or "none"

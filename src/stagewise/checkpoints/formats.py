@@ -33,7 +33,7 @@ class Checkpoint:
     def number(self, *names: str) -> int | None:
         """The first of these entries that is a whole number."""
         entries = {**self.metadata, **(self.content if isinstance(self.content, dict) else {})}
-        values = (entries.get(name) for name in names)
+        values = (entries[name] for name in names if name in entries)
         return next((int(value) for value in values if type(value) in (int, str) and _is_count(value)), None)
 
     @property

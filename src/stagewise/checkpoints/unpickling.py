@@ -9,7 +9,7 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 from stagewise.checkpoints.stored import DTYPES, Blob, Stored
 
@@ -113,7 +113,7 @@ def _call(callee: Any, arguments: Any) -> Any:
 
 class _Unpickler(pickle._Unpickler):
     stack: list[Any]
-    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
 
     def find_class(self, module: str, name: str) -> Name:
         return Name(module, name)

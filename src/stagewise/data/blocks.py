@@ -107,7 +107,8 @@ class Blocks:
 
     def inputs(self, rows: Rows) -> torch.Tensor | dict[str, torch.Tensor]:
         """One tensor; or `numbers` and `categories`, if there are blocks for embeddings."""
-        numbers, categories = [], []
+        numbers: list[Any] = []
+        categories: list[Any] = []
         for block in (block for block in self.blocks if block is not self.target_block):
             values = block.run(rows.matrix(block.columns, self.kinds), rows)
             if not np.isfinite(values).all():

@@ -42,7 +42,8 @@ class OneHot:
 
     def transform(self, values: NDArray[Any]) -> NDArray[Any]:
         pairs = zip(values.T, self.categories_, strict=True)
-        return np.hstack([_positions(column, known)[:, None] == np.arange(len(known)) for column, known in pairs]) * 1.0
+        flags = [_positions(column, known)[:, None] == np.arange(len(known)) for column, known in pairs]
+        return np.hstack(flags).astype(np.float64)
 
 
 class Labels:

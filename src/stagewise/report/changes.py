@@ -37,7 +37,7 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         return
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and isinstance(old[0], dict):
         old, new = dict(enumerate(old)), dict(enumerate(new))
-    before, now = ({} if side is None else side for side in (old, new))
+    before, now = {} if old is None else old, {} if new is None else new
     if isinstance(before, Mapping) and isinstance(now, Mapping) and before.get(TARGET) == now.get(TARGET):
         for key in {**before, **now}:
             yield from differences(before.get(key), now.get(key), f"{path}.{key}" if path else str(key))

@@ -95,7 +95,8 @@ def curves(variants: Sequence[Sequence[Stage]]) -> Iterator[dict[str, Any]]:
     """One run shows a metric's training and validation curves together; a sweep, its variants."""
     read, grouped = functools.cache(_read_curves), defaultdict(list)
     for number, stages in enumerate(variants):
-        joined, model = defaultdict(list), 0
+        joined: dict[tuple[str, int], list[Any]] = defaultdict(list)
+        model = 0
         for stage in stages:
             model += stage.settings.handoff == "none"  # no line leads from one model to another
             for name, points in read(stage.fingerprint, max(20, _POINTS // 2 // len(stages))).items():

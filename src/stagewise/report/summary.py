@@ -34,9 +34,9 @@ def summary_rows(stages: Sequence[Stage], statuses: Sequence[StageStatus]) -> li
         if SEED in stage.values and metrics:
             by_seed[tuple({**labels, SEED: None}.items())].append(metrics)
     for group, members in ((dict(group), members) for group, members in by_seed.items() if len(members) > 1):
-        columns = {name: [member.get(name) for member in members] for name in members[0]}
+        columns: dict[str, list[Any]] = {name: [member.get(name) for member in members] for name in members[0]}
         for word, statistic in (("mean", statistics.fmean), ("std", statistics.stdev)):
-            values = {name: None if None in column else statistic(column) for name, column in columns.items()}  # type: ignore[operator]
+            values = {name: None if None in column else statistic(column) for name, column in columns.items()}
             rows.append({**group, SEED: word, "state": f"{len(members)} seeds", "step": None, **values})
     return rows
 
@@ -48,7 +48,8 @@ def columns_of(rows: Sequence[Row]) -> list[str]:
 def summary_text(rows: Sequence[Row]) -> str:
     text, columns = io.StringIO(), columns_of(rows)
     writer = csv.writer(text, lineterminator="\n")
-    for cells in (columns, *([row.get(name) for name in columns] for row in rows)):
+    lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
+    for cells in lines:
         writer.writerow(
             as_text(cell) if isinstance(cell, str) and not re.fullmatch(r"-[\d.e-]+", cell) else cell for cell in cells
         )

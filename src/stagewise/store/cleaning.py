@@ -98,7 +98,8 @@ def sizes(found: list[Leftover]) -> list[int]:
         freed.append(0)
         for path in leftover.path.rglob("*") if leftover.path.is_dir() else [leftover.path]:
             status = path.lstat()
-            names[key] = names.get(key := (status.st_dev, status.st_ino), 0) + 1
+            key = status.st_dev, status.st_ino
+            names[key] = names.get(key, 0) + 1
             freed[-1] += status.st_size * (names[key] == status.st_nlink and not path.is_dir())
     return freed
 

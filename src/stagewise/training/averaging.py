@@ -17,7 +17,7 @@ class Average(Callback):
 
     def __init__(self, settings: Ema, model: nn.Module) -> None:
         self.settings, self.model = settings, model
-        self.averages: dict[nn.Parameter, Tensor] = {}
+        self.averages: dict[Tensor, Tensor] = {}
         self.trained: list[Tensor] = []
 
     def start(self, saved: Mapping[str, Any]) -> None:

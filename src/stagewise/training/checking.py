@@ -82,7 +82,8 @@ def _without(spec: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 def _missing_extras(settings: Settings) -> Iterator[Problem]:
     targets = [spec[TARGET] for spec in settings.loggers]
-    needs = [(("loggers",), name, name) for name, target in BUILT_IN_LOGGERS.items() if target in targets]
+    needs: list[tuple[tuple[str, ...], str, str]] = []
+    needs += [(("loggers",), name, name) for name, target in BUILT_IN_LOGGERS.items() if target in targets]
     needs += [(("export", "onnx"), name, "onnx") for name in ("onnxscript", "onnxruntime") if settings.export.onnx]
     for path, module, extra in needs:
         if importlib.util.find_spec(module) is None:

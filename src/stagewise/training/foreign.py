@@ -26,7 +26,7 @@ _WAY_OUT = "Make the config match, or take only the weights with init."
 
 
 def _states(checkpoint: Checkpoint, names: tuple[str, ...]) -> list[dict[str, Any]]:
-    found = next(
+    found: Any = next(
         (checkpoint.content[name] for name in names if isinstance(checkpoint.content.get(name), dict | list)), []
     )
     return found if isinstance(found, list) else [found]

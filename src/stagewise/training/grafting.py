@@ -34,7 +34,7 @@ def graft(model: nn.Module, stage: Stage, inherited: Collection[str], *, foreign
         for line in report.lines():
             log.info("%s", line)
         pin = SourceFolder(stage.files[init.source].identity).pin() if init.source in stage.files else {}
-        reports.append({**dataclasses.asdict(report), **{key: pin[key] for key in ("commit", "sha256") if key in pin}})
+        reports.append(dataclasses.asdict(report) | {key: pin[key] for key in ("commit", "sha256") if key in pin})
     zeroed: list[str] = []
     for index, zero in enumerate(settings.zero):
         for key, parts in parts_to_zero(model, zero, loaded, stage.where("zero", index)).items():

@@ -38,9 +38,8 @@ def mean_loss(function: Any, output: Any, target: Any, weights: Tensor | None) -
         own = mean_loss(function, output, target.target, weights)
         other = mean_loss(function, output, *reordered((target.target, weights), target.order))
         return target.share * own + (1 - target.share) * other
-    loss: Tensor
     if weights is None:
-        loss = function(output, target)
+        loss: Tensor = function(output, target)
         return loss.mean() if loss.ndim else loss
     if hasattr(function, "reduction"):
         function = copy.copy(function)
@@ -51,7 +50,7 @@ def mean_loss(function: Any, output: Any, target: Any, weights: Tensor | None) -
             f"The batch has weights of shape {list(weights.shape)}, but the loss is {described(loss)}. "
             "It must have a `reduction`, or return a value for each sample."
         )
-    return (loss * weights.to(loss.dtype).reshape(*weights.shape, *[1] * (loss.ndim - weights.ndim))).mean()
+    return torch.mean(loss * weights.to(loss.dtype).reshape(*weights.shape, *[1] * (loss.ndim - weights.ndim)))
 
 
 class Losses(nn.Module):
