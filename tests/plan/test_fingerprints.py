@@ -4,6 +4,7 @@ import pytest
 
 from harness import ACCURACY, config, plan, scheduler
 from stagewise import StagewiseError
+from stagewise.store.graph import jobs_of
 
 BASE = config(callbacks=None, stages=[{"name": "a", "steps": 5}, {"name": "b", "steps": 5}])
 
@@ -126,4 +127,55 @@ def test_fingerprints_are_those_of_every_release():
         "28fed835e9a600ee",
         "c4e7e0adf896bad0",
         "c24564433ac178fa",
+    ]
+
+
+PINNED_EXPERIMENT = """
+model: models.Net
+data: {_target_: stagewise.Table, path: a.csv, target: kind}
+holdout: {validation: 0.2, test: 0.1, seed: 4}
+blocks: {sizes: {columns: ["*_mm"], steps: [steps.Scale]}, target: {steps: stagewise.Labels}}
+loader: {batch_size: 8}
+losses:
+  kind: {loss: torch.nn.CrossEntropyLoss, output: logits, target: 0}
+  depth: {loss: torch.nn.L1Loss, weight: 0.5, each: [0.2, 0.8]}
+metrics: {error: {metric: torchmetrics.MeanAbsoluteError, output: depth, target: 1}}
+batch_transforms: [{_target_: stagewise.Mixup, alpha: 0.2}]
+optimizers:
+  head: {keys: "head.*", optimizer: torch.optim.SGD, scheduler: stagewise.WarmupStableDecay}
+  rest: {optimizer: {_target_: torch.optim.AdamW, groups: [{keys: "*.bias", weight_decay: 0}]}}
+warmup_steps: 10
+ema: {decay: 0.9}
+score: {error: min, loss: {direction: min, weight: 0.1}}
+select: best
+monitors: [{_target_: stagewise.NoImprovement, patience: 5}]
+stopping: {min_steps: 20, max_minutes: 60}
+init:
+  - {from: "hf://org/repo@v1/a.safetensors", key: ema, prefix: net, rename: {fc: head}}
+  - {from: local.safetensors, into: body}
+zero: {keys: "gate.*", chunks: 6, at: [2, 5], dim: 1, if_not_loaded: true}
+export: {onnx: true, optimize: true, opset: 20, predictions: [test], dtype: bfloat16, shard_mb: 9, publish: org/mine}
+stages: [{name: a, steps: 100, require: {error: "< 1"}}]
+sweep: {seed: [0, 1]}
+ensemble: [seed]
+"""
+
+
+def test_the_files_of_an_experiment_are_named_as_in_every_release():
+    header = b'{"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
+    Path("local.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"x")
+    jobs = [job for job in jobs_of(plan(PINNED_EXPERIMENT)) if job.values.get("seed") != "1"]
+    assert [(job.kind, job.output.parent.name) for job in jobs[:12]] == [
+        ("fetch", "283d0a5ca7db3c7d"),
+        ("fit", "f2dd9a431e2f1c25"),
+        ("train", "b86b1a34e8965f21"),
+        ("convert", "b86b1a34e8965f21"),
+        ("validate", "595c46fea8d1957e"),
+        ("gate", "4cc85b40d11e10c4"),
+        ("test", "f45eab2ac9002a74"),
+        ("export", "be31f7d5245b7e01"),
+        ("onnx", "ae2f49437775892e"),
+        ("predict", "1176a97906640498"),
+        ("publish", "e893112d1faa5e38"),
+        ("train", "764d448eb0c26b5f"),  # the ensemble
     ]
