@@ -15,3 +15,10 @@ dependencies:
   - safetensors >=0.5
   - torchdata >=0.11
   - torchmetrics >=1.6
+  - tqdm >=4.60
+  # For tables and ONNX. Add what your own code imports.
+  - onnx >=1.17
+  - onnxruntime >=1.20
+  - onnxscript >=0.3
+  - pyarrow >=15
+  - scikit-learn >=1.5

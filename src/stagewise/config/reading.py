@@ -83,6 +83,8 @@ def _syntax_message(error: yaml.MarkedYAMLError, source: str, text: str) -> str:
     remedy = "Check the indentation and brackets; quote text that starts with * or holds a colon or #."
     if "\t" in written:
         remedy = "Use spaces, not tabs."
+    elif pasted := [at for at, own in enumerate(text.splitlines()[: line + 1], 1) if "\u00a0" in own]:
+        remedy = f"Line {pasted[-1]} holds a no-break space, which YAML takes for text. Type a plain one."
     return f"{source}:{line + 1}: this is not valid YAML: {error.problem}{context}. {remedy}"
 
 
