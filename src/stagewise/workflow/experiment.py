@@ -113,7 +113,10 @@ class Experiment:
         return DeploymentMethod.CONDA in self.workflow.deployment_settings.deployment_method
 
     def targets(self, wildcards: Any) -> list[str]:
-        return self._inputs(None, [self.report_folder / name for name in REPORT_FILES])
+        files = [self.report_folder / name for name in REPORT_FILES]
+        if self._settled and all(file.exists() for file in files):  # then Snakemake would not miss what they were made from
+            files += [job.output for job in self.all_jobs if job.wanted and not job.output.exists()]
+        return [str(file) for file in files]
 
     def report_inputs(self, wildcards: Any) -> list[str]:
         wanted = [job for job in self.all_jobs if job.wanted]
@@ -133,10 +136,9 @@ class Experiment:
 
         return inputs
 
-    def _inputs(self, stage: Stage | None, files: list[Path]) -> list[str]:
+    def _inputs(self, stage: Stage, files: list[Path]) -> list[str]:
         """What is settled stays so whatever the files' times say; for the rest, Snakemake's rules hold."""
-        settled = self._settled
-        if stage is not None and stage.fingerprint in settled and not self._is_forcing:
+        if stage.fingerprint in self._settled and not self._is_forcing:
             return [ancient(str(file)) for file in files]
         return [str(file) for file in files]
 
