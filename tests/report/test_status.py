@@ -104,3 +104,12 @@ def test_clean_removes_only_when_told_and_never_what_is_linked_or_in_use():
     in_use.close()
     command("clean", "--delete")
     assert not busy.path.exists()
+
+
+@pytest.mark.parametrize("name", ["status", "dag"])
+def test_configs_and_overrides_are_listed_as_for_snakemake(name):
+    write(TWO)
+    write({"stages": [{"name": "other", "steps": "${vars.n}"}]}, "more.yaml")
+    shown = command(name, "--config", "seed=1", "vars={n: 77}", "--configfile", "config/config.yaml", "more.yaml")
+    assert "other" in shown
+    assert "77" in shown

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from stagewise.errors import StagewiseError
 from stagewise.terminal import start_logging
@@ -18,6 +19,18 @@ Key = Annotated[str | None, typer.Option(help="The entry that holds the weights,
 ConfigFile = Annotated[list[Path] | None, typer.Option("--configfile", help="In place of config/config.yaml.")]
 Overrides = Annotated[list[str] | None, typer.Option("--config", metavar="KEY=VALUE", help="As for snakemake.")]
 AsJson = Annotated[bool, typer.Option("--json", help="For programs to read.")]
+
+
+class _WithLists(TyperCommand):
+    """Takes `--configfile a b` and `--config a=1 b=2`, as Snakemake does."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            if len(words) > 1 and words[-2] in ("--configfile", "--config") and not word.startswith("-"):
+                words.append(words[-2])
+            words.append(word)
+        return super().parse_args(ctx, words)
 
 
 @contextmanager
@@ -44,7 +57,7 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to
         typer.echo(write_project(directory))
 
 
-@app.command()
+@app.command(cls=_WithLists)
 def status(
     as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Update every 2 seconds, until Ctrl-C.")] = False,
@@ -58,7 +71,7 @@ def status(
         show_status(configfile or [], config or [], as_json=as_json, watch=watch)
 
 
-@app.command()
+@app.command(cls=_WithLists)
 def dag(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .svg or .mmd file. Default: Mermaid text.")
