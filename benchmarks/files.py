@@ -77,6 +77,6 @@ def rows() -> Iterator[Row]:
             verdict(peak - tiny, "≤ 200 MB"),
         )
     sizes = {name: lambda name=name: _timed(BIN / "stagewise", "inspect", name) for name in ("large.ckpt", "tiny.ckpt")}
-    yield ratio_row("`stagewise inspect`, 2 GiB", "a tiny file", *interleaved(sizes, 15).values(), "s", "≤ 1.2")
+    yield ratio_row("`stagewise inspect`, 2 GiB", "a tiny file", *interleaved(sizes, 31).values(), "s", "≤ 1.2")
     added = [float(run(sys.executable, "-c", _LOAD).split()[0]) for _ in range(3)]
     yield ratio_row("Memory added by loading weights", "the model's size", added, [2**30 / 1e6] * 3, "MB", "≤ 1.2")

@@ -37,8 +37,12 @@ def ratio_row(
     """`target` is like "≥ 0.95" or "≤ 2"."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     median = statistics.median(ratios)
-    figures = f"{statistics.median(ours):.3g}, {statistics.median(theirs):.3g} {unit}"
+    figures = f"{_short(statistics.median(ours))}, {_short(statistics.median(theirs))} {unit}"
     return what, beside, f"{median:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})", figures, verdict(median, target)
+
+
+def _short(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:.0f}"
 
 
 def verdict(value: float, target: str) -> str:

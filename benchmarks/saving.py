@@ -18,9 +18,9 @@ MEGABYTES = 344  # a third of it all, beside AdamW's two moments
 
 
 class Stock(pl.LightningModule):
-    def __init__(self) -> None:
+    def __init__(self, each: int) -> None:
         super().__init__()
-        self.model = Large(MEGABYTES)
+        self.model = Large(MEGABYTES, each)
 
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
         return self.model(batch)
@@ -30,9 +30,11 @@ class Stock(pl.LightningModule):
 
 
 class Race(Conductor):
+    each: int
+
     def before_end(self) -> None:
         trainer = pl.Trainer(max_steps=1, accelerator=DEVICE, devices=1, barebones=True)
-        trainer.fit(Stock(), [0])
+        trainer.fit(Stock(self.each), [0])
         state = {"model": self.module.state_dict(), "optimizer": self.trainer.optimizers[0].state_dict()["state"]}
         tensors = [*state["model"].values(), *(value for own in state["optimizer"].values() for value in own.values())]
         buffers = [torch.zeros_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in tensors]
@@ -68,8 +70,14 @@ class Race(Conductor):
 
 
 def rows() -> Iterator[Row]:
+    # The peers allocate their copy anew each time, and malloc recycles only blocks of up to 32 MiB.
+    yield from _rows(each=43)
+    yield from _rows(each=4)
+
+
+def _rows(each: int) -> Iterator[Row]:
     config = {
-        "model": {"_target_": "benchmarks.subjects.Large", "megabytes": MEGABYTES},
+        "model": {"_target_": "benchmarks.subjects.Large", "megabytes": MEGABYTES, "each": each},
         "data": "benchmarks.subjects.points",
         "loader": {"batch_size": 1},
         "optimizer": "torch.optim.AdamW",
@@ -78,8 +86,9 @@ def rows() -> Iterator[Row]:
     }
     (stage,) = plan_of(config).stages
     race = Race(stage, Team.alone(stage.settings), StopRequest())
+    race.each = each
     race.train()
-    ours, what = race.results.pop("ours"), "Training blocked for a 1 GiB checkpoint"
+    ours, what = race.results.pop("ours"), f"Training blocked for a 1 GiB checkpoint of {each} MiB tensors"
     for name, theirs in race.results.items():
         yield ratio_row(what, name, ours, theirs, "s", "≤ 1.5" if "copy" in name else "≤ 0.333")
         what = ""

@@ -19,7 +19,7 @@ from stagewise.training.launch import train_stage
 from stagewise.training.stopping import StopRequest
 from stagewise.training.team import Team
 
-MLP_STEPS, TRANSFORMER_STEPS = 1500, 150
+MLP_STEPS, TRANSFORMER_STEPS = 1000, 80
 _seeds = itertools.count()
 
 
@@ -85,10 +85,10 @@ def _race(ours: Callable[[], Any], theirs: Callable[[], Any], rounds: int) -> li
 
 def rows() -> Iterator[Row]:
     mlp = {"data": "benchmarks.subjects.points", "loader": {"batch_size": 32}}
-    speeds = _race(lambda: _here(_config("mlp", MLP_STEPS, **mlp)), _stock, 7)
+    speeds = _race(lambda: _here(_config("mlp", MLP_STEPS, **mlp)), _stock, 15)
     yield ratio_row("Steps a second, a small MLP", "stock Lightning", *speeds, "steps/s", "≥ 1.0")
-    speeds = _race(lambda: _here(_transformer()), lambda: by_hand.train(TRANSFORMER_STEPS, DEVICE), 7)
+    speeds = _race(lambda: _here(_transformer()), lambda: by_hand.train(TRANSFORMER_STEPS, DEVICE), 25)
     yield ratio_row("Steps a second, the demo's transformer", "a hand-written loop", *speeds, "steps/s", "≥ 0.95")
     two = (BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "benchmarks.by_hand")
-    speeds = _race(_on_two, lambda: run(*two, TRANSFORMER_STEPS), 5)
+    speeds = _race(_on_two, lambda: run(*two, TRANSFORMER_STEPS), 7)
     yield ratio_row("The same on 2 processes", "a hand-written DDP loop", *speeds, "steps/s", "≥ 0.95")

@@ -37,9 +37,9 @@ def points(count: int = 20_000) -> TensorDataset:
 
 
 class Large(nn.Module):
-    def __init__(self, megabytes: int) -> None:
+    def __init__(self, megabytes: int, each: int = 4) -> None:
         super().__init__()
-        self.weights = nn.ParameterList(torch.ones(1 << 20) for _ in range(megabytes // 4))
+        self.weights = nn.ParameterList(torch.ones(each << 18) for _ in range(megabytes // each))
 
     def forward(self, batch: object) -> Tensor:
         return torch.stack([weight.mean() for weight in self.weights]).sum()

@@ -50,7 +50,8 @@ def _boxes(survey: Survey, limit: int | None = None) -> dict[Path, _Box]:
         if job.kind == "train":
             status, settings = survey.of(job.stage), job.stage.settings
             length = f"{settings.epochs} epochs" if settings.epochs else f"{settings.steps} steps"
-            steps = f"step {status.step or job.stage.start or 0:,} of {status.end:,}" if status.end else length
+            reached = "to step" if status.step is None else f"step {status.step:,} of"
+            steps = f"{reached} {status.end:,}" if status.end else length
             notes = own_changes(job.stage, stages.get(job.stage.parent or ""))
             more = [f"and {len(notes) - _MAX_NOTES} more"] * (len(notes) > _MAX_NOTES)
             notes = [f"{state}, {steps}", *notes[:_MAX_NOTES], *more]

@@ -62,7 +62,7 @@ class Experiment:
         self.report_folder = report_folder(self.plan)
         self.is_sweep = any(stage.values for stage in self.stages)
         if self.is_sweep:
-            workflow._prepare_dag = self._expand_rule_names(workflow._prepare_dag)
+            workflow._prepare_dag = self._for_sweep(workflow._prepare_dag)
         self.plan_file = Path(workflow.config_settings.config.get(_SUBMITTED) or plan_file(self.plan))
         self.checked = str(_SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
         self.check_log = str(STORE / "plans" / f"{self.plan_file.stem}.log")
@@ -73,13 +73,15 @@ class Experiment:
     def jobs(self, kind: str) -> list[Job]:
         return [job for job in self.all_jobs if job.kind == kind]
 
-    def _expand_rule_names(self, prepare_dag: Callable[..., Any]) -> Callable[..., Any]:
+    def _for_sweep(self, prepare_dag: Callable[..., Any]) -> Callable[..., Any]:
         """In a sweep, `train_small` on the command line stands for that rule of every variant."""
 
         def expanded(*args: Any, **kwargs: Any) -> Any:
             settings, rules = self.workflow.dag_settings, defaultdict(list)
             for job in self.all_jobs:
                 rules[job.general_name].append(job.rule)
+                # Snakemake leaves a global for each rule, and copies all globals for each job: quadratic time.
+                self.workflow.globals.pop(f"__{job.rule}", None)
             for option in ("targets", "until", "omit_from", "forcerun"):
                 names = getattr(settings, option)
                 setattr(settings, option, frozenset(rule for name in names for rule in rules.get(name, [name])))
