@@ -90,5 +90,5 @@ def rows() -> Iterator[Row]:
     speeds = _race(lambda: _here(_transformer()), lambda: by_hand.train(TRANSFORMER_STEPS, DEVICE), 25)
     yield ratio_row("Steps a second, the demo's transformer", "a hand-written loop", *speeds, "steps/s", "≥ 0.95")
     two = (BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "benchmarks.by_hand")
-    speeds = _race(_on_two, lambda: run(*two, TRANSFORMER_STEPS), 7)
+    speeds = _race(_on_two, lambda: run(*two, TRANSFORMER_STEPS), 11)
     yield ratio_row("The same on 2 processes", "a hand-written DDP loop", *speeds, "steps/s", "≥ 0.95")

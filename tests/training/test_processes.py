@@ -33,6 +33,18 @@ def test_the_process_count_may_change_at_a_restart():
 
 
 @pytest.mark.slow
+def test_quick_steps_vote_seldom_and_all_ranks_still_stop_together():
+    chosen = config(PORTABLE, stages=[{"name": "a", "steps": 60}], resources=TWO)
+    Path("trouble").write_text("on_train_batch_start 30 SIGTERM 1")
+    record = launch(chosen).record()
+    assert record.state == "interrupted"
+    assert 32 <= record.step <= 40
+    found = result(launch(chosen).path)
+    with elsewhere("uninterrupted"):
+        assert found == result(launch(chosen).path)
+
+
+@pytest.mark.slow
 def test_sharded_state_resumes_on_any_process_count_and_hands_over():
     chosen = config(
         PORTABLE,

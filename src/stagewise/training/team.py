@@ -1,7 +1,9 @@
 """The processes that train one stage together, and how they agree without waiting for each other."""
 
 import os
-from dataclasses import dataclass
+import time
+from collections import deque
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,6 +18,8 @@ Value = TypeVar("Value")
 
 ARRIVAL = timedelta(seconds=float(os.environ.get("STAGEWISE_ARRIVAL_SECONDS", 5 * 60)))
 SILENCE = timedelta(seconds=float(os.environ.get("STAGEWISE_SILENCE_SECONDS", 30 * 60)))
+# A vote takes a millisecond or two of the CPU. Where steps are so quick that this shows, most go without one.
+_QUICK_SECONDS, _STEPS_TIMED, _STEPS_OF_REST = 0.1, 16, 8
 
 
 def pick_accelerator(settings: Settings, needed: int) -> str:
@@ -38,6 +42,8 @@ class Team:
     per_node: int = 1
     _group: Any = None  # on the CPU, so that a vote never waits for the device
     _pending: tuple[torch.Tensor, Any] | None = None
+    _times: deque[float] = field(default_factory=lambda: deque(maxlen=_STEPS_TIMED))
+    _resting: int = 0
 
     @classmethod
     def alone(cls, settings: Settings) -> "Team":
@@ -66,14 +72,21 @@ class Team:
         return team
 
     def vote(self, *wishes: bool) -> list[bool]:
-        """Whether any process has each wish. Several processes get the answer one step later, all at once."""
+        """Whether any process has each wish. Several get the answer later, all at once; a wish must last till then."""
         if self.size == 1:
             return list(wishes)
+        self._times.append(now := time.monotonic())
         agreed = [False] * len(wishes)
         if self._pending is not None:
             self._pending[1].wait()
-            agreed = [bool(count) for count in self._pending[0].tolist()]
-        ballot = torch.tensor([int(wish and not granted) for wish, granted in zip(wishes, agreed, strict=True)])
+            *agreed, any_slow = (bool(count) for count in self._pending[0].tolist())
+            self._pending, self._resting = None, 0 if any_slow else _STEPS_OF_REST
+        if self._resting:
+            self._resting -= 1
+            return agreed
+        slow = len(self._times) < _STEPS_TIMED or now - self._times[0] > _QUICK_SECONDS * _STEPS_TIMED
+        open_wishes = [wish and not granted for wish, granted in zip(wishes, agreed, strict=True)]
+        ballot = torch.tensor([*open_wishes, slow], dtype=torch.int64)
         self._pending = ballot, distributed.all_reduce(ballot, group=self._group, async_op=True)
         return agreed
 
