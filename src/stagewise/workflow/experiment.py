@@ -116,7 +116,9 @@ class Experiment:
 
     def targets(self, wildcards: Any) -> list[str]:
         files = [self.report_folder / name for name in REPORT_FILES]
-        if self._settled and all(file.exists() for file in files):  # then Snakemake would not miss what they were made from
+        if self._settled and all(
+            file.exists() for file in files
+        ):  # then Snakemake would not miss what they were made from
             files += [job.output for job in self.all_jobs if job.wanted and not job.output.exists()]
         return [str(file) for file in files]
 
