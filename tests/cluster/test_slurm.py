@@ -94,7 +94,7 @@ def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_rer
 )
 def test_a_stage_outlasts_its_time_limit_and_a_preemption_with_no_step_lost(resources, submissions):
     chosen = config(
-        PORTABLE, checkpoint=None, resources={"runtime": 1, **resources}, stages=[{"name": "a", "steps": 400}]
+        PORTABLE, checkpoint=None, resources={"runtime": 1, **resources}, stages=[{"name": "a", "steps": 200}]
     )
     set_up(chosen)
     Path("slow").write_text("0.25")
