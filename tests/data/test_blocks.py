@@ -16,7 +16,6 @@ from harness import command, config, evaluate, plan, train
 from stagewise import StagewiseError
 from stagewise.data.fitting import blocks_of
 from stagewise.data.splits import build_holder
-from stagewise.evaluation.onnx_export import export_onnx
 from stagewise.evaluation.predictions import predict_split
 
 SCALE = "sklearn.preprocessing.StandardScaler"
@@ -128,6 +127,8 @@ def test_a_block_that_cannot_work_says_why(block, message):
 def test_onnx_agrees_with_pytorch_at_any_batch_size(optimize):
     import onnxruntime
 
+    from stagewise.evaluation.onnx_export import export_onnx
+
     evaluate(chosen := config(TABULAR, export={"onnx": True, "optimize": optimize}))
     export_onnx(plan(chosen).stages[0])
     model, inputs = gadgets.Linear(4, 2), torch.randn(11, 4)
@@ -139,6 +140,8 @@ def test_onnx_agrees_with_pytorch_at_any_batch_size(optimize):
 
 @pytest.mark.slow
 def test_an_onnx_export_that_disagrees_is_not_written():
+    from stagewise.evaluation.onnx_export import export_onnx
+
     evaluate(chosen := config(model="gadgets.Dicey", export={"onnx": True}))
     with pytest.raises(StagewiseError, match="differs from PyTorch's"):
         export_onnx(plan(chosen).stages[0])
