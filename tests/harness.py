@@ -131,9 +131,9 @@ def elsewhere(name):
     return chdir(name)
 
 
-def uninterrupted(settings):
+def uninterrupted(settings, run=train):
     with elsewhere("uninterrupted"):
-        return result(train(settings).path)
+        return result(run(settings).path)
 
 
 def evaluate(settings, split="validation"):

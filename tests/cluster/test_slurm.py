@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import config, elsewhere, launch, load, result, rows, train, write
+from harness import config, elsewhere, launch, load, result, rows, train, uninterrupted, write
 from running import make_project, snakemake, started, wait_for
 from setups import PORTABLE
 
@@ -109,8 +109,7 @@ def test_a_stage_outlasts_its_time_limit_and_a_preemption_with_no_step_lost(reso
     assert f"Resuming at step {preempted_at}," in log()
     assert (record()["attempts"], len(jobs())) == (3, submissions)
     found = result("results/toy/a")
-    with elsewhere("uninterrupted"):
-        assert found == result(launch(chosen).path)
+    assert found == uninterrupted(chosen, launch)
 
 
 def test_a_killed_snakemake_follows_its_old_job_which_an_edit_does_not_reach():
@@ -131,8 +130,7 @@ def test_a_killed_snakemake_follows_its_old_job_which_an_edit_does_not_reach():
         second.wait()
     assert (record()["attempts"], len(jobs())) == (1, 1)
     found = result("results/toy/a")
-    with elsewhere("uninterrupted"):
-        assert found == result(train(PORTABLE).path)
+    assert found == uninterrupted(PORTABLE)
 
 
 def test_a_bug_uses_up_the_retries_and_scancel_is_not_fought():

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import elsewhere, launch, result, train_through, uninterrupted
+from harness import launch, result, train_through, uninterrupted
 from setups import SETUPS, setup
 
 pytestmark = pytest.mark.gpu
@@ -26,5 +26,4 @@ def test_a_real_kill_with_workers_changes_no_bit(precision, gpus, strategy):
     Path("trouble").write_text("on_train_batch_end 7 SIGKILL")
     assert launch(chosen).record().state == "failed"
     found = result(launch(chosen).path)
-    with elsewhere("uninterrupted"):
-        assert found == result(launch(chosen).path)
+    assert found == uninterrupted(chosen, launch)

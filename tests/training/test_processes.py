@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import OWN, config, elsewhere, launch, load, plan, result, rows, stop_at, train
+from harness import OWN, config, elsewhere, launch, load, plan, result, rows, stop_at, train, uninterrupted
 from running import ENVIRONMENT
 from setups import PORTABLE, setup
 from stagewise import StagewiseError
@@ -40,8 +40,7 @@ def test_quick_steps_vote_seldom_and_all_ranks_still_stop_together():
     assert record.state == "interrupted"
     assert 32 <= record.step <= 40
     found = result(launch(chosen).path)
-    with elsewhere("uninterrupted"):
-        assert found == result(launch(chosen).path)
+    assert found == uninterrupted(chosen, launch)
 
 
 @pytest.mark.slow
@@ -68,8 +67,7 @@ def test_a_rank_that_dies_is_named_and_changes_no_bit(strategy):
     assert launch(chosen).record().error.startswith("Rank 1 was killed by SIGKILL")
     found = result(launch(chosen).path)
     assert {row["val_samples"] for row in found["rows"] if "val_samples" in row} == {11}
-    with elsewhere("uninterrupted"):
-        assert found == result(launch(chosen).path)
+    assert found == uninterrupted(chosen, launch)
 
 
 @pytest.mark.slow
