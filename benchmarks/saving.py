@@ -1,5 +1,6 @@
 """How long training stands still for a checkpoint of 1 GiB. Each background write ends before the next turn."""
 
+import copy
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,6 @@ import torch
 from torch.distributed.checkpoint import async_save
 
 from benchmarks.measuring import DEVICE, Row, interleaved, plan_of, ratio_row, seconds
-from benchmarks.subjects import Large
 from stagewise.training.conductor import Conductor
 from stagewise.training.stopping import StopRequest
 from stagewise.training.team import Team
@@ -18,9 +18,9 @@ MEGABYTES = 344  # a third of it all, beside AdamW's two moments
 
 
 class Stock(pl.LightningModule):
-    def __init__(self, each: int) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.model = Large(MEGABYTES, each)
+        self.model = model
 
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
         return self.model(batch)
@@ -30,11 +30,9 @@ class Stock(pl.LightningModule):
 
 
 class Race(Conductor):
-    each: int
-
     def before_end(self) -> None:
         trainer = pl.Trainer(max_steps=1, accelerator=DEVICE, devices=1, barebones=True)
-        trainer.fit(Stock(self.each), [0])
+        trainer.fit(Stock(copy.deepcopy(self.module.model)), [0])
         state = {"model": self.module.state_dict(), "optimizer": self.trainer.optimizers[0].state_dict()["state"]}
         tensors = [*state["model"].values(), *(value for own in state["optimizer"].values() for value in own.values())]
         buffers = [torch.zeros_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in tensors]
@@ -86,7 +84,6 @@ def _rows(each: int) -> Iterator[Row]:
     }
     (stage,) = plan_of(config).stages
     race = Race(stage, Team.alone(stage.settings), StopRequest())
-    race.each = each
     race.train()
     ours, what = race.results.pop("ours"), f"Training blocked for a 1 GiB checkpoint of {each} MiB tensors"
     for name, theirs in race.results.items():
