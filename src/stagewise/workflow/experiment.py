@@ -74,20 +74,26 @@ class Experiment:
         return [job for job in self.all_jobs if job.kind == kind]
 
     def _for_sweep(self, prepare_dag: Callable[..., Any]) -> Callable[..., Any]:
-        """In a sweep, `train_small` on the command line stands for that rule of every variant."""
-
-        def expanded(*args: Any, **kwargs: Any) -> Any:
-            settings, rules = self.workflow.dag_settings, defaultdict(list)
-            for job in self.all_jobs:
-                rules[job.general_name].append(job.rule)
-                # Snakemake leaves a global for each rule, and copies all globals for each job: quadratic time.
-                self.workflow.globals.pop(f"__{job.rule}", None)
-            for option in ("targets", "until", "omit_from", "forcerun"):
-                names = getattr(settings, option)
-                setattr(settings, option, frozenset(rule for name in names for rule in rules.get(name, [name])))
+        def prepare(*args: Any, **kwargs: Any) -> Any:
+            self._expand_rule_names()
+            self._drop_rule_globals()
             return prepare_dag(*args, **kwargs)
 
-        return expanded
+        return prepare
+
+    def _expand_rule_names(self) -> None:
+        """In a sweep, `train_small` on the command line stands for that rule of every variant."""
+        settings, rules = self.workflow.dag_settings, defaultdict(list)
+        for job in self.all_jobs:
+            rules[job.general_name].append(job.rule)
+        for option in ("targets", "until", "omit_from", "forcerun"):
+            names = getattr(settings, option)
+            setattr(settings, option, frozenset(rule for name in names for rule in rules.get(name, [name])))
+
+    def _drop_rule_globals(self) -> None:
+        """Snakemake leaves a global for each rule, and copies all globals for each job: quadratic time."""
+        for job in self.all_jobs:
+            self.workflow.globals.pop(f"__{job.rule}", None)
 
     def environment(self, stage: Stage) -> str:
         on_gpu = stage.settings.resources.gpus and stage.settings.trainer.accelerator != "cpu"
@@ -116,9 +122,8 @@ class Experiment:
 
     def targets(self, wildcards: Any) -> list[str]:
         files = [self.report_folder / name for name in REPORT_FILES]
-        if self._settled and all(
-            file.exists() for file in files
-        ):  # then Snakemake would not miss what they were made from
+        if self._settled and all(file.exists() for file in files):
+            # With the report there, Snakemake would not miss what it was made from.
             files += [job.output for job in self.all_jobs if job.wanted and not job.output.exists()]
         return [str(file) for file in files]
 
