@@ -3,14 +3,13 @@
 import json
 import logging
 import os
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from stagewise.checkpoints import downloads
 from stagewise.checkpoints.formats import Checkpoint, open_checkpoint, shard_names
 from stagewise.checkpoints.locating import SUFFIXES, USUAL_NAMES, HubFile, open_local, remote
 from stagewise.checkpoints.stored import Unreadable
@@ -18,12 +17,8 @@ from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.tracking import file_digest
 from stagewise.store import atomic, locks
 from stagewise.store.folders import SourceFolder
-from stagewise.terminal import progress
 
 log = logging.getLogger(__name__)
-
-_TIMEOUT_SECONDS = 60
-_BLOCK = 1 << 20
 
 
 def fetch(source: str) -> None:
@@ -69,16 +64,7 @@ def open_source(source: str | os.PathLike[str]) -> Checkpoint:
 
 def _from_url(url: str, path: Path, pinned: str | None = None) -> str:
     with atomic.replacing(path) as temporary:
-        try:
-            response = urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS)
-        except (OSError, ValueError) as error:
-            raise StagewiseError(f"{url} could not be fetched: {error}") from None
-        size = int(response.headers.get("Content-Length") or 0)
-        with response, temporary.open("wb") as file, progress(f"Fetching {url}", size) as advance:
-            while block := response.read(_BLOCK):
-                advance(file.write(block))
-        if temporary.stat().st_size < size:
-            raise StagewiseError(f"The download of {url} was cut off. Try again.")
+        downloads.download(url, temporary)
         try:
             open_checkpoint(temporary)
         except Unreadable as error:
