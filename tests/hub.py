@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import json
+import socket
+import struct
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}  # repository to commit to files
         self.pages = {}
+        self.mishaps = []  # what befalls the next downloads of a page
         self.private = {}
 
     def commit(self, repo, files):
@@ -38,14 +41,31 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
+    def break_off(self, body, mishap):
+        self.send_response(200)
+        if mishap == "cut chunk":
+            self.send_header("Transfer-Encoding", "chunked")
+            body = f"{len(body):x}\r\n".encode() + body
+        else:
+            self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body[:100])
+        if mishap == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
+
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        if path in self.server.pages and self.server.mishaps:
+            return self.break_off(self.server.pages[path], self.server.mishaps.pop())
         if path in self.server.pages:
             return self.answer(self.server.pages[path])
         parts = path.removeprefix("/api/models").strip("/").split("/", 4)
         repo = "/".join(parts[:2])
         if repo == "org/gated":
             return self.answer(status=403, X_Error_Code="GatedRepo")
+        if repo in self.server.private and repo not in self.server.commits:  # created, and still empty
+            return self.answer([])
         if repo not in self.server.commits:
             return self.answer(status=404, X_Error_Code="RepoNotFound")
         commits = self.server.commits[repo]
@@ -71,9 +91,14 @@ class Handler(BaseHTTPRequestHandler):
         if "/preupload/" in self.path:
             files = json.loads(body)["files"]
             return self.answer({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})
-        entries = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
         repo = "/".join(self.path.split("/")[3:5])
-        commit = self.server.commit(repo, {entry["path"]: base64.b64decode(entry["content"]) for entry in entries})
+        files = dict([{}, *self.server.commits.get(repo, {}).values()][-1])
+        for entry in map(json.loads, body.splitlines()):
+            if entry["key"] == "file":
+                files[entry["value"]["path"]] = base64.b64decode(entry["value"]["content"])
+            elif entry["key"] == "deletedFile":
+                del files[entry["value"]["path"]]
+        commit = self.server.commit(repo, files)
         return self.answer({"commitOid": commit, "commitUrl": f"{self.server.url}/{repo}/commit/{commit}"})
 
 

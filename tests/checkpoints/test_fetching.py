@@ -9,6 +9,7 @@ import safetensors.torch
 import toys
 from harness import bits, config, evaluate, plan, train
 from stagewise import StagewiseError, convert, read_weights
+from stagewise.checkpoints.conversion import export_stage
 from stagewise.checkpoints.publishing import publish_stage
 from stagewise.store.folders import SourceFolder
 
@@ -89,3 +90,29 @@ def test_a_published_model_is_private_and_comes_back_the_same(hub):
     publish_stage(plan(chosen).stages[0])
     assert hub.private == {"org/mine": True}
     assert bits(read_weights("hf://org/mine")) == bits(read_weights("results/toy/a"))
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 1e-4), (1e-4, None), (1e-4, 2e-4)])
+def test_publishing_again_leaves_no_weights_of_the_earlier_upload(hub, before, after):
+    hub.commit("org/mine", {"README.md": b"ours"})
+    for seed, shard_mb in enumerate([before, after]):
+        chosen = config(seed=seed, export={"publish": "org/mine", "shard_mb": shard_mb, "dtype": "float32"})
+        train(chosen)
+        export_stage(stage := plan(chosen).stages[0])
+        publish_stage(stage)
+    exported = {path.name for path in Path("results/toy/a/export").iterdir()}
+    assert [*hub.commits["org/mine"].values()][-1].keys() == {"README.md", *exported}
+    assert bits(read_weights("hf://org/mine")) == bits(read_weights("results/toy/a"))
+
+
+@pytest.mark.parametrize(
+    ("mishap", "cause"), [("reset", "connection failed"), ("cut chunk", "was cut off"), ("cut", "was cut off")]
+)
+def test_a_download_that_breaks_off_is_tried_again_and_then_blames_the_connection(hub, mishap, cause, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.pages["/net.pt"] = safetensors.torch.save(OLD)
+    hub.mishaps = [mishap] * 2
+    assert bits(read_weights(f"{hub.url}/net.pt")) == bits(OLD)
+    hub.mishaps = [mishap] * 9
+    with pytest.raises(StagewiseError, match=f"could not be fetched in 4 tries: the .*{cause}"):
+        read_weights(f"{hub.url}/net.pt")

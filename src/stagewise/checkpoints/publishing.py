@@ -2,8 +2,9 @@
 
 import json
 import logging
+import re
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Stage
@@ -12,6 +13,9 @@ from stagewise.store.folders import StageFolder
 from stagewise.store.links import output_file
 
 log = logging.getLogger(__name__)
+
+# What an earlier upload may have left, and a reader would take for part of this one.
+_MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|blocks\.json")
 
 
 def publish_stage(stage: Stage) -> None:
@@ -24,9 +28,13 @@ def publish_stage(stage: Stage) -> None:
     api = HfApi()
     try:
         api.create_repo(settings.publish, private=settings.private, exist_ok=True)
+        names = {file.name for file in files}
+        stale = [
+            name for name in api.list_repo_files(settings.publish) if _MODEL_FILES.fullmatch(name) and name not in names
+        ]
         commit = api.create_commit(
             settings.publish,
-            [CommitOperationAdd(file.name, file) for file in files],
+            [*(CommitOperationAdd(file.name, file) for file in files), *map(CommitOperationDelete, stale)],
             commit_message=f"Stage {stage.name} at step {folder.record().step}",
         )
     except Exception as error:
