@@ -217,3 +217,49 @@ def test_a_pickle_that_would_exhaust_the_machine_is_refused(pickled):
     in_archive(pickled)
     with pytest.raises(StagewiseError, match="damaged|cut off"):
         read_weights("a.pt")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_distributed_checkpoint_opens_in_its_safetensors_forms():
+    form = distributed_checkpoint.filesystem.SerializationFormat.SAFETENSORS
+    writer = distributed_checkpoint.FileSystemWriter("indexed", serialization_format=form)
+    distributed_checkpoint.save({"model": SEPARATE, "step": 7}, storage_writer=writer, no_dist=True)
+    assert_holds_the_weights("indexed")
+    assert open_source("indexed").step == 7
+    writer = distributed_checkpoint.HuggingFaceStorageWriter("shares", save_distributed=True)
+    distributed_checkpoint.save(SEPARATE, storage_writer=writer, no_dist=True)
+    assert_holds_the_weights("shares")
+
+
+def test_a_tensor_of_a_rare_type_does_not_make_its_file_unreadable():
+    powers = torch.tensor([0.5, 4]).to(torch.float8_e8m0fnu)
+    nibbles = torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    safetensors.torch.save_file({"powers": powers, "nibbles": nibbles, "bias": torch.ones(1)}, "a.safetensors")
+    found = {name: tensor.float().tolist() for name, tensor in read_weights("a.safetensors").items()}
+    assert found == {"powers": [0.5, 4], "bias": [1]}
+
+
+def save_as_deepspeed(name, weights):
+    """The layout that Lightning's DeepSpeed strategy writes."""
+    Path("last.ckpt/checkpoint").mkdir(parents=True)
+    Path("last.ckpt/latest").write_text("checkpoint")
+    Path("last.ckpt/zero_to_fp32.py").touch()
+    shapes = [{key: tensor.shape for key, tensor in WEIGHTS.items()}]
+    frozen = {"embed.weight": torch.ones(2)}
+    content = {"module": weights, "param_shapes": shapes, "frozen_param_fragments": frozen, "global_steps": 9}
+    torch.save(content, f"last.ckpt/checkpoint/{name}")
+    torch.save({"optimizer_state_dict": {}}, "last.ckpt/checkpoint/zero_pp_rank_0_mp_rank_00_optim_states.pt")
+    return f"last.ckpt/checkpoint/{name}"
+
+
+def test_deepspeeds_folder_of_zero_2_opens():
+    for source in (save_as_deepspeed("mp_rank_00_model_states.pt", WEIGHTS), "last.ckpt", "last.ckpt/checkpoint", "."):
+        assert_holds_the_weights(source)
+    assert open_source("last.ckpt").step == 9
+
+
+def test_deepspeeds_placeholders_of_zero_3_are_refused():
+    weights = {**WEIGHTS, "embed.weight": torch.empty(0), "head.weight": torch.empty(0)}
+    for source in (save_as_deepspeed("zero_pp_rank_0_mp_rank_00_model_states.pt", weights), "last.ckpt"):
+        with pytest.raises(StagewiseError, match="no values for embed.weight.*ZeRO-3.*zero_to_fp32.py"):
+            convert(source, "model.safetensors")

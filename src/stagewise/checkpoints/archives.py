@@ -10,6 +10,7 @@ from stagewise.checkpoints.stored import DTYPES, Blob, Unreadable
 from stagewise.checkpoints.unpickling import Storage, storage_dtype, unpickle
 
 MAX_PICKLE_BYTES = 1 << 30
+ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 

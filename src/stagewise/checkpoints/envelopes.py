@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from stagewise.checkpoints import deepspeed
 from stagewise.checkpoints.formats import Checkpoint
 from stagewise.checkpoints.stored import Stored
 from stagewise.errors import StagewiseError, did_you_mean, some_of
@@ -61,6 +62,8 @@ def _envelope(checkpoint: Checkpoint) -> str:
         return EMA if own.get("exports_ema") else "state_dict"
     if not _holds_tensors(checkpoint.content):
         raise StagewiseError(f"{checkpoint.path} holds no named tensors.")
+    if deepspeed.has_written(checkpoint.content):
+        return deepspeed.ENVELOPE
     found = candidates(checkpoint)
     found = [key for key in found if key in _ENVELOPES] or found
     is_bare = any(isinstance(value, Stored) for value in checkpoint.content.values())
@@ -86,6 +89,7 @@ def weights_in(checkpoint: Checkpoint, key: str | None = None) -> Weights:
         found = candidates(checkpoint)
         hint = did_you_mean(envelope, found) or (f" These do: {some_of(found)}." if found else "")
         raise StagewiseError(f'{checkpoint.path} holds no tensors under "{envelope}".{hint}')
+    deepspeed.refuse_placeholders(checkpoint.path, checkpoint.content, tensors)
     skipped = [name for name in entries if name not in tensors]
     if not (own_section(checkpoint) or "fingerprint" in checkpoint.metadata):  # there, the keys are the model's own
         tensors = {plain: tensors[name] for plain, name in unwrapped(tensors).items()}

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from stagewise.checkpoints import checksums
-from stagewise.checkpoints.formats import DISTRIBUTED, Checkpoint, open_checkpoint
+from stagewise.checkpoints import checksums, deepspeed
+from stagewise.checkpoints.distributed import is_distributed
+from stagewise.checkpoints.formats import Checkpoint, open_checkpoint
 from stagewise.checkpoints.stored import Unreadable
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 
@@ -64,8 +65,10 @@ def open_local(source: str | Path) -> Checkpoint:
 
 def _single(path: Path) -> Path | None:
     """The file that stands for a folder which holds one checkpoint."""
-    if not path.is_dir() or (path / DISTRIBUTED).exists():
+    if not path.is_dir() or is_distributed(path):
         return path
+    if file := deepspeed.model_file(path):
+        return file
     names = ("checkpoint.ckpt",) * (path / "stage.json").exists() + USUAL_NAMES
     indexes = sorted(path.glob("*.index.json"))
     return next((path / name for name in names if (path / name).exists()), indexes[0] if len(indexes) == 1 else None)
