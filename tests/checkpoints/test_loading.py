@@ -161,3 +161,20 @@ def test_a_mistyped_local_path_is_reported_as_that(source):
     Path("checkpoints/run/last.pt").touch()
     with pytest.raises(StagewiseError, match=rf"config.yaml:\d+: init.* {source} does not exist"):
         plan(config(init=source))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
+@pytest.mark.parametrize("forms", [(nn.utils, nn.utils.parametrizations), (nn.utils.parametrizations, nn.utils)])
+def test_a_normalised_weight_loads_under_either_of_pytorchs_names(norm, forms):
+    source, model = (nn.Sequential(getattr(form, norm)(nn.Linear(4, 5)), nn.Linear(5, 2)).eval() for form in forms)
+    report = load_weights(model, save(source.state_dict(), "generator."))
+    assert (report.missing, report.unexpected) == ([], [])
+    inputs = torch.randn(3, 4)
+    torch.testing.assert_close(model(inputs), source(inputs))
+
+
+def test_the_advice_for_weights_under_other_names_is_a_rename():
+    state = {key.replace("head", "fc"): value for key, value in toys.Net().state_dict().items()}
+    with pytest.raises(StagewiseError, match="fc.bias. If those are the same weights, give a rename. If .* untrained"):
+        load_weights(toys.Net(), save(state))

@@ -10,6 +10,7 @@ from stagewise.checkpoints.checksums import final_checkpoint
 from stagewise.checkpoints.envelopes import own_section, weights_in
 from stagewise.checkpoints.fetching import open_source
 from stagewise.checkpoints.formats import Checkpoint, open_checkpoint
+from stagewise.checkpoints.quantized import refuse_quantized
 from stagewise.checkpoints.stored import Stored
 from stagewise.config.values import FLOAT_TYPES
 from stagewise.errors import StagewiseError, did_you_mean, some_of
@@ -39,6 +40,11 @@ def convert(
     if path.exists() and any(path.samefile(file) for file in checkpoint.files):
         raise StagewiseError(f"{path} is the source itself. Choose another name.")
     tensors = _tensors(checkpoint, key, submodule)
+    if dtype:  # as wider floats, nothing would show any more that they need their scales
+        try:
+            refuse_quantized({name: tensor for name, tensor in tensors.items() if "float" in tensor.dtype}, tensors)
+        except StagewiseError as error:
+            raise StagewiseError(f"{source} {error}") from None
     metadata = _metadata(checkpoint, str(source))
     if path.suffix != ".safetensors":
         if path.is_file() or (path.is_dir() and any(path.iterdir())):

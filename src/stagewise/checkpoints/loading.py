@@ -9,10 +9,12 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from stagewise.checkpoints import quantized
 from stagewise.checkpoints.envelopes import unwrapped, weights_in, without_wrappers
 from stagewise.checkpoints.fetching import open_source
 from stagewise.checkpoints.formats import Checkpoint
-from stagewise.checkpoints.matching import matching_keys, unmatched
+from stagewise.checkpoints.matching import matching_keys, storage_identity, unmatched
+from stagewise.checkpoints.parametrizations import older_names
 from stagewise.checkpoints.prefixes import best_prefixes, renamed
 from stagewise.checkpoints.stored import Stored
 from stagewise.checkpoints.tensors import read_tensor
@@ -70,6 +72,8 @@ def prepare_load(
         target = _target(model, whole, init.into)
         names = renamed(list(weights.tensors), init.rename)
         source = {plain: weights.tensors[names[key]] for plain, key in unwrapped(names).items()}
+        target = {older: target[name] for name, older in older_names(target, source).items()}
+        source = {older: source[name] for name, older in older_names(source, target).items()}
         old, new = _prefixes(source, {name: whole[key] for name, key in target.items()}, init.prefix)
         report = LoadReport(init.source, weights.envelope, old, f"{init.into}." * bool(init.into) + new)
         report.skipped = weights.skipped
@@ -119,26 +123,33 @@ def _choose(
     report: LoadReport,
 ) -> dict[str, Stored]:
     old, new = prefixes
-    chosen = {}
+    chosen, as_floats, unused = {}, {}, []
     for name, tensor in source.items():
         key = target.get(new + name.removeprefix(old)) if name.startswith(old) else None
         if matching_keys([name, key or report.target_prefix + name.removeprefix(old)], init.ignore):
             report.ignored.append(key or name)
-        elif key is None:
+            unused.append(name)
+            continue
+        if key is not None and _is_wide_float(whole[key]):
+            as_floats[name] = tensor
+        if key is None:
             report.unexpected.append(name)
+            unused.append(name)
         elif _shape(whole[key]) not in (None, tensor.shape):
             report.other_shape[key] = f"{list(tensor.shape)} in the source, {list(whole[key].shape)} in the model"
         else:
             chosen[key] = tensor
             if (dtype := str(whole[key].dtype).removeprefix("torch.")) != tensor.dtype:
                 report.cast[key] = f"{tensor.dtype} to {dtype}"
+    packed = quantized.packed_weights(source, report.unexpected)
+    quantized.refuse_quantized({**as_floats, **packed}, [*unused, *report.skipped])
     if not chosen and not report.other_shape:
         raise StagewiseError(
             f"fills no weight: it holds {some_of(source, 3)}; the model, {some_of(target.values(), 3)}. "
             "Check the source, or give `prefix`, `into` or `rename`."
         )
-    filled = {_identity(whole[key]) for key in chosen}
-    report.tied = [key for key in whole if key not in chosen and _identity(whole[key]) in filled]
+    filled = {storage_identity(whole[key]) for key in chosen}
+    report.tied = [key for key in whole if key not in chosen and storage_identity(whole[key]) in filled]
     report.loaded = [*chosen, *report.tied]
     accounted = {*report.loaded, *report.ignored, *report.other_shape}
     absent = [key for key in target.values() if key not in accounted]
@@ -147,10 +158,8 @@ def _choose(
     return chosen
 
 
-def _identity(tensor: torch.Tensor) -> Any:
-    if is_lazy(tensor) or tensor.is_sparse or tensor.is_meta or not tensor.numel():
-        return id(tensor)
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
+def _is_wide_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _check(report: LoadReport, target: Sequence[str], whole: Sequence[str], init: Init) -> None:
@@ -168,17 +177,23 @@ def _check(report: LoadReport, target: Sequence[str], whole: Sequence[str], init
             raise StagewiseError(f'holds only a part of the optional "{pattern}"; it lacks {some_of(absent)}.')
         excused.update(group)
     if init.strict and report.other_shape:
-        raise StagewiseError(f"has weights of another shape: {shapes}. List them under ignore.")
+        raise StagewiseError(
+            f"has weights of another shape: {shapes}. Build the model with the source's sizes, "
+            "or list under ignore those that are to start untrained."
+        )
     if init.strict and (unfilled := [key for key in report.missing if key not in excused]):
-        unused = f" The source's unused keys are: {some_of(report.unexpected, 4)}." * bool(report.unexpected)
-        raise StagewiseError(f"does not fill {some_of(unfilled)}. List them under optional or ignore.{unused}")
+        remedy = "If they are to start untrained, list them under optional or ignore."
+        if report.unexpected:
+            unused = some_of(report.unexpected, 4)
+            remedy = f"The source's unused keys are: {unused}. If those are the same weights, give a rename. {remedy}"
+        raise StagewiseError(f"does not fill {some_of(unfilled)}. {remedy}")
 
 
 def _read(chosen: Mapping[str, Stored], whole: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     values: dict[str, torch.Tensor] = {}
     first: dict[Any, str] = {}
     for key, stored in chosen.items():
-        twin = first.setdefault(_identity(whole[key]), key)
+        twin = first.setdefault(storage_identity(whole[key]), key)
         if twin == key:
             values[key] = read_tensor(stored).to(whole[key].dtype)
         elif stored != chosen[twin] and not torch.equal(values[twin], read_tensor(stored).to(whole[key].dtype)):

@@ -32,6 +32,24 @@ def match(source: Mapping[str, Any], target: Mapping[str, Any]) -> Match:
     return Match(loaded, missing, [key for key in source if key not in target], other_shape)
 
 
+def storage_identity(tensor: torch.Tensor) -> Any:
+    """Equal for tensors that are tied."""
+    if is_lazy(tensor) or tensor.is_sparse or tensor.is_meta or not tensor.numel():
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def untied_pair(source: Mapping[str, Any], target: Mapping[str, Any]) -> tuple[str, str] | None:
+    """Two keys that the target ties, and for which the source has different values."""
+    first: dict[Any, str] = {}
+    for key, tensor in target.items():
+        if isinstance(tensor, torch.Tensor) and isinstance(source.get(key), torch.Tensor):
+            twin = first.setdefault(storage_identity(tensor), key)
+            if twin != key and not torch.equal(source[twin], source[key]):
+                return twin, key
+    return None
+
+
 def matching_keys(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
     return [key for key in keys if any(fnmatchcase(key, pattern) for pattern in patterns)]
 
