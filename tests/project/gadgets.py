@@ -115,3 +115,14 @@ class Diary(Logger):
 class Chatty(toys.Algorithm):
     def on_validation_epoch_end(self):
         self.logger.experiment.add_scalar("own", 1.0, self.global_step)
+
+
+class Mirrored(nn.Module):
+    def __init__(self, tied):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        if tied:
+            self.second.weight = self.first.weight
+
+    def forward(self, inputs):
+        return self.second(self.first(inputs))

@@ -239,3 +239,13 @@ def test_a_users_checkpoint_opens_and_trains_on_in_plain_lightning():
         trainer = pl.Trainer(max_epochs=3, logger=False, enable_progress_bar=False, accelerator="cpu")
         trainer.fit(module, torch.utils.data.DataLoader(toys.Points(), 8), ckpt_path=path, weights_only=True)
     assert trainer.global_step == 15
+
+
+def test_a_hand_off_to_a_model_that_ties_two_weights_is_refused_and_its_advice_works():
+    untied, tied = config(model={"_target_": "gadgets.Mirrored", "tied": False}), {"model": {"tied": True}, "steps": 0}
+    with pytest.raises(StagewiseError, match=r"other values for first.weight and second.weight.*\[second.weight\]"):
+        train(config(untied, stages=stages({}, tied)))
+    advised = {**tied, "handoff": "none", "init": {"from": "stage:a", "ignore": ["second.weight"]}}
+    train(config(untied, stages=stages({}, advised)))
+    before, after = (bits(stagewise.read_weights(f"results/toy/{stage}")) for stage in "ab")
+    assert after == {**before, "second.weight": before["first.weight"]}

@@ -10,7 +10,7 @@ from lightning.pytorch.trainer import call
 
 from stagewise.checkpoints.envelopes import EMA, SECTION
 from stagewise.checkpoints.inputs import open_input
-from stagewise.checkpoints.matching import match
+from stagewise.checkpoints.matching import match, untied_pair
 from stagewise.checkpoints.portable import encode, encode_hyperparameters
 from stagewise.checkpoints.weights import model_weights, under
 from stagewise.errors import StagewiseError, some_of
@@ -107,6 +107,11 @@ class State:
                 f"The model differs from that of the stage before: {difference}. handoff: full and handoff: weights "
                 "need equal shapes. Write handoff: none, and take what still fits with "
                 "init: [{from: stage:<name>, ignore: [<patterns>]}]."
+            )
+        if pair := untied_pair(weights, model.state_dict(keep_vars=True)):
+            raise StagewiseError(
+                f"The stage before has other values for {pair[0]} and {pair[1]}, which this model ties. To keep "
+                f"the first, write handoff: none and init: [{{from: stage:<name>, ignore: [{pair[1]}]}}]."
             )
         model.load_state_dict(weights, strict=False)
         self.inherited = found.loaded
