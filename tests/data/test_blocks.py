@@ -146,3 +146,10 @@ def test_an_onnx_export_that_disagrees_is_not_written():
     with pytest.raises(StagewiseError, match="differs from PyTorch's"):
         export_onnx(plan(chosen).stages[0])
     assert not list(Path("results").rglob("*.onnx*"))
+
+
+def test_blocks_find_their_columns_under_a_header_in_capitals():
+    expected = evaluate(TABULAR), predicted()
+    text = Path("a.csv").read_text()
+    Path("a.csv").write_text(text.replace("x,y,town,kind,price", "X,Y,TOWN,KIND,PRICE"))
+    assert (evaluate(config(TABULAR, version="capitals")), predicted()) == expected

@@ -73,3 +73,33 @@ def test_a_table_of_numbers_needs_no_blocks():
     assert [part.tolist() for part in Table("a.csv", "y")[1]] == [[4, 6], [5]]
     with pytest.raises(StagewiseError, match='no column "yy". Did you mean "y"'):
         Table("a.csv", "yy")
+
+
+@pytest.mark.parametrize(
+    ("data", "names", "count"),
+    [
+        (",text\n0,hello\n1,world\n", ["text"], 2),
+        (",text\na,hello\nb,world\n", ["text"], 2),
+        (",,size\n0,a,1.5\n1,b,2.5\n", ["size"], 2),
+        ("Our survey,\n,text\n0,hello\n", ["text"], 1),
+        (",Our survey\nx,y\n1,2\n", ["x", "y"], 1),
+    ],
+)
+def test_a_header_that_is_short_of_a_name_for_the_index_is_no_title(data, names, count):
+    Path("a.csv").write_text(data)
+    assert (Table("a.csv").names, len(Table("a.csv"))) == (names, count)
+
+
+def test_a_header_in_capitals_reads_the_same_unless_two_columns_fit():
+    Path("a.csv").write_text("X,SPECIES\n1,2\n")
+    table = Table("a.csv", "species")
+    assert ([part.tolist() for part in table[0]], table.target_names) == ([[1], [2]], ["species"])
+    Path("a.csv").write_text("Species,SPECIES\n1,2\n")
+    with pytest.raises(StagewiseError, match='no column "species"'):
+        Table("a.csv", "species")
+
+
+def test_a_label_in_other_capitals_is_named(caplog):
+    Path("a.csv").write_text("x,species\n1,Adelie\n2,Gentoo\n3,ADELIE\n")
+    Table("a.csv", "species")
+    assert 'a.csv:4: "species" holds "ADELIE" here and "Adelie" above' in caplog.text

@@ -152,11 +152,20 @@ def _counts(block: _Fitted) -> list[int]:
     return list(getattr(block.steps[-1], "sizes_", ())) if block.steps else []
 
 
+def _matching_columns(pattern: str, names: list[str]) -> list[str]:
+    """Capitals count only where the pattern matches with them."""
+    if pattern in names:
+        return [pattern]
+    exact = [name for name in names if fnmatchcase(name, pattern)]
+    folded = pattern.casefold()
+    return exact or [name for name in names if name.casefold() == folded or fnmatchcase(name.casefold(), folded)]
+
+
 def _columns(blocks: Mapping[str, Block], rows: Rows) -> dict[str, list[str]]:
     chosen: dict[str, list[str]] = {}
     for name, block in blocks.items():
         for pattern in block.columns or ():
-            found = [pattern] if pattern in rows.names else [own for own in rows.names if fnmatchcase(own, pattern)]
+            found = _matching_columns(pattern, rows.names)
             if not found:
                 hint = did_you_mean(pattern, rows.names) or f" They are: {some_of(rows.names)}."
                 raise StagewiseError(f'blocks.{name}.columns has "{pattern}", which is none of the inputs.{hint}')

@@ -13,6 +13,7 @@ from stagewise.errors import StagewiseError
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
+_NUMBER_OR_EMPTY = re.compile(r"[-+]?[\d.,]*(e[-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,9 @@ def read_csv(path: Path, data: bytes, delimiter: str | None) -> Cells:
     rows = _rows(path, text, delimiter)
     if not rows:
         raise StagewiseError(f"{path} is empty.")
-    # A title above the header has fewer cells than the rows below it, also where empty ones pad it.
-    fullest = max(sum(map(bool, cells)) for _, cells in rows[:_SAMPLE_ROWS])
-    first = next(
-        at for at, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > min(fullest - 1, max(1, fullest / 2))
-    )
+    first = _header_position([cells for _, cells in rows[:_SAMPLE_ROWS]])
     (line, header), body = rows[first], rows[first + 1 :]
-    if all(re.fullmatch(r"[-+]?[\d.,]*(e[-+]?\d+)?", name) for name in header):
+    if all(map(_NUMBER_OR_EMPTY.fullmatch, header)):
         raise StagewiseError(f"{path}:{line}: this row holds numbers, not the names of the columns. Add a header.")
     width = max(at for at, name in enumerate(header) if name) + 1
     for number, cells in body:
@@ -53,6 +50,26 @@ def read_csv(path: Path, data: bytes, delimiter: str | None) -> Cells:
     # A column without a name is an index, as pandas and R write it.
     columns = {name: [cells[at] for _, cells in body] for at, name in enumerate(header) if name}
     return Cells(columns, [number for number, _ in body], delimiter)
+
+
+def _header_position(rows: list[list[str]]) -> int:
+    """A title above the header has fewer cells than the rows below it, also where empty ones pad it."""
+    filled = [sum(map(bool, cells)) for cells in rows]
+    fullest = max(filled)
+    first_full = next(at for at, count in enumerate(filled) if count > min(fullest - 1, max(1, fullest / 2)))
+    if first_full and _is_header_after_index(rows[first_full - 1], rows[first_full:], fullest):
+        return first_full - 1
+    return first_full
+
+
+def _is_header_after_index(cells: list[str], below: list[list[str]], width: int) -> bool:
+    """Whether a row is short of cells only because the index has no name, as in pandas' `,text`."""
+    names = list(itertools.dropwhile(lambda cell: not cell, cells[:width]))
+    if len(cells) < width or not names or not all(names):
+        return False
+    has_number = [any(cell and _NUMBER_OR_EMPTY.fullmatch(cell) for cell in row) for row in below]
+    next_row_is_header = not has_number[0] and any(has_number)
+    return not next_row_is_header
 
 
 def _decoded(path: Path, data: bytes) -> str:
