@@ -1,6 +1,6 @@
 import pytest
 
-from harness import write
+from harness import config, plan, write
 from stagewise.config.stages import load_config
 from stagewise.errors import ConfigError
 
@@ -121,3 +121,24 @@ def test_a_config_without_stages_is_refused(text):
     write(text)
     with pytest.raises(ConfigError, match="config/config.yaml:1: .*stages"):
         load_config()
+
+
+@pytest.mark.parametrize(
+    ("short", "override", "path"),
+    [
+        ({"data": "toys.Points"}, {"data": {"noise": 0}}, ["data"]),
+        ({"loader": {"collate": "toys.Points"}}, {"loader": {"collate": {"noise": 0}}}, ["loader", "collate"]),
+        ({"metrics": {"a": "toys.Points"}}, {"metrics": {"a": {"noise": 0}}}, ["metrics", "a"]),
+    ],
+)
+def test_a_stage_adds_arguments_to_an_object_in_its_short_form(short, override, path):
+    found = plan(config(**short, stages=[{"name": "a", "steps": 1, **override}])).stages[0].settings.plain()
+    for key in path:
+        found = found[key]
+    assert found == {"_target_": "toys.Points", "noise": 0}
+
+
+def test_an_argument_that_is_text_is_replaced_by_a_mapping():
+    model = {"_target_": "toys.Net", "loss": "a.b"}
+    stage = {"name": "a", "steps": 1, "model": {"loss": {"kind": 1}}}
+    assert plan(config(model=model, stages=[stage])).stages[0].settings.model["loss"] == {"kind": 1}

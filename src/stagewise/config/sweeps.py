@@ -84,7 +84,7 @@ def with_value(root: Node, key: str, value: Node) -> Node:
 
     def put(node: Node | None, parts: list[str]) -> Node:
         if not parts:
-            return merge(node, value) if node else value
+            return merge(node, value, within_stage) if node else value
         part, rest = parts[0], parts[1:]
         if node is None or not isinstance(node.value, dict | list):
             inherited = {TARGET: node} if node and isinstance(node.value, str) else {}
@@ -101,6 +101,7 @@ def with_value(root: Node, key: str, value: Node) -> Node:
     first = key.partition(".")[0]
     if first in ("name", "sweep", "ensemble", "debug") or key == "stages":
         raise value.error(f"cannot set {first}.")
+    within_stage = tuple(key.split(".")[2 if first == "stages" else 0 :])
     return put(root, key.split("."))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,11 @@ from typing import Any
 from stagewise.errors import ConfigError
 
 TARGET = "_target_"
+# Where an object may be written as its target alone, as in `loss: torch.nn.MSELoss`.
+_SHORT_FORMS = re.compile(
+    r"model|data|loss|optimizer|scheduler|loader\.collate|batch_transforms|monitors|loggers|callbacks\.[^.]+"
+    r"|metrics\.[^.]+(\.metric)?|losses\.[^.]+\.loss|optimizers\.[^.]+\.(optimizer|scheduler)|blocks\.[^.]+\.steps"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +67,10 @@ class Node:
         return self.value
 
 
-def merge(base: Node, override: Node) -> Node:
-    """Mappings merge, unless they name different targets; everything else replaces."""
+def merge(base: Node, override: Node, path: tuple[Any, ...] = ()) -> Node:
+    """Mappings merge, unless they name different targets; everything else replaces. `path` leads to both."""
+    if isinstance(base.value, str) and _adds_arguments(override, path):
+        base = base.holding({TARGET: base})
     if not (isinstance(base.value, dict) and isinstance(override.value, dict)):
         return override
     old, new = base.child(TARGET), override.child(TARGET)
@@ -70,8 +78,16 @@ def merge(base: Node, override: Node) -> Node:
         return override
     merged = dict(base.value)
     for key, child in override.value.items():
-        merged[key] = merge(merged[key], child) if key in merged else child
+        merged[key] = merge(merged[key], child, (*path, key)) if key in merged else child
     return override.holding(merged)
+
+
+def _adds_arguments(override: Node, path: tuple[Any, ...]) -> bool:
+    """Whether the override is arguments for an object, and names no object of its own."""
+    if not (isinstance(override.value, dict) and _SHORT_FORMS.fullmatch(dotted(path))):
+        return False
+    names_metric = path[0] == "metrics" and len(path) == 2 and override.child("metric")
+    return not (names_metric or override.nearest("splits", "training").child(TARGET))
 
 
 def dotted(path: Iterable[Any]) -> str:
