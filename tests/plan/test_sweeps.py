@@ -71,3 +71,11 @@ def test_debug_mode_takes_a_few_steps_apart_from_real_results():
     train({**chosen, "debug": True})
     assert json.loads(Path("results/toy-debug/seed=2,lr=0.0003/large/stage.json").read_text())["step"] == 6
     assert not Path("results/toy").exists()
+
+
+def test_an_ensemble_waits_for_the_gates_of_all_its_members_stages():
+    gated = [{"name": name, "steps": 1, "require": {"loss": "< 1"}} for name in "ab"]
+    jobs = jobs_of(plan(config(stages=gated, sweep={"seed": [0, 1]}, ensemble=["seed"])))
+    (ensemble,) = (job for job in jobs if job.rule == "train_ensemble")
+    assert ensemble.waits_for == [job.output for job in jobs if job.kind == "gate"]
+    assert len(ensemble.waits_for) == 4

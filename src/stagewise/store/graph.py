@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stagewise.config.names import safe_name
+from stagewise.config.names import STAGE_SOURCE, safe_name
 from stagewise.config.sweeps import variant_name
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store.folders import SourceFolder, StageFolder, fitted_file
@@ -48,9 +48,12 @@ class Job:
 
 def jobs_of(plan: Plan) -> list[Job]:
     jobs: dict[Path, Job] = {}
+    gates_through: dict[str, list[Path]] = {}  # by source name, the gates of a stage and of those before it
     for stages in plan.variants().values():
         gates: list[Path] = []
         for stage in stages:
+            if stage.parent is None:  # the sources of a first stage are an ensemble's members
+                gates = list(dict.fromkeys(gate for member in stage.sources for gate in gates_through[member]))
             for job in _jobs(stage, list(gates)):
                 job.values = stage.values
                 first = jobs.setdefault(job.output, job)
@@ -59,6 +62,7 @@ def jobs_of(plan: Plan) -> list[Job]:
                     first.wanted |= job.wanted
                     first.waits_for = [file for file in first.waits_for if file in job.waits_for]
                 gates += [job.output] * (job.kind == "gate")
+            gates_through[STAGE_SOURCE + stage.key] = list(gates)
     taken: dict[str, int] = {}
     for job in jobs.values():
         name = "_".join(filter(None, [job.general_name, safe_name(variant_name(job.values))]))
