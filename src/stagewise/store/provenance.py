@@ -1,7 +1,9 @@
 """Which code a stage was trained with."""
 
+import os
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
@@ -10,20 +12,29 @@ from pathlib import Path
 from stagewise.plan.tracking import file_digest
 
 _PACKAGES = ("stagewise", "torch", "lightning", "numpy", "torchmetrics", "torchdata", "safetensors")
+_NOT_THE_USERS = ("stagewise", "torch", "__main__")  # torch imports what its compiler writes
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 def user_modules() -> dict[str, str]:
-    """The imported source files under the working directory, apart from installed packages."""
+    """The imported source files that are no part of Python or of an installed package, with their digests."""
     here = Path.cwd()
     modules = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or "-packages" in file or name.partition(".")[0] in ("stagewise", "__main__"):
+        if not isinstance(file, str) or name.partition(".")[0] in _NOT_THE_USERS or _is_installed(file):
             continue
-        path = Path(file)
-        if path.is_relative_to(here) and not path.is_relative_to(sys.base_prefix + "/lib") and path.is_file():
-            modules[path.relative_to(here).as_posix()] = file_digest(path)
+        path = Path(os.path.abspath(file))  # noqa: PTH100 (Path.resolve would follow links)
+        is_generated = not path.is_relative_to(here) and (name.startswith("_") or path.suffix != ".py")
+        if path.is_file() and not is_generated:
+            # Code in or beside the project moves with it.
+            key = os.path.relpath(path) if path.is_relative_to(here.parent) else str(path)
+            modules[key] = file_digest(path)
     return dict(sorted(modules.items()))
+
+
+def _is_installed(file: str) -> bool:
+    return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_STANDARD_LIBRARY)
 
 
 def changed_modules(recorded: Mapping[str, str]) -> list[str]:
