@@ -14,9 +14,12 @@ import stagewise
 import toys
 from harness import command, config, evaluate, plan, train
 from stagewise import StagewiseError
-from stagewise.data.fitting import blocks_of
+from stagewise.data.blocks import Blocks
+from stagewise.data.fitting import blocks_of, fit_stage
 from stagewise.data.splits import build_holder
 from stagewise.evaluation.predictions import predict_split
+from stagewise.store.folders import fitted_file
+from stagewise.store.graph import jobs_of
 
 SCALE = "sklearn.preprocessing.StandardScaler"
 NUMBERS = {"columns": ["x", "y"], "steps": ["sklearn.impute.SimpleImputer", SCALE]}
@@ -153,3 +156,24 @@ def test_blocks_find_their_columns_under_a_header_in_capitals():
     text = Path("a.csv").read_text()
     Path("a.csv").write_text(text.replace("x,y,town,kind,price", "X,Y,TOWN,KIND,PRICE"))
     assert (evaluate(config(TABULAR, version="capitals")), predicted()) == expected
+
+
+SEEDS = config(data="gadgets.random_part", blocks={"all": {"steps": "gadgets.Centre"}}, sweep={"seed": [0, 1, 2]})
+
+
+def test_each_seed_has_a_fit_of_its_own_rows():
+    made = plan(SEEDS)
+    for job in jobs_of(made):
+        if job.kind == "fit":
+            fit_stage(job.stage)
+    for stage in made.stages:
+        inputs = np.stack([sample[0] for sample in build_holder(stage.settings, "training")])
+        (centre,) = Blocks.load(fitted_file(stage.blocks)).blocks[0].steps
+        np.testing.assert_allclose(centre.median, np.median(inputs, axis=0), atol=1e-6)
+
+
+def test_an_ensemble_shares_a_fit_only_if_its_members_have_the_same_rows():
+    joined = config(SEEDS, ensemble=["seed"], stages=[{"name": "a", "steps": 1}])
+    with pytest.raises(StagewiseError, match="has other training rows with seed 1.*holdout"):
+        train(joined)
+    assert train(config(joined, data="toys.Points")).record().state == "done"

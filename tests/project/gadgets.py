@@ -111,6 +111,9 @@ class Diary(Logger):
         with Path("diary").open("a") as file:
             print(step, file=file)
 
+    def finalize(self, status):
+        Path("status").write_text(status)
+
 
 class Chatty(toys.Algorithm):
     def on_validation_epoch_end(self):
@@ -126,3 +129,38 @@ class Mirrored(nn.Module):
 
     def forward(self, inputs):
         return self.second(self.first(inputs))
+
+
+class Annealed(toys.Algorithm):
+    """Its rate falls to zero over the steps that it is told."""
+
+    def __init__(self, total, as_lambda):
+        super().__init__({})
+        self.total, self.as_lambda = total, as_lambda
+
+    def configure_optimizers(self):
+        optimizer, total = torch.optim.SGD(self.parameters(), 0.06), self.total
+        if self.as_lambda:
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total)
+        else:
+            scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Overflow(toys.pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step == 12:
+            module.model.head.bias.data[0] = float("inf")
+
+
+class Masked(Linear):
+    """Never answers with its last class, by a weight that is infinite from the start."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.bias.data[3] = -float("inf")
+
+
+def random_part(split):
+    parts = torch.utils.data.random_split(toys.Points(count=40, noise=0), [24, 16])
+    return parts[split != "training"]

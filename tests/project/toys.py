@@ -270,6 +270,14 @@ class Slow(pl.Callback):
         time.sleep(float(Path("slow").read_text()) if Path("slow").exists() else 0)
 
 
+class Ledger(pl.Callback):
+    """Notes each step that is trained, in the file `trained`."""
+
+    def on_before_optimizer_step(self, trainer, *_):
+        with Path("trained").open("a") as file:
+            print(trainer.global_step + 1, file=file)
+
+
 class Census(pl.Callback):
     """Each process notes where it runs, and how many parameters its optimizer has state for."""
 

@@ -1,5 +1,7 @@
 import math
 import pickle
+import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -249,3 +251,54 @@ def test_a_hand_off_to_a_model_that_ties_two_weights_is_refused_and_its_advice_w
     train(config(untied, stages=stages({}, advised)))
     before, after = (bits(stagewise.read_weights(f"results/toy/{stage}")) for stage in "ab")
     assert after == {**before, "second.weight": before["first.weight"]}
+
+
+SPANNING = {
+    "LinearLR": {"start_factor": 1, "end_factor": 0, "total_iters": "${steps}"},
+    "CosineAnnealingLR": {"T_max": "${steps}"},
+    "OneCycleLR": {"max_lr": 0.1, "total_steps": "${steps}"},
+}
+
+
+@pytest.mark.parametrize("name", SPANNING)
+def test_a_schedule_that_reads_the_stages_length_starts_again_in_a_stage_of_equal_length(name):
+    optimizer = torch.optim.AdamW([torch.zeros(1)], 0.01)
+    arguments = {key: 6 if value == "${steps}" else value for key, value in SPANNING[name].items()}
+    reference, expected = getattr(torch.optim.lr_scheduler, name)(optimizer, **arguments), []
+    for _ in range(6):
+        expected += reference.get_last_lr()
+        optimizer.step()
+        reference.step()
+    train(config(scheduler=scheduler(name, **SPANNING[name]), stages=stages({}, {})))
+    assert rates("a") == rates("b") == pytest.approx(expected)
+
+
+def test_a_schedule_with_the_same_number_written_out_goes_on_and_has_a_folder_of_its_own():
+    spanning = train(config(scheduler=scheduler("LinearLR", **SPANNING["LinearLR"]), stages=stages({}, {})))
+    written = scheduler("LinearLR", **{**SPANNING["LinearLR"], "total_iters": 6})
+    assert train(config(scheduler=written, stages=stages({}, {}))) != spanning
+    assert rates("b") == [0] * 6
+
+
+@pytest.mark.parametrize("as_lambda", [False, True])
+def test_a_modules_own_schedule_starts_again_if_it_gets_the_length_as_an_argument(as_lambda):
+    model = {"_target_": "gadgets.Annealed", "total": "${vars.total}", "as_lambda": as_lambda}
+    train(config(OWN, model=model, vars={"total": "${steps}"}, stages=stages({}, {})))
+    assert rates("a") == rates("b") == pytest.approx([0.06, 0.05, 0.04, 0.03, 0.02, 0.01])
+
+
+@pytest.mark.parametrize(("work", "code"), [("work", "lib"), ("ml-packages/work", "ml-packages/work")])
+def test_a_longer_stage_starts_over_after_an_edit_to_code_wherever_it_lies(work, code, monkeypatch, caplog):
+    for folder in (work, code):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    (file := Path(code, "edited.py").absolute()).write_text("from toys import Net\n")
+    monkeypatch.syspath_prepend(file.parent)
+    monkeypatch.chdir(work)
+    try:
+        train(config(model="edited.Net", stages=stages({"steps": 2})))
+        train(config(model="edited.Net", stages=stages({"steps": 3})))
+        file.write_text("from toys import Net  # edited\n")
+        train(config(model="edited.Net", stages=stages({"steps": 4})))
+    finally:
+        del sys.modules["edited"]
+    assert re.findall(r"(?:Training from|Resuming at) step (\d+)", caplog.text) == ["0", "2", "0"]

@@ -1,11 +1,12 @@
 """Resolves `${a.b}` within one stage's merged settings."""
 
+import itertools
 import os
 import re
 from typing import Any
 
 from stagewise.config.reading import MAX_DEPTH, MAX_TEXT, MAX_VALUES
-from stagewise.config.tree import Node
+from stagewise.config.tree import Node, dotted
 from stagewise.errors import did_you_mean
 
 _REFERENCE = re.compile(r"(?P<escaped>\\)?\$\{(?P<name>[^{}]*)(?P<closed>\})?")
@@ -23,6 +24,7 @@ class Resolver:
         self.open: list[Path] = []
         self.values = 0
         self.characters = 0
+        self.length_readers: set[str] = set()  # the dotted keys whose values come from `steps` or `epochs`
 
     def resolve(self, node: Node, path: Path = ()) -> Node:
         if path in self.open:
@@ -82,4 +84,7 @@ class Resolver:
                     + (did_you_mean(part, keys) or " Set it, or write \\${ for text.")
                 )
             found, found_path = found.nearest(keys[part]), (*found_path, keys[part])
+        if found_path in (("steps",), ("epochs",)):
+            within_section = itertools.takewhile(lambda own: own[0] == self.open[0][0], self.open)
+            self.length_readers.add(dotted(list(within_section)[-1]))
         return self.resolve(found, found_path).value

@@ -33,6 +33,7 @@ class StageConfig:
     tree: Node
     start: int | None  # unknown after a stage that counts epochs, or that may end elsewhere
     end: int | None
+    length_readers: list[str]  # the dotted keys that refer to the stage's length
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ def _stage(entry: Node, tree: Node, earlier: list[StageConfig]) -> StageConfig:
     tree = _with_callback_list(tree)
     settings = validate(Settings, tree)
     check_together(settings, tree, [stage.name for stage in earlier])
-    return StageConfig(name, settings, tree, start, end)
+    return StageConfig(name, settings, tree, start, end, sorted(resolver.length_readers))
 
 
 def _with_callback_list(tree: Node) -> Node:

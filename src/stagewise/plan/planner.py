@@ -10,8 +10,8 @@ from stagewise.config.stages import Config, StageConfig, Variant
 from stagewise.config.tree import Node, dotted
 from stagewise.errors import StagewiseError
 from stagewise.plan.ensembles import ensembles
-from stagewise.plan.fingerprints import blocks_identity, digest, training_parts, validation_identity
-from stagewise.plan.stages import Located, Plan, Stage
+from stagewise.plan.fingerprints import blocks_identity, digest, scopes, training_parts, validation_identity
+from stagewise.plan.stages import CERTAIN_ASPECTS, Located, Plan, Stage, reads_length, scheduler_key
 from stagewise.plan.tracking import Tracker
 
 _UNPLACED = ("vars", "trainer", "checkpoint", "track", "test")
@@ -23,15 +23,25 @@ Locate = Callable[[str], str | tuple[Path, list[Path]]]
 
 
 def make_plan(config: Config, relied_on: ReliedOn, locate: Locate) -> Plan:
-    planner = _Planner(functools.cache(relied_on), functools.cache(locate))
+    planner = _Planner(functools.cache(relied_on), functools.cache(locate), _ensembled_seeds(config))
     stages = [stage for variant in config.variants for stage in planner.stages(config.name, variant)]
     return Plan(name=config.name, stages=[*stages, *ensembles(stages, config.ensemble)])
 
 
+def _ensembled_seeds(config: Config) -> list[int]:
+    """The seeds that an ensemble joins. Its members share one fit, as it gives them all the same inputs."""
+    if config.ensemble is None or "seed" not in config.ensemble.value:
+        return []
+    return list(dict.fromkeys(stage.settings.seed for stage in config.stages))
+
+
 class _Planner:
-    def __init__(self, relied_on: ReliedOn, locate: Locate) -> None:
+    def __init__(self, relied_on: ReliedOn, locate: Locate, ensembled_seeds: list[int]) -> None:
         self.relied_on, self.locate, self.tracker = relied_on, locate, Tracker()
         self.contents = functools.cache(self.tracker.contents)
+        self.arrangement = functools.cache(self.tracker.arrangement)
+        self.ensembled_seeds = ensembled_seeds
+        self.claims: dict[str, dict[str, str]] = {}  # by fingerprint, the certain aspects of this plan's stages
 
     def stages(self, run: str, variant: Variant) -> list[Stage]:
         stages: list[Stage] = []
@@ -71,6 +81,10 @@ class _Planner:
         length = {"steps": (config.end or 0) - (config.start or 0)} if known else written
         lineage = digest(parts)
         aspects = {"validation": validation_identity(settings), "length": digest(written)}
+        if settings.track:
+            aspects["track"] = self._arrangement(config)
+        if earlier and settings.handoff == "full":
+            aspects["schedule"] = digest(_restarted(config, earlier[-1]))
         return Stage(
             name=config.name,
             settings=settings,
@@ -79,12 +93,13 @@ class _Planner:
             earlier=list(by_name.values()),
             sources=sources,
             files=files,
+            length_readers=config.length_readers,
             start=config.start,
             aspects=aspects,
             places={
                 dotted(path): str(node) for path, node in config.tree.walk() if not path or path[0] not in _UNPLACED
             },
-            **_blocks(config, earlier, parts),
+            **_blocks(config, earlier, parts, self.ensembled_seeds),
         )
 
     def _unclaimed(self, fingerprint: str, aspects: dict[str, str]) -> str:
@@ -92,11 +107,13 @@ class _Planner:
 
         Whether a user's module steers by its validation metrics cannot be told without running it.
         """
-        while differing := {
-            name: aspects[name] for name, value in self.relied_on(fingerprint).items() if aspects[name] != value
-        }:
+        while True:
+            claimed = {**self.claims.get(fingerprint, {}), **self.relied_on(fingerprint)}
+            differing = {name: aspects[name] for name, value in claimed.items() if aspects.get(name, value) != value}
+            if not differing:
+                self.claims[fingerprint] = {name: aspects[name] for name in CERTAIN_ASPECTS if name in aspects}
+                return fingerprint
             fingerprint = digest([fingerprint, differing])
-        return fingerprint
 
     def _located(self, source: str, node: Node) -> Located:
         try:
@@ -120,8 +137,31 @@ class _Planner:
             contents.update(found)
         return sorted(contents)
 
+    def _arrangement(self, config: StageConfig) -> str:
+        try:
+            return self.arrangement(tuple(config.settings.track))
+        except OSError as error:
+            raise config.tree.nearest("track").error(f"cannot be read: {error.filename}: {error.strerror}.") from None
 
-def _blocks(config: StageConfig, earlier: list[Stage], parts: dict[str, Any]) -> dict[str, Any]:
+
+def _restarted(config: StageConfig, parent: Stage) -> list[str]:
+    """The settings that start afresh only because they refer to the stage's length; a number would carry on."""
+    settings, before = config.settings, scopes(parent.settings)
+    keys = [
+        scheduler_key(name)
+        for name, scope in scopes(settings).items()
+        if scope["scheduler"] == before.get(name, {}).get("scheduler")
+    ]
+    if not scopes(settings):  # the model makes its own schedulers
+        keys.append("model")
+    if any(spec in parent.settings.callbacks for spec in settings.callbacks):
+        keys.append("callbacks")
+    return [key for key in keys if reads_length(config.length_readers, key)]
+
+
+def _blocks(
+    config: StageConfig, earlier: list[Stage], parts: dict[str, Any], ensembled_seeds: list[int]
+) -> dict[str, Any]:
     """Weights go with the blocks that they were trained on, so other data alone does not fit them again."""
     settings = config.settings
     if not settings.blocks:
@@ -129,4 +169,9 @@ def _blocks(config: StageConfig, earlier: list[Stage], parts: dict[str, Any]) ->
     if earlier and earlier[-1].settings.blocks == settings.blocks:
         return {"blocks": earlier[-1].blocks, "blocks_from": earlier[-1].fingerprint}
     identity = blocks_identity(settings, parts.get("track", []))
-    return {"blocks": digest([identity, parts["continue"]]) if "continue" in parts else identity}
+    if "continue" in parts:
+        identity = digest([identity, parts["continue"]])
+    seed, *other_seeds = ensembled_seeds or [settings.seed]
+    if seed:  # left out at its default, as in fingerprints
+        identity = digest([identity, {"seed": seed}])
+    return {"blocks": identity, "fit_shared_with": other_seeds}

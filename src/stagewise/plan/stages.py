@@ -12,6 +12,9 @@ from stagewise.config.tree import dotted
 from stagewise.config.values import Split
 from stagewise.plan.fingerprints import digest, evaluation_parts
 
+CERTAIN_ASPECTS = ("track", "schedule")
+"""The aspects that a result always depends on. The released fingerprints leave them out, and cannot change."""
+
 
 class Located(BaseModel):
     """Weights from outside the run."""
@@ -35,11 +38,13 @@ class Stage(BaseModel):
     files: dict[str, Located] = {}  # the other sources of `init` and `continue`
     blocks: str | None = None  # the identity of its fitted blocks
     blocks_from: str | None = None  # the fingerprint of the stage that it takes them from
+    fit_shared_with: list[int] = []  # the seeds of the other members of its ensemble, which take the same blocks
+    length_readers: list[str] = []  # the dotted keys that refer to its length
     start: int | None = None
     last: bool = False
     run: str = ""  # the config's name
     curriculum: str = ""  # equal for the stages that loggers show as one run
-    aspects: dict[str, str]  # settings that count only if training turns out to depend on them
+    aspects: dict[str, str]  # what else a result may depend on; each result records those that it does
     places: dict[str, str]  # where keys were written, for the errors that only a job can find
 
     @property
@@ -63,6 +68,14 @@ class Stage(BaseModel):
     def fits_blocks(self) -> bool:
         return bool(self.blocks) and not self.blocks_from
 
+    @property
+    def certain_aspects(self) -> dict[str, str]:
+        return {name: value for name, value in self.aspects.items() if name in CERTAIN_ASPECTS}
+
+    def reads_length(self, key: str) -> bool:
+        """Whether the setting at this dotted key refers to `${steps}` or `${epochs}`."""
+        return reads_length(self.length_readers, key)
+
     def evaluation(self, split: Split) -> str:
         return digest(evaluation_parts(self.settings, split))
 
@@ -70,6 +83,14 @@ class Stage(BaseModel):
         """The file, line and key of a setting, or of the nearest one around it."""
         keys = (dotted(path[:length]) for length in range(len(path), 0, -1))
         return next((self.places[key] for key in keys if key in self.places), self.places[""])
+
+
+def reads_length(readers: list[str], key: str) -> bool:
+    return any(f"{reader}.".startswith(f"{key}.") or key.startswith(f"{reader}.") for reader in readers)
+
+
+def scheduler_key(optimizer_name: str) -> str:
+    return f"optimizers.{optimizer_name}.scheduler" if optimizer_name else "scheduler"
 
 
 class Plan(BaseModel):

@@ -109,6 +109,9 @@ def remove(leftover: Leftover) -> None:
         raise StagewiseError(f"{leftover.path} has come into use by {holder}, and stays.")
 
     with locks.hold(leftover.lock or STORE / "locks" / "clean", refuse):
+        if leftover.path.parent == STORE:  # a release that wrote no claims may have left this one
+            folder = StageFolder(leftover.path.name)
+            folder.rely_on(folder.relied_on())
         if leftover.path.is_dir():
             # The record goes last, so that a folder which is half removed is listed again.
             for path in sorted(leftover.path.iterdir(), key=lambda path: path.name == "stage.json"):

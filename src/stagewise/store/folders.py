@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from stagewise.plan.fingerprints import digest
 from stagewise.store import atomic
 
 FORMAT = 1
+REVISION = 1
+"""Counts the releases that corrected a wrong result. workflow/corrections.py knows what each one corrected."""
 RESULTS = Path("results")
 STORE = RESULTS / "_store"  # no safe name starts with an underscore
 
@@ -28,6 +31,7 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     format: int = FORMAT
+    revision: int = 0  # of the release that began the stage
     state: Literal["waiting", "running", "interrupted", "failed", "done"] = "waiting"
     step: int | None = None
     reached: int | None = None  # the last step, also where the result is an earlier one
@@ -43,6 +47,8 @@ class Record(BaseModel):
     weights: str | None = None  # a digest of the final weights
     built_on: dict[str, str] = {}  # fingerprint to digest of the weights that this stage started from
     relied_on: dict[str, str] = {}
+    hash_seed: str | None = None  # PYTHONHASHSEED, which decides the order of a set of strings
+    hugging_face: bool = False  # whether its conversion writes huggingface/
     modules: dict[str, str] = {}  # the user's source files, path to digest
     commit: str | None = None
     packages: dict[str, str] = {}
@@ -79,6 +85,11 @@ def fitted_file(identity: str) -> Path:
     return STORE / "fitted" / identity / "blocks.json"
 
 
+def revision_mark(output: Path) -> Path:
+    """Beside a fit or an evaluation, the file that says which revision made it. Revision 0 wrote none."""
+    return output.with_name(f".{output.name}.revision")
+
+
 @dataclass(frozen=True)
 class StageFolder:
     fingerprint: str
@@ -111,6 +122,16 @@ class StageFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.csv"
+
+    @property
+    def metrics_copy(self) -> Path:
+        """Compressed. For a result that is a best checkpoint, whose own copy ends at its step."""
+        return self.path / ".metrics.csv.z"
+
+    @property
+    def claim(self) -> Path:
+        """The record's `relied_on` again. It outlasts the folder, so that results which stepped aside are found."""
+        return STORE / "claims" / self.fingerprint
 
     @property
     def config(self) -> Path:
@@ -160,6 +181,27 @@ class StageFolder:
         """Only the holder of the lock may call this."""
         record = self.record().model_copy(update=changes)
         atomic.write_text(self.path / "stage.json", record.model_dump_json(indent=2) + "\n")
+
+    def relied_on(self) -> dict[str, str]:
+        record = self.record()
+        if record.relied_on or record.attempts or not self.claim.exists():
+            return record.relied_on
+        claimed: dict[str, str] = json.loads(self.claim.read_bytes())
+        return claimed
+
+    def rely_on(self, aspects: dict[str, str]) -> None:
+        """Only the holder of the lock may call this."""
+        self.update(relied_on=aspects)
+        if aspects:
+            atomic.write_text(self.claim, json.dumps(aspects))
+        else:
+            self.claim.unlink(missing_ok=True)
+
+    def remove_derived_files(self) -> None:
+        """What other rules made of an earlier final checkpoint. Only the holder of the lock may call this."""
+        self.model.unlink(missing_ok=True)
+        for folder in (self.hugging_face, self.path / "evaluations", self.path / "outputs"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def final_checkpoint(self) -> Path | None:
         """The result of a finished stage, under whichever of its two names is left.

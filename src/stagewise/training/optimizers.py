@@ -5,15 +5,17 @@ before any step. That works alike for the shared module and for a user's own opt
 """
 
 import copy
+import functools
+import inspect
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from stagewise.checkpoints.portable import encode
 from stagewise.errors import StagewiseError, some_of
@@ -25,6 +27,7 @@ _NOT_SETTINGS = ("params", "param_names")
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
 # Scheduler state with an entry for each parameter group; it follows from the optimizer, not from the schedule.
 _PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")
+_COUNTERS = ("last_epoch", "_step_count")
 _SHAPES_STATE = ("amsgrad", "centered")
 _WAY_OUT = "Write handoff: weights in this stage, which keeps the weights and starts a fresh optimizer."
 
@@ -74,6 +77,22 @@ def _signature(scheduler: Any) -> str:
     return f"{type(scheduler).__name__} {sorted(encode(state, 'scheduler').items())} {inner}"
 
 
+def numbers_in(value: Any) -> Iterator[float]:
+    """The numbers that a scheduler or a spec holds, also within a scheduler's parts and lambdas."""
+    if isinstance(value, int | float):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from numbers_in(item)
+    elif isinstance(value, functools.partial):
+        yield from numbers_in([value.args, value.keywords])
+    elif inspect.isfunction(value):
+        captured = [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
+        yield from (item for item in captured if isinstance(item, int | float))
+    elif isinstance(value, LRScheduler):
+        yield from numbers_in({name: item for name, item in vars(value).items() if name not in _COUNTERS})
+
+
 def resume(trainer: Trainer, checkpoint: dict[str, Any], names: Sequence[list[list[str]]]) -> None:
     """The same stage goes on, so everything is as the checkpoint has it."""
     if len(names) != len(trainer.optimizers):
@@ -103,7 +122,9 @@ def hand_over(
     own: Sequence[Built],
     *,
     other_model: bool,
+    restarted: Collection[int],
 ) -> None:
+    """`restarted` holds the numbers of the schedulers that start again although their settings are the parent's."""
     before, now = ([built["class"].rpartition(".")[2] for built in side] for side in (parents, own))
     if before != now:
         raise StagewiseError(
@@ -113,6 +134,7 @@ def hand_over(
     for index, optimizer in enumerate(trainer.optimizers):
         old, new, state = parents[index], own[index], checkpoint["optimizer_states"][index]
         same_schedule = list(old["schedulers"].values()) == list(new["schedulers"].values())
+        same_schedule &= new["schedulers"].keys().isdisjoint(restarted)
         pairs = zip(new["schedulers"], old["schedulers"], strict=True) if same_schedule else ()
         continued = [(trainer.lr_scheduler_configs[n].scheduler, checkpoint["lr_schedulers"][o]) for n, o in pairs]
         # A lambda's own settings are out of sight, and the model's arguments may have changed them.

@@ -15,7 +15,7 @@ from stagewise.checkpoints.portable import encode, encode_hyperparameters
 from stagewise.checkpoints.weights import model_weights, under
 from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.fingerprints import data_identity, digest
-from stagewise.plan.stages import Stage
+from stagewise.plan.stages import Stage, scheduler_key
 from stagewise.store.folders import FORMAT
 from stagewise.training import foreign, optimizers
 from stagewise.training.attributes import Attributes
@@ -48,6 +48,11 @@ class State:
         self.callback_specs = {
             callback.state_key: digest(spec) for callback, spec in zip(callbacks, settings.callbacks, strict=True)
         }
+        self.spanning_callbacks = [
+            callback.state_key
+            for callback, spec in zip(callbacks, settings.callbacks, strict=True)
+            if stage.reads_length("callbacks") and self._holds_length(spec)
+        ]
         self.built: list[optimizers.Built] = []
         self.attributes: Attributes | None = None
         self.left_out: list[str] = []
@@ -61,6 +66,28 @@ class State:
         """Whether one of the sections differs from the parent's."""
         before, now = self.origin.saved["config"], self.stage.settings.plain()
         return self.origin.kind != "resume" and any(digest(before.get(key)) != digest(now.get(key)) for key in sections)
+
+    def _holds_length(self, holder: Any) -> bool:
+        settings = self.stage.settings
+        length = settings.epochs or settings.steps or (settings.until_step or 0) - self.origin.start
+        return length in optimizers.numbers_in(holder)
+
+    def _spanning_schedulers(self) -> list[int]:
+        """The numbers of those that the config gives this stage's length, and which so start again in each stage."""
+        if isinstance(self.module, SharedModule):
+            names = [name for name, scope in self.module.scopes.items() if scope["scheduler"]]
+            return [number for number, name in enumerate(names) if self.stage.reads_length(scheduler_key(name))]
+        if not self.stage.reads_length("model"):
+            return []
+        configs = self.trainer.lr_scheduler_configs
+        spanning = [number for number, config in enumerate(configs) if self._holds_length(config.scheduler)]
+        if len(spanning) < len(configs):
+            log.warning(
+                "The model gets the stage's length, but a scheduler of it does not show that number. Unless its "
+                "settings differ, it goes on from the stage before. To start it again in each stage, take its length "
+                "from trainer.estimated_stepping_batches."
+            )
+        return spanning
 
     @property
     def is_grafted(self) -> bool:
@@ -133,6 +160,7 @@ class State:
             key: state
             for key, state in checkpoint["callbacks"].items()
             if self.origin.saved["callbacks"].get(key) == self.callback_specs.get(key)
+            and (self.origin.kind == "resume" or key not in self.spanning_callbacks)
         }
         call._call_callbacks_on_load_checkpoint(self.trainer, checkpoint)
         call._call_callbacks_load_state_dict(self.trainer, checkpoint)
@@ -153,7 +181,15 @@ class State:
             optimizers.resume(trainer, checkpoint, names)
         else:
             parents = origin.saved["optimizers"]
-            optimizers.hand_over(trainer, checkpoint, names, parents, self.built, other_model=self._changed("model"))
+            optimizers.hand_over(
+                trainer,
+                checkpoint,
+                names,
+                parents,
+                self.built,
+                other_model=self._changed("model"),
+                restarted=self._spanning_schedulers(),
+            )
         plugin = trainer.precision_plugin
         plugin.on_load_checkpoint(checkpoint)
         if type(plugin).__qualname__ in checkpoint:

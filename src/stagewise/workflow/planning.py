@@ -11,7 +11,7 @@ from stagewise.store.folders import StageFolder
 
 def read_plan(files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
     config = load_config(files, overrides)
-    return make_plan(config, lambda fingerprint: StageFolder(fingerprint).record().relied_on, _locate)
+    return make_plan(config, lambda fingerprint: StageFolder(fingerprint).relied_on(), _locate)
 
 
 def _locate(source: str) -> str | tuple[Path, list[Path]]:
