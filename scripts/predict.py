@@ -1,5 +1,7 @@
-from stagewise.evaluation.predictions import predict_split
 from stagewise.workflow.jobs import job
 
 with job() as this:
+    this.take_stages_hash_seed()
+    from stagewise.evaluation.predictions import predict_split
+
     predict_split(this.stage, this.argument)

@@ -1,8 +1,12 @@
 """The errors that reach users as a sentence, without a traceback."""
 
 import difflib
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+FORCING_FLAGS = "STAGEWISE_FORCING_FLAGS"
+"""From a run to its jobs: the flags with which the same command would start its stages again."""
 
 
 class StagewiseError(Exception):
@@ -20,6 +24,12 @@ def needs_extra(purpose: str, extra: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise StagewiseError(f"{purpose} needs {error.name}. In your clone, run: pip install '.[{extra}]'") from None
+
+
+def carry_on() -> str:
+    """What the user does to go on from where this run stops, as a clause."""
+    flags = os.environ.get(FORCING_FLAGS)
+    return f"run snakemake again without {flags}" if flags else "run the same command again"
 
 
 def did_you_mean(word: object, choices: Iterable[object], cutoff: float = 0.6) -> str:

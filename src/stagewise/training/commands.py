@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from stagewise import slurm
+from stagewise import hash_seeds, slurm
 from stagewise.errors import StagewiseError
 from stagewise.training import progress
 
@@ -39,14 +39,13 @@ def ranks(
 ) -> list[Command]:
     """One node's `count` processes, which share its `threads`."""
     common = {
+        hash_seeds.VARIABLE: hash_seeds.default(),
         **environment,
         **dict.fromkeys(_THREAD_VARIABLES, str(max(1, threads // count))),
         "WORLD_SIZE": str(count * nodes),
         "LOCAL_WORLD_SIZE": str(count),
         "NODE_RANK": str(node),
         progress.VARIABLE: "1",
-        # The order of a set of strings would otherwise differ from one attempt to the next.
-        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
     }
     return [
         Command(

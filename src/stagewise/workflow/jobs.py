@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from stagewise import hash_seeds
+from stagewise.checkpoints.inputs import hash_seed_of
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store.plans import load_plan
 from stagewise.terminal import reporting_failure, start_logging
@@ -24,6 +26,10 @@ class Job:
     @property
     def stage(self) -> Stage:
         return self.plan.stage(self.stage_name)
+
+    def take_stages_hash_seed(self) -> None:
+        """This may start the script again, so it comes before the script's slow imports."""
+        hash_seeds.restart_with(hash_seed_of(self.stage))
 
 
 @contextmanager
