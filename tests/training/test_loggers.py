@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,14 @@ def test_wandb_gets_one_run_with_its_config(monkeypatch, project):
         (n, 0.01 if n <= 6 else 0.02) for n in range(1, 13)
     ]
     assert {"a", "b"} <= {update.key for record in records for update in record.config.update}
+
+
+@pytest.mark.parametrize(
+    ("trouble", "status"),
+    [("", "success"), ("on_train_batch_start 3 SIGTERM", "finished"), ("on_train_batch_start 3 bug", "failed")],
+)
+def test_a_logger_is_told_how_the_job_ended(trouble, status):
+    Path("trouble").write_text(trouble)
+    with suppress(ValueError):
+        train(config(loggers=["gadgets.Diary"]))
+    assert Path("status").read_text() == status

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import OWN, config, elsewhere, launch, load, plan, result, rows, stop_at, train, uninterrupted
+from harness import OWN, command, config, elsewhere, launch, load, plan, result, rows, stop_at, train, uninterrupted
 from running import ENVIRONMENT
 from setups import PORTABLE, setup
 from stagewise import StagewiseError
+from stagewise.store.links import link_results
 from stagewise.store.plans import save_plan
 from stagewise.training import commands
+from stagewise.training.launch import train_stage
 
 TWO = {"processes": 2}
 
@@ -108,3 +110,14 @@ def test_running_out_of_memory_suggests_a_micro_batch_size():
     Path("trouble").write_text("on_train_batch_start 2 out-of-memory")
     with pytest.raises(StagewiseError, match="allocate 2.00 GiB. Set loader.micro_batch_size to 5; it is 10"):
         train(config(loader={"batch_size": 20, "micro_batch_size": 10}))
+
+
+def test_a_job_that_fails_before_its_processes_start_is_failed_with_its_cause(monkeypatch):
+    monkeypatch.setattr("stagewise.slurm.seconds_left", lambda job: None)
+    monkeypatch.setattr("stagewise.slurm.nodes", lambda job: ["only"])
+    made = plan(config(resources={"nodes": 2}))
+    link_results(made)
+    with pytest.raises(StagewiseError):
+        train_stage(made.stages[0], save_plan(made), threads=1, job="7")
+    assert "a failed: resources.nodes is 2, but Slurm job 7 has 1" in command("status")
+    assert "Slurm job 7 has 1" in Path("results/toy/a/train.log").read_text()

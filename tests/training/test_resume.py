@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import toys
-from harness import OWN, config, elsewhere, journal, result, rows, train, train_through, uninterrupted
+from harness import OWN, config, elsewhere, journal, result, rows, stop_at, train, train_through, uninterrupted
 from setups import EVERYTHING, SETUPS, setup
 
 
@@ -167,3 +167,8 @@ def test_the_clock_decides_nothing_but_when_to_save_and_validate():
     with elsewhere("plain"):
         plain = result(train(config()).path)
     assert result(folder.path)["state_dict"] == plain["state_dict"]
+
+
+def test_a_deleted_metrics_table_comes_back_on_a_resume():
+    stop_at(config(), 7).metrics.unlink()
+    assert result(train(config()).path) == uninterrupted(config())

@@ -13,6 +13,7 @@ from harness import (
     plan,
     result,
     rows,
+    stop_at,
     train,
     train_through,
     uninterrupted,
@@ -127,3 +128,19 @@ def test_a_gate_names_the_metric_its_value_and_the_bound():
     check_gate(plan(gated("<= 1e2")).stages[0])
     with pytest.raises(StagewiseError, match=r"require.loss is 0.8. Write a comparison"):
         plan(gated(0.8))
+
+
+@pytest.mark.parametrize("fate", ["missing", "damaged"])
+def test_a_lost_best_checkpoint_is_named_and_the_advice_brings_it_back(fate):
+    chosen = scripted([1, 2, 9, 3], steps=8, select="best")
+    folder = stop_at(chosen, 6)
+    best = folder.checkpoint_at(3)
+    data = bytearray(best.read_bytes())
+    data[data.index(b"/data/0") + 100] ^= 1
+    best.unlink() if fate == "missing" else best.write_bytes(data)
+    with pytest.raises(StagewiseError, match=f"step-00000003.ckpt, is {fate}.*remove the checkpoints from step 3 on"):
+        train(chosen)
+    assert folder.record().state == "failed"
+    for step in range(3, 9):
+        folder.checkpoint_at(step).unlink(missing_ok=True)
+    assert result(train(chosen).path) == uninterrupted(chosen)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional
@@ -81,3 +83,13 @@ def test_weights_that_change_after_the_last_step_are_not_lost_silently(monkeypat
     )
     train(config())
     assert "changed the weights after the last step" in caplog.text
+
+
+def test_weights_that_have_become_infinite_are_not_saved():
+    with pytest.raises(StagewiseError, match="After step 12, weights are not finite: model.head.bias"):
+        train(config(callbacks=["gadgets.Overflow"]))
+    assert not list(Path("results").rglob("*.ckpt"))
+
+
+def test_a_weight_that_is_infinite_from_the_start_may_stay_so():
+    assert train(config(PLAIN, model="gadgets.Masked")).record().state == "done"

@@ -1,11 +1,10 @@
 """Any checkpoint to safetensors, and a stage's checkpoint to the files that others use."""
 
-import json
 import logging
 import os
 from pathlib import Path
 
-from stagewise.checkpoints import writing
+from stagewise.checkpoints import side_files, writing
 from stagewise.checkpoints.checksums import final_checkpoint
 from stagewise.checkpoints.envelopes import own_section, weights_in
 from stagewise.checkpoints.fetching import open_source
@@ -20,8 +19,6 @@ from stagewise.store.folders import StageFolder
 from stagewise.store.links import link_outputs, output_file
 
 log = logging.getLogger(__name__)
-
-_HUGGING_FACE = ("config.json", "generation_config.json")
 
 
 def convert(
@@ -62,10 +59,7 @@ def convert_stage(stage: Stage) -> None:
     tensors = _tensors(checkpoint, None, None)
     writing.write_file(tensors, folder.model, _stage_metadata(checkpoint, stage), None)
     log.info("Wrote %d tensors to %s.", len(tensors), folder.model)
-    if files := _companions(checkpoint, None):
-        for name, text in files.items():
-            atomic.write_text(folder.hugging_face / name, text)
-        atomic.give_second_name(folder.model, folder.hugging_face / writing.MODEL)
+    if side_files.write_hugging_face(folder, checkpoint):
         log.info("from_pretrained opens %s.", folder.hugging_face)
 
 
@@ -99,15 +93,6 @@ def _stage_metadata(checkpoint: Checkpoint, stage: Stage) -> dict[str, str]:
     return {**_metadata(checkpoint, f"stage:{stage.name}"), "fingerprint": stage.fingerprint}
 
 
-def _companions(checkpoint: Checkpoint, dtype: str | None) -> dict[str, str]:
-    """What `from_pretrained` needs beside the weights."""
-    saved = own_section(checkpoint).get("hugging_face") or {}
-    files = {name: saved[name] for name in _HUGGING_FACE if isinstance(saved.get(name), str)}
-    if files and dtype:
-        files["config.json"] = json.dumps({**json.loads(files["config.json"]), "dtype": dtype}, indent=2)
-    return files
-
-
 def _write_folder(
     checkpoint: Checkpoint,
     tensors: dict[str, Stored],
@@ -120,7 +105,7 @@ def _write_folder(
 ) -> None:
     with atomic.new_folder(path) as temporary:
         writing.write_folder(tensors, temporary, metadata, dtype, int(shard_mb * 1e6) if shard_mb else None)
-        for name, text in _companions(checkpoint, dtype).items() if whole else ():
+        for name, text in side_files.hugging_face_files(checkpoint, dtype).items() if whole else ():
             atomic.write_text(temporary / name, text)
         if isinstance(blocks := own_section(checkpoint).get("blocks"), str):
             atomic.write_text(temporary / "blocks.json", blocks)

@@ -27,7 +27,7 @@ from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.store.links import evaluation_file, link_outputs
 from stagewise.training.curves import Curves
-from stagewise.training.loggers import build_loggers, close_loggers
+from stagewise.training.loggers import build_loggers, closing_loggers
 from stagewise.training.modules import build_module
 from stagewise.training.team import Team
 from stagewise.training.trainers import build_callbacks, make_trainer
@@ -85,13 +85,13 @@ def _measure(
     if isinstance(holder, LightningDataModule):
         trainer.datamodule, holder.trainer = holder, trainer  # type: ignore[attr-defined]
     reseed(derive(settings.seed, "setup"))
-    if split == "test":
-        loop = trainer.test_loop = EvaluationLoop(trainer.test_loop, team, provide)
-        results = trainer.test(module, verbose=False)
-    else:
-        loop = trainer.validate_loop = EvaluationLoop(trainer.validate_loop, team, provide)
-        results = trainer.validate(module, verbose=False)
-    close_loggers(loggers)
+    with closing_loggers(loggers):
+        if split == "test":
+            loop = trainer.test_loop = EvaluationLoop(trainer.test_loop, team, provide)
+            results = trainer.test(module, verbose=False)
+        else:
+            loop = trainer.validate_loop = EvaluationLoop(trainer.validate_loop, team, provide)
+            results = trainer.validate(module, verbose=False)
     if not results or not all(data.sizes for data in loop.sets):
         raise StagewiseError(f"The {split} split is empty. If there is none, write data.splits.{split}: null.")
     return {name: value for result in results for name, value in result.items()}

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from stagewise.errors import StagewiseError
+from stagewise.errors import StagewiseError, carry_on
 
 _PARTIAL = ".partial"
 LATENCY_SECONDS = 90
@@ -41,7 +41,7 @@ def writing(path: Path) -> Iterator[None]:
         remedy = "Free some space" if error.errno in _NO_SPACE else "Fix that"
         raise StagewiseError(
             f"{path} could not be written: {error.strerror or error}. What was saved before is whole. "
-            f"{remedy}, then run the same command again."
+            f"{remedy}, then {carry_on()}."
         ) from None
 
 

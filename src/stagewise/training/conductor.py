@@ -12,17 +12,18 @@ from stagewise.data.fitting import blocks_of
 from stagewise.data.place import Place
 from stagewise.data.seeds import derive, reseed
 from stagewise.data.training import TrainingData
-from stagewise.errors import ConfigError, StagewiseError
+from stagewise.errors import ConfigError, StagewiseError, carry_on
 from stagewise.plan.stages import Stage
+from stagewise.plan.tracking import refuse_changed_files
 from stagewise.store.folders import StageFolder
 from stagewise.training import cadence, notices
 from stagewise.training.averaging import Average
 from stagewise.training.curves import Curves
 from stagewise.training.deadline import Deadline
-from stagewise.training.finite import FiniteLoss
+from stagewise.training.finite import FiniteLoss, count_infinities
 from stagewise.training.freezing import freeze
 from stagewise.training.grafting import graft
-from stagewise.training.loggers import Forwarding, build_loggers, close_loggers
+from stagewise.training.loggers import Forwarding, build_loggers, closing_loggers
 from stagewise.training.loops import StageLoop
 from stagewise.training.modules import build_module, user_model
 from stagewise.training.origins import choose_checkpoint, open_origin
@@ -63,6 +64,7 @@ class Conductor:
         self.loggers = build_loggers(stage, self.origin.step)
         self.curves = self._open_curves()
         self.finite = FiniteLoss()
+        self.infinities: dict[str, int] = {}
         self.average = Average(settings.ema, user_model(self.module)) if settings.ema else None
         own = [self.finite, self.average, self.selection if settings.monitors else None]
         reseed(derive(settings.seed, "callbacks"))
@@ -102,26 +104,35 @@ class Conductor:
         curves = Curves(
             StageFolder(self.stage.fingerprint), self.origin.step, self.origin.curves, forwarding, self.clock
         )
-        if self.settings.continues and self.origin.kind != "resume":
+        if packed := self.origin.own_curve:
+            curves.restore(packed)
+        elif self.settings.continues:
             curves.absorb_earlier()
         return curves
 
     def train(self) -> None:
         """Raises Interrupted if the stage was stopped, with its state saved."""
-        try:
-            self._fit()
-        finally:
+        with closing_loggers(self.loggers):
+            try:
+                self._fit()
+            finally:
+                if self.saver:
+                    self.saver.writer.shutdown()
+                self.curves.writer.shutdown()
             if self.saver:
-                self.saver.writer.shutdown()
-            self.curves.writer.shutdown()
-            close_loggers(self.loggers)
-        if self.saver:
-            selection, reached = self.selection, self.loop.step
-            reason = selection.ended_by or ("a callback" if self.trainer.should_stop else None)
-            choices = selection.steps_to_keep(self.span.start) if self.settings.select == "best" else []
-            chosen = self.saver.finish(reached, choices, reason or "its length", self.module.state_dict())
-            best = f" Its result is the best checkpoint, of step {chosen}." * (self.settings.select == "best")
-            log.info("Finished at step %d%s.%s", reached, f", ended by {reason}" * bool(reason), best)
+                self._finish(self.saver)
+
+    def _finish(self, saver: Saver) -> None:
+        reached = self.loop.step
+        reason = self.selection.ended_by or ("a callback" if self.trainer.should_stop else None)
+        chosen = saver.finish(reached, self._best_step(), reason or "its length", self.module.state_dict())
+        best = f" Its result is the best checkpoint, of step {chosen}." * (self.settings.select == "best")
+        log.info("Finished at step %d%s.%s", reached, f", ended by {reason}" * bool(reason), best)
+
+    def _best_step(self) -> int | None:
+        """The step that `select: best` would make the result now."""
+        steps = self.selection.steps_to_keep(self.span.start) if self.settings.select == "best" else []
+        return next(iter(steps), None)
 
     def _fit(self) -> None:
         module = self.module
@@ -143,6 +154,7 @@ class Conductor:
             foreign, writes = self.origin.kind == "foreign", self.saver is not None
             graft(user_model(self.module), self.stage, self.state.inherited, foreign=foreign, writes=writes)
         self.loop.still = freeze(user_model(self.module), self.stage)
+        self.infinities = count_infinities(self.module)
         self.loop.setup_data()
         if not self.module.automatic_optimization and self.trainer.accumulate_grad_batches > 1:
             raise ConfigError(
@@ -184,6 +196,9 @@ class Conductor:
             goal,
         )
         if self.saver:
+            refuse_changed_files(self.stage)  # again, now that code and data have been read
+            if (best := self._best_step()) is not None and (problem := self.saver.problem_with_best(best)):
+                log.warning("Unless a later step is better, this stage cannot finish. %s", problem)
             # If a callback ended the stage before early, `steps` and `until_step` no longer mean the same.
             relied_on = {"validation": steered, "length": self.stage.start not in (None, self.origin.start)}
             self.saver.begin(
@@ -284,7 +299,7 @@ class Conductor:
         elif save or is_best or cadence.checkpoint_is_due(settings.checkpoint, step, self.loop.place):
             self._save(wait=False)
         if stop:
-            log.info("Stopped at step %d, and saved. The same command carries on from here.", step)
+            log.info("Stopped at step %d, and saved. To carry on, %s.", step, carry_on())
             raise Interrupted
         if late:
             log.info("Stopped at step %d, and saved, as the job's time limit is near.", step)
@@ -323,9 +338,8 @@ class Conductor:
         }
         checkpoint = self.state.dump(own, self.average.weights() if self.average else None)
         if self.saver:
-            trainable = [name for name, parameter in self.module.named_parameters() if parameter.requires_grad]
             keep, best = selection.steps_to_keep(self.span.start), next(iter(selection.ranked()), None)
-            self.saver.save(checkpoint, Save(self.curves.sync(self.loop.step), trainable, keep, best), wait=wait)
+            self.saver.save(checkpoint, Save(self.curves.sync(self.loop.step), self.infinities, keep, best), wait=wait)
         if wait:
             self.team.gather(None)  # none leaves before the file is safe
         self.saved_at = self.clock()

@@ -85,6 +85,11 @@ class Curves(Logger):
             if name != "step":
                 self.row[name] = value if isinstance(value, int) else float(value)
 
+    def restore(self, packed: bytes) -> None:
+        """From the checkpoint's copy, whatever has become of the file."""
+        if self.table is not None:
+            self.table.start_with([zlib.decompress(packed)])
+
     def absorb_earlier(self) -> None:
         """After `continue`, no folder holds the earlier rows but this one."""
         if self.table is not None:

@@ -1,6 +1,6 @@
 """Stops a stage whose loss or weights are no longer numbers, before a checkpoint can hold them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from stagewise.errors import StagewiseError, some_of
 
 # A gradient scaler skips a step that overflows. So many in a row mean that no scale will help.
 _TOLERATED_WITH_SCALER = 100
+_STATISTICS = ("running_mean", "running_var")
 _REMEDY = "The last checkpoint is untouched. Check the data, lower the learning rate or set trainer.gradient_clip_val."
 
 
@@ -40,8 +41,23 @@ class FiniteLoss(Callback):
             raise StagewiseError(f"The loss is not finite (NaN or infinite) {when} step {step}. {_REMEDY}")
 
 
-def check_weights(state: Mapping[str, Any], trainable: Collection[str], step: int) -> None:
-    weights = {name: state[name] for name in trainable if isinstance(state.get(name), torch.Tensor)}
-    suspect = (name for name, value in weights.items() if not is_lazy(value) and value.sum().isnan())  # needs no copy
-    if broken := [name for name in suspect if weights[name].isnan().any()]:
+def count_infinities(module: LightningModule) -> dict[str, int]:
+    """For each parameter and running statistic. A model may start with some, as a mask, and keep them."""
+    statistics = [(name, buffer) for name, buffer in module.named_buffers() if name.endswith(_STATISTICS)]
+    return {
+        name: 0 if _is_finite(tensor) else int((tensor.isinf() if tensor.requires_grad else ~tensor.isfinite()).sum())
+        for name, tensor in (*module.named_parameters(), *statistics)
+        if tensor.is_floating_point() and tensor.element_size() > 1
+    }
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """A quick test that needs no copy. It may also fail for large values that are finite."""
+    return is_lazy(tensor) or bool(tensor.detach().sum().isfinite())
+
+
+def check_weights(state: Mapping[str, Any], infinities: Mapping[str, int], step: int) -> None:
+    weights = {name: state[name] for name in infinities if isinstance(state.get(name), torch.Tensor)}
+    suspect = {name: value for name, value in weights.items() if not _is_finite(value)}
+    if broken := [name for name, value in suspect.items() if (~value.isfinite()).sum() > infinities[name]]:
         raise StagewiseError(f"After step {step}, weights are not finite: {some_of(broken)}. {_REMEDY}")

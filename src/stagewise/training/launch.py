@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-import yaml
-
-from stagewise import slurm
+from stagewise import hash_seeds, slurm
+from stagewise.checkpoints import side_files
+from stagewise.checkpoints.inputs import hash_seed_of
 from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Stage
+from stagewise.plan.tracking import refuse_changed_files
 from stagewise.store import atomic, locks
-from stagewise.store.folders import StageFolder, fitted_file
+from stagewise.store.folders import REVISION, StageFolder, fitted_file
+from stagewise.terminal import ERROR
 from stagewise.training import commands, deadline
 from stagewise.training.processes import Outcome, Processes
 from stagewise.training.progress import Progress
@@ -65,11 +67,14 @@ def attempt(stage: Stage, run: Callable[[int], Outcome]) -> Outcome:
                 "The weights that this stage was built on have changed. Its result is now in %s.",
                 folder.set_aside(),
             )
+        _refuse_other_claim(stage, folder)
         if folder.publish():
             log.info("Finished already; there is nothing to train.")
             return Outcome()
-        _prepare(stage, folder)
-        outcome = run(lock)
+        with _recording_failure(stage, folder):
+            refuse_changed_files(stage)
+            _prepare(stage, folder)
+            outcome = run(lock)
         if folder.publish():
             return Outcome()
         if not (outcome.interrupted or outcome.error):
@@ -84,12 +89,41 @@ def attempt(stage: Stage, run: Callable[[int], Outcome]) -> Outcome:
         return outcome
 
 
+def _refuse_other_claim(stage: Stage, folder: StageFolder) -> None:
+    claimed = folder.relied_on()
+    if any(claimed.get(name, value) != value for name, value in stage.certain_aspects.items()):
+        raise StagewiseError(
+            f"Since this run began, another one has taken {folder.path} for other tracked files or another schedule. "
+            "Start the run again, and it gets a folder of its own."
+        )
+
+
+@contextmanager
+def _recording_failure(stage: Stage, folder: StageFolder) -> Iterator[None]:
+    """For the launcher's own errors, which no trainer is there to report."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, StagewiseError) else f"{type(error).__name__}: {error}"
+        with suppress(StagewiseError, OSError):  # the disk may be the cause
+            folder.update(state="failed", error=cause)
+            folder.log("train").parent.mkdir(exist_ok=True)
+            for path in (folder.train_log, folder.log("train")):
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(f"[{stage.key}] {ERROR}{cause}\n")
+        raise
+
+
 def _prepare(stage: Stage, folder: StageFolder) -> None:
     for place in (folder.path, folder.checkpoints):
         atomic.remove_partial_files(place)
     built_on = {fingerprint: StageFolder(fingerprint).record().weights for fingerprint in stage.built_on}
     attempts = folder.record().attempts + 1
+    if attempts == 1:
+        folder.rely_on(stage.certain_aspects)
+        folder.update(revision=REVISION)
     folder.update(
+        hash_seed=hash_seed_of(stage),
         state="running",
         error=None,
         attempts=attempts,
@@ -101,8 +135,7 @@ def _prepare(stage: Stage, folder: StageFolder) -> None:
     if stage.blocks and not folder.blocks.exists():
         source = StageFolder(stage.blocks_from).blocks if stage.blocks_from else fitted_file(stage.blocks)
         atomic.write_text(folder.blocks, atomic.wait_until_visible(source).read_text(encoding="utf-8"))
-    settings = {"stage": stage.name, **stage.settings.plain()}
-    atomic.write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    side_files.write_config(stage)
 
 
 @contextmanager
@@ -128,7 +161,7 @@ def _logs(stage: Stage) -> Iterator[Callable[[str], None]]:
 
 def _commands(stage: Stage, plan: Path, threads: int, job: str | None, port: int) -> list[commands.Command]:
     resources, arguments = stage.settings.resources, [str(plan), stage.key]
-    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), hash_seeds.VARIABLE: hash_seed_of(stage)}
     try:
         if job and (seconds := slurm.seconds_left(job)) is not None:
             environment[deadline.VARIABLE] = str(time.time() + seconds)

@@ -1,7 +1,8 @@
 """The user's loggers, to which a curriculum is one run across its stages and restarts."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
@@ -15,6 +16,7 @@ from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.store.links import logger_folder
 from stagewise.store.metrics_table import read_rows
+from stagewise.training.stopping import Interrupted
 
 
 def sent_until(stage: Stage) -> int:
@@ -89,8 +91,18 @@ class Forwarding:
             atomic.write_text(logger_folder(self.stage) / "sent", str(step))
 
 
-def close_loggers(loggers: Sequence[Logger]) -> None:
-    for logger in loggers:
-        logger.finalize("success")
-        if isinstance(logger, WandbLogger) and logger._experiment is not None:
-            logger._experiment.finish()
+@contextmanager
+def closing_loggers(loggers: Sequence[Logger]) -> Iterator[None]:
+    """Tells them how the job ended, in the words that Lightning uses."""
+    status = "failed"
+    try:
+        yield
+        status = "success"
+    except Interrupted:
+        status = "finished"
+        raise
+    finally:
+        for logger in loggers:
+            logger.finalize(status)
+            if isinstance(logger, WandbLogger) and logger._experiment is not None:
+                logger._experiment.finish(exit_code=int(status == "failed"))

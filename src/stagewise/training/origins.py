@@ -42,6 +42,12 @@ class Origin:
         tables = [table.numpy().tobytes() for table in self.saved.get("curves", ())]
         return tables[:-1] if self.kind == "resume" else tables
 
+    @property
+    def own_curve(self) -> bytes | None:
+        """On a resume, the packed metrics table up to the checkpoint."""
+        tables = self.saved.get("curves") if self.kind == "resume" else None
+        return tables[-1].numpy().tobytes() if tables else None
+
     def selection(self, *, continued: bool) -> dict[str, Any]:
         """Each stage has its own best score, but `continue` goes on with the checkpoint's."""
         saved: dict[str, Any] = self.saved.get("selection", {})
@@ -87,8 +93,7 @@ def _adopt(stage: Stage, folder: StageFolder) -> Path | None:
         span = Span.of(stage.settings, saved["start"], Place(**saved["start_place"]))
         if not saved["length_was_read"] and span.overshoot(step, place.epoch, place.step) <= 0:
             log.info("%s trained the same steps up to %d; that result stays as it is.", other.path, step)
-            if other.metrics.exists():
-                atomic.write_text(folder.metrics, other.metrics.read_text(encoding="utf-8"))
+            folder.update(revision=other.record().revision, modules=other.record().modules)
             atomic.give_second_name(path, folder.checkpoint_at(step))
             return folder.checkpoint_at(step)
     return None
@@ -107,6 +112,8 @@ def _trained_alike(other: StageFolder, stage: Stage, folder: StageFolder) -> boo
         record.lineage == stage.lineage
         and record.built_on == folder.record().built_on
         and record.relied_on.get("validation") in (None, stage.aspects["validation"])
+        and all(record.relied_on.get(name, value) == value for name, value in stage.certain_aspects.items())
+        and record.hash_seed in (None, folder.record().hash_seed)
         and not provenance.changed_modules(record.modules)
     )
 

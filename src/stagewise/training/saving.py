@@ -4,18 +4,20 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-from stagewise.checkpoints import sealed, series
+from stagewise.checkpoints import checksums, sealed, series
 from stagewise.checkpoints.envelopes import SECTION
 from stagewise.checkpoints.snapshots import Snapshots
 from stagewise.checkpoints.weights import weights_digest
+from stagewise.errors import StagewiseError, carry_on, some_of
 from stagewise.plan.stages import Stage
-from stagewise.store import provenance
+from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
 from stagewise.training.cadence import is_milestone
 from stagewise.training.finite import check_weights
@@ -29,7 +31,7 @@ class Save:
     """What goes with a checkpoint."""
 
     curves: Future[list[bytes]]  # done once metrics.csv is safe up to the step
-    trainable: Collection[str]
+    infinities: Mapping[str, int]  # for each weight to check, how many of its values may be infinite
     keep: Collection[int]  # the steps of the best checkpoints
     best: Validated | None
 
@@ -49,9 +51,15 @@ class Saver:
         earlier = self.folder.record().modules if resumed else {}
         if changed := provenance.changed_modules(earlier):
             log.warning("%s changed since this stage began; it goes on with the new code.", ", ".join(changed))
+        unrecorded = provenance.user_modules().keys() - earlier.keys()
+        if resumed and unrecorded and not self.folder.record().revision:
+            log.warning(
+                "The release that began this stage did not record %s. If that code has changed, use --forcerun.",
+                some_of(sorted(unrecorded)),
+            )
+        self.folder.rely_on({**{name: self.stage.aspects[name] for name in aspects}, **self.stage.certain_aspects})
         self.folder.update(
             step=step,
-            relied_on={aspect: self.stage.aspects[aspect] for aspect in aspects},
             modules={**provenance.user_modules(), **earlier},
             commit=provenance.commit(),
             packages=provenance.packages(),
@@ -72,7 +80,7 @@ class Saver:
 
     def _write(self, checkpoint: dict[str, Any], details: Save) -> None:
         began, step, settings = time.monotonic(), checkpoint["global_step"], self.stage.settings.checkpoint
-        check_weights(checkpoint["state_dict"], details.trainable, step)
+        check_weights(checkpoint["state_dict"], details.infinities, step)
         texts = details.curves.result()
         checkpoint[SECTION]["curves"] = [torch.frombuffer(bytearray(text), dtype=torch.uint8) for text in texts]
         sealed.save(checkpoint, self.folder.checkpoint_at(step), keep=is_milestone(settings, step))
@@ -84,10 +92,16 @@ class Saver:
                 path.unlink()
         self.longest_write = max(self.longest_write, time.monotonic() - began)
 
-    def finish(self, reached: int, choices: Collection[int], ended_by: str, in_memory: dict[str, Any]) -> int:
-        """The result is the first of `choices` that has a checkpoint, or else the last step. Returns its step."""
-        step = next((step for step in choices if self.folder.checkpoint_at(step).exists()), reached)
-        saved = sealed.load(self.folder.checkpoint_at(step))["state_dict"]
+    def finish(self, reached: int, best: int | None, ended_by: str, in_memory: dict[str, Any]) -> int:
+        """The result is the step `best`, or else the last. Returns its step."""
+        step = reached if best is None else best
+        if step != reached:
+            if problem := self.problem_with_best(step):
+                raise StagewiseError(problem)
+            with atomic.replacing(self.folder.metrics_copy) as temporary:
+                temporary.write_bytes(zlib.compress(self.folder.metrics.read_bytes(), 1))
+        checkpoint = sealed.load(self.folder.checkpoint_at(step))
+        saved = checkpoint["state_dict"]
         weights = weights_digest(saved)
         if step == reached and weights != weights_digest({key: in_memory.get(key) for key in saved}):
             log.warning(
@@ -95,10 +109,32 @@ class Saver:
                 "so that a later stage can continue. To change what is saved, use on_save_checkpoint."
             )
         modules = {**provenance.user_modules(), **self.folder.record().modules}
+        self.folder.remove_derived_files()
+        self.folder.checkpoint.unlink(missing_ok=True)
         self.folder.update(
-            state="done", step=step, reached=reached, ended_by=ended_by, weights=weights, modules=modules, error=None
+            state="done",
+            step=step,
+            reached=reached,
+            ended_by=ended_by,
+            weights=weights,
+            modules=modules,
+            hugging_face=bool(checkpoint[SECTION]["hugging_face"]),
+            error=None,
         )
         return step
+
+    def problem_with_best(self, step: int) -> str | None:
+        """Why the checkpoint of the best step cannot be the result, if it cannot."""
+        path = self.folder.checkpoint_at(step)
+        try:
+            checksums.verify(path)
+        except (FileNotFoundError, checksums.DamagedCheckpoint):
+            return (
+                f"The best checkpoint, {path}, is {'damaged' if path.exists() else 'missing'}. Restore it from a "
+                f"backup; or, to train those steps again, remove the checkpoints from step {step} on. "
+                f"Then {carry_on()}."
+            )
+        return None
 
 
 def _plain(best: Validated | None) -> dict[str, Any] | None:
