@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import config, load, result, uninterrupted, write
-from running import CHECKOUT, ENVIRONMENT, make_project, snakemake
+from running import CHECKOUT, ENVIRONMENT, make_project, snakemake, started
 from setups import TWO_STAGES
 
 A, B = TWO_STAGES["stages"]
@@ -132,3 +132,21 @@ def test_forcing_trains_again_sets_the_old_result_aside_and_outdates_later_stage
     assert before in kept
     assert not Path("results/toy/b/checkpoint.ckpt").exists()
     assert snakemake("-n").jobs == OF_A - {"train_a"} | OF_B
+
+
+def test_touching_everything_changes_no_result(finished):
+    before = result("results/toy/b")
+    snakemake("--touch", "--forceall")
+    assert result("results/toy/b") == before
+    assert not Path("results/_store/set-aside").exists()
+    assert "Nothing to be done" in snakemake().output
+
+
+@pytest.mark.slow
+def test_after_ctrl_c_in_a_forced_run_the_command_that_is_named_resumes(finished):
+    Path("trouble").write_text("on_train_batch_start 2 SIGINT-all")
+    with started("--forcerun", "train_a") as run:
+        run.process.wait()
+    assert "Stopped at step 3, and saved. To carry on, run snakemake again without --forcerun." in run.output
+    assert "Resuming at step 3" in snakemake().output
+    assert result("results/toy/a") == uninterrupted(config(TWO_STAGES, stages=[A]))

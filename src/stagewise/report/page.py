@@ -18,7 +18,7 @@ from stagewise.report.summary import columns_of, summary_rows, summary_text
 from stagewise.store import atomic
 from stagewise.store.attempts import attempts_at
 from stagewise.store.folders import StageFolder
-from stagewise.store.links import link_report, report_folder
+from stagewise.store.links import REPORT_BASIS, link_report, report_basis, report_folder
 from stagewise.store.metrics_table import read_rows
 from stagewise.terminal import duration_text
 
@@ -40,6 +40,7 @@ _POINTS = 450  # in a curve, over all its stages
 
 def write_report(plan: Plan, folder: Path | None = None) -> None:
     folder, survey = folder or report_folder(plan), Survey(plan)
+    basis = report_basis(plan)
     statuses = [survey.of(stage) for stage in plan.stages]
     rows = summary_rows(plan.stages, statuses)
     variants = [stages for stages in plan.variants().values() if stages[0].curriculum]
@@ -61,6 +62,7 @@ def write_report(plan: Plan, folder: Path | None = None) -> None:
     )
     atomic.write_text(folder / "summary.csv", summary_text(rows))
     atomic.write_text(folder / "report.html", page)
+    atomic.write_text(folder / REPORT_BASIS, basis)
     link_report(plan, folder)
 
 

@@ -10,6 +10,7 @@ from stagewise.store.folders import RESULTS, STORE, StageFolder
 
 EVALUATED: tuple[Split, ...] = ("validation", "test")
 REPORT_FILES = ("report.html", "summary.csv")
+REPORT_BASIS = "basis"
 _LINKED = (*EVALUATED, "export", "onnx", *(f"predictions-{split}" for split in SPLITS))
 _NAMES = {"export": "export", "onnx": "model.onnx", **{kind: f"{kind}.csv" for kind in _LINKED[-3:]}}
 
@@ -45,6 +46,16 @@ def _name(kind: str) -> str:
 def report_folder(plan: Plan) -> Path:
     shown = [[stage.key, stage.fingerprint, *map(stage.evaluation, EVALUATED)] for stage in plan.stages]
     return STORE / "reports" / digest([plan.name, shown])
+
+
+def report_basis(plan: Plan) -> str:
+    """A digest of the results that a report of the plan shows."""
+    shown: list[object] = []
+    for stage in plan.stages:
+        record = StageFolder(stage.fingerprint).record()
+        files = [evaluation_file(stage, split) for split in EVALUATED]
+        shown += [record.state, record.weights, *(file.read_text(encoding="utf-8") for file in files if file.exists())]
+    return digest(shown)
 
 
 def logger_folder(stage: Stage) -> Path:

@@ -15,7 +15,7 @@ from typing import Any
 from snakemake.io import ancient
 from snakemake.settings.types import DeploymentMethod
 
-from stagewise.errors import StagewiseError
+from stagewise.errors import FORCING_FLAGS, StagewiseError
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store import atomic
 from stagewise.store.folders import STORE, StageFolder
@@ -122,9 +122,13 @@ class Experiment:
 
     def targets(self, wildcards: Any) -> list[str]:
         files = [self.report_folder / name for name in REPORT_FILES]
-        if self._settled and all(file.exists() for file in files):
+        unsettled = [job for job in self.jobs("train") if job.stage.fingerprint not in self._settled]
+        if all(file.exists() for file in files):
             # With the report there, Snakemake would not miss what it was made from.
             files += [job.output for job in self.all_jobs if job.wanted and not job.output.exists()]
+        if any(job.output.exists() for job in unsettled):
+            # Nor does it know of a stage's record. All that is to train waits for the check, and so runs after it.
+            files.append(Path(self.checked))
         return [str(file) for file in files]
 
     def report_inputs(self, wildcards: Any) -> list[str]:
@@ -153,8 +157,13 @@ class Experiment:
 
     @property
     def _is_forcing(self) -> bool:
+        return bool(self._forcing_flags)
+
+    @property
+    def _forcing_flags(self) -> list[str]:
         settings = self.workflow.dag_settings
-        return bool(settings.forceall or settings.forcerun or settings.forcetargets)
+        flags = {"--forceall": settings.forceall, "--forcerun": settings.forcerun, "--force": settings.forcetargets}
+        return [flag for flag, is_given in flags.items() if is_given]
 
     def _is_forced(self, rule: str) -> bool:
         settings = self.workflow.dag_settings
@@ -181,10 +190,16 @@ class Experiment:
     def _prepare(self) -> None:
         upkeep.warn_of_changed_code(self.plan)
         if self.workflow.executor_plugin is not None and not self.workflow.dryrun:
-            upkeep.retire_outdated(self.plan)
+            if not self.workflow.touch:
+                upkeep.retire_outdated(self.plan)
+                upkeep.restore_side_files(self.plan)
+                upkeep.forget_stale_files(self.plan)
             link_results(self.plan)
 
     def on_start(self) -> None:
+        if self.workflow.touch:  # no job runs
+            return
+        os.environ[FORCING_FLAGS] = " and ".join(self._forcing_flags)
         dag, settings = self.workflow.dag, self.workflow.dag_settings
         named = {
             os.path.normpath(file)
@@ -214,6 +229,8 @@ class Experiment:
             Overseer(self.workflow.scheduler, folders, self.plan_file)
 
     def on_end(self, succeeded: bool) -> None:
+        if self.workflow.touch:
+            return
         with _without_traceback():
             Path(self.checked).unlink(missing_ok=True)
             upkeep.retire_outdated(self.plan)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from stagewise.errors import carry_on
 from stagewise.plan.stages import Plan
 from stagewise.report.status import metrics_text
 from stagewise.store.folders import RESULTS, StageFolder
@@ -33,4 +34,4 @@ def failure_lines(plan: Plan) -> Iterator[str]:
             yield f'Stage "{stage.key}" failed: {record.error}'
             yield f"Its log is {stage_link(plan, stage) / 'train.log'}."
         elif record.state == "interrupted":
-            yield f'Stage "{stage.key}" was stopped at step {record.step or 0}. The same command carries on.'
+            yield f'Stage "{stage.key}" was stopped at step {record.step or 0}. To carry on, {carry_on()}.'

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Collection
 
+from stagewise.checkpoints import checksums, side_files
 from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Plan, Stage
-from stagewise.store import locks, provenance
-from stagewise.store.folders import StageFolder
+from stagewise.store import atomic, locks, provenance
+from stagewise.store.folders import StageFolder, fitted_file, revision_mark
+from stagewise.store.links import REPORT_BASIS, REPORT_FILES, report_basis, report_folder
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,30 @@ def retire_outdated(plan: Plan) -> None:
 def protect_results(stages: Collection[Stage]) -> None:
     """Snakemake is about to remove these stages' checkpoint.ckpt, which may be the last name of a result."""
     for stage in stages:
-        StageFolder(stage.fingerprint).publish()
+        folder = StageFolder(stage.fingerprint)
+        if not folder.publish() and checksums.is_sealed(folder.checkpoint):  # its record is lost
+            second_name = folder.checkpoint_at(checksums.read_seal(folder.checkpoint).step)
+            if not second_name.exists():
+                atomic.give_second_name(folder.checkpoint, second_name)
+
+
+def restore_side_files(plan: Plan) -> None:
+    for stage in plan.stages:
+        if StageFolder(stage.fingerprint).final_checkpoint():
+            side_files.restore(stage)
+
+
+def forget_stale_files(plan: Plan) -> None:
+    """Remove what Snakemake would take for current, and what a rule makes again from what stays."""
+    basis = report_folder(plan) / REPORT_BASIS
+    if basis.exists() and basis.read_text() != report_basis(plan):
+        for name in REPORT_FILES:
+            basis.with_name(name).unlink(missing_ok=True)
+    for stage in plan.stages:
+        if stage.blocks and stage.fits_blocks and not StageFolder(stage.fingerprint).record().attempts:
+            fit = fitted_file(stage.blocks)
+            if not revision_mark(fit).exists():  # any seed may have made it; each stage that used it has a copy
+                fit.unlink(missing_ok=True)
 
 
 def warn_of_changed_code(plan: Plan) -> None:
