@@ -97,7 +97,8 @@ def launch(settings):
     """The same in processes of their own, as a job does it."""
     made = plan(settings)
     link_results(made)
-    shutil.copy(toys.__file__, "toys.py")
+    for file in Path(toys.__file__).parent.glob("*.py"):
+        shutil.copy(file, file.name)
     for stage in made.stages:
         prepare(stage)
         if train_stage(stage, save_plan(made), threads=1):

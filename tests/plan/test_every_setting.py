@@ -156,14 +156,10 @@ def changes_fingerprint(key, value, **more):
 
 
 def fingerprint(sections):
-    if sections.keys() & {"continue", "debug"}:  # these belong to the top level
-        return (
-            plan(config(stages=[{"name": "a", "steps": 1}, {"name": "b", "steps": 1}], **sections))
-            .stages[1]
-            .fingerprint
-        )
+    top = {key: sections.pop(key) for key in ("continue", "debug") if key in sections}
     length = {} if sections.keys() & {"until_step", "epochs"} else {"steps": 1}
-    return plan(config(stages=[{"name": "a", "steps": 1}, {"name": "b", **length, **sections}])).stages[1].fingerprint
+    stages = [{"name": "a", "steps": 1}, {"name": "b", **length, **sections}]
+    return plan(config(stages=stages, **top)).stages[1].fingerprint
 
 
 def test_every_setting_is_listed_once():

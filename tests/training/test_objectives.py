@@ -12,7 +12,7 @@ import stagewise
 import toys
 from harness import ACCURACY, bits, config, evaluate, load, rows, scheduler, train, uninterrupted
 from stagewise import StagewiseError
-from stagewise.training.objectives import mean_loss
+from stagewise.training.objectives import loss_term
 
 POINTS = toys.Points()
 PLAIN = config(
@@ -111,7 +111,9 @@ def test_mixup_equals_training_on_blended_labels():
     mix = torch.eye(40) * blend.share + torch.eye(40)[blend.order] * (1 - blend.share)
     torch.testing.assert_close(inputs, mix @ POINTS.inputs)
     expected = functional.cross_entropy(inputs[:, :3], mix @ functional.one_hot(POINTS.targets).float())
-    torch.testing.assert_close(mean_loss(functional.cross_entropy, inputs[:, :3], blend, None), expected)
+    torch.testing.assert_close(
+        loss_term(functional.cross_entropy, inputs[:, :3], blend, None, counts=False).value, expected
+    )
     assert rows(train(config(PLAIN, batch_transforms="stagewise.Mixup")).path) != uninterrupted(PLAIN)["rows"]
 
 

@@ -2,13 +2,15 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def derive(*parts: int | str) -> int:
@@ -24,11 +26,24 @@ def reseed(seed: int) -> None:
         torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
 
 
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """What is drawn from the global generators in here, or seeded, leaves no trace."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
 def own_generators(holder: Any, depth: int = 3) -> list[str]:
     """Attributes that hold a generator which `reseed` does not reach."""
     found = []
     for name, value in getattr(holder, "__dict__", {}).items():
-        if isinstance(value, _GENERATORS):
+        if isinstance(value, GENERATORS):
             found.append(f"{type(holder).__name__}.{name}")
         elif depth and not isinstance(value, type):
             parts = value[:20] if isinstance(value, list | tuple) else [value]

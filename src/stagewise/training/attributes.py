@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_ELEMENTS = 1 << 20
 _SET_BY_LIGHTNING = {"log", "log_dict", "_hparams", "_hparams_initial", "forward", "training_step", "validation_step"}
-_FRAMEWORK = set(vars(LightningModule())) - {"training"} | _SET_BY_LIGHTNING
+_FRAMEWORK = set(vars(LightningModule())) - {"training"} | _SET_BY_LIGHTNING | {"_schedule_of"}
 _ABSENT = "absent"
 
 

@@ -26,6 +26,7 @@ from stagewise.training.grafting import graft
 from stagewise.training.loggers import Forwarding, build_loggers, closing_loggers
 from stagewise.training.loops import StageLoop
 from stagewise.training.modules import build_module, user_model
+from stagewise.training.optimizers import refuse_divided_closures
 from stagewise.training.origins import choose_checkpoint, open_origin
 from stagewise.training.saving import Save, Saver
 from stagewise.training.schedules import Warmup
@@ -179,6 +180,8 @@ class Conductor:
 
     def before_start(self) -> None:
         assert self.loop.data is not None
+        if self.loop.data.layout.micro_batches > 1 and self.module.automatic_optimization:
+            refuse_divided_closures(self.trainer)
         self.state.restore_optimizers()
         self.warmup.attach(self.trainer.optimizers)
         self.curves.begin(self.loop.step)

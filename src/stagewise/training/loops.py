@@ -5,7 +5,8 @@ infers where it stood from micro-batch counters, and repeats or skips hooks at s
 the place in the data say it all, and the only moment to save is between two steps, when all is done for one.
 """
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +20,9 @@ from stagewise.data.place import Place
 from stagewise.data.seeds import derive, reseed
 from stagewise.data.training import TrainingData
 from stagewise.errors import StagewiseError
+from stagewise.training.shared import SharedModule
+from stagewise.training.side_effects import without_side_effects
+from stagewise.training.trainers import through_batch_hooks
 
 
 class Conductor(Protocol):
@@ -195,12 +199,22 @@ class StageLoop(_FitLoop):
             raise StagewiseError(
                 "A callback has changed the accumulation. Give a new stage another batch_size instead."
             )
+        if isinstance(shared := self.trainer.lightning_module, SharedModule) and shared.counts_ahead:
+            loaded = list(micro_batches)
+            micro_batches = iter(loaded)
+            with without_side_effects(shared), self.trainer.precision_plugin.train_step_context():
+                shared.count_ahead(self._as_the_step_gets_them(loaded, layout.own))
         for micro, batch in zip(layout.own, micro_batches, strict=True):
             for module in self.still:
                 module.training = False
             reseed(derive(self.seed, "step", self.step, micro))
             last = micro == layout.own[-1]
             self.epoch_loop.run_micro_batch(batch, ends_epoch and last, validates and last)
+
+    def _as_the_step_gets_them(self, micro_batches: Sequence[Any], numbers: range) -> Iterator[Any]:
+        for micro, batch in zip(numbers, micro_batches, strict=True):
+            reseed(derive(self.seed, "step", self.step, micro))
+            yield through_batch_hooks(self.trainer, copy.deepcopy(batch))
 
     def _warn_if_modules_in_eval_mode(self) -> None:
         """The conductor does, as it knows which ones are meant to be."""

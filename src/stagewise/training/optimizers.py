@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from stagewise.checkpoints.portable import encode
@@ -36,6 +36,16 @@ def unsharded(optimizer: Optimizer) -> Optimizer:
     """The optimizer that holds this process's state."""
     inner: Optimizer = vars(optimizer)["optim"] if hasattr(optimizer, "consolidate_state_dict") else optimizer
     return inner
+
+
+def refuse_divided_closures(trainer: Trainer) -> None:
+    """For a step of several micro-batches, of which Lightning's closure computes only one."""
+    for optimizer in map(unsharded, trainer.optimizers):
+        if isinstance(optimizer, LBFGS):
+            raise StagewiseError(
+                f"{type(optimizer).__name__} computes the loss of its whole batch again within a step, so the batch "
+                "cannot be divided. Remove loader.micro_batch_size, and train on one process."
+            )
 
 
 def parameter_names(trainer: Trainer, optimizer: Optimizer) -> list[list[str]]:

@@ -1,6 +1,8 @@
 """The shared module's loss and metrics over one pass through the evaluation sets."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +12,32 @@ from torchmetrics import Metric
 from stagewise.config.experiments import metric_spec
 from stagewise.config.objects import build_callable
 from stagewise.config.tree import TARGET
+from stagewise.training.counting import Term, watched
 from stagewise.training.objectives import pick
 
 Pair = tuple[Any, Any]
+
+
+@dataclass(frozen=True)
+class _Total:
+    """Of a loss or metric over several batches."""
+
+    sum: Any = 0
+    items: float = 0
+    is_sum: bool = False
+
+    @classmethod
+    def of(cls, term: Term, samples: int) -> "_Total":
+        value, count = torch.as_tensor(term.value).detach().double(), term.reduction.count(samples)
+        if term.reduction.is_sum:
+            return cls(value, 0, is_sum=True)
+        return cls(value * count if count else torch.zeros_like(value), count)
+
+    def __add__(self, other: "_Total") -> "_Total":
+        return _Total(self.sum + other.sum, self.items + other.items, self.is_sum or other.is_sum)
+
+    def value(self) -> Any:
+        return self.sum if self.is_sum else self.sum / self.items
 
 
 class Scores:
@@ -21,8 +46,8 @@ class Scores:
     ) -> None:
         """`sharded` says that other processes see the other batches."""
         self.sets, self.sharded = sets, sharded
-        self.sums: dict[str, Tensor] = {}
-        self.samples: dict[str, int] = {}
+        self.losses: dict[tuple[int | None, str], _Total] = {}  # by set and name; None stands for all sets
+        self.means: dict[str, _Total] = {}
         self.parts = {name: {} if TARGET in entry else entry for name, entry in metrics.items()}
         self.metrics = [{name: build_callable(metric_spec(entry)) for name, entry in metrics.items()} for _ in sets]
         for metric in (metric for own in self.metrics for metric in own.values()):
@@ -31,9 +56,11 @@ class Scores:
             if isinstance(metric, Metric):
                 metric.sync_on_compute = metric._to_sync = sharded
 
-    def add(self, set_index: int, losses: Mapping[str, Tensor], whole: Pair, usual: Pair, samples: int) -> None:
+    def add(self, set_index: int, losses: Mapping[str, Term], whole: Pair, usual: Pair, samples: int) -> None:
         """`whole` is the output and the target; `usual`, the parts of them for a metric that names none."""
-        means = {**losses, **{self._name(name, set_index): loss for name, loss in losses.items()}}
+        for scope in (None, set_index) if len(self.sets) > 1 else (None,):
+            for name, term in losses.items():
+                self.losses[scope, name] = self.losses.get((scope, name), _Total()) + _Total.of(term, samples)
         for name, metric in self.metrics[set_index].items():
             prediction, target = (
                 pick(whole[at], self.parts[name][side], side) if side in self.parts[name] else usual[at]
@@ -42,20 +69,25 @@ class Scores:
             if isinstance(metric, Metric):
                 metric.update(prediction, target)
             else:
-                means[self._name(name, set_index)] = metric(prediction, target)
-        for name, mean in means.items():
-            self.sums[name] = self.sums.get(name, 0) + torch.as_tensor(mean).detach().double() * samples
-            self.samples[name] = self.samples.get(name, 0) + samples
+                mean, calls = watched(partial(metric, prediction, target), counts=True)
+                total = _Total.of(Term(mean, calls.reduction_of(mean)), samples)
+                key = self._name(name, set_index)
+                self.means[key] = self.means.get(key, _Total()) + total
 
-    def results(self) -> dict[str, Tensor]:
-        shares: list[Any] = [{name: (total.cpu(), self.samples[name]) for name, total in self.sums.items()}]
+    def _over_processes(self, totals: Mapping[Any, _Total]) -> dict[Any, Tensor]:
+        shares: list[Any] = [{key: replace(total, sum=total.sum.cpu()) for key, total in totals.items()}]
         if self.sharded:
             own, shares = shares[0], [None] * distributed.get_world_size()
             distributed.all_gather_object(shares, own)
-        values = {
-            name: sum(share[name][0] for share in shares) / sum(share[name][1] for share in shares)
-            for name in self.sums
-        }
+        return {key: sum((share[key] for share in shares), _Total()).value() for key in totals}
+
+    def results(self, with_total: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """`with_total` adds the loss to its terms."""
+        terms, values = self._over_processes(self.losses), {}
+        for scope in dict.fromkeys(scope for scope, _ in terms):
+            losses = with_total({name: value for (own, name), value in terms.items() if own == scope})
+            values.update({name if scope is None else self._name(name, scope): losses[name] for name in losses})
+        values.update(self._over_processes(self.means))
         for set_index, metrics in enumerate(self.metrics):
             for name, metric in metrics.items():
                 if isinstance(metric, Metric):

@@ -1,7 +1,8 @@
 """The Lightning module that trains any `nn.Module`."""
 
 import sys
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,13 +15,16 @@ from stagewise.config.objects import build, build_callable, locate, takes
 from stagewise.config.tree import TARGET
 from stagewise.config.values import SCHEDULER_KEYS
 from stagewise.errors import StagewiseError, did_you_mean
-from stagewise.training.objectives import Losses, described, mean_loss
+from stagewise.training.accumulation import Counts, StepWeights, counts_of, scaled
+from stagewise.training.counting import Reduction, Term, stated, watched
+from stagewise.training.objectives import Losses, described, loss_term, warn_unless_a_mean
 from stagewise.training.scopes import Together, build_optimizers
 from stagewise.training.scores import Scores
 
 Spec = dict[str, Any]
 VALIDATION_PREFIX = "val_"
 STAGE_STEPS = "stage_steps"
+_TRIED_MICRO_BATCHES = 4
 
 
 def spans_stage(scheduler: Spec) -> bool:
@@ -29,6 +33,17 @@ def spans_stage(scheduler: Spec) -> bool:
 
 def call(model: nn.Module, inputs: Any) -> Any:
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
+class _Step:
+    """What the shared module keeps from one micro-batch to the next. None of it is state for a checkpoint."""
+
+    def __init__(self) -> None:
+        self.weights: StepWeights | None = None
+        self.planned: Counts | None = None
+        self.losses: dict[str, Tensor] = {}  # weighted, and summed over the step's micro-batches so far
+        self.micro_batches_seen = 0
+        self.counting_needs_outputs = True
 
 
 class SharedModule(LightningModule):
@@ -60,46 +75,114 @@ class SharedModule(LightningModule):
         self.has_onlookers = True  # whether callbacks may read the loss of any step
         self.set_names = [""]  # the evaluation sets
         self.sharded = False  # whether each process sees only its share of them
-        self._step_losses: dict[str, Tensor] = {}
+        self._step = _Step()
+        self._schedule_of: dict[int, Spec] = {}  # by the id of the scheduler
         self._scores: Scores | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
-    def _run(self, batch: Any) -> tuple[dict[str, Tensor], Any, Any]:
-        """The losses by name, the output and the target."""
+    def _run(self, batch: Any, *, counts: bool) -> tuple[dict[str, Term], Any, Any]:
+        """The loss's terms by name, the output and the target. `counts` asks for the terms' reductions."""
         if self.loss is None:
-            output = call(self.model, batch)
+            output, calls = watched(lambda: call(self.model, batch), counts=counts)
             loss = output if isinstance(output, Tensor) else _field(output, "loss")
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise StagewiseError(
                     "There is no `loss` section, so the model must return one number as its loss, or something "
                     f"with a `loss` field; it returned {described(output)}. Add a `loss` section."
                 )
-            return {"loss": loss}, output, batch
-        if not isinstance(batch, list | tuple) or len(batch) not in (2, 3):
-            raise StagewiseError(
-                f"With a `loss` section, a batch must be (inputs, target) or (inputs, target, weights); this one is "
-                f"{described(batch)}. Return pairs from the dataset, or remove `loss` and let the model compute it."
+            count = _field(output, "loss_count")
+            return (
+                {"loss": Term(loss, calls.reduction_of(loss)) if count is None else stated(loss, count)},
+                output,
+                batch,
             )
-        output, target, weights = call(self.model, batch[0]), batch[1], batch[2] if len(batch) == 3 else None
+        inputs, target, weights = _parts_of(batch)
+        output = call(self.model, inputs)
         if isinstance(self.loss, Losses):
-            return self.loss(output, target, weights), output, target
-        return {"loss": mean_loss(self.loss, output, target, weights)}, output, target
+            return self.loss(output, target, weights, counts=counts), output, target
+        return {"loss": loss_term(self.loss, output, target, weights, counts=counts)}, output, target
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def _with_total(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.loss.with_total(terms) if isinstance(self.loss, Losses) else terms
+
+    def _transformed(self, batch: Any) -> Any:
         for transform in self.transforms:
             batch = transform(batch)
-        losses, trainer = self._run(batch)[0], self.trainer
+        return batch
+
+    @property
+    def counts_ahead(self) -> bool:
+        """Whether a step needs `count_ahead`. Several terms share one gradient, which no later factor can mend."""
+        return isinstance(self.loss, Losses) and len(self.loss.terms) > 1 and self.trainer.accumulate_grad_batches > 1
+
+    def count_ahead(self, micro_batches: Iterable[Any]) -> None:
+        """Count each term's items in this process's share of the next step."""
+        assert isinstance(self.loss, Losses)
+        planned: Counter[str] = Counter()
+        needs_outputs = False
+        for batch in map(self._transformed, micro_batches):
+            known = self.loss.known_reductions(*_parts_of(batch)[1:])
+            reductions = {name: reduction or Reduction() for name, reduction in known.items()}
+            if None in known.values() and self._step.counting_needs_outputs:
+                found = {name: term.reduction for name, term in self._run(batch, counts=True)[0].items()}
+                needs_outputs |= found != reductions
+                reductions = found
+            planned.update(counts_of(reductions))
+        self._step.planned, self._step.counting_needs_outputs = dict(planned), needs_outputs
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        trainer, step = self.trainer, self._step
+        passes = trainer.accumulate_grad_batches
+        is_divided, is_last = passes * trainer.world_size > 1, (batch_idx + 1) % passes == 0
+        if batch_idx % passes == 0:
+            step.weights, step.losses = StepWeights(passes, trainer.world_size, self._summed, step.planned), {}
+        terms, output, target = self._run(self._transformed(batch), counts=is_divided)
+        if is_divided:
+            self._try_division(terms, output, target)
+            losses, correction = self._weighted(terms, is_last)
+        else:
+            losses, correction = self._with_total({name: term.value for name, term in terms.items()}), None
+        step.losses = {name: loss.detach().float() + step.losses.get(name, 0) for name, loss in losses.items()}
         looked_at = self.watches_loss or (self.global_step + 1) % trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
-        if looked_at or self.has_onlookers:
-            passes = trainer.accumulate_grad_batches
-            totals = {name: loss.detach().float() + self._step_losses.get(name, 0) for name, loss in losses.items()}
-            self._step_losses = totals if (batch_idx + 1) % passes else {}
-            for name, total in totals.items() if not self._step_losses else ():
+        if is_last and (looked_at or self.has_onlookers):
+            for name, total in step.losses.items():
                 # Processes exchange their losses only where someone looks at the mean.
                 self.log(name, trainer.strategy.reduce(total / passes) if looked_at else total / passes)
-        return losses["loss"]
+        return losses["loss"] if correction is None else losses["loss"] + correction
+
+    def _weighted(self, terms: dict[str, Term], is_last: bool) -> tuple[dict[str, Tensor], Tensor | None]:
+        """The losses with their share of the step, and what that changes in the losses of earlier micro-batches."""
+        step = self._step
+        assert step.weights is not None
+        weighting = step.weights.weigh({name: term.reduction for name, term in terms.items()}, is_last=is_last)
+        losses = self._with_total({name: scaled(term.value, weighting.factors[name]) for name, term in terms.items()})
+        if weighting.rescale == 1:
+            return losses, None
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(weighting.rescale)
+        correction = step.losses["loss"] * (weighting.rescale - 1)
+        step.losses = {name: loss * weighting.rescale for name, loss in step.losses.items()}
+        return losses, correction
+
+    def _summed(self, counts: Counts) -> Counts:
+        if self.trainer.world_size == 1:
+            return counts
+        own = torch.tensor(list(counts.values()), dtype=torch.float64, device=self.device)
+        return dict(zip(counts, self.trainer.strategy.reduce(own, reduce_op="sum").tolist(), strict=True))
+
+    def _try_division(self, terms: dict[str, Term], output: Any, target: Any) -> None:
+        self._step.micro_batches_seen += 1
+        if self.loss is None or self._step.micro_batches_seen > _TRIED_MICRO_BATCHES:
+            return
+        inputs = {"loss": (self.loss, output, target)}
+        if isinstance(self.loss, Losses):
+            inputs = self.loss.inputs_of(output, target)
+        for name, term in terms.items():
+            if term.reduction == Reduction():
+                warn_unless_a_mean(*inputs[name])
 
     def configure_optimizers(self) -> Any:
         if not self.scopes:  # a stage of no steps
@@ -132,6 +215,7 @@ class SharedModule(LightningModule):
             config.interval = "epoch" if spec["interval"] == "epoch" else "step"
             config.frequency = {"step": 1, "epoch": spec["frequency"], "validation": sys.maxsize}[spec["interval"]]
             config.monitor, config.reduce_on_plateau = spec["monitor"], bool(spec["monitor"])
+            self._schedule_of[id(config.scheduler)] = spec
         if len(strategy.optimizers) > 1:
             together = Together(strategy.optimizers)
             strategy._lightning_optimizers = [LightningOptimizer._to_lightning_optimizer(together, strategy)]
@@ -141,16 +225,16 @@ class SharedModule(LightningModule):
             optimizer.zero_grad()
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        pairs = zip(self.trainer.lr_scheduler_configs, self.schedules, strict=True)
-        spec = next(spec for config, spec in pairs if config.scheduler is scheduler)
-        if spec["interval"] != "step" or self.global_step % spec["frequency"] == 0:
+        spec = self._schedule_of.get(id(scheduler))  # a callback may have brought one of its own
+        if spec is None or spec["interval"] != "step" or self.global_step % spec["frequency"] == 0:
             super().lr_scheduler_step(scheduler, metric)
 
     def on_validation_end(self) -> None:
-        for config, spec in zip(self.trainer.lr_scheduler_configs, self.schedules, strict=False):
-            metrics, monitor = self.trainer.callback_metrics, spec["monitor"]
-            if spec["interval"] != "validation":
+        for config in self.trainer.lr_scheduler_configs:
+            spec = self._schedule_of.get(id(config.scheduler))
+            if spec is None or spec["interval"] != "validation":
                 continue
+            metrics, monitor = self.trainer.callback_metrics, spec["monitor"]
             if monitor and monitor not in metrics:
                 hint = did_you_mean(monitor, metrics) or f" There are: {', '.join(metrics)}."
                 raise StagewiseError(f'scheduler.monitor is "{monitor}", which is no metric.{hint}')
@@ -162,7 +246,7 @@ class SharedModule(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         assert self._scores is not None
         assert self.trainer._results is not None
-        losses, output, target = self._run(batch)
+        losses, output, target = self._run(batch, counts=True)
         if isinstance(self.loss, Losses):
             usual = self.loss.measured(output, target)
         elif self.loss is None:
@@ -173,7 +257,7 @@ class SharedModule(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         assert self._scores is not None
-        values, self._scores = self._scores.results(), None
+        values, self._scores = self._scores.results(self._with_total), None
         prefix = VALIDATION_PREFIX if self.trainer.state.fn == "fit" else ""
         self.log_dict({prefix + name: value for name, value in values.items()})
 
@@ -185,6 +269,16 @@ class SharedModule(LightningModule):
 
     def on_test_epoch_end(self) -> None:
         self.on_validation_epoch_end()
+
+
+def _parts_of(batch: Any) -> tuple[Any, Any, Tensor | None]:
+    """The inputs, the target and the samples' weights."""
+    if not isinstance(batch, list | tuple) or len(batch) not in (2, 3):
+        raise StagewiseError(
+            f"With a `loss` section, a batch must be (inputs, target) or (inputs, target, weights); this one is "
+            f"{described(batch)}. Return pairs from the dataset, or remove `loss` and let the model compute it."
+        )
+    return batch[0], batch[1], batch[2] if len(batch) == 3 else None
 
 
 def _field(holder: Any, name: str, default: Any = None) -> Any:

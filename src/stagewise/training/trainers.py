@@ -101,6 +101,13 @@ class StageTrainer(Trainer):
         return self.count_own_steps()
 
 
+def through_batch_hooks(trainer: Trainer, batch: Any, set_index: int = 0) -> Any:
+    """A loader's batch as a step gets it: in the precision, on the device, and after the user's batch hooks."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=set_index)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=set_index)
+
+
 def build_callbacks(stage: Stage) -> list[Callback]:
     callbacks = [build(spec) for spec in stage.settings.callbacks]
     for callback in callbacks:

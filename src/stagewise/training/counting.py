@@ -1,0 +1,145 @@
+"""How many items a loss is the mean of: what it takes to join the losses of a batch's parts into that of the whole.
+
+PyTorch's own losses are known by their class. In other code, the calls of `torch.nn.functional` are watched.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from stagewise.errors import StagewiseError
+
+log = logging.getLogger(__name__)
+
+_OVER_LABELS = (functional.cross_entropy, functional.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
+_OVER_WEIGHTS = (functional.mse_loss, functional.l1_loss)
+_FUNCTIONS = (
+    *(functional.cross_entropy, functional.nll_loss, functional.mse_loss, functional.l1_loss),
+    *(functional.smooth_l1_loss, functional.huber_loss, functional.kl_div, functional.poisson_nll_loss),
+    *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits, functional.soft_margin_loss),
+    *(functional.multi_margin_loss, functional.multilabel_soft_margin_loss, functional.gaussian_nll_loss),
+)
+_CASTS = (Tensor.float, Tensor.to, Tensor.mean, Tensor.squeeze, Tensor.clone, torch.mean)
+_BY_A_NUMBER = ("mul", "__mul__", "__rmul__", "div", "__truediv__")
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How a loss has reduced its items to one number. By default, it is the mean over the samples."""
+
+    items: float | None = None
+    is_sum: bool = False
+
+    def count(self, samples: float) -> float:
+        return samples if self.items is None else self.items
+
+
+@dataclass(frozen=True)
+class Term:
+    value: Tensor
+    reduction: Reduction = Reduction()
+
+
+def stated(value: Tensor, count: Any) -> Term:
+    """A loss whose code says how many items it averaged."""
+    is_number = isinstance(count, int | float) or (isinstance(count, Tensor) and count.numel() == 1)
+    if not (is_number and isinstance(value, Tensor) and value.numel() == 1 and 0 <= float(count) < float("inf")):
+        raise StagewiseError("A loss with a count is two numbers: the mean, and how many items it is the mean of.")
+    return Term(value, Reduction(float(count)))
+
+
+def reduction_from_target(function: Any, target: Any) -> Reduction | None:
+    """For one of PyTorch's own losses, whose count follows from the target alone. None for any other."""
+    if not isinstance(target, Tensor):
+        return None
+    if isinstance(function, functools.partial) and function.func in _FUNCTIONS:
+        return _as_reduction(_items(function.func, target, function.keywords))
+    if type(function).__module__ == nn.modules.loss.__name__:
+        options = {name: getattr(function, name, None) for name in ("reduction", "weight", "ignore_index")}
+        return _as_reduction(_items(type(function), target, options))
+    return None
+
+
+def _items(kind: Any, target: Tensor, options: Mapping[str, Any]) -> Any:
+    """What the loss divides by, or a fixed multiple of that; None if it only sums."""
+    reduction, weight = options.get("reduction", "mean"), options.get("weight")
+    if reduction == "sum" or options.get("size_average") is False:
+        return None
+    if reduction == "batchmean":
+        return len(target)
+    if reduction == "mean" and kind in _OVER_LABELS and not target.is_floating_point():
+        labelled = target != options.get("ignore_index", -100)
+        if weight is None:
+            return labelled.sum()
+        return (weight[torch.where(labelled, target, 0).long()].double() * labelled).sum()
+    if reduction == "mean" and kind in _OVER_WEIGHTS and weight is not None:
+        return weight.sum()
+    return target.numel()
+
+
+def _as_reduction(items: Any) -> Reduction:
+    return Reduction(is_sum=True) if items is None else Reduction(float(items))
+
+
+class LossCalls(TorchFunctionMode):
+    """Notes the losses of `torch.nn.functional` that are computed within it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: list[tuple[Tensor, Any]] = []  # each with its items
+        self.uneven: list[tuple[Any, int]] = []  # for a mean over labels: its items, and the size of its target
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _FUNCTIONS:
+            items = _items(func, args[1], kwargs or {})
+            self.results.append((result, items))
+            if func in _OVER_LABELS and items is not None:
+                self.uneven.append((items, args[1].numel()))
+        elif self.results and args:
+            self._follow(func, args, result)
+        return result
+
+    def _follow(self, func: Any, args: Any, result: Any) -> None:
+        """A cast keeps a loss what it is, and a factor keeps a mean a mean. A sum with a factor may be either."""
+        for position, (loss, items) in enumerate(self.results):
+            if loss is args[0]:
+                scales = getattr(func, "__name__", "") in _BY_A_NUMBER and isinstance(args[-1], int | float)
+                if (func in _CASTS and result.ndim == 0) or (scales and items is not None):
+                    self.results.append((result, items))
+                elif result is loss and items is None:  # changed in place
+                    del self.results[position]
+                return
+
+    def reduction_of(self, value: Tensor) -> Reduction:
+        for loss, items in self.results:
+            if loss is value:
+                return _as_reduction(items)
+        if any(float(items) != size for items, size in self.uneven):
+            warn_of_division("holds a mean that ignores or weighs labels, but is not that mean alone")
+        return Reduction()
+
+
+def watched(compute: Callable[[], Any], *, counts: bool) -> tuple[Any, LossCalls]:
+    """The result of `compute`, and the losses within it. Without `counts`, nothing is watched."""
+    calls = LossCalls()
+    if not counts:
+        return compute(), calls
+    with calls:
+        return compute(), calls
+
+
+@functools.cache
+def warn_of_division(finding: str) -> None:
+    log.warning(
+        "The loss %s. It is taken for a mean over the samples, and so depends on how batches are divided. If it is a "
+        "mean over other items, return (loss, count) from the loss, or `loss_count` beside a model's own `loss`.",
+        finding,
+    )
