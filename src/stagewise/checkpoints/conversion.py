@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from stagewise.checkpoints import side_files, writing
+from stagewise.checkpoints import extra_state, side_files, writing
 from stagewise.checkpoints.checksums import final_checkpoint
 from stagewise.checkpoints.envelopes import own_section, weights_in
 from stagewise.checkpoints.fetching import open_source
@@ -36,13 +36,13 @@ def convert(
         raise StagewiseError(f'The dtype "{dtype}" is none of {", ".join(FLOAT_TYPES)}.')
     if path.exists() and any(path.samefile(file) for file in checkpoint.files):
         raise StagewiseError(f"{path} is the source itself. Choose another name.")
-    tensors = _tensors(checkpoint, key, submodule)
+    tensors, states = _tensors(checkpoint, key, submodule)
     if dtype:  # as wider floats, nothing would show any more that they need their scales
         try:
             refuse_quantized({name: tensor for name, tensor in tensors.items() if "float" in tensor.dtype}, tensors)
         except StagewiseError as error:
             raise StagewiseError(f"{source} {error}") from None
-    metadata = _metadata(checkpoint, str(source))
+    metadata = {**_metadata(checkpoint, str(source)), **states}
     if path.suffix != ".safetensors":
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
             raise StagewiseError(f"{path} exists. Name a .safetensors file, or a folder that is new or empty.")
@@ -56,8 +56,8 @@ def convert(
 
 def convert_stage(stage: Stage) -> None:
     folder, checkpoint = StageFolder(stage.fingerprint), open_checkpoint(final_checkpoint(stage.fingerprint))
-    tensors = _tensors(checkpoint, None, None)
-    writing.write_file(tensors, folder.model, _stage_metadata(checkpoint, stage), None)
+    tensors, states = _tensors(checkpoint, None, None)
+    writing.write_file(tensors, folder.model, {**_stage_metadata(checkpoint, stage), **states}, None)
     log.info("Wrote %d tensors to %s.", len(tensors), folder.model)
     if side_files.write_hugging_face(folder, checkpoint):
         log.info("from_pretrained opens %s.", folder.hugging_face)
@@ -65,14 +65,17 @@ def convert_stage(stage: Stage) -> None:
 
 def export_stage(stage: Stage) -> None:
     settings, checkpoint = stage.settings.export, open_checkpoint(final_checkpoint(stage.fingerprint))
-    tensors, path = _tensors(checkpoint, None, settings.submodule), output_file(stage, "export")
-    metadata = _stage_metadata(checkpoint, stage)
+    tensors, states = _tensors(checkpoint, None, settings.submodule)
+    path, metadata = output_file(stage, "export"), {**_stage_metadata(checkpoint, stage), **states}
     _write_folder(checkpoint, tensors, path, metadata, settings.dtype, settings.shard_mb, whole=not settings.submodule)
     link_outputs(stage)
     log.info("Wrote %d tensors to %s.", len(tensors), path)
 
 
-def _tensors(checkpoint: Checkpoint, key: str | None, submodule: str | None) -> dict[str, Stored]:
+def _tensors(
+    checkpoint: Checkpoint, key: str | None, submodule: str | None
+) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors to write, and the metadata that holds the rest of the modules' extra states."""
     weights = weights_in(checkpoint, key)
     if weights.skipped:
         log.warning("These entries are no dense tensors, and are left out: %s", some_of(weights.skipped))
@@ -82,7 +85,9 @@ def _tensors(checkpoint: Checkpoint, key: str | None, submodule: str | None) -> 
         tops = dict.fromkeys(name.partition(".")[0] for name in weights.tensors)
         hint = did_you_mean(submodule, tops) or f" It has: {some_of(tops)}."
         raise StagewiseError(f'{checkpoint.path} has no submodule "{submodule}".{hint}')
-    return tensors
+    states = {name.removeprefix(prefix): own for name, own in weights.extra_states.items() if name.startswith(prefix)}
+    within_states, metadata = extra_state.for_safetensors(states)
+    return {**tensors, **within_states}, metadata
 
 
 def _metadata(checkpoint: Checkpoint, origin: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stagewise.checkpoints import deepspeed
+from stagewise.checkpoints import deepspeed, extra_state
 from stagewise.checkpoints.formats import Checkpoint
 from stagewise.checkpoints.stored import Stored
 from stagewise.errors import StagewiseError, did_you_mean, some_of
@@ -24,6 +24,7 @@ class Weights:
     tensors: dict[str, Stored]
     envelope: str  # empty for a bare state dict
     skipped: list[str]  # entries that are no tensors
+    extra_states: dict[str, Any]
 
 
 def own_section(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -83,17 +84,29 @@ def weights_in(checkpoint: Checkpoint, key: str | None = None) -> Weights:
     prefix = f"{envelope}." if envelope else ""
     if envelope == "state_dict":
         prefix += own_section(checkpoint).get("model_prefix", "")
-    entries = {name.removeprefix(prefix): value for name, value in _flat(checkpoint.content) if name.startswith(prefix)}
+    flat = dict(_flat(checkpoint.content))
+    left_out = own_section(checkpoint).get("left_out")
+    if envelope == "state_dict" and left_out:
+        flat.update({f"state_dict.{name}": left_out["values"][name] for name in left_out["exported"]})
+    entries = _under(prefix, flat)
+    states = dict(extra_state.found_in(checkpoint.content))
+    states = _under(prefix, {**states, **extra_state.from_safetensors(checkpoint.content, checkpoint.metadata)})
     tensors = {name: value for name, value in entries.items() if isinstance(value, Stored)}
     if not tensors:
         found = candidates(checkpoint)
         hint = did_you_mean(envelope, found) or (f" These do: {some_of(found)}." if found else "")
         raise StagewiseError(f'{checkpoint.path} holds no tensors under "{envelope}".{hint}')
     deepspeed.refuse_placeholders(checkpoint.path, checkpoint.content, tensors)
-    skipped = [name for name in entries if name not in tensors]
+    within_states = tuple(f"{name}." for name in states)
+    skipped = [name for name in entries if name not in tensors and not f"{name}.".startswith(within_states)]
     if not (own_section(checkpoint) or "fingerprint" in checkpoint.metadata):  # there, the keys are the model's own
         tensors = {plain: tensors[name] for plain, name in unwrapped(tensors).items()}
-    return Weights(tensors, envelope, skipped)
+        states = {plain: states[name] for plain, name in unwrapped(states).items()}
+    return Weights(tensors, envelope, skipped, states)
+
+
+def _under(prefix: str, entries: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in entries.items() if name.startswith(prefix)}
 
 
 def unwrapped(keys: Iterable[str]) -> dict[str, str]:

@@ -9,15 +9,16 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from stagewise.checkpoints import quantized
+from stagewise.checkpoints import extra_state, quantized
 from stagewise.checkpoints.envelopes import unwrapped, weights_in, without_wrappers
 from stagewise.checkpoints.fetching import open_source
 from stagewise.checkpoints.formats import Checkpoint
 from stagewise.checkpoints.matching import matching_keys, storage_identity, unmatched
 from stagewise.checkpoints.parametrizations import older_names
+from stagewise.checkpoints.portable import decode
 from stagewise.checkpoints.prefixes import best_prefixes, renamed
 from stagewise.checkpoints.stored import Stored
-from stagewise.checkpoints.tensors import read_tensor
+from stagewise.checkpoints.tensors import read_all, read_tensor
 from stagewise.config.schema import Init
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 
@@ -62,24 +63,27 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], **options: An
     return report
 
 
-def prepare_load(
-    model: nn.Module, checkpoint: Checkpoint, init: Init, where: str
-) -> tuple[LoadReport, dict[str, torch.Tensor]]:
+def prepare_load(model: nn.Module, checkpoint: Checkpoint, init: Init, where: str) -> tuple[LoadReport, dict[str, Any]]:
     """The report, and the values for `load_state_dict`. An error starts with `where`."""
     weights = weights_in(checkpoint, init.key)
-    whole = {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
+    state = model.state_dict(keep_vars=True)
+    whole = {key: value for key, value in state.items() if torch.is_tensor(value) and not extra_state.is_within(key)}
+    entries = {name: tensor for name, tensor in weights.tensors.items() if not extra_state.is_within(name)}
+    entries.update(weights.extra_states)
     try:
         target = _target(model, whole, init.into)
-        names = renamed(list(weights.tensors), init.rename)
-        source = {plain: weights.tensors[names[key]] for plain, key in unwrapped(names).items()}
+        names = renamed(list(entries), init.rename)
+        source = {plain: entries[names[key]] for plain, key in unwrapped(names).items()}
+        states = {name: source.pop(name) for name in list(source) if extra_state.is_within(name)}
         target = {older: target[name] for name, older in older_names(target, source).items()}
         source = {older: source[name] for name, older in older_names(source, target).items()}
         old, new = _prefixes(source, {name: whole[key] for name, key in target.items()}, init.prefix)
         report = LoadReport(init.source, weights.envelope, old, f"{init.into}." * bool(init.into) + new)
         report.skipped = weights.skipped
         chosen = _choose(source, target, whole, (old, new), init, report)
-        _check(report, list(target.values()), list(whole), init)
-        return report, _read(chosen, whole)
+        chosen_states = _choose_states(states, list(filter(extra_state.is_within, state)), init, report)
+        _check(report, list(target.values()), state, init)
+        return report, {**_read(chosen, whole), **decode(read_all(chosen_states))}
     except StagewiseError as error:
         raise StagewiseError(f"{where} {error}") from None
 
@@ -158,18 +162,41 @@ def _choose(
     return chosen
 
 
+def _choose_states(source: Mapping[str, Any], keys: list[str], init: Init, report: LoadReport) -> dict[str, Any]:
+    """The modules' extra states follow the weights' prefixes. They may have any form, so none is compared."""
+    target = {
+        name: key for name, key in unwrapped(keys).items() if name.startswith(without_wrappers(report.target_prefix))
+    }
+    chosen = {}
+    for name, value in source.items():
+        moved = without_wrappers(report.target_prefix) + name.removeprefix(report.source_prefix)
+        key = target.pop(moved, None) if name.startswith(report.source_prefix) else None
+        if matching_keys([name, moved], init.ignore):
+            report.ignored.append(key or name)
+        elif key is None:
+            report.unexpected.append(name)
+        else:
+            chosen[key] = value
+    report.loaded += chosen
+    for key in target.values():
+        (report.ignored if matching_keys([key], init.ignore) else report.missing).append(key)
+    return chosen
+
+
 def _is_wide_float(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() > 1
 
 
-def _check(report: LoadReport, target: Sequence[str], whole: Sequence[str], init: Init) -> None:
+def _check(report: LoadReport, target: Sequence[str], state: Mapping[str, Any], init: Init) -> None:
     shapes = some_of(f"{key} is {both}" for key, both in report.other_shape.items())
     if not report.loaded:
         raise StagewiseError(f"fills no weight, as all have another shape: {shapes}.")
     # PyTorch's own strict load does without this counter, which old checkpoints lack.
     excused, loaded = set(matching_keys(report.missing, ["*num_batches_tracked"])), set(report.loaded)
+    excused.update(key for key in report.missing if not torch.is_tensor(state[key]))  # few formats hold these
     for pattern in init.optional:
-        if problem := unmatched(whole, pattern):
+        excused.update(filter(extra_state.is_within, matching_keys(report.missing, [pattern])))
+        if problem := unmatched(list(state), pattern):
             raise StagewiseError(f"has an optional pattern that {problem}")
         group = [key for key in matching_keys(target, [pattern]) if key not in report.ignored]
         absent = [key for key in group if key not in loaded and key not in excused]

@@ -32,6 +32,23 @@ def match(source: Mapping[str, Any], target: Mapping[str, Any]) -> Match:
     return Match(loaded, missing, [key for key in source if key not in target], other_shape)
 
 
+def load_state(module: torch.nn.Module, state: Mapping[str, Any]) -> Match:
+    """Load what fits. The module decides what does: it may resize a buffer, or take any shape as its extra state."""
+    expected = match(state, module.state_dict(keep_vars=True))
+    try:
+        result = module.load_state_dict(state, strict=False)
+    except RuntimeError:
+        if not expected.other_shape:
+            raise
+        return expected
+    missing, unexpected = result or (expected.missing, expected.unexpected)  # an override may return nothing
+    return Match([key for key in state if key not in unexpected], list(missing), list(unexpected), [])
+
+
+def misfits(found: Match, *, strict: bool) -> list[str]:
+    return [*found.other_shape, *([*found.missing, *found.unexpected] if strict else [])]
+
+
 def storage_identity(tensor: torch.Tensor) -> Any:
     """Equal for tensors that are tied."""
     if is_lazy(tensor) or tensor.is_sparse or tensor.is_meta or not tensor.numel():

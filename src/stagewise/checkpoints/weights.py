@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stagewise.checkpoints.envelopes import SECTION
+from stagewise.checkpoints.envelopes import EMA, SECTION
 
 
 def under(state: Mapping[str, Any], prefix: str) -> OrderedDict[str, Any]:
@@ -22,6 +22,13 @@ def under(state: Mapping[str, Any], prefix: str) -> OrderedDict[str, Any]:
 
 def model_weights(checkpoint: Mapping[str, Any]) -> OrderedDict[str, Any]:
     return under(checkpoint["state_dict"], checkpoint[SECTION]["model_prefix"])
+
+
+def result_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The state dict as it is validated and exported: with the average, if the stage uses one."""
+    section = checkpoint[SECTION]
+    average = checkpoint[EMA] if section["exports_ema"] else {}
+    return {**checkpoint["state_dict"], **{section["model_prefix"] + key: value for key, value in average.items()}}
 
 
 def weights_digest(state: Mapping[str, Any]) -> str:
