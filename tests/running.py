@@ -22,7 +22,8 @@ PATIENCE = 400  # seconds after which a test counts as hung
 
 def make_project(settings):
     write_project(Path())
-    shutil.copy(CHECKOUT / "tests/project/toys.py", "toys.py")
+    for file in (CHECKOUT / "tests/project").glob("*.py"):
+        shutil.copy(file, file.name)
     write(settings)
 
 

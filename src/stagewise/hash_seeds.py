@@ -6,8 +6,6 @@ Python fixes it when it starts, so a process that needs another one starts itsel
 import os
 import sys
 
-import psutil
-
 VARIABLE = "PYTHONHASHSEED"
 
 
@@ -19,6 +17,8 @@ def default() -> str:
 
 def current() -> str | None:
     """What this process was started with, whatever it has since put into `os.environ`. None if it is random."""
+    import psutil  # which most commands do without
+
     started_with = psutil.Process().environ().get(VARIABLE, "")
     return started_with if started_with.isdigit() else None
 

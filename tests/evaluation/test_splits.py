@@ -59,6 +59,7 @@ def calls(monkeypatch):
         return forward(self, inputs)
 
     monkeypatch.setattr(toys.Net, "forward", spy)
+    monkeypatch.setattr("stagewise.training.probe.Prober.answer", lambda *_: None)  # its passes are no evaluation
     return seen
 
 

@@ -52,6 +52,8 @@ COUNTS = {
     "callbacks": ["toys.Slow"],
     "trainable": ["head.*"],
     "frozen": ["head.*"],
+    "modes.frozen": "eval",
+    "modes.trainable": "train",
     "trainer.precision": "bf16",
     "trainer.matmul_precision": "high",
     "trainer.gradient_clip_val": 2,

@@ -164,3 +164,13 @@ class Masked(Linear):
 def random_part(split):
     parts = torch.utils.data.random_split(toys.Points(count=40, noise=0), [24, 16])
     return parts[split != "training"]
+
+
+class Warming(Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.warmth = 0
+
+    def forward(self, inputs):
+        self.warmth += self.training
+        return super().forward(inputs)

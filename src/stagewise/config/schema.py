@@ -77,6 +77,11 @@ class Trainer(Section):
     log_every_steps: Count = 50
 
 
+class Modes(Section):
+    frozen: Literal["train", "eval"] | None = None
+    trainable: Literal["train", "eval"] | None = None
+
+
 class Checkpoint(Section):
     every_steps: Count | None = None
     every_epochs: Count | None = None
@@ -218,6 +223,7 @@ class Shared(Section):
     callbacks: list[Spec] = []
     trainable: Texts | None = None
     frozen: Texts | None = None
+    modes: Modes = Field(default_factory=Modes)
     trainer: Trainer = Field(default_factory=Trainer)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     validation: Validation = Field(default_factory=Validation)

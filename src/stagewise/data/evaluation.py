@@ -3,12 +3,15 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
+
+from torch.utils.data import IterableDataset
 
 from stagewise.data.seeds import derive, reseed
 from stagewise.data.sources import MixedStreams, Part
-from stagewise.data.workers import Workers
+from stagewise.data.workers import Workers, each_within, unaware_of_worker
 
 
 class _Batches:
@@ -16,13 +19,6 @@ class _Batches:
 
     def __init__(self, part: Part, batch_size: int, key: int) -> None:
         self.part, self.batch_size, self.key = part, batch_size, key
-        members = part.dataset.members if isinstance(part.dataset, MixedStreams) else [part.dataset]
-        # A stream that remembers its place would otherwise let one pass depend on those before it.
-        self.starts = [
-            (member, copy.deepcopy(member.state_dict()))
-            for member in (members if part.order is None else ())
-            if hasattr(member, "load_state_dict")
-        ]
 
     def __getitem__(self, number: int) -> tuple[Any, int]:
         order = self.part.order
@@ -33,7 +29,22 @@ class _Batches:
         size = len(indices[0] if self.part.by_index_list else indices)
         return self.part.collate(self.part.samples(indices)), size
 
+
+class _StreamedBatches(IterableDataset[tuple[Any, int]]):
+    """Each batch with its number of samples."""
+
+    def __init__(self, part: Part, batch_size: int, key: int) -> None:
+        self.part, self.batch_size, self.key = part, batch_size, key
+        members = part.dataset.members if isinstance(part.dataset, MixedStreams) else [part.dataset]
+        # A stream that remembers its place would otherwise let one pass depend on those before it.
+        self.starts = [
+            (member, copy.deepcopy(member.state_dict())) for member in members if hasattr(member, "load_state_dict")
+        ]
+
     def __iter__(self) -> Iterator[tuple[Any, int]]:
+        return unaware_of_worker(self._batches)
+
+    def _batches(self) -> Iterator[tuple[Any, int]]:
         for stream, start in self.starts:
             stream.load_state_dict(copy.deepcopy(start))
         reseed(self.key)
@@ -49,8 +60,17 @@ class EvaluationData:
     """One set, as a loader for Lightning. `sizes` holds the samples in each batch, where they are known."""
 
     def __init__(
-        self, part: Part, batch_size: int, key: int, *, workers: int, pin_memory: bool, limit: int | None
+        self,
+        part: Part,
+        batch_size: int,
+        key: int,
+        *,
+        workers: int,
+        pin_memory: bool,
+        limit: int | None,
+        as_if_alone: Callable[[], AbstractContextManager[None]],
     ) -> None:
+        self.as_if_alone = as_if_alone
         self.dataset = part.dataset
         self.batch_size = 1 if part.prebatched else batch_size
         self.counted = part.by_index_list or not part.prebatched
@@ -60,11 +80,11 @@ class EvaluationData:
         if part.order is not None:
             self.numbers = list(range(math.ceil(part.order.size(key, 0) / self.batch_size))[:limit])
         self.workers = Workers(
-            _Batches(part, self.batch_size, key),
+            (_StreamedBatches if self.numbers is None else _Batches)(part, self.batch_size, key),
             self.numbers,
             0 if self.numbers is None else workers,
             pin_memory=pin_memory,
-            init=part.worker_init,
+            parts=[part],
         )
 
     def keep_share(self, rank: int, processes: int) -> None:
@@ -81,7 +101,8 @@ class EvaluationData:
         self.sizes = []
         self.workers.close()  # new workers see the dataset as it is now, as they would after a resume
         numbers = itertools.count() if self.numbers is None else self.numbers
-        for (batch, size), number in zip(itertools.islice(self.workers, self.limit), numbers, strict=False):
+        batches = each_within(self.as_if_alone, itertools.islice(self.workers, self.limit))
+        for (batch, size), number in zip(batches, numbers, strict=False):
             self.sizes.append(size if self.counted else None)
             reseed(derive(self.key, "model", number))
             yield batch

@@ -1,10 +1,11 @@
 """Training batches from datasets with an index: any step can be loaded without those before it."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from stagewise.data.orders import Order
+from stagewise.data.orders import DrawnBySampler, Order, Sampled
 from stagewise.data.place import Layout, Place, part_batch_sizes
 from stagewise.data.seeds import derive, reseed
 from stagewise.data.sources import Source, set_epoch
@@ -56,8 +57,19 @@ class IndexedBatches:
         self.orders: list[Order] = [part.order for part in source.parts if part.order is not None]
         self.loading = _Loading(source, key)
         self.requests = _Requests()
-        init = source.parts[0].worker_init
-        self.workers = Workers(self.loading, self.requests, workers, pin_memory=pin_memory, init=init)
+        self.workers = Workers(self.loading, self.requests, workers, pin_memory=pin_memory, parts=source.parts)
+        self.loaded: Iterator[Any] | None = None  # the micro-batches from the next one on
+
+    def note_change(self, *, within_epoch: bool) -> None:
+        """A hook has changed the data. Workers have copies of the old one, and have loaded ahead from those."""
+        self.workers.close()
+        self.loaded = None
+        for order in self.orders:
+            if not within_epoch and isinstance(order, Sampled | DrawnBySampler):
+                order.refresh()
+
+    def renew_workers(self) -> None:
+        self.workers.close()
 
     def steps_in(self, epoch: int) -> int:
         steps = self._steps_of_parts(epoch)
@@ -79,10 +91,18 @@ class IndexedBatches:
     def rest_of_epoch(self, place: Place) -> Iterator[tuple[Iterator[Any], bool, Place]]:
         """For each step: this process's micro-batches, whether it ends the epoch, and the place after it."""
         steps = self.steps_in(place.epoch)
-        self.requests.items = self._requests(place, steps, self._steps_of_parts(place.epoch))
-        batches = iter(self.workers)
-        for done in range(place.step + 1, steps + 1):
-            yield (next(batches) for _ in self.layout.own), done == steps, replace(place, step=done)
+        steps_of_parts, self.loaded = self._steps_of_parts(place.epoch), None
+
+        def micro_batches(step: int) -> Iterator[Any]:
+            for position in range(self.layout.accumulation):
+                if self.loaded is None:
+                    requests = self._requests(replace(place, step=step), steps, steps_of_parts)
+                    self.requests.items = itertools.islice(requests, position, None)
+                    self.loaded = iter(self.workers)
+                yield next(self.loaded)
+
+        for step in range(place.step, steps):
+            yield micro_batches(step), step + 1 == steps, replace(place, step=step + 1)
 
     def _requests(self, place: Place, steps: int, steps_of_parts: list[int]) -> Iterator[Request]:
         for step in range(place.step, steps):

@@ -99,6 +99,17 @@ class Drawn:
         return indices
 
 
+class DrawnBySampler(Drawn):
+    """As a `WeightedRandomSampler` says, whose weights a hook may change."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.refresh()
+
+    def refresh(self) -> None:
+        super().__init__(self.sampler.weights, self.sampler.num_samples)
+
+
 class Mixed:
     """Over concatenated datasets: each fills its share of an epoch, and repeats only after a whole pass."""
 
@@ -137,6 +148,16 @@ class Sampled:
 
     def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
         return self._list(key, epoch)[start:stop]
+
+    def refresh(self) -> None:
+        self.listed = None
+
+    def repeats(self) -> bool:
+        """Whether a second run through the sampler gives what the last one did."""
+        assert self.listed is not None
+        (key, epoch), before = self.listed
+        self.refresh()
+        return all(map(np.array_equal, before[:_BLOCK], self._list(key, epoch)))
 
     def _list(self, key: int, epoch: int) -> list[Any]:
         if self.listed is None or self.listed[0] != (key, epoch):

@@ -1,9 +1,10 @@
 """A dataset after `holdout` and `blocks`."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from stagewise.config.experiments import Holdout
 from stagewise.config.values import Split
@@ -11,9 +12,35 @@ from stagewise.data.blocks import Blocks
 from stagewise.data.orders import shuffled
 from stagewise.data.rows import Rows, Samples
 from stagewise.data.seeds import derive
+from stagewise.data.several import Combine, Mix, Weighted
 from stagewise.data.sources import is_stream, set_epoch
-from stagewise.data.tables import Table
-from stagewise.errors import StagewiseError
+from stagewise.data.tables import Table, TableLayout
+from stagewise.errors import StagewiseError, some_of
+
+log = logging.getLogger(__name__)
+
+
+def tables_in(holder: Any) -> Iterator[Table]:
+    if isinstance(holder, Table):
+        yield holder
+    elif isinstance(holder, Prepared | Weighted | Subset):
+        yield from tables_in(holder.dataset)
+    elif isinstance(holder, Mix | Combine | ConcatDataset):
+        members = holder.datasets
+        for member in [members[name] for name in sorted(members)] if isinstance(members, Mapping) else members:
+            yield from tables_in(member)
+
+
+def align_tables(holder: Any, training: TableLayout | None, *, may_drop_columns: bool) -> None:
+    """A model takes its columns by position, so every table must give them in the order of the first."""
+    for table in tables_in(holder):
+        if training is None:
+            training = table.layout()
+        elif may_drop_columns or len(table.names) == len(training.names):
+            table.read_like(training)
+            lacking = [name for name in training.names if not table.find(name)]
+            if lacking and may_drop_columns:
+                log.warning("%s lacks %s, which the training table has.", table.path, some_of(lacking))
 
 
 def _need_index(dataset: Any, section: str) -> None:

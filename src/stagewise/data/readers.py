@@ -31,10 +31,21 @@ def reader_for(part: Part, key: int) -> Reader:
     return StreamReader(part.dataset) if part.order is None else IndexReader(part, part.order, key)
 
 
+def _shuffles_in_a_buffer(dataset: Any) -> bool:
+    """Whether it is a shuffled stream of Hugging Face's, whose state leaves out the samples in its buffer."""
+    links = [vars(dataset).get("_ex_iterable")] if hasattr(dataset, "__dict__") else []
+    for link in links:  # grows on the way
+        if "BufferShuffled" in type(link).__name__:
+            return True
+        links += filter(None, [getattr(link, "ex_iterable", None), *getattr(link, "ex_iterables", ())])
+    return False
+
+
 class StreamReader:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.stateful = isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict")
+        self.stateful &= not _shuffles_in_a_buffer(dataset)
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
         set_epoch(self.dataset, epoch)

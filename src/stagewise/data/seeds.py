@@ -39,6 +39,21 @@ def generators_restored() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def generator_states(holder: Any) -> list[str]:
+    """Of the generators among an object's own attributes."""
+    states: list[Any] = []
+    for value in getattr(holder, "__dict__", {}).values():
+        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            states.append(hash(value.getstate()[1]))
+        elif isinstance(value, np.random.Generator):
+            states.append(value.bit_generator.state)
+        elif isinstance(value, np.random.RandomState):
+            states.append(value.get_state()[1:3])  # type: ignore[index]
+        elif isinstance(value, torch.Generator):
+            states.append(hashlib.sha256(value.get_state().numpy().data).digest())
+    return list(map(repr, states))
+
+
 def own_generators(holder: Any, depth: int = 3) -> list[str]:
     """Attributes that hold a generator which `reseed` does not reach."""
     found = []

@@ -176,7 +176,7 @@ def _sampler_order(sampler: Any, dataset: Any, shuffle: bool) -> orders.Order:
         if not sampler.replacement:
             return orders.Shuffled(dataset)
     if kind is data.WeightedRandomSampler and sampler.replacement:
-        return orders.Drawn(sampler.weights.numpy(), sampler.num_samples)
+        return orders.DrawnBySampler(sampler)
     return orders.Sampled(sampler)
 
 

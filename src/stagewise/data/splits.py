@@ -8,9 +8,10 @@ from stagewise.config.schema import Settings
 from stagewise.config.values import SPLITS, Split
 from stagewise.data.blocks import Blocks
 from stagewise.data.orders import InOrder
-from stagewise.data.prepared import Prepared, portion
+from stagewise.data.prepared import Prepared, align_tables, portion
 from stagewise.data.seeds import derive, reseed
 from stagewise.data.sources import Source, as_source
+from stagewise.data.tables import TableLayout
 from stagewise.errors import StagewiseError
 
 LOADER_METHODS = {"training": "train_dataloader", "validation": "val_dataloader", "test": "test_dataloader"}
@@ -21,8 +22,10 @@ def offered_arguments(settings: Settings) -> tuple[str, ...]:
     return ("split", "epoch") if settings.loader.rebuild_every_epochs else ("split",)
 
 
-def build_holder(settings: Settings, split: Split, epoch: int = 0, blocks: Blocks | None = None) -> Any:
-    """The dataset or data module of a split.
+def build_holder(
+    settings: Settings, split: Split, epoch: int = 0, blocks: Blocks | None = None, table: TableLayout | None = None
+) -> Any:
+    """The dataset or data module of a split. Its tables are read like `table`, the model's training table.
 
     All splits get the same seed, so that a random division into splits comes out the same for each.
     """
@@ -33,6 +36,8 @@ def build_holder(settings: Settings, split: Split, epoch: int = 0, blocks: Block
     is_held_out = settings.is_held_out(split)
     offered = {"split": "training" if is_held_out else split, "epoch": epoch}
     holder = build(spec, offered={name: offered[name] for name in offered_arguments(settings)})
+    if not (settings.blocks and split == "training"):  # there, the fit has read them as they stand
+        align_tables(holder, table, may_drop_columns=split != "training")
     if is_held_out or (split == "training" and any(map(settings.is_held_out, SPLITS))):
         holder = portion(holder, settings.holdout, split)
     return Prepared(holder, blocks) if blocks else holder

@@ -2,9 +2,13 @@
 
 One reader goes through the samples in order, in at most one worker, and each process keeps its share.
 More readers would make the order depend on their number.
+
+A position holds digests of the samples that follow it. A resume so finds out whether the stream's state, or else
+a replay, has really led back there.
 """
 
 import itertools
+import logging
 from collections.abc import Iterator, Sized
 from dataclasses import replace
 from typing import Any
@@ -13,12 +17,18 @@ from torch.utils.data import IterableDataset
 
 from stagewise.data.place import Layout, Place, part_batch_sizes
 from stagewise.data.readers import Reader, ZipReader, reader_for
-from stagewise.data.seeds import derive, reseed
+from stagewise.data.seeds import derive, generator_states, reseed
 from stagewise.data.sources import MixedStreams, Source
-from stagewise.data.workers import Workers
+from stagewise.data.trials import in_child, sample_digest
+from stagewise.data.workers import Workers, run_worker_inits, unaware_of_worker
 from stagewise.errors import StagewiseError
 
+log = logging.getLogger(__name__)
+
 Step = tuple[list[Any], bool, dict[str, Any]]  # micro-batches, whether it ends the epoch, the position after it
+
+_DIGESTED_SAMPLES = 16
+_PATIENCE_SECONDS = 600
 
 
 class _Steps(IterableDataset[Step]):
@@ -26,20 +36,30 @@ class _Steps(IterableDataset[Step]):
 
     def __init__(self, source: Source, reader: Reader, layout: Layout, key: int, place: Place) -> None:
         self.source, self.reader, self.layout, self.key, self.place = source, reader, layout, key, place
+        self.saved = place.stream or {"epoch": place.epoch, "samples": 0, "state": None}
+        self.replays = place.stream is not None and (not reader.stateful or self.saved["state"] is None)
 
     def __iter__(self) -> Iterator[Step]:
-        saved = self.place.stream or {"epoch": self.place.epoch, "samples": 0, "state": None}
-        replays = self.place.stream is not None and not self.reader.stateful
+        return unaware_of_worker(self._all_steps)
+
+    def _all_steps(self) -> Iterator[Step]:
+        saved = self.saved
         # A stream may carry anything from one epoch into the next, so a replay starts where the stream did.
-        for epoch in itertools.count(self.place.first_epoch if replays else saved["epoch"]):
+        for epoch in itertools.count(self.place.first_epoch if self.replays else saved["epoch"]):
             resumed = epoch == saved["epoch"]
             position = saved["samples"] if resumed else 0
-            samples = self._samples(epoch, 0 if replays else position, saved["state"] if resumed else None)
+            samples: Iterator[Any]
+            if self.replays:
+                samples = itertools.islice(self._samples(epoch, 0, None), position, None)
+            else:
+                samples = self._samples(epoch, position, saved["state"] if resumed else None)
+            if resumed:
+                samples = self._checked(samples)
             if epoch < self.place.epoch:
                 for _ in samples:
                     pass
             else:
-                yield from self._steps(epoch, position, itertools.islice(samples, position if replays else 0, None))
+                yield from self._steps(epoch, position, samples)
 
     def _samples(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
         reseed(derive(self.key, "epoch", epoch))
@@ -50,6 +70,42 @@ class _Steps(IterableDataset[Step]):
                 yield next(samples)
             except StopIteration:
                 return
+
+    def _checked(self, samples: Iterator[Any]) -> Iterator[Any]:
+        expected = iter(self.saved.get("following", ()))
+        for digest, sample in zip(expected, samples, strict=False):
+            if digest != sample_digest(sample):
+                log.warning(
+                    "This resume is not exact: the training stream goes on with other samples than it would have. "
+                    "It does not repeat itself, its data has changed, or a hook changes it within an epoch."
+                )
+                yield sample
+                break
+            yield sample
+        yield from samples
+
+    def check_state(self) -> None:
+        """Replay, if the stream's state does not lead back to its position."""
+        if self.replays or "following" not in self.saved:
+            return
+        expected = self.saved["following"], self.saved["generators"]
+        found = in_child(self._from_state, _PATIENCE_SECONDS)
+        # A stream that gives other samples each time would gain nothing from a replay.
+        if found not in (None, expected) and found == in_child(self._from_state, _PATIENCE_SECONDS):
+            log.warning("The training stream's state_dict does not lead back to its place, so the resume replays it.")
+            self.replays = True
+
+    def _from_state(self) -> tuple[list[int], int]:
+        saved = self.saved
+        run_worker_inits(self.source.parts)
+        samples = unaware_of_worker(lambda: self._samples(saved["epoch"], saved["samples"], saved["state"]))
+        step = list(itertools.islice(samples, saved["read_ahead"]))
+        return _digests(step), self._generators()
+
+    def _generators(self) -> int:
+        """A stream's own generators may show only in a later epoch."""
+        datasets = [own for part in self.source.parts for own in getattr(part.dataset, "members", [part.dataset])]
+        return sample_digest([generator_states(dataset) for dataset in datasets]) if self.reader.stateful else 0
 
     def _steps(self, epoch: int, position: int, samples: Iterator[Any]) -> Iterator[Step]:
         size = self.layout.batch_size
@@ -64,7 +120,8 @@ class _Steps(IterableDataset[Step]):
             state = self.reader.state() if self.reader.stateful else None
             batches = [self._collate(step, micro, epoch, position) for micro in self.layout.own]
             step = list(itertools.islice(samples, size))  # only the next step tells whether this is the last
-            yield batches, len(step) < size, {"epoch": epoch, "samples": position, "state": state}
+            evidence = {"following": _digests(step), "generators": self._generators(), "read_ahead": size}
+            yield batches, len(step) < size, {"epoch": epoch, "samples": position, "state": state, **evidence}
 
     def _collate(self, step: list[Any], micro: int, epoch: int, position: int) -> Any:
         size = self.layout.micro_batch_size
@@ -73,6 +130,10 @@ class _Steps(IterableDataset[Step]):
         parts = self.source.parts
         columns = [samples] if len(parts) == 1 else [list(column) for column in zip(*samples, strict=True)]
         return self.source.assemble([part.collate(own) for part, own in zip(parts, columns, strict=True)])
+
+
+def _digests(step: list[Any]) -> list[int]:
+    return [sample_digest(sample) for sample in step[:_DIGESTED_SAMPLES]]
 
 
 class StreamedBatches:
@@ -97,14 +158,25 @@ class StreamedBatches:
             return (dataset.samples_per_epoch or 0) // self.layout.batch_size or None
         return len(dataset) // self.layout.batch_size or None if isinstance(dataset, Sized) else None
 
+    def note_change(self, *, within_epoch: bool) -> None:
+        """A hook has changed the stream. Its worker has a copy, so this process reads on, as after a resume."""
+        if self.workers is not None and self.workers.loader is not None:
+            if self.count:
+                log.info("A hook changes the training stream, so it is read without a worker from here on.")
+            self.workers.close()
+            self.workers, self.count = None, 0
+
+    def renew_workers(self) -> None:
+        """The worker holds the stream's position, and so stays."""
+
     def rest_of_epoch(self, place: Place) -> Iterator[tuple[Iterator[Any], bool, Place]]:
-        if self.workers is None:
-            steps = _Steps(self.source, self.reader, self.layout, self.key, place)
-            init = self.source.parts[0].worker_init
-            self.workers = Workers(steps, None, self.count, pin_memory=self.pin_memory, init=init)
-            self.steps = iter(self.workers)
         last = False
         while not last:
+            if self.workers is None:
+                steps = _Steps(self.source, self.reader, self.layout, self.key, place)
+                steps.check_state()
+                self.workers = Workers(steps, None, self.count, pin_memory=self.pin_memory, parts=self.source.parts)
+                self.steps = iter(self.workers)
             batches, last, position = step = next(self.steps)
             if position["epoch"] > place.epoch:  # too little was left of the epoch for a step of a new size
                 self.steps = itertools.chain([step], self.steps)

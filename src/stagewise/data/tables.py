@@ -22,6 +22,7 @@ from stagewise.errors import StagewiseError, did_you_mean, needs_extra, some_of
 
 log = logging.getLogger(__name__)
 
+TABLE = "stagewise.Table"
 GAPS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A")
 
 

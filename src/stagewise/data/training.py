@@ -1,8 +1,10 @@
 """A stage's training data: the right kind of batches, rebuilt when the settings ask for it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from stagewise.config.schema import Settings
 from stagewise.data.indexed import IndexedBatches
@@ -11,7 +13,30 @@ from stagewise.data.seeds import derive, own_generators
 from stagewise.data.sources import Source
 from stagewise.data.splits import worker_count
 from stagewise.data.streamed import StreamedBatches
+from stagewise.data.trials import try_samples
+from stagewise.data.workers import each_within
 from stagewise.errors import some_of
+
+_INEXACT = "An exact resume cannot be promised"
+
+
+class Processes(Protocol):
+    rank: int
+    accelerator: str
+
+    def as_if_alone(self) -> AbstractContextManager[None]: ...
+
+
+class Watcher(Protocol):
+    """Tells what hooks have changed in the data from what loading has."""
+
+    def note_build(self) -> None: ...
+
+    def follow(self, source: Source) -> None: ...
+
+    def changed_by_hooks(self, *, within_epoch: bool) -> bool: ...
+
+    def note_load(self) -> None: ...
 
 
 def generation(settings: Settings, epoch: int) -> int:
@@ -21,43 +46,91 @@ def generation(settings: Settings, epoch: int) -> int:
 
 
 class TrainingData:
-    """Also what the user's code finds as `trainer.train_dataloader`."""
+    """Also what the user's code finds as `trainer.train_dataloader`.
+
+    All of the user's data code runs as if there were one process, so that none of it takes a share of its own.
+    """
 
     def __init__(
         self,
         settings: Settings,
         source_for: Callable[[int], Source],
         place: Place,
-        rank: int,
-        pin_memory: bool,
+        processes: Processes,
     ) -> None:
-        self.settings, self.source_for, self.pin_memory = settings, source_for, pin_memory
+        self.settings, self.source_for, self.processes = settings, source_for, processes
+        self.watcher: Watcher | None = None
         self.key = derive(settings.seed, "order", place.origin)
         self.epoch = place.epoch
-        self.source = source_for(generation(settings, place.epoch))
-        self.layout = make_layout(settings.loader, self.source, rank, settings.resources.world_size)
+        self.steps_per_epoch: int | None = None
+        self._build()
+        self.layout = make_layout(settings.loader, self.source, processes.rank, settings.resources.world_size)
         self.batches = self._batches()
+
+    def watch(self, watcher: Watcher) -> None:
+        """For a stage in which the user has hooks."""
+        self.watcher = watcher
+        watcher.follow(self.source)
+
+    def _build(self) -> None:
+        if self.watcher:
+            self.watcher.note_build()
+        with self.processes.as_if_alone():
+            self.source = self.source_for(generation(self.settings, self.epoch))
+            self.sizes = [len(part.dataset) for part in self.source.parts if part.order is not None]
+            self.trial = try_samples(self.source) if len(self.sizes) == len(self.source.parts) else None
+        if self.watcher:
+            self.watcher.follow(self.source)
 
     def _batches(self) -> IndexedBatches | StreamedBatches:
         kind = StreamedBatches if any(part.order is None for part in self.source.parts) else IndexedBatches
-        return kind(self.source, self.layout, self.key, worker_count(self.settings, self.source), self.pin_memory)
+        workers, pin_memory = worker_count(self.settings, self.source), self.processes.accelerator == "cuda"
+        return kind(self.source, self.layout, self.key, workers, pin_memory)
 
-    def enter(self, epoch: int) -> None:
-        if generation(self.settings, epoch) != generation(self.settings, self.epoch):
-            self.batches.close()
-            self.source = self.source_for(generation(self.settings, epoch))
-            self.batches = self._batches()
+    @contextmanager
+    def _loading(self, *, within_epoch: bool) -> Iterator[None]:
+        if self.watcher and self.watcher.changed_by_hooks(within_epoch=within_epoch):
+            self.batches.note_change(within_epoch=within_epoch)
+        with self.processes.as_if_alone():
+            yield
+        if self.watcher:
+            self.watcher.note_load()
+
+    def enter(self, epoch: int) -> int | None:
+        """Returns the epoch's steps, if they are known."""
+        is_new = generation(self.settings, epoch) != generation(self.settings, self.epoch)
         self.epoch = epoch
-
-    @property
-    def steps_per_epoch(self) -> int | None:
-        return self.batches.steps_in(self.epoch)
+        if is_new:
+            self.batches.close()
+            self._build()
+            self.batches = self._batches()
+        with self._loading(within_epoch=False):
+            self.steps_per_epoch = self.batches.steps_in(epoch)
+        return self.steps_per_epoch
 
     def rest_of_epoch(self, place: Place) -> Iterator[tuple[Iterator[Any], bool, Place]]:
         built_for = generation(self.settings, place.epoch)
         if built_for > place.first_epoch:  # a stream's history ends where it is rebuilt
             place = replace(place, first_epoch=built_for, stream=None)
-        return self.batches.rest_of_epoch(place)
+        if self.watcher:
+            self.batches.renew_workers()  # as a plain loader does, so that they see all that hooks have done
+            self.enter(place.epoch)
+        loading = partial(self._loading, within_epoch=True)
+        steps = self.batches.rest_of_epoch(place)
+        if isinstance(self.batches, StreamedBatches):  # which loads a step at once
+            yield from each_within(loading, steps)
+            return
+        for micro_batches, ends_epoch, place_after in each_within(self.processes.as_if_alone, steps):
+            yield each_within(loading, micro_batches), ends_epoch, place_after
+
+    def evidence(self) -> dict[str, Any]:
+        """What tells this data from other data, for a checkpoint or for the other processes."""
+        repeats = self.trial and self.trial.samples_repeat and self.trial.order_repeats
+        return {
+            "generation": generation(self.settings, self.epoch),
+            "sizes": self.sizes,
+            "digests": self.trial.digests if self.trial and repeats else [],
+        }
 
     def notices(self) -> Iterator[str]:
         """Where the promises cannot hold as they stand, or cost more than usual."""
@@ -67,26 +140,31 @@ class TrainingData:
         elif own_size not in (None, self.layout.batch_size):
             yield f"loader.batch_size ({self.layout.batch_size}) replaces the DataLoader's own ({own_size})."
         if isinstance(self.batches, IndexedBatches):
-            samplers = [getattr(part.order, "sampler", None) for part in self.source.parts]
-            names = [name for part in self.source.parts for name in own_generators(part.dataset)]
-            names += [
-                name for sampler in samplers for name in own_generators(sampler, 0) if not name.endswith(".generator")
-            ]
-            if names:
-                yield (
-                    f"An exact resume cannot be promised: {some_of(names)} is a random generator of its own. "
-                    "Draw from the global generators of torch, NumPy or Python, or seed it from the index."
-                )
+            yield from self._notices_of_randomness()
             return
         if not self.batches.reader.stateful:
             yield (
-                "The training stream has no state_dict, so a resume replays it up to its place. That is exact "
-                "only if the stream repeats itself. Add state_dict and load_state_dict to resume at once."
+                "The training stream has no state_dict, so a resume replays it up to its place. (That of a shuffled "
+                "Hugging Face stream leaves its buffer out, and counts as none.) That is exact only if the stream "
+                "repeats itself. Add state_dict and load_state_dict to resume at once."
             )
         if worker_count(self.settings, self.source) > 1:
             yield "The training stream is read by one worker: its order would depend on the number of more."
-        if self.layout.processes > 1:
-            yield "Each process reads the whole training stream and keeps its share; it must not shard itself."
+
+    def _notices_of_randomness(self) -> Iterator[str]:
+        remedy = "Draw from the global generators of torch, NumPy or Python, or seed it from the index."
+        samplers = [getattr(part.order, "sampler", None) for part in self.source.parts]
+        names = [name for part in self.source.parts for name in own_generators(part.dataset)]
+        names += [name for own in samplers for name in own_generators(own, 0) if not name.endswith(".generator")]
+        if names:
+            yield f"{_INEXACT}: {some_of(names)} is a random generator of its own. {remedy}"
+        elif self.trial and not self.trial.samples_repeat:
+            yield f"{_INEXACT}: a sample comes out differently each time, by a generator of its own. {remedy}"
+        elif self.trial and not self.trial.order_repeats:
+            yield (
+                f"{_INEXACT}: the sampler gives another order each time it is run through. Take the epoch from "
+                "set_epoch(epoch), and randomness from that or from the global generators."
+            )
 
     def close(self) -> None:
         self.batches.close()
@@ -106,8 +184,13 @@ class TrainingData:
 
     def __iter__(self) -> Iterator[Any]:
         """An epoch's micro-batches for user code that looks at the data; training does not move."""
-        batches = type(self.batches)(
-            self.source_for(generation(self.settings, self.epoch)), self.layout, self.key, 0, False
-        )
-        for micro_batches, _, _ in batches.rest_of_epoch(Place(0, self.epoch, self.epoch, 0)):
-            yield from micro_batches
+        return each_within(self.processes.as_if_alone, self._one_epoch())
+
+    def _one_epoch(self) -> Iterator[Any]:
+        source = self.source_for(generation(self.settings, self.epoch))
+        batches = type(self.batches)(source, self.layout, self.key, 0, False)
+        try:
+            for micro_batches, _, _ in batches.rest_of_epoch(Place(0, self.epoch, self.epoch, 0)):
+                yield from micro_batches
+        finally:
+            batches.close()

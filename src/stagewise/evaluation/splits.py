@@ -87,10 +87,10 @@ def _measure(
     reseed(derive(settings.seed, "setup"))
     with closing_loggers(loggers):
         if split == "test":
-            loop = trainer.test_loop = EvaluationLoop(trainer.test_loop, team, provide)
+            loop = trainer.test_loop = EvaluationLoop(trainer.test_loop, team, holder, provide)
             results = trainer.test(module, verbose=False)
         else:
-            loop = trainer.validate_loop = EvaluationLoop(trainer.validate_loop, team, provide)
+            loop = trainer.validate_loop = EvaluationLoop(trainer.validate_loop, team, holder, provide)
             results = trainer.validate(module, verbose=False)
     if not results or not all(data.sizes for data in loop.sets):
         raise StagewiseError(f"The {split} split is empty. If there is none, write data.splits.{split}: null.")

@@ -7,7 +7,7 @@ from stagewise.config.schema import Init, Settings
 from stagewise.config.sweeps import variant_name
 from stagewise.config.tree import TARGET, Node
 from stagewise.plan.fingerprints import digest, training_parts
-from stagewise.plan.stages import Stage
+from stagewise.plan.stages import CERTAIN_ASPECTS, Stage
 
 NAME = "ensemble"
 _KEPT = ("data", "loader", "loss", "losses", "metrics", "blocks", "holdout", "seed", "test", "debug")
@@ -62,6 +62,6 @@ def _joined(members: list[Stage], values: dict[str, str]) -> Stage:
         start=0,
         last=True,
         run=first.run,
-        aspects=first.aspects,
+        aspects={name: value for name, value in first.aspects.items() if name not in CERTAIN_ASPECTS},
         places=first.places,
     )

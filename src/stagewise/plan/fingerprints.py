@@ -101,7 +101,7 @@ def training_parts(settings: Settings) -> dict[str, Any]:
         {
             **_chosen(settings, "seed", "version", "model", "loss", "optimizer", "handoff"),
             **_chosen(settings, "losses", "batch_transforms", "warmup_steps", "blocks", "zero", "debug"),
-            **_chosen(settings, "select", "monitors", "stopping", "holdout"),
+            **_chosen(settings, "select", "monitors", "stopping", "holdout", "modes"),
             "data": settings.split("training"),
             "loader": loader,
             "scheduler": schedule(settings.scheduler),

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from stagewise import hash_seeds
 from stagewise.config.values import Split
 from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest
@@ -83,6 +84,25 @@ class SourceFolder:
 
 def fitted_file(identity: str) -> Path:
     return STORE / "fitted" / identity / "blocks.json"
+
+
+def record_in(folder: Path) -> Record:
+    file = folder / "stage.json"
+    try:
+        stored = json.loads(file.read_bytes())
+        if stored["format"] > FORMAT:
+            raise StagewiseError(f"{folder} was written by a newer Stagewise. Upgrade to use it.")
+        return Record.model_validate(stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return Record()
+    except (ValueError, KeyError, TypeError):
+        raise StagewiseError(
+            f"{file} is damaged. Remove it: the next run writes it again from the stage's checkpoints."
+        ) from None
+
+
+def hash_seed_in(folder: Path) -> str:
+    return record_in(folder).hash_seed or hash_seeds.default()
 
 
 def revision_mark(output: Path) -> Path:
@@ -164,18 +184,7 @@ class StageFolder:
         return self.checkpoints / f"step-{step:08d}.ckpt"
 
     def record(self) -> Record:
-        file = self.path / "stage.json"
-        try:
-            stored = json.loads(file.read_bytes())
-            if stored["format"] > FORMAT:
-                raise StagewiseError(f"{self.path} was written by a newer Stagewise. Upgrade to use it.")
-            return Record.model_validate(stored)
-        except FileNotFoundError:
-            return Record()
-        except (ValueError, KeyError, TypeError):
-            raise StagewiseError(
-                f"{file} is damaged. Remove it: the next run writes it again from the stage's checkpoints."
-            ) from None
+        return record_in(self.path)
 
     def update(self, **changes: Any) -> None:
         """Only the holder of the lock may call this."""

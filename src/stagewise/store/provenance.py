@@ -22,7 +22,7 @@ def user_modules() -> dict[str, str]:
     modules = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or name.partition(".")[0] in _NOT_THE_USERS or _is_installed(file):
+        if not isinstance(file, str) or name.partition(".")[0] in _NOT_THE_USERS or is_installed(file):
             continue
         path = Path(os.path.abspath(file))  # noqa: PTH100 (Path.resolve would follow links)
         is_generated = not path.is_relative_to(here) and (name.startswith("_") or path.suffix != ".py")
@@ -33,7 +33,7 @@ def user_modules() -> dict[str, str]:
     return dict(sorted(modules.items()))
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_STANDARD_LIBRARY)
 
 

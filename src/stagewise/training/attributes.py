@@ -1,129 +1,225 @@
-"""State that modules keep outside their state dict, such as a counter or a temperature set in a hook.
+"""State that code keeps in attributes, such as a counter, a running mean or a temperature set in a hook.
 
 Lightning leaves it out of checkpoints, and the hook that set it does not run again on a resume. So whatever
-has changed since training started is saved and put back.
+has changed since training started is saved and put back: in modules, and in the helper objects that they hold.
 """
 
-import hashlib
+import collections
+import dataclasses
+import enum
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import move_data_to_device
+from lightning.fabric.utilities.data import AttributeDict
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from omegaconf import DictConfig
 from torch import nn
+from torch.utils import data
 
-from stagewise.checkpoints.weights import weights_digest
+from stagewise.errors import StagewiseError
+from stagewise.training.plain_values import PlainValues, Stamp, fields_of
 
 log = logging.getLogger(__name__)
 
-MAX_ELEMENTS = 1 << 20
+Saved = dict[str, dict[str, dict[str, Any]]]
+"""By the path of an object and the name of its attribute: `value`, `at_start`, `on_device` and `in_place`."""
+
+_MAX_ITEMS, _MAX_ITEMS_IN_DATA = 1 << 20, 1 << 16
+_MAX_HELPERS, _MAX_DEPTH, _MAX_MEMBERS = 256, 5, 64
 _SET_BY_LIGHTNING = {"log", "log_dict", "_hparams", "_hparams_initial", "forward", "training_step", "validation_step"}
-_FRAMEWORK = set(vars(LightningModule())) - {"training"} | _SET_BY_LIGHTNING | {"_schedule_of"}
-_ABSENT = "absent"
+_FRAMEWORK = set(vars(LightningModule())) - {"training"} | _SET_BY_LIGHTNING | {"setup", "trainer"}
+# Their objects are saved in another way, or hold no state of the experiment.
+_INFRASTRUCTURE = {
+    *("builtins", "functools", "logging", "threading", "multiprocessing", "concurrent", "queue", "_io", "pathlib"),
+    *("lightning", "pytorch_lightning", "torch", "numpy", "random", "omegaconf", "stagewise"),
+    *("wandb", "tensorboard", "tqdm", "rich", "transformers", "tokenizers", "datasets", "pyarrow", "pandas"),
+}
+_DATA = (data.Dataset, data.DataLoader, data.Sampler, LightningDataModule)
+_ABSENT = Stamp("absent", can_be_saved=True)
 
 
-class _Unsaveable(Exception):
-    pass
-
-
-def _leaves(value: Any, budget: list[int]) -> Iterator[Any]:
-    budget[0] -= value.numel() if type(value) is torch.Tensor else value.size if type(value) is np.ndarray else 1
-    if budget[0] < 0:
-        raise _Unsaveable
-    if type(value) in (list, tuple, dict):
-        yield len(value)
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _leaves(item, budget)
-    elif type(value) in (type(None), bool, int, float, str, torch.Tensor) or isinstance(value, np.number):
-        yield value
-    elif type(value) is np.ndarray and value.dtype.kind in "biuf":
-        yield value.tobytes()
-    else:
-        raise _Unsaveable
-
-
-def _stamp(value: Any) -> str | int:
-    """Text that is equal for equal values; the object's identity for what cannot be saved."""
-    try:
-        leaves = list(_leaves(value, [MAX_ELEMENTS]))
-    except _Unsaveable:
-        return id(value)
-    parts = [weights_digest({"": leaf}) if isinstance(leaf, torch.Tensor) else repr(leaf) for leaf in leaves]
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    found = {name: value for name, value in vars(module).items() if name not in _FRAMEWORK}
-    found.update({name: module._buffers.get(name) for name in module._non_persistent_buffers_set})
-    found.update({f"{name}.requires_grad": p.requires_grad for name, p in module.named_parameters(recurse=False)})
+def attributes_of(owner: Any) -> dict[str, Any]:
+    if isinstance(owner, DictConfig):
+        return {str(name): value for name, value in owner.items_ex(resolve=False)}
+    if isinstance(owner, AttributeDict):
+        return dict(owner)
+    if not isinstance(owner, nn.Module | LightningDataModule):
+        return fields_of(owner)
+    found = {name: value for name, value in vars(owner).items() if name not in _FRAMEWORK}
+    if "_hparams" in vars(owner):
+        found["hparams"] = vars(owner)["_hparams"]
     return found
 
 
-def _detached(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_detached(item) for item in value)
-    if type(value) is dict:
-        return {key: _detached(item) for key, item in value.items()}
-    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+def _is_helper(value: Any, *, in_data: bool) -> bool:
+    """Whether the object's own attributes are followed."""
+    if isinstance(value, nn.Module | DictConfig | AttributeDict):
+        return True
+    if isinstance(value, _DATA):
+        return in_data
+    if isinstance(value, type | enum.Enum | Callback | torch.optim.Optimizer | torch.Tensor | np.ndarray | dict | list):
+        return False
+    if type(value).__module__.partition(".")[0] in _INFRASTRUCTURE:
+        return False
+    if not (hasattr(value, "__dict__") or dataclasses.is_dataclass(value)):
+        return False
+    is_scheduler = isinstance(fields_of(value).get("optimizer"), torch.optim.Optimizer)
+    return not is_scheduler
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The value, and what it holds if it is a short list or dict."""
+    yield name, value
+    if type(value) in (list, tuple, dict) and len(value) <= _MAX_MEMBERS:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield f"{name}/{key}", item
+
+
+def _helpers(roots: Mapping[str, Any], excluded: Collection[Any], *, in_data: bool) -> dict[str, Any]:
+    """By path, the objects that the roots hold, the nearest first."""
+    found: dict[str, Any] = {}
+    seen = {*map(id, roots.values()), *map(id, excluded)}
+    waiting = collections.deque((path, owner, 0) for path, owner in roots.items())
+    while waiting and len(found) < _MAX_HELPERS:
+        path, owner, depth = waiting.popleft()
+        held = {**attributes_of(owner), **(owner._modules if isinstance(owner, nn.Module) else {})}
+        for name, value in (member for pair in held.items() for member in _members(*pair)):
+            if id(value) not in seen and _is_helper(value, in_data=in_data):
+                seen.add(id(value))
+                found[f"{path}/{name}"] = value
+                if depth < _MAX_DEPTH:
+                    waiting.append((f"{path}/{name}", value, depth + 1))
+    return found
 
 
 class Attributes:
-    def __init__(self, root: LightningModule) -> None:
-        self.root = root
-        self.at_start = {
-            path: {name: _stamp(value) for name, value in _attributes(module).items()}
-            for path, module in root.named_modules()
-        }
-        self.reported: set[str] = set()
+    """The attributes of a model or of its data, against how they stood when this object was made."""
 
-    def changes(self) -> dict[str, dict[str, Any]]:
+    def __init__(self, model: nn.Module | None, roots: Mapping[str, Any], helpers: Mapping[str, Any]) -> None:
+        self.model, self.others = model, {**roots, **helpers}
+        self.values = PlainValues(self.owners(), _MAX_ITEMS if model else _MAX_ITEMS_IN_DATA)
+        self.started_as = {path: dict(self._attributes(path, owner)) for path, owner in self.owners().items()}
+        self.at_start = {
+            path: {name: self.values.stamp(value) for name, value in found.items()}
+            for path, found in self.started_as.items()
+        }
+        self.unsaved: list[str] = []  # what has changed, and could not be saved
+
+    @classmethod
+    def of_model(cls, model: nn.Module) -> "Attributes":
+        return cls(model, {}, _helpers(dict(model.named_modules()), (), in_data=False))
+
+    @classmethod
+    def of_data(cls, roots: Mapping[str, Any], model: nn.Module) -> "Attributes":
+        """A dataset may hold the model, whose state is not the dataset's."""
+        own = {path: root for path, root in roots.items() if _is_helper(root, in_data=True)}
+        return cls(None, own, _helpers(own, list(model.modules()), in_data=True))
+
+    def owners(self) -> dict[str, Any]:
+        return {**dict(self.model.named_modules() if self.model else ()), **self.others}
+
+    def _attributes(self, path: str, owner: Any) -> dict[str, Any]:
+        found = attributes_of(owner)
+        if not isinstance(owner, nn.Module):
+            return found
+        if path in self.others:  # no state dict holds its tensors
+            tensors = {**owner._buffers, **owner._parameters}
+            return {**found, **{name: own.detach() for name, own in tensors.items() if own is not None}}
+        found.update({name: owner._buffers.get(name) for name in owner._non_persistent_buffers_set})
+        found.update({f"{name}.requires_grad": p.requires_grad for name, p in owner.named_parameters(recurse=False)})
+        return found
+
+    def changes(self, *, except_for: Collection[tuple[str, str]] = (), warns: bool = True) -> Saved:
         saved = {}
-        for path, module in self.root.named_modules():
-            before, now = self.at_start.get(path, {}), _attributes(module)
-            stamps = {name: _stamp(value) for name, value in now.items()}
+        for path, owner in self.owners().items():
+            before = self.at_start.get(path, {})
+            now = {
+                name: value for name, value in self._attributes(path, owner).items() if (path, name) not in except_for
+            }
+            stamps = {name: self.values.stamp(value) for name, value in now.items()}
             changed = [name for name in now if stamps[name] != before.get(name, _ABSENT)]
-            # All or nothing: a flag that says "the cache is built" must not come back without the cache.
-            if lost := [name for name in changed if isinstance(stamps[name], int)]:
-                self._report(f"{type(module).__name__}.{lost[0]}")
+            # The loader methods make their datasets and loaders again.
+            changed = [name for name in changed if stamps[name].can_be_saved or not isinstance(now[name], _DATA)]
+            lost = [name for name in changed if not stamps[name].can_be_saved]
+            if lost and warns:
+                # All or nothing: a flag that says "the cache is built" must not come back without the cache.
+                self._report(f"{type(owner).__name__}.{lost[0]}")
                 changed = [name for name in changed if name == "training" or name.endswith(".requires_grad")]
-            if changed:
-                saved[path] = {name: _entry(now[name], before.get(name, _ABSENT)) for name in changed}
+            if entries := {name: self._entry(path, name, now[name]) for name in changed if name not in lost}:
+                saved[path] = entries
         return saved
 
-    def restore(self, saved: dict[str, dict[str, Any]], *, other_model: bool) -> None:
+    def _entry(self, path: str, name: str, value: Any) -> dict[str, Any]:
+        return {
+            "value": self.values.packed(value),
+            "at_start": self._stored_stamp(path, name),
+            "on_device": self.values.is_on_device(value),
+            "in_place": value is self.started_as.get(path, {}).get(name),
+        }
+
+    def _stored_stamp(self, path: str, name: str) -> str | None:
+        stamp = self.at_start.get(path, {}).get(name, _ABSENT)
+        return stamp.text if stamp.can_be_saved else None
+
+    def restore(self, saved: Saved, device: torch.device, *, other_model: bool = False) -> None:
         """In a model with other arguments, a value that those arguments changed stays as they set it."""
-        modules = dict(self.root.named_modules())
-        for path, entries in saved.items():
-            for name, entry in entries.items() if path in modules else ():
-                if other_model and entry["at_start"] != _portable(self.at_start[path].get(name, _ABSENT)):
+        owners = self.owners()
+        for path in saved.keys() & owners.keys():
+            current = self._attributes(path, owners[path])
+            for name, entry in saved[path].items():
+                if other_model and entry["at_start"] != self._stored_stamp(path, name):
                     continue
-                value = _detached(entry["value"])
-                owner, _, attribute = name.rpartition(".")
-                holder = getattr(modules[path], owner, None) if owner else modules[path]
-                if holder is not None:
-                    setattr(
-                        holder,
-                        attribute,
-                        move_data_to_device(value, self.root.device) if entry["on_device"] else value,
+                try:
+                    value = self.values.unpacked(
+                        entry["value"], device if entry["on_device"] else "cpu", current.get(name)
                     )
+                except StagewiseError as error:
+                    log.warning("%s.%s cannot be brought back: %s.", type(owners[path]).__name__, name, error)
+                    continue
+                is_parameter = name in getattr(owners[path], "_parameters", ())
+                if not ((entry.get("in_place") or is_parameter) and _fill(current.get(name), value)):
+                    _assign(owners[path], name, value)
 
     def _report(self, name: str) -> None:
-        if name not in self.reported:
-            self.reported.add(name)
+        if name not in self.unsaved:
+            self.unsaved.append(name)
             log.warning(
                 "%s changes during training, but is too large or no plain value, so checkpoints hold none of that "
-                "module's attributes. If training depends on them, save them in on_save_checkpoint.",
+                "object's attributes. If training depends on them, save them in on_save_checkpoint.",
                 name,
             )
 
 
-def _portable(stamp: str | int) -> str | None:
-    return stamp if isinstance(stamp, str) else None
+def _fill(current: Any, value: Any) -> bool:
+    """Give the value to the object that is there, which others may share. False if it cannot take it."""
+    if type(current) is not type(value):
+        return False
+    if isinstance(current, torch.Tensor | np.ndarray):
+        if current.shape != value.shape:
+            return False
+        with torch.no_grad():
+            current[...] = value
+    elif isinstance(current, list | collections.deque):
+        current.clear()
+        current.extend(value)
+    elif isinstance(current, dict | set):
+        current.clear()
+        current.update(value)
+    else:
+        return False
+    return True
 
 
-def _entry(value: Any, at_start: str | int) -> dict[str, Any]:
-    on_device = any(isinstance(leaf, torch.Tensor) and not leaf.is_cpu for leaf in _leaves(value, [MAX_ELEMENTS]))
-    return {"value": _detached(value), "at_start": _portable(at_start), "on_device": on_device}
+def _assign(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, nn.Module) and name.endswith(".requires_grad"):
+        if (parameter := getattr(owner, name.partition(".")[0], None)) is not None:
+            parameter.requires_grad = value
+    elif isinstance(owner, nn.Module) and not isinstance(value, nn.Module):
+        setattr(owner, "_hparams" if name == "hparams" else name, value)
+    elif isinstance(owner, DictConfig | AttributeDict):
+        owner[name] = value
+    else:
+        object.__setattr__(owner, name, value)

@@ -1,22 +1,27 @@
 """Trains one stage, in one of its processes: puts the parts together and decides what happens between steps."""
 
+import dataclasses
 import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 
+from stagewise.checkpoints.weights import result_weights
 from stagewise.data.fitting import blocks_of
 from stagewise.data.place import Place
 from stagewise.data.seeds import derive, reseed
+from stagewise.data.tables import TableLayout
 from stagewise.data.training import TrainingData
 from stagewise.errors import ConfigError, StagewiseError, carry_on
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracking import refuse_changed_files
 from stagewise.store.folders import StageFolder
-from stagewise.training import cadence, notices
+from stagewise.training import cadence, data_checks, modes, notices
 from stagewise.training.averaging import Average
 from stagewise.training.curves import Curves
 from stagewise.training.deadline import Deadline
@@ -28,6 +33,7 @@ from stagewise.training.loops import StageLoop
 from stagewise.training.modules import build_module, user_model
 from stagewise.training.optimizers import refuse_divided_closures
 from stagewise.training.origins import choose_checkpoint, open_origin
+from stagewise.training.probe import Prober
 from stagewise.training.saving import Save, Saver
 from stagewise.training.schedules import Warmup
 from stagewise.training.selection import Selection
@@ -36,7 +42,7 @@ from stagewise.training.splits import Splits
 from stagewise.training.state import State
 from stagewise.training.stopping import Interrupted, OutOfTime, StopRequest
 from stagewise.training.team import Team
-from stagewise.training.trainers import build_callbacks, make_trainer
+from stagewise.training.trainers import build_callbacks, has_batch_hooks, make_trainer
 from stagewise.training.validating import EvaluationLoop, evaluation_sets, lacking
 
 log = logging.getLogger(__name__)
@@ -61,7 +67,10 @@ class Conductor:
         self.span = self.span.extended(self.selection.extended_to)
         self.blocks = blocks_of(stage)
         self.module = build_module(stage, self.blocks)
-        self.splits = Splits(settings, self.module, self.origin.place.epoch, self.blocks)
+        table = self.origin.saved.get("table") if self.origin.kind != "none" else None
+        self.splits = Splits(settings, self.module, self.blocks, team, table and TableLayout(**table))
+        with team.in_turns():
+            self.splits.build_training(self.origin.place.epoch)
         self.loggers = build_loggers(stage, self.origin.step)
         self.curves = self._open_curves()
         self.finite = FiniteLoss()
@@ -92,6 +101,8 @@ class Conductor:
             self.trainer.check_val_every_n_epoch = None  # tells callbacks to act after each validation
         self.trainer.count_own_steps = self._own_steps
         self.state = State(stage, self.origin, self.trainer, self.loop, team, callbacks)
+        folder = StageFolder(stage.fingerprint).path
+        self.prober = Prober(folder, self.trainer, settings.trainer) if self.saver else None
         self.warmup = Warmup(settings.warmup_steps, self.state.warmup_start(), lambda: self.loop.step)
         self.trainer.module_logger = lambda: next(iter(self.loggers), None)
         self.trainer.length_was_read = settings.selects  # its last step is validated, and may be chosen
@@ -144,6 +155,7 @@ class Conductor:
                 setattr(module, name, torch.compiler.disable(getattr(module, name)))
             module = torch.compile(module)  # type: ignore[assignment]
         reseed(derive(self.settings.seed, "setup"))
+        self.splits.seed_next_setup(self.splits.datamodule)
         try:
             self.trainer.fit(module, datamodule=self.splits.datamodule)
         except torch.OutOfMemoryError as error:
@@ -155,8 +167,13 @@ class Conductor:
             foreign, writes = self.origin.kind == "foreign", self.saver is not None
             graft(user_model(self.module), self.stage, self.state.inherited, foreign=foreign, writes=writes)
         self.loop.still = freeze(user_model(self.module), self.stage)
+        self.loop.still += modes.apply_modes(user_model(self.module), self.settings)
         self.infinities = count_infinities(self.module)
+        has_hooks = self.settings.callbacks or self.splits.datamodule or not isinstance(self.module, SharedModule)
+        watcher = self.state.watch_data() if has_hooks else None
         self.loop.setup_data()
+        if watcher and self.loop.data is not None:
+            self.loop.data.watch(watcher)
         if not self.module.automatic_optimization and self.trainer.accumulate_grad_batches > 1:
             raise ConfigError(
                 f"{self.stage.where('loader', 'micro_batch_size')} asks for accumulation, but the module optimizes "
@@ -174,14 +191,17 @@ class Conductor:
 
     def training_data(self) -> TrainingData:
         source_for = partial(self.splits.training, self.trainer)
-        return TrainingData(
-            self.settings, source_for, self.origin.place, self.team.rank, self.team.accelerator == "cuda"
-        )
+        with self.team.in_turns():
+            return TrainingData(self.settings, source_for, self.origin.place, self.team)
 
     def before_start(self) -> None:
         assert self.loop.data is not None
         if self.loop.data.layout.micro_batches > 1 and self.module.automatic_optimization:
             refuse_divided_closures(self.trainer)
+        data_checks.compare_processes(self.loop.data, self.team)
+        if self.state.keeps_data:
+            self.loop.place = data_checks.place_to_go_on_from(self.origin, self.loop.data)
+            self.loop.set_counters()
         self.state.restore_optimizers()
         self.warmup.attach(self.trainer.optimizers)
         self.curves.begin(self.loop.step)
@@ -217,13 +237,13 @@ class Conductor:
         asked = section.during_training or self.selection.is_needed
         if not (asked or steered):
             return False
-        holder = self.splits.validation_holder(self.trainer)
+        holder = self.splits.holder_of("validation", self.trainer)
         if reason := lacking(self.module, holder, self.settings, "validation"):
             if asked or shared:
                 raise StagewiseError(f"This stage is to validate during training, but {reason}.")
             return False
         provide = partial(evaluation_sets, holder, self.settings, "validation", self.team, section.limit_batches)
-        loop = self.loop.epoch_loop.val_loop = EvaluationLoop(self.loop.epoch_loop.val_loop, self.team, provide)
+        loop = self.loop.epoch_loop.val_loop = EvaluationLoop(self.loop.epoch_loop.val_loop, self.team, holder, provide)
         loop.precision = section.precision
         self.trainer.validating = True
         loop.setup_data()
@@ -231,7 +251,7 @@ class Conductor:
         return steered
 
     def after_start(self) -> None:
-        for message in notices.modules_in_eval_mode(user_model(self.module), self.loop.still):
+        for message in modes.notices(user_model(self.module), self.settings, self.loop.still):
             log.warning("%s", message)
         for module in self.loop.still:
             module.training = False
@@ -251,6 +271,8 @@ class Conductor:
     def before_step(self, place_after: Place, ends_epoch: bool) -> bool:
         assert self.loop.data is not None
         step = self.loop.step + 1
+        if self.loop.step == self.origin.step:
+            data_checks.compare_streams(place_after, self.team)
         if step % self.settings.trainer.log_every_steps == 0:
             self.finite.check_loss(self.trainer)
             rates = [
@@ -272,6 +294,12 @@ class Conductor:
             or cadence.validation_is_due(section, step, place_after, ends_epoch, self.loop.data.steps_per_epoch)
         )
         return self.validation_is_due
+
+    def around_micro_batch(self, batch: Any) -> AbstractContextManager[None]:
+        if self.prober is None or self.prober.probe is not None:
+            return nullcontext()
+        assert self.loop.data is not None
+        return self.prober.recording(batch, self.loop.data.layout.micro_batch_size)
 
     def between_steps(self) -> None:
         step, now, settings = self.loop.step, self.clock(), self.settings
@@ -328,7 +356,19 @@ class Conductor:
 
     def before_end(self) -> None:
         """The result is the state after the last step, so that a longer stage would pass through it."""
+        if self.state.swa and self.settings.select == "best":
+            log.warning(
+                "With select: best, the result is the best checkpoint, not StochasticWeightAveraging's average."
+            )
+        elif self.state.swa:
+            assert self.loop.data is not None
+            self.state.swa.take_average(self.loop.data, self.loop.still, self.settings.seed)
         self._save(wait=True)
+
+    def _is_result(self) -> bool:
+        """Whether this step's checkpoint is the stage's result, unless a better one follows."""
+        best = self._best_step()
+        return self.is_over() if best is None else best == self.loop.step
 
     def _save(self, *, wait: bool) -> None:
         began, selection = self.clock(), self.selection
@@ -337,12 +377,23 @@ class Conductor:
             "selection": selection.dump(),
             "warmup_start": self.warmup.start,
             "exports_ema": bool(self.settings.ema and self.settings.ema.use),
+            "table": self.splits.table and dataclasses.asdict(self.splits.table),
+            "has_datamodule": self.splits.datamodule is not None,
+            "has_batch_hooks": has_batch_hooks(self.module, self.splits.datamodule),
+            "limits": {
+                "max_steps": self.loop.max_steps,
+                "max_epochs": self.loop.max_epochs,
+                "own_steps": self._own_steps(),
+            },
             "blocks": self.blocks and self.blocks.text(),
         }
         checkpoint = self.state.dump(own, self.average.weights() if self.average else None)
         if self.saver:
             keep, best = selection.steps_to_keep(self.span.start), next(iter(selection.ranked()), None)
             self.saver.save(checkpoint, Save(self.curves.sync(self.loop.step), self.infinities, keep, best), wait=wait)
+        if self.prober and self._is_result():
+            with self.team.as_if_alone():
+                self.prober.answer(self.loop.step, result_weights(checkpoint))
         if wait:
             self.team.gather(None)  # none leaves before the file is safe
         self.saved_at = self.clock()

@@ -8,14 +8,19 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
+from stagewise.checkpoints import sealed
+from stagewise.checkpoints.envelopes import SECTION
 from stagewise.checkpoints.inputs import open_input
 from stagewise.checkpoints.loading import prepare_load
+from stagewise.checkpoints.portable import decode
 from stagewise.checkpoints.zeroing import parts_to_zero
 from stagewise.config.schema import Init
 from stagewise.errors import some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import SourceFolder, StageFolder
+from stagewise.training.ensemble import Ensemble
+from stagewise.training.saved_attributes import restore_attributes
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +32,14 @@ def graft(model: nn.Module, stage: Stage, inherited: Collection[str], *, foreign
     if foreign:
         entries.insert(0, (Init.model_validate(settings.continues), stage.where("continue")))
     for init, where in entries:
-        report, values = prepare_load(model, open_input(stage, init.source), init, where)
+        checkpoint = open_input(stage, init.source)
+        report, values = prepare_load(model, checkpoint, init, where)
         model.load_state_dict(values, strict=False)
         del values
+        if isinstance(model, Ensemble) and init.source in stage.sources and init.into:  # a member is more than weights
+            section = decode(sealed.load(checkpoint.path)[SECTION])
+            within = section["model_prefix"].rstrip(".")
+            restore_attributes(model.get_submodule(init.into), section, torch.device("cpu"), within)
         loaded.update(report.loaded)
         for line in report.lines():
             log.info("%s", line)
@@ -45,3 +55,17 @@ def graft(model: nn.Module, stage: Stage, inherited: Collection[str], *, foreign
     if writes and (reports or settings.zero):
         text = json.dumps({"loads": reports, "zeroed": zeroed}, indent=2, ensure_ascii=False)
         atomic.write_text(StageFolder(stage.fingerprint).load_reports, text + "\n")
+
+
+def refill(model: nn.Module, stage: Stage, lost: Collection[str]) -> None:
+    """For weights that a checkpoint of the first release left out, and that the constructor may not bring back."""
+    settings = stage.settings
+    can_open_sources = all(init.source in {*stage.files, *stage.sources} for init in settings.init)
+    if lost and settings.init and can_open_sources and not stage.parent:
+        graft(model, stage, (), foreign=False, writes=False)
+    elif lost and (settings.init or stage.parent):
+        log.warning(
+            "The checkpoint leaves out %s, which are as built here. If `init` or an earlier stage had set them, "
+            "this is not the trained model: train it again with --forcerun train_%s.",
+            *(some_of(lost, 4), stage.name),
+        )

@@ -7,19 +7,20 @@ the place in the data say it all, and the only moment to save is between two ste
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from lightning.pytorch.utilities import CombinedLoader
 
 from stagewise.data.place import Place
 from stagewise.data.seeds import derive, reseed
 from stagewise.data.training import TrainingData
 from stagewise.errors import StagewiseError
+from stagewise.training.logged_values import LoggedValues
 from stagewise.training.shared import SharedModule
 from stagewise.training.side_effects import without_side_effects
 from stagewise.training.trainers import through_batch_hooks
@@ -39,31 +40,11 @@ class Conductor(Protocol):
     def before_step(self, place_after: Place, ends_epoch: bool) -> bool:
         """Returns whether to validate after the step."""
 
+    def around_micro_batch(self, batch: Any) -> AbstractContextManager[None]: ...
+
     def between_steps(self) -> None: ...
 
     def before_end(self) -> None: ...
-
-
-class EpochSums(_ResultCollection):
-    """The running sums behind `self.log(..., on_epoch=True)`, made to survive a resume."""
-
-    def __init__(self) -> None:
-        super().__init__(training=True)
-        self.restored: dict[str, dict[str, torch.Tensor]] = {}
-
-    def sums(self) -> dict[str, dict[str, torch.Tensor]]:
-        running = {
-            key: {name: getattr(entry, name).cpu() for name in entry._defaults}
-            for key, entry in self.items()
-            if entry.is_tensor and entry.meta.on_epoch and not entry.has_reset
-        }
-        return {**self.restored, **running}
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
-        for name, total in self.restored.pop(key, {}).items():
-            setattr(self[key], name, total.to(value.device, copy=True))
-        super().update_metrics(key, value, batch_size)
 
 
 class _OneBatch:
@@ -79,7 +60,7 @@ class _OneBatch:
 class StepLoop(_TrainingEpochLoop):
     def __init__(self, trainer: Trainer, max_steps: int) -> None:
         super().__init__(trainer, max_steps=max_steps)
-        self._results = self.epoch_sums = EpochSums()
+        self._results = self.logged = LoggedValues()
         self.validates = False
 
     @property
@@ -97,6 +78,8 @@ class StepLoop(_TrainingEpochLoop):
             raise StagewiseError(
                 "on_train_batch_start returned -1, but a stage cannot skip the rest of an epoch."
             ) from None
+        if self.trainer._logger_connector.should_update_logs and not self._should_accumulate():
+            self.logged.unwritten.clear()
         module = self.trainer.lightning_module
         # Lightning clears gradients for validation, but a module may be accumulating them by hand.
         by_hand = validates and not module.automatic_optimization
@@ -126,7 +109,7 @@ class StageLoop(_FitLoop):
         self.epoch_loop = StepLoop(trainer, trainer.fit_loop.max_steps)
         self.conductor, self.seed, self.step, self.place = conductor, seed, step, place
         self.restarts_epoch = False  # whether to call the epoch's start hooks although it is under way
-        self.still: list[torch.nn.Module] = []  # frozen modules with running statistics
+        self.still: list[torch.nn.Module] = []  # frozen modules that are kept in eval mode
         self.data: TrainingData | None = None
 
     def setup_data(self) -> None:
@@ -134,7 +117,11 @@ class StageLoop(_FitLoop):
             self.data = self.conductor.training_data()
             self.trainer.accumulate_grad_batches = self.data.layout.accumulation
             self._combined_loader = CombinedLoader(self.data, "max_size_cycle")
-        steps = self.data.steps_per_epoch
+            self._enter_epoch()
+
+    def _enter_epoch(self) -> None:
+        assert self.data is not None
+        steps = self.data.enter(self.place.epoch)
         self.max_batches = float("inf") if steps is None else steps * self.data.layout.accumulation
 
     def set_counters(self) -> None:
@@ -170,8 +157,7 @@ class StageLoop(_FitLoop):
 
     def _run_epoch(self) -> None:
         assert self.data is not None
-        self.data.enter(self.place.epoch)
-        self.setup_data()
+        self._enter_epoch()
         if self.place.step == 0 or self.restarts_epoch:
             self.epoch_loop.reset()
             reseed(derive(self.seed, "epoch start", self.step))
@@ -188,7 +174,7 @@ class StageLoop(_FitLoop):
                     return
         reseed(derive(self.seed, "epoch end", self.step))
         self.on_advance_end()
-        self.epoch_loop.epoch_sums.restored = {}
+        self.epoch_loop.logged.restored_sums = {}
         self.place = self.place.next_epoch()
         self.conductor.between_steps()
 
@@ -209,7 +195,8 @@ class StageLoop(_FitLoop):
                 module.training = False
             reseed(derive(self.seed, "step", self.step, micro))
             last = micro == layout.own[-1]
-            self.epoch_loop.run_micro_batch(batch, ends_epoch and last, validates and last)
+            with self.conductor.around_micro_batch(batch):
+                self.epoch_loop.run_micro_batch(batch, ends_epoch and last, validates and last)
 
     def _as_the_step_gets_them(self, micro_batches: Sequence[Any], numbers: range) -> Iterator[Any]:
         for micro, batch in zip(numbers, micro_batches, strict=True):

@@ -1,11 +1,10 @@
 """What a user should know when a stage starts: above all, where exactness cannot hold."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
-from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stagewise.config.batches import smaller_micro_batch
@@ -56,13 +55,3 @@ def out_of_memory(error: Exception, layout: Layout | None) -> str:
             "The batch size stays as it is, and the stage carries on from its checkpoint."
         )
     return f"{'. '.join(str(error).splitlines()[0].split('. ')[:2]).rstrip('.')}. {remedy}"
-
-
-def modules_in_eval_mode(model: nn.Module, meant: Sequence[nn.Module]) -> Iterator[str]:
-    names = [
-        name or "the whole model"
-        for name, module in model.named_modules()
-        if not module.training and module not in meant and any(p.requires_grad for p in module.parameters())
-    ]
-    if names:
-        yield f"These modules will train in eval mode, without dropout or new statistics: {some_of(names, 4)}."

@@ -2,7 +2,8 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,13 +36,15 @@ def call(model: nn.Module, inputs: Any) -> Any:
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
 
 
-class _Step:
-    """What the shared module keeps from one micro-batch to the next. None of it is state for a checkpoint."""
+class _Scratch:
+    """What the shared module keeps from one call to the next. None of it is state for a checkpoint."""
 
     def __init__(self) -> None:
         self.weights: StepWeights | None = None
         self.planned: Counts | None = None
         self.losses: dict[str, Tensor] = {}  # weighted, and summed over the step's micro-batches so far
+        self.show_inputs: Callable[[Any], None] | None = None
+        self.schedule_of: dict[int, Spec] = {}  # by the id of the scheduler
         self.micro_batches_seen = 0
         self.counting_needs_outputs = True
 
@@ -75,8 +78,7 @@ class SharedModule(LightningModule):
         self.has_onlookers = True  # whether callbacks may read the loss of any step
         self.set_names = [""]  # the evaluation sets
         self.sharded = False  # whether each process sees only its share of them
-        self._step = _Step()
-        self._schedule_of: dict[int, Spec] = {}  # by the id of the scheduler
+        self._scratch = _Scratch()
         self._scores: Scores | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -85,6 +87,7 @@ class SharedModule(LightningModule):
     def _run(self, batch: Any, *, counts: bool) -> tuple[dict[str, Term], Any, Any]:
         """The loss's terms by name, the output and the target. `counts` asks for the terms' reductions."""
         if self.loss is None:
+            self._show(batch)
             output, calls = watched(lambda: call(self.model, batch), counts=counts)
             loss = output if isinstance(output, Tensor) else _field(output, "loss")
             if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -99,10 +102,24 @@ class SharedModule(LightningModule):
                 batch,
             )
         inputs, target, weights = _parts_of(batch)
+        self._show(inputs)
         output = call(self.model, inputs)
         if isinstance(self.loss, Losses):
             return self.loss(output, target, weights, counts=counts), output, target
         return {"loss": loss_term(self.loss, output, target, weights, counts=counts)}, output, target
+
+    @contextmanager
+    def showing_inputs(self, observer: Callable[[Any], None]) -> Iterator[None]:
+        """In here, `observer` gets what the model does."""
+        self._scratch.show_inputs = observer
+        try:
+            yield
+        finally:
+            self._scratch.show_inputs = None
+
+    def _show(self, inputs: Any) -> None:
+        if self._scratch.show_inputs:
+            self._scratch.show_inputs(inputs)
 
     def _with_total(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
         return self.loss.with_total(terms) if isinstance(self.loss, Losses) else terms
@@ -111,6 +128,10 @@ class SharedModule(LightningModule):
         for transform in self.transforms:
             batch = transform(batch)
         return batch
+
+    def run_forward(self, batch: Any) -> None:
+        """The forward pass of a training step, and no more."""
+        self._run(self._transformed(batch), counts=False)
 
     @property
     def counts_ahead(self) -> bool:
@@ -125,15 +146,15 @@ class SharedModule(LightningModule):
         for batch in map(self._transformed, micro_batches):
             known = self.loss.known_reductions(*_parts_of(batch)[1:])
             reductions = {name: reduction or Reduction() for name, reduction in known.items()}
-            if None in known.values() and self._step.counting_needs_outputs:
+            if None in known.values() and self._scratch.counting_needs_outputs:
                 found = {name: term.reduction for name, term in self._run(batch, counts=True)[0].items()}
                 needs_outputs |= found != reductions
                 reductions = found
             planned.update(counts_of(reductions))
-        self._step.planned, self._step.counting_needs_outputs = dict(planned), needs_outputs
+        self._scratch.planned, self._scratch.counting_needs_outputs = dict(planned), needs_outputs
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        trainer, step = self.trainer, self._step
+        trainer, step = self.trainer, self._scratch
         passes = trainer.accumulate_grad_batches
         is_divided, is_last = passes * trainer.world_size > 1, (batch_idx + 1) % passes == 0
         if batch_idx % passes == 0:
@@ -154,7 +175,7 @@ class SharedModule(LightningModule):
 
     def _weighted(self, terms: dict[str, Term], is_last: bool) -> tuple[dict[str, Tensor], Tensor | None]:
         """The losses with their share of the step, and what that changes in the losses of earlier micro-batches."""
-        step = self._step
+        step = self._scratch
         assert step.weights is not None
         weighting = step.weights.weigh({name: term.reduction for name, term in terms.items()}, is_last=is_last)
         losses = self._with_total({name: scaled(term.value, weighting.factors[name]) for name, term in terms.items()})
@@ -174,8 +195,8 @@ class SharedModule(LightningModule):
         return dict(zip(counts, self.trainer.strategy.reduce(own, reduce_op="sum").tolist(), strict=True))
 
     def _try_division(self, terms: dict[str, Term], output: Any, target: Any) -> None:
-        self._step.micro_batches_seen += 1
-        if self.loss is None or self._step.micro_batches_seen > _TRIED_MICRO_BATCHES:
+        self._scratch.micro_batches_seen += 1
+        if self.loss is None or self._scratch.micro_batches_seen > _TRIED_MICRO_BATCHES:
             return
         inputs = {"loss": (self.loss, output, target)}
         if isinstance(self.loss, Losses):
@@ -215,7 +236,7 @@ class SharedModule(LightningModule):
             config.interval = "epoch" if spec["interval"] == "epoch" else "step"
             config.frequency = {"step": 1, "epoch": spec["frequency"], "validation": sys.maxsize}[spec["interval"]]
             config.monitor, config.reduce_on_plateau = spec["monitor"], bool(spec["monitor"])
-            self._schedule_of[id(config.scheduler)] = spec
+            self._scratch.schedule_of[id(config.scheduler)] = spec
         if len(strategy.optimizers) > 1:
             together = Together(strategy.optimizers)
             strategy._lightning_optimizers = [LightningOptimizer._to_lightning_optimizer(together, strategy)]
@@ -225,13 +246,13 @@ class SharedModule(LightningModule):
             optimizer.zero_grad()
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        spec = self._schedule_of.get(id(scheduler))  # a callback may have brought one of its own
+        spec = self._scratch.schedule_of.get(id(scheduler))  # a callback may have brought one of its own
         if spec is None or spec["interval"] != "step" or self.global_step % spec["frequency"] == 0:
             super().lr_scheduler_step(scheduler, metric)
 
     def on_validation_end(self) -> None:
         for config in self.trainer.lr_scheduler_configs:
-            spec = self._schedule_of.get(id(config.scheduler))
+            spec = self._scratch.schedule_of.get(id(config.scheduler))
             if spec is None or spec["interval"] != "validation":
                 continue
             metrics, monitor = self.trainer.callback_metrics, spec["monitor"]

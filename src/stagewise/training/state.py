@@ -6,23 +6,29 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.trainer import call
+from torch.utils._pytree import tree_any
 
 from stagewise.checkpoints.envelopes import EMA, SECTION
 from stagewise.checkpoints.inputs import open_input
-from stagewise.checkpoints.matching import match, untied_pair
+from stagewise.checkpoints.matching import load_state, misfits, untied_pair
 from stagewise.checkpoints.portable import encode, encode_hyperparameters
 from stagewise.checkpoints.weights import model_weights, under
+from stagewise.data.training import generation
 from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.fingerprints import data_identity, digest
 from stagewise.plan.stages import Stage, scheduler_key
-from stagewise.store.folders import FORMAT
-from stagewise.training import foreign, optimizers
-from stagewise.training.attributes import Attributes
+from stagewise.store.folders import FORMAT, StageFolder
+from stagewise.training import foreign, left_out, optimizers
+from stagewise.training.attributes import Attributes, Saved
+from stagewise.training.data_state import DataState
+from stagewise.training.grafting import refill
 from stagewise.training.loops import StageLoop
 from stagewise.training.modules import hugging_face_files, model_prefix, user_model
 from stagewise.training.origins import Origin
 from stagewise.training.shared import SharedModule, spans_stage
+from stagewise.training.swa import Swa
 from stagewise.training.team import Team
 from stagewise.training.trainers import StageTrainer
 
@@ -51,11 +57,17 @@ class State:
         self.spanning_callbacks = [
             callback.state_key
             for callback, spec in zip(callbacks, settings.callbacks, strict=True)
-            if stage.reads_length("callbacks") and self._holds_length(spec)
+            if isinstance(callback, StochasticWeightAveraging)
+            or (stage.reads_length("callbacks") and self._holds_length(spec))
         ]
         self.built: list[optimizers.Built] = []
         self.attributes: Attributes | None = None
-        self.left_out: list[str] = []
+        self.data: DataState | None = None  # where the user has hooks
+        self.swa: Swa | None = None
+        self.before_start: Attributes | None = None
+        self.set_at_start: Saved = {}  # by the hooks that start a fit, which evaluation does not call
+        self.left_out: left_out.LeftOut | None = None
+        self.objects_left_out: list[str] = []
         self.inherited: list[str] = []  # the keys that the stage before has filled
 
     @property
@@ -105,29 +117,65 @@ class State:
 
     def restore_weights(self) -> None:
         origin, checkpoint = self.origin, self.origin.checkpoint
+        self.left_out, self.before_start = left_out.LeftOut(self.module), Attributes.of_model(self.module)
+        if origin.kind == "resume":
+            refill(user_model(self.module), self.stage, left_out.lost_weights(self.module, checkpoint))
         if origin.continues:
             call._call_lightning_module_hook(self.trainer, "on_load_checkpoint", checkpoint)
+        if origin.kind in ("resume", "full", "weights"):
+            left_out.refuse_other_build(user_model(self.module), origin.saved["model_prefix"], checkpoint)
+            left_out.complete_state(checkpoint)
+            self.left_out.note_restored(checkpoint)
         if origin.kind == "resume":
             self.trainer.length_was_read |= origin.saved["length_was_read"]
-            self._check_fit(checkpoint["state_dict"])
-            self.module.load_state_dict(checkpoint["state_dict"], strict=self.module.strict_loading)
+            self._load_own_weights()
         elif origin.kind in ("full", "weights"):
             self._inherit_weights()
         if origin.continues:
             self._restore_companions()
+        self.swa = Swa.of(self.trainer)
 
-    def _check_fit(self, saved: dict[str, Any]) -> None:
-        found = match(saved, self.module.state_dict(keep_vars=True))
-        if found.other_shape or (self.module.strict_loading and (found.missing or found.unexpected)):
+    @property
+    def _own_share(self) -> dict[str, Any]:
+        shares: list[dict[str, Any]] = self.origin.saved["processes"]
+        return shares[self.team.rank if self.team.rank < len(shares) else 0]
+
+    @property
+    def keeps_data(self) -> bool:
+        """Whether the stage goes on in the data of its checkpoint."""
+        return self.origin.continues and self.origin.saved["data"] == data_identity(self.stage.settings)
+
+    def watch_data(self) -> DataState:
+        """Before the loaders are made. A data module makes them as it stood when they were last rebuilt."""
+        self.data = DataState(self.module, self.trainer.datamodule)  # type: ignore[attr-defined]
+        if saved := self._saved_data():
+            self.data.at_build = saved["at_build" if self._has_same_build() else "datamodule"]
+            self.data.datamodule.restore(self.data.at_build, self.module.device)
+        return self.data
+
+    def _saved_data(self) -> dict[str, Saved] | None:
+        return self._own_share.get("data") if self.keeps_data else None
+
+    def _has_same_build(self) -> bool:
+        built_for: int = self.origin.saved["evidence"]["generation"]
+        return built_for == generation(self.stage.settings, self.origin.place.epoch)
+
+    def _restore_data(self) -> None:
+        if self.data and (saved := self._saved_data()):
+            self.data.datamodule.restore(saved["datamodule"], self.module.device)
+            self.data.parts.restore(saved["parts"] if self._has_same_build() else {}, self.module.device)
+
+    def _load_own_weights(self) -> None:
+        found = load_state(self.module, self.origin.checkpoint["state_dict"])
+        if keys := misfits(found, strict=self.module.strict_loading):
             raise StagewiseError(
-                "The model's code has changed since this stage's checkpoint was saved: "
-                f"{some_of([*found.other_shape, *found.missing, *found.unexpected])}. "
+                f"The model's code has changed since this stage's checkpoint was saved: {some_of(keys)}. "
                 "Undo that change, or set a new `version` to train again."
             )
 
     def _inherit_weights(self) -> None:
         model, weights = user_model(self.module), model_weights(self.origin.checkpoint)
-        found = match(weights, model.state_dict(keep_vars=True))
+        found = load_state(model, weights)
         if found.other_shape or (weights and not found.loaded):
             difference = some_of(found.other_shape) or "no weight has kept its name"
             raise StagewiseError(
@@ -140,7 +188,6 @@ class State:
                 f"The stage before has other values for {pair[0]} and {pair[1]}, which this model ties. To keep "
                 f"the first, write handoff: none and init: [{{from: stage:<name>, ignore: [{pair[1]}]}}]."
             )
-        model.load_state_dict(weights, strict=False)
         self.inherited = found.loaded
         if found.missing:
             log.info("New in this stage, and so not loaded: %s", ", ".join(found.missing))
@@ -153,8 +200,7 @@ class State:
     def _restore_companions(self) -> None:
         """The data module and the callbacks, but for those whose settings have changed."""
         checkpoint, datamodule = self.origin.checkpoint, self.trainer.datamodule  # type: ignore[attr-defined]
-        same_data = self.origin.saved["data"] == data_identity(self.stage.settings)
-        if same_data and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
+        if self.keeps_data and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
             datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
         checkpoint["callbacks"] = {
             key: state
@@ -178,6 +224,8 @@ class State:
             return
         names = origin.saved["parameter_names"]
         if origin.kind == "resume":
+            if self.swa and self.swa.has_begun:  # the saved scheduler is that callback's
+                checkpoint["lr_schedulers"] = []
             optimizers.resume(trainer, checkpoint, names)
         else:
             parents = origin.saved["optimizers"]
@@ -195,9 +243,24 @@ class State:
         if type(plugin).__qualname__ in checkpoint:
             plugin.load_state_dict(checkpoint[type(plugin).__qualname__])
 
+    def _note_start_attributes(self) -> None:
+        """A tensor that a start hook computes, such as a copy of the first weights, keeps its first value."""
+        assert self.before_start is not None
+        saved = self.origin.saved if self.origin.kind == "resume" else {}
+        if saved.get("conditions") == self.conditions():  # else it may rightly differ
+            tensors = {
+                path: {name: entry for name, entry in entries.items() if tree_any(torch.is_tensor, entry["value"])}
+                for path, entries in saved.get("start_attributes", {}).items()
+            }
+            self.before_start.restore(tensors, self.module.device)
+        self.set_at_start, self.before_start = self.before_start.changes(warns=False), None
+
     def restore_rest(self) -> None:
         """After the start hooks, which ran only once for a stage that was never interrupted."""
-        self.attributes = Attributes(self.module)
+        self._note_start_attributes()
+        self.attributes = Attributes.of_model(self.module)
+        if self.swa:
+            self.swa.resume()
         origin = self.origin
         if not origin.continues:
             return
@@ -206,16 +269,22 @@ class State:
             # Lightning's weight averaging keeps the weights in training under a key of its own.
             weights = origin.checkpoint.get("current_model_state", origin.checkpoint["state_dict"])
             self.module.load_state_dict(weights, strict=False)
-        shares = origin.saved["processes"]
-        own = shares[self.team.rank if self.team.rank < len(shares) else 0]
-        rescoped = self._changed("trainable", "frozen")
+        self._restore_data()
+        own = self._own_share
+        rescoped, remoded = self._changed("trainable", "frozen"), self._changed("modes")
         attributes = {
-            path: {name: entry for name, entry in entries.items() if not (rescoped and name.endswith(".requires_grad"))}
+            path: {
+                name: entry
+                for name, entry in entries.items()
+                if not ((rescoped and name.endswith(".requires_grad")) or (remoded and name == "training"))
+            }
             for path, entries in own["attributes"].items()
         }
-        self.attributes.restore(attributes, other_model=other_model)
-        if origin.place.step:
-            self.loop.epoch_loop.epoch_sums.restored = own["epoch_sums"] if self.team.rank < len(shares) else {}
+        self.attributes.restore(attributes, self.module.device, other_model=other_model)
+        if self.loop.place.step:
+            logged = self.loop.epoch_loop.logged
+            logged.restored_sums = dict(own["epoch_sums"]) if self.team.rank < len(origin.saved["processes"]) else {}
+            logged.restore({} if other_model else own.get("logged", {}), self.trainer)
             self.loop.restarts_epoch = other_model  # so that what the hook derives from the arguments is current
         self.trainer._logger_connector._callback_metrics.update(own["metrics"])
         for name, parameter in self.module.named_parameters():
@@ -226,11 +295,14 @@ class State:
     def dump(self, own: dict[str, Any], average: dict[str, Any] | None) -> dict[str, Any]:
         """Every process calls this; the first one's result is the checkpoint. `own` goes into Stagewise's entry."""
         assert self.attributes is not None
+        assert self.left_out is not None
         assert self.loop.data is not None
         trainer, module = self.trainer, self.module
         share = {
             "attributes": self.attributes.changes(),
-            "epoch_sums": self.loop.epoch_loop.epoch_sums.sums(),
+            "data": self.data and self.data.dump(),
+            "epoch_sums": self.loop.epoch_loop.logged.sums(),
+            "logged": self.loop.epoch_loop.logged.entries(),
             "metrics": {name: value.detach().cpu() for name, value in trainer.callback_metrics.items()},
         }
         by_hand = () if module.automatic_optimization else module.named_parameters()
@@ -240,6 +312,9 @@ class State:
         checkpoint[SECTION] = {
             **own,
             "stage": self.stage.name,
+            "left_out": self.left_out.dump(checkpoint["state_dict"]),
+            "start_attributes": self.set_at_start,
+            "unsaved_attributes": self.attributes.unsaved,
             "hugging_face": hugging_face_files(user_model(module)),
             "format": FORMAT,
             "config": self.stage.settings.plain(),
@@ -248,9 +323,11 @@ class State:
             "start_place": dataclasses.asdict(self.origin.start_place),
             "place": dataclasses.asdict(self.loop.place),
             "data": data_identity(self.stage.settings),
+            "evidence": self.loop.data.evidence(),
+            "hash_seed": StageFolder(self.stage.fingerprint).record().hash_seed,
             "batch_size": self.loop.data.layout.batch_size,
             "conditions": self.conditions(),
-            "optimizers": self.built,
+            "optimizers": self._as_built(),
             "parameter_names": [optimizers.parameter_names(trainer, optimizer) for optimizer in trainer.optimizers],
             "gradients": {name: parameter.grad for name, parameter in by_hand if parameter.grad is not None},
             "callbacks": self.callback_specs,
@@ -259,6 +336,11 @@ class State:
             "ended_by_callback": trainer.should_stop,
         }
         return self._portable(checkpoint)
+
+    def _as_built(self) -> list[optimizers.Built]:
+        if self.swa and self.swa.has_begun:  # a later stage cannot go on with that callback's schedule
+            return [{**built, "schedulers": {0: "SWALR"}} for built in self.built]
+        return self.built
 
     def conditions(self) -> dict[str, Any]:
         """What is no part of the experiment, but decides the last bits."""
@@ -276,9 +358,9 @@ class State:
         portable = {}
         for key, value in checkpoint.items():
             if key in _HYPERPARAMETERS:
-                portable[key], left_out = encode_hyperparameters(value)
-                if new := [name for name in left_out if name not in self.left_out]:
-                    self.left_out += new
+                portable[key], objects = encode_hyperparameters(value)
+                if new := [name for name in objects if name not in self.objects_left_out]:
+                    self.objects_left_out += new
                     log.info("Hyperparameters that are objects stay out of checkpoints: %s.", some_of(new))
             elif key.endswith("hparams_type"):
                 portable[key] = value.__name__  # for a name, Lightning makes a dict with attribute access

@@ -3,6 +3,8 @@
 import os
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,6 +22,15 @@ ARRIVAL = timedelta(seconds=float(os.environ.get("STAGEWISE_ARRIVAL_SECONDS", 5 
 SILENCE = timedelta(seconds=float(os.environ.get("STAGEWISE_SILENCE_SECONDS", 30 * 60)))
 # A vote takes a millisecond or two of the CPU. Where steps are so quick that this shows, most go without one.
 _QUICK_SECONDS, _STEPS_TIMED, _STEPS_OF_REST = 0.1, 16, 8
+
+_ALONE = {
+    "RANK": "0",
+    "WORLD_SIZE": "1",
+    "LOCAL_WORLD_SIZE": "1",
+    "NODE_RANK": "0",
+    "SLURM_PROCID": "0",
+    "SLURM_NTASKS": "1",
+}
 
 
 def pick_accelerator(settings: Settings, needed: int) -> str:
@@ -40,6 +51,8 @@ class Team:
     rank: int = 0
     size: int = 1
     per_node: int = 1
+    acts_alone: bool = False
+    _own_group: Any = None  # of this process only
     _group: Any = None  # on the CPU, so that a vote never waits for the device
     _pending: tuple[torch.Tensor, Any] | None = None
     _times: deque[float] = field(default_factory=lambda: deque(maxlen=_STEPS_TIMED))
@@ -69,7 +82,40 @@ class Team:
             backend = "nccl" if team.accelerator == "cuda" else "gloo"
             distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=SILENCE)
             team._group = distributed.new_group(backend="gloo", timeout=SILENCE)
+            team._own_group, _ = distributed.new_subgroups(1, backend="gloo")
         return team
+
+    def as_if_alone(self) -> AbstractContextManager[None]:
+        """For the user's data code, which is to give all of the data: Stagewise takes each process's share of it.
+
+        In here, the trainer, torch.distributed and the environment say that this is rank 0 of 1.
+        """
+        return nullcontext() if self.size == 1 or self.acts_alone else self._alone()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        world, variables = distributed.group.WORLD, {name: os.environ[name] for name in _ALONE if name in os.environ}
+        os.environ.update({name: _ALONE[name] for name in variables})
+        distributed.group.WORLD, self.acts_alone = self._own_group, True
+        try:
+            yield
+        finally:
+            distributed.group.WORLD, self.acts_alone = world, False
+            os.environ.update(variables)
+
+    @contextmanager
+    def in_turns(self) -> Iterator[None]:
+        """As if alone, and so each may download or cache: rank 0 goes first, then the first on each node, then all."""
+        if self.acts_alone:  # within a turn already
+            yield
+            return
+        turn = 0 if self.rank == 0 else 1 if self.rank % self.per_node == 0 else 2
+        for _ in range(turn):
+            self.gather(None)
+        with self.as_if_alone():
+            yield
+        for _ in range(2 - turn):
+            self.gather(None)
 
     def vote(self, *wishes: bool) -> list[bool]:
         """Whether any process has each wish. Several get the answer later, all at once; a wish must last till then."""

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from stagewise.config.objects import build
 from stagewise.errors import ConfigError
@@ -38,6 +39,7 @@ _NOISE = (
     ".*Seems like `optimizer.step..` has been overridden",
     ".*callbacks used to create the checkpoint need to be provided",
 )
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _LOOKS_WITHOUT_EFFECT = (
     "lightning.pytorch.loops",
     "lightning.pytorch.trainer",
@@ -63,6 +65,20 @@ class _Restorer(_CheckpointConnector):
         self.restore_weights()
 
 
+class _Environment(LightningEnvironment):
+    """Lightning's own detection of Slurm would take a job's one task to mean one process."""
+
+    def __init__(self, team: Team) -> None:
+        super().__init__()
+        self.team = team
+
+    def world_size(self) -> int:
+        return 1 if self.team.acts_alone else super().world_size()
+
+    def global_rank(self) -> int:
+        return 0 if self.team.acts_alone else super().global_rank()
+
+
 class StageTrainer(Trainer):
     """Notes whether the user's code asks how long the stage is: a longer stage would then train otherwise."""
 
@@ -79,6 +95,19 @@ class StageTrainer(Trainer):
     @logger.setter
     def logger(self, logger: Logger | None) -> None:
         self.loggers = [logger] if logger else []
+
+    @property
+    def num_devices(self) -> int:
+        return 1 if self.world_size == 1 else super().num_devices
+
+    @property
+    def num_nodes(self) -> int:
+        return 1 if self.world_size == 1 else super().num_nodes
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any] | None:
+        usual = super().distributed_sampler_kwargs
+        return usual and {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def _note_reader(self) -> None:
         if not sys._getframe(2).f_globals.get("__name__", "").startswith(_LOOKS_WITHOUT_EFFECT):
@@ -99,6 +128,11 @@ class StageTrainer(Trainer):
         """The steps of this stage alone."""
         self.length_was_read = self.own_steps_were_read = True
         return self.count_own_steps()
+
+
+def has_batch_hooks(module: LightningModule, datamodule: LightningDataModule | None) -> bool:
+    owners = [module] if datamodule is None else [module, datamodule]
+    return any(is_overridden(hook, owner) for hook in _BATCH_HOOKS for owner in owners)
 
 
 def through_batch_hooks(trainer: Trainer, batch: Any, set_index: int = 0) -> Any:
@@ -135,8 +169,7 @@ def make_trainer(
     torch.set_float32_matmul_precision(settings.matmul_precision)
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    # Lightning's own detection of Slurm would take a job's one task to mean one process.
-    plugins: list[Any] = [LightningEnvironment()]
+    plugins: list[Any] = [_Environment(team)]
     if precision == "16-mixed" and team.accelerator == "cpu":  # Lightning would swap in bf16
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
     else:

@@ -1,7 +1,7 @@
 """Lightning's evaluation loop over Stagewise's batches, during training and after it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from stagewise.config.schema import Settings
 from stagewise.config.values import Split
 from stagewise.data.evaluation import EvaluationData
 from stagewise.data.seeds import derive
+from stagewise.data.sources import Source
 from stagewise.data.splits import LOADER_METHODS, source_of, worker_count
 from stagewise.errors import StagewiseError
 from stagewise.training.shared import SharedModule
@@ -39,7 +40,13 @@ def lacking(module: LightningModule, holder: Any, settings: Settings, split: Spl
 def evaluation_sets(
     holder: Any, settings: Settings, split: Split, team: Team, limit: int | None = None
 ) -> dict[str, EvaluationData]:
-    source = source_of(holder, settings, split)
+    with team.in_turns():
+        return _evaluation_sets(source_of(holder, settings, split), settings, split, team, limit)
+
+
+def _evaluation_sets(
+    source: Source, settings: Settings, split: Split, team: Team, limit: int | None
+) -> dict[str, EvaluationData]:
     section = settings.test if split == "test" else settings.validation
     loader = settings.loader
     usual = loader.micro_batch_size or (loader.batch_size or 1) // settings.resources.world_size or 1
@@ -51,6 +58,7 @@ def evaluation_sets(
             workers=worker_count(settings, source),
             pin_memory=team.accelerator == "cuda",
             limit=limit,
+            as_if_alone=team.as_if_alone,
         )
         for name, part in zip(source.names, source.parts, strict=True)
     }
@@ -60,9 +68,11 @@ def evaluation_sets(
 
 
 class EvaluationLoop(_EvaluationLoop):
-    def __init__(self, usual: _EvaluationLoop, team: Team, provide: Callable[[], dict[str, EvaluationData]]) -> None:
+    def __init__(
+        self, usual: _EvaluationLoop, team: Team, holder: Any, provide: Callable[[], dict[str, EvaluationData]]
+    ) -> None:
         super().__init__(usual.trainer, usual._trainer_fn, usual._stage, False, usual.inference_mode)
-        self.team, self.provide = team, provide
+        self.team, self.holder, self.provide = team, holder, provide
         self.sets: list[EvaluationData] = []
         self.precision: str | None = None
 
@@ -97,7 +107,7 @@ class EvaluationLoop(_EvaluationLoop):
         if self.team.size > 1:
             for buffer in module.buffers():  # as DDP would at the next step
                 torch.distributed.broadcast(buffer, 0)
-        with self._alone(), self._own_precision():
+        with self._alone(), self._own_precision(), batch_hooks_of(self.holder, self.trainer):
             return super().run()
 
     @contextmanager
@@ -110,12 +120,22 @@ class EvaluationLoop(_EvaluationLoop):
         strategy, module = self.trainer.strategy, self.trainer.lightning_module
         with ExitStack() as patches:
             if self.team.size > 1:
-                replaced = {"_model": module, "reduce": _own_value, "all_gather": _only_share}
+                replaced = {
+                    "_model": module,
+                    "reduce": _own_value,
+                    "all_gather": _only_share,
+                    "reduce_boolean_decision": self._decided_together,
+                }
                 for name, value in replaced.items():
                     patches.enter_context(_replaced(strategy, name, value))
                 for metric in (metric for metric in module.modules() if isinstance(metric, Metric)):
                     patches.enter_context(_replaced(metric, "distributed_available_fn", bool))
             yield
+
+    def _decided_together(self, decision: bool, all: bool = True) -> bool:
+        """For callbacks such as ModelCheckpoint, whose processes must then all act alike."""
+        votes = self.team.gather(bool(decision))
+        return False not in votes if all else True in votes
 
     @contextmanager
     def _own_precision(self) -> Iterator[None]:
@@ -131,6 +151,13 @@ class EvaluationLoop(_EvaluationLoop):
         super().teardown()
         for data in self.sets:
             data.close()
+
+
+def batch_hooks_of(holder: Any, trainer: Trainer) -> AbstractContextManager[None]:
+    """A split with a data module of its own gets that one's batch hooks; any other, those of training."""
+    if not isinstance(holder, LightningDataModule):
+        return nullcontext()
+    return _replaced(trainer._data_connector._datahook_selector, "datamodule", holder)
 
 
 @contextmanager

@@ -1,0 +1,98 @@
+"""What a module logs with `self.log` during training, made to survive a resume."""
+
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.logger_connector.result import (
+    _METRICS,
+    _Metadata,
+    _ResultCollection,
+    _ResultMetric,
+    _Sync,
+)
+
+_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
+
+
+class LoggedValues(_ResultCollection):
+    """Lightning would repeat a step's value in every later row of its epoch. Here it goes into the next row only."""
+
+    def __init__(self) -> None:
+        super().__init__(training=True)
+        self.restored_sums: dict[str, dict[str, torch.Tensor]] = {}
+        self.restored_keys: set[str] = set()  # entries that the module has not logged again yet
+        self.unwritten: set[str] = set()
+
+    def sums(self) -> dict[str, dict[str, torch.Tensor]]:
+        """Behind `on_epoch=True`."""
+        running = {
+            key: {name: getattr(entry, name).cpu() for name in entry._defaults}
+            for key, entry in self.items()
+            if entry.is_tensor and entry.meta.on_epoch and not entry.has_reset
+        }
+        return {**self.restored_sums, **running}
+
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """How each value was logged, for one that is not logged again before its row or its epoch's end."""
+        return {
+            key: {
+                "options": {name: getattr(entry.meta, name) for name in _OPTIONS},
+                "reduce_fx": entry.meta.reduce_fx.__name__,
+                "sync_dist": entry.meta.sync.should,
+                "rank_zero_only": entry.meta.sync.rank_zero_only,
+                "is_tensor": entry.is_tensor,
+                "latest": entry._forward_cache.cpu() if isinstance(entry._forward_cache, torch.Tensor) else None,
+                "is_unwritten": key in self.unwritten,
+            }
+            for key, entry in self.items()
+            if not entry.has_reset
+        }
+
+    def restore(self, entries: dict[str, dict[str, Any]], trainer: Trainer) -> None:
+        """After `restored_sums` is set."""
+        module = trainer.lightning_module
+        for key, saved in entries.items():
+            meta = _Metadata(**saved["options"], reduce_fx=saved["reduce_fx"])
+            meta.sync = _Sync(trainer.strategy.reduce, saved["sync_dist"], saved["rank_zero_only"])
+            entry = _ResultMetric(meta, saved["is_tensor"])
+            if not entry.is_tensor:
+                entry.value = dict(module.named_modules()).get(meta.metric_attribute)
+                if entry.value is None:
+                    continue
+            for name, total in self.restored_sums.pop(key, {}).items():
+                setattr(entry, name, total.clone())
+            entry._forward_cache, entry._update_count = saved["latest"], 1
+            self[key] = entry.to(module.device)
+            self.restored_keys.add(key)
+            if saved["is_unwritten"]:
+                self.unwritten.add(key)
+        if entries:  # or Lightning takes the next batch for the epoch's first, and clears them
+            trainer._logger_connector._first_loop_iter = False
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def log(self, fx: str, name: str, *args: Any, **kwargs: Any) -> None:
+        key = f"{fx}.{name}"
+        try:
+            super().log(fx, name, *args, **kwargs)
+        except MisconfigurationException:
+            if key not in self.restored_keys:
+                raise
+            del self[key]  # the code logs it with other options than it did
+            super().log(fx, name, *args, **kwargs)
+        self.restored_keys.discard(key)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        for name, total in self.restored_sums.pop(key, {}).items():
+            setattr(self[key], name, total.to(value.device, copy=True))
+        super().update_metrics(key, value, batch_size)
+        self.unwritten.add(key)
+
+    def metrics(self, on_step: bool) -> _METRICS:
+        metrics = super().metrics(on_step)
+        if on_step and len(self.unwritten) < len(self):
+            fresh = {self._forked_name(self[key], on_step)[1] for key in self.unwritten}
+            metrics["log"] = {name: value for name, value in metrics["log"].items() if name in fresh}
+        return metrics
