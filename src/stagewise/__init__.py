@@ -14,6 +14,7 @@ _LAZY = {
         "data.encoders": ["Categories", "Embeddings", "Labels", "OneHot"],
         "data.several": ["Combine", "Mix", "Weighted"],
         "data.tables": ["Table"],
+        "evaluation.folders": ["load"],
         "training.ensemble": ["Ensemble"],
         "training.mixup": ["Mixup"],
         "training.monitors": ["Extend", "NoImprovement", "Overfitting", "Plateau"],

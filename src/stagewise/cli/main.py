@@ -164,6 +164,11 @@ def predict(
     with _command():
         if output and output.resolve() == inputs.resolve():
             raise StagewiseError(f"{output} is the input. Choose another name.")
+        from stagewise import hash_seeds
+        from stagewise.store.folders import hash_seed_in
+
+        if sys.argv[1:2] == ["predict"]:  # and not a call from within another program
+            hash_seeds.restart_with(hash_seed_in(model if model.is_dir() else model.parent))
         from stagewise.evaluation.predictions import predict_file, write_table
         from stagewise.store import atomic
 

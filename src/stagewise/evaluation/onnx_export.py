@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.config.values import Split
-from stagewise.data.fitting import blocks_of
 from stagewise.errors import StagewiseError, needs_extra
-from stagewise.evaluation.trained import batches_of, holder_of, inputs_and_target, named_tensors, trained_model
+from stagewise.evaluation.batches import batches_of, inputs_and_target, named_tensors
+from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
-from stagewise.store.folders import StageFolder
 from stagewise.store.links import link_outputs, output_file
 from stagewise.training.shared import call
+from stagewise.training.team import Team
+from stagewise.training.trainers import has_batch_hooks
 
 with needs_extra("Exporting to ONNX", "onnx"):
     import onnxruntime
@@ -45,10 +46,15 @@ class _Flat(nn.Module):
 
 
 def export_onnx(stage: Stage) -> None:
-    settings, blocks = stage.settings, blocks_of(stage)
-    model = trained_model(settings, StageFolder(stage.fingerprint).model, blocks)
-    split: Split = "validation" if settings.has_split("validation") else "training"
-    (batch, *_) = batches_of(settings, split, holder_of(settings, split, model, blocks), 1)
+    restored = RestoredStage(stage, StageFiles.of(stage), Team(), "32-true")
+    restored.set_up()
+    split: Split = "validation" if stage.settings.has_split("validation") else "training"
+    holder = restored.holder_of(split)
+    restored.finish(holder, split)
+    model = restored.model
+    (batch, *_) = batches_of(restored, split, holder, 1)
+    if has_batch_hooks(restored.module, restored.splits.datamodule):
+        log.warning("model.onnx takes its inputs as the batch hooks give them. `stagewise predict` applies those.")
     inputs = inputs_and_target(batch)[0]
     named = dict(inputs) if isinstance(inputs, Mapping) else {"input": inputs}
     if not all(isinstance(tensor, Tensor) for tensor in named.values()):

@@ -3,38 +3,41 @@
 import csv
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 import torch
-import yaml
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from stagewise.checkpoints.loading import read_weights
+from stagewise.checkpoints.portable import decode
 from stagewise.config.debugging import BATCHES
+from stagewise.config.objects import build
 from stagewise.config.schema import Settings
 from stagewise.config.tree import TARGET
 from stagewise.config.values import SPLITS
 from stagewise.data.blocks import Blocks
-from stagewise.data.fitting import blocks_of
 from stagewise.data.prepared import Prepared
 from stagewise.data.rows import Samples
-from stagewise.data.tables import Table
+from stagewise.data.tables import TABLE, Table, TableLayout
 from stagewise.errors import StagewiseError, needs_extra
-from stagewise.evaluation.trained import batches_of, holder_of, inputs_and_target, named_tensors, trained_model
+from stagewise.evaluation.batches import batches_of, inputs_and_target, named_tensors
+from stagewise.evaluation.folders import MODEL, open_folder, restore_without_split
+from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
-from stagewise.store.folders import StageFolder
 from stagewise.store.links import link_outputs, output_file
 from stagewise.store.metrics_table import as_text
 from stagewise.training.shared import call
 from stagewise.training.team import Team
+from stagewise.training.trainers import has_batch_hooks, through_batch_hooks
 
 log = logging.getLogger(__name__)
 
@@ -43,20 +46,21 @@ Columns = dict[str, list[Any]]
 
 
 def predict_split(stage: Stage, name: str) -> None:
-    settings, blocks, split = stage.settings, blocks_of(stage), next(split for split in SPLITS if split == name)
-    device = torch.device(Team.alone(settings).accelerator)
-    model = trained_model(settings, StageFolder(stage.fingerprint).model, blocks).to(device)
+    settings, split = stage.settings, next(split for split in SPLITS if split == name)
+    restored = RestoredStage(stage, StageFiles.of(stage), Team.alone(settings), "32-true")
+    restored.set_up()
+    holder = restored.holder_of(split)
+    restored.finish(holder, split)
+    model, blocks = restored.model, restored.files.blocks
     own_step = isinstance(model, LightningModule) and is_overridden("predict_step", model)
-
-    holder = holder_of(settings, split, model, blocks)
     table = holder.dataset if isinstance(holder, Prepared) else holder
     lines = iter(table.lines.tolist()) if isinstance(table, Table) else None
 
     def parts() -> Iterator[Columns]:
-        for number, batch in enumerate(batches_of(settings, split, holder, BATCHES if settings.debug else None)):
+        for number, batch in enumerate(batches_of(restored, split, holder, BATCHES if settings.debug else None)):
             inputs, target = inputs_and_target(batch)
-            given = move_data_to_device(batch if own_step else inputs, device)
-            output = model.predict_step(given, number) if own_step else call(model, given)  # type: ignore[operator]
+            output = model.predict_step(batch, number) if own_step else call(model, inputs)  # type: ignore[operator]
+            target = move_data_to_device(target, "cpu")
             truth = blocks.original(target) if blocks else _flat(target, "target")
             yield {
                 **({"line": list(itertools.islice(lines, len(target)))} if lines else {}),
@@ -73,17 +77,16 @@ def predict_split(stage: Stage, name: str) -> None:
 
 def predict_file(model_path: Path, input_path: Path) -> Iterator[Columns]:
     """`model_path` is a stage's folder, or the model.safetensors or model.onnx in it."""
-    folder, weights = (
-        (model_path, model_path / "model.safetensors") if model_path.is_dir() else (model_path.parent, model_path)
-    )
-    for needed in (weights, folder / "config.yaml"):
-        if not needed.is_file():
-            raise StagewiseError(f"{needed} does not exist. Name a finished stage's folder, or its model's file.")
-    stored = yaml.safe_load((folder / "config.yaml").read_bytes())
-    settings = Settings.model_validate({key: value for key, value in stored.items() if key != "stage"})
-    blocks = Blocks.load(folder / "blocks.json") if settings.blocks else None
-    inputs = _read_inputs(input_path, settings, blocks)
-    run = _onnx_model(weights) if weights.suffix == ".onnx" else partial(call, trained_model(settings, weights, blocks))
+    model_path = model_path / MODEL if model_path.is_dir() else model_path
+    is_onnx = model_path.suffix == ".onnx"
+    if is_onnx and not model_path.is_file():
+        raise StagewiseError(f"{model_path} does not exist. Name a finished stage's folder, or its model's file.")
+    has_checkpoint = model_path.with_name("checkpoint.ckpt").is_file()
+    stage, files = open_folder(model_path.parent, MODEL if is_onnx and has_checkpoint else model_path.name)
+    settings, blocks = stage.settings, files.blocks
+    inputs = _read_inputs(input_path, settings, files)
+    with torch.inference_mode(False):  # the caller writes the table within it
+        run = _runner(stage, files, model_path if is_onnx else None)
     size = settings.test.batch_size or settings.loader.micro_batch_size or settings.loader.batch_size or 1
     for start in range(0, len(next(named_tensors(inputs, ""))[1]), size):
         try:
@@ -96,7 +99,34 @@ def predict_file(model_path: Path, input_path: Path) -> Iterator[Columns]:
         yield _columns(output, blocks)
 
 
-def _read_inputs(path: Path, settings: Settings, blocks: Blocks | None) -> Any:
+def _runner(stage: Stage, files: StageFiles, onnx: Path | None) -> Callable[[Any], Any]:
+    """From inputs, as a loader would give them, to the model's output."""
+    if onnx and not files.section.get("has_batch_hooks"):
+        return _onnx_model(onnx)
+    restored = restore_without_split(stage, files, "32-true", needs_batch_hooks=True)
+    run = _onnx_model(onnx) if onnx else partial(call, restored.model)
+    if not has_batch_hooks(restored.module, restored.splits.datamodule):
+        return run
+    probe = files.probe()
+    blank = decode(probe.blank_batch) if probe and probe.blank_batch is not None else [None, torch.zeros(1)]
+    return lambda inputs: run(_after_batch_hooks(restored, inputs, blank))
+
+
+def _after_batch_hooks(restored: RestoredStage, inputs: Any, blank: Any) -> Any:
+    """The hooks take a whole batch, so zeros stand in for its targets."""
+    count = len(next(named_tensors(inputs, ""))[1])
+    filled = apply_to_collection(
+        blank, torch.Tensor, lambda own: own.expand(count, *own.shape[1:]).clone() if own.ndim else own
+    )
+    if isinstance(filled, list | tuple):
+        batch: Any = [inputs, *filled[1:]]
+    else:
+        batch = {**filled, **inputs} if isinstance(filled, Mapping) else inputs
+    return inputs_and_target(through_batch_hooks(restored.trainer, batch))[0]
+
+
+def _read_inputs(path: Path, settings: Settings, files: StageFiles) -> Any:
+    blocks = files.blocks
     if not path.is_file():
         raise StagewiseError(f"{path} does not exist.")
     if path.suffix == ".safetensors":
@@ -110,12 +140,27 @@ def _read_inputs(path: Path, settings: Settings, blocks: Blocks | None) -> Any:
             raise StagewiseError(f"{path} is no array of numbers: {error}") from None
         return blocks.inputs(Samples([(row, 0) for row in tensor])) if blocks else tensor
     data = settings.split("training") or {}
-    own = data if data.get(TARGET) == "stagewise.Table" else {}
+    own = data if data.get(TARGET) == TABLE else {}
     table = Table(str(path), **{key: own[key] for key in ("gaps",) if key in own})
+    training = files.table or _layout_of(own)
+    if training:
+        table.read_like(training)
     if blocks:
         return blocks.inputs(table)
-    names = [name for name in table.names if name not in np.atleast_1d(own.get("target", []))]
+    if training and any(map(table.find, training.names)):
+        names = training.names
+    else:
+        names = [name for name in table.names if name not in np.atleast_1d(own.get("target", []))]
+        if own:
+            log.warning("The columns of %s cannot be matched to training's by name. They go in as they stand.", path)
     return torch.tensor(table.matrix(names, dict.fromkeys(names, "number"))).float()
+
+
+def _layout_of(spec: dict[str, Any]) -> TableLayout | None:
+    """For a stage that has recorded none: that of its training table, if it is here."""
+    with suppress(StagewiseError):
+        return build(spec).layout() if spec else None
+    return None
 
 
 def _onnx_model(path: Path) -> Callable[[Any], Any]:
