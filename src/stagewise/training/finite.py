@@ -47,7 +47,7 @@ def count_infinities(module: LightningModule) -> dict[str, int]:
     return {
         name: 0 if _is_finite(tensor) else int((tensor.isinf() if tensor.requires_grad else ~tensor.isfinite()).sum())
         for name, tensor in (*module.named_parameters(), *statistics)
-        if tensor.is_floating_point() and tensor.element_size() > 1
+        if tensor.is_floating_point() and tensor.dtype.itemsize > 1
     }
 
 

@@ -15,6 +15,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stagewise.checkpoints.matching import storage_identity
 from stagewise.checkpoints.portable import NotPortable, encode
@@ -205,6 +206,7 @@ def _evaluating(module: LightningModule, precision: str) -> Iterator[None]:
     state, default_dtype = module.trainer.state, torch.get_default_dtype()
     stage, state.stage = state.stage, RunningStage.VALIDATING
     autocast = torch.autocast(module.device.type, _DTYPES[bits]) if kind == "mixed" else nullcontext()
+    modes = {own: own.training for own in module.modules()}  # a scripted module keeps its mode out of reach
     try:
         torch.set_default_dtype(default_dtype if kind == "mixed" else _DTYPES[bits])
         with without_side_effects(module), _uncompiled(), autocast:
@@ -214,6 +216,8 @@ def _evaluating(module: LightningModule, precision: str) -> Iterator[None]:
     finally:
         torch.set_default_dtype(default_dtype)
         state.stage = stage
+        for own, mode in modes.items():
+            own.training = mode
 
 
 def _uncompiled() -> AbstractContextManager[Any]:
@@ -228,6 +232,7 @@ def _with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterat
         saved = weights.get(name)
         if (
             isinstance(saved, Tensor)
+            and not is_lazy(tensor)
             and storage_identity(saved) != storage_identity(tensor)
             and saved.shape == tensor.shape
         ):
