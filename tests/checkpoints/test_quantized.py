@@ -54,3 +54,10 @@ def test_a_conversion_copies_quantized_weights_but_does_not_widen_them():
     assert read_weights("b.safetensors")["first.weight"].dtype == torch.float8_e4m3fn
     with pytest.raises(StagewiseError, match="a.safetensors is quantized"):
         convert(source, "c.safetensors", dtype="float32")
+
+
+def test_scales_in_an_entry_of_their_own_are_found():
+    state = {**model().state_dict(), "first.weight": INT8}
+    torch.save({"model": state, "scales": {"first.weight": torch.tensor(0.106 / 127)}}, "a.pt")
+    with pytest.raises(StagewiseError, match="true values only with scales.first.weight"):
+        load_weights(model(), "a.pt")

@@ -25,6 +25,7 @@ class Weights:
     envelope: str  # empty for a bare state dict
     skipped: list[str]  # entries that are no tensors
     extra_states: dict[str, Any]
+    outside: list[str]  # the names of the checkpoint's entries beside the envelope
 
 
 def own_section(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -102,7 +103,7 @@ def weights_in(checkpoint: Checkpoint, key: str | None = None) -> Weights:
     if not (own_section(checkpoint) or "fingerprint" in checkpoint.metadata):  # there, the keys are the model's own
         tensors = {plain: tensors[name] for plain, name in unwrapped(tensors).items()}
         states = {plain: states[name] for plain, name in unwrapped(states).items()}
-    return Weights(tensors, envelope, skipped, states)
+    return Weights(tensors, envelope, skipped, states, [name for name in flat if not name.startswith(prefix)])
 
 
 def _under(prefix: str, entries: dict[str, Any]) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def prepare_load(model: nn.Module, checkpoint: Checkpoint, init: Init, where: st
         old, new = _prefixes(source, {name: whole[key] for name, key in target.items()}, init.prefix)
         report = LoadReport(init.source, weights.envelope, old, f"{init.into}." * bool(init.into) + new)
         report.skipped = weights.skipped
-        chosen = _choose(source, target, whole, (old, new), init, report)
+        chosen = _choose(source, target, whole, (old, new), init, report, weights.outside)
         chosen_states = _choose_states(states, list(filter(extra_state.is_within, state)), init, report)
         _check(report, list(target.values()), state, init)
         return report, {**_read(chosen, whole), **decode(read_all(chosen_states))}
@@ -125,6 +125,7 @@ def _choose(
     prefixes: tuple[str, str],
     init: Init,
     report: LoadReport,
+    outside: list[str],
 ) -> dict[str, Stored]:
     old, new = prefixes
     chosen, as_floats, unused = {}, {}, []
@@ -146,7 +147,7 @@ def _choose(
             if (dtype := str(whole[key].dtype).removeprefix("torch.")) != tensor.dtype:
                 report.cast[key] = f"{tensor.dtype} to {dtype}"
     packed = quantized.packed_weights(source, report.unexpected)
-    quantized.refuse_quantized({**as_floats, **packed}, [*unused, *report.skipped])
+    quantized.refuse_quantized({**as_floats, **packed}, [*unused, *report.skipped, *outside])
     if not chosen and not report.other_shape:
         raise StagewiseError(
             f"fills no weight: it holds {some_of(source, 3)}; the model, {some_of(target.values(), 3)}. "
@@ -184,7 +185,7 @@ def _choose_states(source: Mapping[str, Any], keys: list[str], init: Init, repor
 
 
 def _is_wide_float(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1
+    return tensor.is_floating_point() and tensor.dtype.itemsize > 1
 
 
 def _check(report: LoadReport, target: Sequence[str], state: Mapping[str, Any], init: Init) -> None:
