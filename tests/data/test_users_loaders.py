@@ -73,6 +73,13 @@ def test_what_a_hook_does_to_the_dataset_takes_effect_and_resumes(dataset, chang
     assert b"cache" not in folder.checkpoint.read_bytes().replace(b"forward_cache", b"")
 
 
+def test_a_hook_reaches_the_dataset_behind_a_holdout():
+    model = {"_target_": "habits.Curriculum", "changes": "each epoch"}
+    chosen = config(WITNESS, model=model, data="habits.Levelled", holdout={"validation": 0.25})
+    train_through(chosen, "on_train_batch_start 3 SIGTERM")
+    assert seen() == [[step // 3] * 8 for step in range(12)]
+
+
 @pytest.mark.parametrize(("every", "levels"), [(1, [0, 4, 8]), (None, [0, 0, 0])])
 def test_a_data_module_makes_its_loader_after_a_resume_as_it_did_before(every, levels, caplog):
     model = {"_target_": "habits.Curriculum", "changes": "the data module"}

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from stagewise.data.seeds import derive, reseed
-from stagewise.data.sources import MixedStreams, Part
+from stagewise.data.sources import Part, streams_of
 from stagewise.data.workers import Workers, each_within, unaware_of_worker
 
 
@@ -35,7 +35,7 @@ class _StreamedBatches(IterableDataset[tuple[Any, int]]):
 
     def __init__(self, part: Part, batch_size: int, key: int) -> None:
         self.part, self.batch_size, self.key = part, batch_size, key
-        members = part.dataset.members if isinstance(part.dataset, MixedStreams) else [part.dataset]
+        members = streams_of(part.dataset)
         # A stream that remembers its place would otherwise let one pass depend on those before it.
         self.starts = [
             (member, copy.deepcopy(member.state_dict())) for member in members if hasattr(member, "load_state_dict")

@@ -48,6 +48,26 @@ def _need_index(dataset: Any, section: str) -> None:
         raise StagewiseError(f"{section} needs a dataset with __len__ and __getitem__, not a {type(dataset).__name__}.")
 
 
+class _Transparent:
+    """For Stagewise's wrappers: a hook that reads or sets an attribute means that of the user's dataset."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "dataset" not in vars(self):
+            raise AttributeError(name)
+        return getattr(vars(self)["dataset"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(vars(self)["dataset"], name, value)
+
+
+class _Portion(_Transparent, Subset[Any]):
+    def __init__(self, dataset: Any, indices: list[int]) -> None:
+        vars(self).update(dataset=dataset, indices=indices)
+
+
 def portion(dataset: Any, holdout: Holdout, split: Split) -> Any:
     """The test portion comes first, so that it stays the same when that for validation changes."""
     _need_index(dataset, "holdout")
@@ -59,7 +79,7 @@ def portion(dataset: Any, holdout: Holdout, split: Split) -> Any:
     if test + validation >= size:
         raise StagewiseError(f"holdout leaves none of the {size} samples to train on.")
     rows = sorted(shuffled(size, derive(holdout.seed, "holdout"), start, stop))
-    return dataset.take(rows) if isinstance(dataset, Table) else Subset(dataset, rows)
+    return dataset.take(rows) if isinstance(dataset, Table) else _Portion(dataset, rows)
 
 
 def rows_of(dataset: Any) -> Rows:
@@ -67,13 +87,17 @@ def rows_of(dataset: Any) -> Rows:
     return dataset if isinstance(dataset, Table) else Samples([dataset[index] for index in range(len(dataset))])
 
 
-class Prepared(Dataset[Any]):
+class Prepared(_Transparent, Dataset[Any]):
     """A table is transformed once; other samples as they are loaded, since they may be augmented."""
+
+    dataset: Any
+    blocks: Blocks
+    whole: tuple[Any, Any] | None
 
     def __init__(self, dataset: Any, blocks: Blocks) -> None:
         _need_index(dataset, "blocks")
-        self.dataset, self.blocks = dataset, blocks
-        self.whole = (blocks.inputs(dataset), blocks.targets(dataset)) if isinstance(dataset, Table) else None
+        whole = (blocks.inputs(dataset), blocks.targets(dataset)) if isinstance(dataset, Table) else None
+        vars(self).update(dataset=dataset, blocks=blocks, whole=whole)
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -71,6 +71,11 @@ class MixedStreams:
             yield from member if is_stream(member) else (member[index] for index in range(len(member)))
 
 
+def streams_of(dataset: Any) -> list[Any]:
+    """The members of a Mix that holds a stream; of anything else, itself."""
+    return dataset.members if isinstance(dataset, MixedStreams) else [dataset]
+
+
 def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, data.IterableDataset) or not (
         hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)

@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset
 from stagewise.data.place import Layout, Place, part_batch_sizes
 from stagewise.data.readers import Reader, ZipReader, reader_for
 from stagewise.data.seeds import derive, generator_states, reseed
-from stagewise.data.sources import MixedStreams, Source
+from stagewise.data.sources import MixedStreams, Source, streams_of
 from stagewise.data.trials import in_child, sample_digest
 from stagewise.data.workers import Workers, run_worker_inits, unaware_of_worker
 from stagewise.errors import StagewiseError
@@ -104,7 +104,7 @@ class _Steps(IterableDataset[Step]):
 
     def _generators(self) -> int:
         """A stream's own generators may show only in a later epoch."""
-        datasets = [own for part in self.source.parts for own in getattr(part.dataset, "members", [part.dataset])]
+        datasets = [own for part in self.source.parts for own in streams_of(part.dataset)]
         return sample_digest([generator_states(dataset) for dataset in datasets]) if self.reader.stateful else 0
 
     def _steps(self, epoch: int, position: int, samples: Iterator[Any]) -> Iterator[Step]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 
-from stagewise.data.sources import Source
+from stagewise.data.sources import Source, streams_of
 from stagewise.training.attributes import Attributes, Saved, attributes_of
 
 log = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ class DataState:
         roots = {}
         for number, part in enumerate(source.parts):
             roots[f"{_SAMPLER} {number}"] = getattr(part.order, "sampler", None)
-            roots[f"dataset {number}"], roots[f"collate {number}"] = part.dataset, part.collate
-            for position, member in enumerate(getattr(part.dataset, "members", ())):
+            roots[f"collate {number}"] = part.collate
+            for position, member in enumerate(streams_of(part.dataset)):
                 roots[f"dataset {number} {position}"] = member
         self.parts = Attributes.of_data(roots, self.module)
         self.changed_by_loading = set()
