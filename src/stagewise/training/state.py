@@ -280,7 +280,8 @@ class State:
             }
             for path, entries in own["attributes"].items()
         }
-        self.attributes.restore(attributes, self.module.device, other_model=other_model)
+        has_other_parts = self._changed("model", "loss", "losses", "batch_transforms")
+        self.attributes.restore(attributes, self.module.device, other_model=has_other_parts)
         if self.loop.place.step:
             logged = self.loop.epoch_loop.logged
             logged.restored_sums = dict(own["epoch_sums"]) if self.team.rank < len(origin.saved["processes"]) else {}
