@@ -174,3 +174,8 @@ class Warming(Linear):
     def forward(self, inputs):
         self.warmth += self.training
         return super().forward(inputs)
+
+
+class Lazy(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.LazyLinear(5), nn.LazyBatchNorm1d(), nn.Linear(5, 3))

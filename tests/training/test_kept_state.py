@@ -130,3 +130,14 @@ def test_modes_choose_whether_dropout_is_on_and_a_notice_names_them(
     train(config(validation={"every_steps": 3}, **sections))
     assert seen == {dropout_is_on}
     assert [bool(re.search(notice, message)) for message in warnings(caplog)] == ([True] if notice else [])
+
+
+def test_a_data_module_that_keeps_no_state_gives_no_warning(caplog):
+    train_through(config(data={"_target_": "toys.Loaders"}), *CUTS)
+    assert warnings(caplog) == []
+
+
+def test_lazy_layers_resume_exactly_and_are_handed_on(caplog):
+    chosen = config(model="gadgets.Lazy", stages=[{"name": "a", "steps": 8}, {"name": "b", "steps": 3}])
+    assert result(train_through(chosen, *CUTS).path) == uninterrupted(chosen)
+    assert warnings(caplog) == []

@@ -49,8 +49,8 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     if not isinstance(owner, nn.Module | LightningDataModule):
         return fields_of(owner)
     found = {name: value for name, value in vars(owner).items() if name not in _FRAMEWORK}
-    if "_hparams" in vars(owner):
-        found["hparams"] = vars(owner)["_hparams"]
+    if isinstance(owner, LightningModule | LightningDataModule):
+        found["hparams"] = owner.hparams
     return found
 
 
