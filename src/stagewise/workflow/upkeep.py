@@ -52,8 +52,11 @@ def protect_results(stages: Collection[Stage]) -> None:
 
 def restore_side_files(plan: Plan) -> None:
     for stage in plan.stages:
-        if StageFolder(stage.fingerprint).final_checkpoint():
+        final = StageFolder(stage.fingerprint).final_checkpoint()
+        if final and checksums.is_sealed(final):
             side_files.restore(stage)
+        elif final:
+            log.warning("%s is cut off or was replaced. Restore it, or use --forcerun train_%s.", final, stage.name)
 
 
 def forget_stale_files(plan: Plan) -> None:
