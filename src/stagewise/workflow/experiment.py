@@ -23,7 +23,7 @@ from stagewise.store.graph import Job, jobs_of
 from stagewise.store.links import REPORT_FILES, link_results, report_folder
 from stagewise.store.plans import load_plan, mark_in_use, plan_file, save_plan
 from stagewise.terminal import start_logging
-from stagewise.workflow import summary, upkeep
+from stagewise.workflow import corrections, summary, upkeep
 from stagewise.workflow.files import PACKAGE, ROOT
 from stagewise.workflow.planning import read_plan
 from stagewise.workflow.signals import forward_stop_signals
@@ -189,6 +189,7 @@ class Experiment:
 
     def _prepare(self) -> None:
         upkeep.warn_of_changed_code(self.plan)
+        corrections.warn_of_corrected_faults(self.plan)
         if self.workflow.executor_plugin is not None and not self.workflow.dryrun:
             if not self.workflow.touch:
                 upkeep.retire_outdated(self.plan)
