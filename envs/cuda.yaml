@@ -10,6 +10,7 @@ dependencies:
   - lightning >=2.6,<2.7
   - numpy >=1.26
   - omegaconf >=2.3
+  - psutil >=5.9
   - pydantic >=2.9
   - pyyaml >=6
   - safetensors >=0.5
