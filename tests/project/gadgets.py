@@ -179,3 +179,12 @@ class Warming(Linear):
 class Lazy(nn.Sequential):
     def __init__(self):
         super().__init__(nn.LazyLinear(5), nn.LazyBatchNorm1d(), nn.Linear(5, 3))
+
+
+class TorchScript(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.jit.script(toys.Net())
+
+    def forward(self, x):
+        return self.net(x)

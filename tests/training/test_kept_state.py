@@ -141,3 +141,9 @@ def test_lazy_layers_resume_exactly_and_are_handed_on(caplog):
     chosen = config(model="gadgets.Lazy", stages=[{"name": "a", "steps": 8}, {"name": "b", "steps": 3}])
     assert result(train_through(chosen, *CUTS).path) == uninterrupted(chosen)
     assert warnings(caplog) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_resumes_exactly():
+    chosen = config(model="gadgets.TorchScript")
+    assert result(train_through(chosen, *CUTS).path) == uninterrupted(chosen)

@@ -156,8 +156,11 @@ class Conductor:
             module = torch.compile(module)  # type: ignore[assignment]
         reseed(derive(self.settings.seed, "setup"))
         self.splits.seed_next_setup(self.splits.datamodule)
+        # TorchScript rewrites a graph after its first runs, so the steps after a resume would round differently.
+        may_be_inexact = self.trainer.strategy.root_device.type == "cuda" and not self.settings.trainer.deterministic
         try:
-            self.trainer.fit(module, datamodule=self.splits.datamodule)
+            with torch.jit.optimized_execution(may_be_inexact):  # type: ignore[attr-defined]
+                self.trainer.fit(module, datamodule=self.splits.datamodule)
         except torch.OutOfMemoryError as error:
             raise StagewiseError(notices.out_of_memory(error, getattr(self.loop.data, "layout", None))) from None
 
