@@ -61,13 +61,28 @@ def counted(logits, labels):
 
 
 def divided_in_place(logits, labels):
-    loss = functional.cross_entropy(logits, labels, reduction="sum")
+    loss = functional.cross_entropy(logits, labels, reduction="sum").float()
     loss /= len(labels)
     return loss
 
 
 def with_penalty(logits, labels):
     return functional.cross_entropy(logits, labels) + logits.pow(2).mean()
+
+
+def with_penalty_in_place(logits, labels):
+    loss = functional.cross_entropy(logits, labels).float()
+    loss += logits.pow(2).mean()
+    return loss
+
+
+def experts():
+    """Its loss is the mean over labels, plus that of the router."""
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    own = transformers.MixtralConfig(vocab_size=16, num_key_value_heads=2, output_router_logits=True, **sizes)
+    return transformers.MixtralForCausalLM(own)
 
 
 def llama():

@@ -150,7 +150,28 @@ def test_a_step_without_any_label_stops_the_stage_as_an_undivided_one_does():
         train(settings("ignored labels", data=data, loader={"micro_batch_size": 2}))
 
 
-@pytest.mark.parametrize(("loss", "finding"), [("masked", "its two halves"), ("with_penalty", "not that mean alone")])
+@pytest.mark.slow
+def test_a_hugging_face_loss_of_several_terms_is_refused_where_the_labels_are_uneven():
+    def experts(counts, micro_batch_size):
+        data = {"_target_": "labelled.Sentences", "labelled": counts, "form": "mapping"}
+        sections = {"data": data, "loader": {"micro_batch_size": micro_batch_size}, **own_loss("labelled.experts")}
+        return settings("Hugging Face", **sections)
+
+    for counts in ([1] * 4 + [10] * 4, [0] * 4 + [10] * 4):
+        with pytest.raises(StagewiseError, match="differ in their count of labels, so this step cannot be divided"):
+            train(experts(counts, 4))
+    assert train(experts([1] * 4 + [10] * 4, 8)).checkpoint.exists()
+    assert train(experts([1, 10] * 4, 4)).checkpoint.exists()
+
+
+@pytest.mark.parametrize(
+    ("loss", "finding"),
+    [
+        ("masked", "its two halves"),
+        ("with_penalty", "not that mean alone"),
+        ("with_penalty_in_place", "that mean alone"),
+    ],
+)
 def test_a_loss_that_is_no_mean_over_samples_and_gives_no_count_is_named(loss, finding, caplog):
     from stagewise.training.counting import warn_of_division
 

@@ -36,11 +36,14 @@ class StepWeights:
     totals: Counts = field(default_factory=dict)
     has_count: dict[str, bool] = field(default_factory=dict)
     unit: float = 0  # the count that has had the factor 1 so far
+    labels_within: list[float] = field(default_factory=list)
 
     def weigh(self, reductions: Mapping[str, Reduction], *, is_last: bool) -> Weighting:
         for name, reduction in reductions.items():
             if self.has_count.setdefault(name, reduction.items is not None) != (reduction.items is not None):
                 warn_of_division("has a count in some micro-batches only")
+            if reduction.labels_within is not None:
+                self._refuse_uneven(reduction.labels_within, is_last=is_last)
         counts = counts_of(reductions)
         self.seen = {name: self.seen.get(name, 0) + count for name, count in counts.items()}
         if self.planned is not None:
@@ -68,6 +71,21 @@ class StepWeights:
             return Weighting(factors)
         before, (self.unit,) = self.unit, units.values()
         return Weighting(factors, before / self.unit if before else 1)
+
+    def _refuse_uneven(self, labels: float, *, is_last: bool) -> None:
+        """A loss of several terms has no one count, so its micro-batches must hold equally many labels."""
+        self.labels_within.append(labels)
+        is_even = labels > 0
+        if is_even and is_last:
+            own = {"labels": sum(self.labels_within), "squares": sum(count**2 for count in self.labels_within)}
+            sums = self.sum_over_processes(own)
+            is_even = math.isclose(sums["labels"] ** 2, sums["squares"] * self.passes * self.processes)  # no variance
+        if not is_even:
+            raise StagewiseError(
+                "The model's loss joins a mean over labels with other terms, and micro-batches differ in their count "
+                "of labels, so this step cannot be divided. Train on one process without loader.micro_batch_size, or "
+                "wrap the model to return `loss_count` beside `loss`, which weighs all terms by that count."
+            )
 
 
 def counts_of(reductions: Mapping[str, Reduction]) -> Counts:

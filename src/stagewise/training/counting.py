@@ -6,7 +6,7 @@ PyTorch's own losses are known by their class. In other code, the calls of `torc
 import functools
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ _FUNCTIONS = (
     *(functional.multi_margin_loss, functional.multilabel_soft_margin_loss, functional.gaussian_nll_loss),
 )
 _CASTS = (Tensor.float, Tensor.to, Tensor.mean, Tensor.squeeze, Tensor.clone, torch.mean)
-_BY_A_NUMBER = ("mul", "__mul__", "__rmul__", "div", "__truediv__")
+_BY_A_NUMBER = ("mul", "mul_", "__mul__", "__rmul__", "div", "div_", "__truediv__")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Reduction:
 
     items: float | None = None
     is_sum: bool = False
+    labels_within: float | None = field(default=None, compare=False)  # of one term among several, which no count fits
 
     def count(self, samples: float) -> float:
         return samples if self.items is None else self.items
@@ -109,21 +110,25 @@ class LossCalls(TorchFunctionMode):
 
     def _follow(self, func: Any, args: Any, result: Any) -> None:
         """A cast keeps a loss what it is, and a factor keeps a mean a mean. A sum with a factor may be either."""
-        for position, (loss, items) in enumerate(self.results):
+        name = getattr(func, "__name__", "")
+        for loss, items in self.results:
             if loss is args[0]:
-                scales = getattr(func, "__name__", "") in _BY_A_NUMBER and isinstance(args[-1], int | float)
+                scales = name in _BY_A_NUMBER and isinstance(args[-1], int | float)
                 if (func in _CASTS and result.ndim == 0) or (scales and items is not None):
                     self.results.append((result, items))
-                elif result is loss and items is None:  # changed in place
-                    del self.results[position]
+                elif result is loss and name.endswith("_"):  # changed in place
+                    self.results = [entry for entry in self.results if entry[0] is not loss]
                 return
 
-    def reduction_of(self, value: Tensor) -> Reduction:
+    def reduction_of(self, value: Tensor, *, of_whole_batch: bool = False) -> Reduction:
+        """`of_whole_batch`: the calls are known to be over all samples at once, and not one for each."""
         for loss, items in self.results:
             if loss is value:
                 return _as_reduction(items)
         if any(float(items) != size for items, size in self.uneven):
             warn_of_division("holds a mean that ignores or weighs labels, but is not that mean alone")
+        if of_whole_batch and self.uneven:
+            return Reduction(labels_within=sum(float(items) for items, _ in self.uneven))
         return Reduction()
 
 

@@ -95,12 +95,10 @@ class SharedModule(LightningModule):
                     "There is no `loss` section, so the model must return one number as its loss, or something "
                     f"with a `loss` field; it returned {described(output)}. Add a `loss` section."
                 )
-            count = _field(output, "loss_count")
-            return (
-                {"loss": Term(loss, calls.reduction_of(loss)) if count is None else stated(loss, count)},
-                output,
-                batch,
-            )
+            if (count := _field(output, "loss_count")) is not None:
+                return {"loss": stated(loss, count)}, output, batch
+            is_hugging_face = type(output).__module__.startswith("transformers")
+            return {"loss": Term(loss, calls.reduction_of(loss, of_whole_batch=is_hugging_face))}, output, batch
         inputs, target, weights = _parts_of(batch)
         self._show(inputs)
         output = call(self.model, inputs)
