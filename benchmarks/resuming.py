@@ -7,23 +7,23 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.measuring import DEVICE, Row, interleaved, plan_of, ratio_row
-from stagewise.checkpoints import sealed
+from stagewise.checkpoints import single_file
 from stagewise.data import orders
+from stagewise.launch.signals import Interrupted, StopRequest
 from stagewise.store.folders import StageFolder
-from stagewise.training.conductor import Conductor
-from stagewise.training.stopping import Interrupted, StopRequest
-from stagewise.training.team import Team
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.runner import StageRunner
 
 EARLY, LATE = 10, 1_000_000
 
 
-class UntilTen(Conductor):
+class UntilTen(StageRunner):
     def between_steps(self) -> None:
         self.stop.requested = self.loop.step == EARLY
         super().between_steps()
 
 
-class OneStep(Conductor):
+class OneStep(StageRunner):
     def between_steps(self) -> None:
         self.arrived = time.perf_counter()
         raise Interrupted
@@ -42,8 +42,8 @@ def rows() -> Iterator[Row]:
     (stage,) = plan_of(config).stages
     folder = StageFolder(stage.fingerprint)
 
-    def train(kind: type[Conductor]) -> Conductor:
-        conductor = kind(stage, Team.alone(stage.settings), StopRequest())
+    def train(kind: type[StageRunner]) -> StageRunner:
+        conductor = kind(stage, ProcessGroup.alone(stage.settings), StopRequest())
         try:
             conductor.train()
         except Interrupted:
@@ -51,12 +51,12 @@ def rows() -> Iterator[Row]:
         raise RuntimeError("The stage did not stop.")
 
     train(UntilTen)
-    checkpoint = sealed.load(folder.checkpoint_at(EARLY))
+    checkpoint = single_file.load(folder.checkpoint_at(EARLY))
 
     def resume(step: int) -> float:
         shutil.rmtree(folder.checkpoints)
         checkpoint["global_step"] = checkpoint["stagewise"]["place"]["step"] = step
-        sealed.save(checkpoint, folder.checkpoint_at(step))
+        single_file.save(checkpoint, folder.checkpoint_at(step))
         orders._shuffled_block.cache_clear()
         began = time.perf_counter()
         conductor = train(OneStep)

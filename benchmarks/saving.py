@@ -10,9 +10,9 @@ import torch
 from torch.distributed.checkpoint import async_save
 
 from benchmarks.measuring import DEVICE, Row, interleaved, plan_of, ratio_row, seconds
-from stagewise.training.conductor import Conductor
-from stagewise.training.stopping import StopRequest
-from stagewise.training.team import Team
+from stagewise.launch.signals import StopRequest
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.runner import StageRunner
 
 MEGABYTES = 344  # a third of it all, beside AdamW's two moments
 
@@ -29,7 +29,7 @@ class Stock(pl.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-class Race(Conductor):
+class Race(StageRunner):
     def before_end(self) -> None:
         trainer = pl.Trainer(max_steps=1, accelerator=DEVICE, devices=1, barebones=True)
         trainer.fit(Stock(copy.deepcopy(self.module.model)), [0])
@@ -83,7 +83,7 @@ def _rows(each: int) -> Iterator[Row]:
         "stages": [{"name": "a", "steps": 1}],
     }
     (stage,) = plan_of(config).stages
-    race = Race(stage, Team.alone(stage.settings), StopRequest())
+    race = Race(stage, ProcessGroup.alone(stage.settings), StopRequest())
     race.train()
     ours, what = race.results.pop("ours"), f"Training blocked for a 1 GiB checkpoint of {each} MiB tensors"
     for name, theirs in race.results.items():

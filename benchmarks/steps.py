@@ -13,11 +13,11 @@ import torch
 from benchmarks import by_hand
 from benchmarks.measuring import BIN, CHECKOUT, DEVICE, Row, interleaved, plan_of, ratio_row, run
 from benchmarks.subjects import Timed, points
+from stagewise.launch.signals import StopRequest
+from stagewise.launch.training_job import train_stage
 from stagewise.store.plans import save_plan
-from stagewise.training.conductor import Conductor
-from stagewise.training.launch import train_stage
-from stagewise.training.stopping import StopRequest
-from stagewise.training.team import Team
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.runner import StageRunner
 
 MLP_STEPS, TRANSFORMER_STEPS = 1000, 80
 _seeds = itertools.count()
@@ -43,7 +43,7 @@ def _transformer(**sections: Any) -> dict[str, Any]:
 
 def _here(config: dict[str, Any]) -> None:
     (stage,) = plan_of(config).stages
-    Conductor(stage, Team.alone(stage.settings), StopRequest()).train()
+    StageRunner(stage, ProcessGroup.alone(stage.settings), StopRequest()).train()
 
 
 def _on_two() -> None:

@@ -12,11 +12,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.terminal_theme import DEFAULT_TERMINAL_THEME
 
-from stagewise.cli.status import render
+from stagewise.cli.status_table import render
 from stagewise.plan.stages import Plan
 from stagewise.report.charts import HEIGHT, WIDTH
 from stagewise.report.page import curves
-from stagewise.report.status import Survey
+from stagewise.report.status import RunStatus
 from stagewise.workflow.planning import read_plan
 
 _CAPTION, _CHARACTER, _LINE = 30, 7.85, 18
@@ -42,8 +42,10 @@ def curves_picture(plan: Plan, titles: list[str]) -> str:
 
 
 def status_picture(plan: Plan) -> str:
-    survey, parts, width = Survey(plan), [], 0
-    lines = Console(file=io.StringIO(), width=120).render_lines(render(plan.name, list(map(survey.of, plan.stages))))
+    run_status, parts, width = RunStatus(plan), [], 0
+    lines = Console(file=io.StringIO(), width=120).render_lines(
+        render(plan.name, list(map(run_status.of, plan.stages)))
+    )
     for row, line in enumerate(lines):
         column = 0
         for text, style, _ in line:

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from stagewise.config.schema import Settings
-from stagewise.config.stages import STAGE_LEVEL, TOP_LEVEL
+from stagewise.config.load import STAGE_LEVEL, TOP_LEVEL
+from stagewise.config.schema.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 # Any value may be null, or a reference. What is required may come from an earlier stage.

@@ -1,5 +1,5 @@
-from stagewise.checkpoints.conversion import convert_stage
-from stagewise.workflow.jobs import job
+from stagewise.jobs.command_line import job
+from stagewise.weights.conversion import convert_stage
 
 with job() as this:
     convert_stage(this.stage)

@@ -1,5 +1,5 @@
-from stagewise.checkpoints.conversion import export_stage
-from stagewise.workflow.jobs import job
+from stagewise.jobs.command_line import job
+from stagewise.weights.conversion import export_stage
 
 with job() as this:
     export_stage(this.stage)

@@ -1,4 +1,4 @@
-from stagewise.workflow.jobs import job
+from stagewise.jobs.command_line import job
 
 with job() as this:
     this.take_stages_hash_seed()

@@ -1,5 +1,5 @@
-from stagewise.checkpoints.fetching import fetch
-from stagewise.workflow.jobs import job
+from stagewise.jobs.command_line import job
+from stagewise.weights.sources.fetching import fetch
 
 with job() as this:
     fetch(this.argument)

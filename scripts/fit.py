@@ -1,7 +1,7 @@
-from stagewise.workflow.jobs import job
+from stagewise.jobs.command_line import job
 
 with job() as this:
     this.take_stages_hash_seed()
-    from stagewise.data.fitting import fit_stage
+    from stagewise.jobs.fit import fit_stage
 
     fit_stage(this.stage)

@@ -1,5 +1,5 @@
-from stagewise.evaluation.gates import check_gate
-from stagewise.workflow.jobs import job
+from stagewise.jobs.command_line import job
+from stagewise.jobs.gate import check_gate
 
 with job() as this:
     check_gate(this.stage)

@@ -1,5 +1,5 @@
-from stagewise.checkpoints.publishing import publish_stage
-from stagewise.workflow.jobs import job
+from stagewise.jobs.command_line import job
+from stagewise.jobs.publish import publish_stage
 
 with job() as this:
     publish_stage(this.stage)

@@ -1,5 +1,5 @@
+from stagewise.jobs.command_line import job
 from stagewise.report.page import write_report
-from stagewise.workflow.jobs import job
 
 with job("report") as this:
     write_report(this.plan)

@@ -1,7 +1,7 @@
-from stagewise.workflow.jobs import job
+from stagewise.jobs.command_line import job
 
 with job() as this:
     this.take_stages_hash_seed()
-    from stagewise.evaluation.splits import evaluate_stage
+    from stagewise.evaluation.measuring import evaluate_stage
 
     evaluate_stage(this.stage, "test")

@@ -12,19 +12,19 @@ import yaml
 from typer.testing import CliRunner
 
 import toys
-from stagewise.checkpoints.conversion import convert_stage
-from stagewise.checkpoints.fetching import fetch
 from stagewise.cli.main import app
-from stagewise.data.fitting import fit_stage
-from stagewise.evaluation.splits import evaluate_stage
+from stagewise.evaluation.measuring import evaluate_stage
+from stagewise.jobs.fit import fit_stage
+from stagewise.launch.processes import Outcome
+from stagewise.launch.signals import Interrupted, StopRequest, on_stop_signal
+from stagewise.launch.training_job import attempt, train_stage
 from stagewise.store.folders import StageFolder
 from stagewise.store.links import link_results
 from stagewise.store.plans import save_plan
-from stagewise.training.conductor import Conductor
-from stagewise.training.launch import attempt, train_stage
-from stagewise.training.processes import Outcome
-from stagewise.training.stopping import Interrupted, StopRequest, on_stop_signal
-from stagewise.training.team import Team
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.runner import StageRunner
+from stagewise.weights.conversion import convert_stage
+from stagewise.weights.sources.fetching import fetch
 from stagewise.workflow.planning import read_plan
 from toys import Crash
 
@@ -83,7 +83,7 @@ def train(settings, **options):
             stop = StopRequest()
             with on_stop_signal(stop.request):
                 try:
-                    Conductor(stage, Team.alone(stage.settings), stop, **options).train()
+                    StageRunner(stage, ProcessGroup.alone(stage.settings), stop, **options).train()
                 except Interrupted:
                     return Outcome(interrupted=True)
             return Outcome()

@@ -9,17 +9,17 @@ from stagewise.errors import StagewiseError
 _LAZY = {
     name: f"stagewise.{module}"
     for module, names in {
-        "checkpoints.conversion": ["convert"],
-        "checkpoints.loading": ["LoadReport", "load_weights", "read_weights"],
-        "data.encoders": ["Categories", "Embeddings", "Labels", "OneHot"],
-        "data.several": ["Combine", "Mix", "Weighted"],
-        "data.tables": ["Table"],
-        "evaluation.folders": ["load"],
-        "training.ensemble": ["Ensemble"],
-        "training.mixup": ["Mixup"],
-        "training.monitors": ["Extend", "NoImprovement", "Overfitting", "Plateau"],
-        "training.schedules": ["WarmupStableDecay"],
-        "training.shared": ["SharedModule"],
+        "weights.conversion": ["convert"],
+        "weights.loading.loader": ["LoadReport", "load_weights", "read_weights"],
+        "data.tabular.encoders": ["Categories", "Embeddings", "Labels", "OneHot"],
+        "data.combinators": ["Combine", "Mix", "Weighted"],
+        "data.tabular.tables": ["Table"],
+        "evaluation.trained_model": ["load"],
+        "training.model.ensemble": ["Ensemble"],
+        "training.losses.mixup": ["Mixup"],
+        "training.control.monitors": ["Extend", "NoImprovement", "Overfitting", "Plateau"],
+        "training.optim.schedules": ["WarmupStableDecay"],
+        "training.model.shared_module": ["SharedModule"],
     }.items()
     for name in names
 }

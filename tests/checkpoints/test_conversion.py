@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 import gadgets
 import toys
 from harness import bits, command, config, plan, train
-from stagewise.checkpoints import writing
-from stagewise.checkpoints.conversion import export_stage
+from stagewise.weights.conversion import export_stage
+from stagewise.weights.formats import safetensors_writer
 
 
 def test_tied_strided_scalar_bool_and_bf16_tensors_survive():
@@ -23,7 +23,7 @@ def test_tied_strided_scalar_bool_and_bf16_tensors_survive():
 
 
 def test_a_dtype_a_submodule_and_shards_can_be_chosen(monkeypatch):
-    monkeypatch.setattr(writing, "_BLOCK", 5)
+    monkeypatch.setattr(safetensors_writer, "_BLOCK", 5)
     torch.save((source := toys.Net()).state_dict(), "a.pt")
     command("convert", "a.pt", "out", "--dtype", "bfloat16", "--submodule", "body", "--shard-mb", "0.00007")
     places = json.loads(Path("out/model.safetensors.index.json").read_text())["weight_map"]

@@ -9,9 +9,9 @@ import safetensors.torch
 import toys
 from harness import bits, config, evaluate, plan, train
 from stagewise import StagewiseError, convert, read_weights
-from stagewise.checkpoints.conversion import export_stage
-from stagewise.checkpoints.publishing import publish_stage
+from stagewise.jobs.publish import publish_stage
 from stagewise.store.folders import SourceFolder
+from stagewise.weights.conversion import export_stage
 
 OLD, NEW = dict(toys.Net().state_dict()), dict(toys.Net().state_dict())
 ONLY_LOAD = [{"name": "a", "steps": 0}]

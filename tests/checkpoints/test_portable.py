@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from stagewise.checkpoints.portable import NotPortable, decode, encode
+from stagewise.checkpoints.codec import NotPortable, decode, encode
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ import gadgets
 import toys
 from harness import bits, command, config, train
 from stagewise import StagewiseError, convert, read_weights
-from stagewise.checkpoints.fetching import open_source
+from stagewise.weights.sources.fetching import open_source
 
 WEIGHTS = dict(gadgets.Tied().state_dict())
 SEPARATE = {key: tensor.clone().contiguous() for key, tensor in WEIGHTS.items()}

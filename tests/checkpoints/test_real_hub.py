@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import config, plan, train
-from stagewise.checkpoints.conversion import convert_stage
+from stagewise.weights.conversion import convert_stage
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from stagewise.cli.main import app
-from stagewise.config.stages import load_config
+from stagewise.config.load import load_config
 
 
 def test_init_writes_a_project_and_never_overwrites_one():

@@ -1,6 +1,6 @@
 from omegaconf import DictConfig
 
-from stagewise.config.objects import build, build_callable
+from stagewise.config.instantiate import build, build_callable
 
 
 def test_each_object_gets_a_writable_copy_of_a_nested_mapping():

@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagewise.config.reading import MAX_BYTES, read_file, read_text
+from stagewise.config.yaml_reader import MAX_BYTES, read_file, read_text
 from stagewise.errors import ConfigError
 
 TEXT = "name: größe\nmodel:\n  lr: 1e-4  # a comment\n"

@@ -7,9 +7,9 @@ import pytest
 
 import stagewise
 from running import CHECKOUT
-from stagewise.config.reading import read_file
-from stagewise.config.stages import STAGE_LEVEL, TOP_LEVEL
-from stagewise.config.validation import SECTIONS, keys_of
+from stagewise.config.load import STAGE_LEVEL, TOP_LEVEL
+from stagewise.config.schema.messages import SECTIONS, keys_of
+from stagewise.config.yaml_reader import read_file
 
 SCHEMA = CHECKOUT / "config/schema.json"
 CONFIGS = [

@@ -1,7 +1,7 @@
 import pytest
 
 from harness import config, plan, write
-from stagewise.config.stages import load_config
+from stagewise.config.load import load_config
 from stagewise.errors import ConfigError
 
 HEAD = """\

@@ -14,12 +14,12 @@ import stagewise
 import toys
 from harness import command, config, evaluate, plan, train
 from stagewise import StagewiseError
-from stagewise.data.blocks import Blocks
-from stagewise.data.fitting import blocks_of, fit_stage
-from stagewise.data.splits import build_holder
+from stagewise.data.splits import build_provider
+from stagewise.data.tabular.blocks import Blocks
 from stagewise.evaluation.predictions import predict_split
+from stagewise.jobs.fit import blocks_of, fit_stage
+from stagewise.jobs.graph import jobs_of
 from stagewise.store.folders import fitted_file
-from stagewise.store.graph import jobs_of
 
 SCALE = "sklearn.preprocessing.StandardScaler"
 NUMBERS = {"columns": ["x", "y"], "steps": ["sklearn.impute.SimpleImputer", SCALE]}
@@ -55,7 +55,7 @@ def predicted(model="results/toy/a"):
 def test_blocks_are_fitted_on_the_training_split_only_and_equal_scikit_learns_pipeline():
     train(TABULAR)
     stage = plan(TABULAR).stages[0]
-    tables = {split: build_holder(stage.settings, split) for split in ("training", "validation", "test")}
+    tables = {split: build_provider(stage.settings, split) for split in ("training", "validation", "test")}
     assert sorted(line for own in tables.values() for line in own.lines) == list(range(2, 102))
     assert [len(own) for own in tables.values()] == [70, 20, 10]
     numbers = pipeline.make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler())
@@ -103,7 +103,7 @@ def test_blocks_take_any_datasets_tensors():
     chosen = config(data={"_target_": "toys.Points", "noise": 0, "shift": 50}, blocks={"all": {"steps": SCALE}})
     train(chosen)
     stage = plan(chosen).stages[0]
-    prepared = build_holder(stage.settings, "training", blocks=blocks_of(stage))
+    prepared = build_provider(stage.settings, "training", blocks=blocks_of(stage))
     inputs = torch.stack([prepared[index][0] for index in range(40)])
     np.testing.assert_allclose(inputs, preprocessing.scale(toys.Points(shift=50).inputs.double()), atol=1e-5)
 
@@ -167,7 +167,7 @@ def test_each_seed_has_a_fit_of_its_own_rows():
         if job.kind == "fit":
             fit_stage(job.stage)
     for stage in made.stages:
-        inputs = np.stack([sample[0] for sample in build_holder(stage.settings, "training")])
+        inputs = np.stack([sample[0] for sample in build_provider(stage.settings, "training")])
         (centre,) = Blocks.load(fitted_file(stage.blocks)).blocks[0].steps
         np.testing.assert_allclose(centre.median, np.median(inputs, axis=0), atol=1e-6)
 

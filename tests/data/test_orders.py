@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stagewise.data import orders
-from stagewise.data.seeds import derive
+from stagewise.data.seeds import derive_seed
 
 
 @given(size=st.integers(1, 20_000), key=st.integers(0, 2**64 - 1), cut=st.floats(0, 1))
@@ -31,14 +31,14 @@ def test_samples_are_drawn_as_often_as_their_weights_say():
 
 
 def test_a_mix_keeps_its_shares_and_repeats_only_after_a_whole_pass():
-    mix = orders.Mixed([60, 5], [3, 1], 40)
+    mix = orders.Interleaved([60, 5], [3, 1], 40)
     counts = Counter(mix.take(1, 0, 0, 40) + mix.take(1, 1, 0, 40))
     assert counts == {**dict.fromkeys(range(60), 1), **dict.fromkeys(range(60, 65), 4)}
 
 
 def test_the_order_is_that_of_every_release():
     """An unfinished stage that is resumed after an upgrade must go on with the same samples."""
-    assert [derive(0, "order", 0), *orders.Shuffled(range(1000)).take(5, 2, 0, 4)] == [
+    assert [derive_seed(0, "order", 0), *orders.Shuffled(range(1000)).take(5, 2, 0, 4)] == [
         4188667365335418757,
         696,
         621,

@@ -59,7 +59,9 @@ def calls(monkeypatch):
         return forward(self, inputs)
 
     monkeypatch.setattr(toys.Net, "forward", spy)
-    monkeypatch.setattr("stagewise.training.probe.Prober.answer", lambda *_: None)  # its passes are no evaluation
+    monkeypatch.setattr(
+        "stagewise.training.model.probe.ProbeRecorder.answer", lambda *_: None
+    )  # its passes are no evaluation
     return seen
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from harness import ACCURACY, config, plan, scheduler
-from stagewise.config.schema import Settings
-from stagewise.config.validation import SECTIONS, keys_of
+from stagewise.config.schema.messages import SECTIONS, keys_of
+from stagewise.config.schema.settings import Settings
 
 L1 = {"loss": "torch.nn.L1Loss"}
 SGD = {"optimizer": "torch.optim.SGD"}

@@ -4,7 +4,7 @@ import pytest
 
 from harness import ACCURACY, config, plan, scheduler
 from stagewise import StagewiseError
-from stagewise.store.graph import jobs_of
+from stagewise.jobs.graph import jobs_of
 
 BASE = config(callbacks=None, stages=[{"name": "a", "steps": 5}, {"name": "b", "steps": 5}])
 

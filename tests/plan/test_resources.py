@@ -1,4 +1,4 @@
-from stagewise.config.schema import Resources
+from stagewise.config.schema.settings import Resources
 from stagewise.plan import resources
 
 ASKED = Resources(gpus=4, nodes=2, threads=16, runtime="2h", mem_mb=9, gpu_model="a100", slurm_partition="gpu")

@@ -8,7 +8,7 @@ import stagewise
 import toys
 from harness import OWN, config, evaluate, plan, train
 from stagewise import StagewiseError
-from stagewise.store.graph import jobs_of
+from stagewise.jobs.graph import jobs_of
 
 STAGES = [{"name": "small", "steps": 2}, {"name": "large", "steps": 2}]
 SWEPT = config(stages=STAGES, sweep={"seed": [0, 1, 2], "stages.large.optimizer.lr": [3e-4, 1e-4]})

@@ -5,9 +5,9 @@ import pytest
 
 from harness import command, config, plan, train
 from stagewise import StagewiseError
+from stagewise.launch.training_job import train_stage
 from stagewise.store.folders import StageFolder
 from stagewise.store.plans import save_plan
-from stagewise.training.launch import train_stage
 
 
 def write_files(files):

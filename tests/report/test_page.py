@@ -10,10 +10,10 @@ import torch
 
 import toys
 from harness import ACCURACY, config, plan, train
-from stagewise.checkpoints.conversion import convert_stage
-from stagewise.evaluation.splits import evaluate_stage
+from stagewise.evaluation.measuring import evaluate_stage
 from stagewise.report.page import write_report
 from stagewise.store.attempts import Attempt, save_attempt
+from stagewise.weights.conversion import convert_stage
 
 HOSTILE = '=</title></svg><img src="x" onerror="document.title=1">'
 

@@ -42,7 +42,7 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else():
 def test_a_link_never_replaces_a_users_folder():
     Path("mine").mkdir()
     with pytest.raises(StagewiseError, match="mine is in the way"):
-        atomic.point(Path("mine"), Path("elsewhere"))
+        atomic.symlink(Path("mine"), Path("elsewhere"))
 
 
 def test_the_metrics_table_drops_lost_steps_and_a_torn_line_and_gains_columns():

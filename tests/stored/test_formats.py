@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from harness import command, evaluate, rows
+from stagewise.jobs.graph import jobs_of
 from stagewise.store.folders import FORMAT, StageFolder
-from stagewise.store.graph import jobs_of
 from stagewise.store.plans import load_plan
 from stagewise.workflow.planning import read_plan
 

@@ -2,7 +2,7 @@ import pytest
 
 from harness import OWN, config, plan, scheduler
 from stagewise import StagewiseError
-from stagewise.training.checking import check_plan
+from stagewise.jobs.check import check_plan
 
 
 def check(last):

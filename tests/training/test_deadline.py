@@ -3,7 +3,7 @@ import math
 import pytest
 
 from stagewise.slurm import read_duration
-from stagewise.training.deadline import Deadline
+from stagewise.training.control.deadline import Deadline
 
 
 def stop_time(step, save, validation=0, limit=3600):

@@ -9,7 +9,7 @@ import labelled
 import stagewise
 from harness import config, evaluate, launch, load, rows, train
 from stagewise import StagewiseError
-from stagewise.config.objects import build
+from stagewise.config.instantiate import build
 
 COUNTS = [1, 0, 10, 10, 0, 0, 3, 7]
 CLASS_WEIGHTS = torch.linspace(0.1, 3, 16)
@@ -173,7 +173,7 @@ def test_a_hugging_face_loss_of_several_terms_is_refused_where_the_labels_are_un
     ],
 )
 def test_a_loss_that_is_no_mean_over_samples_and_gives_no_count_is_named(loss, finding, caplog):
-    from stagewise.training.counting import warn_of_division
+    from stagewise.training.losses.reductions import warn_of_division
 
     warn_of_division.cache_clear()
     data = {"_target_": "labelled.Sentences", "labelled": [1, 10] * 4}

@@ -34,7 +34,7 @@ def test_an_attribute_that_is_changed_in_place_resumes_exactly(kind, caplog):
 def test_an_attribute_that_cannot_be_saved_is_named_although_it_changes_in_place(caplog, monkeypatch):
     train(config(OWN, model={"_target_": "habits.Remembering", "kind": "opaque"}))
     assert "Remembering.opaque changes during training" in caplog.text
-    monkeypatch.setattr("stagewise.training.plain_values.MAX_ELEMENTS", 1 << 20)
+    monkeypatch.setattr("stagewise.training.model.plain_values.MAX_ELEMENTS", 1 << 20)
     train(config(OWN, model={"_target_": "habits.Remembering", "kind": "large tensor"}))
     assert "Remembering.large changes during training" in caplog.text
 

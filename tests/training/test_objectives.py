@@ -12,7 +12,7 @@ import stagewise
 import toys
 from harness import ACCURACY, bits, config, evaluate, load, rows, scheduler, train, uninterrupted
 from stagewise import StagewiseError
-from stagewise.training.objectives import loss_term
+from stagewise.training.losses.objectives import loss_term
 
 POINTS = toys.Points()
 PLAIN = config(

@@ -11,10 +11,10 @@ from harness import OWN, command, config, elsewhere, launch, load, plan, result,
 from running import ENVIRONMENT
 from setups import PORTABLE, setup
 from stagewise import StagewiseError
+from stagewise.launch import commands
+from stagewise.launch.training_job import train_stage
 from stagewise.store.links import link_results
 from stagewise.store.plans import save_plan
-from stagewise.training import commands
-from stagewise.training.launch import train_stage
 
 TWO = {"processes": 2}
 

@@ -19,8 +19,8 @@ from harness import (
     uninterrupted,
 )
 from stagewise import StagewiseError
-from stagewise.evaluation.gates import check_gate
-from stagewise.training.monitors import History, Validated
+from stagewise.jobs.gate import check_gate
+from stagewise.training.control.monitors import History, ValidationResult
 
 
 def scripted(values, steps=12, **sections):
@@ -63,7 +63,7 @@ def test_monitors_decide_the_end_also_through_a_kill(values, sections, step, rea
 def test_overfitting_needs_a_falling_training_loss():
     def verdict(losses):
         return stagewise.Overfitting(2)(
-            History([Validated(0, *pair) for pair in zip([1, 3, 2, 1], [{}] * 4, losses, strict=True)], 4, False)
+            History([ValidationResult(0, *pair) for pair in zip([1, 3, 2, 1], [{}] * 4, losses, strict=True)], 4, False)
         )
 
     assert verdict([4, 3, 2, 1]).startswith("overfitting")

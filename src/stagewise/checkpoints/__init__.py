@@ -1,1 +1,1 @@
-"""Find, read, match and write weights."""
+"""Stagewise's own checkpoints: their schema, their files, and which of them are kept."""

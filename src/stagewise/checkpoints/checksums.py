@@ -71,7 +71,7 @@ def is_sealed(path: Path) -> bool:
 def final_checkpoint(fingerprint: str) -> Path:
     """A finished stage's checkpoint, verified."""
     folder = StageFolder(fingerprint)
-    atomic.look_again(folder.path)
+    atomic.refresh_listing(folder.path)
     path = folder.final_checkpoint()
     if path is None:
         raise StagewiseError(f"{folder.checkpoint} is missing or unfinished. Run the same command again.")

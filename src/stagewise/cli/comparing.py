@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from stagewise.checkpoints.envelopes import weights_in
-from stagewise.checkpoints.fetching import open_source
-from stagewise.checkpoints.prefixes import best_prefixes
-from stagewise.checkpoints.stored import Stored
-from stagewise.checkpoints.tensors import read_tensor
+from stagewise.weights.formats.envelopes import weights_in
+from stagewise.weights.formats.stored_tensors import StoredTensor
+from stagewise.weights.formats.tensor_reader import read_tensor
+from stagewise.weights.loading.prefixes import best_prefixes
+from stagewise.weights.sources.fetching import open_source
 
 
 def compare(a: str, b: str, key_a: str | None, key_b: str | None) -> Iterator[str]:
@@ -30,7 +30,7 @@ def compare(a: str, b: str, key_a: str | None, key_b: str | None) -> Iterator[st
     yield f"{equal} equal, {len(pairs) - equal} different, {len(only_a)} only in A, {len(only_b)} only in B."
 
 
-def _difference(a: Stored, b: Stored) -> str | None:
+def _difference(a: StoredTensor, b: StoredTensor) -> str | None:
     if a.shape != b.shape:
         return f"shape {list(a.shape)} -> {list(b.shape)}"
     first, second = (

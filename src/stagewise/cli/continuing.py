@@ -8,21 +8,21 @@ from typing import Any
 
 import yaml
 
-from stagewise.checkpoints.envelopes import own_section
-from stagewise.checkpoints.fetching import open_source
-from stagewise.checkpoints.locating import remote
-from stagewise.config.reading import read_scalar, read_text
-from stagewise.config.schema import Settings, Shared
-from stagewise.config.stages import load_config
+from stagewise.config.load import load_config
+from stagewise.config.schema.messages import keys_of, validate
+from stagewise.config.schema.settings import Settings, Shared
 from stagewise.config.sweeps import with_value
 from stagewise.config.tree import TARGET, Node
-from stagewise.config.validation import keys_of, validate
+from stagewise.config.yaml_reader import read_scalar, read_text
 from stagewise.errors import StagewiseError
 from stagewise.store import atomic
+from stagewise.weights.formats.envelopes import raw_entry
+from stagewise.weights.sources.fetching import open_source
+from stagewise.weights.sources.locating import remote
 from stagewise.workflow.files import ROOT, SNAKEFILE
 
 
-class _Dumper(yaml.SafeDumper):
+class _ConfigDumper(yaml.SafeDumper):
     """Text stays text for Stagewise's reader, which takes more for a number than PyYAML does."""
 
     def represent_text(self, text: str) -> yaml.Node:
@@ -30,12 +30,12 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", text.replace("${", "\\${"), style)
 
 
-_Dumper.add_representer(str, _Dumper.represent_text)
+_ConfigDumper.add_representer(str, _ConfigDumper.represent_text)
 
 
 def _text(config: dict[str, Any]) -> str:
     try:
-        return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+        return yaml.dump(config, Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True, width=120)
     except yaml.YAMLError:
         raise StagewiseError("The checkpoint's config holds objects. Supply one with --configfile.") from None
 
@@ -48,7 +48,7 @@ def set_up(source: str, lengths: dict[str, int | None], overrides: Sequence[str]
     if out.exists():
         raise StagewiseError(f"{out} exists. Remove it, or name another file with --output.")
     checkpoint = open_source(source)
-    saved = own_section(checkpoint)
+    saved = raw_entry(checkpoint)
     if base is None and not saved:
         raise StagewiseError(
             f"{source} holds no Stagewise config. Describe its model, data and optimizer in --configfile."

@@ -7,12 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stagewise.checkpoints.envelopes import candidates, own_section, weights_in
-from stagewise.checkpoints.fetching import open_source
-from stagewise.checkpoints.formats import Checkpoint
-from stagewise.checkpoints.stored import Stored
 from stagewise.errors import StagewiseError, some_of
 from stagewise.terminal import size_text
+from stagewise.weights.formats.detection import CheckpointFile
+from stagewise.weights.formats.envelopes import candidates, raw_entry, weights_in
+from stagewise.weights.formats.stored_tensors import StoredTensor
+from stagewise.weights.sources.fetching import open_source
 
 _MAX_GROUPS = 24
 
@@ -31,7 +31,7 @@ def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool)
         "bytes": sum(file.stat().st_size for file in checkpoint.files),
         "step": checkpoint.step,
         "epoch": checkpoint.number("epoch"),
-        "stage": _brief(own_section(checkpoint)["stage"]) if "stage" in own_section(checkpoint) else None,
+        "stage": _brief(raw_entry(checkpoint)["stage"]) if "stage" in raw_entry(checkpoint) else None,
     }
     entries = _entries(checkpoint, [weights.envelope for weights in found])
     if as_json:
@@ -52,23 +52,23 @@ def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool)
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n".join(filter(None, lines)))
 
 
-def _count(tensors: Iterable[Stored]) -> str:
+def _count(tensors: Iterable[StoredTensor]) -> str:
     listed = list(tensors)
     return f"{len(listed)} tensor{'s' * (len(listed) != 1)}, {sum(tensor.elements for tensor in set(listed)):,} values"
 
 
-def _listed(tensors: dict[str, Stored]) -> Iterator[tuple[str, str]]:
-    first: dict[Stored, str] = {}
+def _listed(tensors: dict[str, StoredTensor]) -> Iterator[tuple[str, str]]:
+    first: dict[StoredTensor, str] = {}
     for name, tensor in tensors.items():
         tied = f", tied to {first[tensor]}" if first.setdefault(tensor, name) != name and tensor.elements else ""
         yield name, f"{list(tensor.shape)} {tensor.dtype}{tied}"
 
 
-def _grouped(tensors: dict[str, Stored]) -> Iterable[tuple[str, str]]:
+def _grouped(tensors: dict[str, StoredTensor]) -> Iterable[tuple[str, str]]:
     """By as many leading parts of the names as fit on a screen."""
     if len(tensors) <= _MAX_GROUPS:
         return _listed(tensors)
-    best: dict[str, list[Stored]] = {}
+    best: dict[str, list[StoredTensor]] = {}
     for depth in range(1, 6):
         groups = defaultdict(list)
         for name, tensor in tensors.items():
@@ -84,19 +84,19 @@ def _aligned(pairs: Iterable[tuple[str, str]]) -> list[str]:
     return [f"  {name:{width}}  {text}" for name, text in rows]
 
 
-def _entries(checkpoint: Checkpoint, envelopes: list[str]) -> dict[str, str]:
+def _entries(checkpoint: CheckpointFile, envelopes: list[str]) -> dict[str, str]:
     others = {name: value for name, value in checkpoint.content.items() if isinstance(name, str)}
     if "" in envelopes:
         others = {
             name: value
             for name, value in others.items()
-            if not (isinstance(value, Stored) or name in candidates(checkpoint))
+            if not (isinstance(value, StoredTensor) or name in candidates(checkpoint))
         }
     return {name: _brief(value) for name, value in {**checkpoint.metadata, **others}.items() if name not in envelopes}
 
 
 def _brief(value: Any) -> str:
-    if isinstance(value, Stored):
+    if isinstance(value, StoredTensor):
         return f"a tensor of shape {list(value.shape)}"
     if isinstance(value, dict):
         plain = all(isinstance(item, str | float | bool | None) or type(item) is int for item in value.values())

@@ -14,7 +14,7 @@ from stagewise.terminal import start_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Source = Annotated[str, typer.Argument(help="A file, a folder, a URL or hf://org/repo[@revision][/file].")]
+SourceArgument = Annotated[str, typer.Argument(help="A file, a folder, a URL or hf://org/repo[@revision][/file].")]
 Key = Annotated[str | None, typer.Option(help="The entry that holds the weights, such as ema_state_dict.")]
 ConfigFile = Annotated[list[Path] | None, typer.Option("--configfile", help="In place of config/config.yaml.")]
 Overrides = Annotated[list[str] | None, typer.Option("--config", metavar="KEY=VALUE", help="As for snakemake.")]
@@ -65,7 +65,7 @@ def status(
     config: Overrides = None,
 ) -> None:
     """Show where each stage stands, and why one will train again."""
-    from stagewise.cli.status import show_status
+    from stagewise.cli.status_table import show_status
 
     with _command():
         show_status(configfile or [], config or [], as_json=as_json, watch=watch)
@@ -81,23 +81,23 @@ def dag(
 ) -> None:
     """Draw the jobs, coloured by state."""
     from stagewise.report import dag
-    from stagewise.report.status import Survey
+    from stagewise.report.status import RunStatus
     from stagewise.store import atomic
     from stagewise.workflow.planning import read_plan
 
     with _command():
         if output and output.suffix not in (".svg", ".mmd"):
             raise StagewiseError(f"{output} ends in neither .svg nor .mmd (Mermaid).")
-        survey = Survey(read_plan(configfile or [], config or []))
+        run_status = RunStatus(read_plan(configfile or [], config or []))
         if output:
-            atomic.write_text(output, (dag.svg if output.suffix == ".svg" else dag.mermaid)(survey))
+            atomic.write_text(output, (dag.svg if output.suffix == ".svg" else dag.mermaid)(run_status))
         else:
-            typer.echo(dag.mermaid(survey), nl=False)
+            typer.echo(dag.mermaid(run_status), nl=False)
 
 
 @app.command()
 def inspect(
-    source: Source,
+    source: SourceArgument,
     key: Key = None,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     as_json: AsJson = False,
@@ -110,7 +110,7 @@ def inspect(
 
 
 @app.command()
-def diff(a: Source, b: Source, key_a: Key = None, key_b: Key = None) -> None:
+def diff(a: SourceArgument, b: SourceArgument, key_a: Key = None, key_b: Key = None) -> None:
     """Show how the weights of two checkpoints differ."""
     from stagewise.cli.comparing import compare
 
@@ -121,7 +121,7 @@ def diff(a: Source, b: Source, key_a: Key = None, key_b: Key = None) -> None:
 
 @app.command()
 def convert(
-    source: Source,
+    source: SourceArgument,
     out: Annotated[Path, typer.Argument(help="A .safetensors file, or a new folder.")],
     key: Key = None,
     dtype: Annotated[str | None, typer.Option(help="float16, bfloat16, float32 or float64.")] = None,
@@ -129,7 +129,7 @@ def convert(
     shard_mb: Annotated[float | None, typer.Option(min=0, help="Write shards of this size, with an index.")] = None,
 ) -> None:
     """Write any checkpoint's weights as safetensors."""
-    from stagewise.checkpoints import conversion
+    from stagewise.weights import conversion
 
     with _command():
         count = conversion.convert(source, out, key=key, dtype=dtype, submodule=submodule, shard_mb=shard_mb)
@@ -138,7 +138,7 @@ def convert(
 
 @app.command("continue")
 def continue_(
-    checkpoint: Source,
+    checkpoint: SourceArgument,
     steps: Annotated[int | None, typer.Option(min=1, help="How many more steps.")] = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="How many more epochs.")] = None,
     overrides: Annotated[

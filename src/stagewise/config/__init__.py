@@ -1,1 +1,1 @@
-"""YAML to validated settings."""
+"""Reads a YAML file, and gives each stage its checked settings."""

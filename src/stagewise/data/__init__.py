@@ -1,1 +1,1 @@
-"""Datasets to a resumable stream of batches."""
+"""Turns the user's datasets into batches that are addressed by step."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stagewise.data.seeds import derive, reseed
+from stagewise.data.seeds import derive_seed, reseed
 
 Numbers = NDArray[np.uint64]
 
@@ -34,7 +34,7 @@ def permute(positions: Numbers, size: int, key: int) -> Numbers:
     """A Feistel network over the next power of four; results beyond `size` go through it again."""
     half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    keys = [np.uint64(derive(key, round_)) for round_ in range(_ROUNDS)]
+    keys = [np.uint64(derive_seed(key, round_)) for round_ in range(_ROUNDS)]
     result = positions.copy()
     open_ = np.arange(len(result))
     while len(open_):
@@ -80,7 +80,7 @@ class InOrder:
 
 class Shuffled(InOrder):
     def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
-        return shuffled(len(self.dataset), derive(key, epoch), start, stop)
+        return shuffled(len(self.dataset), derive_seed(key, epoch), start, stop)
 
 
 class Drawn:
@@ -94,7 +94,7 @@ class Drawn:
         return self.count
 
     def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
-        points = uniform(derive(key, epoch), start, stop) * self.bounds[-1]
+        points = uniform(derive_seed(key, epoch), start, stop) * self.bounds[-1]
         indices: list[int] = np.searchsorted(self.bounds, points, side="right").tolist()
         return indices
 
@@ -110,7 +110,7 @@ class DrawnBySampler(Drawn):
         super().__init__(self.sampler.weights, self.sampler.num_samples)
 
 
-class Mixed:
+class Interleaved:
     """Over concatenated datasets: each fills its share of an epoch, and repeats only after a whole pass."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], count: int) -> None:
@@ -122,7 +122,7 @@ class Mixed:
         return self.count
 
     def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
-        slots = np.array(shuffled(self.count, derive(key, epoch), start, stop), dtype=np.int64)
+        slots = np.array(shuffled(self.count, derive_seed(key, epoch), start, stop), dtype=np.int64)
         indices = np.zeros_like(slots)
         for member, size in enumerate(self.sizes):
             low, high = self.edges[member : member + 2]
@@ -130,7 +130,7 @@ class Mixed:
             own = (low <= slots) & (slots < high)
             for pass_ in np.unique(passes[own]).tolist():
                 chosen = own & (passes == pass_)
-                picked = permute(places[chosen].astype(np.uint64), size, derive(key, "member", member, pass_))
+                picked = permute(places[chosen].astype(np.uint64), size, derive_seed(key, "member", member, pass_))
                 indices[chosen] = picked.astype(np.int64) + sum(self.sizes[:member])
         result: list[int] = indices.tolist()
         return result
@@ -161,11 +161,11 @@ class Sampled:
 
     def _list(self, key: int, epoch: int) -> list[Any]:
         if self.listed is None or self.listed[0] != (key, epoch):
-            reseed(derive(key, epoch))
+            reseed(derive_seed(key, epoch))
             for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
                 if set_epoch := getattr(sampler, "set_epoch", None):
                     set_epoch(epoch)
                 if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
-                    generator.manual_seed(derive(key, epoch))
+                    generator.manual_seed(derive_seed(key, epoch))
             self.listed = (key, epoch), list(self.sampler)
         return self.listed[1]

@@ -6,34 +6,34 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from stagewise.config.experiments import Holdout
-from stagewise.config.values import Split
-from stagewise.data.blocks import Blocks
+from stagewise.config.schema.sections import Holdout
+from stagewise.config.schema.value_types import Split
+from stagewise.data.combinators import Combine, Mix, Weighted
 from stagewise.data.orders import shuffled
-from stagewise.data.rows import Rows, Samples
-from stagewise.data.seeds import derive
-from stagewise.data.several import Combine, Mix, Weighted
+from stagewise.data.seeds import derive_seed
 from stagewise.data.sources import is_stream, set_epoch
-from stagewise.data.tables import Table, TableLayout
+from stagewise.data.tabular.blocks import Blocks
+from stagewise.data.tabular.rows import Rows, Samples
+from stagewise.data.tabular.tables import Table, TableLayout
 from stagewise.errors import StagewiseError, some_of
 
 log = logging.getLogger(__name__)
 
 
-def tables_in(holder: Any) -> Iterator[Table]:
-    if isinstance(holder, Table):
-        yield holder
-    elif isinstance(holder, Prepared | Weighted | Subset):
-        yield from tables_in(holder.dataset)
-    elif isinstance(holder, Mix | Combine | ConcatDataset):
-        members = holder.datasets
+def tables_in(provider: Any) -> Iterator[Table]:
+    if isinstance(provider, Table):
+        yield provider
+    elif isinstance(provider, Prepared | Weighted | Subset):
+        yield from tables_in(provider.dataset)
+    elif isinstance(provider, Mix | Combine | ConcatDataset):
+        members = provider.datasets
         for member in [members[name] for name in sorted(members)] if isinstance(members, Mapping) else members:
             yield from tables_in(member)
 
 
-def align_tables(holder: Any, training: TableLayout | None, *, may_drop_columns: bool) -> None:
+def align_tables(provider: Any, training: TableLayout | None, *, may_drop_columns: bool) -> None:
     """A model takes its columns by position, so every table must give them in the order of the first."""
-    for table in tables_in(holder):
+    for table in tables_in(provider):
         if training is None:
             training = table.layout()
         elif may_drop_columns or len(table.names) == len(training.names):
@@ -78,7 +78,7 @@ def portion(dataset: Any, holdout: Holdout, split: Split) -> Any:
     ]
     if test + validation >= size:
         raise StagewiseError(f"holdout leaves none of the {size} samples to train on.")
-    rows = sorted(shuffled(size, derive(holdout.seed, "holdout"), start, stop))
+    rows = sorted(shuffled(size, derive_seed(holdout.seed, "holdout"), start, stop))
     return dataset.take(rows) if isinstance(dataset, Table) else _Portion(dataset, rows)
 
 

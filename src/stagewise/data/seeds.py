@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
-def derive(*parts: int | str) -> int:
+def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
@@ -54,7 +54,7 @@ def generator_states(holder: Any) -> list[str]:
     return list(map(repr, states))
 
 
-def own_generators(holder: Any, depth: int = 3) -> list[str]:
+def private_generators(holder: Any, depth: int = 3) -> list[str]:
     """Attributes that hold a generator which `reseed` does not reach."""
     found = []
     for name, value in getattr(holder, "__dict__", {}).items():
@@ -65,5 +65,5 @@ def own_generators(holder: Any, depth: int = 3) -> list[str]:
             parts = list(value.values()) if name == "_modules" else parts
             for part in parts:
                 if isinstance(part, Dataset) or callable(part):
-                    found += own_generators(part, depth if name == "_modules" else depth - 1)
+                    found += private_generators(part, depth if name == "_modules" else depth - 1)
     return list(dict.fromkeys(found))

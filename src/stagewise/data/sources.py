@@ -11,12 +11,12 @@ import numpy as np
 from torch.utils import data
 
 from stagewise.data import orders
-from stagewise.data.several import MODES, Combine, Mix, Weighted
+from stagewise.data.combinators import MODES, Combine, Mix, Weighted
 from stagewise.errors import StagewiseError
 
 
 @dataclass
-class Part:
+class DataPart:
     """One dataset, and how batches are made of it."""
 
     dataset: Any
@@ -38,8 +38,8 @@ class Part:
 
 
 @dataclass
-class Source:
-    parts: list[Part] = field(default_factory=list)
+class DataSource:
+    parts: list[DataPart] = field(default_factory=list)
     shape: Any = 0  # a part's number, or lists and dicts of those
     mode: str = MODES[0]
 
@@ -71,7 +71,7 @@ class MixedStreams:
             yield from member if is_stream(member) else (member[index] for index in range(len(member)))
 
 
-def streams_of(dataset: Any) -> list[Any]:
+def member_datasets(dataset: Any) -> list[Any]:
     """The members of a Mix that holds a stream; of anything else, itself."""
     return dataset.members if isinstance(dataset, MixedStreams) else [dataset]
 
@@ -92,9 +92,9 @@ def set_epoch(dataset: Any, epoch: int) -> None:
             set_epoch(member, epoch)
 
 
-def as_source(holder: Any, *, shuffle: bool, from_loader_method: bool = False) -> Source:
+def as_source(holder: Any, *, shuffle: bool, from_loader_method: bool = False) -> DataSource:
     """`shuffle` is for training; without it, every sample comes once and in order."""
-    source = Source()
+    source = DataSource()
     if hasattr(holder, "iterables") and hasattr(holder, "flattened"):  # Lightning's CombinedLoader
         holder = Combine(holder.iterables, holder._mode)
     if isinstance(holder, Combine):
@@ -129,7 +129,7 @@ def _is_collection(item: Any) -> bool:
     )
 
 
-def _part(item: Any, shuffle: bool, from_loader_method: bool) -> Part:
+def _part(item: Any, shuffle: bool, from_loader_method: bool) -> DataPart:
     if isinstance(item, data.DataLoader):
         return _loader_part(item, shuffle)
     if isinstance(item, Mix):
@@ -143,13 +143,13 @@ def _part(item: Any, shuffle: bool, from_loader_method: bool) -> Part:
     order = None if is_stream(item) else (orders.Shuffled if shuffle else orders.InOrder)(item)
     if from_loader_method:  # Lightning takes any iterable of batches for a loader
         in_order = None if order is None else orders.InOrder(item)
-        return Part(item, in_order, operator.itemgetter(0), batch_size=1, prebatched=True)
-    return Part(item, order)
+        return DataPart(item, in_order, operator.itemgetter(0), batch_size=1, prebatched=True)
+    return DataPart(item, order)
 
 
-def _loader_part(loader: data.DataLoader[Any], shuffle: bool) -> Part:
+def _loader_part(loader: data.DataLoader[Any], shuffle: bool) -> DataPart:
     dataset, sampler = loader.dataset, loader.sampler
-    part = Part(dataset, None, loader.collate_fn, loader.batch_size)
+    part = DataPart(dataset, None, loader.collate_fn, loader.batch_size)
     part.workers, part.worker_init = loader.num_workers, loader.worker_init_fn
     if loader.batch_size is None and loader.batch_sampler is not None:
         if type(loader.batch_sampler) is not data.BatchSampler:
@@ -198,7 +198,7 @@ def _checked_weights(weights: Any, count: int, owner: str, of_what: str) -> list
     return checked
 
 
-def _mix_part(mix: Mix, shuffle: bool) -> Part:
+def _mix_part(mix: Mix, shuffle: bool) -> DataPart:
     members, weights = mix.datasets, mix.weights
     if isinstance(members, Mapping):
         if not isinstance(weights, Mapping) or set(weights) != set(members):
@@ -208,24 +208,26 @@ def _mix_part(mix: Mix, shuffle: bool) -> Part:
     members, weights = list(members), _checked_weights(weights, len(members), "Mix", "datasets")
     count = int(mix.samples_per_epoch) if mix.samples_per_epoch else None
     if any(is_stream(member) for member in members):
-        return Part(MixedStreams(members, weights, count), None)
+        return DataPart(MixedStreams(members, weights, count), None)
     if not all(len(member) for member in members):
         raise StagewiseError("One of the datasets of Mix is empty.")
     dataset = data.ConcatDataset[Any](members)
     sizes = [len(member) for member in members]
-    return Part(dataset, orders.Mixed(sizes, weights, count or sum(sizes)) if shuffle else orders.InOrder(dataset))
+    return DataPart(
+        dataset, orders.Interleaved(sizes, weights, count or sum(sizes)) if shuffle else orders.InOrder(dataset)
+    )
 
 
-def _weighted_part(weighted: Weighted, shuffle: bool) -> Part:
+def _weighted_part(weighted: Weighted, shuffle: bool) -> DataPart:
     dataset, weights = weighted.dataset, weighted.weights
     if is_stream(dataset):
         raise StagewiseError("Weighted needs a dataset with __len__ and __getitem__, not a stream.")
     if not shuffle:
-        return Part(dataset, orders.InOrder(dataset))
+        return DataPart(dataset, orders.InOrder(dataset))
     if isinstance(weights, str):
         if not hasattr(dataset, weights):
             raise StagewiseError(f'Weighted asks for "{weights}", which {type(dataset).__name__} does not have.')
         found = getattr(dataset, weights)
         weights = found() if callable(found) else found
     weights = _checked_weights(weights, len(dataset), "Weighted", "samples")
-    return Part(dataset, orders.Drawn(weights, int(weighted.samples_per_epoch or len(dataset))))
+    return DataPart(dataset, orders.Drawn(weights, int(weighted.samples_per_epoch or len(dataset))))

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from stagewise.config.objects import build, build_callable
-from stagewise.config.schema import Settings
-from stagewise.config.values import SPLITS, Split
-from stagewise.data.blocks import Blocks
+from stagewise.config.instantiate import build, build_callable
+from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.value_types import SPLITS, Split
 from stagewise.data.orders import InOrder
 from stagewise.data.prepared import Prepared, align_tables, portion
-from stagewise.data.seeds import derive, reseed
-from stagewise.data.sources import Source, as_source
-from stagewise.data.tables import TableLayout
+from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.sources import DataSource, as_source
+from stagewise.data.tabular.blocks import Blocks
+from stagewise.data.tabular.tables import TableLayout
 from stagewise.errors import StagewiseError
 
 LOADER_METHODS = {"training": "train_dataloader", "validation": "val_dataloader", "test": "test_dataloader"}
@@ -22,7 +22,7 @@ def offered_arguments(settings: Settings) -> tuple[str, ...]:
     return ("split", "epoch") if settings.loader.rebuild_every_epochs else ("split",)
 
 
-def build_holder(
+def build_provider(
     settings: Settings, split: Split, epoch: int = 0, blocks: Blocks | None = None, table: TableLayout | None = None
 ) -> Any:
     """The dataset or data module of a split. Its tables are read like `table`, the model's training table.
@@ -32,25 +32,25 @@ def build_holder(
     spec = settings.split(split)
     if spec is None:
         return None
-    reseed(derive(settings.seed, "data", epoch))
+    reseed(derive_seed(settings.seed, "data", epoch))
     is_held_out = settings.is_held_out(split)
     offered = {"split": "training" if is_held_out else split, "epoch": epoch}
-    holder = build(spec, offered={name: offered[name] for name in offered_arguments(settings)})
+    provider = build(spec, offered={name: offered[name] for name in offered_arguments(settings)})
     if not (settings.blocks and split == "training"):  # there, the fit has read them as they stand
-        align_tables(holder, table, may_drop_columns=split != "training")
+        align_tables(provider, table, may_drop_columns=split != "training")
     if is_held_out or (split == "training" and any(map(settings.is_held_out, SPLITS))):
-        holder = portion(holder, settings.holdout, split)
-    return Prepared(holder, blocks) if blocks else holder
+        provider = portion(provider, settings.holdout, split)
+    return Prepared(provider, blocks) if blocks else provider
 
 
-def source_of(holder: Any, settings: Settings, split: Split, epoch: int = 0, *, to_train: bool = False) -> Source:
-    """`holder` is a dataset, or has Lightning's loader methods and is set up."""
-    has_methods = hasattr(holder, LOADER_METHODS[split])
+def source_of(provider: Any, settings: Settings, split: Split, epoch: int = 0, *, to_train: bool = False) -> DataSource:
+    """`provider` is a dataset, or has Lightning's loader methods and is set up."""
+    has_methods = hasattr(provider, LOADER_METHODS[split])
     if has_methods:
-        reseed(derive(settings.seed, "loader", epoch))
-        holder = getattr(holder, LOADER_METHODS[split])()
+        reseed(derive_seed(settings.seed, "loader", epoch))
+        provider = getattr(provider, LOADER_METHODS[split])()
     source = as_source(
-        holder, shuffle=to_train and settings.loader.shuffle is not False, from_loader_method=has_methods
+        provider, shuffle=to_train and settings.loader.shuffle is not False, from_loader_method=has_methods
     )
     if to_train and settings.loader.shuffle and any(type(part.order) in (InOrder, type(None)) for part in source.parts):
         raise StagewiseError(
@@ -63,5 +63,5 @@ def source_of(holder: Any, settings: Settings, split: Split, epoch: int = 0, *, 
     return source
 
 
-def worker_count(settings: Settings, source: Source) -> int:
+def worker_count(settings: Settings, source: DataSource) -> int:
     return source.parts[0].workers if settings.loader.workers is None else settings.loader.workers

@@ -1,1 +1,1 @@
-"""Validate, test, gate, predict and export."""
+"""Brings a trained stage back, to measure it, predict with it or export it."""

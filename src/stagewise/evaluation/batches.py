@@ -3,20 +3,20 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stagewise.config.values import Split
+from stagewise.config.schema.value_types import Split
 from stagewise.evaluation.restoring import RestoredStage
-from stagewise.training.trainers import through_batch_hooks
-from stagewise.training.validating import batch_hooks_of, evaluation_sets
+from stagewise.training.lightning.evaluation_loop import batch_hooks_of, evaluation_sets
+from stagewise.training.lightning.stage_trainer import apply_batch_hooks
 
 
-def batches_of(restored: RestoredStage, split: Split, holder: Any, limit: int | None) -> Iterator[Any]:
+def batches_of(restored: RestoredStage, split: Split, provider: Any, limit: int | None) -> Iterator[Any]:
     """As a step gets them."""
-    sets = evaluation_sets(holder, restored.stage.settings, split, restored.team, limit)
+    sets = evaluation_sets(provider, restored.stage.settings, split, restored.process_group, limit)
     for set_index, data in enumerate(sets.values()):
         try:
             for batch in data:
-                with batch_hooks_of(holder, restored.trainer):
-                    prepared = through_batch_hooks(restored.trainer, batch, set_index)
+                with batch_hooks_of(provider, restored.trainer):
+                    prepared = apply_batch_hooks(restored.trainer, batch, set_index)
                 yield prepared
         finally:
             data.close()

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagewise.config.values import Split
+from stagewise.config.schema.value_types import Split
 from stagewise.errors import StagewiseError, needs_extra
 from stagewise.evaluation.batches import batches_of, inputs_and_target, named_tensors
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.links import link_outputs, output_file
-from stagewise.training.shared import call
-from stagewise.training.team import Team
-from stagewise.training.trainers import has_batch_hooks
+from stagewise.training.lightning.stage_trainer import has_batch_hooks
+from stagewise.training.model.shared_module import call
+from stagewise.training.parallel.process_group import ProcessGroup
 
 with needs_extra("Exporting to ONNX", "onnx"):
     import onnxruntime
@@ -46,13 +46,13 @@ class _Flat(nn.Module):
 
 
 def export_onnx(stage: Stage) -> None:
-    restored = RestoredStage(stage, StageFiles.of(stage), Team(), "32-true")
+    restored = RestoredStage(stage, StageFiles.of(stage), ProcessGroup(), "32-true")
     restored.set_up()
     split: Split = "validation" if stage.settings.has_split("validation") else "training"
-    holder = restored.holder_of(split)
-    restored.finish(holder, split)
+    provider = restored.provider_of(split)
+    restored.finish(provider, split)
     model = restored.model
-    (batch, *_) = batches_of(restored, split, holder, 1)
+    (batch, *_) = batches_of(restored, split, provider, 1)
     if has_batch_hooks(restored.module, restored.splits.datamodule):
         log.warning("model.onnx takes its inputs as the batch hooks give them. `stagewise predict` applies those.")
     inputs = inputs_and_target(batch)[0]

@@ -16,28 +16,28 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from stagewise.checkpoints.loading import read_weights
-from stagewise.checkpoints.portable import decode
-from stagewise.config.debugging import BATCHES
-from stagewise.config.objects import build
-from stagewise.config.schema import Settings
+from stagewise.checkpoints.codec import decode
+from stagewise.config.debug_mode import BATCHES
+from stagewise.config.instantiate import build
+from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.value_types import SPLITS
 from stagewise.config.tree import TARGET
-from stagewise.config.values import SPLITS
-from stagewise.data.blocks import Blocks
 from stagewise.data.prepared import Prepared
-from stagewise.data.rows import Samples
-from stagewise.data.tables import TABLE, Table, TableLayout
+from stagewise.data.tabular.blocks import Blocks
+from stagewise.data.tabular.rows import Samples
+from stagewise.data.tabular.tables import TABLE, Table, TableLayout
 from stagewise.errors import StagewiseError, needs_extra
 from stagewise.evaluation.batches import batches_of, inputs_and_target, named_tensors
-from stagewise.evaluation.folders import MODEL, open_folder, restore_without_split
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
+from stagewise.evaluation.trained_model import MODEL, open_folder, restore_without_split
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.links import link_outputs, output_file
 from stagewise.store.metrics_table import as_text
-from stagewise.training.shared import call
-from stagewise.training.team import Team
-from stagewise.training.trainers import has_batch_hooks, through_batch_hooks
+from stagewise.training.lightning.stage_trainer import apply_batch_hooks, has_batch_hooks
+from stagewise.training.model.shared_module import call
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.weights.loading.loader import read_weights
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +47,17 @@ Columns = dict[str, list[Any]]
 
 def predict_split(stage: Stage, name: str) -> None:
     settings, split = stage.settings, next(split for split in SPLITS if split == name)
-    restored = RestoredStage(stage, StageFiles.of(stage), Team.alone(settings), "32-true")
+    restored = RestoredStage(stage, StageFiles.of(stage), ProcessGroup.alone(settings), "32-true")
     restored.set_up()
-    holder = restored.holder_of(split)
-    restored.finish(holder, split)
+    provider = restored.provider_of(split)
+    restored.finish(provider, split)
     model, blocks = restored.model, restored.files.blocks
     own_step = isinstance(model, LightningModule) and is_overridden("predict_step", model)
-    table = holder.dataset if isinstance(holder, Prepared) else holder
+    table = provider.dataset if isinstance(provider, Prepared) else provider
     lines = iter(table.lines.tolist()) if isinstance(table, Table) else None
 
     def parts() -> Iterator[Columns]:
-        for number, batch in enumerate(batches_of(restored, split, holder, BATCHES if settings.debug else None)):
+        for number, batch in enumerate(batches_of(restored, split, provider, BATCHES if settings.debug else None)):
             inputs, target = inputs_and_target(batch)
             output = model.predict_step(batch, number) if own_step else call(model, inputs)  # type: ignore[operator]
             target = move_data_to_device(target, "cpu")
@@ -122,7 +122,7 @@ def _after_batch_hooks(restored: RestoredStage, inputs: Any, blank: Any) -> Any:
         batch: Any = [inputs, *filled[1:]]
     else:
         batch = {**filled, **inputs} if isinstance(filled, Mapping) else inputs
-    return inputs_and_target(through_batch_hooks(restored.trainer, batch))[0]
+    return inputs_and_target(apply_batch_hooks(restored.trainer, batch))[0]
 
 
 def _read_inputs(path: Path, settings: Settings, files: StageFiles) -> Any:

@@ -19,30 +19,32 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from stagewise import hash_seeds
-from stagewise.checkpoints import checksums, extra_state, sealed
-from stagewise.checkpoints.envelopes import SECTION
-from stagewise.checkpoints.loading import load_weights
-from stagewise.checkpoints.matching import load_state, misfits
-from stagewise.checkpoints.portable import decode
-from stagewise.checkpoints.weights import result_weights
-from stagewise.config.objects import locate
+from stagewise.checkpoints import checksums, single_file
+from stagewise.checkpoints.codec import decode
+from stagewise.checkpoints.state_dicts import result_weights
+from stagewise.config.instantiate import locate
+from stagewise.config.schema.value_types import Split
 from stagewise.config.tree import TARGET
-from stagewise.config.values import Split
-from stagewise.data.blocks import Blocks
-from stagewise.data.seeds import derive, generators_restored, reseed
-from stagewise.data.tables import TABLE, TableLayout
+from stagewise.data.seeds import derive_seed, generators_restored, reseed
+from stagewise.data.tabular.blocks import Blocks
+from stagewise.data.tabular.tables import TABLE, TableLayout
 from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.stages import Stage
-from stagewise.plan.tracking import refuse_changed_files
+from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store.folders import StageFolder
-from stagewise.training import left_out, probe
-from stagewise.training.attributes import Attributes
-from stagewise.training.grafting import refill
-from stagewise.training.modules import build_module, user_model
-from stagewise.training.saved_attributes import restore_attributes
-from stagewise.training.splits import Splits
-from stagewise.training.team import Team
-from stagewise.training.trainers import build_callbacks, make_trainer
+from stagewise.training.lightning.stage_trainer import build_callbacks, build_trainer
+from stagewise.training.model import probe
+from stagewise.training.model.attributes import AttributeTracker
+from stagewise.training.model.building import build_module, user_model
+from stagewise.training.model.initialization import reinitialize_lost_weights
+from stagewise.training.model.saved_attributes import restore_attributes
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.providers import SplitProviders
+from stagewise.training.state import left_out
+from stagewise.weights.formats import extra_state
+from stagewise.weights.formats.envelopes import ENTRY_KEY
+from stagewise.weights.loading.loader import load_weights
+from stagewise.weights.loading.matching import load_state, mismatched_keys
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,7 @@ class StageFiles:
     def __init__(self, folder: Path, checkpoint: Path | None, weights: Path | None) -> None:
         self.folder, self.checkpoint, self.weights = folder, checkpoint, weights
         self.blocks = Blocks.load(folder / "blocks.json") if (folder / "blocks.json").exists() else None
-        self.section: dict[str, Any] = decode(sealed.load(checkpoint)[SECTION]) if checkpoint else {}
+        self.section: dict[str, Any] = decode(single_file.load(checkpoint)[ENTRY_KEY]) if checkpoint else {}
 
     @classmethod
     def of(cls, stage: Stage) -> "StageFiles":
@@ -82,17 +84,21 @@ class StageFiles:
 class RestoredStage:
     """Call `set_up`, then either a method of `trainer` after `expect_second_setup`, or `finish`."""
 
-    def __init__(self, stage: Stage, files: StageFiles, team: Team, precision: str, **options: Any) -> None:
+    def __init__(
+        self, stage: Stage, files: StageFiles, process_group: ProcessGroup, precision: str, **options: Any
+    ) -> None:
         """`options` go to the trainer."""
-        self.stage, self.files, self.team = stage, files, team
+        self.stage, self.files, self.process_group = stage, files, process_group
         self.has_trained_dtype = weights_precision(precision) == weights_precision(stage.settings.trainer.precision)
         self.module = build_module(stage, files.blocks)
-        self.splits = Splits(stage.settings, self.module, files.blocks, team, files.table)
-        reseed(derive(stage.settings.seed, "callbacks"))
+        self.splits = SplitProviders(stage.settings, self.module, files.blocks, process_group, files.table)
+        reseed(derive_seed(stage.settings.seed, "callbacks"))
         callbacks = [callback for callback in build_callbacks(stage) if not isinstance(callback, _FOR_TRAINING_ONLY)]
         limits = files.section.get("limits", {})
         options.update({name: limits[name] for name in ("max_steps", "max_epochs") if name in limits})
-        self.trainer = make_trainer(stage, team, precision, self._load, callbacks=callbacks, logger=False, **options)
+        self.trainer = build_trainer(
+            stage, process_group, precision, self._load, callbacks=callbacks, logger=False, **options
+        )
         self.trainer.count_own_steps = lambda: limits.get("own_steps", float("inf"))
         self.with_data = True
 
@@ -110,7 +116,7 @@ class RestoredStage:
         trainer._data_connector.attach_data(module, datamodule=self.splits.datamodule)
         trainer.state.fn, trainer.state.stage = TrainerFn.FITTING, RunningStage.TRAINING
         if with_data:
-            reseed(derive(self.stage.settings.seed, "setup"))
+            reseed(derive_seed(self.stage.settings.seed, "setup"))
             trainer._data_connector.prepare_data()
             self.splits.seed_next_setup(self.splits.datamodule)
             if self.splits.datamodule is not None:
@@ -131,14 +137,14 @@ class RestoredStage:
         """The first release recorded none, so the training table has to show it."""
         return self.files.table is None and (self.stage.settings.split("training") or {}).get(TARGET) == TABLE
 
-    def holder_of(self, split: Split) -> Any:
-        return self.splits.holder_of(split, self.trainer)
+    def provider_of(self, split: Split) -> Any:
+        return self.splits.provider_of(split, self.trainer)
 
-    def expect_second_setup(self, holder: Any) -> LightningDataModule | None:
+    def expect_second_setup(self, provider: Any) -> LightningDataModule | None:
         """For Lightning's `setup` of validation or test. Returns the data module to give to the trainer."""
-        datamodule = holder if isinstance(holder, LightningDataModule) else self.splits.datamodule
+        datamodule = provider if isinstance(provider, LightningDataModule) else self.splits.datamodule
         done_already = [own for own in (self.splits.datamodule, self.module) if own is not None and _ignores_stage(own)]
-        if datamodule is not None and datamodule is not holder:  # it is there for its batch hooks only
+        if datamodule is not None and datamodule is not provider:  # it is there for its batch hooks only
             done_already.append(datamodule)
         if (datamodule or self.module) not in done_already:
             self.splits.seed_next_setup(datamodule)
@@ -146,15 +152,15 @@ class RestoredStage:
             vars(owner)["setup"] = lambda stage: None
         return datamodule
 
-    def finish(self, holder: Any = None, split: Split = "validation") -> None:
+    def finish(self, provider: Any = None, split: Split = "validation") -> None:
         """For use outside Lightning's loops."""
         trainer = self.trainer
         trainer.state.fn, trainer.state.stage = TrainerFn.PREDICTING, RunningStage.PREDICTING
-        if split == "test" and isinstance(holder, LightningModule | LightningDataModule):
-            trainer._data_connector.attach_data(self.module, datamodule=self.expect_second_setup(holder))
-            if holder is not self.splits.holder:
-                holder.prepare_data()
-            holder.setup(stage=TrainerFn.TESTING)
+        if split == "test" and isinstance(provider, LightningModule | LightningDataModule):
+            trainer._data_connector.attach_data(self.module, datamodule=self.expect_second_setup(provider))
+            if provider is not self.splits.provider:
+                provider.prepare_data()
+            provider.setup(stage=TrainerFn.TESTING)
         trainer._checkpoint_connector._restore_modules_and_callbacks()
         self.module.eval()
 
@@ -165,12 +171,12 @@ class RestoredStage:
             assert self.files.weights is not None
             load_weights(self.model, self.files.weights, prefix="")
             return
-        checkpoint = decode(sealed.load(self.files.checkpoint))
+        checkpoint = decode(single_file.load(self.files.checkpoint))
         self._load_counters(checkpoint)
         self._load_weights(checkpoint)
         self.module.to(device)
         self._load_companions(checkpoint)
-        restore_attributes(self.module, checkpoint[SECTION], device)
+        restore_attributes(self.module, checkpoint[ENTRY_KEY], device)
         self._check(checkpoint["global_step"])
 
     def _load_counters(self, checkpoint: dict[str, Any]) -> None:
@@ -182,21 +188,21 @@ class RestoredStage:
     def _load_weights(self, checkpoint: dict[str, Any]) -> None:
         """The model's tensors come from the exported file; the rest, such as a loss's own, from the checkpoint."""
         module, exported = self.module, self._exported(checkpoint)
-        refill(self.model, self.stage, left_out.lost_weights(module, checkpoint))
+        reinitialize_lost_weights(self.model, self.stage, left_out.lost_weights(module, checkpoint))
         saved_keys = set(checkpoint["state_dict"])
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key in saved_keys})
         call._call_lightning_module_hook(self.trainer, "on_load_checkpoint", checkpoint)
-        left_out.refuse_other_build(self.model, checkpoint[SECTION]["model_prefix"], checkpoint)
+        left_out.refuse_other_build(self.model, checkpoint[ENTRY_KEY]["model_prefix"], checkpoint)
         left_out.complete_state(checkpoint)
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key not in saved_keys})
-        if keys := misfits(load_state(module, checkpoint["state_dict"]), strict=module.strict_loading):
+        if keys := mismatched_keys(load_state(module, checkpoint["state_dict"]), strict=module.strict_loading):
             raise StagewiseError(
                 f"{self.files.weights or self.files.checkpoint} no longer fits the model's code: {some_of(keys)}. "
                 "Undo the change to the code, or set a new `version` to train again."
             )
 
     def _exported(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        path, prefix = self.files.weights, checkpoint[SECTION]["model_prefix"]
+        path, prefix = self.files.weights, checkpoint[ENTRY_KEY]["model_prefix"]
         if path is None:
             return result_weights(checkpoint)
         try:
@@ -210,9 +216,9 @@ class RestoredStage:
         if datamodule is not None:
             if type(datamodule).__qualname__ in checkpoint:
                 datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
-            saved = checkpoint[SECTION]["processes"][0].get("data")
+            saved = checkpoint[ENTRY_KEY]["processes"][0].get("data")
             if saved and saved["datamodule"]:
-                Attributes.of_data({"": datamodule}, self.module).restore(saved["datamodule"], self.module.device)
+                AttributeTracker.of_data({"": datamodule}, self.module).restore(saved["datamodule"], self.module.device)
         call._call_callbacks_on_load_checkpoint(self.trainer, checkpoint)
         call._call_callbacks_load_state_dict(self.trainer, checkpoint)
 
@@ -222,7 +228,9 @@ class RestoredStage:
             return
         if not self.has_trained_dtype:  # another dtype may rightly answer otherwise, so the check needs training's
             with generators_restored():
-                as_trained = RestoredStage(self.stage, self.files, self.team, weights_precision(settings.precision))
+                as_trained = RestoredStage(
+                    self.stage, self.files, self.process_group, weights_precision(settings.precision)
+                )
                 as_trained.set_up(with_data=self.with_data)
                 as_trained.finish()
         elif difference := probe.difference_from_training(self.module, recorded, settings):

@@ -1,1 +1,1 @@
-"""Settings to stages, fingerprints and resources."""
+"""Turns settings into a plan: stages with their fingerprints, parents and resources."""

@@ -8,9 +8,9 @@ import hashlib
 import json
 from typing import Any
 
-from stagewise.config.schema import Settings
+from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.value_types import Section, Split
 from stagewise.config.tree import TARGET
-from stagewise.config.values import Section, Split
 
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
 _LOGGING_CALLBACKS = {
@@ -43,7 +43,7 @@ def _set(parts: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in parts.items() if value not in (None, {}, [])}
 
 
-def schedule(spec: dict[str, Any] | None) -> dict[str, Any] | None:
+def scheduler_spec(spec: dict[str, Any] | None) -> dict[str, Any] | None:
     """A scheduler's spec, with Stagewise's own keys spelled out."""
     if spec is None:
         return None
@@ -52,12 +52,12 @@ def schedule(spec: dict[str, Any] | None) -> dict[str, Any] | None:
     return {**spec, "interval": interval, "frequency": spec.get("frequency") or 1, "monitor": monitor}
 
 
-def scopes(settings: Settings) -> dict[str, dict[str, Any]]:
+def optimizer_specs(settings: Settings) -> dict[str, dict[str, Any]]:
     """The shared module's optimizers in the order of their names, each with its keys and its scheduler."""
     if settings.optimizer:
-        return {"": {"keys": None, "optimizer": settings.optimizer, "scheduler": schedule(settings.scheduler)}}
+        return {"": {"keys": None, "optimizer": settings.optimizer, "scheduler": scheduler_spec(settings.scheduler)}}
     return {
-        name: {"keys": scope.keys, "optimizer": scope.optimizer, "scheduler": schedule(scope.scheduler)}
+        name: {"keys": scope.keys, "optimizer": scope.optimizer, "scheduler": scheduler_spec(scope.scheduler)}
         for name, scope in sorted(settings.optimizers.items())
     }
 
@@ -92,7 +92,7 @@ def training_parts(settings: Settings) -> dict[str, Any]:
         "deterministic",
     )
     callbacks = [spec for spec in settings.callbacks if not _only_logs(spec[TARGET])]
-    schedulers = [scope["scheduler"] for scope in scopes(settings).values() if scope["scheduler"]]
+    schedulers = [scope["scheduler"] for scope in optimizer_specs(settings).values() if scope["scheduler"]]
     watches_validation = any(
         str(spec.get("monitor")).startswith("val") or spec.get("interval") == "validation"
         for spec in (*schedulers, *callbacks)
@@ -104,8 +104,8 @@ def training_parts(settings: Settings) -> dict[str, Any]:
             **_chosen(settings, "select", "monitors", "stopping", "holdout", "modes"),
             "data": settings.split("training"),
             "loader": loader,
-            "scheduler": schedule(settings.scheduler),
-            "optimizers": scopes(settings) if settings.optimizers else None,
+            "scheduler": scheduler_spec(settings.scheduler),
+            "optimizers": optimizer_specs(settings) if settings.optimizers else None,
             "ema": settings.ema and settings.ema.model_dump(),
             "selection": _selection(settings) if settings.selects else None,
             "callbacks": callbacks,

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from stagewise.config.load import Config, StageConfig, Variant
 from stagewise.config.names import STAGE_SOURCE, safe_name
-from stagewise.config.stages import Config, StageConfig, Variant
 from stagewise.config.tree import Node, dotted
 from stagewise.errors import StagewiseError
-from stagewise.plan.ensembles import ensembles
-from stagewise.plan.fingerprints import blocks_identity, digest, scopes, training_parts, validation_identity
-from stagewise.plan.stages import CERTAIN_ASPECTS, Located, Plan, Stage, reads_length, scheduler_key
-from stagewise.plan.tracking import Tracker
+from stagewise.plan.ensemble_stages import ensembles
+from stagewise.plan.fingerprints import blocks_identity, digest, optimizer_specs, training_parts, validation_identity
+from stagewise.plan.stages import CERTAIN_ASPECTS, LocatedSource, Plan, Stage, reads_length, scheduler_key
+from stagewise.plan.tracked_files import FileHasher
 
 _UNPLACED = ("vars", "trainer", "checkpoint", "track", "test")
 
@@ -37,7 +37,7 @@ def _ensembled_seeds(config: Config) -> list[int]:
 
 class _Planner:
     def __init__(self, relied_on: ReliedOn, locate: Locate, ensembled_seeds: list[int]) -> None:
-        self.relied_on, self.locate, self.tracker = relied_on, locate, Tracker()
+        self.relied_on, self.locate, self.tracker = relied_on, locate, FileHasher()
         self.contents = functools.cache(self.tracker.contents)
         self.arrangement = functools.cache(self.tracker.arrangement)
         self.ensembled_seeds = ensembled_seeds
@@ -115,14 +115,14 @@ class _Planner:
                 return fingerprint
             fingerprint = digest([fingerprint, differing])
 
-    def _located(self, source: str, node: Node) -> Located:
+    def _located(self, source: str, node: Node) -> LocatedSource:
         try:
             found = self.locate(source)
         except StagewiseError as error:
             raise node.error(f"is wrong: {error}") from None
         if isinstance(found, str):
-            return Located(identity=found)
-        return Located(identity=self.tracker.files(found[1]), path=str(found[0]))
+            return LocatedSource(identity=found)
+        return LocatedSource(identity=self.tracker.files(found[1]), path=str(found[0]))
 
     def _tracked(self, config: StageConfig) -> list[str]:
         contents: set[str] = set()
@@ -146,13 +146,13 @@ class _Planner:
 
 def _restarted(config: StageConfig, parent: Stage) -> list[str]:
     """The settings that start afresh only because they refer to the stage's length; a number would carry on."""
-    settings, before = config.settings, scopes(parent.settings)
+    settings, before = config.settings, optimizer_specs(parent.settings)
     keys = [
         scheduler_key(name)
-        for name, scope in scopes(settings).items()
+        for name, scope in optimizer_specs(settings).items()
         if scope["scheduler"] == before.get(name, {}).get("scheduler")
     ]
-    if not scopes(settings):  # the model makes its own schedulers
+    if not optimizer_specs(settings):  # the model makes its own schedulers
         keys.append("model")
     if any(spec in parent.settings.callbacks for spec in settings.callbacks):
         keys.append("callbacks")

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stagewise.config.schema import Resources
+from stagewise.config.schema.settings import Resources
 
 _GPU_ONLY = ("gpu_model", "gres", "constraint", "cpus_per_gpu", "slurm_partition", "slurm_extra")
 
 
 @dataclass(frozen=True)
-class Request:
+class ResourceRequest:
     threads: int
     resources: dict[str, Any]
 
@@ -27,21 +27,21 @@ def _with_gpus(resources: Resources, count: int) -> dict[str, Any]:
     return asked
 
 
-def for_training(resources: Resources) -> Request:
+def for_training(resources: Resources) -> ResourceRequest:
     asked = _with_gpus(resources, resources.gpus)
     if resources.nodes > 1:
         # As an MPI job it is left to call srun itself. The plugin would take `tasks` for tasks on each GPU.
         extra = f"--ntasks-per-node=1 {asked.get('slurm_extra', '')}".strip()
         asked.update(mpi="srun", nodes=resources.nodes, tasks=resources.nodes, tasks_per_gpu=0, slurm_extra=extra)
-    return Request(resources.threads or resources.per_node, asked)
+    return ResourceRequest(resources.threads or resources.per_node, asked)
 
 
-def for_evaluation(resources: Resources) -> Request:
+def for_evaluation(resources: Resources) -> ResourceRequest:
     """One process, with one process's share of the node."""
-    return Request(max(1, (resources.threads or 1) // resources.per_node), _with_gpus(resources, 1))
+    return ResourceRequest(max(1, (resources.threads or 1) // resources.per_node), _with_gpus(resources, 1))
 
 
-def for_conversion(resources: Resources) -> Request:
+def for_conversion(resources: Resources) -> ResourceRequest:
     """No GPU, and nothing that would send the job to a GPU's queue."""
     dropped = _GPU_ONLY if resources.gpus else ()
-    return Request(1, {key: value for key, value in _passed_on(resources).items() if key not in dropped})
+    return ResourceRequest(1, {key: value for key, value in _passed_on(resources).items() if key not in dropped})

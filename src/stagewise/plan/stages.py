@@ -6,17 +6,17 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from stagewise.config.schema import Settings
+from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.value_types import Split
 from stagewise.config.sweeps import variant_name
 from stagewise.config.tree import dotted
-from stagewise.config.values import Split
 from stagewise.plan.fingerprints import digest, evaluation_parts
 
 CERTAIN_ASPECTS = ("track", "schedule")
 """The aspects that a result always depends on. The released fingerprints leave them out, and cannot change."""
 
 
-class Located(BaseModel):
+class LocatedSource(BaseModel):
     """Weights from outside the run."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
@@ -35,7 +35,7 @@ class Stage(BaseModel):
     lineage: str  # shared by stages that differ only in their length
     earlier: list[str] = []  # the fingerprints of the stages before it
     sources: dict[str, str] = {}  # the fingerprints behind the `stage:<name>` entries of `init`
-    files: dict[str, Located] = {}  # the other sources of `init` and `continue`
+    files: dict[str, LocatedSource] = {}  # the other sources of `init` and `continue`
     blocks: str | None = None  # the identity of its fitted blocks
     blocks_from: str | None = None  # the fingerprint of the stage that it takes them from
     fit_shared_with: list[int] = []  # the seeds of the other members of its ensemble, which take the same blocks

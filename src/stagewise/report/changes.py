@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from stagewise.config.schema import Settings
+from stagewise.config.schema.settings import Settings
 from stagewise.config.tree import TARGET
 from stagewise.plan.fingerprints import training_parts
 from stagewise.plan.stages import Plan, Stage

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
+from stagewise.jobs.graph import Job
 from stagewise.report.changes import own_changes
-from stagewise.report.status import Survey
-from stagewise.store.graph import Job
+from stagewise.report.status import RunStatus
 
 COLOURS = {  # fill and border
     "done": ("#dcf3e3", "#2b8a4b"),
@@ -41,14 +41,14 @@ class _Box:
         return self.y + _PAD + _LINE / 2 - 1
 
 
-def _boxes(survey: Survey, limit: int | None = None) -> dict[Path, _Box]:
-    stages = {stage.fingerprint: stage for stage in survey.plan.stages}
-    needed = {file for job in survey.jobs if job.wanted for file in (*job.needs, *job.waits_for)}
+def _boxes(run_status: RunStatus, limit: int | None = None) -> dict[Path, _Box]:
+    stages = {stage.fingerprint: stage for stage in run_status.plan.stages}
+    needed = {file for job in run_status.jobs if job.wanted for file in (*job.needs, *job.waits_for)}
     boxes = {}
-    for job in [job for job in survey.jobs if job.wanted or job.output in needed or job.output.exists()][:limit]:
-        state, notes = survey.job_state(job), []
+    for job in [job for job in run_status.jobs if job.wanted or job.output in needed or job.output.exists()][:limit]:
+        state, notes = run_status.job_state(job), []
         if job.kind == "train":
-            status, settings = survey.of(job.stage), job.stage.settings
+            status, settings = run_status.of(job.stage), job.stage.settings
             length = f"{settings.epochs} epochs" if settings.epochs else f"{settings.steps} steps"
             reached = "to step" if status.step is None else f"step {status.step:,} of"
             steps = f"{reached} {status.end:,}" if status.end else length
@@ -74,8 +74,8 @@ def _edges(boxes: dict[Path, _Box]) -> list[tuple[_Box, _Box]]:
     return edges
 
 
-def mermaid(survey: Survey) -> str:
-    boxes = _boxes(survey)
+def mermaid(run_status: RunStatus) -> str:
+    boxes = _boxes(run_status)
     names = {id(box): f"job{number}" for number, box in enumerate(boxes.values())}
     lines = ["flowchart TD"]
     for box in boxes.values():
@@ -122,8 +122,8 @@ def _route(source: _Box, target: _Box, column: list[_Box]) -> str:
     return f"M{source.x} {source.middle}C{bend} {source.middle} {bend} {target.middle} {target.x - 1} {target.middle}"
 
 
-def svg(survey: Survey, limit: int | None = None) -> str:
-    boxes = _boxes(survey, limit)
+def svg(run_status: RunStatus, limit: int | None = None) -> str:
+    boxes = _boxes(run_status, limit)
     column = [box for box in boxes.values() if box.job.kind in ("fetch", "fit", "train")]
     width, height = _lay_out(boxes, _MARGIN + 26)
     width = max(width, 560)

@@ -13,7 +13,7 @@ import jinja2
 from stagewise.plan.stages import Plan, Stage
 from stagewise.report import charts, dag
 from stagewise.report.changes import own_changes
-from stagewise.report.status import StageStatus, Survey, metrics_text
+from stagewise.report.status import RunStatus, StageStatus, metrics_text
 from stagewise.report.summary import columns_of, summary_rows, summary_text
 from stagewise.store import atomic
 from stagewise.store.attempts import attempts_at
@@ -39,9 +39,9 @@ _POINTS = 450  # in a curve, over all its stages
 
 
 def write_report(plan: Plan, folder: Path | None = None) -> None:
-    folder, survey = folder or report_folder(plan), Survey(plan)
+    folder, run_status = folder or report_folder(plan), RunStatus(plan)
     basis = report_basis(plan)
-    statuses = [survey.of(stage) for stage in plan.stages]
+    statuses = [run_status.of(stage) for stage in plan.stages]
     rows = summary_rows(plan.stages, statuses)
     variants = [stages for stages in plan.variants().values() if stages[0].curriculum]
     shown = {stage.key for stages in variants[:MAX_VARIANTS] for stage in stages}
@@ -51,14 +51,14 @@ def write_report(plan: Plan, folder: Path | None = None) -> None:
     page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         name=plan.name,
         variants=len(variants),
-        limits={"variants": MAX_VARIANTS, "jobs": MAX_JOBS * (len(survey.jobs) > MAX_JOBS)},
+        limits={"variants": MAX_VARIANTS, "jobs": MAX_JOBS * (len(run_status.jobs) > MAX_JOBS)},
         seconds=sum(status.seconds for status in once),
         gpu_hours=sum(status.gpu_hours for status in once),
         rows=rows,
         columns=columns_of(rows),
         charts=list(curves(variants[:MAX_VARIANTS])),
         stages=list(_details(plan, statuses, shown)),
-        dag=dag.svg(survey, MAX_JOBS),
+        dag=dag.svg(run_status, MAX_JOBS),
     )
     atomic.write_text(folder / "summary.csv", summary_text(rows))
     atomic.write_text(folder / "report.html", page)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stagewise import slurm
+from stagewise.jobs.graph import Job, jobs_of
 from stagewise.plan.stages import Plan, Stage
 from stagewise.report.changes import why_it_trains_again
 from stagewise.store import locks, submissions
 from stagewise.store.attempts import attempts_at
 from stagewise.store.folders import STORE, StageFolder
-from stagewise.store.graph import Job, jobs_of
 from stagewise.store.links import EVALUATED, evaluation_file, stage_link
 from stagewise.store.plans import is_in_use
 
@@ -43,7 +43,7 @@ class StageStatus:
     trains_again_because: list[str] = field(default_factory=list)
 
 
-class Survey:
+class RunStatus:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.jobs = plan, jobs_of(plan)
         self.failures: dict[str, tuple[Job, str]] = {}

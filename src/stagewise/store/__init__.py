@@ -1,1 +1,1 @@
-"""Result folders, links, locks and atomic writes."""
+"""The results on disk: stage folders, their records, links, locks and atomic writes."""

@@ -85,7 +85,7 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", newline="")
 
 
-def give_second_name(source: Path, path: Path) -> None:
+def hard_link(source: Path, path: Path) -> None:
     """A hard link, so that the data is stored once; a copy where the file system has none."""
     with replacing(path) as temporary:
         try:
@@ -94,7 +94,7 @@ def give_second_name(source: Path, path: Path) -> None:
             shutil.copyfile(source, temporary)
 
 
-def point(link: Path, target: Path) -> None:
+def symlink(link: Path, target: Path) -> None:
     """Make `link` a relative link to `target`."""
     relative = Path(os.path.relpath(target.resolve(), link.parent.resolve()))
     if link.is_symlink() and link.readlink() == relative:
@@ -108,7 +108,7 @@ def point(link: Path, target: Path) -> None:
         temporary.replace(link)
 
 
-def look_again(folder: Path) -> None:
+def refresh_listing(folder: Path) -> None:
     """Opening a folder makes an NFS client drop what it remembers of it."""
     with suppress(OSError):
         os.scandir(folder).close()
@@ -121,7 +121,7 @@ def wait_until_visible(path: Path) -> Path:
         if time.monotonic() > deadline:
             raise StagewiseError(f"{path} cannot be seen here. All nodes need the project on a shared file system.")
         time.sleep(1)
-        look_again(path.parent)
+        refresh_listing(path.parent)
     return path
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from stagewise import hash_seeds
-from stagewise.config.values import Split
+from stagewise.config.schema.value_types import Split
 from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest
 from stagewise.store import atomic
@@ -229,7 +229,7 @@ class StageFolder:
             return False
         for name in (self.checkpoint_at(step), self.checkpoint):
             if not name.exists():
-                atomic.give_second_name(final, name)
+                atomic.hard_link(final, name)
         return True
 
     def outdated(self) -> bool:

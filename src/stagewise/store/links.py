@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stagewise.config.values import SPLITS, Split
+from stagewise.config.schema.value_types import SPLITS, Split
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store import atomic
@@ -67,11 +67,11 @@ def link_results(plan: Plan) -> None:
         folder = StageFolder(stage.fingerprint)
         with atomic.writing(folder.path):
             folder.path.mkdir(parents=True, exist_ok=True)
-        atomic.point(stage_link(plan, stage), folder.path)
+        atomic.symlink(stage_link(plan, stage), folder.path)
         link_outputs(stage)
         if stage.settings.loggers:
             logger_folder(stage).mkdir(parents=True, exist_ok=True)
-            atomic.point(stage_link(plan, stage).with_name("_loggers"), logger_folder(stage))
+            atomic.symlink(stage_link(plan, stage).with_name("_loggers"), logger_folder(stage))
     link_report(plan, report_folder(plan))
 
 
@@ -88,6 +88,6 @@ def link_report(plan: Plan, folder: Path) -> None:
 def _link_if_there(link: Path, target: Path) -> None:
     """The name is this config's output, or absent: never that of other settings."""
     if target.exists():
-        atomic.point(link, target)
+        atomic.symlink(link, target)
     elif link.is_symlink():
         link.unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""The shared Lightning module, hand-off, checkpointing and launch."""
+"""Trains one stage in one of its processes. Start reading at runner.py."""

@@ -7,10 +7,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from stagewise.config.batches import smaller_micro_batch
-from stagewise.config.schema import Settings
-from stagewise.data.place import Layout
-from stagewise.data.seeds import own_generators
+from stagewise.config.schema.batch_sizes import smaller_micro_batch
+from stagewise.config.schema.settings import Settings
+from stagewise.data.position import BatchLayout
+from stagewise.data.seeds import private_generators
 from stagewise.errors import some_of
 
 _INEXACT = "An exact resume cannot be promised"
@@ -27,7 +27,7 @@ def monitored_metrics(trainer: Trainer) -> list[str]:
 
 def inexactness(trainer: Trainer, settings: Settings, steered_by_validation: bool) -> Iterator[str]:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    if names := [name for holder in (trainer.lightning_module, *callbacks) for name in own_generators(holder)]:
+    if names := [name for holder in (trainer.lightning_module, *callbacks) for name in private_generators(holder)]:
         yield f"{_INEXACT}, unless its state is saved: {some_of(names)} is a random generator of its own."
     if steered_by_validation and settings.validation.every_minutes:
         yield f"{_INEXACT}: training depends on validation, and validation.every_minutes on the clock."
@@ -46,7 +46,7 @@ def changed_conditions(before: Mapping[str, Any], now: Mapping[str, Any]) -> Ite
         yield f"Since the checkpoint, {'; '.join(changes)}. Steps see the same samples, but the bits will differ."
 
 
-def out_of_memory(error: Exception, layout: Layout | None) -> str:
+def out_of_memory(error: Exception, layout: BatchLayout | None) -> str:
     remedy = "Use a lower trainer.precision, trainer.strategy: zero, or a GPU with more memory."
     if layout and layout.micro_batch_size > 1:
         size = smaller_micro_batch(layout.batch_size // layout.processes, layout.micro_batch_size // 2 + 1)

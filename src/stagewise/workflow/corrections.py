@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from stagewise.config.schema import Settings
+from stagewise.config.schema.settings import Settings
 from stagewise.config.tree import TARGET
-from stagewise.plan.fingerprints import digest, scopes
+from stagewise.plan.fingerprints import digest, optimizer_specs
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store.folders import StageFolder, revision_mark
 from stagewise.store.links import EVALUATED, evaluation_file
@@ -55,7 +55,7 @@ def _training_faults(stage: Stage, old_stages: list[Stage]) -> Iterator[str]:
     if _was_divided(folder):
         if _has_uneven_loss(stage):
             yield "its micro-batches counted equally, whatever number of items each one's loss held"
-        if any(scope["optimizer"][TARGET].endswith(".LBFGS") for scope in scopes(settings).values()):
+        if any(scope["optimizer"][TARGET].endswith(".LBFGS") for scope in optimizer_specs(settings).values()):
             yield "LBFGS saw only a part of each batch"
     if record.state == "done" and any(own[TARGET].endswith(".StochasticWeightAveraging") for own in settings.callbacks):
         yield "its result is the last weights, not their average"
@@ -90,7 +90,7 @@ def _has_uneven_loss(stage: Stage) -> bool:
     settings = stage.settings
     specs = [term.loss for term in settings.losses.values()] + ([settings.loss] if settings.loss else [])
     if not specs:
-        return bool(scopes(settings)) and StageFolder(stage.fingerprint).hugging_face.exists()
+        return bool(optimizer_specs(settings)) and StageFolder(stage.fingerprint).hugging_face.exists()
     return any(
         spec.get("reduction") == "sum" or spec.get("ignore_index") is not None or spec.get("weight") is not None
         for spec in specs
@@ -126,7 +126,7 @@ def _difference_from_training(stage: Stage) -> str | None:
     row = next(read_rows(header + b"\n" + body[start:]), {}) if start >= 0 else {}
     for name, value in stored["metrics"].items():
         # The shared module logs its training loss as `loss`; a user's module logs one name in both places.
-        logged = row.get(f"val_{name}" if scopes(stage.settings) else name)
+        logged = row.get(f"val_{name}" if optimizer_specs(stage.settings) else name)
         if logged and value is not None and not math.isclose(float(logged), value, rel_tol=0.05, abs_tol=1e-3):
             return f"{name} is {value:.4g} there and was {float(logged):.4g} in training"
     return None

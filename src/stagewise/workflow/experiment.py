@@ -16,17 +16,17 @@ from snakemake.io import ancient
 from snakemake.settings.types import DeploymentMethod
 
 from stagewise.errors import FORCING_FLAGS, StagewiseError
+from stagewise.jobs.graph import Job, jobs_of
 from stagewise.plan.stages import Plan, Stage
-from stagewise.store import atomic
+from stagewise.store import atomic, invalidation
 from stagewise.store.folders import STORE, StageFolder
-from stagewise.store.graph import Job, jobs_of
 from stagewise.store.links import REPORT_FILES, link_results, report_folder
 from stagewise.store.plans import load_plan, mark_in_use, plan_file, save_plan
 from stagewise.terminal import start_logging
-from stagewise.workflow import corrections, summary, upkeep
+from stagewise.workflow import closing_lines, corrections
 from stagewise.workflow.files import PACKAGE, ROOT
 from stagewise.workflow.planning import read_plan
-from stagewise.workflow.signals import forward_stop_signals
+from stagewise.workflow.signal_forwarding import forward_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -179,7 +179,7 @@ class Experiment:
         with _without_traceback():
             if self.workflow.is_main_process:
                 self._prepare()
-            outdated = {stage.fingerprint for stage in upkeep.outdated_stages(self.plan)}
+            outdated = {stage.fingerprint for stage in invalidation.outdated_stages(self.plan)}
             settled: set[str] = set()
             for stage in self.stages:
                 finished = StageFolder(stage.fingerprint).final_checkpoint() and stage.fingerprint not in outdated
@@ -188,13 +188,13 @@ class Experiment:
             return settled
 
     def _prepare(self) -> None:
-        upkeep.warn_of_changed_code(self.plan)
+        invalidation.warn_of_changed_code(self.plan)
         corrections.warn_of_corrected_faults(self.plan)
         if self.workflow.executor_plugin is not None and not self.workflow.dryrun:
             if not self.workflow.touch:
-                upkeep.retire_outdated(self.plan)
-                upkeep.restore_side_files(self.plan)
-                upkeep.forget_stale_files(self.plan)
+                invalidation.retire_outdated(self.plan)
+                invalidation.restore_side_files(self.plan)
+                invalidation.forget_stale_files(self.plan)
             link_results(self.plan)
 
     def on_start(self) -> None:
@@ -212,32 +212,32 @@ class Experiment:
         with _without_traceback():
             self.in_use = mark_in_use(save_plan(self.plan))
             if self._uses_conda:
-                atomic.point(_SCRATCH / "library" / PACKAGE.name, PACKAGE)
-            upkeep.protect_results(scheduled.values())
+                atomic.symlink(_SCRATCH / "library" / PACKAGE.name, PACKAGE)
+            invalidation.protect_results(scheduled.values())
             for name, stage in scheduled.items():
                 # Snakemake also calls a job forced that a killed run left incomplete; that one resumes.
                 job = jobs[name]
                 if dag.reason(job).forced and (
                     job.rule in dag.forcerules or not named.isdisjoint(map(str, job.output))
                 ):
-                    upkeep.set_aside(stage, "is forced to train again", forced=True)
+                    invalidation.set_aside(stage, "is forced to train again", forced=True)
         forward_stop_signals()
         self.workflow.scheduler.keepgoing |= self.is_sweep  # one variant's failure does not stop the rest
         if self.workflow.executor_plugin.name == "slurm":
-            from stagewise.workflow.cluster import Overseer
+            from stagewise.workflow.snakemake.slurm_executor import SlurmSupervisor
 
             folders = {rule: StageFolder(stage.fingerprint) for rule, stage in training.items()}
-            Overseer(self.workflow.scheduler, folders, self.plan_file)
+            SlurmSupervisor(self.workflow.scheduler, folders, self.plan_file)
 
     def on_end(self, succeeded: bool) -> None:
         if self.workflow.touch:
             return
         with _without_traceback():
             Path(self.checked).unlink(missing_ok=True)
-            upkeep.retire_outdated(self.plan)
+            invalidation.retire_outdated(self.plan)
             if not all((self.report_folder / name).exists() for name in REPORT_FILES):
                 from stagewise.report.page import write_report
 
                 write_report(self.plan, self.report_folder / "so-far")
-            lines = list(summary.result_lines(self.plan) if succeeded else summary.failure_lines(self.plan))
+            lines = list(closing_lines.result_lines(self.plan) if succeeded else closing_lines.failure_lines(self.plan))
         print("\n".join(lines), file=sys.stdout if succeeded else sys.stderr, flush=True)

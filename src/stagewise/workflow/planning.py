@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from stagewise.config.stages import load_config
+from stagewise.config.load import load_config
 from stagewise.plan.planner import make_plan
 from stagewise.plan.stages import Plan
 from stagewise.store.folders import StageFolder
@@ -15,7 +15,7 @@ def read_plan(files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan
 
 
 def _locate(source: str) -> str | tuple[Path, list[Path]]:
-    from stagewise.checkpoints.locating import open_local, remote
+    from stagewise.weights.sources.locating import open_local, remote
 
     if where := remote(source):
         return str(where)

@@ -1,0 +1,41 @@
+"""The weights in a stage's checkpoint, under the keys of the user's own model."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from stagewise.weights.formats.envelopes import EMA_KEY, ENTRY_KEY
+
+
+def under(state: Mapping[str, Any], prefix: str) -> OrderedDict[str, Any]:
+    """The part of a state dict that belongs to one submodule; `prefix` is empty or ends with a dot."""
+    part = OrderedDict((key.removeprefix(prefix), value) for key, value in state.items() if key.startswith(prefix))
+    versions = getattr(state, "_metadata", {})
+    vars(part)["_metadata"] = {
+        name[len(prefix) :]: version for name, version in versions.items() if f"{name}.".startswith(prefix)
+    }
+    return part
+
+
+def model_weights(checkpoint: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    return under(checkpoint["state_dict"], checkpoint[ENTRY_KEY]["model_prefix"])
+
+
+def result_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The state dict as it is validated and exported: with the average, if the stage uses one."""
+    section = checkpoint[ENTRY_KEY]
+    average = checkpoint[EMA_KEY] if section["exports_ema"] else {}
+    return {**checkpoint["state_dict"], **{section["model_prefix"] + key: value for key, value in average.items()}}
+
+
+def weights_digest(state: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for key, tensor in sorted(state.items()):
+        if isinstance(tensor, torch.Tensor):
+            digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            flat = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
+            digest.update(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
+    return digest.hexdigest()

@@ -1,0 +1,197 @@
+"""Builds the objects that `_target_` names, and checks their arguments without building them."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from stagewise.config.tree import TARGET
+from stagewise.errors import ConfigError, did_you_mean
+
+_SPECIAL = (TARGET, "_partial_", "_args_", "_recursive_")
+_BOOLEAN_WORDS = ("yes", "no", "on", "off", "true", "false")
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class SettingProblem:
+    path: tuple[Any, ...]
+    predicate: str
+
+
+def locate(target: str) -> Callable[..., Any]:
+    first, *rest = target.split(".")
+    try:
+        found: Any = importlib.import_module(first)
+        for name in rest:
+            try:
+                found = getattr(found, name)
+            except AttributeError:
+                found = _submodule(found, name, target)
+    except ConfigError:
+        raise
+    except Exception as error:
+        hint = ""
+        if isinstance(error, ModuleNotFoundError) and error.name == first == "sklearn":
+            hint = " In your clone, run: pip install '.[tables]'"
+        elif isinstance(error, ModuleNotFoundError) and error.name == first:
+            hint = " Modules are looked for in the working directory and among the installed packages."
+        raise ConfigError(f"{target} cannot be imported: {type(error).__name__}: {error}.{hint}") from None
+    if not callable(found):
+        raise ConfigError(f"{target} is no class or function.")
+    return found  # type: ignore[no-any-return]
+
+
+def _submodule(parent: Any, name: str, target: str) -> Any:
+    full_name = f"{getattr(parent, '__name__', '')}.{name}"
+    try:
+        if hasattr(parent, "__path__"):
+            return importlib.import_module(full_name)
+    except ModuleNotFoundError as error:
+        if error.name != full_name:
+            raise
+    owner = full_name.rpartition(".")[0]
+    raise ConfigError(f'{target} cannot be imported: {owner} has no "{name}".{did_you_mean(name, dir(parent))}')
+
+
+def build(spec: Mapping[str, Any], *first: Any, offered: Mapping[str, Any] | None = None) -> Any:
+    """Call the target. It gets each of `offered` that it names as a parameter and the spec leaves open."""
+    target = locate(spec[TARGET])
+    offered = offered or {}
+    recursive = spec.get("_recursive_", True)
+    arguments = {name: value for name, value in offered.items() if takes(target, name)}
+    for name, value in spec.items():
+        if name not in _SPECIAL:
+            arguments[name] = _argument(value, offered, recursive)
+    positional = [*first, *(_argument(value, offered, recursive) for value in spec.get("_args_", ()))]
+    if spec.get("_partial_"):
+        return functools.partial(target, *positional, **arguments)
+    return target(*positional, **arguments)
+
+
+def completed(value: Any, offered: Mapping[str, Any]) -> Any:
+    """A spec with what `build` would take from `offered` written into it."""
+    if isinstance(value, list):
+        return [completed(item, offered) for item in value]
+    if not isinstance(value, dict):
+        return value
+    taken = {name: item for name, item in offered.items() if TARGET in value and takes(locate(value[TARGET]), name)}
+    return {**taken, **{key: completed(item, offered) for key, item in value.items()}}
+
+
+def build_callable(spec: Mapping[str, Any]) -> Any:
+    """A loss, metric or collate function: a function that lacks arguments is itself the thing to call."""
+    return build({**spec, "_partial_": True} if _awaits_arguments(spec) else spec)
+
+
+def takes(target: Callable[..., Any], name: str) -> bool:
+    """Whether the target names the parameter, or passes `**kwargs` on to a base class that does."""
+    for layer in [base.__init__ for base in target.__mro__] if isinstance(target, type) else [target]:  # type: ignore[misc]
+        parameters = _parameters(layer) or {}
+        if name in parameters:
+            return True
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return False
+    return False
+
+
+def _argument(value: Any, offered: Mapping[str, Any], recursive: bool) -> Any:
+    if isinstance(value, list):
+        return [_argument(item, offered, recursive) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if recursive and TARGET in value:
+        return build(value, offered=offered)
+    config = DictConfig({}, flags={"allow_objects": True})
+    objects = {key: _argument(item, offered, recursive) for key, item in value.items()}
+    if any(_is_unfit_for_omegaconf(item) for item in objects.values()):
+        return objects
+    for key, item in objects.items():
+        config[key] = _escaped(item)
+    return config
+
+
+def _is_unfit_for_omegaconf(value: Any) -> bool:
+    """OmegaConf would take a dataclass apart, and refuses a subclass of list or dict."""
+    if type(value) is list:
+        return any(_is_unfit_for_omegaconf(item) for item in value)
+    return not OmegaConf.is_config(value) and (
+        hasattr(value, "__dataclass_fields__") or isinstance(value, list | dict | tuple)
+    )
+
+
+def _escaped(value: Any) -> Any:
+    """References are resolved already; what still looks like one is text."""
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+    try:
+        return inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return None
+
+
+def _missing(spec: Mapping[str, Any], supplied: int, offered: tuple[str, ...]) -> list[str]:
+    parameters = list((_parameters(locate(spec[TARGET])) or {}).values())
+    return [
+        parameter.name
+        for parameter in parameters[supplied + len(spec.get("_args_", ())) :]
+        if parameter.default is parameter.empty
+        and parameter.kind not in _VARIADIC
+        and parameter.name not in (*spec, *offered)
+    ]
+
+
+def _awaits_arguments(spec: Mapping[str, Any]) -> bool:
+    return not isinstance(locate(spec[TARGET]), type) and bool(_missing(spec, 0, ()))
+
+
+def problems(
+    spec: Mapping[str, Any], *, supplied: int = 0, offered: tuple[str, ...] = (), is_callable: bool = False
+) -> Iterator[SettingProblem]:
+    """What would keep `build` from calling the target, which gets `supplied` positional arguments first."""
+    try:
+        target = locate(str(spec[TARGET]))
+    except ConfigError as error:
+        yield SettingProblem((TARGET,), f"is wrong: {error}")
+        return
+    parameters = _parameters(target)
+    arguments = {name: value for name, value in spec.items() if name not in _SPECIAL}
+    if parameters is not None:
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        names = [name for name, parameter in parameters.items() if parameter.kind not in _VARIADIC][supplied:]
+        for name, value in arguments.items():
+            if name not in names and not open_ended:
+                remedy = did_you_mean(name, names) or f" It takes: {', '.join(names) or 'nothing'}."
+                yield SettingProblem((name,), f"is not an argument of {spec[TARGET]}.{remedy}")
+            elif name in names and _is_mistaken_boolean(parameters[name], value):
+                yield SettingProblem(
+                    (name,), f'is the text "{value}", which Python counts as true. Write true or false.'
+                )
+        if not (spec.get("_partial_") or (is_callable and _awaits_arguments(spec))):
+            for name in _missing(spec, supplied, offered):
+                yield SettingProblem((), f'lacks "{name}", which {spec[TARGET]} needs.')
+    if spec.get("_recursive_", True):
+        for path, inner in _nested({**arguments, "_args_": spec.get("_args_", [])}, ()):
+            for problem in problems(inner, offered=offered):
+                yield SettingProblem((*path, *problem.path), problem.predicate)
+
+
+def _is_mistaken_boolean(parameter: inspect.Parameter, value: Any) -> bool:
+    expects_boolean = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
+    return expects_boolean and isinstance(value, str) and value.lower() in _BOOLEAN_WORDS
+
+
+def _nested(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    if isinstance(value, dict) and TARGET in value:
+        yield path, value
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _nested(item, (*path, key))

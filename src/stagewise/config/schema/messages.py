@@ -1,0 +1,86 @@
+"""Checks a tree against the schema, and words what is wrong for the line where it stands."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from stagewise.config.schema.settings import Settings
+from stagewise.config.tree import TARGET, Node, dotted
+from stagewise.errors import ConfigError, did_you_mean
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+SECTIONS = {name: found for name, field in Settings.model_fields.items() if (found := _section_in(field.annotation))}
+# What Lightning and PyTorch call the same thing.
+_KNOWN_AS = {
+    "num_workers": "loader.workers",
+    "collate_fn": "loader.collate",
+    "accumulate_grad_batches": "loader.micro_batch_size",
+    "log_every_n_steps": "trainer.log_every_steps",
+    "max_steps": "a stage's until_step",
+    "max_epochs": "a stage's epochs",
+    "devices": "resources.gpus",
+    "num_nodes": "resources.nodes",
+    "val_check_interval": "validation.every_steps",
+    "limit_val_batches": "validation.limit_batches",
+    "lr": "optimizer.lr",
+}
+
+
+def validate(model: type[Model], node: Node) -> Model:
+    try:
+        return model.model_validate(node.plain())
+    except ValidationError as error:
+        messages = dict.fromkeys(_message(problem, node) for problem in error.errors())
+        raise ConfigError("\n".join(list(messages)[:10])) from None
+
+
+def refuse_unknown_keys(node: Node, known: Iterable[str]) -> None:
+    names = list(known)
+    for key, child in node.children():
+        if key not in names:
+            raise ConfigError(_unknown_key(child, key, names))
+
+
+def keys_of(model: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _unknown_key(node: Node, key: Any, known: list[str]) -> str:
+    elsewhere = [f"{name}.{key}" for name, section in SECTIONS.items() if key in section.model_fields]
+    if key == TARGET and (inner := {"losses": "loss", "optimizers": "optimizer"}.get(node.key.split(".")[-3:][0])):
+        remedy = f" The object goes one level down, as in {inner}: {{{TARGET}: ...}}."
+    elif key in ("sweep", "ensemble", "debug"):
+        remedy = " It belongs at the top level."
+    elif key in _KNOWN_AS:
+        remedy = f" Did you mean {_KNOWN_AS[key]}?"
+    elif key in Settings.model_fields:
+        remedy = " It belongs directly in a stage" + (" or at the top level." if "." in node.key else ".")
+    elif elsewhere:
+        remedy = f" Did you mean {' or '.join(elsewhere)}?"
+    else:
+        remedy = did_you_mean(key, known) or f" The keys here are: {', '.join(known)}."
+    return f"{node} is not a known key.{remedy}"
+
+
+def _message(problem: Any, root: Node) -> str:
+    path = list(problem["loc"])
+    node = root.nearest(*path)
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        return _unknown_key(node, path[-1], keys_of(SECTIONS.get(path[0], Settings)))
+    if problem["type"] == "missing":
+        return f"{node} lacks {dotted(path[-1:])}. Add it."
+    if problem["type"] == "value_error":
+        return f"{node} {problem['ctx']['error']}"
+    expected = problem["msg"].removeprefix("Input ").replace("valid integer", "whole number")
+    expected = expected.replace("dictionary", "mapping").replace("valid ", "")
+    expected = expected.split(" or instance of ")[0].split(", unable to")[0].split(", got a")[0]
+    return f"{node} is {str(problem['input'])[:80]!r}, but {expected}."

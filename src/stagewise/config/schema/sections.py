@@ -1,0 +1,159 @@
+"""The sections that make an experiment of a training loop. docs/experiments.md explains them."""
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from stagewise.config.schema.value_types import (
+    Count,
+    FloatType,
+    Fraction,
+    Number,
+    OptimizerSpec,
+    Positive,
+    SchedulerSpec,
+    Section,
+    Spec,
+    Specs,
+    Split,
+    Texts,
+    Whole,
+    as_entries,
+    as_list,
+    as_spec,
+    check_spec,
+    without_nulls,
+)
+from stagewise.config.tree import TARGET
+
+BUILT_IN_LOGGERS = {
+    "tensorboard": "lightning.pytorch.loggers.TensorBoardLogger",
+    "wandb": "lightning.pytorch.loggers.WandbLogger",
+}
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_BOUND = re.compile(r"\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
+
+OutputPart = str | int | None
+"""A key, field or position within the model's output or the batch's target."""
+
+
+class Loss(Section):
+    loss: Spec
+    output: OutputPart = None
+    target: OutputPart = None
+    weight: Number = 1
+    each: bool | list[Number] = False
+
+
+def _check_metric(entry: dict[str, Any]) -> dict[str, Any]:
+    if TARGET in entry or "metric" not in entry:
+        return check_spec(entry)
+    if unknown := entry.keys() - {"metric", "output", "target"}:
+        raise ValueError(f'has the key "{min(unknown)}". Beside metric, it takes output and target.')
+    if not isinstance(spec := as_spec(entry["metric"]), dict):
+        raise ValueError("has a metric that is no object.")
+    return {**entry, "metric": check_spec(spec)}
+
+
+Metric = Annotated[dict[str, Any], BeforeValidator(as_spec), AfterValidator(_check_metric)]
+
+
+def metric_spec(entry: dict[str, Any]) -> dict[str, Any]:
+    spec: dict[str, Any] = entry if TARGET in entry else entry["metric"]
+    return spec
+
+
+class NamedOptimizer(Section):
+    keys: Texts | None = None
+    optimizer: OptimizerSpec
+    scheduler: SchedulerSpec | None = None
+
+
+class Ema(Section):
+    decay: Fraction
+    use: bool = True
+
+
+class ScoreTerm(Section):
+    direction: Literal["max", "min"]
+    weight: Positive = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_direction_alone(cls, value: Any) -> Any:
+        return {"direction": value} if isinstance(value, str) else value
+
+    @property
+    def signed_weight(self) -> float:
+        return float(self.weight if self.direction == "max" else -self.weight)
+
+
+class Stopping(Section):
+    min_steps: Whole = 0
+    max_minutes: Positive | None = None
+
+
+class Block(Section):
+    columns: Texts | None = None
+    steps: Specs = []
+
+
+class Holdout(Section):
+    validation: Fraction | None = None
+    test: Fraction | None = None
+    seed: Whole = 0
+
+    @model_validator(mode="after")
+    def _leaves_some(self) -> "Holdout":
+        if (self.validation or 0) + (self.test or 0) >= 1:
+            raise ValueError("leaves nothing to train on. Write smaller fractions.")
+        return self
+
+
+class Export(Section):
+    onnx: bool = False
+    optimize: bool = False
+    opset: Count | None = None
+    predictions: Annotated[list[Split], BeforeValidator(as_list)] = []
+    dtype: FloatType | None = None
+    submodule: str | None = None
+    shard_mb: Positive | None = None
+    publish: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = None
+    private: bool = True
+
+    @model_validator(mode="after")
+    def _take_effect(self) -> "Export":
+        if (self.optimize or self.opset) and not self.onnx:
+            raise ValueError("sets optimize or opset, which need onnx: true.")
+        return self
+
+    @property
+    def converts(self) -> bool:
+        return bool(self.dtype or self.submodule or self.shard_mb)
+
+
+def read_bound(bound: str) -> Callable[[float], bool]:
+    if not isinstance(bound, str) or not (match := _BOUND.fullmatch(bound)):
+        raise ValueError(f'is {bound!r}. Write a comparison in quotes, such as ">= 0.8" or "< 1.5".')
+    return lambda value: bool(_COMPARISONS[match[1]](value, float(match[2])))
+
+
+def _checked_bound(bound: Any) -> Any:
+    read_bound(bound)
+    return bound
+
+
+def _logger(entry: Any) -> Any:
+    spec = as_spec(entry)
+    if isinstance(spec, dict) and isinstance(name := spec.get(TARGET), str):
+        if "." not in name and name not in BUILT_IN_LOGGERS:
+            raise ValueError(f'is "{name}". Write tensorboard, wandb, or a Lightning logger as {TARGET}.')
+        return {**spec, TARGET: BUILT_IN_LOGGERS.get(name, name)}
+    return spec
+
+
+Require = Annotated[dict[str, Annotated[str, BeforeValidator(_checked_bound)]], BeforeValidator(without_nulls)]
+Loggers = Annotated[list[Annotated[Spec, BeforeValidator(_logger)]], BeforeValidator(as_entries)]

@@ -1,0 +1,289 @@
+"""Every setting of a stage, with its type and its default. docs/configuration.md explains them."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from stagewise.config.schema.sections import (
+    Block,
+    Ema,
+    Export,
+    Holdout,
+    Loggers,
+    Loss,
+    Metric,
+    NamedOptimizer,
+    Require,
+    ScoreTerm,
+    Stopping,
+)
+from stagewise.config.schema.value_types import (
+    Count,
+    OptimizerSpec,
+    Positive,
+    Precision,
+    SchedulerSpec,
+    Section,
+    Spec,
+    Specs,
+    Split,
+    Texts,
+    Whole,
+    as_entries,
+    as_list,
+    as_minutes,
+    as_spec,
+    check_splits,
+    without_nulls,
+)
+from stagewise.config.tree import TARGET
+from stagewise.errors import did_you_mean
+
+# Near misses that Snakemake would accept as resources of its own, and that would then do nothing.
+_MISTAKEN_RESOURCES = {
+    "gpu": "gpus",
+    "devices": "gpus",
+    "cpus": "threads",
+    "cores": "threads",
+    "num_nodes": "nodes",
+    "time": "runtime",
+    "memory": "mem_mb",
+    "partition": "slurm_partition",
+    "account": "slurm_account",
+    "tasks": "processes",
+    "mpi": "nodes",
+}
+
+
+class Loader(Section):
+    batch_size: Count | None = None
+    micro_batch_size: Count | None = None
+    workers: Whole | None = None
+    shuffle: bool | None = None
+    collate: Spec | None = None
+    rebuild_every_epochs: Count | None = None
+
+
+class Trainer(Section):
+    precision: Precision = "32-true"
+    matmul_precision: Literal["highest", "high", "medium"] = "highest"
+    gradient_clip_val: Positive | None = None
+    gradient_clip_algorithm: Literal["norm", "value"] = "norm"
+    deterministic: bool = False
+    compile: bool = False
+    accelerator: Literal["auto", "cpu"] = "auto"
+    strategy: Literal["ddp", "zero"] = "ddp"
+    log_every_steps: Count = 50
+
+
+class Modes(Section):
+    frozen: Literal["train", "eval"] | None = None
+    trainable: Literal["train", "eval"] | None = None
+
+
+class Checkpoint(Section):
+    every_steps: Count | None = None
+    every_epochs: Count | None = None
+    every_minutes: Positive = 15
+    keep_last: Count = 2
+    keep_best: Whole = 0
+    keep_every_steps: Count | None = None
+    milestones: list[Count] = []
+
+
+class Test(Section):
+    batch_size: Count | None = None
+    precision: Precision | None = None
+    inference_mode: bool = True
+
+
+class Validation(Test):
+    DURING_TRAINING: ClassVar = ("every_steps", "every_epochs", "every_minutes", "limit_batches")
+
+    every_steps: Count | None = None
+    every_epochs: Positive | None = None
+    every_minutes: Positive | None = None
+    limit_batches: Count | None = None
+
+    @model_validator(mode="after")
+    def _whole_or_fraction(self) -> "Validation":
+        if self.every_epochs and self.every_epochs > 1 and self.every_epochs % 1:
+            raise ValueError(f"has every_epochs: {self.every_epochs}. Write a whole number or a fraction below 1.")
+        return self
+
+    @property
+    def during_training(self) -> bool:
+        return any(getattr(self, key) for key in self.DURING_TRAINING)
+
+
+class Resources(Section):
+    model_config = ConfigDict(extra="allow")
+
+    gpus: Whole = 0
+    nodes: Count = 1
+    processes: Count | None = None
+    threads: Count | None = None
+    runtime: Annotated[int, BeforeValidator(as_minutes), Field(ge=1)] | None = None
+    mem_mb: Count | None = None
+
+    @model_validator(mode="after")
+    def _fit_for_snakemake(self) -> "Resources":
+        for key, value in (self.model_extra or {}).items():
+            hint = did_you_mean(_MISTAKEN_RESOURCES.get(key, key), [*Resources.model_fields, "slurm_partition"])
+            if key in _MISTAKEN_RESOURCES or _is_typo(key):
+                hint = hint or f' Did you mean "{_MISTAKEN_RESOURCES.get(key)}"?'
+                raise ValueError(f'has the key "{key}", which would have no effect.{hint}')
+            if not re.fullmatch(r"[a-zA-Z]\w*", key, re.ASCII) or type(value) not in (int, str):
+                raise ValueError(f'has the key "{key}". Snakemake needs a plain name with a whole number or text.')
+        if self.gpus and "gres" in (self.model_extra or {}):
+            raise ValueError("has both gpus and gres. Name the type of GPU with gpu_model.")
+        if not self.gpus and "gpu_model" in (self.model_extra or {}):
+            raise ValueError("has a gpu_model, but no gpus. Add their number, or write gpu_model: null.")
+        if self.gpus and self.processes not in (None, self.gpus):
+            raise ValueError("has more or fewer processes than gpus. Each process takes one GPU.")
+        return self
+
+    @property
+    def per_node(self) -> int:
+        return self.processes or self.gpus or 1
+
+    @property
+    def world_size(self) -> int:
+        return self.per_node * self.nodes
+
+
+def _is_typo(key: str) -> bool:
+    """Whether one added, lost, changed or swapped letter turns `key` into a known resource."""
+
+    def shortened(word: str) -> set[str]:
+        return {word, *(word[:at] + word[at + 1 :] for at in range(len(word)))}
+
+    return key not in ("mem_mib", "gres") and any(shortened(key) & shortened(k) for k in Resources.model_fields)
+
+
+class Init(Section):
+    source: str = Field(alias="from")
+    key: str | None = None
+    prefix: str | None = None
+    rename: dict[str, str] = {}
+    into: str = ""
+    ignore: Texts = []
+    optional: Texts = []
+    strict: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source_alone(cls, value: Any) -> Any:
+        return {"from": value} if isinstance(value, str) else value
+
+
+class Zero(Section):
+    keys: Texts
+    chunks: Count | None = None
+    at: Annotated[list[Whole], BeforeValidator(as_list)] = []
+    dim: int = 0
+    if_not_loaded: bool = False
+
+    @model_validator(mode="after")
+    def _chunks_exist(self) -> "Zero":
+        if bool(self.chunks) != bool(self.at):
+            raise ValueError("needs both chunks and at, or neither.")
+        if self.chunks and max(self.at) >= self.chunks:
+            raise ValueError(f"has at: {max(self.at)}, but its chunks count from 0 to {self.chunks - 1}.")
+        return self
+
+
+class Shared(Section):
+    """What the top level sets and stages override."""
+
+    seed: Whole = 0
+    version: str | None = None
+    track: Texts = []
+    vars: dict[str, Any] = {}
+    model: Spec
+    data: Annotated[dict[str, Any], BeforeValidator(as_spec), AfterValidator(check_splits)] | None = None
+    loader: Loader = Field(default_factory=Loader)
+    loss: Spec | None = None
+    losses: Annotated[dict[str, Loss], BeforeValidator(without_nulls)] = {}
+    batch_transforms: Specs = []
+    metrics: Annotated[dict[str, Metric], BeforeValidator(without_nulls)] = {}
+    optimizer: OptimizerSpec | None = None
+    scheduler: SchedulerSpec | None = None
+    optimizers: Annotated[dict[str, NamedOptimizer], BeforeValidator(without_nulls)] = {}
+    warmup_steps: Whole = 0
+    ema: Ema | None = None
+    score: Annotated[dict[str, ScoreTerm], BeforeValidator(without_nulls)] = {}
+    select: Literal["last", "best"] = "last"
+    monitors: Specs = []
+    stopping: Stopping = Field(default_factory=Stopping)
+    blocks: Annotated[dict[str, Block], BeforeValidator(without_nulls)] = {}
+    holdout: Holdout = Field(default_factory=Holdout)
+    loggers: Loggers = []
+    callbacks: list[Spec] = []
+    trainable: Texts | None = None
+    frozen: Texts | None = None
+    modes: Modes = Field(default_factory=Modes)
+    trainer: Trainer = Field(default_factory=Trainer)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    validation: Validation = Field(default_factory=Validation)
+    test: Test = Field(default_factory=Test)
+    resources: Resources = Field(default_factory=Resources)
+
+
+class Length(Section):
+    until_step: Whole | None = None
+    steps: Whole | None = None
+    epochs: Count | None = None
+
+
+class Settings(Shared, Length):
+    """One stage's settings, with all overrides applied."""
+
+    handoff: Literal["full", "weights", "none"] = "full"
+    init: Annotated[list[Init], BeforeValidator(as_entries)] = []
+    zero: Annotated[list[Zero], BeforeValidator(as_entries)] = []
+    continues: str | None = Field(default=None, alias="continue")
+    require: Require = {}
+    export: Export = Field(default_factory=Export)
+    debug: bool = False
+
+    @property
+    def selects(self) -> bool:
+        """Whether validation's score decides the result."""
+        return self.select == "best" or bool(self.monitors)
+
+    @property
+    def may_end_elsewhere(self) -> bool:
+        return bool(self.monitors or self.stopping.max_minutes)
+
+    def is_held_out(self, name: Split) -> bool:
+        return name != "training" and getattr(self.holdout, name) is not None
+
+    def plain(self) -> dict[str, Any]:
+        dumped = self.model_dump(by_alias=True, exclude_none=True)
+        return {key: value for key, value in dumped.items() if value not in ({}, []) or key in ("trainable", "frozen")}
+
+    def split(self, name: Split) -> dict[str, Any] | None:
+        """The object that holds a split, or None if the config names none."""
+        if self.data is None:
+            return None
+        base = {key: value for key, value in self.data.items() if key != "splits"}
+        overrides = (self.data.get("splits") or {}).get(name, {})
+        if self.is_held_out(name):  # a portion of the training data, which may be built with other arguments
+            base, overrides = self.split("training") or {}, overrides or {}
+        spec: dict[str, Any] | None = _overlay(base, overrides)
+        return spec if spec and TARGET in spec else None
+
+    def has_split(self, name: Split) -> bool:
+        """Without `data`, the model is expected to bring its own loaders."""
+        return self.data is None or self.split(name) is not None
+
+
+def _overlay(base: Any, override: Any) -> Any:
+    """`tree.merge`, for plain values."""
+    if not (isinstance(base, dict) and isinstance(override, dict)):
+        return override
+    if TARGET in base and override.get(TARGET, base[TARGET]) != base[TARGET]:
+        return override
+    return {**base, **{key: _overlay(base.get(key), value) for key, value in override.items()}}

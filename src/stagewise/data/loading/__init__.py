@@ -1,0 +1,1 @@
+"""Loads the batches, from datasets with an index or from streams, with or without workers."""

@@ -1,0 +1,111 @@
+"""Batches for validation and test: every sample once, in order, with the same randomness each time."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from stagewise.data.loading.workers import Workers, iterate_within, unaware_of_worker
+from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.sources import DataPart, member_datasets
+
+
+class _Batches:
+    """Batch number to (batch, number of samples)."""
+
+    def __init__(self, part: DataPart, batch_size: int, key: int) -> None:
+        self.part, self.batch_size, self.key = part, batch_size, key
+
+    def __getitem__(self, number: int) -> tuple[Any, int]:
+        order = self.part.order
+        assert order is not None
+        start = number * self.batch_size
+        indices = order.take(self.key, 0, start, min(start + self.batch_size, order.size(self.key, 0)))
+        reseed(derive_seed(self.key, number))
+        size = len(indices[0] if self.part.by_index_list else indices)
+        return self.part.collate(self.part.samples(indices)), size
+
+
+class _StreamedBatches(IterableDataset[tuple[Any, int]]):
+    """Each batch with its number of samples."""
+
+    def __init__(self, part: DataPart, batch_size: int, key: int) -> None:
+        self.part, self.batch_size, self.key = part, batch_size, key
+        members = member_datasets(part.dataset)
+        # A stream that remembers its place would otherwise let one pass depend on those before it.
+        self.starts = [
+            (member, copy.deepcopy(member.state_dict())) for member in members if hasattr(member, "load_state_dict")
+        ]
+
+    def __iter__(self) -> Iterator[tuple[Any, int]]:
+        return unaware_of_worker(self._batches)
+
+    def _batches(self) -> Iterator[tuple[Any, int]]:
+        for stream, start in self.starts:
+            stream.load_state_dict(copy.deepcopy(start))
+        reseed(self.key)
+        samples = iter(self.part.dataset)
+        for number in itertools.count():
+            reseed(derive_seed(self.key, number))
+            if not (batch := list(itertools.islice(samples, self.batch_size))):
+                return
+            yield self.part.collate(batch), len(batch)
+
+
+class EvaluationData:
+    """One set, as a loader for Lightning. `sizes` holds the samples in each batch, where they are known."""
+
+    def __init__(
+        self,
+        part: DataPart,
+        batch_size: int,
+        key: int,
+        *,
+        workers: int,
+        pin_memory: bool,
+        limit: int | None,
+        as_single_process: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self.as_single_process = as_single_process
+        self.dataset = part.dataset
+        self.batch_size = 1 if part.prebatched else batch_size
+        self.counted = part.by_index_list or not part.prebatched
+        self.key, self.limit = key, limit
+        self.sizes: list[int | None] = []
+        self.numbers: list[int] | None = None
+        if part.order is not None:
+            self.numbers = list(range(math.ceil(part.order.size(key, 0) / self.batch_size))[:limit])
+        self.workers = Workers(
+            (_StreamedBatches if self.numbers is None else _Batches)(part, self.batch_size, key),
+            self.numbers,
+            0 if self.numbers is None else workers,
+            pin_memory=pin_memory,
+            parts=[part],
+        )
+
+    def keep_share(self, rank: int, processes: int) -> None:
+        """Whole batches are dealt out, so no sample is repeated to even out the shares."""
+        assert self.numbers is not None
+        self.numbers[:] = self.numbers[rank::processes]
+
+    def __len__(self) -> int:
+        if self.numbers is None:
+            raise TypeError("A stream has no length.")
+        return len(self.numbers)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.sizes = []
+        self.workers.close()  # new workers see the dataset as it is now, as they would after a resume
+        numbers = itertools.count() if self.numbers is None else self.numbers
+        batches = iterate_within(self.as_single_process, itertools.islice(self.workers, self.limit))
+        for (batch, size), number in zip(batches, numbers, strict=False):
+            self.sizes.append(size if self.counted else None)
+            reseed(derive_seed(self.key, "model", number))
+            yield batch
+
+    def close(self) -> None:
+        self.workers.close()

@@ -1,0 +1,121 @@
+"""Training batches from datasets with an index: any step can be loaded without those before it."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from stagewise.data.loading.workers import Workers
+from stagewise.data.orders import DrawnBySampler, Order, Sampled
+from stagewise.data.position import BatchLayout, DataPosition, part_batch_sizes
+from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.sources import DataSource, set_epoch
+from stagewise.errors import StagewiseError
+
+BatchRequest = tuple[int, int, list[list[Any] | None]]  # epoch, seed, and each part's indices
+
+
+class _Loading:
+    """Turns a request into a micro-batch; each worker has a copy."""
+
+    def __init__(self, source: DataSource, key: int) -> None:
+        self.source = source
+        self.key = key
+        self.epoch: int | None = None
+
+    def enter(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch = epoch
+            for part in self.source.parts:
+                reseed(derive_seed(self.key, "epoch", epoch))
+                set_epoch(part.dataset, epoch)
+
+    def __getitem__(self, request: BatchRequest) -> Any:
+        epoch, seed, indices = request
+        self.enter(epoch)
+        reseed(seed)
+        parts = zip(self.source.parts, indices, strict=True)
+        return self.source.assemble([None if own is None else part.collate(part.samples(own)) for part, own in parts])
+
+
+class _Requests:
+    """A sampler whose contents are replaced for each epoch, while its workers live on."""
+
+    def __init__(self) -> None:
+        self.items: Iterator[BatchRequest] = iter(())
+
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return self.items
+
+
+class IndexedBatches:
+    def __init__(self, source: DataSource, layout: BatchLayout, key: int, workers: int, pin_memory: bool) -> None:
+        self.source = source
+        self.layout = layout
+        self.key = key
+        self.sizes = part_batch_sizes(source, layout)
+        self.orders: list[Order] = [part.order for part in source.parts if part.order is not None]
+        self.loading = _Loading(source, key)
+        self.requests = _Requests()
+        self.workers = Workers(self.loading, self.requests, workers, pin_memory=pin_memory, parts=source.parts)
+        self.loaded: Iterator[Any] | None = None  # the micro-batches from the next one on
+
+    def note_change(self, *, within_epoch: bool) -> None:
+        """A hook has changed the data. Workers have copies of the old one, and have loaded ahead from those."""
+        self.workers.close()
+        self.loaded = None
+        for order in self.orders:
+            if not within_epoch and isinstance(order, Sampled | DrawnBySampler):
+                order.refresh()
+
+    def renew_workers(self) -> None:
+        self.workers.close()
+
+    def steps_in(self, epoch: int) -> int:
+        steps = self._steps_of_parts(epoch)
+        return min(steps) if self.source.mode == "min_size" else max(steps)
+
+    def _steps_of_parts(self, epoch: int) -> list[int]:
+        self.loading.enter(epoch)
+        steps = []
+        for number, (order, batch_size) in enumerate(zip(self.orders, self.sizes, strict=True)):
+            samples = order.size(derive_seed(self.key, number, 0), epoch)
+            if samples < batch_size:
+                raise StagewiseError(
+                    f"The training data holds {samples} samples, which is less than one step of {batch_size}. "
+                    "Lower loader.batch_size."
+                )
+            steps.append(samples // batch_size)
+        return steps
+
+    def rest_of_epoch(self, position: DataPosition) -> Iterator[tuple[Iterator[Any], bool, DataPosition]]:
+        """For each step: this process's micro-batches, whether it ends the epoch, and the place after it."""
+        steps = self.steps_in(position.epoch)
+        steps_of_parts, self.loaded = self._steps_of_parts(position.epoch), None
+
+        def micro_batches(step: int) -> Iterator[Any]:
+            for done in range(self.layout.accumulation):
+                if self.loaded is None:
+                    requests = self._requests(replace(position, step=step), steps, steps_of_parts)
+                    self.requests.items = itertools.islice(requests, done, None)
+                    self.loaded = iter(self.workers)
+                yield next(self.loaded)
+
+        for step in range(position.step, steps):
+            yield micro_batches(step), step + 1 == steps, replace(position, step=step + 1)
+
+    def _requests(self, position: DataPosition, steps: int, steps_of_parts: list[int]) -> Iterator[BatchRequest]:
+        for step in range(position.step, steps):
+            for micro in self.layout.own:
+                indices: list[list[Any] | None] = []
+                for number, order in enumerate(self.orders):
+                    cycle, own_step = divmod(step, steps_of_parts[number])
+                    count = self.sizes[number] // self.layout.micro_batches
+                    start = own_step * self.sizes[number] + micro * count
+                    spent = cycle > 0 and self.source.mode == "max_size"
+                    key = derive_seed(self.key, number, cycle)
+                    indices.append(None if spent else order.take(key, position.epoch, start, start + count))
+                yield position.epoch, derive_seed(self.key, "load", position.epoch, step, micro), indices
+
+    def close(self) -> None:
+        self.workers.close()

@@ -1,0 +1,161 @@
+"""Sample-by-sample readers that can say where they stand, for training data that holds a stream."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol, cast
+
+import torch
+from torch.utils.data import IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from stagewise.data import orders
+from stagewise.data.loading.workers import unchanged
+from stagewise.data.seeds import derive_seed
+from stagewise.data.sources import DataPart, MixedStreams, is_stream, set_epoch
+from stagewise.errors import StagewiseError
+
+
+class Reader(Protocol):
+    stateful: bool
+
+    def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
+        """The epoch's samples, from its start or from where `state` was taken."""
+
+    def state(self) -> Any: ...
+
+
+def reader_for(part: DataPart, key: int) -> Reader:
+    if isinstance(part.dataset, MixedStreams):
+        return MixReader(part.dataset, key)
+    return StreamReader(part.dataset) if part.order is None else IndexReader(part, part.order, key)
+
+
+def _shuffles_in_a_buffer(dataset: Any) -> bool:
+    """Whether it is a shuffled stream of Hugging Face's, whose state leaves out the samples in its buffer."""
+    links = [vars(dataset).get("_ex_iterable")] if hasattr(dataset, "__dict__") else []
+    for link in links:  # grows on the way
+        if "BufferShuffled" in type(link).__name__:
+            return True
+        links += filter(None, [getattr(link, "ex_iterable", None), *getattr(link, "ex_iterables", ())])
+    return False
+
+
+class StreamReader:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.stateful = isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict")
+        self.stateful &= not _shuffles_in_a_buffer(dataset)
+
+    def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
+        set_epoch(self.dataset, epoch)
+        if not self.stateful:
+            return iter(cast(Iterable[Any], self.dataset))
+        self.loader = StatefulDataLoader(
+            self.dataset, batch_size=None, collate_fn=unchanged, generator=torch.Generator()
+        )
+        if state is not None:
+            self.loader.load_state_dict(copy.deepcopy(state))
+        return iter(cast(Iterable[Any], self.loader))
+
+    def state(self) -> Any:
+        return copy.deepcopy(self.loader.state_dict())
+
+
+class IndexReader:
+    stateful = True
+
+    def __init__(self, part: DataPart, order: orders.Order, key: int) -> None:
+        self.part, self.order, self.key = part, order, key
+        self.position = 0
+
+    def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
+        set_epoch(self.part.dataset, epoch)
+        self.position = state or 0
+        return self._samples(epoch, self.order.size(self.key, epoch))
+
+    def _samples(self, epoch: int, size: int) -> Iterator[Any]:
+        while self.position < size:
+            self.position += 1
+            yield from self.part.samples(self.order.take(self.key, epoch, self.position - 1, self.position))
+
+    def state(self) -> int:
+        return self.position
+
+
+class _Cycle:
+    """A reader that starts its next pass when it runs out."""
+
+    def __init__(self, reader: Reader, first_pass: int, state: Any = None) -> None:
+        self.reader = reader
+        self.passes: int
+        self.passes, inner = state or (first_pass, None)
+        self.samples = reader.read(self.passes, inner)
+
+    def take(self) -> Any:
+        for _ in range(2):
+            for sample in itertools.islice(self.samples, 1):
+                return sample
+            self.passes += 1
+            self.samples = self.reader.read(self.passes)
+        raise StagewiseError("One of the training datasets yields no sample.")
+
+    def state(self) -> Any:
+        return self.passes, self.reader.state()
+
+
+class MixReader:
+    """Each sample comes from a member drawn by weight. Members run on from one epoch into the next."""
+
+    def __init__(self, mix: MixedStreams, key: int) -> None:
+        self.readers = [
+            reader_for(
+                DataPart(member, None if is_stream(member) else orders.Shuffled(member)), derive_seed(key, number)
+            )
+            for number, member in enumerate(mix.members)
+        ]
+        self.stateful = all(reader.stateful for reader in self.readers)
+        self.choice = orders.Drawn(mix.weights, 0)
+        self.key, self.length = key, mix.samples_per_epoch
+        self.cycles: list[_Cycle] = []
+        self.position = 0
+
+    def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
+        self.position, members = state or (0, [None] * len(self.readers))
+        if state or not self.cycles:
+            self.cycles = [_Cycle(reader, 0, own) for reader, own in zip(self.readers, members, strict=True)]
+        return self._samples(epoch)
+
+    def _samples(self, epoch: int) -> Iterator[Any]:
+        while self.length is None or self.position < self.length:
+            self.position += 1
+            (member,) = self.choice.take(self.key, epoch, self.position - 1, self.position)
+            yield self.cycles[member].take()
+
+    def state(self) -> Any:
+        return self.position, [cycle.state() for cycle in self.cycles]
+
+
+class ZipReader:
+    """A sample from each reader at a time, until the shortest or the longest has run out."""
+
+    def __init__(self, readers: Sequence[Reader], until_longest: bool) -> None:
+        self.readers = readers
+        self.stateful = all(reader.stateful for reader in readers)
+        self.ends = all if until_longest else any
+        self.cycles: list[_Cycle] = []
+
+    def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
+        states = state or [None] * len(self.readers)
+        self.cycles = [_Cycle(reader, epoch, own) for reader, own in zip(self.readers, states, strict=True)]
+        return self._samples(epoch)
+
+    def _samples(self, epoch: int) -> Iterator[Any]:
+        while True:
+            samples = [cycle.take() for cycle in self.cycles]
+            if self.ends(cycle.passes > epoch for cycle in self.cycles):
+                return
+            yield samples
+
+    def state(self) -> Any:
+        return [cycle.state() for cycle in self.cycles]

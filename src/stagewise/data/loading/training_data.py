@@ -1,0 +1,196 @@
+"""A stage's training data: the right kind of batches, rebuilt when the settings ask for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from stagewise.config.schema.settings import Settings
+from stagewise.data.loading.indexed import IndexedBatches
+from stagewise.data.loading.streamed import StreamedBatches
+from stagewise.data.loading.trials import try_samples
+from stagewise.data.loading.workers import iterate_within
+from stagewise.data.position import DataPosition, batch_layout
+from stagewise.data.seeds import derive_seed, private_generators
+from stagewise.data.sources import DataSource
+from stagewise.data.splits import worker_count
+from stagewise.errors import some_of
+
+_INEXACT = "An exact resume cannot be promised"
+
+
+class ProcessContext(Protocol):
+    rank: int
+    accelerator: str
+
+    def as_single_process(self) -> AbstractContextManager[None]: ...
+
+
+class Watcher(Protocol):
+    """Tells what hooks have changed in the data from what loading has."""
+
+    def note_build(self) -> None: ...
+
+    def follow(self, source: DataSource) -> None: ...
+
+    def changed_by_hooks(self, *, within_epoch: bool) -> bool: ...
+
+    def note_load(self) -> None: ...
+
+
+def generation(settings: Settings, epoch: int) -> int:
+    """The epoch for which the data in use at `epoch` was built."""
+    every = settings.loader.rebuild_every_epochs
+    return epoch // every * every if every else 0
+
+
+class TrainingData:
+    """Also what the user's code finds as `trainer.train_dataloader`.
+
+    All of the user's data code runs as if there were one process, so that none of it takes a share of its own.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        source_for: Callable[[int], DataSource],
+        position: DataPosition,
+        processes: ProcessContext,
+    ) -> None:
+        self.settings, self.source_for, self.processes = settings, source_for, processes
+        self.watcher: Watcher | None = None
+        self.key = derive_seed(settings.seed, "order", position.origin)
+        self.epoch = position.epoch
+        self.steps_per_epoch: int | None = None
+        self._build()
+        self.layout = batch_layout(settings.loader, self.source, processes.rank, settings.resources.world_size)
+        self.batches = self._batches()
+
+    def watch(self, watcher: Watcher) -> None:
+        """For a stage in which the user has hooks."""
+        self.watcher = watcher
+        watcher.follow(self.source)
+
+    def _build(self) -> None:
+        if self.watcher:
+            self.watcher.note_build()
+        with self.processes.as_single_process():
+            self.source = self.source_for(generation(self.settings, self.epoch))
+            self.sizes = [len(part.dataset) for part in self.source.parts if part.order is not None]
+            self.trial = try_samples(self.source) if len(self.sizes) == len(self.source.parts) else None
+        if self.watcher:
+            self.watcher.follow(self.source)
+
+    def _batches(self) -> IndexedBatches | StreamedBatches:
+        kind = StreamedBatches if any(part.order is None for part in self.source.parts) else IndexedBatches
+        workers, pin_memory = worker_count(self.settings, self.source), self.processes.accelerator == "cuda"
+        return kind(self.source, self.layout, self.key, workers, pin_memory)
+
+    @contextmanager
+    def _loading(self, *, within_epoch: bool) -> Iterator[None]:
+        if self.watcher and self.watcher.changed_by_hooks(within_epoch=within_epoch):
+            self.batches.note_change(within_epoch=within_epoch)
+        with self.processes.as_single_process():
+            yield
+        if self.watcher:
+            self.watcher.note_load()
+
+    def enter(self, epoch: int) -> int | None:
+        """Returns the epoch's steps, if they are known."""
+        is_new = generation(self.settings, epoch) != generation(self.settings, self.epoch)
+        self.epoch = epoch
+        if is_new:
+            self.batches.close()
+            self._build()
+            self.batches = self._batches()
+        with self._loading(within_epoch=False):
+            self.steps_per_epoch = self.batches.steps_in(epoch)
+        return self.steps_per_epoch
+
+    def rest_of_epoch(self, position: DataPosition) -> Iterator[tuple[Iterator[Any], bool, DataPosition]]:
+        built_for = generation(self.settings, position.epoch)
+        if built_for > position.first_epoch:  # a stream's history ends where it is rebuilt
+            position = replace(position, first_epoch=built_for, stream=None)
+        if self.watcher:
+            self.batches.renew_workers()  # as a plain loader does, so that they see all that hooks have done
+            self.enter(position.epoch)
+        loading = partial(self._loading, within_epoch=True)
+        steps = self.batches.rest_of_epoch(position)
+        if isinstance(self.batches, StreamedBatches):  # which loads a step at once
+            yield from iterate_within(loading, steps)
+            return
+        for micro_batches, ends_epoch, position_after in iterate_within(self.processes.as_single_process, steps):
+            yield iterate_within(loading, micro_batches), ends_epoch, position_after
+
+    def evidence(self) -> dict[str, Any]:
+        """What tells this data from other data, for a checkpoint or for the other processes."""
+        repeats = self.trial and self.trial.samples_repeat and self.trial.order_repeats
+        return {
+            "generation": generation(self.settings, self.epoch),
+            "sizes": self.sizes,
+            "digests": self.trial.digests if self.trial and repeats else [],
+        }
+
+    def notices(self) -> Iterator[str]:
+        """Where the promises cannot hold as they stand, or cost more than usual."""
+        own_size = self.source.parts[0].batch_size
+        if self.source.parts[0].prebatched:
+            yield f"The training loader makes its own batches; a step takes {self.layout.batch_size} of them."
+        elif own_size not in (None, self.layout.batch_size):
+            yield f"loader.batch_size ({self.layout.batch_size}) replaces the DataLoader's own ({own_size})."
+        if isinstance(self.batches, IndexedBatches):
+            yield from self._notices_of_randomness()
+            return
+        if not self.batches.reader.stateful:
+            yield (
+                "The training stream has no state_dict, so a resume replays it up to its place. (That of a shuffled "
+                "Hugging Face stream leaves its buffer out, and counts as none.) That is exact only if the stream "
+                "repeats itself. Add state_dict and load_state_dict to resume at once."
+            )
+        if worker_count(self.settings, self.source) > 1:
+            yield "The training stream is read by one worker: its order would depend on the number of more."
+
+    def _notices_of_randomness(self) -> Iterator[str]:
+        remedy = "Draw from the global generators of torch, NumPy or Python, or seed it from the index."
+        samplers = [getattr(part.order, "sampler", None) for part in self.source.parts]
+        names = [name for part in self.source.parts for name in private_generators(part.dataset)]
+        names += [name for own in samplers for name in private_generators(own, 0) if not name.endswith(".generator")]
+        if names:
+            yield f"{_INEXACT}: {some_of(names)} is a random generator of its own. {remedy}"
+        elif self.trial and not self.trial.samples_repeat:
+            yield f"{_INEXACT}: a sample comes out differently each time, by a generator of its own. {remedy}"
+        elif self.trial and not self.trial.order_repeats:
+            yield (
+                f"{_INEXACT}: the sampler gives another order each time it is run through. Take the epoch from "
+                "set_epoch(epoch), and randomness from that or from the global generators."
+            )
+
+    def close(self) -> None:
+        self.batches.close()
+
+    @property
+    def dataset(self) -> Any:
+        return self.source.parts[0].dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self.layout.micro_batch_size
+
+    def __len__(self) -> int:
+        if self.steps_per_epoch is None:
+            raise TypeError("The training stream has no length.")
+        return self.steps_per_epoch * self.layout.accumulation
+
+    def __iter__(self) -> Iterator[Any]:
+        """An epoch's micro-batches for user code that looks at the data; training does not move."""
+        return iterate_within(self.processes.as_single_process, self._one_epoch())
+
+    def _one_epoch(self) -> Iterator[Any]:
+        source = self.source_for(generation(self.settings, self.epoch))
+        batches = type(self.batches)(source, self.layout, self.key, 0, False)
+        try:
+            for micro_batches, _, _ in batches.rest_of_epoch(DataPosition(0, self.epoch, self.epoch, 0)):
+                yield from micro_batches
+        finally:
+            batches.close()

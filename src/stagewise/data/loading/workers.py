@@ -1,0 +1,142 @@
+"""Runs loading in worker processes or in this one, with the same result either way."""
+
+import functools
+import inspect
+import itertools
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker as torch_worker
+
+from stagewise.data.sources import DataPart
+from stagewise.errors import StagewiseError
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Workers compute with one thread, and a sum over two threads has other bits."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def iterate_within(context: Callable[[], AbstractContextManager[None]], items: Iterator[Any]) -> Iterator[Any]:
+    """Each item is made within the context, and used outside it."""
+    while True:
+        with context():
+            item = next(items, _END)
+        if item is _END:
+            return
+        yield item
+
+
+def run_worker_inits(parts: Sequence[DataPart], worker_id: int = 0) -> None:
+    """Call each part's `worker_init_fn`, for which `get_worker_info().dataset` is that part's dataset."""
+    info = torch_worker.get_worker_info()
+    count, seed = (info.num_workers, info.seed) if info else (1, 0)
+    for part in reversed(parts):  # the first part's stays
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=worker_id, num_workers=count, seed=seed, dataset=part.dataset
+        )
+        if part.worker_init:
+            part.worker_init(worker_id)
+
+
+def unaware_of_worker(read: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """Read a stream as if in no worker. In one, Hugging Face's would take another order."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    items = read()
+    try:
+        first = list(itertools.islice(items, 1))
+    except AttributeError as error:
+        if info is None or error.obj is not None:
+            raise
+        torch_worker._worker_info = info  # the stream was written for workers only
+        first, items = [], read()
+    yield from first
+    yield from items
+
+
+def needs_worker(part: DataPart) -> bool:
+    """Whether its `worker_init_fn` may change the dataset, and so must run at any worker count."""
+    if part.worker_init is None:
+        return False
+    # Many loaders without workers have one that only sets seeds, and a dataset that no worker can read.
+    function = getattr(part.worker_init, "func", part.worker_init)
+    return bool(part.workers) or not inspect.isfunction(function) or "get_worker_info" in function.__code__.co_names
+
+
+class Workers:
+    """Items of a dataset that makes whole batches. The workers live until `close`."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        keys: Iterable[Any] | None,
+        count: int,
+        *,
+        pin_memory: bool,
+        parts: Sequence[DataPart],
+    ) -> None:
+        self.dataset = dataset
+        self.keys = keys
+        self.loader: DataLoader[Any] | None = None
+        count = count or int(any(map(needs_worker, parts)))
+        if count:
+            self.loader = DataLoader(
+                dataset,
+                batch_size=None,
+                sampler=keys,
+                num_workers=count,
+                collate_fn=unchanged,
+                pin_memory=pin_memory,
+                worker_init_fn=functools.partial(run_worker_inits, parts),
+                persistent_workers=True,
+                generator=torch.Generator(),  # or starting an epoch would draw from the global one
+            )
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._here() if self.loader is None else self._from_workers(self.loader)
+
+    def _here(self) -> Iterator[Any]:
+        items = iter(self.dataset) if self.keys is None else (self.dataset[key] for key in self.keys)
+        yield from iterate_within(one_thread, items)
+
+    def _from_workers(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        # Workers inherit this mask. They must outlive a stop signal to the whole job, to finish the step.
+        previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            items = iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        try:
+            yield from items
+        except StagewiseError as error:  # torch has put the worker's traceback into the message
+            raise StagewiseError(str(error).rpartition("StagewiseError: ")[2].strip()) from None
+
+    def close(self) -> None:
+        iterator = self.loader._iterator if self.loader is not None else None
+        for worker in getattr(iterator, "_workers", ()):
+            # At exit, multiprocessing would wait for ever for a worker that blocks SIGTERM.
+            worker.terminate = worker.kill
+        if iterator is not None:
+            iterator._shutdown_workers()  # type: ignore[attr-defined]
+        if self.loader is not None:
+            self.loader._iterator = None
+
+
+_END = object()

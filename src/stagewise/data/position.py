@@ -1,0 +1,80 @@
+"""Where training stands in its data, and how a step's samples divide among processes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stagewise.config.schema.batch_sizes import micro_batch_problem
+from stagewise.config.schema.settings import Loader
+from stagewise.data.sources import DataSource
+from stagewise.errors import StagewiseError
+
+
+@dataclass(frozen=True)
+class DataPosition:
+    origin: int  # the step at which this data came into use
+    first_epoch: int  # the epoch at that step
+    epoch: int
+    step: int  # steps done within the epoch
+    stream: dict[str, Any] | None = None  # a stream's own position after the last step
+
+    def next_epoch(self) -> DataPosition:
+        return replace(self, epoch=self.epoch + 1, step=0)
+
+    def for_batch_size(self, old: int, new: int) -> DataPosition:
+        """The first whole step of the new size that repeats no sample."""
+        return replace(self, step=-(-self.step * old // new))
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    """A step is a row of micro-batches, dealt out to the processes in turn."""
+
+    batch_size: int
+    micro_batch_size: int
+    rank: int = 0
+    processes: int = 1
+
+    @property
+    def micro_batches(self) -> int:
+        return self.batch_size // self.micro_batch_size
+
+    @property
+    def accumulation(self) -> int:
+        return self.micro_batches // self.processes
+
+    @property
+    def own(self) -> range:
+        return range(self.rank, self.micro_batches, self.processes)
+
+
+def batch_layout(loader: Loader, source: DataSource, rank: int, processes: int) -> BatchLayout:
+    first = source.parts[0]
+    batch_size = loader.batch_size or first.batch_size
+    if batch_size is None:
+        raise StagewiseError("loader.batch_size is not set. Add it, as in loader: {batch_size: 32}.")
+    if first.prebatched and loader.micro_batch_size not in (None, 1):
+        raise StagewiseError(
+            "The training loader makes its own batches, so loader.micro_batch_size cannot apply. Remove it; "
+            "loader.batch_size counts the loader's batches in a step."
+        )
+    micro_batch_size = 1 if first.prebatched else loader.micro_batch_size
+    if problem := micro_batch_problem(batch_size, micro_batch_size, processes):
+        raise StagewiseError(f"The batch size {problem}")
+    return BatchLayout(batch_size, micro_batch_size or batch_size // processes, rank, processes)
+
+
+def part_batch_sizes(source: DataSource, layout: BatchLayout) -> list[int]:
+    """Combined loaders keep the ratio of their own batch sizes; `batch_size` is the first one's."""
+    reference = source.parts[0].batch_size
+    sizes = []
+    for part in source.parts:
+        size, remainder = divmod(layout.batch_size * (part.batch_size or reference or 1), reference or 1)
+        if remainder or size % layout.micro_batches:
+            raise StagewiseError(
+                f"The training loaders' batch sizes, {[part.batch_size for part in source.parts]}, do not all "
+                f"divide into {layout.micro_batches} micro-batches. Change them, or loader.micro_batch_size."
+            )
+        sizes.append(size)
+    return sizes

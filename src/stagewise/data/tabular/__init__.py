@@ -1,0 +1,1 @@
+"""Tables as datasets, and the preprocessing that is fitted on them."""

@@ -1,0 +1,179 @@
+"""Fitted preprocessing: from a dataset's columns to the model's tensors, and from its outputs back."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stagewise.config.instantiate import build
+from stagewise.config.schema.consistency import TARGET_BLOCK
+from stagewise.config.schema.sections import Block
+from stagewise.data.tabular.fitted_state import from_json, to_json
+from stagewise.data.tabular.rows import Rows, Samples
+from stagewise.errors import StagewiseError, did_you_mean, some_of
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+@dataclass
+class _Fitted:
+    name: str
+    columns: list[str]
+    specs: list[dict[str, Any]]
+    states: list[dict[str, Any]]
+
+    def __post_init__(self) -> None:
+        self.steps = [build(spec) for spec in self.specs]
+        for step, state in zip(self.steps, self.states, strict=False):
+            vars(step).update({name: from_json(value) for name, value in state.items()})
+
+    def run(self, values: NDArray[Any], rows: Rows, *, fit: bool = False) -> NDArray[Any]:
+        try:
+            for step in self.steps:
+                if fit:
+                    self._fit(step, values)
+                values = step.transform(values)
+                values = values.toarray() if hasattr(values, "toarray") else np.asarray(values)
+            return values if values.dtype.kind in "iuf" else values.astype(np.float64)
+        except (ValueError, TypeError) as error:
+            cause = rows.describe_text(self.columns) or str(error).strip().splitlines()[0]
+            raise StagewiseError(f"blocks.{self.name} does not give numbers. {cause}") from None
+
+    def _fit(self, step: Any, values: NDArray[Any]) -> None:
+        arguments = {
+            name: value for name, value in vars(step).items() if not isinstance(value, list | dict | set | np.ndarray)
+        }
+        step.fit(values)
+        fitted = {
+            name: value for name, value in vars(step).items() if name not in arguments or arguments[name] is not value
+        }
+        where = f"blocks.{self.name}: {type(step).__name__}"
+        self.states.append({name: to_json(value, f"{where}.{name}") for name, value in fitted.items()})
+
+
+class Blocks:
+    def __init__(self, blocks: list[_Fitted], kinds: dict[str, str], sizes: dict[str, Any]) -> None:
+        self.blocks, self.kinds = blocks, kinds
+        self.sizes = sizes  # for the model's arguments
+        self.target_block = next(block for block in blocks if block.name == TARGET_BLOCK)
+
+    @classmethod
+    def fit(cls, settings: Mapping[str, Block], rows: Rows) -> Blocks:
+        target = settings.get(TARGET_BLOCK) or Block()
+        named = {name: block for name, block in sorted(settings.items()) if name != TARGET_BLOCK} or {"inputs": Block()}
+        blocks = [_Fitted(name, columns, named[name].steps, []) for name, columns in _columns(named, rows).items()]
+        fitted = cls([*blocks, _Fitted(TARGET_BLOCK, rows.target_names, target.steps, [])], rows.kinds, {})
+        outputs = [block.run(rows.matrix(block.columns, rows.kinds), rows, fit=True) for block in blocks]
+        targets = fitted.target_block.run(rows.targets(rows.kinds), rows, fit=True)
+        fitted.inputs(rows)  # for its errors
+        fitted.sizes = {
+            "in_features": sum(own.shape[1] for block, own in zip(blocks, outputs, strict=True) if not _counts(block)),
+            "out_features": len(fitted.classes)
+            if fitted.classes is not None
+            else targets.reshape(len(targets), -1).shape[1],
+            "categories": [count for block in blocks for count in _counts(block)],
+        }
+        return fitted
+
+    @classmethod
+    def load(cls, path: Path) -> Blocks:
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise StagewiseError(f"{path} was written by a newer Stagewise. Upgrade to use it.")
+            return cls([_Fitted(**block) for block in stored["blocks"]], stored["kinds"], stored["sizes"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise StagewiseError(f"{path} is missing or damaged ({error}).") from None
+
+    def text(self) -> str:
+        blocks = [{key: getattr(block, key) for key in ("name", "columns", "specs", "states")} for block in self.blocks]
+        stored = {"format": FORMAT, "sizes": self.sizes, "kinds": self.kinds, "blocks": blocks}
+        return json.dumps(stored, ensure_ascii=False) + "\n"
+
+    @property
+    def classes(self) -> Any:
+        return getattr(self.target_block.steps[-1], "classes_", None) if self.target_block.steps else None
+
+    def inputs(self, rows: Rows) -> torch.Tensor | dict[str, torch.Tensor]:
+        """One tensor; or `numbers` and `categories`, if there are blocks for embeddings."""
+        numbers: list[Any] = []
+        categories: list[Any] = []
+        for block in (block for block in self.blocks if block is not self.target_block):
+            values = block.run(rows.matrix(block.columns, self.kinds), rows)
+            if not np.isfinite(values).all():
+                raise StagewiseError(
+                    f"blocks.{block.name} leaves gaps in {some_of(block.columns)}. "
+                    "Add sklearn.impute.SimpleImputer as its first step."
+                )
+            (categories if _counts(block) else numbers).append(values)
+        joined = torch.tensor(np.hstack(numbers or [categories[0][:, :0]]), dtype=torch.float32)
+        if categories:
+            return {"numbers": joined, "categories": torch.tensor(np.hstack(categories), dtype=torch.int64)}
+        shape = rows.shape if isinstance(rows, Samples) else None
+        return joined.reshape(-1, *shape) if shape and np.prod(shape) == joined.shape[1] else joined
+
+    def targets(self, rows: Rows) -> torch.Tensor:
+        if isinstance(rows, Samples) and not self.target_block.steps:
+            return torch.stack([torch.as_tensor(sample[1]) for sample in rows.samples])
+        values = self.target_block.run(rows.targets(self.kinds), rows)
+        return torch.tensor(values, dtype=torch.float32 if self.classes is None else torch.int64)
+
+    def original(self, targets: torch.Tensor) -> dict[str, list[Any]]:
+        """Class numbers or scaled values, as the columns that they came from."""
+        values = targets.numpy() if self.classes is not None else targets.double().reshape(len(targets), -1).numpy()
+        for step in reversed(self.target_block.steps):
+            if not hasattr(step, "inverse_transform"):
+                raise StagewiseError(f"blocks.target: {type(step).__name__} needs inverse_transform for predictions.")
+            values = step.inverse_transform(values)
+        columns, names = np.asarray(values).reshape(len(targets), -1).T.tolist(), self.target_block.columns
+        names = names if len(names) == len(columns) else [f"{names[0]}/{n}" for n in range(len(columns))]
+        return dict(zip(names, columns, strict=True))
+
+    def predictions(self, output: torch.Tensor) -> dict[str, list[Any]]:
+        if self.classes is None:
+            return self.original(output)
+        best = output.float().softmax(dim=1).max(dim=1)
+        return {**self.original(best.indices), "probability": best.values.tolist()}
+
+
+def _counts(block: _Fitted) -> list[int]:
+    """The size of each embedding, if the block gives category numbers."""
+    return list(getattr(block.steps[-1], "sizes_", ())) if block.steps else []
+
+
+def _matching_columns(pattern: str, names: list[str]) -> list[str]:
+    """Capitals count only where the pattern matches with them."""
+    if pattern in names:
+        return [pattern]
+    exact = [name for name in names if fnmatchcase(name, pattern)]
+    folded = pattern.casefold()
+    return exact or [name for name in names if name.casefold() == folded or fnmatchcase(name.casefold(), folded)]
+
+
+def _columns(blocks: Mapping[str, Block], rows: Rows) -> dict[str, list[str]]:
+    chosen: dict[str, list[str]] = {}
+    for name, block in blocks.items():
+        for pattern in block.columns or ():
+            found = _matching_columns(pattern, rows.names)
+            if not found:
+                hint = did_you_mean(pattern, rows.names) or f" They are: {some_of(rows.names)}."
+                raise StagewiseError(f'blocks.{name}.columns has "{pattern}", which is none of the inputs.{hint}')
+            chosen.setdefault(name, []).extend(found)
+    rest = [name for name in rows.names if not any(name in columns for columns in chosen.values())]
+    open_ = [name for name in blocks if name not in chosen]
+    if len(open_) > bool(rest):
+        raise StagewiseError(f"blocks.{open_[-1]} names no columns, and no others are left for it.")
+    if rest and not open_:
+        log.info("No block takes these columns, so the model does not see them: %s.", some_of(rest))
+    return {name: chosen.get(name, rest) for name in blocks}

@@ -1,0 +1,48 @@
+"""Any dataset's samples as columns, as blocks take them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagewise.data.tabular.tables import Table
+from stagewise.errors import StagewiseError, did_you_mean
+
+WHOLE = "inputs"
+"""The name of the one column that inputs are, unless they are a mapping."""
+
+
+def _matrix(values: Sequence[Any]) -> NDArray[Any]:
+    is_text = any(isinstance(value, str) for value in values)
+    filled = [np.nan if value is None else value if is_text else np.asarray(value) for value in values]
+    return np.array(filled, dtype=object if is_text else np.float64).reshape(len(values), -1)
+
+
+class Samples:
+    """Has what blocks use of a `Table`."""
+
+    def __init__(self, samples: Sequence[Any]) -> None:
+        if not all(isinstance(sample, list | tuple) and len(sample) in (2, 3) for sample in samples[:1]):
+            raise StagewiseError("blocks need samples of (inputs, target).")
+        self.samples = samples
+        first = samples[0][0]
+        self.names = list(first) if isinstance(first, Mapping) else [WHOLE]
+        self.shape = None if isinstance(first, Mapping) else tuple(np.shape(first))
+        self.target_names = ["prediction"]
+        self.kinds: dict[str, str] = {}
+
+    def matrix(self, names: Sequence[str], kinds: Mapping[str, str]) -> NDArray[Any]:
+        for name in (name for name in names if name not in self.names):
+            raise StagewiseError(f'The samples have no column "{name}".{did_you_mean(name, self.names)}')
+        inputs = [sample[0] if self.shape is None else {WHOLE: sample[0]} for sample in self.samples]
+        return np.hstack([_matrix([own[name] for own in inputs]) for name in names])
+
+    def targets(self, kinds: Mapping[str, str]) -> NDArray[Any]:
+        return _matrix([sample[1] for sample in self.samples])
+
+    def describe_text(self, names: Sequence[str]) -> str:
+        return ""
+
+
+Rows = Table | Samples

@@ -1,0 +1,109 @@
+"""A trained stage by the path of its folder, without the config that made it."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import yaml
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+
+from stagewise import hash_seeds
+from stagewise.checkpoints import checksums
+from stagewise.config.schema.settings import Settings
+from stagewise.data.seeds import generators_restored
+from stagewise.errors import StagewiseError
+from stagewise.evaluation.restoring import RestoredStage, StageFiles, weights_precision
+from stagewise.plan.stages import Stage
+from stagewise.store.folders import hash_seed_in, record_in
+from stagewise.training.parallel.process_group import ProcessGroup
+
+log = logging.getLogger(__name__)
+
+MODEL = "model.safetensors"
+
+
+def load(folder: str | os.PathLike[str]) -> nn.Module:
+    """A finished stage's trained model, on the CPU and in eval mode.
+
+    This builds the targets that the folder's config.yaml names, so use it on folders that you trust.
+    """
+    with _callers_state_kept():
+        stage, files = open_folder(Path(folder))
+        warn_of_other_hash_seed(files.folder)
+        precision = weights_precision(stage.settings.trainer.precision)
+        return restore_without_split(stage, files, precision, needs_batch_hooks=False).model
+
+
+def open_folder(folder: Path, weights_name: str = MODEL) -> tuple[Stage, StageFiles]:
+    checkpoint, weights, config = folder / "checkpoint.ckpt", folder / weights_name, folder / "config.yaml"
+    has_checkpoint = checkpoint.is_file() and weights_name == MODEL
+    for needed in (config,) if has_checkpoint else (weights, config):
+        if not needed.is_file():
+            raise StagewiseError(f"{needed} does not exist. Name a finished stage's folder, or its model's file.")
+    if has_checkpoint:
+        checksums.verify(checkpoint)
+    else:
+        log.warning("Without its checkpoint.ckpt, the model gets its weights only, and is not checked.")
+    stored = yaml.safe_load(config.read_bytes())
+    stage = Stage(
+        name=stored.pop("stage", folder.name),
+        settings=Settings.model_validate(stored),
+        fingerprint=folder.resolve().name,
+        lineage="",
+        earlier=list(record_in(folder).built_on)[:1],
+        aspects={},
+        places={"": str(config)},
+    )
+    files = StageFiles(folder, checkpoint if has_checkpoint else None, weights if weights.is_file() else None)
+    if stage.settings.blocks and files.blocks is None:
+        raise StagewiseError(f"{folder / 'blocks.json'} is missing. A run of snakemake puts it back.")
+    return stage, files
+
+
+def warn_of_other_hash_seed(folder: Path) -> None:
+    seed = hash_seed_in(folder)
+    if hash_seeds.current() != seed:
+        warnings.warn(
+            f"{folder} was trained with another hash seed than this process has, so sets of strings have another "
+            f"order here. If labels or layers are numbered by one, start Python with PYTHONHASHSEED={seed}.",
+            stacklevel=3,
+        )
+
+
+def restore_without_split(stage: Stage, files: StageFiles, precision: str, *, needs_batch_hooks: bool) -> RestoredStage:
+    """The data is touched only if the model's own `setup` or the batch hooks may need it."""
+    restored = RestoredStage(stage, files, ProcessGroup(), precision)
+    hooks_need_data = needs_batch_hooks and files.section.get("has_batch_hooks", restored.may_have_datamodule)
+    try:
+        restored.set_up(with_data=hooks_need_data or is_overridden("setup", restored.module))
+    except OSError as error:
+        if hooks_need_data:
+            raise StagewiseError(f"The stage's batch hooks need its data set up, which fails here: {error}") from None
+        log.warning("The model is built without its `setup`, which fails here: %s", error)
+        restored = RestoredStage(stage, files, ProcessGroup(), precision)
+        restored.set_up(with_data=False)
+    restored.finish()
+    return restored
+
+
+@contextmanager
+def _callers_state_kept() -> Iterator[None]:
+    """A trainer sets process-wide flags, and building a model seeds the generators."""
+    matmul, benchmark = torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    sys.path.insert(0, here := str(Path.cwd()))
+    try:
+        with generators_restored(), warnings.catch_warnings():
+            yield
+    finally:
+        sys.path.remove(here)
+        torch.set_float32_matmul_precision(matmul)
+        torch.backends.cudnn.benchmark = benchmark
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

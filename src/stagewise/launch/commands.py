@@ -1,0 +1,80 @@
+"""The commands that start a stage's processes, on this machine or on the nodes of a Slurm job."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from stagewise import hash_seeds, slurm
+from stagewise.errors import StagewiseError
+from stagewise.launch import progress
+
+GRACE_SECONDS = 10
+"""How long the other processes get, after one has failed, to say what they know."""
+
+_PYTHON = (sys.executable, "-P", "-u", "-m")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@dataclass(frozen=True)
+class Command:
+    label: str
+    arguments: Sequence[str]
+    environment: dict[str, str]
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that no other job can be given, and that the first rank can still listen on."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
+
+
+def ranks(
+    arguments: Sequence[str], count: int, threads: int, environment: dict[str, str], node: int = 0, nodes: int = 1
+) -> list[Command]:
+    """One node's `count` processes, which share its `threads`."""
+    common = {
+        hash_seeds.VARIABLE: hash_seeds.default(),
+        **environment,
+        **dict.fromkeys(_THREAD_VARIABLES, str(max(1, threads // count))),
+        "WORLD_SIZE": str(count * nodes),
+        "LOCAL_WORLD_SIZE": str(count),
+        "NODE_RANK": str(node),
+        progress.VARIABLE: "1",
+    }
+    return [
+        Command(
+            f"Rank {node * count + local}" if count * nodes > 1 else "The trainer",
+            [*_PYTHON, "stagewise.launch.worker_main", *arguments],
+            {**common, "RANK": str(node * count + local), "LOCAL_RANK": str(local)},
+        )
+        for local in range(count)
+    ]
+
+
+def on_each_node(job: str, arguments: Sequence[str], nodes: int, threads: int, environment: dict[str, str]) -> Command:
+    """This node comes first, as it has reserved the port."""
+    names = sorted(slurm.nodes(job), key=lambda name: name != os.environ.get("SLURMD_NODENAME"))
+    if len(names) != nodes:
+        raise StagewiseError(
+            f"resources.nodes is {nodes}, but Slurm job {job} has {len(names)}. "
+            "Check that the profile and --set-resources do not override it."
+        )
+    step = [
+        "srun",
+        f"--nodes={nodes}",
+        f"--ntasks={nodes}",
+        "--ntasks-per-node=1",
+        f"--cpus-per-task={threads}",
+        "--export=ALL",
+        "--mpi=none",
+        "--kill-on-bad-exit=0",
+        f"--wait={2 * GRACE_SECONDS}",
+    ]
+    program = [*_PYTHON, "stagewise.launch.node_main", *arguments, str(threads), *names]
+    return Command("srun", [*step, *program], {**environment, "MASTER_ADDR": socket.gethostname()})

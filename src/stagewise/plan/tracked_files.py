@@ -1,0 +1,113 @@
+"""Hashes the files that `track` lists, each only once for as long as it stays untouched."""
+
+import glob
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from stagewise.errors import StagewiseError, some_of
+from stagewise.plan.fingerprints import digest
+from stagewise.plan.stages import Stage
+
+_CACHE = Path(".snakemake/stagewise/hashes.json")
+_SMALL_BYTES = 1 << 20  # hashing these again is cheap, and safe where timestamps are coarse
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def refuse_changed_files(stage: Stage) -> None:
+    """For a job, which may start long after its fingerprint was taken."""
+    planned = stage.aspects.get("track")
+    if not (planned and stage.settings.track):
+        return
+    with suppress(OSError):
+        if FileHasher().arrangement(tuple(stage.settings.track)) == planned:
+            return
+    raise StagewiseError(
+        f"What `track` lists ({some_of(stage.settings.track)}) has changed since this run began, so the result would "
+        "not match its fingerprint. Start the run again, with the edit or with the edit undone."
+    )
+
+
+def _matches(pattern: str) -> list[Path]:
+    pattern = str(Path(pattern).expanduser())
+    matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    return list(map(Path, matches))
+
+
+def _files_under(folder: Path, *, follow_links: bool) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, followlinks=follow_links):
+        folders[:] = [
+            name
+            for name in folders
+            if name != "__pycache__" and not name.startswith(".") and not _leads_back(Path(parent, name))
+        ]
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def _leads_back(folder: Path) -> bool:
+    """Whether it is a link to one of the folders on the way to it."""
+    return folder.is_symlink() and any(parent.resolve().is_relative_to(folder.resolve()) for parent in folder.parents)
+
+
+class FileHasher:
+    def __init__(self) -> None:
+        self.seen: dict[Path, str] = {}  # so that all that one tracker says is of the same contents
+        self.known: dict[str, list[str]] = {}
+        with suppress(OSError, ValueError):
+            self.known = json.loads(_CACHE.read_text())
+
+    def contents(self, pattern: str) -> list[str]:
+        """One digest for each file or folder that a path or a glob names."""
+        return [self._folder(path) if path.is_dir() else self._file(path) for path in _matches(pattern)]
+
+    def arrangement(self, patterns: tuple[str, ...]) -> str:
+        """A digest of which file has which contents, also behind links to folders.
+
+        Names count from what the files have in common, so that moving the project or all of the data changes nothing.
+        """
+        inside: dict[str, str] = {}
+        outside: dict[str, str] = {}
+        here = f"{Path.cwd()}{os.sep}"
+        for match in (match for pattern in patterns for match in _matches(pattern)):
+            files = _files_under(match, follow_links=True) if match.is_dir() else [match]
+            for path in filter(Path.is_file, files):
+                name = os.path.abspath(path)  # noqa: PTH100 (Path.resolve would follow links)
+                (inside if name.startswith(here) else outside)[name] = self._file(path)
+        return digest([_without_common_path(inside), _without_common_path(outside)])
+
+    def files(self, paths: Sequence[Path]) -> str:
+        return digest([self._file(path) for path in paths])
+
+    def _folder(self, folder: Path) -> str:
+        files = _files_under(folder, follow_links=False)
+        return digest({path.relative_to(folder).as_posix(): self._file(path) for path in files})
+
+    def _file(self, path: Path) -> str:
+        if path not in self.seen:
+            self.seen[path] = self._hashed(path)
+        return self.seen[path]
+
+    def _hashed(self, path: Path) -> str:
+        status = path.stat()
+        if status.st_size < _SMALL_BYTES:
+            return file_digest(path)
+        key = str(path.resolve())
+        stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+        if self.known.get(key, [None])[0] != stamp:
+            self.known[key] = [stamp, file_digest(path)]
+            with suppress(OSError):  # without the cache, the file is only hashed again
+                _CACHE.parent.mkdir(parents=True, exist_ok=True)
+                _CACHE.write_text(json.dumps(self.known))
+        return self.known[key][1]
+
+
+def _without_common_path(files: dict[str, str]) -> dict[str, str]:
+    common = os.path.commonpath(list(files)) if files else ""
+    return {name.removeprefix(common): contents for name, contents in files.items()}

@@ -1,0 +1,1 @@
+"""The adapter to Lightning. No other package uses its private names or its loops."""

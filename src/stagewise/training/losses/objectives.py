@@ -1,0 +1,159 @@
+"""The shared module's losses: which output meets which target, with what weights."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.config.instantiate import build_callable, takes
+from stagewise.data.seeds import generators_restored
+from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.training.losses.mixup import Blend, reordered
+from stagewise.training.losses.reductions import (
+    Reduction,
+    Term,
+    reduction_from_target,
+    stated,
+    warn_of_division,
+    watched,
+)
+
+
+def pick(holder: Any, part: str | int | None, what: str) -> Any:
+    """A key, field or position of the model's output or of the target."""
+    if part is None:
+        return holder
+    names = list(holder) if isinstance(holder, Mapping) else list(getattr(holder, "__dict__", ()))
+    try:
+        if isinstance(holder, Tensor):
+            raise TypeError
+        return holder[part] if isinstance(holder, Mapping) or isinstance(part, int) else getattr(holder, part)
+    except (KeyError, IndexError, AttributeError, TypeError):
+        hint = did_you_mean(part, names) or (f" It has: {some_of(names)}." if names else "")
+        raise StagewiseError(f'The {what} is {described(holder)} with no "{part}".{hint}') from None
+
+
+def described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, list | tuple | Mapping) else "")
+
+
+def loss_term(function: Any, output: Any, target: Any, weights: Tensor | None, *, counts: bool) -> Term:
+    """A loss as one number. `counts` asks for its reduction, which an undivided batch does without."""
+    if isinstance(target, Blend):
+        own = loss_term(function, output, target.target, weights, counts=counts)
+        other = loss_term(function, output, *reordered((target.target, weights), target.order), counts=False)
+        return Term(target.share * own.value + (1 - target.share) * other.value, own.reduction)
+    known = known_reduction(function, target, weights) if counts else Reduction()
+    if weights is not None:
+        return Term(_weighted_mean(function, output, target, weights), known or Reduction())
+    loss, calls = watched(lambda: function(output, target), counts=known is None)
+    if isinstance(loss, tuple) and len(loss) == 2:
+        return stated(*loss)
+    reduction = known or calls.reduction_of(loss)
+    if counts and reduction == Reduction() and loss.ndim > 1 and loss.shape == getattr(target, "shape", None):
+        reduction = Reduction(loss.numel())
+    return Term(loss.mean() if loss.ndim else loss, reduction)
+
+
+def known_reduction(function: Any, target: Any, weights: Tensor | None) -> Reduction | None:
+    """The loss's reduction, if that needs no output of the model."""
+    if isinstance(target, Blend):
+        target = target.target
+    if weights is None:
+        return reduction_from_target(function, target)
+    return Reduction(target.numel()) if isinstance(target, Tensor) else Reduction()
+
+
+def _weighted_mean(function: Any, output: Any, target: Any, weights: Tensor) -> Tensor:
+    """The mean of weight times loss, which is not divided by the sum of the weights."""
+    if hasattr(function, "reduction"):
+        function = copy.copy(function)
+        function.reduction = "none"
+    loss = function(output, target, **({"reduction": "none"} if takes(function, "reduction") else {}))
+    if not isinstance(loss, Tensor) or not loss.ndim or loss.shape[0] != len(weights) or weights.ndim > loss.ndim:
+        raise StagewiseError(
+            f"The batch has weights of shape {list(weights.shape)}, but the loss is {described(loss)}. "
+            "It must have a `reduction`, or return a value for each sample."
+        )
+    return torch.mean(loss * weights.to(loss.dtype).reshape(*weights.shape, *[1] * (loss.ndim - weights.ndim)))
+
+
+def warn_unless_a_mean(function: Any, output: Any, target: Any) -> None:
+    """Try whether a loss that gives no count is the mean over its samples, on two parts of a micro-batch."""
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor) and target.ndim and len(target) > 1):
+        return
+    cut, size = len(target) // 2, len(target)
+    with suppress(Exception), torch.no_grad(), generators_restored():  # it need not take part of a batch
+        whole, again, first, second = (
+            float(copy.deepcopy(function)(output[part].clone(), target[part].clone()).mean())
+            for part in (slice(None), slice(None), slice(cut), slice(cut, None))
+        )
+        joined = (first * cut + second * (size - cut)) / size
+        rounding = 1e-4 if output.element_size() > 2 else 5e-2
+        if whole == again and not abs(joined - whole) <= rounding * max(abs(whole), abs(first), abs(second)):
+            warn_of_division("of a micro-batch is not the mean of those of its two halves")
+
+
+class Losses(nn.Module):
+    """The `losses` section, in the order of its names."""
+
+    def __init__(self, terms: Mapping[str, dict[str, Any]]) -> None:
+        super().__init__()
+        self.terms = dict(sorted(terms.items()))
+        self.functions = [build_callable(term["loss"]) for term in self.terms.values()]
+        self.modules_ = nn.ModuleList(function for function in self.functions if isinstance(function, nn.Module))
+
+    def forward(self, output: Any, target: Any, weights: Tensor | None, *, counts: bool) -> dict[str, Term]:
+        """Each term before its weight."""
+        found = {}
+        for (name, term), function in zip(self.terms.items(), self.functions, strict=True):
+            outputs, shares = _each(name, pick(output, term["output"], "output"), term["each"])
+            own_target = _pick_target(target, term["target"])
+            parts = [loss_term(function, part, own_target, weights, counts=counts) for part in outputs]
+            value = torch.stack([part.value * share for part, share in zip(parts, shares, strict=True)]).sum()
+            found[f"loss_{name}"] = Term(value, parts[0].reduction)
+        return found
+
+    def with_total(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The terms' values, after their weighted sum as `loss`."""
+        weighted = [term["weight"] * values[f"loss_{name}"] for name, term in self.terms.items()]
+        return {"loss": torch.stack(weighted).sum(), **values}
+
+    def known_reductions(self, target: Any, weights: Tensor | None) -> dict[str, Reduction | None]:
+        return {
+            f"loss_{name}": known_reduction(function, _pick_target(target, term["target"]), weights)
+            for (name, term), function in zip(self.terms.items(), self.functions, strict=True)
+        }
+
+    def inputs_of(self, output: Any, target: Any) -> dict[str, tuple[Any, Any, Any]]:
+        """For each term: its function, its output and its target."""
+        return {
+            f"loss_{name}": (function, pick(output, term["output"], "output"), _pick_target(target, term["target"]))
+            for (name, term), function in zip(self.terms.items(), self.functions, strict=True)
+        }
+
+    def measured(self, output: Any, target: Any) -> tuple[Any, Any]:
+        """What a metric gets unless it says otherwise: what the loss with the most weight does."""
+        term = max(self.terms.values(), key=lambda term: term["weight"])
+        own = pick(output, term["output"], "output")
+        return own[-1] if term["each"] else own, pick(target, term["target"], "target")
+
+
+def _pick_target(target: Any, part: str | int | None) -> Any:
+    if isinstance(target, Blend):
+        return Blend(pick(target.target, part, "target"), target.order, target.share)
+    return pick(target, part, "target")
+
+
+def _each(name: str, output: Any, each: bool | list[float]) -> tuple[Sequence[Any], Sequence[float]]:
+    if each is False:
+        return [output], [1]
+    if not isinstance(output, list | tuple) or not output or (each is not True and len(each) != len(output)):
+        wanted = "a list" if each is True else f"a list of {len(each)}"
+        raise StagewiseError(f"losses.{name}.each needs {wanted} of outputs, but there is {described(output)}.")
+    return output, [1 / len(output)] * len(output) if each is True else each

@@ -1,0 +1,1 @@
+"""Builds the module that a stage trains, and sets its first weights and modes."""

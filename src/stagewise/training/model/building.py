@@ -1,0 +1,92 @@
+"""Builds a stage's Lightning module: the user's own, or the shared one around the user's model."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from stagewise.config.instantiate import SettingProblem, build, completed
+from stagewise.config.schema.settings import Settings
+from stagewise.data.seeds import reseed
+from stagewise.data.tabular.blocks import Blocks
+from stagewise.errors import ConfigError
+from stagewise.plan.fingerprints import optimizer_specs, scheduler_spec
+from stagewise.plan.stages import Stage
+from stagewise.training.model.shared_module import SharedModule
+
+FROM_BLOCKS = ("in_features", "out_features", "categories")
+_SHARED_ONLY = ("loss", "losses", "batch_transforms", "metrics", "optimizer", "optimizers", "scheduler")
+
+
+def model_spec(settings: Settings, blocks: Blocks | None) -> dict[str, Any]:
+    spec: dict[str, Any] = completed(settings.model, blocks.sizes) if blocks else settings.model
+    return spec
+
+
+def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
+    settings = stage.settings
+    reseed(settings.seed)
+    model = build(spec := model_spec(settings, blocks))
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"{stage.where('model')} builds a {type(model).__name__}, which is no torch.nn.Module.")
+    for problem in section_problems(settings, type(model)):
+        raise ConfigError(f"{stage.where(*problem.path)} {problem.predicate}")
+    if isinstance(model, LightningModule):
+        return model
+    return SharedModule(
+        spec,
+        settings.loss,
+        settings.metrics,
+        settings.optimizer,
+        scheduler_spec(settings.scheduler),
+        losses={name: term.model_dump() for name, term in settings.losses.items()} or None,
+        optimizers=optimizer_specs(settings) if settings.optimizers else None,
+        batch_transforms=settings.batch_transforms or None,
+        built=model,
+    )
+
+
+def section_problems(settings: Settings, model_class: type) -> Iterator[SettingProblem]:
+    """Sections that this kind of model would ignore, or cannot do without."""
+    name = model_class.__name__
+    if issubclass(model_class, LightningModule):
+        for section in _SHARED_ONLY:
+            if getattr(settings, section):
+                yield SettingProblem(
+                    (section,),
+                    f"would have no effect: {name} is a LightningModule, which keeps its own steps and "
+                    f"configure_optimizers. Pass the setting through its arguments, and write {section}: null.",
+                )
+        if settings.data is None and model_class.train_dataloader is LightningModule.train_dataloader:
+            yield SettingProblem((), f"has no data, and {name} has no train_dataloader. Add a data section.")
+        return
+    for section, given in (("data", settings.data), ("optimizer", optimizer_specs(settings) or settings.steps == 0)):
+        if not given:
+            yield SettingProblem((), f"has no {section}, which {name} needs as a plain nn.Module. Add that section.")
+    if "loss" in settings.metrics:
+        yield SettingProblem(
+            ("metrics", "loss"), "has the name of the loss itself, which is always reported. Rename it."
+        )
+
+
+def model_prefix(module: LightningModule) -> str:
+    """What stands before the user's own keys in the module's state dict."""
+    return "model." if isinstance(module, SharedModule) else ""
+
+
+def hugging_face_files(model: nn.Module) -> dict[str, str]:
+    """What `from_pretrained` needs beside the weights, if the model is of that kind."""
+    config: Any = getattr(model, "config", None)
+    if not (hasattr(model, "save_pretrained") and hasattr(config, "to_json_string")):
+        return {}
+    described = {**json.loads(config.to_json_string()), "architectures": [type(model).__name__]}
+    files = {"config.json": json.dumps(described, indent=2)}
+    if generation := getattr(model, "generation_config", None):
+        files["generation_config.json"] = generation.to_json_string()
+    return files
+
+
+def user_model(module: LightningModule) -> nn.Module:
+    return module.model if isinstance(module, SharedModule) else module

@@ -1,0 +1,245 @@
+"""The trained model's answer on a few samples, by which a rule that rebuilds the model can tell that it is the same."""
+
+import dataclasses
+import logging
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import RunningStage
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from stagewise.checkpoints.codec import NotPortable, encode
+from stagewise.config.schema.settings import Trainer as TrainerSettings
+from stagewise.data.seeds import derive_seed, reseed
+from stagewise.errors import StagewiseError
+from stagewise.store import atomic
+from stagewise.training.model.call_recorder import Call, CallRecorder
+from stagewise.training.model.side_effects import without_side_effects
+from stagewise.weights.loading.matching import storage_identity
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "probe.pt"
+_MAX_TENSORS, _MAX_VALUES = 16, 4096
+_SMALLEST_SCALE = 0.01  # an answer near zero is what is left of larger numbers, and has their rounding
+_REPEATS, _SPREADS_ALLOWED = 16, 4
+_DTYPES = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
+
+Answer = list[tuple[list[int], Tensor]]
+"""For each float tensor in an output: its shape, and some of its values."""
+
+
+@dataclass
+class Probe:
+    """A stage's probe.pt stores these fields."""
+
+    calls: list[Call]
+    blank_batch: Any = None  # a loader's batch of one sample of zeros, encoded as in a checkpoint
+    step: int | None = None  # of the answers
+    device: str = "cpu"
+    answers: list[Answer | None] = dataclasses.field(default_factory=list)  # None for a call that cannot be repeated
+
+    @classmethod
+    def load(cls, path: Path) -> "Probe | None":
+        if not path.exists():
+            return None
+        try:
+            stored = torch.load(path, weights_only=True)
+            return cls(**{**stored, "calls": [Call(**call) for call in stored["calls"]]})
+        except Exception:  # damage can show as any error
+            raise StagewiseError(f"{path} is damaged. Remove it; the model is then rebuilt without a check.") from None
+
+    def save(self, path: Path) -> None:
+        with atomic.replacing(path) as temporary, temporary.open("wb") as file:
+            torch.save({**vars(self), "calls": [vars(call) for call in self.calls]}, file)
+
+
+class ProbeRecorder:
+    """The trainer's side, for the first process only."""
+
+    def __init__(self, folder: Path, trainer: Trainer, settings: TrainerSettings) -> None:
+        self.path, self.trainer, self.settings = folder / FILE_NAME, trainer, settings
+        self.probe = Probe.load(self.path)
+
+    @contextmanager
+    def recording(self, batch: Any, batch_size: int) -> Iterator[None]:
+        """Around a micro-batch, if the stage has no probe yet."""
+        strategy, recorder = self.trainer.strategy, CallRecorder(self.trainer.lightning_module, batch_size)
+        training_step, blank = strategy.training_step, _blank(batch)
+
+        def recorded_step(*args: Any, **kwargs: Any) -> Any:
+            with recorder.recording(is_compiled=self.settings.compile):
+                return training_step(*args, **kwargs)
+
+        vars(strategy)["training_step"] = recorded_step
+        try:
+            yield
+        finally:
+            del vars(strategy)["training_step"]
+        self.probe = Probe(recorder.calls, blank)
+        self.probe.save(self.path)
+
+    def answer(self, step: int, weights: Mapping[str, Any]) -> None:
+        """`weights` are those of the result, which may be an average or whatever a hook has saved."""
+        if self.probe is None:
+            return
+        module = self.trainer.lightning_module
+        answers: list[Answer | None] = [None] * len(self.probe.calls)
+        with _evaluating(module, self.settings.precision), _with_weights(module, weights):
+            for number, call in enumerate(self.probe.calls):
+                with suppress(Exception):  # it may work only in training mode, or with a whole batch
+                    answers[number] = _answer(module, call, seed=0)
+        self.probe = dataclasses.replace(self.probe, step=step, device=module.device.type, answers=answers)
+        self.probe.save(self.path)
+
+
+def _blank(batch: Any) -> Any:
+    def zeros(tensor: Tensor) -> Tensor:
+        return torch.zeros((1, *tensor.shape[1:])[: tensor.ndim], dtype=tensor.dtype)
+
+    with suppress(NotPortable):
+        return apply_to_collection(encode(batch), Tensor, zeros)
+    return None
+
+
+def difference_from_training(module: LightningModule, probe: Probe, settings: TrainerSettings) -> str | None:
+    """How the module's answers differ from the recorded ones, beyond rounding and its own randomness."""
+    on_other_device = module.device.type != probe.device
+    rounding = _rounding(settings, {module.device.type, probe.device})
+    with _evaluating(module, settings.precision):
+        for call, recorded in zip(probe.calls, probe.answers, strict=True):
+            if not recorded:
+                continue
+            name = call.path or "forward"
+            try:
+                first = _answer(module, call, seed=0)
+            except Exception as error:
+                if on_other_device:  # its code may name a device
+                    log.warning("%s cannot be checked against training on this device: %s", name, error)
+                    continue
+                return f"{name} fails with {type(error).__name__}: {error}"
+            distance = _distance(first, recorded)
+            if distance <= 10 * rounding:
+                continue
+            # Another device has other random numbers. On the same, only a generator of the model's own does.
+            seeds = range(1, _REPEATS + 1) if on_other_device else [0] * _REPEATS
+            jitter = torch.Generator().manual_seed(0)
+            spread = max(_distance(_answer(module, call, seed, rounding, jitter), first) for seed in seeds)
+            if distance > 10 * rounding + _SPREADS_ALLOWED * spread:
+                amount = (
+                    f"differs by {distance:.2%}" if math.isfinite(distance) else "has another shape, or is not finite"
+                )
+                return f"the output of {name} {amount}"
+    return None
+
+
+def _rounding(settings: TrainerSettings, devices: set[str]) -> float:
+    """The relative error to expect in an output."""
+    if "16" in settings.precision or settings.matmul_precision == "medium":
+        return 5e-3
+    return 1e-3 if "cuda" in devices or settings.matmul_precision == "high" else 1e-5
+
+
+def _answer(
+    module: LightningModule, call: Call, seed: int, noise: float = 0, jitter: torch.Generator | None = None
+) -> Answer:
+    """`noise` disturbs the inputs as rounding might, which shows a model that magnifies it."""
+
+    def prepared(tensor: Tensor) -> Tensor:
+        if noise and tensor.is_floating_point():
+            tensor = (tensor * (1 + noise * torch.randn(tensor.shape, generator=jitter))).to(tensor.dtype)
+        return tensor.to(module.device, copy=True)
+
+    reseed(derive_seed("probe", seed))
+    outputs: list[Tensor] = []
+    _collect(call.make(module, prepared), outputs)
+    return [
+        (
+            list(output.shape),
+            output.reshape(-1)[:: output.numel() // _MAX_VALUES + 1].to("cpu", torch.float64, copy=True),
+        )
+        for output in outputs[:_MAX_TENSORS]
+    ]
+
+
+def _collect(value: Any, found: list[Tensor]) -> None:
+    if isinstance(value, Tensor):
+        if value.is_floating_point() and value.layout == torch.strided:
+            found.append(value)
+    elif isinstance(value, Mapping):
+        _collect([value[key] for key in sorted(value, key=str)], found)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _collect(item, found)
+    elif dataclasses.is_dataclass(value) or isinstance(value, torch.distributions.Distribution):
+        _collect(getattr(value, "__dict__", {}), found)
+
+
+def _distance(found: Answer, expected: Answer) -> float:
+    """The largest relative error among the tensors."""
+    if [shape for shape, _ in found] != [shape for shape, _ in expected]:
+        return math.inf
+    largest = 0.0
+    for (_, values), (_, wanted) in zip(found, expected, strict=True):
+        finite = wanted.isfinite()
+        if not torch.equal(finite, values.isfinite()):
+            return math.inf
+        if finite.any():
+            error, scale = (float(own[finite].square().mean().sqrt()) for own in (values - wanted, wanted))
+            largest = max(largest, error / max(scale, _SMALLEST_SCALE))
+    return largest
+
+
+@contextmanager
+def _evaluating(module: LightningModule, precision: str) -> Iterator[None]:
+    """In eval mode and in the precision of training. A `train` method may change weights, so none is called."""
+    bits, _, kind = precision.partition("-")
+    state, default_dtype = module.trainer.state, torch.get_default_dtype()
+    stage, state.stage = state.stage, RunningStage.VALIDATING
+    autocast = torch.autocast(module.device.type, _DTYPES[bits]) if kind == "mixed" else nullcontext()
+    modes = {own: own.training for own in module.modules()}  # a scripted module keeps its mode out of reach
+    try:
+        torch.set_default_dtype(default_dtype if kind == "mixed" else _DTYPES[bits])
+        with without_side_effects(module), _uncompiled(), autocast:
+            for own in module.modules():
+                own.training = False
+            yield
+    finally:
+        torch.set_default_dtype(default_dtype)
+        state.stage = stage
+        for own, mode in modes.items():
+            own.training = mode
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """A compiled model would be compiled again for eval mode. Importing the compiler takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def _with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterator[None]:
+    replaced = []
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        saved = weights.get(name)
+        if (
+            isinstance(saved, Tensor)
+            and not is_lazy(tensor)
+            and storage_identity(saved) != storage_identity(tensor)
+            and saved.shape == tensor.shape
+        ):
+            replaced.append((tensor, tensor.data))
+            tensor.data = saved.to(tensor)
+    try:
+        yield
+    finally:
+        for tensor, trained in replaced:
+            tensor.data = trained

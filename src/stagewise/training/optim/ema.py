@@ -1,0 +1,57 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from stagewise.config.schema.sections import Ema
+from stagewise.errors import StagewiseError
+
+
+class MovingAverage(Callback):
+    """Buffers, such as BatchNorm's statistics, are averages already, and are taken as they stand."""
+
+    def __init__(self, settings: Ema, model: nn.Module) -> None:
+        self.settings, self.model = settings, model
+        self.averages: dict[Tensor, Tensor] = {}
+        self.trained: list[Tensor] = []
+
+    def start(self, saved: Mapping[str, Any]) -> None:
+        for name, parameter in self.model.named_parameters():
+            if is_lazy(parameter):
+                raise StagewiseError(f"ema cannot average {name}, which has no shape until the first step.")
+            value = saved.get(name, parameter).detach()
+            is_frozen = not parameter.requires_grad and torch.equal(value.to(parameter), parameter)
+            if parameter.is_floating_point() and not is_frozen:
+                dtype = torch.promote_types(parameter.dtype, torch.float32)  # a small update vanishes in 16 bits
+                self.averages[parameter] = value.to(parameter.device, dtype, copy=True)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.averages and not trainer.fit_loop._should_accumulate():
+            current = [parameter.to(average.dtype) for parameter, average in self.averages.items()]
+            torch._foreach_lerp_(list(self.averages.values()), current, 1 - self.settings.decay)
+
+    @torch.no_grad()
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for parameter, average in self.averages.items() if self.settings.use else ():
+            self.trained.append(parameter.clone())
+            parameter.copy_(average)
+
+    @torch.no_grad()
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for parameter, trained in zip(self.averages, self.trained, strict=False):
+            parameter.copy_(trained)
+        self.trained = []
+
+    def weights(self) -> dict[str, Any]:
+        """The model's whole state dict, with the averages in it."""
+        state = self.model.state_dict(keep_vars=True)
+        return {
+            key: self.averages.get(value, value).detach() if isinstance(value, Tensor) else value
+            for key, value in state.items()
+        }

@@ -1,0 +1,234 @@
+"""Carries optimizers and schedulers over, by parameter name, and lets a changed setting win.
+
+A setting has changed if it differs *as built*: each checkpoint records what `configure_optimizers` returned
+before any step. That works alike for the shared module and for a user's own optimizers.
+"""
+
+import copy
+import functools
+import inspect
+import logging
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch.optim import LBFGS, Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from stagewise.checkpoints.codec import encode
+from stagewise.errors import StagewiseError, some_of
+
+log = logging.getLogger(__name__)
+
+BuiltOptimizer = dict[str, Any]
+_NOT_SETTINGS = ("params", "param_names")
+_SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
+# Scheduler state with an entry for each parameter group; it follows from the optimizer, not from the schedule.
+_PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")
+_COUNTERS = ("last_epoch", "_step_count")
+_SHAPES_STATE = ("amsgrad", "centered")
+_WAY_OUT = "Write handoff: weights in this stage, which keeps the weights and starts a fresh optimizer."
+
+
+def unsharded(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that holds this process's state."""
+    inner: Optimizer = vars(optimizer)["optim"] if hasattr(optimizer, "consolidate_state_dict") else optimizer
+    return inner
+
+
+def refuse_divided_closures(trainer: Trainer) -> None:
+    """For a step of several micro-batches, of which Lightning's closure computes only one."""
+    for optimizer in map(unsharded, trainer.optimizers):
+        if isinstance(optimizer, LBFGS):
+            raise StagewiseError(
+                f"{type(optimizer).__name__} computes the loss of its whole batch again within a step, so the batch "
+                "cannot be divided. Remove loader.micro_batch_size, and train on one process."
+            )
+
+
+def parameter_names(trainer: Trainer, optimizer: Optimizer) -> list[list[str]]:
+    names = {id(parameter): name for name, parameter in trainer.lightning_module.named_parameters()}
+    return [
+        [names.get(id(parameter), f"#{g}.{p}") for p, parameter in enumerate(group["params"])]
+        for g, group in enumerate(optimizer.param_groups)
+    ]
+
+
+def as_built(trainer: Trainer, schedules: Sequence[str | None]) -> list[BuiltOptimizer]:
+    """`schedules` stand for the schedulers' settings where the config knows them better than their state."""
+    return [
+        {
+            "class": f"{type(unsharded(optimizer)).__module__}.{type(unsharded(optimizer)).__qualname__}",
+            "names": parameter_names(trainer, optimizer),
+            "groups": [_settings(group) for group in optimizer.param_groups],
+            "schedulers": {
+                number: schedules[number] or f"{config.interval} {config.frequency} {_signature(config.scheduler)}"
+                for number, config in enumerate(trainer.lr_scheduler_configs)
+                if config.scheduler.optimizer is optimizer
+            },
+        }
+        for optimizer in trainer.optimizers
+    ]
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    chosen = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+    plain = {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in chosen.items()}
+    return {
+        key: list(value) if isinstance(value, tuple) else value for key, value in encode(plain, "optimizer").items()
+    }
+
+
+def _signature(scheduler: Any) -> str:
+    state = {key: value for key, value in scheduler.state_dict().items() if key not in (*_PER_GROUP, "_schedulers")}
+    inner = [_signature(part) for part in getattr(scheduler, "_schedulers", ())]
+    return f"{type(scheduler).__name__} {sorted(encode(state, 'scheduler').items())} {inner}"
+
+
+def numbers_in(value: Any) -> Iterator[float]:
+    """The numbers that a scheduler or a spec holds, also within a scheduler's parts and lambdas."""
+    if isinstance(value, int | float):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from numbers_in(item)
+    elif isinstance(value, functools.partial):
+        yield from numbers_in([value.args, value.keywords])
+    elif inspect.isfunction(value):
+        captured = [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
+        yield from (item for item in captured if isinstance(item, int | float))
+    elif isinstance(value, LRScheduler):
+        yield from numbers_in({name: item for name, item in vars(value).items() if name not in _COUNTERS})
+
+
+def resume(trainer: Trainer, checkpoint: dict[str, Any], names: Sequence[list[list[str]]]) -> None:
+    """The same stage goes on, so everything is as the checkpoint has it."""
+    if len(names) != len(trainer.optimizers):
+        raise StagewiseError("The number of optimizers has changed since this stage's checkpoint was saved.")
+    for optimizer, state, groups in zip(trainer.optimizers, checkpoint["optimizer_states"], names, strict=True):
+        _restore(trainer, optimizer, state, groups)
+    for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
+        config.scheduler.load_state_dict(copy.deepcopy(state))
+
+
+def _restore(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], names: list[list[str]]) -> None:
+    if parameter_names(trainer, optimizer) != names:  # the user's code has added groups while training
+        if unsharded(optimizer) is not optimizer:
+            raise StagewiseError("The optimizer's groups have changed while training, which needs strategy: ddp.")
+        parameters = dict(trainer.lightning_module.named_parameters())
+        if unknown := [name for group in names for name in group if name not in parameters]:
+            raise StagewiseError(f"The checkpoint's optimizer holds {some_of(unknown)}, which the model lacks.")
+        optimizer.param_groups = [{"params": [parameters[name] for name in group]} for group in names]
+    optimizer.load_state_dict(copy.deepcopy(state))  # a copy, as the checkpoint's tensors lie in its file
+
+
+def hand_over(
+    trainer: Trainer,
+    checkpoint: dict[str, Any],
+    names: Sequence[list[list[str]]],
+    parents: Sequence[BuiltOptimizer],
+    own: Sequence[BuiltOptimizer],
+    *,
+    other_model: bool,
+    restarted: Collection[int],
+) -> None:
+    """`restarted` holds the numbers of the schedulers that start again although their settings are the parent's."""
+    before, now = ([built["class"].rpartition(".")[2] for built in side] for side in (parents, own))
+    if before != now:
+        raise StagewiseError(
+            f"The optimizer was {' and '.join(before)} in the stage before, and is {' and '.join(now)} now, "
+            f"so its state cannot carry over. {_WAY_OUT}"
+        )
+    for index, optimizer in enumerate(trainer.optimizers):
+        old, new, state = parents[index], own[index], checkpoint["optimizer_states"][index]
+        same_schedule = list(old["schedulers"].values()) == list(new["schedulers"].values())
+        same_schedule &= new["schedulers"].keys().isdisjoint(restarted)
+        pairs = zip(new["schedulers"], old["schedulers"], strict=True) if same_schedule else ()
+        continued = [(trainer.lr_scheduler_configs[n].scheduler, checkpoint["lr_schedulers"][o]) for n, o in pairs]
+        # A lambda's own settings are out of sight, and the model's arguments may have changed them.
+        opaque = other_model and any(isinstance(scheduler, LambdaLR) for scheduler, _ in continued)
+        if same_schedule and not opaque and (old["names"], old["groups"]) == (new["names"], new["groups"]):
+            _restore(trainer, optimizer, state, names[index])
+            for scheduler, saved in continued:
+                scheduler.load_state_dict(copy.deepcopy(saved))
+        else:
+            replayed = bool(continued) and all(steps_taken(*pair) is not None for pair in continued)
+            _adapt(optimizer, state, names[index], old, new, from_base=replayed or not same_schedule)
+            for scheduler, saved in continued:
+                catch_up(scheduler, saved, replayed)
+        _forget_frozen(unsharded(optimizer))
+
+
+def _adapt(
+    optimizer: Optimizer,
+    saved: dict[str, Any],
+    saved_names: list[list[str]],
+    old: BuiltOptimizer,
+    new: BuiltOptimizer,
+    *,
+    from_base: bool,
+) -> None:
+    """Load the parent's state into the new groups. `from_base` leaves scheduled values as they were built."""
+    by_name = {
+        name: saved["state"].get(number)
+        for names, group in zip(saved_names, saved["param_groups"], strict=True)
+        for name, number in zip(names, group["params"], strict=True)
+    }
+    groups, state, fresh = Optimizer.state_dict(optimizer)["param_groups"], {}, []
+    for group, names, built in zip(groups, new["names"], new["groups"], strict=True):
+        for name, number in zip(names, group["params"], strict=True):
+            if by_name.get(name) is not None:
+                state[number] = by_name[name]
+            elif name not in by_name:
+                fresh.append(name)
+        overlaps = [len(set(names) & set(others)) for others in old["names"]]
+        if max(overlaps):
+            closest = overlaps.index(max(overlaps))
+            group.update(_carried(saved["param_groups"][closest], old["groups"][closest], built, from_base))
+    if fresh:
+        log.info("Fresh optimizer state for %s.", some_of(fresh))
+    optimizer.load_state_dict(copy.deepcopy({**saved, "state": state, "param_groups": groups}))
+
+
+def _carried(current: dict[str, Any], old: dict[str, Any], new: dict[str, Any], from_base: bool) -> dict[str, Any]:
+    """The values of the parent's group that stay in use."""
+    switched = [key for key in _SHAPES_STATE if new.get(key) and not old.get(key)]
+    if "centered" in new and new["momentum"] and not old["momentum"]:  # RMSprop
+        switched.append("momentum")
+    if switched:
+        raise StagewiseError(
+            f"The optimizer's {switched[0]} needs state that the stage before did not keep. {_WAY_OUT}"
+        )
+    skipped = (*_NOT_SETTINGS, *(_SCHEDULED if from_base else ()))
+    kept = {key: value for key, value in current.items() if key not in skipped and old.get(key) == new.get(key)}
+    if not from_base and old["lr"] != new["lr"] and old["lr"] and current["lr"] != old["lr"]:
+        kept["lr"] = current["lr"] * new["lr"] / old["lr"]  # what a plateau has cut stays cut
+    return kept
+
+
+def steps_taken(scheduler: Any, saved: dict[str, Any]) -> int | None:
+    """How often the scheduler has advanced, if that alone gives its state."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return None
+    steps = saved.get("last_epoch", saved.get("_schedulers", [{}])[0].get("last_epoch"))
+    return steps if isinstance(steps, int) else None
+
+
+def catch_up(scheduler: Any, saved: dict[str, Any], replay: bool) -> None:
+    if not replay:
+        own = {key: value for key, value in scheduler.state_dict().items() if key in _PER_GROUP}
+        scheduler.load_state_dict({**copy.deepcopy(saved), **own})
+        return
+    # Most schedulers compute each rate from the one before, so only running one gives its rate for a new base.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(steps_taken(scheduler, saved) or 0):
+            scheduler.step()
+
+
+def _forget_frozen(optimizer: Optimizer) -> None:
+    """A parameter that trains again later starts afresh, also where the optimizer lists frozen ones."""
+    for parameter in [key for key in optimizer.state if isinstance(key, torch.Tensor) and not key.requires_grad]:
+        del optimizer.state[parameter]

@@ -1,0 +1,104 @@
+"""What the user's hooks do to the training data, such as setting a dataset's difficulty at each epoch.
+
+A worker has a copy of the dataset, and a resumed stage a new one. So such changes are looked for before each load,
+and saved in checkpoints. What a dataset changes in itself while it loads, such as a cache, is neither's concern.
+"""
+
+import logging
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+
+from stagewise.data.sources import DataSource, member_datasets
+from stagewise.training.model.attributes import AttributeTracker, SavedAttributes, attributes_of
+
+log = logging.getLogger(__name__)
+
+_SHORT = 32
+_SAMPLED_ELEMENTS = 1024
+_SAMPLER = "sampler"
+
+
+class DataChanges:
+    def __init__(self, module: LightningModule, datamodule: LightningDataModule | None) -> None:
+        self.module = module
+        # Followed apart from the datasets, which may be rebuilt, and because evaluation needs its state too.
+        self.datamodule = AttributeTracker.of_data({"": datamodule}, module)
+        self.parts = AttributeTracker.of_data({}, module)
+        self.glances: dict[tuple[str, str], Any] = {}
+        self.changed_by_loading: set[tuple[str, str]] = set()
+        self.at_build: SavedAttributes = {}  # the data module's changes when the training split was last built
+        self.warned = False
+
+    def note_build(self) -> None:
+        self.at_build = self.datamodule.changes(except_for=self._in_parts(), warns=False)
+
+    def follow(self, source: DataSource) -> None:
+        """For each build of the training split."""
+        roots = {}
+        for number, part in enumerate(source.parts):
+            roots[f"{_SAMPLER} {number}"] = getattr(part.order, "sampler", None)
+            roots[f"collate {number}"] = part.collate
+            for position, member in enumerate(member_datasets(part.dataset)):
+                roots[f"dataset {number} {position}"] = member
+        self.parts = AttributeTracker.of_data(roots, self.module)
+        self.changed_by_loading = set()
+        self.glances = self._glances()
+
+    def _glances(self) -> dict[tuple[str, str], Any]:
+        return {
+            (path, name): _glance(value)
+            for path, owner in self.parts.others.items()
+            for name, value in attributes_of(owner).items()
+        }
+
+    def _changed(self) -> set[tuple[str, str]]:
+        before, self.glances = self.glances, self._glances()
+        return {key for key, glance in self.glances.items() if before.get(key) != glance}
+
+    def changed_by_hooks(self, *, within_epoch: bool) -> bool:
+        """Since the last load."""
+        changed = self._changed()
+        in_sampler = any(path.startswith(_SAMPLER) for path, _ in changed)
+        if within_epoch and in_sampler and not self.warned:
+            self.warned = True
+            log.warning(
+                "An exact resume cannot be promised: a hook changes the sampler within an epoch, whose order a resume "
+                "draws again from the sampler as it is then. Change it at the start or the end of an epoch."
+            )
+        return bool(changed)
+
+    def note_load(self) -> None:
+        self.changed_by_loading |= self._changed()
+
+    def _in_parts(self) -> set[tuple[str, str]]:
+        """The attributes that the data module reaches, and that are the training split's."""
+        shared = {id(owner) for owner in self.parts.others.values()}
+        owners = self.datamodule.others.items()
+        return {(path, name) for path, owner in owners if id(owner) in shared for name in attributes_of(owner)}
+
+    def dump(self) -> dict[str, SavedAttributes]:
+        return {
+            "datamodule": self.datamodule.changes(except_for=self._in_parts()),
+            "at_build": self.at_build,
+            "parts": self.parts.changes(except_for=self.changed_by_loading),
+        }
+
+
+def _glance(value: Any) -> Any:
+    """What shows most changes of a value, quickly enough for every micro-batch."""
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, float):
+        return value.hex()  # NaN equals itself
+    if isinstance(value, torch.Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return id(value), zlib.crc32(value.flat[:: value.size // _SAMPLED_ELEMENTS + 1].tobytes())
+    if isinstance(value, list | tuple | dict | set):
+        items = () if len(value) > _SHORT else value.values() if isinstance(value, dict) else value
+        return id(value), len(value), [item if isinstance(item, int | float | str) else id(item) for item in items]
+    return id(value)

@@ -1,0 +1,39 @@
+"""DeepSpeed's checkpoints: ZeRO stages 1 and 2 keep the model whole in one file, and stage 3 does not."""
+
+from pathlib import Path
+from typing import Any
+
+from stagewise.weights.formats.stored_tensors import StoredTensor, UnreadableCheckpoint
+
+ENVELOPE = "module"
+_MARKS = ("ds_version", "ds_config", "param_shapes")
+_REMEDY = "Join them with the zero_to_fp32.py that DeepSpeed wrote beside them, and use its result."
+
+
+def model_file(folder: Path) -> Path | None:
+    """The file with the model, if DeepSpeed has written `folder`. Its file `latest` names the newest subfolder."""
+    latest = folder / "latest"
+    if latest.is_file() and latest.stat().st_size < 256:
+        folder = folder / Path(latest.read_text(errors="replace").strip()).name
+    elif (folder / "checkpoint").is_dir():  # Lightning's name for the subfolder
+        folder = folder / "checkpoint"
+    if list(folder.glob("*mp_rank_01_model_states.pt")):
+        raise UnreadableCheckpoint(
+            f"{folder} holds a model that DeepSpeed has split among ranks. Join its parts first."
+        )
+    return min(folder.glob("*mp_rank_00_model_states.pt"), default=None)
+
+
+def has_written(content: Any) -> bool:
+    return isinstance(content, dict) and ENVELOPE in content and any(mark in content for mark in _MARKS)
+
+
+def refuse_placeholders(path: Path, content: Any, tensors: dict[str, StoredTensor]) -> None:
+    """ZeRO-3 leaves a tensor of shape [0] for each parameter that it has divided."""
+    empty = [name for name, tensor in tensors.items() if tensor.shape == (0,)]
+    is_zero_3 = path.name.startswith("zero_pp_rank_") or has_written(content)
+    if empty and (is_zero_3 or len(empty) == len(tensors)):
+        raise UnreadableCheckpoint(
+            f"{path} holds no values for {empty[0]}: DeepSpeed's ZeRO-3 has divided the weights among other files. "
+            + _REMEDY
+        )

@@ -1,0 +1,109 @@
+"""Opens a checkpoint of any format, which is told by content. No tensor is read, and no code runs."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stagewise.errors import StagewiseError, some_of
+from stagewise.weights.formats import torch_archives
+from stagewise.weights.formats.distributed import files_beside, read_distributed
+from stagewise.weights.formats.safetensors_reader import read_safetensors
+from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
+from stagewise.weights.formats.unpickling import ModuleEntries, simplified
+
+
+@dataclass(frozen=True)
+class CheckpointFile:
+    path: Path
+    format: str
+    content: Any  # with `StoredTensor` for tensors
+    files: list[Path]
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.content, ModuleEntries)
+
+    def number(self, *names: str) -> int | None:
+        """The first of these entries that is a whole number."""
+        entries = {**self.metadata, **(self.content if isinstance(self.content, dict) else {})}
+        values = (entries[name] for name in names if name in entries)
+        return next((int(value) for value in values if type(value) in (int, str) and _is_count(value)), None)
+
+    @property
+    def step(self) -> int | None:
+        return self.number("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter")
+
+
+def _is_count(value: int | str) -> bool:
+    return 0 <= value < 2**63 if isinstance(value, int) else value.isascii() and value.isdigit() and len(value) < 19
+
+
+def open_checkpoint(path: Path) -> CheckpointFile:
+    """`path` is a file, the index of shards, or the folder of a distributed checkpoint."""
+    with _damage_in(path):
+        if path.is_dir():
+            content, files = read_distributed(path)
+            return CheckpointFile(path, "torch.distributed.checkpoint", content, files)
+        with path.open("rb") as file:
+            head = file.read(256)
+        if head.startswith(torch_archives.ZIP_MAGIC):
+            return CheckpointFile(path, "PyTorch zip", simplified(torch_archives.read_zip(path)), [path])
+        if torch_archives.LEGACY_MAGIC in head[:32]:
+            return CheckpointFile(path, "PyTorch legacy", simplified(torch_archives.read_legacy(path)), [path])
+        if head[8:9] == b"{" and head[4:8] == bytes(4):
+            tensors, metadata = read_safetensors(path)
+            return CheckpointFile(path, "safetensors", tensors, [path], metadata)
+        if path.name.endswith(".index.json"):
+            return _sharded(path)
+    raise UnreadableCheckpoint(f"{path} {_what_else(head)}")
+
+
+@contextmanager
+def _damage_in(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except StagewiseError:
+        raise
+    except (FileNotFoundError, PermissionError) as error:
+        raise UnreadableCheckpoint(f"{error.filename} cannot be read: {error.strerror}.") from None
+    except EOFError:
+        raise UnreadableCheckpoint(f"{path} is cut off. Copy it again.") from None
+    except Exception as error:  # damage can show as any error, anywhere in a parser
+        cause = str(error)[:200] if isinstance(error, ValueError) else type(error).__name__
+        raise UnreadableCheckpoint(f"{path} is damaged or cut off ({cause}). Copy it again.") from None
+
+
+def _what_else(head: bytes) -> str:
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return "is empty. Copy it again."
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+    if text.startswith(b"<"):
+        return "is an HTML page, not a checkpoint. Download the file itself, not the page that shows it or a login."
+    if head.startswith(b"\x1f\x8b"):
+        return "is compressed with gzip. Unpack it first."
+    return "is no checkpoint: neither torch.save nor safetensors has written it, or its start is damaged."
+
+
+def shard_names(index: Path) -> list[str]:
+    with _damage_in(index):
+        names: list[str] = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if any(Path(name).name != name or name.endswith(".json") for name in names):
+            raise UnreadableCheckpoint(
+                f"{index} names shards that are not the weight files beside it: {some_of(names)}."
+            )
+    return names
+
+
+def _sharded(index: Path) -> CheckpointFile:
+    shards = [open_checkpoint(path) for path in files_beside(index, shard_names(index))]
+    tensors = {key: value for shard in shards for key, value in shard.content.items()}
+    if missing := [key for key in json.loads(index.read_bytes())["weight_map"] if key not in tensors]:
+        raise UnreadableCheckpoint(f"{index} lists {some_of(missing)}, which no shard holds.")
+    files = [index, *(shard.path for shard in shards)]
+    return CheckpointFile(index, f"{len(shards)} shards", tensors, files, shards[0].metadata)

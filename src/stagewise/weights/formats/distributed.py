@@ -1,0 +1,94 @@
+"""The folders of `torch.distributed.checkpoint`, in which each tensor may lie in several parts."""
+
+import functools
+import io
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from stagewise.errors import some_of
+from stagewise.weights.formats import torch_archives
+from stagewise.weights.formats.safetensors_reader import read_safetensors
+from stagewise.weights.formats.stored_tensors import StoredTensor, UnreadableCheckpoint
+from stagewise.weights.formats.unpickling import simplified, unpickle
+
+_INDEX = ".metadata"
+_SHARES = "shard-*-model-*-of-*.safetensors"  # from the writer for Hugging Face, which leaves no index
+_CORNERS = "DCP_SHARDING_INFO"
+
+Chunk = tuple[tuple[int, ...], Any]  # where it starts within the whole, and what it holds
+
+
+def is_distributed(folder: Path) -> bool:
+    return (folder / _INDEX).exists() or any(folder.glob(_SHARES))
+
+
+def files_beside(index: Path, names: list[str]) -> list[Path]:
+    if missing := [name for name in names if Path(name).name != name or not index.with_name(name).is_file()]:
+        raise UnreadableCheckpoint(
+            f"{index.parent} lacks {len(missing)} of its {len(names)} shards: {some_of(missing)}."
+        )
+    return [index.with_name(name) for name in names]
+
+
+def read_distributed(folder: Path) -> tuple[Any, list[Path]]:
+    """The checkpoint's content, and its files."""
+    return _read_indexed(folder) if (folder / _INDEX).exists() else _read_shares(folder)
+
+
+def _read_indexed(folder: Path) -> tuple[Any, list[Path]]:
+    index = folder / _INDEX
+    described = unpickle(io.BytesIO(index.read_bytes())).state
+    places = [(key.state, place.state) for key, place in described["storage_data"].items()]
+    files = files_beside(index, sorted({place["relative_path"] for _, place in places}))
+    safetensors_at = functools.cache(read_safetensors)  # all of a file's tensors share one header
+    parts: dict[str, list[Chunk]] = defaultdict(list)
+    for key, place in places:
+        file = folder / place["relative_path"]
+        if place["offset"] + place["length"] > file.stat().st_size:
+            raise UnreadableCheckpoint(f"{file} is cut off. Copy it again.")
+        if _starts_zip(file, place["offset"]):
+            part = torch_archives.read_zip(file, place["offset"], place["length"])
+        else:
+            tensors, _ = safetensors_at(file, place["offset"])
+            part = tensors[key["fqn"]]
+        parts[key["fqn"]].append((tuple(key.get("offset") or ()), part))
+    content: dict[str, Any] = {}
+    for name, entry in described["state_dict_metadata"].items():
+        value = parts[name][0][1]
+        if entry.kind.endswith(".TensorStorageMetadata") and len(parts[name]) > 1:
+            value = _joined(name, parts[name], tuple(entry.state["size"]))
+        *outer, last = (described.get("planner_data") or {}).get(name, [name])
+        holder = content
+        for step in outer:
+            holder = holder.setdefault(step, {})
+        holder[last] = value
+    return simplified(content), [index, *files]
+
+
+def _starts_zip(path: Path, offset: int) -> bool:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(4) == torch_archives.ZIP_MAGIC
+
+
+def _read_shares(folder: Path) -> tuple[Any, list[Path]]:
+    files = sorted(folder.glob(_SHARES))
+    parts: dict[str, list[Chunk]] = defaultdict(list)
+    for file in files:
+        tensors, metadata = read_safetensors(file)
+        for name, described in json.loads(metadata[_CORNERS]).items():
+            parts[name].append((tuple(described["saved_offsets"]), tensors[name]))
+    content = {}
+    for name, own in parts.items():
+        ends = [[start + size for start, size in zip(corner, part.shape, strict=True)] for corner, part in own]
+        content[name] = _joined(name, own, tuple(map(max, zip(*ends, strict=True))))
+    return content, files
+
+
+def _joined(name: str, parts: list[Chunk], shape: tuple[int, ...]) -> StoredTensor:
+    whole = StoredTensor(parts[0][1].dtype, shape, chunks=tuple(parts))
+    if sum(part.elements for _, part in parts) != whole.elements:
+        raise ValueError(f"the parts of {name} do not fill it")
+    return whole

@@ -1,0 +1,122 @@
+"""Finds the weights among all that a checkpoint holds."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.weights.formats import deepspeed, extra_state
+from stagewise.weights.formats.detection import CheckpointFile
+from stagewise.weights.formats.stored_tensors import StoredTensor
+
+ENTRY_KEY = "stagewise"
+"""A checkpoint's entry for what Lightning does not save."""
+EMA_KEY = "ema_state_dict"
+
+_ENVELOPES = ("state_dict", "model_state_dict", "model_state", "model")
+_WRAPPERS = ("module", "_orig_mod")
+_TRAINING_STATE = ("optim", "sched", "scaler", "callback", "loops", "rng", "random")
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, StoredTensor]
+    envelope: str  # empty for a bare state dict
+    skipped: list[str]  # entries that are no tensors
+    extra_states: dict[str, Any]
+    outside: list[str]  # the names of the checkpoint's entries beside the envelope
+
+
+def raw_entry(checkpoint: CheckpointFile) -> dict[str, Any]:
+    """Empty unless a stage has written the checkpoint."""
+    section = checkpoint.content.get(ENTRY_KEY) if isinstance(checkpoint.content, dict) else None
+    return section if isinstance(section, dict) and isinstance(section.get("model_prefix"), str) else {}
+
+
+def _flat(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items() if isinstance(content, dict) else ():
+        name = f"{prefix}{key}" if isinstance(key, str | int) else f"{prefix}?"
+        if isinstance(value, dict) and _holds_tensors(value):
+            yield from _flat(value, f"{name}.")
+        else:
+            yield name, value
+
+
+def _holds_tensors(content: Any) -> bool:
+    return isinstance(content, dict) and any(
+        isinstance(value, StoredTensor) or _holds_tensors(value) for value in content.values()
+    )
+
+
+def candidates(checkpoint: CheckpointFile) -> list[str]:
+    """The entries that might be a model's weights."""
+    return [
+        key
+        for key, value in (checkpoint.content.items() if isinstance(checkpoint.content, dict) else ())
+        if isinstance(key, str) and key != ENTRY_KEY and _holds_tensors(value)
+        if not any(word in key.lower() for word in _TRAINING_STATE)
+    ]
+
+
+def _envelope(checkpoint: CheckpointFile) -> str:
+    if own := raw_entry(checkpoint):
+        return EMA_KEY if own.get("exports_ema") else "state_dict"
+    if not _holds_tensors(checkpoint.content):
+        raise StagewiseError(f"{checkpoint.path} holds no named tensors.")
+    if deepspeed.has_written(checkpoint.content):
+        return deepspeed.ENVELOPE
+    found = candidates(checkpoint)
+    found = [key for key in found if key in _ENVELOPES] or found
+    is_bare = any(isinstance(value, StoredTensor) for value in checkpoint.content.values())
+    if checkpoint.is_module or not found or (is_bare and found[0] not in _ENVELOPES):
+        return ""
+    if len(found) > 1:
+        raise StagewiseError(
+            f"{checkpoint.path} holds several sets of weights: {', '.join(found)}. "
+            f"Choose one with `key: {found[0]}` in the config, or --key."
+        )
+    return found[0]
+
+
+def weights_in(checkpoint: CheckpointFile, key: str | None = None) -> Weights:
+    """`key` names the envelope, with dots between its levels; "" is the whole file."""
+    envelope = _envelope(checkpoint) if key is None else key
+    prefix = f"{envelope}." if envelope else ""
+    if envelope == "state_dict":
+        prefix += raw_entry(checkpoint).get("model_prefix", "")
+    flat = dict(_flat(checkpoint.content))
+    left_out = raw_entry(checkpoint).get("left_out")
+    if envelope == "state_dict" and left_out:
+        flat.update({f"state_dict.{name}": left_out["values"][name] for name in left_out["exported"]})
+    entries = _under(prefix, flat)
+    states = dict(extra_state.found_in(checkpoint.content))
+    states = _under(prefix, {**states, **extra_state.from_safetensors(checkpoint.content, checkpoint.metadata)})
+    tensors = {name: value for name, value in entries.items() if isinstance(value, StoredTensor)}
+    if not tensors:
+        found = candidates(checkpoint)
+        hint = did_you_mean(envelope, found) or (f" These do: {some_of(found)}." if found else "")
+        raise StagewiseError(f'{checkpoint.path} holds no tensors under "{envelope}".{hint}')
+    deepspeed.refuse_placeholders(checkpoint.path, checkpoint.content, tensors)
+    within_states = tuple(f"{name}." for name in states)
+    skipped = [name for name in entries if name not in tensors and not f"{name}.".startswith(within_states)]
+    if not (raw_entry(checkpoint) or "fingerprint" in checkpoint.metadata):  # there, the keys are the model's own
+        tensors = {plain: tensors[name] for plain, name in unwrapped(tensors).items()}
+        states = {plain: states[name] for plain, name in unwrapped(states).items()}
+    return Weights(tensors, envelope, skipped, states, [name for name in flat if not name.startswith(prefix)])
+
+
+def _under(prefix: str, entries: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in entries.items() if name.startswith(prefix)}
+
+
+def unwrapped(keys: Iterable[str]) -> dict[str, str]:
+    """From each key without the parts that DDP and compiling add, to the key. Those that would clash stay."""
+    plain = {key: without_wrappers(key) for key in keys}
+    counts = Counter(plain.values())
+    return {name if counts[name] == 1 else key: key for key, name in plain.items()}
+
+
+def without_wrappers(key: str) -> str:
+    *path, leaf = key.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])

@@ -1,0 +1,69 @@
+"""What modules save through `get_extra_state`: any value under a key of their state dict, of any shape.
+
+Safetensors holds tensors only. So a conversion writes the tensors within such a value beside the weights, and the
+rest of it into the file's metadata.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stagewise.weights.formats.stored_tensors import StoredTensor
+
+KEY = "_extra_state"
+_METADATA = "extra_state"
+
+
+def is_within(name: str) -> bool:
+    """Whether the name is that of an extra state, or of a part of one."""
+    return KEY in name.split(".")
+
+
+def found_in(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted name, those within a checkpoint's content that can be made again without running code."""
+    for key, value in content.items() if isinstance(content, dict) else ():
+        name = f"{prefix}{key}"
+        if name.rpartition(".")[2] != KEY:
+            yield from found_in(value, f"{name}.")
+        elif _is_plain(value):
+            yield name, value
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_plain, (*value, *value.values())))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, StoredTensor | str | int | float | None)
+
+
+def for_safetensors(states: Mapping[str, Any]) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """The tensors and the metadata that stand for these extra states."""
+    tensors: dict[str, StoredTensor] = {}
+
+    def described(name: str, value: Any) -> Any:
+        if isinstance(value, StoredTensor):
+            tensors[name] = value
+            return {"tensor": name}
+        if isinstance(value, dict):
+            return {"dict": [[described(name, key), described(f"{name}.{key}", item)] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            items = [described(f"{name}.{position}", item) for position, item in enumerate(value)]
+            return {"tuple": items} if isinstance(value, tuple) else items
+        return value
+
+    descriptions = {name: described(name, value) for name, value in states.items()}
+    return tensors, {_METADATA: json.dumps(descriptions)} if states else {}
+
+
+def from_safetensors(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, Any]:
+    def rebuilt(value: Any) -> Any:
+        if isinstance(value, list):
+            return [rebuilt(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "tensor" in value:
+            return tensors[value["tensor"]]
+        return dict(rebuilt(value["dict"])) if "dict" in value else tuple(rebuilt(value["tuple"]))
+
+    return {name: rebuilt(value) for name, value in json.loads(metadata.get(_METADATA, "{}")).items()}

@@ -1,0 +1,95 @@
+"""Writes safetensors straight from the source's file.
+
+The library's own writer wants all tensors in memory at once.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from stagewise.errors import StagewiseError
+from stagewise.store import atomic
+from stagewise.terminal import progress
+from stagewise.weights.formats.stored_tensors import DTYPES, StoredTensor, UnreadableCheckpoint
+
+MODEL = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_BLOCK = 1 << 23
+
+
+def _cast(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
+    """Only what describes the result; whole numbers and booleans keep their type."""
+    return replace(tensor, dtype=dtype) if dtype and "float" in tensor.dtype else tensor
+
+
+def write_file(tensors: Mapping[str, StoredTensor], path: Path, metadata: Mapping[str, str], dtype: str | None) -> None:
+    """Tied weights are written under each of their names, so that a strict load succeeds."""
+    written = {key: _cast(tensor, dtype) for key, tensor in tensors.items()}
+    order = sorted(written, key=lambda key: (-DTYPES[written[key].dtype].size, key))  # keeps each one aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for key in order:
+        tensor = written[key]
+        if (code := DTYPES[tensor.dtype].code) is None:
+            raise StagewiseError(f"{key} is {tensor.dtype}, which safetensors cannot hold.")
+        header[key] = {"dtype": code, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.size]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic.replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        with progress(f"Writing {path.name}", end) as advance:
+            for key in order:
+                _copy(tensors[key], written[key].dtype, file, advance)
+
+
+def _copy(tensor: StoredTensor, dtype: str, file: BinaryIO, advance: Callable[[int], object]) -> None:
+    if not tensor.elements:
+        return
+    if tensor.blob and tensor.is_plain and dtype == tensor.dtype:
+        with tensor.blob.opened(tensor.offset * DTYPES[dtype].size) as source:
+            for done in range(0, tensor.size, _BLOCK):
+                if len(block := source.read(wanted := min(_BLOCK, tensor.size - done))) != wanted:
+                    raise UnreadableCheckpoint(f"{tensor.blob.path} is cut off. Copy it again.")
+                advance(file.write(block))
+                atomic.start_syncing(file, wanted)
+        return
+    from stagewise.weights.formats.tensor_reader import bytes_of  # torch takes seconds to import
+
+    for piece in _pieces(tensor):
+        advance(file.write(bytes_of(piece, dtype)))
+
+
+def _pieces(tensor: StoredTensor) -> Iterator[StoredTensor]:
+    if not tensor.is_plain:
+        yield tensor
+        return
+    for start in range(0, tensor.elements, _BLOCK):
+        yield replace(tensor, shape=(min(_BLOCK, tensor.elements - start),), stride=(1,), offset=tensor.offset + start)
+
+
+def write_folder(
+    tensors: Mapping[str, StoredTensor],
+    folder: Path,
+    metadata: Mapping[str, str],
+    dtype: str | None,
+    shard_bytes: int | None,
+) -> None:
+    shards: list[dict[str, StoredTensor]] = [{}]
+    filled = total = 0
+    for key, tensor in tensors.items():
+        size = _cast(tensor, dtype).size
+        if shard_bytes and shards[-1] and filled + size > shard_bytes:
+            shards.append({})
+            filled = 0
+        shards[-1][key], filled, total = tensor, filled + size, total + size
+    if len(shards) == 1:
+        write_file(tensors, folder / MODEL, metadata, dtype)
+        return
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_file(shard, folder / name, metadata, dtype)
+        places.update(dict.fromkeys(shard, name))
+    atomic.write_text(folder / INDEX, json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))

@@ -1,0 +1,44 @@
+"""Reads stored tensors into memory."""
+
+import zipfile
+import zlib
+from collections import Counter
+from typing import Any
+
+import torch
+
+from stagewise.weights.formats.stored_tensors import DTYPES, StoredTensor, UnreadableCheckpoint
+
+
+def read_tensor(stored: StoredTensor) -> torch.Tensor:
+    dtype, size = getattr(torch, stored.dtype), DTYPES[stored.dtype].size
+    if stored.blob is None or not stored.elements:
+        whole = torch.empty(stored.shape, dtype=dtype)
+        for corner, chunk in stored.chunks:
+            whole[tuple(slice(at, at + n) for at, n in zip(corner, chunk.shape, strict=True))] = read_tensor(chunk)
+        return whole
+    data = torch.empty(stored.span * size, dtype=torch.uint8)
+    try:
+        with stored.blob.opened(stored.offset * size) as file:
+            if file.readinto(data.numpy().data) != len(data):  # type: ignore[attr-defined]
+                raise EOFError("it is cut off")
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise UnreadableCheckpoint(f"{stored.blob.path} cannot be read: {error}.") from None
+    tensor = data.view(dtype).as_strided(stored.shape, stored.stride)
+    tensor = tensor.conj_physical() if "conj" in stored.flips else tensor
+    return -tensor if "neg" in stored.flips else tensor
+
+
+def read_all(content: Any) -> Any:
+    """The same containers, with real tensors."""
+    if isinstance(content, dict) and not isinstance(content, Counter):
+        return {key: read_all(value) for key, value in content.items()}
+    if type(content) in (list, tuple):
+        return type(content)(read_all(value) for value in content)
+    return read_tensor(content) if isinstance(content, StoredTensor) else content
+
+
+def bytes_of(stored: StoredTensor, dtype: str) -> memoryview:
+    flat = read_tensor(stored).to(getattr(torch, dtype)).reshape(-1)
+    dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    return dense.view(torch.uint8).numpy().data

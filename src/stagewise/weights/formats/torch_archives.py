@@ -1,0 +1,100 @@
+"""What `torch.save` writes: a zip archive, or the legacy row of pickles."""
+
+import io
+import struct
+import zipfile
+from pathlib import Path
+from typing import IO, Any, cast
+
+from stagewise.weights.formats.stored_tensors import DTYPES, Blob, UnreadableCheckpoint
+from stagewise.weights.formats.unpickling import Storage, storage_dtype, unpickle
+
+MAX_PICKLE_BYTES = 1 << 30
+ZIP_MAGIC = b"PK\x03\x04"
+LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+def read_zip(path: Path, start: int = 0, size: int | None = None) -> Any:
+    """`start` and `size` are for an archive within a larger file."""
+    with path.open("rb") as file:
+        window = file if size is None else cast(IO[bytes], _Window(file, start, size))
+        try:
+            archive = zipfile.ZipFile(window)
+        except zipfile.BadZipFile:
+            raise UnreadableCheckpoint(
+                f"{path} is cut off: the end of its zip archive is missing. Copy it again."
+            ) from None
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        if "data.pkl" not in entries or "constants.pkl" in entries:
+            kind = "a TorchScript program" if "constants.pkl" in entries else "a zip archive of something else"
+            raise UnreadableCheckpoint(f"{path} is {kind}, not a checkpoint from torch.save.")
+        if "byteorder" in entries and archive.open(entries["byteorder"]).read(3) == b"big":
+            raise UnreadableCheckpoint(f"{path} was saved on a big-endian machine, which is not supported.")
+        if entries["data.pkl"].file_size > MAX_PICKLE_BYTES:
+            raise UnreadableCheckpoint(f"{path} holds more than the limit of 1 GiB beside its tensors.")
+        end = window.seek(0, 2)
+        blobs: dict[str, Blob] = {}
+
+        def storage(reference: Any) -> Storage:
+            _, kind, key, _, _ = reference
+            if key not in blobs:
+                entry = entries[f"data/{key}"]
+                window.seek(entry.header_offset + 26)
+                begins = entry.header_offset + 30 + sum(struct.unpack("<HH", window.read(4)))
+                if begins + entry.compress_size > end or not (
+                    entry.compress_type or entry.compress_size == entry.file_size
+                ):
+                    raise ValueError("a tensor reaches beyond its end")
+                member = entry.filename if entry.compress_type else None
+                blobs[key] = Blob(path, start + begins, entry.file_size, member)
+            return Storage(blobs[key], storage_dtype(kind))
+
+        return unpickle(io.BytesIO(archive.read(entries["data.pkl"])), storage)
+
+
+def read_legacy(path: Path) -> Any:
+    storages: dict[str, Storage] = {}
+
+    def storage(reference: Any) -> Storage:
+        _, kind, key, _, count, view = reference
+        dtype = storage_dtype(kind)
+        if dtype is None or view is not None:
+            raise ValueError("it holds a kind of storage that is not supported")
+        return storages.setdefault(key, Storage(Blob(path, -1, count * DTYPES[dtype].size), dtype))
+
+    with path.open("rb") as file:
+        window = cast(IO[bytes], _Window(file, 0, path.stat().st_size))
+        for _ in ("magic number", "protocol", "system"):
+            unpickle(window)
+        content = unpickle(window, storage)
+        keys, position = unpickle(window), window.tell()
+    for key in keys:
+        storages[key].blob.start = position + 8
+        position += 8 + storages[key].blob.size
+    if position > path.stat().st_size or any(own.blob.start < 0 for own in storages.values()):
+        raise UnreadableCheckpoint(f"{path} is cut off: it ends before its tensors do. Copy it again.")
+    return content
+
+
+class _Window:
+    """A part of a file, in which no read asks for more than there is."""
+
+    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
+        self.file, self.start, self.size = file, start, size
+        file.seek(start)
+
+    def tell(self) -> int:
+        return self.file.tell() - self.start
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.file.seek(self.start + max(0, offset + (0, self.tell(), self.size)[whence])) - self.start
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, count: int = -1) -> bytes:
+        left = max(0, self.size - self.tell())
+        return self.file.read(left if count < 0 else min(count, left))
+
+    def readline(self) -> bytes:
+        return self.file.readline(max(0, self.size - self.tell()))

@@ -1,0 +1,1 @@
+"""Matches a source's tensors to a model's, and loads them."""

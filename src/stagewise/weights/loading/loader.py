@@ -1,0 +1,234 @@
+"""Loads a source into a model: first decides and reads everything, and only then changes a weight."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from stagewise.checkpoints.codec import decode
+from stagewise.config.schema.settings import Init
+from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.weights.formats import extra_state
+from stagewise.weights.formats.detection import CheckpointFile
+from stagewise.weights.formats.envelopes import unwrapped, weights_in, without_wrappers
+from stagewise.weights.formats.stored_tensors import StoredTensor
+from stagewise.weights.formats.tensor_reader import read_all, read_tensor
+from stagewise.weights.loading import quantized
+from stagewise.weights.loading.matching import matching_keys, storage_identity, unmatched
+from stagewise.weights.loading.parametrizations import older_names
+from stagewise.weights.loading.prefixes import best_prefixes, renamed
+from stagewise.weights.sources.fetching import open_source
+
+
+@dataclass
+class LoadReport:
+    """Keys are the model's, but for those that only the source has."""
+
+    source: str
+    envelope: str
+    source_prefix: str
+    target_prefix: str
+    loaded: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    other_shape: dict[str, str] = field(default_factory=dict)
+    cast: dict[str, str] = field(default_factory=dict)
+    tied: list[str] = field(default_factory=list)  # loaded through another of their names
+    skipped: list[str] = field(default_factory=list)  # no tensors
+
+    def lines(self) -> Iterator[str]:
+        moved = f', "{self.source_prefix}" as "{self.target_prefix}"' * (self.source_prefix != self.target_prefix)
+        yield f"Loaded {len(self.loaded)} tensors from {self.source}{moved}."
+        for name in ("missing", "unexpected", "ignored", "other_shape", "cast", "tied", "skipped"):
+            if keys := getattr(self, name):
+                yield f"  {name.replace('_', ' ')} ({len(keys)}): {some_of(keys, 4)}"
+
+
+def read_weights(source: str | os.PathLike[str], key: str | None = None) -> dict[str, torch.Tensor]:
+    """A source's tensors by name."""
+    stored = weights_in(open_source(source), key).tensors
+    read = {tensor: read_tensor(tensor) for tensor in set(stored.values())}
+    return {name: read[tensor] for name, tensor in stored.items()}
+
+
+def load_weights(model: nn.Module, source: str | os.PathLike[str], **options: Any) -> LoadReport:
+    """`options` are the keys of an entry of `init`."""
+    init = Init.model_validate({"from": str(source), **options})
+    report, values = prepare_load(model, open_source(source), init, str(source))
+    model.load_state_dict(values, strict=False)
+    return report
+
+
+def prepare_load(
+    model: nn.Module, checkpoint: CheckpointFile, init: Init, where: str
+) -> tuple[LoadReport, dict[str, Any]]:
+    """The report, and the values for `load_state_dict`. An error starts with `where`."""
+    weights = weights_in(checkpoint, init.key)
+    state = model.state_dict(keep_vars=True)
+    whole = {key: value for key, value in state.items() if torch.is_tensor(value) and not extra_state.is_within(key)}
+    entries = {name: tensor for name, tensor in weights.tensors.items() if not extra_state.is_within(name)}
+    entries.update(weights.extra_states)
+    try:
+        target = _target(model, whole, init.into)
+        names = renamed(list(entries), init.rename)
+        source = {plain: entries[names[key]] for plain, key in unwrapped(names).items()}
+        states = {name: source.pop(name) for name in list(source) if extra_state.is_within(name)}
+        target = {older: target[name] for name, older in older_names(target, source).items()}
+        source = {older: source[name] for name, older in older_names(source, target).items()}
+        old, new = _prefixes(source, {name: whole[key] for name, key in target.items()}, init.prefix)
+        report = LoadReport(init.source, weights.envelope, old, f"{init.into}." * bool(init.into) + new)
+        report.skipped = weights.skipped
+        chosen = _choose(source, target, whole, (old, new), init, report, weights.outside)
+        chosen_states = _choose_states(states, list(filter(extra_state.is_within, state)), init, report)
+        _check(report, list(target.values()), state, init)
+        return report, {**_read(chosen, whole), **decode(read_all(chosen_states))}
+    except StagewiseError as error:
+        raise StagewiseError(f"{where} {error}") from None
+
+
+def _target(model: nn.Module, whole: Mapping[str, torch.Tensor], into: str) -> dict[str, str]:
+    """From each name within `into` to the model's key."""
+    prefix = without_wrappers(f"{into}.") if into else ""
+    names = unwrapped(key for key in whole if key.startswith(f"{into}.")) if into else {}
+    names = names or unwrapped(whole)
+    if not (target := {name.removeprefix(prefix): key for name, key in names.items() if name.startswith(prefix)}):
+        raise StagewiseError(
+            f'has into: "{into}", which holds no weights.{did_you_mean(into, dict(model.named_modules()))}'
+        )
+    return target
+
+
+def _shape(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    return None if is_lazy(tensor) else tuple(tensor.shape)
+
+
+def _prefixes(
+    source: Mapping[str, StoredTensor], target: Mapping[str, torch.Tensor], given: str | None
+) -> tuple[str, str]:
+    if given is not None:
+        return without_wrappers(f"{given.rstrip('.')}.") if given else "", ""
+    shapes = {key: tensor.shape for key, tensor in source.items()}
+    by_shape = best_prefixes(shapes, {key: _shape(tensor) for key, tensor in target.items()})
+    by_name = best_prefixes(shapes, dict.fromkeys(target)) if len(by_shape) != 1 else []
+    # Where few shapes fit, the names still tell which weights were meant, and the error can name their shapes.
+    answers = by_name if len(by_name) == 1 and (not by_shape or by_name[0] in by_shape) else by_shape
+    if len(answers) > 1:
+        listed = some_of(f'"{old}" as "{new}"' for old, new in sorted(answers))
+        raise StagewiseError(f"fits the model in {len(answers)} ways: {listed}. Choose with `prefix` and `into`.")
+    return answers[0] if answers else ("", "")
+
+
+def _choose(
+    source: Mapping[str, StoredTensor],
+    target: Mapping[str, str],
+    whole: Mapping[str, torch.Tensor],
+    prefixes: tuple[str, str],
+    init: Init,
+    report: LoadReport,
+    outside: list[str],
+) -> dict[str, StoredTensor]:
+    old, new = prefixes
+    chosen, as_floats, unused = {}, {}, []
+    for name, tensor in source.items():
+        key = target.get(new + name.removeprefix(old)) if name.startswith(old) else None
+        if matching_keys([name, key or report.target_prefix + name.removeprefix(old)], init.ignore):
+            report.ignored.append(key or name)
+            unused.append(name)
+            continue
+        if key is not None and _is_wide_float(whole[key]):
+            as_floats[name] = tensor
+        if key is None:
+            report.unexpected.append(name)
+            unused.append(name)
+        elif _shape(whole[key]) not in (None, tensor.shape):
+            report.other_shape[key] = f"{list(tensor.shape)} in the source, {list(whole[key].shape)} in the model"
+        else:
+            chosen[key] = tensor
+            if (dtype := str(whole[key].dtype).removeprefix("torch.")) != tensor.dtype:
+                report.cast[key] = f"{tensor.dtype} to {dtype}"
+    packed = quantized.packed_weights(source, report.unexpected)
+    quantized.refuse_quantized({**as_floats, **packed}, [*unused, *report.skipped, *outside])
+    if not chosen and not report.other_shape:
+        raise StagewiseError(
+            f"fills no weight: it holds {some_of(source, 3)}; the model, {some_of(target.values(), 3)}. "
+            "Check the source, or give `prefix`, `into` or `rename`."
+        )
+    filled = {storage_identity(whole[key]) for key in chosen}
+    report.tied = [key for key in whole if key not in chosen and storage_identity(whole[key]) in filled]
+    report.loaded = [*chosen, *report.tied]
+    accounted = {*report.loaded, *report.ignored, *report.other_shape}
+    absent = [key for key in target.values() if key not in accounted]
+    report.ignored += matching_keys(absent, init.ignore)
+    report.missing = [key for key in absent if not matching_keys([key], init.ignore)]
+    return chosen
+
+
+def _choose_states(source: Mapping[str, Any], keys: list[str], init: Init, report: LoadReport) -> dict[str, Any]:
+    """The modules' extra states follow the weights' prefixes. They may have any form, so none is compared."""
+    target = {
+        name: key for name, key in unwrapped(keys).items() if name.startswith(without_wrappers(report.target_prefix))
+    }
+    chosen = {}
+    for name, value in source.items():
+        moved = without_wrappers(report.target_prefix) + name.removeprefix(report.source_prefix)
+        key = target.pop(moved, None) if name.startswith(report.source_prefix) else None
+        if matching_keys([name, moved], init.ignore):
+            report.ignored.append(key or name)
+        elif key is None:
+            report.unexpected.append(name)
+        else:
+            chosen[key] = value
+    report.loaded += chosen
+    for key in target.values():
+        (report.ignored if matching_keys([key], init.ignore) else report.missing).append(key)
+    return chosen
+
+
+def _is_wide_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype.itemsize > 1
+
+
+def _check(report: LoadReport, target: Sequence[str], state: Mapping[str, Any], init: Init) -> None:
+    shapes = some_of(f"{key} is {both}" for key, both in report.other_shape.items())
+    if not report.loaded:
+        raise StagewiseError(f"fills no weight, as all have another shape: {shapes}.")
+    # PyTorch's own strict load does without this counter, which old checkpoints lack.
+    excused, loaded = set(matching_keys(report.missing, ["*num_batches_tracked"])), set(report.loaded)
+    excused.update(key for key in report.missing if not torch.is_tensor(state[key]))  # few formats hold these
+    for pattern in init.optional:
+        excused.update(filter(extra_state.is_within, matching_keys(report.missing, [pattern])))
+        if problem := unmatched(list(state), pattern):
+            raise StagewiseError(f"has an optional pattern that {problem}")
+        group = [key for key in matching_keys(target, [pattern]) if key not in report.ignored]
+        absent = [key for key in group if key not in loaded and key not in excused]
+        if absent and not loaded.isdisjoint(group):
+            raise StagewiseError(f'holds only a part of the optional "{pattern}"; it lacks {some_of(absent)}.')
+        excused.update(group)
+    if init.strict and report.other_shape:
+        raise StagewiseError(
+            f"has weights of another shape: {shapes}. Build the model with the source's sizes, "
+            "or list under ignore those that are to start untrained."
+        )
+    if init.strict and (unfilled := [key for key in report.missing if key not in excused]):
+        remedy = "If they are to start untrained, list them under optional or ignore."
+        if report.unexpected:
+            unused = some_of(report.unexpected, 4)
+            remedy = f"The source's unused keys are: {unused}. If those are the same weights, give a rename. {remedy}"
+        raise StagewiseError(f"does not fill {some_of(unfilled)}. {remedy}")
+
+
+def _read(chosen: Mapping[str, StoredTensor], whole: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    values: dict[str, torch.Tensor] = {}
+    first: dict[Any, str] = {}
+    for key, stored in chosen.items():
+        twin = first.setdefault(storage_identity(whole[key]), key)
+        if twin == key:
+            values[key] = read_tensor(stored).to(whole[key].dtype)
+        elif stored != chosen[twin] and not torch.equal(values[twin], read_tensor(stored).to(whole[key].dtype)):
+            raise StagewiseError(f"holds other values for {twin} and {key}, which the model ties. Ignore one of them.")
+    return values

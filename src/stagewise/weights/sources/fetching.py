@@ -1,0 +1,153 @@
+"""Downloads weights, and pins them: what was fetched first is what every later run gets."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from stagewise.errors import StagewiseError, some_of
+from stagewise.plan.tracked_files import file_digest
+from stagewise.store import atomic, locks
+from stagewise.store.folders import SourceFolder
+from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint, shard_names
+from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
+from stagewise.weights.sources import downloads
+from stagewise.weights.sources.locating import SUFFIXES, USUAL_NAMES, HubFile, open_local, remote
+
+log = logging.getLogger(__name__)
+
+
+def fetch(source: str) -> None:
+    """Into the results, so that compute nodes need neither the network nor the Hub's cache."""
+    folder, where = SourceFolder(source), remote(source)
+    assert where is not None
+    with locks.hold(folder.path / "lock", lambda holder: None):
+        pin = folder.pin()
+        if not (pin and all((folder.files / name).exists() for name in pin["files"])):
+            if isinstance(where, HubFile):
+                commit, files = _from_hub(where, pin.get("commit"), pin.get("files", [None])[0])
+                for file in files:
+                    atomic.hard_link(file.resolve(), folder.files / file.name)
+                pin = {"source": source, "commit": commit, "files": [file.name for file in files]}
+            else:
+                checksum = _from_url(where, folder.files / "download", pin.get("sha256"))
+                pin = {"source": source, "sha256": checksum, "files": ["download"]}
+            atomic.write_text(folder.pin_file, json.dumps(pin, indent=2) + "\n")
+        log.info("%s is pinned to %s.", source, pin.get("commit") or f"SHA-256 {pin['sha256']}")
+        atomic.write_text(folder.fetched, "")
+
+
+def open_fetched(source: str) -> CheckpointFile:
+    folder = SourceFolder(source)
+    atomic.wait_until_visible(folder.pin_file)
+    return open_checkpoint(folder.files / folder.pin()["files"][0])
+
+
+_downloads: list[TemporaryDirectory[str]] = []  # removed when the process ends
+
+
+def open_source(source: str | os.PathLike[str]) -> CheckpointFile:
+    """For commands and the Python interface, which pin nothing."""
+    where = remote(source) if isinstance(source, str) else None
+    if where is None:
+        return open_local(Path(source))
+    if isinstance(where, HubFile):
+        return open_checkpoint(_from_hub(where)[1][0])
+    _downloads.append(TemporaryDirectory())
+    _from_url(where, path := Path(_downloads[-1].name, "download"))
+    return open_checkpoint(path)
+
+
+def _from_url(url: str, path: Path, pinned: str | None = None) -> str:
+    with atomic.replacing(path) as temporary:
+        downloads.download(url, temporary)
+        try:
+            open_checkpoint(temporary)
+        except UnreadableCheckpoint as error:
+            raise StagewiseError(str(error).replace(str(temporary), url)) from None
+        checksum = file_digest(temporary)
+        if pinned not in (None, checksum):
+            raise StagewiseError(
+                f"{url} has changed since it was pinned. To train from the new file, add #2 to the end of the URL."
+            )
+    return checksum
+
+
+def _from_hub(where: HubFile, commit: str | None = None, name: str | None = None) -> tuple[str, list[Path]]:
+    """The commit, and the files in the Hub's cache: a single one, or an index and its shards."""
+    import huggingface_hub
+
+    def download(file: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(where.repo, file, revision=commit or where.revision))
+
+    with _hub_errors(where):
+        file = where.file
+        if file is None or not file.endswith((*SUFFIXES, ".index.json")):
+            file = _weights_file(where, commit or where.revision, name)
+        first = download(file)
+        commit = first.parents[file.count("/")].name
+        shards = shard_names(first) if file.endswith(".index.json") else []
+        files = [first, *(download(Path(file).with_name(shard).as_posix()) for shard in shards)]
+    open_checkpoint(first)
+    return commit, files
+
+
+def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str:
+    import huggingface_hub
+
+    try:
+        listed = huggingface_hub.list_repo_files(where.repo, revision=revision)
+    except Exception as error:
+        if getattr(error, "response", None) is not None:
+            raise
+        # Offline: what the cache holds. It may lack a README, so only the usual names are asked for.
+        paths = [Path(where.file or "", usual).as_posix() for usual in ([name] if name else USUAL_NAMES)]
+        cached = [huggingface_hub.try_to_load_from_cache(where.repo, path, revision=revision) for path in paths]
+        if not (listed := [path for path, found in zip(paths, cached, strict=True) if isinstance(found, str)]):
+            raise
+    if where.file in listed:
+        return where.file
+    own = {Path(file).name: file for file in listed if Path(file).parent == Path(where.file or "")}
+    indexes = [key for key in own if key.endswith(".index.json")]
+    for candidate in (name, *USUAL_NAMES, *(indexes if len(indexes) == 1 else ())):
+        if candidate and candidate in own:
+            return own[candidate]
+    weights = [file for file in own.values() if file.endswith(SUFFIXES)]
+    if len(weights) != 1:
+        found = some_of(file for file in listed if file.endswith(SUFFIXES)) or "none"
+        raise StagewiseError(f"{where} names no single file of weights. The repository's are: {found}.")
+    return weights[0]
+
+
+@contextmanager
+def _hub_errors(where: HubFile) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    causes: list[tuple[Any, str]] = [
+        (
+            errors.GatedRepoError,
+            f"{where.repo} is gated. Accept its terms on its page, then log in with `hf auth login` or set HF_TOKEN",
+        ),
+        (errors.RevisionNotFoundError, f'{where.repo} has no revision "{where.revision}"'),
+        (
+            errors.RepositoryNotFoundError,
+            f"the Hub has no repository {where.repo}, or it is private and needs `hf auth login`",
+        ),
+        (
+            (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled),
+            "it is not in the cache, and the Hub cannot be reached or HF_HUB_OFFLINE is set",
+        ),
+        (errors.EntryNotFoundError, f"{where.repo} has no file {where.file}"),
+    ]
+    try:
+        yield
+    except StagewiseError:
+        raise
+    except Exception as error:
+        cause = next((text for kind, text in causes if isinstance(error, kind)), str(error).strip().split("\n")[0])
+        local = f" No local file {where.repo}/{where.file} exists either." if where.file and not where.revision else ""
+        raise StagewiseError(f"{where} could not be fetched: {cause.rstrip('.')}.{local}") from None

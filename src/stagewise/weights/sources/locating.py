@@ -1,0 +1,120 @@
+"""From a source as the user wrote it to a checkpoint on this machine, or to the place it is fetched from."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from stagewise.checkpoints import checksums
+from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.weights.formats import deepspeed
+from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
+from stagewise.weights.formats.distributed import is_distributed
+from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
+# What stands for a model's whole folder or repository, the best first.
+USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+_HUB = re.compile(rf"hf://{_REPO}(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<file>.*))?")
+_SHORT_HUB = re.compile(rf"{_REPO}/(?P<file>.+)")
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    revision: str | None
+    file: str | None
+
+    def __str__(self) -> str:
+        return f"hf://{self.repo}" + (f"@{self.revision}" if self.revision else "") + f"/{self.file or ''}".rstrip("/")
+
+
+def remote(source: str) -> HubFile | str | None:
+    """A file on the Hub, a URL, or None for a local path."""
+    if source.startswith(("http://", "https://")):
+        return source
+    if source.startswith("hf://"):
+        if (match := _HUB.fullmatch(source)) is None or ".." in source.split("/"):
+            raise StagewiseError(f"{source} is not of the form hf://org/repo[@revision][/file].")
+        return HubFile(match["repo"], match["revision"] and unquote(match["revision"]), match["file"] or None)
+    first = source.partition("/")[0]
+    match = _SHORT_HUB.fullmatch(source)
+    # A path that starts in a folder that is here, or nearly so, is a local one with a mistake in it.
+    if match is None or ".." in source.split("/") or Path(first).exists() or _near_miss(Path(first)):
+        return None
+    return HubFile(match["repo"], None, match["file"])
+
+
+def _near_miss(path: Path) -> str:
+    names = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    return did_you_mean(path.name, names, cutoff=0.8)
+
+
+def open_local(source: str | Path) -> CheckpointFile:
+    path = Path(source).expanduser()
+    if not path.exists():
+        absent = next(part for part in reversed([path, *path.parents]) if not part.exists())
+        inner = f': there is no "{absent.name}" in {absent.parent.absolute()}' if absent != path else ""
+        raise StagewiseError(f"{source} does not exist{inner}.{_near_miss(absent)}")
+    return open_checkpoint(_single(path) or path) if _is_checkpoint(path) else _highest_step(path)
+
+
+def _single(path: Path) -> Path | None:
+    """The file that stands for a folder which holds one checkpoint."""
+    if not path.is_dir() or is_distributed(path):
+        return path
+    if file := deepspeed.model_file(path):
+        return file
+    names = ("checkpoint.ckpt",) * (path / "stage.json").exists() + USUAL_NAMES
+    indexes = sorted(path.glob("*.index.json"))
+    return next((path / name for name in names if (path / name).exists()), indexes[0] if len(indexes) == 1 else None)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    return _single(path) is not None
+
+
+def _highest_step(folder: Path) -> CheckpointFile:
+    if (folder / "stage.json").exists() and (folder / "checkpoints").is_dir():
+        folder = folder / "checkpoints"
+    entries = [
+        path
+        for path in sorted(folder.iterdir())
+        if not path.name.startswith(".") and (_is_checkpoint(path) if path.is_dir() else path.suffix in SUFFIXES)
+    ]
+    if any(re.search(r"-\d+-of-\d+\.", path.name) for path in entries):
+        raise StagewiseError(f"{folder} holds shards, but not their index (*.index.json).")
+    readable, problems = [], []
+    for path in entries:
+        try:
+            readable.append((_progress(checkpoint := open_local(path), path), checkpoint))
+        except UnreadableCheckpoint as error:
+            problems.append(str(error))
+    readable.sort(key=lambda entry: entry[0], reverse=True)
+    if len(readable) > 1 and readable[0][0] == (-1, -1):
+        names = some_of(checkpoint.path.name for _, checkpoint in readable)
+        raise StagewiseError(f"{folder} holds checkpoints that say nothing of their step: {names}. Name one of them.")
+    for _, checkpoint in readable:
+        try:
+            if checksums.is_sealed(checkpoint.path):
+                checksums.verify(checkpoint.path)
+        except checksums.DamagedCheckpoint as error:
+            problems.append(str(error))
+            continue
+        for problem in problems:
+            log.warning("Passing over a checkpoint: %s", problem)
+        return checkpoint
+    raise UnreadableCheckpoint("\n  ".join([f"{folder} holds no readable checkpoint.", *problems]))
+
+
+def _progress(checkpoint: CheckpointFile, path: Path) -> tuple[int, int]:
+    """What it records counts before what its name says."""
+    named = re.search(r"step\D?(\d+)", path.name) or re.search(r"(\d+)\D*$", path.name)
+    in_name = int(named[1]) if named else -1
+    recorded = checkpoint.step if checkpoint.step is not None else checkpoint.number("epoch")
+    return in_name if recorded is None else recorded, in_name
