@@ -1,7 +1,7 @@
-from stagewise.plan import resources as requests
-from stagewise.workflow.experiment import Experiment
+# The config's stages, as rules. src/stagewise/jobs/kinds.py says what each kind of rule reads, writes and asks for.
+from stagewise.workflow.experiment import load_experiment
 
-experiment = Experiment(workflow)
+experiment = load_experiment(workflow)
 
 
 rule all:
@@ -9,18 +9,22 @@ rule all:
         experiment.targets,
 
 
+# First, on the submitting machine:
+#   check                     imports every target, and checks its arguments
 include: "rules/check.smk"
-include: "rules/fetch.smk"
-include: "rules/fit.smk"
-include: "rules/train.smk"
-include: "rules/convert.smk"
-include: "rules/validate.smk"
-include: "rules/gate.smk"
-include: "rules/test.smk"
-include: "rules/export.smk"
-include: "rules/onnx.smk"
-include: "rules/predict.smk"
-include: "rules/publish.smk"
+# For each stage:
+#   train_<stage>             checkpoint.ckpt, from that of the stage before
+#   convert_<stage>           model.safetensors
+#   validate_<stage>          validation.json
+#   test_<stage>              test.json
+# And where the config asks for them:
+#   fetch_, fit_              downloaded weights and fitted blocks, before training
+#   gate_                     holds later stages back unless validation meets `require`
+#   export_, onnx_, predict_  export/, model.onnx, predictions-<split>.csv
+#   publish_                  an upload to the Hub
+include: "rules/stages.smk"
+# Last:
+#   report                    report.html and summary.csv
 include: "rules/report.smk"
 
 

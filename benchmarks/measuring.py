@@ -12,7 +12,11 @@ from typing import Any
 import torch
 import yaml
 
-from stagewise.plan.stages import Plan
+from stagewise.plan.stages import Plan, Stage
+from stagewise.store.folders import Store
+from stagewise.training.control.stop_request import StopRequest
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.runner import StageRunner
 from stagewise.workflow.planning import read_plan
 
 CHECKOUT = Path(__file__).parents[1]
@@ -69,4 +73,9 @@ def run(*words: object, cwd: Path | None = None) -> str:
 def plan_of(config: Mapping[str, Any]) -> Plan:
     Path("config").mkdir(exist_ok=True)
     Path("config/config.yaml").write_text(yaml.safe_dump(dict(config)))
-    return read_plan()
+    return read_plan(Store())
+
+
+def runner_for(stage: Stage, runner_class: type[StageRunner] = StageRunner) -> StageRunner:
+    """A runner that trains the stage in this process."""
+    return runner_class(Store().folder(stage.fingerprint), stage, ProcessGroup.alone(stage.settings), StopRequest())

@@ -6,12 +6,11 @@ import tracemalloc
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.measuring import DEVICE, Row, interleaved, plan_of, ratio_row
+from benchmarks.measuring import DEVICE, Row, interleaved, plan_of, ratio_row, runner_for
 from stagewise.checkpoints import single_file
 from stagewise.data import orders
-from stagewise.launch.signals import Interrupted, StopRequest
-from stagewise.store.folders import StageFolder
-from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.store.folders import Store
+from stagewise.training.control.stop_request import Interrupted
 from stagewise.training.runner import StageRunner
 
 EARLY, LATE = 10, 1_000_000
@@ -19,7 +18,7 @@ EARLY, LATE = 10, 1_000_000
 
 class UntilTen(StageRunner):
     def between_steps(self) -> None:
-        self.stop.requested = self.loop.step == EARLY
+        self.controller.stop.requested = self.loop.step == EARLY
         super().between_steps()
 
 
@@ -40,14 +39,14 @@ def rows() -> Iterator[Row]:
         "stages": [{"name": "a", "steps": 2 * LATE}],
     }
     (stage,) = plan_of(config).stages
-    folder = StageFolder(stage.fingerprint)
+    folder = Store().folder(stage.fingerprint)
 
     def train(kind: type[StageRunner]) -> StageRunner:
-        conductor = kind(stage, ProcessGroup.alone(stage.settings), StopRequest())
+        runner = runner_for(stage, kind)
         try:
-            conductor.train()
+            runner.train()
         except Interrupted:
-            return conductor
+            return runner
         raise RuntimeError("The stage did not stop.")
 
     train(UntilTen)
@@ -59,9 +58,9 @@ def rows() -> Iterator[Row]:
         single_file.save(checkpoint, folder.checkpoint_at(step))
         orders._shuffled_block.cache_clear()
         began = time.perf_counter()
-        conductor = train(OneStep)
-        assert conductor.loop.step == step + 1
-        return conductor.arrived - began
+        runner = train(OneStep)
+        assert runner.loop.step == step + 1
+        return runner.arrived - began
 
     times = interleaved({"late": partial(resume, LATE), "early": partial(resume, EARLY)}, 15).values()
     yield ratio_row("Resuming at step 1,000,000 of 100 million samples", "at step 10", *times, "s", "≤ 1.2")

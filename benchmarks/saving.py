@@ -9,9 +9,7 @@ import lightning.pytorch as pl
 import torch
 from torch.distributed.checkpoint import async_save
 
-from benchmarks.measuring import DEVICE, Row, interleaved, plan_of, ratio_row, seconds
-from stagewise.launch.signals import StopRequest
-from stagewise.training.parallel.process_group import ProcessGroup
+from benchmarks.measuring import DEVICE, Row, interleaved, plan_of, ratio_row, runner_for, seconds
 from stagewise.training.runner import StageRunner
 
 MEGABYTES = 344  # a third of it all, beside AdamW's two moments
@@ -34,7 +32,10 @@ class Race(StageRunner):
         trainer = pl.Trainer(max_steps=1, accelerator=DEVICE, devices=1, barebones=True)
         trainer.fit(Stock(copy.deepcopy(self.module.model)), [0])
         state = {"model": self.module.state_dict(), "optimizer": self.trainer.optimizers[0].state_dict()["state"]}
-        tensors = [*state["model"].values(), *(value for own in state["optimizer"].values() for value in own.values())]
+        tensors = [
+            *state["model"].values(),
+            *(value for moments in state["optimizer"].values() for value in moments.values()),
+        ]
         buffers = [torch.zeros_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in tensors]
 
         def lightning(plugin: Any) -> float:
@@ -52,8 +53,8 @@ class Race(StageRunner):
             return blocked
 
         def ours() -> float:
-            blocked = seconds(lambda: self._save(wait=False))
-            self.saver.settle(wait=True)
+            blocked = seconds(lambda: self.checkpointer.save(wait=False))
+            self.checkpointer.writer.settle(wait=True)
             return blocked
 
         self.first = ours()
@@ -83,7 +84,7 @@ def _rows(each: int) -> Iterator[Row]:
         "stages": [{"name": "a", "steps": 1}],
     }
     (stage,) = plan_of(config).stages
-    race = Race(stage, ProcessGroup.alone(stage.settings), StopRequest())
+    race = runner_for(stage, Race)
     race.train()
     ours, what = race.results.pop("ours"), f"Training blocked for a 1 GiB checkpoint of {each} MiB tensors"
     for name, theirs in race.results.items():

@@ -11,13 +11,12 @@ import lightning.pytorch as pl
 import torch
 
 from benchmarks import by_hand
-from benchmarks.measuring import BIN, CHECKOUT, DEVICE, Row, interleaved, plan_of, ratio_row, run
+from benchmarks.measuring import BIN, CHECKOUT, DEVICE, Row, interleaved, plan_of, ratio_row, run, runner_for
 from benchmarks.subjects import Timed, points
-from stagewise.launch.signals import StopRequest
+from stagewise.job_context import JobContext
 from stagewise.launch.training_job import train_stage
+from stagewise.store.folders import Store
 from stagewise.store.plans import save_plan
-from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.runner import StageRunner
 
 MLP_STEPS, TRANSFORMER_STEPS = 1000, 80
 _seeds = itertools.count()
@@ -37,20 +36,24 @@ def _config(kind: str, steps: int, **sections: Any) -> dict[str, Any]:
 
 def _transformer(**sections: Any) -> dict[str, Any]:
     data = {"_target_": "examples.demo.text.HelpText", "context": by_hand.CONTEXT}
-    own = {"data": data, "loader": {"batch_size": by_hand.BATCH_SIZE}, "trainer": {"gradient_clip_val": 1}}
-    return _config("transformer", TRANSFORMER_STEPS, **own, **sections)
+    defaults = {"data": data, "loader": {"batch_size": by_hand.BATCH_SIZE}, "trainer": {"gradient_clip_val": 1}}
+    return _config("transformer", TRANSFORMER_STEPS, **defaults, **sections)
 
 
 def _here(config: dict[str, Any]) -> None:
     (stage,) = plan_of(config).stages
-    StageRunner(stage, ProcessGroup.alone(stage.settings), StopRequest()).train()
+    runner_for(stage).train()
 
 
 def _on_two() -> None:
     os.environ["PYTHONPATH"] = str(CHECKOUT)
     plan = plan_of(_transformer(resources={"gpus": 2} if torch.cuda.device_count() >= 2 else {"processes": 2}))
+    store, stage = Store(), plan.stages[0]
+    job = JobContext(
+        store, stage, store.folder(stage.fingerprint).checkpoint, plan_file=save_plan(store, plan), threads=2
+    )
     with Path("log").open("w") as log, redirect_stderr(log):
-        if train_stage(plan.stages[0], save_plan(plan), threads=2):
+        if train_stage(job):
             raise RuntimeError(Path("log").read_text())
 
 

@@ -15,8 +15,9 @@ from rich.terminal_theme import DEFAULT_TERMINAL_THEME
 from stagewise.cli.status_table import render
 from stagewise.plan.stages import Plan
 from stagewise.report.charts import HEIGHT, WIDTH
-from stagewise.report.page import curves
+from stagewise.report.page import figures
 from stagewise.report.status import RunStatus
+from stagewise.store.folders import Store
 from stagewise.workflow.planning import read_plan
 
 _CAPTION, _CHARACTER, _LINE = 30, 7.85, 18
@@ -30,19 +31,23 @@ def _svg(width: float, height: float, font: str, parts: list[str]) -> str:
 
 def curves_picture(plan: Plan, titles: list[str]) -> str:
     variants = [stages for stages in plan.variants().values() if stages[0].curriculum]
-    charts, parts = {chart["title"]: chart for chart in curves(variants)}, []
+    charts = {chart.title: chart for chart in figures(Store(), variants)}
+    parts = []
     for number, title in enumerate(titles):
         chart, left = charts[title], number * WIDTH
-        legend = [(one.colour, f"— {one.label}") for one in chart["series"]]
-        legend += [("#b07c0a", "┊ restart")] * chart["restarts"]
+        legend = [(one.colour, f"— {one.label}") for one in chart.series]
+        if chart.restarts:
+            legend.append(("#b07c0a", "┊ restart"))
         keys = "".join(f'<tspan dx="14" font-size="11" fill="{ink}">{escape(text)}</tspan>' for ink, text in legend)
         parts.append(f'<text x="{left + 12}" y="20"><tspan font-weight="bold">{escape(title)}</tspan>{keys}</text>')
-        parts.append(chart["svg"].replace("<svg", f'<svg x="{left}" y="{_CAPTION}" width="{WIDTH}" height="{HEIGHT}"'))
+        parts.append(chart.svg.replace("<svg", f'<svg x="{left}" y="{_CAPTION}" width="{WIDTH}" height="{HEIGHT}"'))
     return _svg(WIDTH * len(titles), HEIGHT + _CAPTION, "system-ui,sans-serif", parts)
 
 
 def status_picture(plan: Plan) -> str:
-    run_status, parts, width = RunStatus(plan), [], 0
+    run_status = RunStatus(Store(), plan)
+    parts = []
+    width = 0
     lines = Console(file=io.StringIO(), width=120).render_lines(
         render(plan.name, list(map(run_status.of, plan.stages)))
     )
@@ -50,7 +55,11 @@ def status_picture(plan: Plan) -> str:
         column = 0
         for text, style, _ in line:
             if shown := text.rstrip():
-                look = ' font-weight="bold"' * bool(style and style.bold) + ' opacity=".55"' * bool(style and style.dim)
+                look = ""
+                if style and style.bold:
+                    look += ' font-weight="bold"'
+                if style and style.dim:
+                    look += ' opacity=".55"'
                 if style and style.color:
                     look += f' fill="{style.color.get_truecolor(DEFAULT_TERMINAL_THEME).hex}"'
                 place = f'x="{14 + column * _CHARACTER:.1f}" y="{24 + row * _LINE}"'
@@ -67,5 +76,5 @@ if __name__ == "__main__":
     parser.add_argument("charts", nargs="*")
     parser.add_argument("--configfile", nargs="+", type=Path, default=[])
     given = parser.parse_args()
-    current = read_plan(given.configfile)
+    current = read_plan(Store(), given.configfile)
     given.output.write_text(curves_picture(current, given.charts) if given.charts else status_picture(current), "utf-8")

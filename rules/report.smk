@@ -9,8 +9,8 @@ rule report:
         experiment.report_folder / "report.log",
     localrule: True
     conda:
-        experiment.environment(experiment.stages[0])
+        experiment.environment(experiment.plan.stages[0])
     params:
-        command=experiment.command("report.py"),
+        command=experiment.command("report"),
     shell:
         "{params.command} 2>&1 | tee {log:q} >&2"

@@ -1,5 +1,1 @@
-from stagewise.jobs.check import check_plan
-from stagewise.jobs.command_line import job
-
-with job("check") as this:
-    check_plan(this.plan)
+job.py

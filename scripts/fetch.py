@@ -1,5 +1,1 @@
-from stagewise.jobs.command_line import job
-from stagewise.weights.sources.fetching import fetch
-
-with job() as this:
-    fetch(this.argument)
+job.py

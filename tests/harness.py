@@ -13,21 +13,22 @@ from typer.testing import CliRunner
 
 import toys
 from stagewise.cli.main import app
-from stagewise.evaluation.measuring import evaluate_stage
-from stagewise.jobs.fit import fit_stage
+from stagewise.job_context import JobContext
+from stagewise.jobs import command_line
+from stagewise.jobs.kinds import KINDS
+from stagewise.jobs.output_links import link_results
 from stagewise.launch.processes import Outcome
-from stagewise.launch.signals import Interrupted, StopRequest, on_stop_signal
+from stagewise.launch.signals import on_stop_signal
 from stagewise.launch.training_job import attempt, train_stage
-from stagewise.store.folders import StageFolder
-from stagewise.store.links import link_results
+from stagewise.store.folders import Store
 from stagewise.store.plans import save_plan
+from stagewise.training.control.stop_request import Interrupted, StopRequest
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.runner import StageRunner
-from stagewise.weights.conversion import convert_stage
-from stagewise.weights.sources.fetching import fetch
+from stagewise.training.runner import run_stage
 from stagewise.workflow.planning import read_plan
 from toys import Crash
 
+STORE = Store()
 SHARED = {
     "name": "toy",
     "model": {"_target_": "toys.Net"},
@@ -61,21 +62,33 @@ def write(settings, path="config/config.yaml"):
 
 def plan(settings):
     write(settings)
-    return read_plan()
+    return read_plan(STORE)
+
+
+def job_of(kind, stage, argument="", **options):
+    output = KINDS[kind].output(STORE.folder(stage.fingerprint), stage, argument)
+    return JobContext(STORE, stage, output, argument, **options)
+
+
+def run_job(kind, stage, argument=""):
+    command_line.run_job(kind, job_of(kind, stage, argument))
+
+
+def run_training_job(made, stage, **options):
+    """Train in processes of their own, and return the exit status."""
+    return train_stage(job_of("train", stage, plan_file=save_plan(STORE, made), **options))
 
 
 def prepare(stage):
-    for located in stage.files.values():
-        if located.path is None:
-            fetch(located.identity)
-    if stage.fits_blocks:
-        fit_stage(stage)
+    for kind in ("fetch", "fit"):
+        for argument in KINDS[kind].arguments(stage):
+            run_job(kind, stage, argument)
 
 
 def train(settings, **options):
     """Train every unfinished stage, and return the last one's folder."""
     made = plan(settings)
-    link_results(made)
+    link_results(STORE, made)
     for stage in made.stages:
         prepare(stage)
 
@@ -83,27 +96,27 @@ def train(settings, **options):
             stop = StopRequest()
             with on_stop_signal(stop.request):
                 try:
-                    StageRunner(stage, ProcessGroup.alone(stage.settings), stop, **options).train()
+                    run_stage(STORE, stage, ProcessGroup.alone(stage.settings), stop, **options)
                 except Interrupted:
                     return Outcome(interrupted=True)
             return Outcome()
 
-        if attempt(stage, run).interrupted:
+        if attempt(STORE.folder(stage.fingerprint), stage, run).interrupted:
             break
-    return StageFolder(made.stages[-1].fingerprint)
+    return STORE.folder(made.stages[-1].fingerprint)
 
 
 def launch(settings):
     """The same in processes of their own, as a job does it."""
     made = plan(settings)
-    link_results(made)
+    link_results(STORE, made)
     for file in Path(toys.__file__).parent.glob("*.py"):
         shutil.copy(file, file.name)
     for stage in made.stages:
         prepare(stage)
-        if train_stage(stage, save_plan(made), threads=1):
+        if run_training_job(made, stage):
             break
-    return StageFolder(made.stages[-1].fingerprint)
+    return STORE.folder(made.stages[-1].fingerprint)
 
 
 def train_through(settings, *troubles):
@@ -140,8 +153,8 @@ def uninterrupted(settings, run=train):
 def evaluate(settings, split="validation"):
     folder = train(settings)
     stage = plan(settings).stages[-1]
-    convert_stage(stage)
-    evaluate_stage(stage, split)
+    run_job("convert", stage)
+    run_job("test" if split == "test" else "validate", stage)
     return json.loads((folder.path / f"{split}.json").read_text())
 
 

@@ -8,8 +8,7 @@ from safetensors.torch import load_file
 
 import gadgets
 import toys
-from harness import bits, command, config, plan, train
-from stagewise.weights.conversion import export_stage
+from harness import bits, command, config, plan, run_job, train
 from stagewise.weights.formats import safetensors_writer
 
 
@@ -36,7 +35,7 @@ def test_a_dtype_a_submodule_and_shards_can_be_chosen(monkeypatch):
 def test_the_export_rule_takes_the_same_choices():
     chosen = config(export={"dtype": "float16", "submodule": "head"})
     train(chosen)
-    export_stage(plan(chosen).stages[0])
+    run_job("export", plan(chosen).stages[0])
     assert {
         key: value.dtype for key, value in load_file("results/toy/a/export/model.safetensors").items()
     } == dict.fromkeys(["weight", "bias"], torch.float16)

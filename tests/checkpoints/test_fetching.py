@@ -7,11 +7,8 @@ import pytest
 import safetensors.torch
 
 import toys
-from harness import bits, config, evaluate, plan, train
+from harness import STORE, bits, config, evaluate, plan, run_job, train
 from stagewise import StagewiseError, convert, read_weights
-from stagewise.jobs.publish import publish_stage
-from stagewise.store.folders import SourceFolder
-from stagewise.weights.conversion import export_stage
 
 OLD, NEW = dict(toys.Net().state_dict()), dict(toys.Net().state_dict())
 ONLY_LOAD = [{"name": "a", "steps": 0}]
@@ -74,7 +71,7 @@ def test_a_url_is_pinned_by_its_contents(hub):
     assert loaded(url) == bits(OLD)
     hub.pages["/net.pt"] = safetensors.torch.save(NEW)
     assert loaded(url, seed=1) == bits(OLD)
-    shutil.rmtree(SourceFolder(url).files)
+    shutil.rmtree(STORE.source(url).files)
     with pytest.raises(StagewiseError, match="has changed since it was pinned"):
         loaded(url, seed=2)
     assert loaded(f"{url}#2") == bits(NEW)
@@ -87,7 +84,7 @@ def test_a_url_is_pinned_by_its_contents(hub):
 def test_a_published_model_is_private_and_comes_back_the_same(hub):
     chosen = config(export={"publish": "org/mine"})
     evaluate(chosen)
-    publish_stage(plan(chosen).stages[0])
+    run_job("publish", plan(chosen).stages[0])
     assert hub.private == {"org/mine": True}
     assert bits(read_weights("hf://org/mine")) == bits(read_weights("results/toy/a"))
 
@@ -98,8 +95,8 @@ def test_publishing_again_leaves_no_weights_of_the_earlier_upload(hub, before, a
     for seed, shard_mb in enumerate([before, after]):
         chosen = config(seed=seed, export={"publish": "org/mine", "shard_mb": shard_mb, "dtype": "float32"})
         train(chosen)
-        export_stage(stage := plan(chosen).stages[0])
-        publish_stage(stage)
+        run_job("export", stage := plan(chosen).stages[0])
+        run_job("publish", stage)
     exported = {path.name for path in Path("results/toy/a/export").iterdir()}
     assert [*hub.commits["org/mine"].values()][-1].keys() == {"README.md", *exported}
     assert bits(read_weights("hf://org/mine")) == bits(read_weights("results/toy/a"))

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from harness import config, plan, train
-from stagewise.weights.conversion import convert_stage
+from harness import config, plan, run_job, train
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +20,7 @@ def test_gpt2_loads_with_no_hint_and_comes_out_as_a_folder_for_from_pretrained(c
     )
     folder = train(chosen)
     assert '"" as "transformer."' in caplog.text
-    convert_stage(plan(chosen).stages[0])
+    run_job("convert", plan(chosen).stages[0])
     ours, theirs = map(AutoModelForCausalLM.from_pretrained, (folder.hugging_face, "openai-community/gpt2"))
     tokens = torch.tensor([[15496, 995, 11, 428, 318]])
     assert torch.equal(ours(tokens).logits, theirs(tokens).logits)

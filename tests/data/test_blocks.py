@@ -12,14 +12,11 @@ from sklearn import compose, impute, pipeline, preprocessing
 import gadgets
 import stagewise
 import toys
-from harness import command, config, evaluate, plan, train
+from harness import STORE, command, config, evaluate, plan, run_job, train
 from stagewise import StagewiseError
 from stagewise.data.splits import build_provider
 from stagewise.data.tabular.blocks import Blocks
-from stagewise.evaluation.predictions import predict_split
-from stagewise.jobs.fit import blocks_of, fit_stage
 from stagewise.jobs.graph import jobs_of
-from stagewise.store.folders import fitted_file
 
 SCALE = "sklearn.preprocessing.StandardScaler"
 NUMBERS = {"columns": ["x", "y"], "steps": ["sklearn.impute.SimpleImputer", SCALE]}
@@ -61,7 +58,11 @@ def test_blocks_are_fitted_on_the_training_split_only_and_equal_scikit_learns_pi
     numbers = pipeline.make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler())
     theirs = compose.make_column_transformer((numbers, [0, 1]), (preprocessing.OneHotEncoder(), [2]))
     training, test = (tables[split].matrix(["x", "y", "town"], tables[split].kinds) for split in ("training", "test"))
-    np.testing.assert_allclose(blocks_of(stage).inputs(tables["test"]), theirs.fit(training).transform(test), atol=1e-6)
+    np.testing.assert_allclose(
+        Blocks.load(STORE.folder(stage.fingerprint).blocks).inputs(tables["test"]),
+        theirs.fit(training).transform(test),
+        atol=1e-6,
+    )
     assert json.loads(Path("results/toy/a/blocks.json").read_text())["sizes"] == {
         "in_features": 4,
         "out_features": 2,
@@ -73,7 +74,7 @@ def test_predictions_are_the_original_labels_and_an_unseen_category_is_no_error(
     blocks = {**TABULAR["blocks"], "town": {"columns": "town", "steps": "stagewise.Categories"}}
     evaluate(chosen := config(TABULAR, model="gadgets.WithEmbeddings", blocks=blocks))
     assert [row["kind"] for row in predicted()] == ["small", "'=big"]
-    predict_split(plan(chosen).stages[0], "test")
+    run_job("predict", plan(chosen).stages[0], "test")
     lines = Path("a.csv").read_text().splitlines()
     found = list(csv.DictReader(Path("results/toy/a/predictions-test.csv").read_text().splitlines()))
     assert [row["true_kind"].lstrip("'") for row in found] == [
@@ -103,7 +104,7 @@ def test_blocks_take_any_datasets_tensors():
     chosen = config(data={"_target_": "toys.Points", "noise": 0, "shift": 50}, blocks={"all": {"steps": SCALE}})
     train(chosen)
     stage = plan(chosen).stages[0]
-    prepared = build_provider(stage.settings, "training", blocks=blocks_of(stage))
+    prepared = build_provider(stage.settings, "training", blocks=Blocks.load(STORE.folder(stage.fingerprint).blocks))
     inputs = torch.stack([prepared[index][0] for index in range(40)])
     np.testing.assert_allclose(inputs, preprocessing.scale(toys.Points(shift=50).inputs.double()), atol=1e-5)
 
@@ -130,10 +131,8 @@ def test_a_block_that_cannot_work_says_why(block, message):
 def test_onnx_agrees_with_pytorch_at_any_batch_size(optimize):
     import onnxruntime
 
-    from stagewise.evaluation.onnx_export import export_onnx
-
     evaluate(chosen := config(TABULAR, export={"onnx": True, "optimize": optimize}))
-    export_onnx(plan(chosen).stages[0])
+    run_job("onnx", plan(chosen).stages[0])
     model, inputs = gadgets.Linear(4, 2), torch.randn(11, 4)
     stagewise.load_weights(model, "results/toy/a/model.safetensors")
     (found,) = onnxruntime.InferenceSession("results/toy/a/model.onnx").run(None, {"input": inputs.numpy()})
@@ -143,11 +142,10 @@ def test_onnx_agrees_with_pytorch_at_any_batch_size(optimize):
 
 @pytest.mark.slow
 def test_an_onnx_export_that_disagrees_is_not_written():
-    from stagewise.evaluation.onnx_export import export_onnx
 
     evaluate(chosen := config(model="gadgets.Dicey", export={"onnx": True}))
     with pytest.raises(StagewiseError, match="differs from PyTorch's"):
-        export_onnx(plan(chosen).stages[0])
+        run_job("onnx", plan(chosen).stages[0])
     assert not list(Path("results").rglob("*.onnx*"))
 
 
@@ -163,12 +161,12 @@ SEEDS = config(data="gadgets.random_part", blocks={"all": {"steps": "gadgets.Cen
 
 def test_each_seed_has_a_fit_of_its_own_rows():
     made = plan(SEEDS)
-    for job in jobs_of(made):
+    for job in jobs_of(STORE, made):
         if job.kind == "fit":
-            fit_stage(job.stage)
+            run_job("fit", job.stage)
     for stage in made.stages:
         inputs = np.stack([sample[0] for sample in build_provider(stage.settings, "training")])
-        (centre,) = Blocks.load(fitted_file(stage.blocks)).blocks[0].steps
+        (centre,) = Blocks.load(STORE.fitted_file(stage.blocks)).blocks[0].steps
         np.testing.assert_allclose(centre.median, np.median(inputs, axis=0), atol=1e-6)
 
 

@@ -14,9 +14,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness import bits, command, config, elsewhere, evaluate, plan, result, train, write
+from harness import STORE, bits, command, config, elsewhere, evaluate, plan, result, train, write
 from running import make_project, snakemake, started
-from stagewise.store.folders import StageFolder
 
 pytestmark = pytest.mark.slow
 
@@ -62,7 +61,7 @@ class Project:
         return settings(self.history[-1])
 
     def folders(self):
-        return {stage.name: StageFolder(stage.fingerprint).path for stage in plan(self.settings).stages}
+        return {stage.name: STORE.folder(stage.fingerprint).path for stage in plan(self.settings).stages}
 
     def missing_steps(self):
         saved = {name: max(saved_step(folder), ENDS[name] - 4) for name, folder in self.folders().items()}

@@ -16,10 +16,9 @@ from torch.nn import functional
 import gadgets
 import habits
 import stagewise
-from harness import OWN, command, config, evaluate, plan, result, rows, stop_at, train, uninterrupted
+from harness import OWN, command, config, evaluate, plan, result, rows, run_job, stop_at, train, uninterrupted
 from running import BIN, ENVIRONMENT, make_project, snakemake
 from stagewise import StagewiseError
-from stagewise.evaluation.predictions import predict_split
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*another hash seed")
 
@@ -53,7 +52,7 @@ def column(text, name="output"):
 
 
 def predictions(settings, split="test"):
-    predict_split(plan(settings).stages[-1], split)
+    run_job("predict", plan(settings).stages[-1], split)
     return column(Path(f"results/toy/a/predictions-{split}.csv").read_text())
 
 
@@ -85,11 +84,10 @@ def test_batch_hooks_apply_in_evaluation_and_predictions():
 
 @pytest.mark.slow
 def test_onnx_has_the_trained_state_and_predict_gives_it_the_batch_hooks():
-    from stagewise.evaluation.onnx_export import export_onnx
 
     model, stages = {"_target_": "habits.Calibrated", "kept": "start hook"}, [{"name": "a", "steps": 300}]
     evaluate(chosen := config(REGRESSION, model=model, data="habits.Bytes", stages=stages, export={"onnx": True}))
-    export_onnx(plan(chosen).stages[0])
+    run_job("onnx", plan(chosen).stages[0])
     np.save("new.npy", np.array([[255.0], [-85.0]]))
     assert column(command("predict", "results/toy/a/model.onnx", "new.npy")) == pytest.approx([3, -1], abs=1e-3)
 

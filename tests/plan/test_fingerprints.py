@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ACCURACY, config, plan, scheduler
+from harness import ACCURACY, STORE, config, plan, scheduler
 from stagewise import StagewiseError
 from stagewise.jobs.graph import jobs_of
 
@@ -164,7 +164,7 @@ ensemble: [seed]
 def test_the_files_of_an_experiment_are_named_as_in_every_release():
     header = b'{"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
     Path("local.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"x")
-    jobs = [job for job in jobs_of(plan(PINNED_EXPERIMENT)) if job.values.get("seed") != "1"]
+    jobs = [job for job in jobs_of(STORE, plan(PINNED_EXPERIMENT)) if job.values.get("seed") != "1"]
     assert [(job.kind, job.output.parent.name) for job in jobs[:12]] == [
         ("fetch", "283d0a5ca7db3c7d"),
         ("fit", "f2dd9a431e2f1c25"),

@@ -6,7 +6,7 @@ import torch
 
 import stagewise
 import toys
-from harness import OWN, config, evaluate, plan, train
+from harness import OWN, STORE, config, evaluate, plan, train
 from stagewise import StagewiseError
 from stagewise.jobs.graph import jobs_of
 
@@ -16,7 +16,7 @@ SWEPT = config(stages=STAGES, sweep={"seed": [0, 1, 2], "stages.large.optimizer.
 
 def test_shared_stages_are_one_job_and_equal_a_single_runs():
     made = plan(SWEPT)
-    rules = [job.rule for job in jobs_of(made) if job.kind == "train"]
+    rules = [job.rule for job in jobs_of(STORE, made) if job.kind == "train"]
     assert rules[:3] == ["train_small_seed_0", "train_large_seed_0_lr_0_0003", "train_large_seed_0_lr_0_0001"]
     assert len(rules) == 3 + 6
     single = plan(config(seed=1, stages=[STAGES[0], {**STAGES[1], "optimizer": {"lr": 1e-4}}]))
@@ -75,7 +75,7 @@ def test_debug_mode_takes_a_few_steps_apart_from_real_results():
 
 def test_an_ensemble_waits_for_the_gates_of_all_its_members_stages():
     gated = [{"name": name, "steps": 1, "require": {"loss": "< 1"}} for name in "ab"]
-    jobs = jobs_of(plan(config(stages=gated, sweep={"seed": [0, 1]}, ensemble=["seed"])))
+    jobs = jobs_of(STORE, plan(config(stages=gated, sweep={"seed": [0, 1]}, ensemble=["seed"])))
     (ensemble,) = (job for job in jobs if job.rule == "train_ensemble")
     assert ensemble.waits_for == [job.output for job in jobs if job.kind == "gate"]
     assert len(ensemble.waits_for) == 4

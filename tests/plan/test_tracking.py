@@ -3,11 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import command, config, plan, train
+from harness import STORE, command, config, plan, run_training_job, train
 from stagewise import StagewiseError
-from stagewise.launch.training_job import train_stage
-from stagewise.store.folders import StageFolder
-from stagewise.store.plans import save_plan
 
 
 def write_files(files):
@@ -73,8 +70,8 @@ def test_a_job_refuses_a_tracked_file_that_was_edited_after_the_run_began():
     made = plan(tracking("data/cat/1"))
     write_files({"data/cat/1": "edited"})
     with pytest.raises(StagewiseError, match=r"What `track` lists \(data/cat/1\) has changed since this run began"):
-        train_stage(made.stages[0], save_plan(made), threads=1)
-    folder = StageFolder(made.stages[0].fingerprint)
+        run_training_job(made, made.stages[0])
+    folder = STORE.folder(made.stages[0].fingerprint)
     assert folder.final_checkpoint() is None
     write_files({"data/cat/1": "1"})
     assert train(tracking("data/cat/1")) == folder

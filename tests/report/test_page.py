@@ -9,11 +9,9 @@ import pytest
 import torch
 
 import toys
-from harness import ACCURACY, config, plan, train
-from stagewise.evaluation.measuring import evaluate_stage
+from harness import ACCURACY, STORE, config, plan, run_job, train
 from stagewise.report.page import write_report
 from stagewise.store.attempts import Attempt, save_attempt
-from stagewise.weights.conversion import convert_stage
 
 HOSTILE = '=</title></svg><img src="x" onerror="document.title=1">'
 
@@ -21,13 +19,13 @@ HOSTILE = '=</title></svg><img src="x" onerror="document.title=1">'
 def finish(settings):
     folder, made = train(settings), plan(settings)
     for stage in made.stages:
-        convert_stage(stage)
-        evaluate_stage(stage, "validation")
+        run_job("convert", stage)
+        run_job("validate", stage)
     return folder, made
 
 
 def test_the_summary_gives_mean_and_spread_over_seeds():
-    write_report(finish(config(sweep={"seed": [0, 1, 2], "version": ["-x"]}))[1])
+    write_report(STORE, finish(config(sweep={"seed": [0, 1, 2], "version": ["-x"]}))[1])
     *runs, mean, spread = csv.DictReader(Path("results/toy/summary.csv").read_text().splitlines())
     losses = [
         json.loads(Path(f"results/toy/seed={n},version=-x/a/validation.json").read_text())["metrics"]["loss"]
@@ -46,7 +44,7 @@ def test_a_million_steps_give_a_small_page_that_keeps_a_spike():
     folder.metrics.write_text(
         "step,loss\n" + "".join(f"{n},{900 if n == 777_777 else 1 + n % 7}\n" for n in range(1, 10**6))
     )
-    write_report(made)
+    write_report(STORE, made)
     page = Path("results/toy/report.html").read_text()
     assert len(page) < 40_000
     assert ">100</text>" in page
@@ -62,7 +60,7 @@ def test_the_page_opens_in_chromium_with_no_error_and_no_request():
         config(init="a.pt", metrics={HOSTILE: ACCURACY["accuracy"]}, validation={"every_steps": 3}, stages=stages)
     )
     save_attempt(folder, Attempt(number=2, first_step=8, step=12, gpus=4, seconds=1800))
-    write_report(made)
+    write_report(STORE, made)
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     quiet = (

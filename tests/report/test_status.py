@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness import command, config, evaluate, launch, plan, stop_at, train, write
+from harness import STORE, command, config, evaluate, launch, plan, stop_at, train, write
 from stagewise.store import locks
 from stagewise.store.plans import mark_in_use, save_plan
 from toys import Crash
@@ -85,7 +85,7 @@ def test_the_dag_shows_states_steps_and_changes_and_text_stays_text():
 
 def test_clean_removes_only_when_told_and_never_what_is_linked_or_in_use():
     old = train(config(TWO, seed=1))
-    in_use = mark_in_use(save_plan(plan(config(TWO, seed=2))))
+    in_use = mark_in_use(save_plan(STORE, plan(config(TWO, seed=2))))
     busy = train(config(TWO, seed=2))
     source = train(config(seed=3))
     chosen = config(TWO, init=str(source.checkpoint), checkpoint={"every_steps": 1, "milestones": [2], "keep_last": 3})

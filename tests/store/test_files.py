@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from harness import STORE
 from stagewise import StagewiseError
 from stagewise.store import atomic, locks
-from stagewise.store.folders import StageFolder
 from stagewise.store.metrics_table import MetricsTable
 
 HOLDER = """
@@ -47,13 +47,13 @@ def test_a_link_never_replaces_a_users_folder():
 
 def test_the_metrics_table_drops_lost_steps_and_a_torn_line_and_gains_columns():
     Path("m.csv").write_text("step,loss\n1,0.5\n2,0.4\n3,0.3\n4,0.")
-    MetricsTable(Path("m.csv"), until_step=2).add(3, {"loss": 0.25, "=SUM(A1)": 1.0})
+    MetricsTable.open(Path("m.csv"), 2).add(3, {"loss": 0.25, "=SUM(A1)": 1.0})
     assert Path("m.csv").read_text() == "step,loss,'=SUM(A1)\n1,0.5,\n2,0.4,\n3,0.25,1.0\n"
 
 
 @pytest.mark.parametrize(("text", "message"), [(json.dumps({"format": 99}), "newer Stagewise"), ("{", "damaged")])
 def test_a_record_that_cannot_be_read_is_named(text, message):
-    folder = StageFolder("0123")
+    folder = STORE.folder("0123")
     atomic.write_text(folder.path / "stage.json", text)
     with pytest.raises(StagewiseError, match=message):
         folder.record()

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import OWN, config, evaluate, plan, scheduler, train
-from stagewise.store.folders import StageFolder
+from harness import OWN, STORE, config, evaluate, plan, scheduler, train
 from stagewise.workflow.corrections import warn_of_corrected_faults
 
 SUMMED = {"_target_": "torch.nn.CrossEntropyLoss", "reduction": "sum"}
@@ -17,7 +16,7 @@ TWO = [{"name": "a", "steps": 2}, {"name": "b", "steps": 2}]
 
 def as_the_first_release_left_it():
     """Without what later releases record."""
-    for folder in StageFolder.all():
+    for folder in STORE.all_folders():
         record = json.loads((folder.path / "stage.json").read_text())
         kept = {key: value for key, value in record.items() if key not in ("revision", "hash_seed", "hugging_face")}
         (folder.path / "stage.json").write_text(json.dumps({**kept, "relied_on": {}}))
@@ -28,7 +27,7 @@ def as_the_first_release_left_it():
 
 def warnings_for(settings, caplog):
     caplog.clear()
-    warn_of_corrected_faults(plan(settings))
+    warn_of_corrected_faults(STORE, plan(settings))
     return caplog.messages
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import command, evaluate, rows
+from harness import STORE, command, evaluate, rows
 from stagewise.jobs.graph import jobs_of
-from stagewise.store.folders import FORMAT, StageFolder
 from stagewise.store.plans import load_plan
+from stagewise.store.records import FORMAT
 from stagewise.workflow.planning import read_plan
 
 
@@ -29,8 +29,8 @@ def expected(request):
 
 
 def test_a_finished_stage_has_nothing_to_do_and_a_queued_job_reads_its_plan(expected):
-    plan = read_plan()
-    assert {job.rule for job in jobs_of(plan) if job.output.exists()} == set(expected["done"])
+    plan = read_plan(STORE)
+    assert {job.rule for job in jobs_of(STORE, plan) if job.output.exists()} == set(expected["done"])
     states = [(stage["state"], stage["step"]) for stage in json.loads(command("status", "--json"))["stages"]]
     assert states == [("done", 20), ("interrupted", expected["stopped_at"])]
     (submitted,) = Path("results/_store/plans").glob("*.yaml")
@@ -48,4 +48,6 @@ def test_a_stopped_stage_resumes_to_the_same_end(expected, caplog):
     assert f"Resuming at step {expected['stopped_at']}" in caplog.text
     assert "Training from" not in caplog.text
     assert result["metrics"] == pytest.approx(expected["validation"], abs=1e-4)
-    assert [row["step"] for row in rows(StageFolder(read_plan().stages[1].fingerprint).path)] == expected["logged"]
+    assert [row["step"] for row in rows(STORE.folder(read_plan(STORE).stages[1].fingerprint).path)] == expected[
+        "logged"
+    ]

@@ -1,12 +1,12 @@
 import pytest
 
-from harness import OWN, config, plan, scheduler
+from harness import OWN, STORE, config, plan, scheduler
 from stagewise import StagewiseError
 from stagewise.jobs.check import check_plan
 
 
 def check(last):
-    check_plan(plan(config(stages=[{"name": "a", "steps": 1}, {"name": "b", "steps": 1, **last}])))
+    check_plan(STORE, plan(config(stages=[{"name": "a", "steps": 1}, {"name": "b", "steps": 1, **last}])))
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,27 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import OWN, command, config, elsewhere, launch, load, plan, result, rows, stop_at, train, uninterrupted
+from harness import (
+    OWN,
+    STORE,
+    command,
+    config,
+    elsewhere,
+    launch,
+    load,
+    plan,
+    result,
+    rows,
+    run_training_job,
+    stop_at,
+    train,
+    uninterrupted,
+)
 from running import ENVIRONMENT
 from setups import PORTABLE, setup
 from stagewise import StagewiseError
+from stagewise.jobs.output_links import link_results
 from stagewise.launch import commands
-from stagewise.launch.training_job import train_stage
-from stagewise.store.links import link_results
 from stagewise.store.plans import save_plan
 
 TWO = {"processes": 2}
@@ -95,7 +109,7 @@ def test_a_bug_in_one_rank_is_the_cause_that_is_given():
     ("count", "message"), [(2, "Rank 1 of 2 did not arrive within 1 seconds"), (3, "3 process(es) were started, not 2")]
 )
 def test_other_processes_than_those_asked_for_end_the_job(count, message):
-    arguments = [str(save_plan(plan(config(resources=TWO)))), "a"]
+    arguments = [str(save_plan(STORE, plan(config(resources=TWO)))), "a"]
     waiting, _held_open = os.pipe()
     with commands.reserved_port() as port:
         settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "STAGEWISE_ARRIVAL_SECONDS": "1"}
@@ -116,8 +130,8 @@ def test_a_job_that_fails_before_its_processes_start_is_failed_with_its_cause(mo
     monkeypatch.setattr("stagewise.slurm.seconds_left", lambda job: None)
     monkeypatch.setattr("stagewise.slurm.nodes", lambda job: ["only"])
     made = plan(config(resources={"nodes": 2}))
-    link_results(made)
+    link_results(STORE, made)
     with pytest.raises(StagewiseError):
-        train_stage(made.stages[0], save_plan(made), threads=1, job="7")
+        run_training_job(made, made.stages[0], slurm_job="7")
     assert "a failed: resources.nodes is 2, but Slurm job 7 has 1" in command("status")
     assert "Slurm job 7 has 1" in Path("results/toy/a/train.log").read_text()

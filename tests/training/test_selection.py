@@ -13,13 +13,13 @@ from harness import (
     plan,
     result,
     rows,
+    run_job,
     stop_at,
     train,
     train_through,
     uninterrupted,
 )
 from stagewise import StagewiseError
-from stagewise.jobs.gate import check_gate
 from stagewise.training.control.monitors import History, ValidationResult
 
 
@@ -124,8 +124,8 @@ def test_a_gate_names_the_metric_its_value_and_the_bound():
 
     loss = evaluate(gated("< 0.01"))["metrics"]["loss"]
     with pytest.raises(StagewiseError, match=f"loss is {loss:.6g}, and must be < 0.01"):
-        check_gate(plan(gated("< 0.01")).stages[0])
-    check_gate(plan(gated("<= 1e2")).stages[0])
+        run_job("gate", plan(gated("< 0.01")).stages[0])
+    run_job("gate", plan(gated("<= 1e2")).stages[0])
     with pytest.raises(StagewiseError, match=r"require.loss is 0.8. Write a comparison"):
         plan(gated(0.8))
 

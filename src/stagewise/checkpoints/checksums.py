@@ -68,9 +68,8 @@ def is_sealed(path: Path) -> bool:
         return False
 
 
-def final_checkpoint(fingerprint: str) -> Path:
-    """A finished stage's checkpoint, verified."""
-    folder = StageFolder(fingerprint)
+def verified_result(folder: StageFolder) -> Path:
+    """A finished stage's checkpoint, after checking that it is whole."""
     atomic.refresh_listing(folder.path)
     path = folder.final_checkpoint()
     if path is None:

@@ -8,6 +8,8 @@ from pathlib import Path
 from stagewise.checkpoints import checksums
 from stagewise.checkpoints.checksums import DamagedCheckpoint, Seal
 from stagewise.errors import StagewiseError
+from stagewise.store import atomic
+from stagewise.store.folders import StageFolder
 
 log = logging.getLogger(__name__)
 
@@ -50,3 +52,12 @@ def expendable(found: Mapping[Path, Seal], keep_last: int) -> list[Path]:
     """All but the last few and the milestones."""
     by_step = sorted(found, key=lambda path: -found[path].step)
     return [path for path in by_step[keep_last:] if not found[path].keep]
+
+
+def protect_result(folder: StageFolder) -> None:
+    """Give a result its second name before Snakemake removes checkpoint.ckpt, which may be the only one left."""
+    if folder.restore_result_names() or not checksums.is_sealed(folder.checkpoint):
+        return
+    second_name = folder.checkpoint_at(checksums.read_seal(folder.checkpoint).step)  # its record is lost
+    if not second_name.exists():
+        atomic.hard_link(folder.checkpoint, second_name)

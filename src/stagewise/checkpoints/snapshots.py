@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagewise.nested import tree_map
+
 
 class Snapshots:
-    """Each snapshot overwrites the one before."""
+    """Takes the copies. Each one overwrites the one before."""
 
     def __init__(self) -> None:
         self.buffers: list[Tensor] = []
@@ -16,14 +18,7 @@ class Snapshots:
     def take(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         copies: dict[Any, Tensor] = {}
 
-        def visit(value: Any) -> Any:
-            if isinstance(value, dict):
-                copied = copy.copy(value)  # with its class and attributes
-                for key, item in value.items():
-                    copied[key] = visit(item)
-                return copied
-            if type(value) in (list, tuple):
-                return type(value)(visit(item) for item in value)
+        def copy_leaf(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
             if value.layout != torch.strided or value.is_quantized or type(value) not in (Tensor, torch.nn.Parameter):
@@ -33,14 +28,20 @@ class Snapshots:
                 copies[identity] = self._buffer(len(copies), value).copy_(value.detach(), non_blocking=True)
             return copies[identity]
 
-        snapshot: dict[str, Any] = visit(checkpoint)
+        snapshot: dict[str, Any] = tree_map(copy_leaf, checkpoint)
         del self.buffers[len(copies) :]
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         return snapshot
 
     def _buffer(self, number: int, like: Tensor) -> Tensor:
-        kept = self.buffers[number : number + 1]
-        if not kept or (kept[0].shape, kept[0].dtype) != (like.shape, like.dtype):
-            self.buffers[number : number + 1] = [torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)]
+        """The buffer that the last snapshot used at this place, or a new one if that does not fit."""
+        if number == len(self.buffers):
+            self.buffers.append(_new_buffer(like))
+        elif self.buffers[number].shape != like.shape or self.buffers[number].dtype != like.dtype:
+            self.buffers[number] = _new_buffer(like)
         return self.buffers[number]
+
+
+def _new_buffer(like: Tensor) -> Tensor:
+    return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from stagewise.weights.formats.envelopes import EMA_KEY, ENTRY_KEY
+from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY
 
 
-def under(state: Mapping[str, Any], prefix: str) -> OrderedDict[str, Any]:
+def submodule_state(state: Mapping[str, Any], prefix: str) -> OrderedDict[str, Any]:
     """The part of a state dict that belongs to one submodule; `prefix` is empty or ends with a dot."""
     part = OrderedDict((key.removeprefix(prefix), value) for key, value in state.items() if key.startswith(prefix))
     versions = getattr(state, "_metadata", {})
@@ -20,18 +20,15 @@ def under(state: Mapping[str, Any], prefix: str) -> OrderedDict[str, Any]:
     return part
 
 
-def model_weights(checkpoint: Mapping[str, Any]) -> OrderedDict[str, Any]:
-    return under(checkpoint["state_dict"], checkpoint[ENTRY_KEY]["model_prefix"])
-
-
 def result_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The state dict as it is validated and exported: with the average, if the stage uses one."""
-    section = checkpoint[ENTRY_KEY]
-    average = checkpoint[EMA_KEY] if section["exports_ema"] else {}
-    return {**checkpoint["state_dict"], **{section["model_prefix"] + key: value for key, value in average.items()}}
+    entry = checkpoint[ENTRY_KEY]
+    average = checkpoint[EMA_KEY] if entry["exports_ema"] else {}
+    return {**checkpoint["state_dict"], **{entry["model_prefix"] + key: value for key, value in average.items()}}
 
 
 def weights_digest(state: Mapping[str, Any]) -> str:
+    """A checksum over the names, types, shapes and bits of the tensors."""
     digest = hashlib.sha256()
     for key, tensor in sorted(state.items()):
         if isinstance(tensor, torch.Tensor):

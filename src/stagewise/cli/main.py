@@ -35,6 +35,7 @@ class _WithLists(TyperCommand):
 
 @contextmanager
 def _command() -> Iterator[None]:
+    """Around a command's work: its log goes to the terminal, and a StagewiseError ends it without a traceback."""
     start_logging("stagewise")
     try:
         yield
@@ -83,14 +84,15 @@ def dag(
     from stagewise.report import dag
     from stagewise.report.status import RunStatus
     from stagewise.store import atomic
+    from stagewise.store.folders import Store
     from stagewise.workflow.planning import read_plan
 
     with _command():
         if output and output.suffix not in (".svg", ".mmd"):
             raise StagewiseError(f"{output} ends in neither .svg nor .mmd (Mermaid).")
-        run_status = RunStatus(read_plan(configfile or [], config or []))
+        run_status = RunStatus(Store(), read_plan(Store(), configfile or [], config or []))
         if output:
-            atomic.write_text(output, (dag.svg if output.suffix == ".svg" else dag.mermaid)(run_status))
+            atomic.write_text(output, dag.svg(run_status) if output.suffix == ".svg" else dag.mermaid(run_status))
         else:
             typer.echo(dag.mermaid(run_status), nl=False)
 
@@ -165,7 +167,7 @@ def predict(
         if output and output.resolve() == inputs.resolve():
             raise StagewiseError(f"{output} is the input. Choose another name.")
         from stagewise import hash_seeds
-        from stagewise.store.folders import hash_seed_in
+        from stagewise.store.records import hash_seed_in
 
         if sys.argv[1:2] == ["predict"]:  # and not a call from within another program
             hash_seeds.restart_with(hash_seed_in(model if model.is_dir() else model.parent))
@@ -185,15 +187,20 @@ def predict(
 def clean(delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False) -> None:
     """List old results and spent resume checkpoints, with the space that they hold."""
     from stagewise.store import cleaning
+    from stagewise.store.folders import Store
     from stagewise.terminal import size_text
 
     with _command():
-        found = cleaning.leftovers()
+        found = cleaning.leftovers(Store())
         sizes = cleaning.sizes(found)
         for leftover, size in zip(found, sizes, strict=True):
             typer.echo(f"{size_text(size):>8}  {leftover.path}  {leftover.what}")
             if delete:
-                cleaning.remove(leftover)
+                cleaning.remove(Store(), leftover)
         total = size_text(sum(sizes))
-        ending = f"Removed {total}." if delete else f"{total} in all. Nothing was removed; --delete does that."
-        typer.echo(ending if found else "There is nothing to clean.")
+        if not found:
+            typer.echo("There is nothing to clean.")
+        elif delete:
+            typer.echo(f"Removed {total}.")
+        else:
+            typer.echo(f"{total} in all. Nothing was removed; --delete does that.")

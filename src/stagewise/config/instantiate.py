@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from stagewise.config.tree import TARGET
 from stagewise.errors import ConfigError, did_you_mean
+from stagewise.nested import children, tree_map
 
 _SPECIAL = (TARGET, "_partial_", "_args_", "_recursive_")
 _BOOLEAN_WORDS = ("yes", "no", "on", "off", "true", "false")
@@ -19,11 +20,14 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 @dataclass(frozen=True)
 class SettingProblem:
+    """What is wrong with a setting: its path of keys, and the rest of a sentence that starts with its name."""
+
     path: tuple[Any, ...]
     predicate: str
 
 
 def locate(target: str) -> Callable[..., Any]:
+    """Import the class or function that a dotted name stands for."""
     first, *rest = target.split(".")
     try:
         found: Any = importlib.import_module(first)
@@ -73,24 +77,27 @@ def build(spec: Mapping[str, Any], *first: Any, offered: Mapping[str, Any] | Non
     return target(*positional, **arguments)
 
 
-def completed(value: Any, offered: Mapping[str, Any]) -> Any:
+def with_offered_arguments(value: Any, offered: Mapping[str, Any]) -> Any:
     """A spec with what `build` would take from `offered` written into it."""
     if isinstance(value, list):
-        return [completed(item, offered) for item in value]
+        return [with_offered_arguments(item, offered) for item in value]
     if not isinstance(value, dict):
         return value
     taken = {name: item for name, item in offered.items() if TARGET in value and takes(locate(value[TARGET]), name)}
-    return {**taken, **{key: completed(item, offered) for key, item in value.items()}}
+    return {**taken, **{key: with_offered_arguments(item, offered) for key, item in value.items()}}
 
 
 def build_callable(spec: Mapping[str, Any]) -> Any:
-    """A loss, metric or collate function: a function that lacks arguments is itself the thing to call."""
+    """Build a loss, metric or collate function. A function that lacks arguments is itself the thing to call."""
     return build({**spec, "_partial_": True} if _awaits_arguments(spec) else spec)
 
 
 def takes(target: Callable[..., Any], name: str) -> bool:
     """Whether the target names the parameter, or passes `**kwargs` on to a base class that does."""
-    for layer in [base.__init__ for base in target.__mro__] if isinstance(target, type) else [target]:  # type: ignore[misc]
+    layers = [target]
+    if isinstance(target, type):
+        layers = [base.__init__ for base in target.__mro__]  # type: ignore[misc]
+    for layer in layers:
         parameters = _parameters(layer) or {}
         if name in parameters:
             return True
@@ -100,6 +107,7 @@ def takes(target: Callable[..., Any], name: str) -> bool:
 
 
 def _argument(value: Any, offered: Mapping[str, Any], recursive: bool) -> Any:
+    """A value as the target gets it: specs are built, and a mapping becomes a DictConfig where it can."""
     if isinstance(value, list):
         return [_argument(item, offered, recursive) for item in value]
     if not isinstance(value, dict):
@@ -111,12 +119,12 @@ def _argument(value: Any, offered: Mapping[str, Any], recursive: bool) -> Any:
     if any(_is_unfit_for_omegaconf(item) for item in objects.values()):
         return objects
     for key, item in objects.items():
-        config[key] = _escaped(item)
+        config[key] = tree_map(_escaped, item)
     return config
 
 
 def _is_unfit_for_omegaconf(value: Any) -> bool:
-    """OmegaConf would take a dataclass apart, and refuses a subclass of list or dict."""
+    """A DictConfig would take a dataclass apart, and refuses a subclass of list or dict."""
     if type(value) is list:
         return any(_is_unfit_for_omegaconf(item) for item in value)
     return not OmegaConf.is_config(value) and (
@@ -125,9 +133,7 @@ def _is_unfit_for_omegaconf(value: Any) -> bool:
 
 
 def _escaped(value: Any) -> Any:
-    """References are resolved already; what still looks like one is text."""
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
+    """Keep OmegaConf from resolving text. References are resolved already, so what still looks like one is none."""
     return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
@@ -139,6 +145,7 @@ def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter] |
 
 
 def _missing(spec: Mapping[str, Any], supplied: int, offered: tuple[str, ...]) -> list[str]:
+    """The names of the target's parameters that nothing gives a value."""
     parameters = list((_parameters(locate(spec[TARGET])) or {}).values())
     return [
         parameter.name
@@ -190,8 +197,9 @@ def _is_mistaken_boolean(parameter: inspect.Parameter, value: Any) -> bool:
 
 
 def _nested(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The specs within a value, each with its path."""
     if isinstance(value, dict) and TARGET in value:
         yield path, value
     elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, item in children(value):
             yield from _nested(item, (*path, key))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import fractions
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagewise.config.schema.batch_sizes import micro_batch_problem
 from stagewise.config.schema.settings import Loader
@@ -13,18 +16,33 @@ from stagewise.errors import StagewiseError
 
 @dataclass(frozen=True)
 class DataPosition:
+    """A position in the training data. Checkpoints store these fields."""
+
     origin: int  # the step at which this data came into use
     first_epoch: int  # the epoch at that step
     epoch: int
     step: int  # steps done within the epoch
     stream: dict[str, Any] | None = None  # a stream's own position after the last step
 
+    @classmethod
+    def start_of(cls, epoch: int, origin: int) -> DataPosition:
+        """The position in data that comes into use with this epoch, at the step `origin`."""
+        return cls(origin=origin, first_epoch=epoch, epoch=epoch, step=0)
+
     def next_epoch(self) -> DataPosition:
         return replace(self, epoch=self.epoch + 1, step=0)
 
     def for_batch_size(self, old: int, new: int) -> DataPosition:
         """The first whole step of the new size that repeats no sample."""
-        return replace(self, step=-(-self.step * old // new))
+        return replace(self, step=math.ceil(fractions.Fraction(self.step * old, new)))
+
+
+class StepBatches(NamedTuple):
+    """This process's share of one step."""
+
+    micro_batches: Iterator[Any]
+    ends_epoch: bool
+    position_after: DataPosition
 
 
 @dataclass(frozen=True)
@@ -42,10 +60,12 @@ class BatchLayout:
 
     @property
     def accumulation(self) -> int:
+        """The micro-batches of each process."""
         return self.micro_batches // self.processes
 
     @property
-    def own(self) -> range:
+    def local_micro_batches(self) -> range:
+        """The numbers of this process's micro-batches within the step."""
         return range(self.rank, self.micro_batches, self.processes)
 
 
@@ -66,7 +86,7 @@ def batch_layout(loader: Loader, source: DataSource, rank: int, processes: int) 
 
 
 def part_batch_sizes(source: DataSource, layout: BatchLayout) -> list[int]:
-    """Combined loaders keep the ratio of their own batch sizes; `batch_size` is the first one's."""
+    """Each part's samples in a step. The first gets `batch_size`, and the others keep their ratio to it."""
     reference = source.parts[0].batch_size
     sizes = []
     for part in source.parts:

@@ -13,6 +13,7 @@ from torch.utils import data
 from stagewise.data import orders
 from stagewise.data.combinators import MODES, Combine, Mix, Weighted
 from stagewise.errors import StagewiseError
+from stagewise.nested import tree_map
 
 
 @dataclass
@@ -49,12 +50,8 @@ class DataSource:
         return [str(name) for name in (self.shape if flat else range(len(self.parts)))]
 
     def assemble(self, batches: Sequence[Any]) -> Any:
-        def fill(shape: Any) -> Any:
-            if isinstance(shape, dict):
-                return {name: fill(inner) for name, inner in shape.items()}
-            return batches[shape] if isinstance(shape, int) else type(shape)(fill(inner) for inner in shape)
-
-        return fill(self.shape)
+        """One batch of each part, in the lists and dicts that the user's code had the parts in."""
+        return tree_map(batches.__getitem__, self.shape)
 
 
 @dataclass
@@ -95,8 +92,6 @@ def set_epoch(dataset: Any, epoch: int) -> None:
 def as_source(holder: Any, *, shuffle: bool, from_loader_method: bool = False) -> DataSource:
     """`shuffle` is for training; without it, every sample comes once and in order."""
     source = DataSource()
-    if hasattr(holder, "iterables") and hasattr(holder, "flattened"):  # Lightning's CombinedLoader
-        holder = Combine(holder.iterables, holder._mode)
     if isinstance(holder, Combine):
         if shuffle and holder.mode not in MODES:
             raise StagewiseError(f'The training data has the mode "{holder.mode}". Use one of {", ".join(MODES)}.')

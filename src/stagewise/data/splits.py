@@ -1,18 +1,15 @@
 """Builds a stage's splits from its settings."""
 
-from dataclasses import replace
 from typing import Any
 
-from stagewise.config.instantiate import build, build_callable
+from stagewise.config.instantiate import build
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import SPLITS, Split
-from stagewise.data.orders import InOrder
 from stagewise.data.prepared import Prepared, align_tables, portion
 from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sources import DataSource, as_source
+from stagewise.data.sources import DataSource
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.tables import TableLayout
-from stagewise.errors import StagewiseError
 
 LOADER_METHODS = {"training": "train_dataloader", "validation": "val_dataloader", "test": "test_dataloader"}
 
@@ -41,26 +38,6 @@ def build_provider(
     if is_held_out or (split == "training" and any(map(settings.is_held_out, SPLITS))):
         provider = portion(provider, settings.holdout, split)
     return Prepared(provider, blocks) if blocks else provider
-
-
-def source_of(provider: Any, settings: Settings, split: Split, epoch: int = 0, *, to_train: bool = False) -> DataSource:
-    """`provider` is a dataset, or has Lightning's loader methods and is set up."""
-    has_methods = hasattr(provider, LOADER_METHODS[split])
-    if has_methods:
-        reseed(derive_seed(settings.seed, "loader", epoch))
-        provider = getattr(provider, LOADER_METHODS[split])()
-    source = as_source(
-        provider, shuffle=to_train and settings.loader.shuffle is not False, from_loader_method=has_methods
-    )
-    if to_train and settings.loader.shuffle and any(type(part.order) in (InOrder, type(None)) for part in source.parts):
-        raise StagewiseError(
-            "loader.shuffle is true, but the training data is a stream or a DataLoader that does not shuffle. "
-            "Shuffle there, and remove loader.shuffle."
-        )
-    if settings.loader.collate:
-        collate = build_callable(settings.loader.collate)
-        source.parts = [replace(part, collate=collate) for part in source.parts]
-    return source
 
 
 def worker_count(settings: Settings, source: DataSource) -> int:

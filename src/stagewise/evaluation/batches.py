@@ -5,13 +5,14 @@ from typing import Any
 
 from stagewise.config.schema.value_types import Split
 from stagewise.evaluation.restoring import RestoredStage
-from stagewise.training.lightning.evaluation_loop import batch_hooks_of, evaluation_sets
-from stagewise.training.lightning.stage_trainer import apply_batch_hooks
+from stagewise.nested import children
+from stagewise.training.lightning.internals import apply_batch_hooks, batch_hooks_of
+from stagewise.training.validation import build_evaluation_data
 
 
 def batches_of(restored: RestoredStage, split: Split, provider: Any, limit: int | None) -> Iterator[Any]:
-    """As a step gets them."""
-    sets = evaluation_sets(provider, restored.stage.settings, split, restored.process_group, limit)
+    """The split's batches as a step gets them."""
+    sets = build_evaluation_data(provider, restored.stage.settings, split, restored.process_group, limit)
     for set_index, data in enumerate(sets.values()):
         try:
             for batch in data:
@@ -23,6 +24,7 @@ def batches_of(restored: RestoredStage, split: Split, provider: Any, limit: int 
 
 
 def inputs_and_target(batch: Any) -> tuple[Any, Any]:
+    """What the model takes of a batch, and its target if it has one."""
     if isinstance(batch, list | tuple):
         return batch[0], batch[1] if len(batch) > 1 else None
     if isinstance(batch, Mapping):
@@ -33,7 +35,7 @@ def inputs_and_target(batch: Any) -> tuple[Any, Any]:
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """The tensors within an output, such as `logits` or `output/0`."""
     if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        for key, item in children(value):
             yield from named_tensors(item, key if isinstance(key, str) and name == "output" else f"{name}/{key}")
     elif hasattr(value, "shape"):
         yield name, value

@@ -13,12 +13,13 @@ from stagewise.config.schema.value_types import Split
 from stagewise.errors import StagewiseError, needs_extra
 from stagewise.evaluation.batches import batches_of, inputs_and_target, named_tensors
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
+from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
-from stagewise.store.links import link_outputs, output_file
-from stagewise.training.lightning.stage_trainer import has_batch_hooks
-from stagewise.training.model.shared_module import call
+from stagewise.training.lightning.internals import has_batch_hooks
+from stagewise.training.model.shared_module import call_model
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.process_state import process_state_restored
 
 with needs_extra("Exporting to ONNX", "onnx"):
     import onnxruntime
@@ -27,33 +28,37 @@ log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
 """Relative to the largest value of an output, or to 1."""
-_TRACED, _CHECKED = 3, (1, 5)
+_TRACED_BATCH_SIZE = 3
+_CHECKED_BATCH_SIZES = (1, 5)
 
 
 class _Flat(nn.Module):
-    """Tensors in and tensors out, whatever the model takes and returns."""
+    """Wraps a model so that tensors go in and tensors come out, whatever it takes and returns."""
 
     def __init__(self, model: nn.Module, names: list[str] | None) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model = model
+        self.names = names  # of its keyword arguments; None if it takes one tensor
 
     def named(self, tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
         inputs = tensors[0] if self.names is None else dict(zip(self.names, tensors, strict=True))
-        return dict(named_tensors(call(self.model, inputs), "output"))
+        return dict(named_tensors(call_model(self.model, inputs), "output"))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.named(tensors).values())
 
 
-def export_onnx(stage: Stage) -> None:
-    restored = RestoredStage(stage, StageFiles.of(stage), ProcessGroup(), "32-true")
+@process_state_restored()
+def export_onnx(job: JobContext) -> None:
+    stage, path = job.stage, job.output
+    restored = RestoredStage(stage, StageFiles.of(job), ProcessGroup(), "32-true")
     restored.set_up()
     split: Split = "validation" if stage.settings.has_split("validation") else "training"
     provider = restored.provider_of(split)
     restored.finish(provider, split)
     model = restored.model
     (batch, *_) = batches_of(restored, split, provider, 1)
-    if has_batch_hooks(restored.module, restored.splits.datamodule):
+    if has_batch_hooks(restored.module, restored.providers.datamodule):
         log.warning("model.onnx takes its inputs as the batch hooks give them. `stagewise predict` applies those.")
     inputs = inputs_and_target(batch)[0]
     named = dict(inputs) if isinstance(inputs, Mapping) else {"input": inputs}
@@ -64,15 +69,16 @@ def export_onnx(stage: Stage) -> None:
     def sample(size: int) -> tuple[Tensor, ...]:
         return tuple(tensor[torch.arange(size) % len(tensor)] for tensor in named.values())
 
-    path = output_file(stage, "onnx")
     with torch.no_grad(), atomic.replacing(path) as temporary:
-        _trace(flat, sample(_TRACED), list(named), stage).save(temporary, external_data=False)
-        run = runner(temporary)
+        _trace(flat, sample(_TRACED_BATCH_SIZE), list(named), stage).save(temporary, external_data=False)
+        run = onnx_runner(temporary)
         worst = max(
-            _difference(flat.named(sample(size)), run, dict(zip(named, sample(size), strict=True))) for size in _CHECKED
+            _difference(flat.named(sample(size)), run, dict(zip(named, sample(size), strict=True)))
+            for size in _CHECKED_BATCH_SIZES
         )
-    link_outputs(stage)
-    log.info("Wrote %s. At batch sizes %d and %d, onnxruntime is within %.1e of PyTorch.", path, *_CHECKED, worst)
+    log.info(
+        "Wrote %s. At batch sizes %d and %d, onnxruntime is within %.1e of PyTorch.", path, *_CHECKED_BATCH_SIZES, worst
+    )
 
 
 def _trace(flat: _Flat, example: tuple[Tensor, ...], names: list[str], stage: Stage) -> Any:
@@ -96,7 +102,8 @@ def _trace(flat: _Flat, example: tuple[Tensor, ...], names: list[str], stage: St
         raise StagewiseError(f"PyTorch cannot export this model to ONNX with a free batch size: {cause}") from None
 
 
-def runner(path: Path) -> Callable[[Any], dict[str, Tensor]]:
+def onnx_runner(path: Path) -> Callable[[Any], dict[str, Tensor]]:
+    """A function from a model's inputs to its outputs by name, computed by onnxruntime."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
@@ -112,6 +119,7 @@ def runner(path: Path) -> Callable[[Any], dict[str, Tensor]]:
 def _difference(
     expected: dict[str, Tensor], run: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tensor]
 ) -> float:
+    """The largest difference between onnxruntime's outputs and PyTorch's. Raises if it is beyond the tolerance."""
     size, worst = len(next(iter(inputs.values()))), 0.0
     try:
         found = run(inputs)

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import logging
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -20,23 +21,24 @@ from stagewise.checkpoints.codec import decode
 from stagewise.config.debug_mode import BATCHES
 from stagewise.config.instantiate import build
 from stagewise.config.schema.settings import Settings
-from stagewise.config.schema.value_types import SPLITS
+from stagewise.config.schema.value_types import Split, as_split
 from stagewise.config.tree import TARGET
 from stagewise.data.prepared import Prepared
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.rows import Samples
-from stagewise.data.tabular.tables import TABLE, Table, TableLayout
+from stagewise.data.tabular.tables import GAPS, TABLE, Table, TableLayout
 from stagewise.errors import StagewiseError, needs_extra
 from stagewise.evaluation.batches import batches_of, inputs_and_target, named_tensors
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.evaluation.trained_model import MODEL, open_folder, restore_without_split
+from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
-from stagewise.store.links import link_outputs, output_file
 from stagewise.store.metrics_table import as_text
-from stagewise.training.lightning.stage_trainer import apply_batch_hooks, has_batch_hooks
-from stagewise.training.model.shared_module import call
+from stagewise.training.lightning.internals import apply_batch_hooks, has_batch_hooks
+from stagewise.training.model.shared_module import call_model
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.process_state import process_state_restored
 from stagewise.weights.loading.loader import read_weights
 
 log = logging.getLogger(__name__)
@@ -45,38 +47,43 @@ MAX_COLUMNS = 16_384
 Columns = dict[str, list[Any]]
 
 
-def predict_split(stage: Stage, name: str) -> None:
-    settings, split = stage.settings, next(split for split in SPLITS if split == name)
-    restored = RestoredStage(stage, StageFiles.of(stage), ProcessGroup.alone(settings), "32-true")
+@process_state_restored()
+def predict_split(job: JobContext) -> None:
+    """Write a row for each sample of the split that the job's argument names."""
+    split = as_split(job.argument)
+    restored = RestoredStage(job.stage, StageFiles.of(job), ProcessGroup.alone(job.stage.settings), "32-true")
     restored.set_up()
     provider = restored.provider_of(split)
     restored.finish(provider, split)
+    with atomic.replacing(job.output) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        count = write_table(_predict_batches(restored, split, provider), file)
+    log.info("Wrote %d predictions to %s.", count, job.output)
+
+
+def _predict_batches(restored: RestoredStage, split: Split, provider: Any) -> Iterator[Columns]:
+    """For each batch: a table's line numbers, the predictions, and the targets."""
     model, blocks = restored.model, restored.files.blocks
-    own_step = isinstance(model, LightningModule) and is_overridden("predict_step", model)
-    table = provider.dataset if isinstance(provider, Prepared) else provider
-    lines = iter(table.lines.tolist()) if isinstance(table, Table) else None
-
-    def parts() -> Iterator[Columns]:
-        for number, batch in enumerate(batches_of(restored, split, provider, BATCHES if settings.debug else None)):
-            inputs, target = inputs_and_target(batch)
-            output = model.predict_step(batch, number) if own_step else call(model, inputs)  # type: ignore[operator]
-            target = move_data_to_device(target, "cpu")
-            truth = blocks.original(target) if blocks else _flat(target, "target")
-            yield {
-                **({"line": list(itertools.islice(lines, len(target)))} if lines else {}),
-                **_columns(move_data_to_device(output, "cpu"), blocks),
-                **{f"true_{k}" if blocks else k: v for k, v in truth.items()},
-            }
-
-    path = output_file(stage, f"predictions-{split}")
-    with atomic.replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        count = write_table(parts(), file)
-    link_outputs(stage)
-    log.info("Wrote %d predictions to %s.", count, path)
+    dataset = provider.dataset if isinstance(provider, Prepared) else provider
+    lines = iter(dataset.lines.tolist()) if isinstance(dataset, Table) else None
+    limit = BATCHES if restored.stage.settings.debug else None
+    for number, batch in enumerate(batches_of(restored, split, provider, limit)):
+        inputs, target = inputs_and_target(batch)
+        if isinstance(model, LightningModule) and is_overridden("predict_step", model):
+            output = model.predict_step(batch, number)
+        else:
+            output = call_model(model, inputs)
+        target = move_data_to_device(target, "cpu")
+        columns: Columns = {"line": list(itertools.islice(lines, len(target)))} if lines else {}
+        columns.update(_columns(move_data_to_device(output, "cpu"), blocks))
+        if blocks:
+            columns.update({f"true_{name}": values for name, values in blocks.original(target).items()})
+        else:
+            columns.update(_flat(target, "target"))
+        yield columns
 
 
 def predict_file(model_path: Path, input_path: Path) -> Iterator[Columns]:
-    """`model_path` is a stage's folder, or the model.safetensors or model.onnx in it."""
+    """Predict for the rows of a file. `model_path` is a stage's folder, or its safetensors or ONNX file."""
     model_path = model_path / MODEL if model_path.is_dir() else model_path
     is_onnx = model_path.suffix == ".onnx"
     if is_onnx and not model_path.is_file():
@@ -86,42 +93,49 @@ def predict_file(model_path: Path, input_path: Path) -> Iterator[Columns]:
     settings, blocks = stage.settings, files.blocks
     inputs = _read_inputs(input_path, settings, files)
     with torch.inference_mode(False):  # the caller writes the table within it
-        run = _runner(stage, files, model_path if is_onnx else None)
+        run = _load_predictor(stage, files, model_path if is_onnx else None)
     size = settings.test.batch_size or settings.loader.micro_batch_size or settings.loader.batch_size or 1
-    for start in range(0, len(next(named_tensors(inputs, ""))[1]), size):
+    for start in range(0, _count_samples(inputs), size):
+        batch = apply_to_collection(inputs, torch.Tensor, operator.itemgetter(slice(start, start + size)))
         try:
-            output = run(
-                apply_to_collection(inputs, torch.Tensor, torch.Tensor.__getitem__, slice(start, start + size))
-            )
+            output = run(batch)
         except Exception as error:
             shapes = ", ".join(str(list(tensor.shape)) for _, tensor in named_tensors(inputs, ""))
             raise StagewiseError(f"The model does not take {input_path}, of shape {shapes}: {error}") from None
         yield _columns(output, blocks)
 
 
-def _runner(stage: Stage, files: StageFiles, onnx: Path | None) -> Callable[[Any], Any]:
-    """From inputs, as a loader would give them, to the model's output."""
-    if onnx and not files.section.get("has_batch_hooks"):
+def _load_predictor(stage: Stage, files: StageFiles, onnx: Path | None) -> Callable[[Any], Any]:
+    """A function from inputs, as a loader would give them, to the model's output."""
+    if onnx and not files.has_batch_hooks:
         return _onnx_model(onnx)
     restored = restore_without_split(stage, files, "32-true", needs_batch_hooks=True)
-    run = _onnx_model(onnx) if onnx else partial(call, restored.model)
-    if not has_batch_hooks(restored.module, restored.splits.datamodule):
+    run = _onnx_model(onnx) if onnx else partial(call_model, restored.model)
+    if not has_batch_hooks(restored.module, restored.providers.datamodule):
         return run
     probe = files.probe()
     blank = decode(probe.blank_batch) if probe and probe.blank_batch is not None else [None, torch.zeros(1)]
     return lambda inputs: run(_after_batch_hooks(restored, inputs, blank))
 
 
+def _count_samples(inputs: Any) -> int:
+    _, first = next(named_tensors(inputs, ""))
+    return len(first)
+
+
 def _after_batch_hooks(restored: RestoredStage, inputs: Any, blank: Any) -> Any:
-    """The hooks take a whole batch, so zeros stand in for its targets."""
-    count = len(next(named_tensors(inputs, ""))[1])
-    filled = apply_to_collection(
-        blank, torch.Tensor, lambda own: own.expand(count, *own.shape[1:]).clone() if own.ndim else own
-    )
+    """The inputs as the batch hooks give them. The hooks take a whole batch, so zeros stand in for its targets."""
+    count = _count_samples(inputs)
+
+    def repeated(sample: torch.Tensor) -> torch.Tensor:
+        return sample.expand(count, *sample.shape[1:]).clone() if sample.ndim else sample
+
+    filled = apply_to_collection(blank, torch.Tensor, repeated)
+    batch = inputs
     if isinstance(filled, list | tuple):
-        batch: Any = [inputs, *filled[1:]]
-    else:
-        batch = {**filled, **inputs} if isinstance(filled, Mapping) else inputs
+        batch = [inputs, *filled[1:]]
+    elif isinstance(filled, Mapping):
+        batch = {**filled, **inputs}
     return inputs_and_target(apply_batch_hooks(restored.trainer, batch))[0]
 
 
@@ -139,25 +153,30 @@ def _read_inputs(path: Path, settings: Settings, files: StageFiles) -> Any:
         except (ValueError, TypeError, EOFError) as error:
             raise StagewiseError(f"{path} is no array of numbers: {error}") from None
         return blocks.inputs(Samples([(row, 0) for row in tensor])) if blocks else tensor
+    return _read_table(path, settings, files)
+
+
+def _read_table(path: Path, settings: Settings, files: StageFiles) -> Any:
+    """Read a table as the training table was read, if the stage had one."""
     data = settings.split("training") or {}
-    own = data if data.get(TARGET) == TABLE else {}
-    table = Table(str(path), **{key: own[key] for key in ("gaps",) if key in own})
-    training = files.table or _layout_of(own)
+    spec = data if data.get(TARGET) == TABLE else {}
+    table = Table(str(path), gaps=spec.get("gaps", GAPS))
+    training = files.table or _layout_of(spec)
     if training:
         table.read_like(training)
-    if blocks:
-        return blocks.inputs(table)
+    if files.blocks:
+        return files.blocks.inputs(table)
     if training and any(map(table.find, training.names)):
         names = training.names
     else:
-        names = [name for name in table.names if name not in np.atleast_1d(own.get("target", []))]
-        if own:
+        names = [name for name in table.names if name not in np.atleast_1d(spec.get("target", []))]
+        if spec:
             log.warning("The columns of %s cannot be matched to training's by name. They go in as they stand.", path)
     return torch.tensor(table.matrix(names, dict.fromkeys(names, "number"))).float()
 
 
 def _layout_of(spec: dict[str, Any]) -> TableLayout | None:
-    """For a stage that has recorded none: that of its training table, if it is here."""
+    """The layout of the training table, if that is here, for a stage that has recorded none."""
     with suppress(StagewiseError):
         return build(spec).layout() if spec else None
     return None
@@ -165,9 +184,14 @@ def _layout_of(spec: dict[str, Any]) -> TableLayout | None:
 
 def _onnx_model(path: Path) -> Callable[[Any], Any]:
     with needs_extra("Running an ONNX model", "onnx"):
-        from stagewise.evaluation.onnx_export import runner
-    run = runner(path)
-    return lambda inputs: outputs if len(outputs := run(inputs)) > 1 else next(iter(outputs.values()))
+        from stagewise.evaluation.onnx_export import onnx_runner
+    run = onnx_runner(path)
+
+    def predict(inputs: Any) -> Any:
+        outputs = run(inputs)
+        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
+
+    return predict
 
 
 def _columns(output: Any, blocks: Blocks | None) -> Columns:
@@ -175,8 +199,11 @@ def _columns(output: Any, blocks: Blocks | None) -> Columns:
 
 
 def _flat(value: Any, name: str) -> Columns:
+    """A column for each value of a sample, in each tensor."""
     columns = {}
-    for key, tensor in ((key, tensor) for key, tensor in named_tensors(value, name) if tensor.ndim):
+    for key, tensor in named_tensors(value, name):
+        if tensor.ndim == 0:  # of the whole batch, such as a loss
+            continue
         rows = tensor.reshape(len(tensor), -1)
         if rows.shape[1] > MAX_COLUMNS:
             raise StagewiseError(
@@ -190,11 +217,12 @@ def _flat(value: Any, name: str) -> Columns:
 
 @torch.inference_mode()
 def write_table(parts: Iterable[Columns], file: TextIO) -> int:
-    """Returns the number of rows."""
+    """Write batches of columns as CSV. Returns the number of rows."""
     writer, count, names = csv.writer(file, lineterminator="\n"), 0, None
     for columns in parts:
         if names is None:
-            writer.writerow(map(as_text, names := list(columns)))
+            names = list(columns)
+            writer.writerow(map(as_text, names))
         if list(columns) != names:
             raise StagewiseError("The model's outputs change their shape from batch to batch, so they make no table.")
         for row in zip(*columns.values(), strict=True):

@@ -7,20 +7,21 @@ then checks the model against the answer that training recorded.
 import dis
 import inspect
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.trainer import call
-from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.loggers import Logger
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from stagewise import hash_seeds
 from stagewise.checkpoints import checksums, single_file
 from stagewise.checkpoints.codec import decode
+from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import result_weights
 from stagewise.config.instantiate import locate
 from stagewise.config.schema.value_types import Split
@@ -29,10 +30,14 @@ from stagewise.data.seeds import derive_seed, generators_restored, reseed
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.tables import TABLE, TableLayout
 from stagewise.errors import StagewiseError, some_of
+from stagewise.job_context import JobContext
+from stagewise.nested import tree_leaves
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
-from stagewise.store.folders import StageFolder
-from stagewise.training.lightning.stage_trainer import build_callbacks, build_trainer
+from stagewise.store.folders import Store
+from stagewise.training.lightning import outside_loops
+from stagewise.training.lightning.internals import call_on_load_checkpoint, restore_callbacks, restore_datamodule
+from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks, build_trainer
 from stagewise.training.model import probe
 from stagewise.training.model.attributes import AttributeTracker
 from stagewise.training.model.building import build_module, user_model
@@ -42,7 +47,6 @@ from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.providers import SplitProviders
 from stagewise.training.state import left_out
 from stagewise.weights.formats import extra_state
-from stagewise.weights.formats.envelopes import ENTRY_KEY
 from stagewise.weights.loading.loader import load_weights
 from stagewise.weights.loading.matching import load_state, mismatched_keys
 
@@ -60,73 +64,96 @@ def weights_precision(precision: str) -> str:
 class StageFiles:
     """What a finished stage has stored. Of a folder that was copied, only config and weights may be left."""
 
-    def __init__(self, folder: Path, checkpoint: Path | None, weights: Path | None) -> None:
-        self.folder, self.checkpoint, self.weights = folder, checkpoint, weights
+    def __init__(self, store: Store, folder: Path, checkpoint: Path | None, weights: Path | None) -> None:
+        self.store = store  # which holds the sources of its `init`
+        self.folder = folder
+        self.checkpoint = checkpoint
+        self.weights = weights
         self.blocks = Blocks.load(folder / "blocks.json") if (folder / "blocks.json").exists() else None
-        self.section: dict[str, Any] = decode(single_file.load(checkpoint)[ENTRY_KEY]) if checkpoint else {}
+        self.entry = StageEntry.read(decode(single_file.load(checkpoint)[ENTRY_KEY])) if checkpoint else None
 
     @classmethod
-    def of(cls, stage: Stage) -> "StageFiles":
-        """For a job."""
-        refuse_changed_files(stage)
-        folder = StageFolder(stage.fingerprint)
-        return cls(folder.path, checksums.final_checkpoint(stage.fingerprint), folder.model)
+    def of(cls, job: JobContext) -> "StageFiles":
+        refuse_changed_files(job.stage)
+        return cls(job.store, job.folder.path, checksums.verified_result(job.folder), job.folder.model)
 
     @property
     def table(self) -> TableLayout | None:
-        stored = self.section.get("table")
-        return TableLayout(**stored) if stored else None
+        return TableLayout(**self.entry.table) if self.entry and self.entry.table else None
+
+    @property
+    def has_batch_hooks(self) -> bool | None:
+        """None if that is not recorded."""
+        return self.entry.has_batch_hooks if self.entry else None
 
     def probe(self) -> probe.Probe | None:
         return probe.Probe.load(self.folder / probe.FILE_NAME)
 
 
 class RestoredStage:
-    """Call `set_up`, then either a method of `trainer` after `expect_second_setup`, or `finish`."""
+    """A stage's module and trainer, built as for training.
+
+    Call `set_up` first. Then either call `expect_second_setup` and a method of `trainer`, or call `finish`.
+    """
 
     def __init__(
-        self, stage: Stage, files: StageFiles, process_group: ProcessGroup, precision: str, **options: Any
+        self,
+        stage: Stage,
+        files: StageFiles,
+        process_group: ProcessGroup,
+        precision: str,
+        module_logger: Logger | None = None,
+        **options: Any,
     ) -> None:
         """`options` go to the trainer."""
-        self.stage, self.files, self.process_group = stage, files, process_group
+        self.stage = stage
+        self.files = files
+        self.process_group = process_group
         self.has_trained_dtype = weights_precision(precision) == weights_precision(stage.settings.trainer.precision)
-        self.module = build_module(stage, files.blocks)
-        self.splits = SplitProviders(stage.settings, self.module, files.blocks, process_group, files.table)
-        reseed(derive_seed(stage.settings.seed, "callbacks"))
-        callbacks = [callback for callback in build_callbacks(stage) if not isinstance(callback, _FOR_TRAINING_ONLY)]
-        limits = files.section.get("limits", {})
-        options.update({name: limits[name] for name in ("max_steps", "max_epochs") if name in limits})
-        self.trainer = build_trainer(
-            stage, process_group, precision, self._load, callbacks=callbacks, logger=False, **options
-        )
-        self.trainer.count_own_steps = lambda: limits.get("own_steps", float("inf"))
         self.with_data = True
+        self.module = build_module(stage, files.blocks)
+        self.providers = SplitProviders(stage.settings, self.module, files.blocks, process_group, files.table)
+        callbacks = [callback for callback in build_callbacks(stage) if not isinstance(callback, _FOR_TRAINING_ONLY)]
+        limits = files.entry.limits if files.entry else None
+        if limits:
+            options.update(max_steps=limits["max_steps"], max_epochs=limits["max_epochs"])
+        own_steps = limits["own_steps"] if limits else math.inf
+        self.trainer = build_trainer(
+            stage.settings.trainer,
+            process_group,
+            TrainerHooks(self._load, lambda: own_steps, module_logger),
+            precision=precision,
+            callbacks=callbacks,
+            logger=False,
+            default_root_dir=files.folder,
+            **options,
+        )
 
     @property
     def model(self) -> torch.nn.Module:
-        """The user's own."""
+        """The model as the user's code has built it."""
         return user_model(self.module)
 
     def set_up(self, *, with_data: bool = True) -> None:
-        """As Lightning does for `fit`: there, code builds layers and splits, and measures its data."""
-        trainer, module, self.with_data = self.trainer, self.module, with_data
+        """Call the hooks that `fit` starts with: there, code builds layers and splits, and measures its data."""
+        self.with_data = with_data
         if with_data and (self.may_have_datamodule or self._lacks_table_layout):
-            self.splits.build_training(self.files.section.get("place", {}).get("epoch", 0))
-        trainer.strategy.connect(module)
-        trainer._data_connector.attach_data(module, datamodule=self.splits.datamodule)
-        trainer.state.fn, trainer.state.stage = TrainerFn.FITTING, RunningStage.TRAINING
+            self.providers.build_training(self.files.entry.place["epoch"] if self.files.entry else 0)
+        datamodule = self.providers.datamodule
+        outside_loops.begin_fit(self.trainer, self.module, datamodule)
         if with_data:
             reseed(derive_seed(self.stage.settings.seed, "setup"))
-            trainer._data_connector.prepare_data()
-            self.splits.seed_next_setup(self.splits.datamodule)
-            if self.splits.datamodule is not None:
-                self.splits.datamodule.setup(stage=TrainerFn.FITTING)
-            module.setup(stage=TrainerFn.FITTING)
-        call._call_configure_model(trainer)
+            outside_loops.call_prepare_data(self.trainer)
+            self.providers.seed_next_setup(datamodule)
+            if datamodule is not None:
+                datamodule.setup(stage=outside_loops.FIT)
+            self.module.setup(stage=outside_loops.FIT)
+        outside_loops.call_configure_model(self.trainer)
 
     @property
     def may_have_datamodule(self) -> bool:
-        spec, recorded = self.stage.settings.split("training"), self.files.section.get("has_datamodule")
+        spec = self.stage.settings.split("training")
+        recorded = self.files.entry.has_datamodule if self.files.entry else None
         if spec is None or recorded is not None:
             return bool(recorded)
         target = locate(spec[TARGET])
@@ -134,66 +161,64 @@ class RestoredStage:
 
     @property
     def _lacks_table_layout(self) -> bool:
-        """The first release recorded none, so the training table has to show it."""
+        """Whether the training table must be read again for its layout, which the first release did not record."""
         return self.files.table is None and (self.stage.settings.split("training") or {}).get(TARGET) == TABLE
 
     def provider_of(self, split: Split) -> Any:
-        return self.splits.provider_of(split, self.trainer)
+        return self.providers.provider_of(split, self.trainer)
 
     def expect_second_setup(self, provider: Any) -> LightningDataModule | None:
-        """For Lightning's `setup` of validation or test. Returns the data module to give to the trainer."""
-        datamodule = provider if isinstance(provider, LightningDataModule) else self.splits.datamodule
-        done_already = [own for own in (self.splits.datamodule, self.module) if own is not None and _ignores_stage(own)]
+        """Prepare for Lightning's `setup` of validation or test. Returns the data module to give to the trainer."""
+        datamodule = provider if isinstance(provider, LightningDataModule) else self.providers.datamodule
+        done_already = [
+            owner for owner in (self.providers.datamodule, self.module) if owner is not None and _ignores_stage(owner)
+        ]
         if datamodule is not None and datamodule is not provider:  # it is there for its batch hooks only
             done_already.append(datamodule)
         if (datamodule or self.module) not in done_already:
-            self.splits.seed_next_setup(datamodule)
+            self.providers.seed_next_setup(datamodule)
         for owner in done_already:  # which may not bear a second call
             vars(owner)["setup"] = lambda stage: None
         return datamodule
 
     def finish(self, provider: Any = None, split: Split = "validation") -> None:
-        """For use outside Lightning's loops."""
-        trainer = self.trainer
-        trainer.state.fn, trainer.state.stage = TrainerFn.PREDICTING, RunningStage.PREDICTING
+        """Load the trained state, for use outside Lightning's loops. `provider` is that of the split to be read."""
+        outside_loops.begin_predicting(self.trainer)
         if split == "test" and isinstance(provider, LightningModule | LightningDataModule):
-            trainer._data_connector.attach_data(self.module, datamodule=self.expect_second_setup(provider))
-            if provider is not self.splits.provider:
+            outside_loops.attach(self.trainer, self.module, self.expect_second_setup(provider))
+            if provider is not self.providers.provider:
                 provider.prepare_data()
-            provider.setup(stage=TrainerFn.TESTING)
-        trainer._checkpoint_connector._restore_modules_and_callbacks()
+            provider.setup(stage=outside_loops.TEST)
+        outside_loops.call_after_setup(self.trainer)
         self.module.eval()
 
     def _load(self) -> None:
-        """Lightning calls this after `setup`, where it would load a checkpoint."""
-        device = self.trainer.strategy.root_device
+        """Load the trained state. Lightning calls this after `setup`, where it would load a checkpoint."""
         if self.files.checkpoint is None:
             assert self.files.weights is not None
             load_weights(self.model, self.files.weights, prefix="")
             return
+        device = self.trainer.strategy.root_device
         checkpoint = decode(single_file.load(self.files.checkpoint))
-        self._load_counters(checkpoint)
-        self._load_weights(checkpoint)
+        entry = StageEntry.read(checkpoint[ENTRY_KEY])
+        outside_loops.restore_counters(self.trainer, checkpoint)
+        self._load_weights(checkpoint, entry)
         self.module.to(device)
-        self._load_companions(checkpoint)
-        restore_attributes(self.module, checkpoint[ENTRY_KEY], device)
-        self._check(checkpoint["global_step"])
+        self._load_datamodule(checkpoint, entry)
+        restore_callbacks(self.trainer, checkpoint)
+        restore_attributes(self.module, entry, device)
+        self._check_answers(checkpoint["global_step"])
 
-    def _load_counters(self, checkpoint: dict[str, Any]) -> None:
-        loop = self.trainer.fit_loop
-        loop.load_state_dict(checkpoint["loops"]["fit_loop"])
-        loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = checkpoint["global_step"]
-        loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = checkpoint["global_step"]
-
-    def _load_weights(self, checkpoint: dict[str, Any]) -> None:
-        """The model's tensors come from the exported file; the rest, such as a loss's own, from the checkpoint."""
-        module, exported = self.module, self._exported(checkpoint)
-        reinitialize_lost_weights(self.model, self.stage, left_out.lost_weights(module, checkpoint))
+    def _load_weights(self, checkpoint: dict[str, Any], entry: StageEntry) -> None:
+        """Take the model's tensors from the exported file, and the rest, such as a loss's own, from the checkpoint."""
+        module, exported = self.module, self._exported(checkpoint, entry.model_prefix)
+        lost = left_out.lost_weights(module, checkpoint["state_dict"], entry)
+        reinitialize_lost_weights(self.files.store, self.stage, self.model, lost)
         saved_keys = set(checkpoint["state_dict"])
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key in saved_keys})
-        call._call_lightning_module_hook(self.trainer, "on_load_checkpoint", checkpoint)
-        left_out.refuse_other_build(self.model, checkpoint[ENTRY_KEY]["model_prefix"], checkpoint)
-        left_out.complete_state(checkpoint)
+        call_on_load_checkpoint(self.trainer, checkpoint)
+        left_out.refuse_other_build(self.model, entry)
+        left_out.add_kept_values(checkpoint["state_dict"], entry)
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key not in saved_keys})
         if keys := mismatched_keys(load_state(module, checkpoint["state_dict"]), strict=module.strict_loading):
             raise StagewiseError(
@@ -201,8 +226,9 @@ class RestoredStage:
                 "Undo the change to the code, or set a new `version` to train again."
             )
 
-    def _exported(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        path, prefix = self.files.weights, checkpoint[ENTRY_KEY]["model_prefix"]
+    def _exported(self, checkpoint: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """The result's weights, under the module's keys."""
+        path = self.files.weights
         if path is None:
             return result_weights(checkpoint)
         try:
@@ -210,19 +236,14 @@ class RestoredStage:
         except SafetensorError as error:
             raise StagewiseError(f"{path} is damaged ({error}). Remove it, and it is converted again.") from None
 
-    def _load_companions(self, checkpoint: dict[str, Any]) -> None:
-        """The data module and the callbacks."""
-        datamodule = self.splits.datamodule
-        if datamodule is not None:
-            if type(datamodule).__qualname__ in checkpoint:
-                datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
-            saved = checkpoint[ENTRY_KEY]["processes"][0].get("data")
-            if saved and saved["datamodule"]:
-                AttributeTracker.of_data({"": datamodule}, self.module).restore(saved["datamodule"], self.module.device)
-        call._call_callbacks_on_load_checkpoint(self.trainer, checkpoint)
-        call._call_callbacks_load_state_dict(self.trainer, checkpoint)
+    def _load_datamodule(self, checkpoint: dict[str, Any], entry: StageEntry) -> None:
+        datamodule, changes = self.providers.datamodule, entry.processes[0].data
+        restore_datamodule(datamodule, checkpoint)
+        if datamodule is not None and changes and changes["datamodule"]:
+            AttributeTracker.of_data({"": datamodule}, self.module).restore(changes["datamodule"], self.module.device)
 
-    def _check(self, step: int) -> None:
+    def _check_answers(self, step: int) -> None:
+        """Raise unless the model answers the probe as it did in training."""
         recorded, settings = self.files.probe(), self.stage.settings.trainer
         if recorded is None or recorded.step != step:
             return
@@ -237,7 +258,7 @@ class RestoredStage:
             raise StagewiseError(self._mismatch(difference))
 
     def _mismatch(self, difference: str) -> str:
-        seed = self.files.section.get("hash_seed")
+        seed = self.files.entry.hash_seed if self.files.entry else None
         other_seed = f"Python must be started with PYTHONHASHSEED={seed}; or " if hash_seeds.current() != seed else ""
         return (
             f"The model that was rebuilt from {self.files.folder} is not the one that was trained: on samples that "
@@ -253,6 +274,7 @@ def _ignores_stage(owner: LightningModule | LightningDataModule) -> bool:
     setup = type(owner).setup
     if not inspect.isfunction(setup) or setup.__code__.co_argcount != 2:
         return False
-    name = setup.__code__.co_varnames[1]
-    uses = (own.argval if isinstance(own.argval, tuple) else (own.argval,) for own in dis.get_instructions(setup))
-    return not any(name in names for names in uses)
+    argument = setup.__code__.co_varnames[1]
+    # From Python 3.13 on, one instruction may load two variables, whose names it then holds as a tuple.
+    operands = [instruction.argval for instruction in dis.get_instructions(setup)]
+    return argument not in tree_leaves(operands)

@@ -1,4 +1,4 @@
-"""A trained stage by the path of its folder, without the config that made it."""
+"""Opens a trained stage by the path of its folder, without the config that made it."""
 
 import logging
 import os
@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 import yaml
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
@@ -16,12 +15,13 @@ from torch import nn
 from stagewise import hash_seeds
 from stagewise.checkpoints import checksums
 from stagewise.config.schema.settings import Settings
-from stagewise.data.seeds import generators_restored
 from stagewise.errors import StagewiseError
 from stagewise.evaluation.restoring import RestoredStage, StageFiles, weights_precision
 from stagewise.plan.stages import Stage
-from stagewise.store.folders import hash_seed_in, record_in
+from stagewise.store.folders import Store
+from stagewise.store.records import hash_seed_in, record_in
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.process_state import process_state_restored
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def load(folder: str | os.PathLike[str]) -> nn.Module:
 
     This builds the targets that the folder's config.yaml names, so use it on folders that you trust.
     """
-    with _callers_state_kept():
+    with process_state_restored(), _importing_from_working_directory():
         stage, files = open_folder(Path(folder))
         warn_of_other_hash_seed(files.folder)
         precision = weights_precision(stage.settings.trainer.precision)
@@ -41,6 +41,7 @@ def load(folder: str | os.PathLike[str]) -> nn.Module:
 
 
 def open_folder(folder: Path, weights_name: str = MODEL) -> tuple[Stage, StageFiles]:
+    """The stage that a folder's config.yaml describes, and its files."""
     checkpoint, weights, config = folder / "checkpoint.ckpt", folder / weights_name, folder / "config.yaml"
     has_checkpoint = checkpoint.is_file() and weights_name == MODEL
     for needed in (config,) if has_checkpoint else (weights, config):
@@ -60,7 +61,7 @@ def open_folder(folder: Path, weights_name: str = MODEL) -> tuple[Stage, StageFi
         aspects={},
         places={"": str(config)},
     )
-    files = StageFiles(folder, checkpoint if has_checkpoint else None, weights if weights.is_file() else None)
+    files = StageFiles(Store(), folder, checkpoint if has_checkpoint else None, weights if weights.is_file() else None)
     if stage.settings.blocks and files.blocks is None:
         raise StagewiseError(f"{folder / 'blocks.json'} is missing. A run of snakemake puts it back.")
     return stage, files
@@ -77,9 +78,10 @@ def warn_of_other_hash_seed(folder: Path) -> None:
 
 
 def restore_without_split(stage: Stage, files: StageFiles, precision: str, *, needs_batch_hooks: bool) -> RestoredStage:
-    """The data is touched only if the model's own `setup` or the batch hooks may need it."""
+    """Bring the stage back without reading a split. Data is touched only if `setup` or the batch hooks may need it."""
     restored = RestoredStage(stage, files, ProcessGroup(), precision)
-    hooks_need_data = needs_batch_hooks and files.section.get("has_batch_hooks", restored.may_have_datamodule)
+    may_have_hooks = restored.may_have_datamodule if files.has_batch_hooks is None else files.has_batch_hooks
+    hooks_need_data = needs_batch_hooks and may_have_hooks
     try:
         restored.set_up(with_data=hooks_need_data or is_overridden("setup", restored.module))
     except OSError as error:
@@ -93,17 +95,10 @@ def restore_without_split(stage: Stage, files: StageFiles, precision: str, *, ne
 
 
 @contextmanager
-def _callers_state_kept() -> Iterator[None]:
-    """A trainer sets process-wide flags, and building a model seeds the generators."""
-    matmul, benchmark = torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    sys.path.insert(0, here := str(Path.cwd()))
+def _importing_from_working_directory() -> Iterator[None]:
+    here = str(Path.cwd())
+    sys.path.insert(0, here)
     try:
-        with generators_restored(), warnings.catch_warnings():
-            yield
+        yield
     finally:
         sys.path.remove(here)
-        torch.set_float32_matmul_precision(matmul)
-        torch.backends.cudnn.benchmark = benchmark
-        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

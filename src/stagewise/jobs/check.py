@@ -13,38 +13,43 @@ from torch.utils.data import Dataset
 from stagewise.config.instantiate import SettingProblem, locate, problems, takes
 from stagewise.config.schema.sections import BUILT_IN_LOGGERS, metric_spec
 from stagewise.config.schema.settings import Settings
-from stagewise.config.schema.value_types import SCHEDULER_KEYS, SPLITS
+from stagewise.config.schema.value_types import EVALUATED, SCHEDULER_KEYS, SPLITS
 from stagewise.config.tree import TARGET
 from stagewise.data.splits import offered_arguments
-from stagewise.errors import ConfigError, did_you_mean
+from stagewise.errors import ConfigError
+from stagewise.metric_names import AFTER_TRAINING, find_metric, suggest_metric
 from stagewise.plan.fingerprints import optimizer_specs
 from stagewise.plan.stages import Plan, Stage
+from stagewise.store.folders import Store
 from stagewise.training.model.building import FROM_BLOCKS, section_problems
 from stagewise.training.model.shared_module import STAGE_STEPS
 
 log = logging.getLogger(__name__)
 
 
-def check_plan(plan: Plan) -> None:
-    messages: dict[str, None] = {}
-    before: Settings | None = None
+def check_plan(store: Store, plan: Plan) -> None:
+    """Raises one ConfigError with the problems of all stages."""
+    messages: list[str] = []
+    previous: Settings | None = None  # of the stage before, if nothing was wrong with it
     for stage in plan.stages:
-        before = before if stage.parent else None
-        found = list(_object_problems(stage)) or list(_role_problems(stage.settings, before))
-        messages.update(dict.fromkeys(f"{stage.where(*problem.path)} {problem.predicate}" for problem in found))
-        before = None if found else stage.settings
+        parent = previous if stage.parent else None
+        found = list(_object_problems(stage)) or list(_role_problems(stage.settings, parent))
+        messages += [f"{stage.where(*problem.path)} {problem.predicate}" for problem in found]
+        previous = None if found else stage.settings
     if messages:
-        raise ConfigError("\n".join(messages))
+        raise ConfigError("\n".join(dict.fromkeys(messages)))
     for message in dict.fromkeys(message for stage in plan.stages for message in _shared_splits(stage.settings)):
         log.warning("%s", message)
 
 
 def _object_problems(stage: Stage) -> Iterator[SettingProblem]:
+    """What would keep the stage's objects from being built."""
     settings = stage.settings
 
     def under(path: tuple[Any, ...], spec: dict[str, Any] | None, **options: Any) -> Iterator[SettingProblem]:
-        for problem in problems(spec, **options) if spec else ():
-            yield SettingProblem((*path, *problem.path), problem.predicate)
+        if spec:
+            for problem in problems(spec, **options):
+                yield SettingProblem((*path, *problem.path), problem.predicate)
 
     yield from under(("model",), settings.model, offered=FROM_BLOCKS if settings.blocks else ())
     for name, scope in optimizer_specs(settings).items():
@@ -72,8 +77,9 @@ def _object_problems(stage: Stage) -> Iterator[SettingProblem]:
     for split in SPLITS:
         overrides = ((settings.data or {}).get("splits") or {}).get(split) or {}
         for problem in under((), settings.split(split), offered=offered_arguments(settings)):
-            overridden = (problem.path[0] if problem.path else TARGET) in overrides
-            yield SettingProblem(("data", *(("splits", split) if overridden else ()), *problem.path), problem.predicate)
+            key = problem.path[0] if problem.path else TARGET
+            written_in = ("data", "splits", split) if key in overrides else ("data",)
+            yield SettingProblem((*written_in, *problem.path), problem.predicate)
 
 
 def _without(spec: dict[str, Any], *keys: str) -> dict[str, Any]:
@@ -82,24 +88,25 @@ def _without(spec: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 def _missing_extras(settings: Settings) -> Iterator[SettingProblem]:
     targets = [spec[TARGET] for spec in settings.loggers]
-    needs: list[tuple[tuple[str, ...], str, str]] = []
+    needs: list[tuple[tuple[str, ...], str, str]] = []  # the key that asks, the module, and the extra that has it
     needs += [(("loggers",), name, name) for name, target in BUILT_IN_LOGGERS.items() if target in targets]
-    needs += [(("export", "onnx"), name, "onnx") for name in ("onnxscript", "onnxruntime") if settings.export.onnx]
+    if settings.export.onnx:
+        needs += [(("export", "onnx"), name, "onnx") for name in ("onnxscript", "onnxruntime")]
     for path, module, extra in needs:
         if importlib.util.find_spec(module) is None:
             yield SettingProblem(path, f"needs {module}. In your clone, run: pip install '.[{extra}]'")
 
 
 def _unknown_metrics(settings: Settings) -> Iterator[SettingProblem]:
-    """For the shared module, whose metrics are known before it runs."""
+    """Names in `score` and `require` that the shared module will not log."""
     known = ["loss", *(f"loss_{name}" for name in settings.losses), *settings.metrics]
     for section in ("score", "require"):
         for name in getattr(settings, section):
-            if not any(
-                f"{own}/".startswith(f"{metric}/") for metric in known for own in (name, name.removeprefix("val_"))
-            ):
-                hint = did_you_mean(name, known) or f" There are: {', '.join(known)}."
-                yield SettingProblem((section, name), f"is no metric.{hint}")
+            # A metric with several values is logged as name/0, name/1 and so on.
+            parts = name.split("/")
+            candidates = ["/".join(parts[:length]) for length in range(1, len(parts) + 1)]
+            if not any(find_metric(candidate, known, AFTER_TRAINING) for candidate in candidates):
+                yield SettingProblem((section, name), f"is no metric.{suggest_metric(name, known)}")
 
 
 def _is_class(spec: dict[str, Any] | None, base: type) -> bool:
@@ -107,23 +114,19 @@ def _is_class(spec: dict[str, Any] | None, base: type) -> bool:
     return isinstance(target, type) and issubclass(target, base)
 
 
-def _role_problems(settings: Settings, before: Settings | None) -> Iterator[SettingProblem]:
-    """What can be told from the classes alone. A function's result shows only when it is called."""
+def _role_problems(settings: Settings, parent: Settings | None) -> Iterator[SettingProblem]:
+    """Sections that do not fit the classes which others name. A function's result shows only when it is called."""
     if _is_class(settings.model, nn.Module):
         yield from section_problems(settings, locate(settings.model[TARGET]))  # type: ignore[arg-type]
-        yield from () if _is_class(settings.model, LightningModule) else _unknown_metrics(settings)
+        if not _is_class(settings.model, LightningModule):
+            yield from _unknown_metrics(settings)
     if _is_class(settings.split("training"), Dataset) and settings.loader.batch_size is None:
         yield SettingProblem(("loader",), "has no batch_size. Add one, as in loader: {batch_size: 32}.")
     if _is_class(settings.scheduler, ReduceLROnPlateau) and not (settings.scheduler or {}).get("monitor"):
         yield SettingProblem(("scheduler",), "needs a metric to watch. Add one such as monitor: val_loss.")
-    if (
-        before
-        and settings.handoff == "full"
-        and _is_class(before.optimizer, object)
-        and _is_class(settings.optimizer, object)
-    ):
-        old, new = (locate(spec[TARGET]) for spec in (before.optimizer or {}, settings.optimizer or {}))
-        if old is not new:
+    if parent and parent.optimizer and settings.optimizer and settings.handoff == "full":
+        old, new = locate(parent.optimizer[TARGET]), locate(settings.optimizer[TARGET])
+        if isinstance(old, type) and isinstance(new, type) and old is not new:
             yield SettingProblem(
                 ("optimizer", TARGET),
                 f"is {new.__name__}, but the stage before used {old.__name__}, whose state cannot carry over. "
@@ -132,11 +135,12 @@ def _role_problems(settings: Settings, before: Settings | None) -> Iterator[Sett
 
 
 def _shared_splits(settings: Settings) -> Iterator[str]:
+    """Warnings for a validation or test split that is really the training data."""
     spec = settings.split("training")
-    if spec and _is_class(spec, Dataset) and not takes(locate(spec[TARGET]), "split"):
-        for split in (
-            split for split in SPLITS[1:] if settings.split(split) == spec and not settings.is_held_out(split)
-        ):
+    if not (spec and _is_class(spec, Dataset)) or takes(locate(spec[TARGET]), "split"):
+        return
+    for split in EVALUATED:
+        if settings.split(split) == spec and not settings.is_held_out(split):
             yield (
                 f"{spec[TARGET]} takes no `split` argument, so the {split} split is the training data. "
                 f"Set data.splits.{split} to other arguments or to null, or use holdout."

@@ -1,48 +1,58 @@
-"""The command line that rules give to the scripts."""
+"""Runs one job, from the command line that its rule gives to scripts/job.py."""
 
 import argparse
+import pkgutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from stagewise import hash_seeds
-from stagewise.plan.stages import Plan, Stage
-from stagewise.store.plans import load_plan
+from stagewise.job_context import JobContext
+from stagewise.jobs.kinds import KINDS, WHOLE_RUN
+from stagewise.jobs.output_links import link_outputs
+from stagewise.store.plans import load_plan, store_of
 from stagewise.terminal import reporting_failure, start_logging
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 
 
-@dataclass(frozen=True)
-class Job:
-    plan_file: Path
-    plan: Plan
-    stage_name: str
-    argument: str
-    threads: int
-    slurm_job: str | None
+def main() -> None:
+    options = _parse_arguments()
+    start_logging(options.stage or options.kind)
+    sys.path.insert(0, str(Path.cwd()))  # the user's modules
+    with reporting_failure():
+        store, plan = store_of(options.plan), load_plan(options.plan)
+        if options.kind in WHOLE_RUN:
+            pkgutil.resolve_name(WHOLE_RUN[options.kind])(store, plan)
+            return
+        spec, stage = KINDS[options.kind], plan.stage(options.stage)
+        if spec.runs_user_code:  # this may start the script again, so it comes before the slow imports
+            hash_seeds.restart_with(hash_seed_of(store, stage))
+        job = JobContext(
+            store=store,
+            stage=stage,
+            output=spec.output(store.folder(stage.fingerprint), stage, options.argument),
+            argument=options.argument,
+            plan_file=options.plan,
+            threads=options.threads,
+            slurm_job=options.slurm_job,
+        )
+        run_job(options.kind, job)
 
-    @property
-    def stage(self) -> Stage:
-        return self.plan.stage(self.stage_name)
 
-    def take_stages_hash_seed(self) -> None:
-        """This may start the script again, so it comes before the script's slow imports."""
-        hash_seeds.restart_with(hash_seed_of(self.stage))
+def run_job(kind: str, job: JobContext) -> None:
+    """Call the kind's function in this process, and link what it has written."""
+    spec = KINDS[kind]
+    pkgutil.resolve_name(spec.function)(job)
+    if spec.linked_arguments:
+        link_outputs(job.folder, job.stage)
 
 
-@contextmanager
-def job(label: str = "") -> Iterator[Job]:
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
+    script = Path(sys.argv[0]).stem  # earlier releases name the kind by the script that they call
+    parser.add_argument("--kind", default="onnx" if script == "export_onnx" else script)
     parser.add_argument("plan", type=Path)
     parser.add_argument("stage", nargs="?", default="")
     parser.add_argument("argument", nargs="?", default="")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--slurm-job")
-    arguments = parser.parse_args()
-    start_logging(arguments.stage or label)
-    sys.path.insert(0, str(Path.cwd()))
-    with reporting_failure():
-        plan = load_plan(arguments.plan)
-        yield Job(arguments.plan, plan, arguments.stage, arguments.argument, arguments.threads, arguments.slurm_job)
+    return parser.parse_args()

@@ -1,34 +1,38 @@
-"""`require`: bounds on a stage's validation, which later stages wait for."""
+"""Checks `require`: bounds on a stage's validation, which later stages wait for."""
 
 import json
 import logging
 
 from stagewise.config.schema.sections import read_bound
-from stagewise.errors import StagewiseError, did_you_mean
-from stagewise.plan.stages import Stage
+from stagewise.errors import StagewiseError
+from stagewise.job_context import JobContext
+from stagewise.metric_names import AFTER_TRAINING, find_metric, suggest_metric
 from stagewise.store import atomic
-from stagewise.store.links import output_file
 
 log = logging.getLogger(__name__)
 
 
-def check_gate(stage: Stage) -> None:
-    metrics = json.loads(output_file(stage, "validation").read_bytes())["metrics"]
+def check_gate(job: JobContext) -> None:
+    stage = job.stage
+    metrics = json.loads(job.folder.evaluation(stage, "validation").read_bytes())["metrics"]
     values, misses = {}, []
     for name, bound in stage.settings.require.items():
-        found = next((key for key in (name, name.removeprefix("val_"), f"val_{name}") if key in metrics), None)
+        found = find_metric(name, metrics, AFTER_TRAINING)
         if found is None:
-            hint = did_you_mean(name, metrics) or f" There are: {', '.join(metrics) or 'none'}."
+            hint = suggest_metric(name, metrics)
             raise StagewiseError(f"{stage.where('require', name)} names no metric of the validation.{hint}")
-        values[name] = value = metrics[found]
-        if value is None or not read_bound(bound)(value):
-            misses.append(f"{name} is {'not finite' if value is None else f'{value:.6g}'}, and must be {bound.strip()}")
-    if misses and not stage.settings.debug:
+        values[name] = metrics[found]
+        if values[name] is None:
+            misses.append(f"{name} is not finite, and must be {bound.strip()}")
+        elif not read_bound(bound)(values[name]):
+            misses.append(f"{name} is {values[name]:.6g}, and must be {bound.strip()}")
+    if not misses:
+        log.info("Passed the gate.")
+    elif stage.settings.debug:
+        log.info("Debug mode lets it pass, though %s.", misses[0])
+    else:
         raise StagewiseError(
             f'Stage "{stage.key}" misses its gate: {"; ".join(misses)}. Later stages do not start. '
             f"Train it further, or change {stage.where('require')}, which trains nothing again."
         )
-    log.info("%s.", f"Debug mode lets it pass, though {misses[0]}" if misses else "Passed the gate")
-    atomic.write_text(
-        output_file(stage, "gate"), json.dumps({"require": stage.settings.require, "metrics": values}) + "\n"
-    )
+    atomic.write_text(job.output, json.dumps({"require": stage.settings.require, "metrics": values}) + "\n")

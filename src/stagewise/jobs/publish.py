@@ -3,14 +3,14 @@
 import json
 import logging
 import re
+from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from stagewise.errors import StagewiseError
-from stagewise.plan.stages import Stage
+from stagewise.job_context import JobContext
+from stagewise.jobs.kinds import KINDS
 from stagewise.store import atomic
-from stagewise.store.folders import StageFolder
-from stagewise.store.links import output_file
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +18,10 @@ log = logging.getLogger(__name__)
 _MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|blocks\.json")
 
 
-def publish_stage(stage: Stage) -> None:
-    settings, folder = stage.settings.export, StageFolder(stage.fingerprint)
+def publish_stage(job: JobContext) -> None:
+    stage, settings, folder = job.stage, job.stage.settings.export, job.folder
     assert settings.publish is not None
-    if settings.converts or folder.hugging_face.is_dir():
-        files = sorted((output_file(stage, "export") if settings.converts else folder.hugging_face).glob("[!.]*"))
-    else:
-        files = [file for file in (folder.model, folder.blocks) if file.exists()]
+    files = _files_to_upload(job)
     api = HfApi()
     try:
         api.create_repo(settings.publish, private=settings.private, exist_ok=True)
@@ -43,5 +40,15 @@ def publish_stage(stage: Stage) -> None:
             f"{settings.publish} could not be published: {cause} It needs a token that may write: `hf auth login`."
         ) from None
     record = {"repo": settings.publish, "commit": commit.oid, "files": [file.name for file in files]}
-    atomic.write_text(output_file(stage, "publish"), json.dumps(record, indent=2) + "\n")
+    atomic.write_text(job.output, json.dumps(record, indent=2) + "\n")
     log.info("Published %s.", commit.commit_url)
+
+
+def _files_to_upload(job: JobContext) -> list[Path]:
+    """The export if there is one, else the Hugging Face folder, else the weights and the fitted blocks."""
+    folder = job.folder
+    if job.stage.settings.export.converts:
+        return sorted(KINDS["export"].output(folder, job.stage, "").glob("[!.]*"))
+    if folder.hugging_face.is_dir():
+        return sorted(folder.hugging_face.glob("[!.]*"))
+    return [file for file in (folder.model, folder.blocks) if file.exists()]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from stagewise import hash_seeds, slurm
 from stagewise.errors import StagewiseError
-from stagewise.launch import progress
+from stagewise.training.logs import progress_reports
 
 GRACE_SECONDS = 10
 """How long the other processes get, after one has failed, to say what they know."""
@@ -27,17 +27,17 @@ class Command:
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """A port that no other job can be given, and that the first rank can still listen on."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
-        yield holder.getsockname()[1]
+    """Yield a port that no other job can be given, and that the first rank can still listen on."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("", 0))
+        yield reservation.getsockname()[1]
 
 
 def ranks(
     arguments: Sequence[str], count: int, threads: int, environment: dict[str, str], node: int = 0, nodes: int = 1
 ) -> list[Command]:
-    """One node's `count` processes, which share its `threads`."""
+    """The commands for one node's `count` training processes, which share its `threads`."""
     common = {
         hash_seeds.VARIABLE: hash_seeds.default(),
         **environment,
@@ -45,7 +45,7 @@ def ranks(
         "WORLD_SIZE": str(count * nodes),
         "LOCAL_WORLD_SIZE": str(count),
         "NODE_RANK": str(node),
-        progress.VARIABLE: "1",
+        progress_reports.VARIABLE: "1",
     }
     return [
         Command(
@@ -58,7 +58,7 @@ def ranks(
 
 
 def on_each_node(job: str, arguments: Sequence[str], nodes: int, threads: int, environment: dict[str, str]) -> Command:
-    """This node comes first, as it has reserved the port."""
+    """The srun command that starts each node's ranks. This node gets rank 0, as it has reserved the port."""
     names = sorted(slurm.nodes(job), key=lambda name: name != os.environ.get("SLURMD_NODENAME"))
     if len(names) != nodes:
         raise StagewiseError(

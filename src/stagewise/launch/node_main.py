@@ -3,16 +3,18 @@
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
 from stagewise.launch import commands
 from stagewise.launch.processes import ChildProcesses
-from stagewise.launch.signals import INTERRUPTED, OUT_OF_TIME, on_stop_signal, when_parent_dies
+from stagewise.launch.signals import on_stop_signal, when_parent_dies
 from stagewise.store.atomic import wait_until_visible
 from stagewise.store.plans import load_plan
 from stagewise.terminal import log, reporting_failure, start_logging
+from stagewise.training.control.stop_request import INTERRUPTED, OUT_OF_TIME
 
 
 def _write(line: str) -> None:
@@ -20,26 +22,32 @@ def _write(line: str) -> None:
         os.write(1, line.encode())
 
 
+def _refuse_other_nodes(here: str, nodes: Sequence[str]) -> None:
+    tasks, used = (int(os.environ.get(name, 0)) for name in ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES"))
+    if tasks != len(nodes) or used != len(nodes) or here not in nodes:
+        raise StagewiseError(
+            f"srun has started {tasks} task(s) on {used} node(s), not one on each of {', '.join(nodes)}."
+        )
+
+
 def main(plan: str, name: str, threads: str, *nodes: str) -> int:
+    """Start this node's ranks, and return their joint exit status."""
     here = os.environ.get("SLURMD_NODENAME", socket.gethostname())
     start_logging(f"{name}, {here}")
     with reporting_failure():
-        started = [int(os.environ.get(f"SLURM_STEP_NUM_{what}", 0)) for what in ("TASKS", "NODES")]
-        if started != [len(nodes)] * 2 or here not in nodes:
-            raise StagewiseError(
-                f"srun has started {started[0]} task(s) on {started[1]} node(s), not one on each of {', '.join(nodes)}."
-            )
+        _refuse_other_nodes(here, nodes)
         count = load_plan(wait_until_visible(Path(plan))).stage(name).settings.resources.per_node
-        processes = ChildProcesses(
-            commands.ranks([plan, name], count, int(threads), {}, nodes.index(here), len(nodes)), None, _write
-        )
+        ranks = commands.ranks([plan, name], count, int(threads), {}, nodes.index(here), len(nodes))
+        processes = ChildProcesses.start(ranks, None, _write)
         # Slurm kills a job's script at once, and gives only its steps time to save.
         when_parent_dies(processes.ask_to_stop)
         with on_stop_signal(processes.ask_to_stop):
             outcome = processes.wait()
     if outcome.error and outcome.error not in processes.errors:
         log.error("%s", outcome.error)
-    return OUT_OF_TIME if outcome.out_of_time else INTERRUPTED if outcome.interrupted else int(bool(outcome.error))
+    if outcome.interrupted:
+        return OUT_OF_TIME if outcome.out_of_time else INTERRUPTED
+    return 1 if outcome.error else 0
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Starts a stage's processes, copies their output to its log, and ends all of them if one fails."""
 
+import math
 import os
 import re
 import signal
@@ -9,11 +10,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Self
 
 from stagewise.launch.commands import GRACE_SECONDS, Command
-from stagewise.launch.signals import INTERRUPTED, OUT_OF_TIME
 from stagewise.terminal import ERROR
+from stagewise.training.control.stop_request import INTERRUPTED, OUT_OF_TIME
 
 _POLL_SECONDS = 0.05
 _ERROR_LINE = re.compile(rf"\[[^\]]*\] {ERROR}(.*)")
@@ -23,30 +24,41 @@ _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|NCCL|gloo|DistNe
 
 @dataclass(frozen=True)
 class Outcome:
+    """How an attempt ended. With no field set, it finished."""
+
     interrupted: bool = False
     error: str | None = None
     out_of_time: bool = False  # a kind of interruption
 
 
 class ChildProcesses:
-    def __init__(self, commands: Sequence[Command], lock: int | None, write: Callable[[str], None]) -> None:
-        """The processes inherit `lock`, so that it is held for as long as any of them lives."""
-        self.commands, self.write = commands, write
-        self.errors: list[str] = []
-        self.running = [
-            subprocess.Popen(
+    """The processes of one job on one machine."""
+
+    def __init__(self, commands: Sequence[Command], write: Callable[[str], None]) -> None:
+        self.commands = commands
+        self.write = write
+        self.running: list[subprocess.Popen[bytes]] = []
+        self.readers: list[threading.Thread] = []
+        self.errors: list[str] = []  # the causes that the processes have printed
+
+    @classmethod
+    def start(cls, commands: Sequence[Command], lock: int | None, write: Callable[[str], None]) -> Self:
+        """Start the commands. They inherit `lock`, so that it is held for as long as any of them lives."""
+        processes = cls(commands, write)
+        for command in commands:
+            process = subprocess.Popen(
                 command.arguments,
                 env={**os.environ, **command.environment},
-                stdin=subprocess.PIPE,
+                stdin=subprocess.PIPE,  # closes when this process dies, which tells the child
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[] if lock is None else [lock],
             )
-            for command in commands
-        ]
-        self.readers = [threading.Thread(target=self._copy, args=[p.stdout], daemon=True) for p in self.running]
-        for reader in self.readers:
+            reader = threading.Thread(target=processes._copy, args=[process.stdout], daemon=True)
             reader.start()
+            processes.running.append(process)
+            processes.readers.append(reader)
+        return processes
 
     def _copy(self, output: IO[bytes]) -> None:
         with output:
@@ -58,33 +70,31 @@ class ChildProcesses:
                     self.write(line)
 
     def ask_to_stop(self) -> None:
-        for process in self.running:
-            if process.args[0] == "srun":  # type: ignore[index]
-                process.stdin.close()  # type: ignore[union-attr]  # SIGTERM would make srun kill its tasks
+        """Let each process finish its step, save and exit."""
+        for command, process in zip(self.commands, self.running, strict=True):
+            if command.arguments[0] == "srun":  # SIGTERM would make srun kill its tasks
+                _close_input(process)
             else:
                 process.terminate()
 
     def wait(self) -> Outcome:
-        failed_at = None
-        while any([process.poll() is None for process in self.running]):  # noqa: C419 (poll them all)
-            if failed_at is None and any(
-                process.returncode not in (None, 0, INTERRUPTED, OUT_OF_TIME) for process in self.running
-            ):
-                failed_at = time.monotonic()
-            if failed_at is not None and time.monotonic() - failed_at > GRACE_SECONDS:
-                break
+        """Wait for all processes; after one has failed, only for a short while."""
+        give_up_at = math.inf
+        statuses = [process.poll() for process in self.running]
+        while None in statuses and time.monotonic() <= give_up_at:
+            if any(status not in (None, 0, INTERRUPTED, OUT_OF_TIME) for status in statuses):
+                give_up_at = min(give_up_at, time.monotonic() + GRACE_SECONDS)
             time.sleep(_POLL_SECONDS)
-        statuses = [process.returncode for process in self.running]
+            statuses = [process.poll() for process in self.running]
         for process, reader in zip(self.running, self.readers, strict=True):
             process.kill()
             process.wait()
-            with suppress(OSError):
-                process.stdin.close()  # type: ignore[union-attr]
+            _close_input(process)
             reader.join(1)  # orphaned loader workers may hold the pipe open for a while
         return self._outcome(statuses)
 
     def _outcome(self, statuses: list[int | None]) -> Outcome:
-        causes = sorted(self.errors, key=lambda error: bool(_LOST_PEER.search(error)))
+        causes = sorted(self.errors, key=lambda error: bool(_LOST_PEER.search(error)))  # real causes first
         stopped = any(status in (INTERRUPTED, OUT_OF_TIME, -signal.SIGTERM, -signal.SIGINT) for status in statuses)
         if stopped and all(map(_LOST_PEER.search, causes)):
             return Outcome(interrupted=True, out_of_time=OUT_OF_TIME in statuses)
@@ -97,3 +107,9 @@ class ChildProcesses:
             if status:
                 return Outcome(error=causes[0] if causes else f"{command.label} exited with status {status}.")
         return Outcome()
+
+
+def _close_input(process: subprocess.Popen[bytes]) -> None:
+    assert process.stdin is not None
+    with suppress(OSError):
+        process.stdin.close()

@@ -5,7 +5,6 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,36 +12,28 @@ from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Stage
 from stagewise.store.attempts import Attempt, save_attempt
 from stagewise.store.folders import StageFolder
-from stagewise.terminal import duration_text
-
-VARIABLE = "STAGEWISE_PROGRESS"
-MARK = "\x1estagewise "
-"""What the first rank's reports start with."""
+from stagewise.training.logs.progress_reports import MARK, progress_line
 
 _SECONDS_BETWEEN_WRITES = 3
 _ROUTINE = re.compile(r"\[[^\]]*\] step \d+(?!.*  val)")
 
 
-def line(step: int, end: int | None, metrics: Mapping[str, float], speed: float | None) -> str:
-    parts = [f"step {step}" + f"/{end}" * bool(end)]
-    parts += [f"{name} {value:.4g}" for name, value in metrics.items() if name != "epoch"][:8]
-    if speed:
-        parts += [f"{speed:.3g} steps/s"] + [f"{duration_text(((end or 0) - step) / speed)} left"] * ((end or 0) > step)
-    return "  ".join(parts)
+class ProgressDisplay:
+    """Takes the first rank's reports. It draws a bar in a terminal, and keeps the attempt's file current."""
 
-
-class Progress:
-    def __init__(self, stage: Stage) -> None:
-        self.stage, self.folder = stage, StageFolder(stage.fingerprint)
-        resources, on_gpu = stage.settings.resources, stage.settings.trainer.accelerator != "cpu"
-        self.attempt = Attempt(number=self.folder.record().attempts, gpus=resources.gpus * resources.nodes * on_gpu)
+    def __init__(self, folder: StageFolder, stage: Stage) -> None:
+        self.folder = folder
+        self.stage = stage
+        resources = stage.settings.resources
+        gpus = 0 if stage.settings.trainer.accelerator == "cpu" else resources.gpus * resources.nodes
+        self.attempt = Attempt(number=folder.record().attempts, gpus=gpus)
         self.began = time.monotonic()
-        self.written = 0.0
+        self.written = 0.0  # when the attempt's file last was
         self.bar: Any = None
         self.lock = threading.Lock()  # each rank's output comes in a thread of its own
 
-    def take(self, text: str) -> str:
-        """Returns the text without the report that it may end with."""
+    def take_report(self, text: str) -> str:
+        """Note the report that a line of output may end with. Returns the line without it."""
         text, marked, report = text.partition(MARK)
         with self.lock, suppress(ValueError, OSError):
             if marked:
@@ -54,6 +45,7 @@ class Progress:
         return text
 
     def show(self, text: str) -> None:
+        """Print a line of output, above the bar if there is one."""
         with self.lock, suppress(OSError, ValueError):  # a closed terminal must not end training
             if self.bar is None:
                 sys.stderr.buffer.write(text.encode())
@@ -81,4 +73,4 @@ class Progress:
             self.bar = tqdm(desc=self.stage.key, bar_format=layout, dynamic_ncols=True, leave=False)
         losses = dict([(name, value) for name, value in now.metrics.items() if "loss" in name][:2])
         self.bar.n, self.bar.total = now.step, now.end
-        self.bar.set_postfix_str(line(now.step or 0, now.end, losses, now.speed).partition("  ")[2])
+        self.bar.set_postfix_str(progress_line(now.step or 0, now.end, losses, now.speed).partition("  ")[2])

@@ -3,57 +3,63 @@
 import logging
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from functools import partial
 
 from stagewise import hash_seeds, slurm
 from stagewise.errors import StagewiseError
+from stagewise.job_context import JobContext
 from stagewise.launch import commands
 from stagewise.launch.processes import ChildProcesses, Outcome
-from stagewise.launch.progress import Progress
-from stagewise.launch.signals import INTERRUPTED, Interrupted, StopRequest, on_stop_signal
+from stagewise.launch.progress import ProgressDisplay
+from stagewise.launch.signals import on_stop_signal
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store import atomic, locks
-from stagewise.store.folders import REVISION, StageFolder, fitted_file
+from stagewise.store.folders import StageFolder
+from stagewise.store.records import REVISION
 from stagewise.terminal import ERROR
 from stagewise.training.control import deadline
-from stagewise.weights import side_files
+from stagewise.training.control.stop_request import INTERRUPTED, Interrupted, StopRequest
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 
 log = logging.getLogger(__name__)
 
 
-def train_stage(stage: Stage, plan: Path, threads: int, job: str | None = None) -> int:
-    """Returns the exit status. `job` is the id of the Slurm job, if it was submitted for this stage alone."""
+def run_training_job(job: JobContext) -> None:
+    """The function of the rule `train`. It ends the process if the stage does not finish."""
+    if status := train_stage(job):
+        sys.exit(status)
 
-    def run(lock: int) -> Outcome:
-        return _run_processes(stage, plan, threads, job, lock)
 
+def train_stage(job: JobContext) -> int:
+    """Train in child processes, and return the job's exit status."""
     try:
         with on_stop_signal(StopRequest().request):
-            outcome = attempt(stage, run)
+            outcome = attempt(job.folder, job.stage, partial(_run_processes, job))
     except Interrupted:
         return INTERRUPTED
-    if job and outcome.out_of_time:
-        _requeue(job)
-    return INTERRUPTED if outcome.interrupted else 1 if outcome.error else 0
+    if job.slurm_job and outcome.out_of_time:
+        _requeue(job.slurm_job)
+    if outcome.interrupted:
+        return INTERRUPTED
+    return 1 if outcome.error else 0
 
 
-def _requeue(job: str) -> None:
+def _requeue(slurm_job: str) -> None:
     log.info("Going back into the queue.")
     try:
-        with on_stop_signal(lambda: None):  # Slurm's answer
-            slurm.requeue(job)
+        with on_stop_signal(lambda: None):  # Slurm answers with SIGTERM
+            slurm.requeue(slurm_job)
     except slurm.SlurmError as error:
         log.info("%s. Snakemake submits a new job instead.", error)
 
 
-def attempt(stage: Stage, run: Callable[[int], Outcome]) -> Outcome:
-    """Call `run` with the stage's lock, if the stage needs training."""
-    folder = StageFolder(stage.fingerprint)
+def attempt(folder: StageFolder, stage: Stage, train: Callable[[int], Outcome]) -> Outcome:
+    """Take the stage's lock, and call `train` with its descriptor unless the stage is finished."""
     announced: set[str] = set()
 
     def announce(holder: str) -> None:
@@ -63,20 +69,18 @@ def attempt(stage: Stage, run: Callable[[int], Outcome]) -> Outcome:
 
     with locks.hold(folder.lock, announce) as lock:
         atomic.refresh_listing(folder.path)
-        if folder.outdated():
-            log.info(
-                "The weights that this stage was built on have changed. Its result is now in %s.",
-                folder.set_aside(),
-            )
-        _refuse_other_claim(stage, folder)
-        if folder.publish():
+        if folder.is_outdated():
+            moved_to = folder.set_aside()
+            log.info("The weights that this stage was built on have changed. Its result is now in %s.", moved_to)
+        _refuse_other_claim(folder, stage)
+        if folder.restore_result_names():
             log.info("Finished already; there is nothing to train.")
             return Outcome()
-        with _recording_failure(stage, folder):
+        with _recording_failure(folder, stage):
             refuse_changed_files(stage)
-            _prepare(stage, folder)
-            outcome = run(lock)
-        if folder.publish():
+            _prepare_folder(folder, stage)
+            outcome = train(lock)
+        if folder.restore_result_names():
             return Outcome()
         if not (outcome.interrupted or outcome.error):
             outcome = Outcome(error="The trainer exited before the stage's end, without an error.")
@@ -90,9 +94,8 @@ def attempt(stage: Stage, run: Callable[[int], Outcome]) -> Outcome:
         return outcome
 
 
-def _refuse_other_claim(stage: Stage, folder: StageFolder) -> None:
-    claimed = folder.relied_on()
-    if any(claimed.get(name, value) != value for name, value in stage.certain_aspects.items()):
+def _refuse_other_claim(folder: StageFolder, stage: Stage) -> None:
+    if stage.conflicts_with(folder.relied_on()):
         raise StagewiseError(
             f"Since this run began, another one has taken {folder.path} for other tracked files or another schedule. "
             "Start the run again, and it gets a folder of its own."
@@ -100,8 +103,8 @@ def _refuse_other_claim(stage: Stage, folder: StageFolder) -> None:
 
 
 @contextmanager
-def _recording_failure(stage: Stage, folder: StageFolder) -> Iterator[None]:
-    """For the launcher's own errors, which no trainer is there to report."""
+def _recording_failure(folder: StageFolder, stage: Stage) -> Iterator[None]:
+    """Record the launcher's own errors, which no trainer is there to report."""
     try:
         yield
     except Exception as error:
@@ -115,16 +118,18 @@ def _recording_failure(stage: Stage, folder: StageFolder) -> Iterator[None]:
         raise
 
 
-def _prepare(stage: Stage, folder: StageFolder) -> None:
-    for place in (folder.path, folder.checkpoints):
-        atomic.remove_partial_files(place)
-    built_on = {fingerprint: StageFolder(fingerprint).record().weights for fingerprint in stage.built_on}
+def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
+    """Clear away what a killed attempt left, record this one, and write the files that training reads."""
+    store = folder.store
+    atomic.remove_partial_files(folder.path)
+    atomic.remove_partial_files(folder.checkpoints)
+    built_on = {fingerprint: store.folder(fingerprint).record().weights for fingerprint in stage.built_on}
     attempts = folder.record().attempts + 1
     if attempts == 1:
         folder.rely_on(stage.certain_aspects)
         folder.update(revision=REVISION)
     folder.update(
-        hash_seed=hash_seed_of(stage),
+        hash_seed=hash_seed_of(store, stage),
         state="running",
         error=None,
         attempts=attempts,
@@ -134,55 +139,58 @@ def _prepare(stage: Stage, folder: StageFolder) -> None:
         built_on={fingerprint: weights for fingerprint, weights in built_on.items() if weights},
     )
     if stage.blocks and not folder.blocks.exists():
-        source = StageFolder(stage.blocks_from).blocks if stage.blocks_from else fitted_file(stage.blocks)
+        source = store.folder(stage.blocks_from).blocks if stage.blocks_from else store.fitted_file(stage.blocks)
         atomic.write_text(folder.blocks, atomic.wait_until_visible(source).read_text(encoding="utf-8"))
-    side_files.write_config(stage)
+    folder.write_config(stage)
 
 
 @contextmanager
-def _logs(stage: Stage) -> Iterator[Callable[[str], None]]:
-    """Writes to the terminal, to the rule's log and to the log of all attempts."""
-    folder = StageFolder(stage.fingerprint)
+def _log_writer(folder: StageFolder, stage: Stage) -> Iterator[Callable[[str], None]]:
+    """Yield a function that writes a line to the terminal, to the rule's log and to the log of all attempts."""
     folder.log("train").parent.mkdir(exist_ok=True)
     with (
-        folder.train_log.open("ab", buffering=0) as every,
-        folder.log("train").open("ab", buffering=0) as last,
-        closing(Progress(stage)) as progress,
+        folder.train_log.open("ab", buffering=0) as all_attempts,
+        folder.log("train").open("ab", buffering=0) as this_attempt,
+        closing(ProgressDisplay(folder, stage)) as display,
     ):
 
         def write(line: str) -> None:
-            if text := progress.take(line):
-                progress.show(text)
-                for file in (every, last):
+            if text := display.take_report(line):
+                display.show(text)
+                for file in (all_attempts, this_attempt):
                     with suppress(OSError, ValueError):  # a full disk is reported where it matters
                         file.write(text.encode())
 
         yield write
 
 
-def _commands(stage: Stage, plan: Path, threads: int, job: str | None, port: int) -> list[commands.Command]:
-    resources, arguments = stage.settings.resources, [str(plan), stage.key]
-    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), hash_seeds.VARIABLE: hash_seed_of(stage)}
+def _commands(job: JobContext, port: int) -> list[commands.Command]:
+    resources, arguments = job.stage.settings.resources, [str(job.plan_file), job.stage.key]
+    environment = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        hash_seeds.VARIABLE: hash_seed_of(job.store, job.stage),
+    }
     try:
-        if job and (seconds := slurm.seconds_left(job)) is not None:
+        if job.slurm_job and (seconds := slurm.seconds_left(job.slurm_job)) is not None:
             environment[deadline.VARIABLE] = str(time.time() + seconds)
     except slurm.SlurmError as error:
         log.warning("%s. With the time limit unknown, the stage saves only when Slurm signals it.", error)
-    if job and resources.nodes > 1:
-        return [commands.on_each_node(job, arguments, resources.nodes, threads, environment)]
+    if job.slurm_job and resources.nodes > 1:
+        return [commands.on_each_node(job.slurm_job, arguments, resources.nodes, job.threads, environment)]
     if resources.nodes > 1:
         log.info("Outside Slurm, the processes of all %d nodes run on this machine.", resources.nodes)
-    return commands.ranks(arguments, resources.world_size, threads, environment)
+    return commands.ranks(arguments, resources.world_size, job.threads, environment)
 
 
-def _run_processes(stage: Stage, plan: Path, threads: int, job: str | None, lock: int) -> Outcome:
-    folder = StageFolder(stage.fingerprint)
-    with _logs(stage) as write, commands.reserved_port() as port:
+def _run_processes(job: JobContext, lock: int) -> Outcome:
+    key = job.stage.key
+    with _log_writer(job.folder, job.stage) as write, commands.reserved_port() as port:
         when = time.strftime("%Y-%m-%d %H:%M:%S")
-        write(f"[{stage.key}] Attempt {folder.record().attempts}, {when}, on {socket.gethostname()}.\n")
-        processes = ChildProcesses(_commands(stage, plan, threads, job, port), lock, write)
+        write(f"[{key}] Attempt {job.folder.record().attempts}, {when}, on {socket.gethostname()}.\n")
+        processes = ChildProcesses.start(_commands(job, port), lock, write)
         with on_stop_signal(processes.ask_to_stop):
             outcome = processes.wait()
         if outcome.error and outcome.error not in processes.errors:
-            write(f"[{stage.key}] Error: {outcome.error}\n")
+            write(f"[{key}] {ERROR}{outcome.error}\n")
         return outcome

@@ -7,34 +7,46 @@ import sys
 import time
 from pathlib import Path
 
-from stagewise.launch.signals import Interrupted, StopRequest, on_stop_signal, when_parent_dies
-from stagewise.store.plans import load_plan
+from stagewise.launch.signals import on_stop_signal, when_parent_dies
+from stagewise.store.plans import load_plan, store_of
 from stagewise.terminal import reporting_failure, start_logging
 from stagewise.training.control import deadline
+from stagewise.training.control.stop_request import Interrupted, StopRequest
 
 
 def main(plan: str, name: str) -> int:
+    """Returns the exit status."""
     rank = int(os.environ["RANK"])
-    start_logging(f"{name}, rank {rank}" if rank else name, logging.ERROR if rank else logging.INFO)
+    if rank == 0:
+        start_logging(name)
+    else:
+        start_logging(f"{name}, rank {rank}", logging.ERROR)
     when_parent_dies(lambda: os._exit(1))
     stop = StopRequest()
     with reporting_failure(), on_stop_signal(stop.request):
         try:
-            import torch
-
-            from stagewise.training.parallel.process_group import ProcessGroup
-            from stagewise.training.runner import StageRunner
-
-            sys.path.insert(0, str(Path.cwd()))
-            stage = load_plan(Path(plan)).stage(name)
-            torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-            process_group = ProcessGroup.join(stage.settings)
-            end = None if rank else os.environ.get(deadline.VARIABLE)
-            StageRunner(stage, process_group, stop, seconds_left=float(end) - time.time() if end else math.inf).train()
-            process_group.leave()
+            _train(Path(plan), name, stop)
         except Interrupted as interruption:
             return interruption.status
     return 0
+
+
+def _train(plan_file: Path, name: str, stop: StopRequest) -> None:
+    # These imports take seconds, in which a stop signal must already work.
+    import torch
+
+    from stagewise.training.parallel.process_group import ProcessGroup
+    from stagewise.training.runner import run_stage
+
+    sys.path.insert(0, str(Path.cwd()))  # the user's modules
+    stage = load_plan(plan_file).stage(name)
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    process_group = ProcessGroup.join(stage.settings)
+    seconds_left = math.inf
+    if process_group.rank == 0 and deadline.VARIABLE in os.environ:
+        seconds_left = float(os.environ[deadline.VARIABLE]) - time.time()
+    run_stage(store_of(plan_file), stage, process_group, stop, seconds_left=seconds_left)
+    process_group.leave()
 
 
 if __name__ == "__main__":

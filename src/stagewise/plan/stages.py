@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -26,6 +27,8 @@ class LocatedSource(BaseModel):
 
 
 class Stage(BaseModel):
+    """One stage of one variant, with all that its jobs need. A saved plan stores these fields."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     name: str
@@ -53,16 +56,19 @@ class Stage(BaseModel):
 
     @property
     def key(self) -> str:
-        """Its folder within the run's results."""
+        """Its folder within the run's results, and its name in a job's command."""
         return f"{self.variant}/{self.name}" if self.values else self.name
 
     @property
     def parent(self) -> str | None:
+        """The fingerprint of the stage that it continues."""
         return self.earlier[-1] if self.earlier else None
 
     @property
     def built_on(self) -> list[str]:
-        return list(dict.fromkeys([*self.earlier[-1:], *self.sources.values()]))
+        """The fingerprints of all stages whose weights it starts from."""
+        parents = [self.parent] if self.parent else []
+        return list(dict.fromkeys([*parents, *self.sources.values()]))
 
     @property
     def fits_blocks(self) -> bool:
@@ -76,7 +82,12 @@ class Stage(BaseModel):
         """Whether the setting at this dotted key refers to `${steps}` or `${epochs}`."""
         return reads_length(self.length_readers, key)
 
+    def conflicts_with(self, relied_on: Mapping[str, str]) -> bool:
+        """Whether a result that relied on these aspects certainly is not this stage's."""
+        return any(relied_on.get(name, value) != value for name, value in self.certain_aspects.items())
+
     def evaluation(self, split: Split) -> str:
+        """The fingerprint of its evaluation on a split."""
         return digest(evaluation_parts(self.settings, split))
 
     def where(self, *path: Any) -> str:
@@ -86,14 +97,18 @@ class Stage(BaseModel):
 
 
 def reads_length(readers: list[str], key: str) -> bool:
+    """Whether one of the dotted keys in `readers` is `key`, lies within it or holds it."""
     return any(f"{reader}.".startswith(f"{key}.") or key.startswith(f"{reader}.") for reader in readers)
 
 
 def scheduler_key(optimizer_name: str) -> str:
+    """The dotted key of an optimizer's scheduler. The only optimizer has an empty name."""
     return f"optimizers.{optimizer_name}.scheduler" if optimizer_name else "scheduler"
 
 
 class Plan(BaseModel):
+    """All stages of a run."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     name: str
@@ -103,6 +118,7 @@ class Plan(BaseModel):
         return next(stage for stage in self.stages if stage.key == key)
 
     def variants(self) -> dict[str, list[Stage]]:
+        """The stages of each variant, by its name."""
         found: dict[str, list[Stage]] = {}
         for stage in self.stages:
             found.setdefault(stage.variant, []).append(stage)

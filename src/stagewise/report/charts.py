@@ -4,18 +4,32 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import NamedTuple
 
 from stagewise.report.changes import value_text
 
-WIDTH, HEIGHT = 540, 270
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 14, 22, 26
-_GRID, _TEXT, _MARK = "#e6e8ec", "#566070", "#b07c0a"
+WIDTH = 540
+HEIGHT = 270
+_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 14, 22, 26  # margins
+_GRID = "#e6e8ec"
+_TEXT = "#566070"
+_MARK = "#b07c0a"
 
-Point = tuple[int, float]
+Point = tuple[int, float]  # a step and a value
+
+
+class Band(NamedTuple):
+    """A stage's stretch of the step axis."""
+
+    name: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
 class Series:
+    """One line in a chart."""
+
     label: str
     colour: str
     points: Sequence[Point]
@@ -33,12 +47,14 @@ def thinned(steps: Sequence[int], values: Sequence[float], buckets: int) -> list
 
 
 def _ticks(low: float, high: float, count: int) -> list[float]:
+    """About `count` round numbers between `low` and `high`."""
     rough = (high - low) / count
     unit = next(size for n in (1, 2, 5, 10) if (size := n * 10.0 ** math.floor(math.log10(rough))) >= rough * 0.999)
     return [float(f"{n * unit:.10g}") for n in range(math.ceil(low / unit), math.floor(high / unit) + 1)]
 
 
 def _y_axis(values: list[float], may_be_log: bool) -> tuple[Callable[[float], float], list[float]]:
+    """The function from a value to its height, and the ticks. A wide range of positive values may get a log scale."""
     low, high = min(values), max(values)
     is_log = may_be_log and low > 0 and high / low > 30
     scale: Callable[[float], float] = math.log10 if is_log else float
@@ -48,17 +64,20 @@ def _y_axis(values: list[float], may_be_log: bool) -> tuple[Callable[[float], fl
     ticks = _ticks(bottom, top, 6)
     if is_log:
         powers = [10.0**n for n in range(math.floor(bottom), math.ceil(top) + 1)]
-        ticks = [m * power for power in powers for m in ((1, 3) if len(powers) < 6 else (1,))]
+        multiples = (1, 3) if len(powers) < 6 else (1,)
+        ticks = [multiple * power for power in powers for multiple in multiples]
         ticks = [tick for tick in ticks if bottom <= scale(tick) <= top][:: 1 + len(ticks) // 12]
     return lambda value: _TOP + (top - scale(value)) / (top - bottom) * (HEIGHT - _TOP - _BOTTOM), ticks
 
 
 def _step_text(step: float) -> str:
-    return f"{step / 1e6:g}M" if step >= 1e6 else f"{step / 1e3:g}k" if step >= 1e4 else f"{step:g}"
+    if step >= 1e6:
+        return f"{step / 1e6:g}M"
+    return f"{step / 1e3:g}k" if step >= 1e4 else f"{step:g}"
 
 
-def chart(title: str, series: Sequence[Series], stages: Sequence[tuple[str, int, int]], restarts: Sequence[int]) -> str:
-    """Each of `stages` is a name, and the steps at which it starts and ends."""
+def chart(title: str, series: Sequence[Series], stages: Sequence[Band], restarts: Sequence[int]) -> str:
+    """One metric's curves over the stages' bands, with a mark at each restart."""
     last = max(1, *(one.points[-1][0] for one in series), *(end for _, _, end in stages))
     y, ticks = _y_axis([value for one in series for _, value in one.points], "loss" in title)
 
@@ -71,10 +90,11 @@ def chart(title: str, series: Sequence[Series], stages: Sequence[tuple[str, int,
         f'aria-label="{escape(title)} by step" font-family="system-ui,sans-serif" font-size="11" fill="{_TEXT}">'
     ]
     for number, (name, start, end) in enumerate(stages):
+        shade = "#fff" if number % 2 else "#f3f5f8"
         room = x(end) - x(start)
         parts.append(
             f'<rect class="stage" x="{x(start):.1f}" y="2" width="{room:.1f}" height="{floor - 2}" '
-            f'fill="{("#f3f5f8", "#fff")[number % 2]}"><title>{escape(name)}: steps {start} to {end}</title></rect>'
+            f'fill="{shade}"><title>{escape(name)}: steps {start} to {end}</title></rect>'
             f'<path d="M{x(start):.1f} 2V{floor}" stroke="#c8cdd5"/>'
             f'<text x="{x(start) + 4:.1f}" y="14">{escape(name[: max(0, int((room - 6) / 6.2))])}</text>'
         )
@@ -82,7 +102,7 @@ def chart(title: str, series: Sequence[Series], stages: Sequence[tuple[str, int,
         parts.append(f'<path d="M{_LEFT} {y(tick):.1f}H{WIDTH - _RIGHT}" stroke="{_GRID}"/>')
         text = value_text(tick) if 0 < abs(tick) < 0.01 else f"{tick:.5g}"
         parts.append(f'<text x="{_LEFT - 6}" y="{y(tick) + 4:.1f}" text-anchor="end">{text}</text>')
-    for tick in (tick for tick in _ticks(0, last, 7) if tick % 1 == 0):
+    for tick in filter(float.is_integer, _ticks(0, last, 7)):
         parts.append(f'<text x="{x(tick):.1f}" y="{floor + 17}" text-anchor="middle">{_step_text(tick)}</text>')
     for step in restarts:
         parts.append(

@@ -6,8 +6,9 @@ from html import escape
 from pathlib import Path
 
 from stagewise.jobs.graph import Job
-from stagewise.report.changes import own_changes
-from stagewise.report.status import RunStatus
+from stagewise.plan.stages import Stage
+from stagewise.report.changes import changes_from_parent
+from stagewise.report.status import RunStatus, StageStatus
 
 COLOURS = {  # fill and border
     "done": ("#dcf3e3", "#2b8a4b"),
@@ -16,13 +17,22 @@ COLOURS = {  # fill and border
     "failed": ("#fde0de", "#c9362c"),
     "waiting": ("#f3f4f6", "#9aa1ac"),
 }
-_INK, _FAINT = "#1c2330", "#566070"
-_MAX_NOTES, _MAX_CHARACTERS = 4, 46
-_CHARACTER, _LINE, _PAD, _GAP, _MARGIN = 7.3, 16, 9, 44, 16
+_INK = "#1c2330"
+_FAINT = "#566070"
+_MAX_NOTES = 4
+_MAX_CHARACTERS = 46
+# In pixels:
+_CHARACTER = 7.3
+_LINE = 16
+_PAD = 9
+_GAP = 44
+_MARGIN = 16
 
 
 @dataclass
 class _Box:
+    """One job in the picture. Its first line is its rule's name."""
+
     job: Job
     state: str
     lines: list[str]
@@ -30,6 +40,10 @@ class _Box:
     x: float = 0
     y: float = 0
     width: float = 0
+
+    @property
+    def is_in_first_column(self) -> bool:
+        return self.job.kind == "train" or self.job.spec.prepares_training
 
     @property
     def height(self) -> int:
@@ -42,30 +56,44 @@ class _Box:
 
 
 def _boxes(run_status: RunStatus, limit: int | None = None) -> dict[Path, _Box]:
+    """By output, the jobs that a plain run needs or that have run."""
     stages = {stage.fingerprint: stage for stage in run_status.plan.stages}
-    needed = {file for job in run_status.jobs if job.wanted for file in (*job.needs, *job.waits_for)}
+    needed = {file for job in run_status.jobs if job.is_target for file in (*job.needs, *job.waits_for)}
+    shown = [job for job in run_status.jobs if job.is_target or job.output in needed or job.output.exists()]
     boxes = {}
-    for job in [job for job in run_status.jobs if job.wanted or job.output in needed or job.output.exists()][:limit]:
+    for job in shown[:limit]:
         state, notes = run_status.job_state(job), []
         if job.kind == "train":
-            status, settings = run_status.of(job.stage), job.stage.settings
-            length = f"{settings.epochs} epochs" if settings.epochs else f"{settings.steps} steps"
-            reached = "to step" if status.step is None else f"step {status.step:,} of"
-            steps = f"{reached} {status.end:,}" if status.end else length
-            notes = own_changes(job.stage, stages.get(job.stage.parent or ""))
-            more = [f"and {len(notes) - _MAX_NOTES} more"] * (len(notes) > _MAX_NOTES)
-            notes = [f"{state}, {steps}", *notes[:_MAX_NOTES], *more]
-        elif job.kind in ("gate", "fetch"):
-            required = [f"{name} {bound}" for name, bound in job.stage.settings.require.items()]
-            notes = required if job.kind == "gate" else [job.argument]
-        notes = [" ".join(note.replace(" -> ", " → ").split()) for note in notes]
-        short = [note if len(note) <= _MAX_CHARACTERS else f"{note[: _MAX_CHARACTERS - 1]}…" for note in notes]
-        boxes[job.output] = _Box(job, state, [job.rule, *short])
+            notes = _training_notes(job.stage, stages.get(job.stage.parent or ""), state, run_status.of(job.stage))
+        elif job.kind == "gate":
+            notes = [f"{name} {bound}" for name, bound in job.stage.settings.require.items()]
+        elif job.kind == "fetch":
+            notes = [job.argument]
+        boxes[job.output] = _Box(job, state, [job.rule, *map(_shortened, notes)])
     return boxes
 
 
+def _training_notes(stage: Stage, parent: Stage | None, state: str, status: StageStatus) -> list[str]:
+    if not status.end:
+        steps = f"{stage.settings.epochs} epochs" if stage.settings.epochs else f"{stage.settings.steps} steps"
+    elif status.step is None:
+        steps = f"to step {status.end:,}"
+    else:
+        steps = f"step {status.step:,} of {status.end:,}"
+    changes = changes_from_parent(stage, parent)
+    notes = [f"{state}, {steps}", *changes[:_MAX_NOTES]]
+    if len(changes) > _MAX_NOTES:
+        notes.append(f"and {len(changes) - _MAX_NOTES} more")
+    return notes
+
+
+def _shortened(note: str) -> str:
+    note = " ".join(note.replace(" -> ", " → ").split())
+    return note if len(note) <= _MAX_CHARACTERS else f"{note[: _MAX_CHARACTERS - 1]}…"
+
+
 def _edges(boxes: dict[Path, _Box]) -> list[tuple[_Box, _Box]]:
-    """Of the gates that a stage waits for, those that its parent does not."""
+    """The arrows. Of the gates that a stage waits for, those that its parent waits for too are left out."""
     edges = []
     for box in boxes.values():
         earlier = {file for need in box.job.needs if need in boxes for file in boxes[need].job.waits_for}
@@ -75,23 +103,28 @@ def _edges(boxes: dict[Path, _Box]) -> list[tuple[_Box, _Box]]:
 
 
 def mermaid(run_status: RunStatus) -> str:
+    """The picture as Mermaid text."""
     boxes = _boxes(run_status)
     names = {id(box): f"job{number}" for number, box in enumerate(boxes.values())}
     lines = ["flowchart TD"]
     for box in boxes.values():
-        texts = ("".join(c if c.isalnum() or c in " ,.:_" else f"#{ord(c)};" for c in line) for line in box.lines)
+        texts = map(_escaped_for_mermaid, box.lines)
         lines.append(f'    {names[id(box)]}["{"<br/>".join(texts)}"]:::{box.state}')
     lines += [f"    {names[id(source)]} --> {names[id(target)]}" for source, target in _edges(boxes)]
     lines += [f"    classDef {state} fill:{fill},stroke:{line},color:{_INK}" for state, (fill, line) in COLOURS.items()]
     return "\n".join(lines) + "\n"
 
 
+def _escaped_for_mermaid(text: str) -> str:
+    return "".join(char if char.isalnum() or char in " ,.:_" else f"#{ord(char)};" for char in text)
+
+
 def _lay_out(boxes: dict[Path, _Box], left: float) -> tuple[float, float]:
-    """A band for each stage: what prepares it, its training, and then what follows from its weights."""
+    """Place the boxes, and return the picture's size. Each stage is a band, with its training on the left."""
     bands: dict[str, list[_Box]] = defaultdict(list)
     for box in boxes.values():
         follows = [boxes[file].column + 1 for file in box.job.needs if file in boxes]
-        box.column = 0 if box.job.kind in ("fetch", "fit", "train") else max(follows, default=1)
+        box.column = 0 if box.is_in_first_column else max(follows, default=1)
         bands[box.job.stage.fingerprint].append(box)
     widths: dict[int, float] = defaultdict(float)
     for box in boxes.values():
@@ -103,12 +136,14 @@ def _lay_out(boxes: dict[Path, _Box], left: float) -> tuple[float, float]:
             box.x = left + sum(width + _GAP for column, width in widths.items() if column < box.column)
             box.y, box.width = filled.get(box.column, top), widths[box.column]
             filled[box.column] = box.y + box.height + (22 if box.column == 0 else 8)
-            top = box.y if box.job.kind == "train" else top
+            if box.job.kind == "train":  # the other columns start beside it
+                top = box.y
         top = max(filled.values()) + 16
     return left + sum(widths.values()) + _GAP * (len(widths) - 1) + _MARGIN, top
 
 
 def _route(source: _Box, target: _Box, column: list[_Box]) -> str:
+    """An arrow's SVG path. `column` holds the boxes of the first column, from the top."""
     if target.column > source.column:
         start, end = source.x + source.width, target.x - 1
         here, there = source.middle, target.middle
@@ -123,8 +158,9 @@ def _route(source: _Box, target: _Box, column: list[_Box]) -> str:
 
 
 def svg(run_status: RunStatus, limit: int | None = None) -> str:
+    """The picture as SVG, with at most `limit` jobs."""
     boxes = _boxes(run_status, limit)
-    column = [box for box in boxes.values() if box.job.kind in ("fetch", "fit", "train")]
+    column = [box for box in boxes.values() if box.is_in_first_column]
     width, height = _lay_out(boxes, _MARGIN + 26)
     width = max(width, 560)
     parts = [
@@ -135,7 +171,7 @@ def svg(run_status: RunStatus, limit: int | None = None) -> str:
         f'markerWidth="6" markerHeight="6" orient="auto"><path d="M0 0L8 4L0 8z" fill="{_FAINT}"/></marker>',
     ]
     for source, target in _edges(boxes):
-        dashes = ' stroke-dasharray="4 3"' * (source.job.kind == "gate")
+        dashes = ' stroke-dasharray="4 3"' if source.job.spec.holds_back_later_stages else ""
         parts.append(
             f'<path d="{_route(source, target, column)}" fill="none" stroke="{_FAINT}" '
             f'stroke-width="1.2"{dashes} marker-end="url(#arrow)"/>'

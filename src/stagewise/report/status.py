@@ -5,6 +5,7 @@ import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from stagewise import slurm
@@ -12,16 +13,18 @@ from stagewise.jobs.graph import Job, jobs_of
 from stagewise.plan.stages import Plan, Stage
 from stagewise.report.changes import why_it_trains_again
 from stagewise.store import locks, submissions
-from stagewise.store.attempts import attempts_at
-from stagewise.store.folders import STORE, StageFolder
-from stagewise.store.links import EVALUATED, evaluation_file, stage_link
-from stagewise.store.plans import is_in_use
+from stagewise.store.attempts import Attempt, attempts_at
+from stagewise.store.folders import StageFolder, Store
+from stagewise.store.links import stage_link
+from stagewise.store.plans import plans_in_use
 
 Metrics = dict[str, float | None]
 
 
 @dataclass
 class StageStatus:
+    """One stage's row in `stagewise status`. `--json` gives these fields."""
+
     name: str
     variant: str
     state: str
@@ -44,9 +47,13 @@ class StageStatus:
 
 
 class RunStatus:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.jobs = plan, jobs_of(plan)
-        self.failures: dict[str, tuple[Job, str]] = {}
+    """Reads the state of a plan's stages and jobs from the store, the locks and Slurm's queue."""
+
+    def __init__(self, store: Store, plan: Plan) -> None:
+        self.store = store
+        self.plan = plan
+        self.jobs = jobs_of(store, plan)
+        self.failures: dict[str, tuple[Job, str]] = {}  # by fingerprint, the first job but training that failed
         for job in self.jobs:
             if job.kind != "train" and (error := job.error()):
                 self.failures.setdefault(job.stage.fingerprint, (job, error))
@@ -59,59 +66,92 @@ class RunStatus:
 
     @functools.cached_property
     def _has_live_run(self) -> bool:
-        return any(map(is_in_use, (STORE / "plans").glob("*.yaml")))
+        return bool(plans_in_use(self.store))
 
     def training_state(self, stage: Stage) -> str:
-        """A stage is running only while someone holds its lock, whatever its record says."""
-        folder = StageFolder(stage.fingerprint)
-        state = folder.record().state
-        if state == "done":
-            return "done" if folder.final_checkpoint() and not folder.outdated() else "waiting"
+        """The state of the stage's training. It is running only while someone holds its lock."""
+        folder = self.store.folder(stage.fingerprint)
+        recorded = folder.record().state
+        if recorded == "done":
+            return "done" if folder.final_checkpoint() and not folder.is_outdated() else "waiting"
         if locks.is_held(folder.lock):
             return "running"
-        return "waiting" if self._queued(stage) else "interrupted" if state == "running" else state
+        if self._queued_job(folder):
+            return "waiting"
+        return "interrupted" if recorded == "running" else recorded
 
-    def _queued(self, stage: Stage) -> str | None:
-        note = submissions.last_for(StageFolder(stage.fingerprint).checkpoint)
-        return note.number if note and note.state_in(self._queue) else None
+    def _queued_job(self, folder: StageFolder) -> str | None:
+        """The id of the stage's training job, if Slurm holds it."""
+        submission = submissions.last_submission(self.store, folder.checkpoint)
+        return submission.number if submission and submission.state_in(self._queue) else None
 
     def job_state(self, job: Job) -> str:
         training = self.training_state(job.stage)
         if job.kind == "train":
             return training
-        prepares = job.kind in ("fetch", "fit")
-        if (job.output.exists() or training == "done") if prepares else (job.output.exists() and training == "done"):
+        if job.spec.prepares_training:
+            is_done = job.output.exists() or training == "done"
+        else:
+            is_done = job.output.exists() and training == "done"
+        if is_done:
             return "done"
         if job.error():
             return "failed"
-        return ("running" if self._has_live_run else "interrupted") if job.log.exists() else "waiting"
+        if not job.log.exists():
+            return "waiting"
+        return "running" if self._has_live_run else "interrupted"
 
     def of(self, stage: Stage) -> StageStatus:
-        folder = StageFolder(stage.fingerprint)
-        record, attempts, state = folder.record(), attempts_at(folder), self.training_state(stage)
-        status = StageStatus(stage.name, stage.variant, state, record.reached or record.step, _planned_end(stage))
-        status.best, status.ended_by, status.attempts = record.best, record.ended_by, record.attempts
-        status.seconds = sum(attempt.seconds for attempt in attempts)
-        status.gpu_hours = sum(attempt.seconds * attempt.gpus for attempt in attempts) / 3600
-        status.slurm_job = record.slurm_job if state == "done" else self._queued(stage) or record.slurm_job
-        if last := next((attempt for attempt in reversed(attempts) if attempt.step is not None), None):
-            status.speed, status.end = last.speed, last.end or status.end
-            status.latest = {name: value if math.isfinite(value) else None for name, value in last.metrics.items()}
-            status.step = max(status.step or 0, last.step or 0) if state == "running" else status.step
-            if state != "done" and last.speed and status.end:
-                status.seconds_left = max(0, status.end - (status.step or 0)) / last.speed
+        folder = self.store.folder(stage.fingerprint)
+        record, state = folder.record(), self.training_state(stage)
+        status = StageStatus(
+            name=stage.name,
+            variant=stage.variant,
+            state=state,
+            step=record.reached or record.step,
+            end=_planned_end(stage),
+            best=record.best,
+            ended_by=record.ended_by,
+            attempts=record.attempts,
+            slurm_job=record.slurm_job,
+        )
+        _add_progress(status, attempts_at(folder))
         if state == "done":
             status.end = status.step
-            for split in (split for split in EVALUATED if evaluation_file(stage, split).exists()):
-                setattr(status, split, json.loads(evaluation_file(stage, split).read_bytes())["metrics"])
-        elif not record.attempts or record.state == "done":
-            status.trains_again_because = why_it_trains_again(self.plan, stage)
+            status.validation = _stored_metrics(folder.evaluation(stage, "validation"))
+            status.test = _stored_metrics(folder.evaluation(stage, "test"))
+        else:
+            status.slurm_job = self._queued_job(folder) or record.slurm_job
+            if not record.attempts or record.state == "done":
+                status.trains_again_because = why_it_trains_again(self.store, self.plan, stage)
         if state == "failed":
-            status.error, status.log = record.error, str(stage_link(self.plan, stage) / folder.train_log.name)
+            status.error = record.error
+            status.log = str(stage_link(self.store, self.plan, stage) / folder.train_log.name)
         elif state != "running" and stage.fingerprint in self.failures:
             job, error = self.failures[stage.fingerprint]
             status.state, status.error, status.log = "failed", f"{job.rule}: {error}", str(job.log)
         return status
+
+
+def _add_progress(status: StageStatus, attempts: list[Attempt]) -> None:
+    """Fill in the time spent, and what the last attempt that made a step has reported."""
+    status.seconds = sum(attempt.seconds for attempt in attempts)
+    status.gpu_hours = sum(attempt.seconds * attempt.gpus for attempt in attempts) / 3600
+    last = next((attempt for attempt in reversed(attempts) if attempt.step is not None), None)
+    if last is None:
+        return
+    status.speed = last.speed
+    status.end = last.end or status.end
+    status.latest = {name: value if math.isfinite(value) else None for name, value in last.metrics.items()}
+    if status.state == "running":
+        status.step = max(status.step or 0, last.step or 0)
+    if status.state != "done" and last.speed and status.end:
+        status.seconds_left = max(0, status.end - (status.step or 0)) / last.speed
+
+
+def _stored_metrics(file: Path) -> Metrics:
+    metrics: Metrics = json.loads(file.read_bytes())["metrics"] if file.exists() else {}
+    return metrics
 
 
 def _planned_end(stage: Stage) -> int | None:
@@ -121,5 +161,6 @@ def _planned_end(stage: Stage) -> int | None:
 
 
 def metrics_text(metrics: Metrics, limit: int = 6) -> list[str]:
+    """The first few metrics, each as its name and its value."""
     shown = [(name, value) for name, value in metrics.items() if name != "epoch"][:limit]
     return [f"{name} {'not finite' if value is None else f'{value:.4g}'}" for name, value in shown]

@@ -5,7 +5,7 @@ import io
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stagewise.plan.stages import Stage
@@ -17,28 +17,35 @@ SEED = "seed"
 
 
 def summary_rows(stages: Sequence[Stage], statuses: Sequence[StageStatus]) -> list[Row]:
-    rows, by_seed = [], defaultdict(list)
-    keys = dict.fromkeys(key for stage in stages for key in stage.values)
+    swept = dict.fromkeys(key for stage in stages for key in stage.values)
+    rows = []
+    over_seeds: dict[tuple[Any, ...], list[Row]] = defaultdict(list)  # by all other labels, each seed's metrics
     for stage, status in zip(stages, statuses, strict=True):
+        labels = {"stage": stage.name, **{_column_for(key): stage.values.get(key) for key in swept}}
         metrics = {
             f"{split}/{name.removeprefix('val_')}": value
-            for split in ("validation", "test")
-            for name, value in getattr(status, split).items()
-        }
-        # A swept key keeps apart from the table's own columns.
-        labels = {
-            "stage": stage.name,
-            **{key + "=" * (key in ("stage", "state", "step")): stage.values.get(key) for key in keys},
+            for split, values in (("validation", status.validation), ("test", status.test))
+            for name, value in values.items()
         }
         rows.append({**labels, "state": status.state, "step": status.step, **metrics})
         if SEED in stage.values and metrics:
-            by_seed[tuple({**labels, SEED: None}.items())].append(metrics)
-    for group, members in ((dict(group), members) for group, members in by_seed.items() if len(members) > 1):
-        columns: dict[str, list[Any]] = {name: [member.get(name) for member in members] for name in members[0]}
-        for word, statistic in (("mean", statistics.fmean), ("std", statistics.stdev)):
-            values = {name: None if None in column else statistic(column) for name, column in columns.items()}
-            rows.append({**group, SEED: word, "state": f"{len(members)} seeds", "step": None, **values})
+            over_seeds[tuple({**labels, SEED: None}.items())].append(metrics)
+    for group, members in over_seeds.items():
+        if len(members) > 1:
+            rows += _statistics(dict(group), members)
     return rows
+
+
+def _column_for(swept_key: str) -> str:
+    """A swept key's column, which keeps apart from the table's own."""
+    return f"{swept_key}=" if swept_key in ("stage", "state", "step") else swept_key
+
+
+def _statistics(labels: Row, members: Sequence[Row]) -> Iterator[Row]:
+    columns: dict[str, list[Any]] = {name: [member.get(name) for member in members] for name in members[0]}
+    for word, statistic in (("mean", statistics.fmean), ("std", statistics.stdev)):
+        values = {name: None if None in column else statistic(column) for name, column in columns.items()}
+        yield {**labels, SEED: word, "state": f"{len(members)} seeds", "step": None, **values}
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
@@ -46,6 +53,7 @@ def columns_of(rows: Sequence[Row]) -> list[str]:
 
 
 def summary_text(rows: Sequence[Row]) -> str:
+    """The rows as CSV. Text that is no negative number is kept from being read as a formula."""
     text, columns = io.StringIO(), columns_of(rows)
     writer = csv.writer(text, lineterminator="\n")
     lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]

@@ -1,7 +1,8 @@
-"""What could be removed from the results, because no link and no job needs it."""
+"""Finds and removes what no link and no job needs any more."""
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,54 +13,75 @@ import yaml
 from stagewise import slurm
 from stagewise.errors import StagewiseError
 from stagewise.store import locks, submissions
-from stagewise.store.folders import RESULTS, STORE, StageFolder
-from stagewise.store.plans import is_in_use, load_plan
+from stagewise.store.folders import StageFolder, Store
+from stagewise.store.plans import load_plan, plans_in_use
 
 
 @dataclass(frozen=True)
 class Leftover:
+    """A file or folder that can go."""
+
     path: Path
-    what: str
-    lock: Path | None = None
+    what: str  # for the user
+    lock: Path | None = None  # to hold while it is removed
 
 
-def _linked() -> set[Path]:
+def _linked_paths(store: Store) -> set[Path]:
+    """All that a link under the root points to, with the folders around it."""
     targets = set()
-    for parent, folders, files in os.walk(RESULTS):
-        folders[:] = [name for name in folders if Path(parent, name) != STORE]
-        targets |= {path.resolve() for name in (*folders, *files) if (path := Path(parent, name)).is_symlink()}
+    for parent, folders, files in os.walk(store.root):
+        folders[:] = [name for name in folders if Path(parent, name) != store.path]
+        paths = [Path(parent, name) for name in (*folders, *files)]
+        targets |= {path.resolve() for path in paths if path.is_symlink()}
     return targets | {parent for target in targets for parent in target.parents}
 
 
-def _live_plans() -> set[Path]:
-    """Those of a Snakemake that is running, and of jobs that Slurm still holds."""
-    plans = {path for path in (STORE / "plans").glob("*.yaml") if is_in_use(path)}
-    if (submitted := submissions.all_submissions()) and shutil.which("squeue"):
+def _live_plans(store: Store) -> set[Path]:
+    """The plans of a Snakemake that is running, and of jobs that Slurm still holds."""
+    plans = set(plans_in_use(store))
+    submitted = submissions.all_submissions(store)
+    if submitted and shutil.which("squeue"):
         queue = slurm.queue()
         plans |= {Path(submission.plan) for submission in submitted if submission.state_in(queue)}
     return plans
 
 
-def leftovers() -> list[Leftover]:
-    linked, folders = _linked(), {folder.fingerprint: folder for folder in StageFolder.all()}
-    stages = [stage for path in _live_plans() for stage in load_plan(path).stages]
-    busy = {stage.fingerprint for stage in stages} | {name for name, own in folders.items() if locks.is_held(own.lock)}
+def _with_ancestors(fingerprints: set[str], folders: dict[str, StageFolder]) -> set[str]:
+    """These stages, and all stored ones that they were built on."""
+    found: set[str] = set()
+    waiting = list(fingerprints)
+    while waiting:
+        fingerprint = waiting.pop()
+        if fingerprint in folders and fingerprint not in found:
+            found.add(fingerprint)
+            waiting += folders[fingerprint].record().built_on
+    return found
+
+
+def leftovers(store: Store) -> list[Leftover]:
+    linked = _linked_paths(store)
+    folders = {folder.fingerprint: folder for folder in store.all_folders()}
+    live_stages = [stage for path in _live_plans(store) for stage in load_plan(path).stages]
+    busy = {stage.fingerprint for stage in live_stages}
+    busy |= {name for name, folder in folders.items() if locks.is_held(folder.lock)}
+    needed = _with_ancestors(busy | {name for name in folders if folders[name].path.resolve() in linked}, folders)
     # A source of init or continue may lie in an old result.
-    sources = [Path(found.path).resolve() for stage in stages for found in stage.files.values() if found.path]
-    needed = [name for name, folder in folders.items() if name in busy or folder.path.resolve() in linked]
-    for name in needed:  # grows on the way
-        needed += [parent for parent in folders[name].record().built_on if parent in folders and parent not in needed]
-        sources += _local_sources(folders[name])
-    found = []
+    sources = [Path(found.path).resolve() for stage in live_stages for found in stage.files.values() if found.path]
+    sources += [source for name in needed for source in _local_sources(folders[name])]
+
+    def holds_source(path: Path) -> bool:
+        return any(source.is_relative_to(path.resolve()) for source in sources)
+
+    found: list[Leftover] = []
     for name, folder in folders.items():
-        if any(source.is_relative_to(folder.path.resolve()) for source in sources) or name in busy:
+        if name in busy or holds_source(folder.path):
             continue
-        if name not in needed:
-            found.append(Leftover(folder.path, f"old result{_description(folder.path)}", folder.lock))
-        else:
+        if name in needed:
             found += _resume_checkpoints(folder, linked)
-    for path in sorted((STORE / "set-aside").glob("*")):
-        if path.resolve() not in linked and not any(source.is_relative_to(path.resolve()) for source in sources):
+        else:
+            found.append(Leftover(folder.path, f"old result{_description(folder.path)}", folder.lock))
+    for path in sorted(store.set_aside.glob("*")):
+        if path.resolve() not in linked and not holds_source(path):
             found.append(Leftover(path, f"result set aside{_description(path)}"))
     return found
 
@@ -75,13 +97,16 @@ def _description(folder: Path) -> str:
 
 
 def _local_sources(folder: StageFolder) -> list[Path]:
+    """The paths that the stage's `init` and `continue` name."""
     settings = _settings(folder.path)
-    entries = settings.get("init")
-    names = [settings.get("continue"), *(entry["from"] for entry in (entries if isinstance(entries, list) else ()))]
+    names = [settings.get("continue")]
+    if isinstance(entries := settings.get("init"), list):
+        names += [entry["from"] for entry in entries]
     return [Path(name).expanduser().resolve() for name in names if isinstance(name, str)]
 
 
 def _resume_checkpoints(folder: StageFolder, linked: set[Path]) -> Iterator[Leftover]:
+    """A finished stage's checkpoints, but for its result, its milestones and its best ones."""
     record = folder.record()
     if folder.final_checkpoint():
         kept = {folder.checkpoint_at(step) for step in (record.step or 0, *record.kept)}
@@ -91,31 +116,37 @@ def _resume_checkpoints(folder: StageFolder, linked: set[Path]) -> Iterator[Left
 
 
 def sizes(found: list[Leftover]) -> list[int]:
-    """The bytes that removing frees. A file with several names counts once, and only if all of them go."""
-    names: dict[tuple[int, int], int] = {}
+    """The bytes that removing each one frees. A file with several names counts once, and only if all of them go."""
+    names_seen: Counter[tuple[int, int]] = Counter()
     freed = []
     for leftover in found:
-        freed.append(0)
-        for path in leftover.path.rglob("*") if leftover.path.is_dir() else [leftover.path]:
+        size = 0
+        paths = leftover.path.rglob("*") if leftover.path.is_dir() else [leftover.path]
+        for path in paths:
             status = path.lstat()
-            key = status.st_dev, status.st_ino
-            names[key] = names.get(key, 0) + 1
-            freed[-1] += status.st_size * (names[key] == status.st_nlink and not path.is_dir())
+            inode = status.st_dev, status.st_ino
+            names_seen[inode] += 1
+            if names_seen[inode] == status.st_nlink and not path.is_dir():
+                size += status.st_size
+        freed.append(size)
     return freed
 
 
-def remove(leftover: Leftover) -> None:
+def remove(store: Store, leftover: Leftover) -> None:
     def refuse(holder: str) -> None:
         raise StagewiseError(f"{leftover.path} has come into use by {holder}, and stays.")
 
-    with locks.hold(leftover.lock or STORE / "locks" / "clean", refuse):
-        if leftover.path.parent == STORE:  # a release that wrote no claims may have left this one
-            folder = StageFolder(leftover.path.name)
+    with locks.hold(leftover.lock or store.lock("clean"), refuse):
+        if leftover.path.parent == store.path:  # a release that wrote no claims may have left this one
+            folder = store.folder(leftover.path.name)
             folder.rely_on(folder.relied_on())
         if leftover.path.is_dir():
             # The record goes last, so that a folder which is half removed is listed again.
             for path in sorted(leftover.path.iterdir(), key=lambda path: path.name == "stage.json"):
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
             leftover.path.rmdir()
         else:
             leftover.path.unlink()

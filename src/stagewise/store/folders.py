@@ -1,69 +1,67 @@
-"""Where a stage's files lie, and the record that says how far it has come."""
+"""The store, and where the files of a stage or of fetched weights lie in it."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import shutil
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+import yaml
 
-from stagewise import hash_seeds
+from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import Split
-from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest
+from stagewise.plan.stages import Stage
 from stagewise.store import atomic
-
-FORMAT = 1
-REVISION = 1
-"""Counts the releases that corrected a wrong result. workflow/corrections.py knows what each one corrected."""
-RESULTS = Path("results")
-STORE = RESULTS / "_store"  # no safe name starts with an underscore
+from stagewise.store.records import Record, record_in
 
 
-class Record(BaseModel):
-    """The contents of stage.json."""
+@dataclass(frozen=True)
+class Store:
+    """All results under one root. Every path of a result comes from here."""
 
-    model_config = ConfigDict(extra="allow")
+    root: Path = Path("results")
 
-    format: int = FORMAT
-    revision: int = 0  # of the release that began the stage
-    state: Literal["waiting", "running", "interrupted", "failed", "done"] = "waiting"
-    step: int | None = None
-    reached: int | None = None  # the last step, also where the result is an earlier one
-    kept: list[int] = []  # the steps of milestones and of the best checkpoints
-    ended_by: str | None = None
-    best: dict[str, Any] | None = None  # a validation's step, score and metrics
-    error: str | None = None
-    attempts: int = 0
-    slurm_job: str | None = None
-    out_of_time: bool = False  # why it was interrupted
-    forced: bool = False
-    lineage: str | None = None
-    weights: str | None = None  # a digest of the final weights
-    built_on: dict[str, str] = {}  # fingerprint to digest of the weights that this stage started from
-    relied_on: dict[str, str] = {}
-    hash_seed: str | None = None  # PYTHONHASHSEED, which decides the order of a set of strings
-    hugging_face: bool = False  # whether its conversion writes huggingface/
-    modules: dict[str, str] = {}  # the user's source files, path to digest
-    commit: str | None = None
-    packages: dict[str, str] = {}
+    @functools.cached_property
+    def path(self) -> Path:
+        """Where the results really lie. All else under the root is links to them."""
+        return self.root / "_store"  # no run's name starts with an underscore
+
+    @property
+    def plans(self) -> Path:
+        return self.path / "plans"
+
+    @property
+    def set_aside(self) -> Path:
+        return self.path / "set-aside"
+
+    def folder(self, fingerprint: str) -> StageFolder:
+        return StageFolder(self, fingerprint)
+
+    def all_folders(self) -> list[StageFolder]:
+        """Those of all stages that have a record."""
+        return [self.folder(record.parent.name) for record in sorted(self.path.glob("*/stage.json"))]
+
+    def source(self, address: str) -> SourceFolder:
+        return SourceFolder(self.path / "sources" / digest(address))
+
+    def fitted_file(self, identity: str) -> Path:
+        return self.path / "fitted" / identity / "blocks.json"
+
+    def lock(self, name: str) -> Path:
+        return self.path / "locks" / name
 
 
 @dataclass(frozen=True)
 class SourceFolder:
-    """Weights that were fetched."""
+    """Weights that were downloaded, and what they are pinned to."""
 
-    source: str
-
-    @property
-    def path(self) -> Path:
-        return STORE / "sources" / digest(self.source)
+    path: Path
 
     @property
     def files(self) -> Path:
@@ -75,57 +73,29 @@ class SourceFolder:
 
     @property
     def fetched(self) -> Path:
-        """The rule's output. The pin is none, as Snakemake would remove it."""
+        """The output of the rule `fetch`. The pin cannot be that, as Snakemake would remove it."""
         return self.path / "fetched"
 
     def pin(self) -> dict[str, Any]:
+        """The files' names, with their commit or checksum; empty before the first download."""
         return json.loads(self.pin_file.read_bytes()) if self.pin_file.exists() else {}
-
-
-def fitted_file(identity: str) -> Path:
-    return STORE / "fitted" / identity / "blocks.json"
-
-
-def record_in(folder: Path) -> Record:
-    file = folder / "stage.json"
-    try:
-        stored = json.loads(file.read_bytes())
-        if stored["format"] > FORMAT:
-            raise StagewiseError(f"{folder} was written by a newer Stagewise. Upgrade to use it.")
-        return Record.model_validate(stored)
-    except (FileNotFoundError, NotADirectoryError):
-        return Record()
-    except (ValueError, KeyError, TypeError):
-        raise StagewiseError(
-            f"{file} is damaged. Remove it: the next run writes it again from the stage's checkpoints."
-        ) from None
-
-
-def hash_seed_in(folder: Path) -> str:
-    return record_in(folder).hash_seed or hash_seeds.default()
-
-
-def revision_mark(output: Path) -> Path:
-    """Beside a fit or an evaluation, the file that says which revision made it. Revision 0 wrote none."""
-    return output.with_name(f".{output.name}.revision")
 
 
 @dataclass(frozen=True)
 class StageFolder:
-    fingerprint: str
+    """The files of one stage. Methods that write are only for the holder of its lock."""
 
-    @classmethod
-    def all(cls) -> Iterator[StageFolder]:
-        return (cls(record.parent.name) for record in sorted(STORE.glob("*/stage.json")))
+    store: Store
+    fingerprint: str
 
     @property
     def path(self) -> Path:
-        return STORE / self.fingerprint
+        return self.store.path / self.fingerprint
 
     @property
     def lock(self) -> Path:
-        """Outside the folder, so that it holds while the folder is set aside."""
-        return STORE / "locks" / self.fingerprint
+        """The file to lock. It lies outside the folder, so that it holds while the folder is set aside."""
+        return self.store.lock(self.fingerprint)
 
     @property
     def checkpoint(self) -> Path:
@@ -145,13 +115,13 @@ class StageFolder:
 
     @property
     def metrics_copy(self) -> Path:
-        """Compressed. For a result that is a best checkpoint, whose own copy ends at its step."""
+        """A compressed copy of metrics.csv, for a result that is a best checkpoint and so lacks the later rows."""
         return self.path / ".metrics.csv.z"
 
     @property
     def claim(self) -> Path:
-        """The record's `relied_on` again. It outlasts the folder, so that results which stepped aside are found."""
-        return STORE / "claims" / self.fingerprint
+        """A copy of the record's `relied_on` that outlasts the folder, and so leads to results beside it."""
+        return self.store.path / "claims" / self.fingerprint
 
     @property
     def config(self) -> Path:
@@ -177,8 +147,13 @@ class StageFolder:
         """A rule's log, which Snakemake removes before each attempt."""
         return self.path / "logs" / f"{kind}.log"
 
-    def evaluation(self, split: Split, fingerprint: str) -> Path:
-        return self.path / "evaluations" / fingerprint / f"{split}.json"
+    def evaluation(self, stage: Stage, split: Split) -> Path:
+        """The metrics of a split, in a folder that is named by the evaluation's own fingerprint."""
+        return self.path / "evaluations" / stage.evaluation(split) / f"{split}.json"
+
+    def output(self, label: str, settings: object, name: str) -> Path:
+        """Something made of the stage's weights, in a folder that is named by the settings which decide it."""
+        return self.path / "outputs" / digest([label, settings]) / name
 
     def checkpoint_at(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.ckpt"
@@ -186,12 +161,25 @@ class StageFolder:
     def record(self) -> Record:
         return record_in(self.path)
 
+    def write_config(self, stage: Stage) -> None:
+        settings = {"stage": stage.name, **stage.settings.plain()}
+        atomic.write_text(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    def read_config(self) -> Settings | None:
+        """The settings of the stage's last attempt; None if their file is missing or damaged."""
+        try:
+            stored = yaml.safe_load(self.config.read_bytes())
+            return Settings.model_validate({key: value for key, value in stored.items() if key != "stage"})
+        except (OSError, ValueError, yaml.YAMLError):
+            return None
+
     def update(self, **changes: Any) -> None:
-        """Only the holder of the lock may call this."""
+        """Change fields of the record."""
         record = self.record().model_copy(update=changes)
         atomic.write_text(self.path / "stage.json", record.model_dump_json(indent=2) + "\n")
 
     def relied_on(self) -> dict[str, str]:
+        """The aspects that this folder's result depends on, or did before it was removed."""
         record = self.record()
         if record.relied_on or record.attempts or not self.claim.exists():
             return record.relied_on
@@ -199,7 +187,7 @@ class StageFolder:
         return claimed
 
     def rely_on(self, aspects: dict[str, str]) -> None:
-        """Only the holder of the lock may call this."""
+        """Record the aspects that the result depends on."""
         self.update(relied_on=aspects)
         if aspects:
             atomic.write_text(self.claim, json.dumps(aspects))
@@ -207,7 +195,7 @@ class StageFolder:
             self.claim.unlink(missing_ok=True)
 
     def remove_derived_files(self) -> None:
-        """What other rules made of an earlier final checkpoint. Only the holder of the lock may call this."""
+        """Remove what other rules made of an earlier final checkpoint."""
         self.model.unlink(missing_ok=True)
         for folder in (self.hugging_face, self.path / "evaluations", self.path / "outputs"):
             shutil.rmtree(folder, ignore_errors=True)
@@ -222,7 +210,7 @@ class StageFolder:
             return None
         return next((path for path in (self.checkpoint, self.checkpoint_at(record.step)) if path.exists()), None)
 
-    def publish(self) -> bool:
+    def restore_result_names(self) -> bool:
         """Give a finished stage's result both of its names. False if there is no such result."""
         final, step = self.final_checkpoint(), self.record().step
         if final is None or step is None:
@@ -232,18 +220,18 @@ class StageFolder:
                 atomic.hard_link(final, name)
         return True
 
-    def outdated(self) -> bool:
+    def is_outdated(self) -> bool:
         """Whether weights that this stage was built on have since been replaced by others."""
         for fingerprint, weights in self.record().built_on.items():
-            source = StageFolder(fingerprint).record()
+            source = self.store.folder(fingerprint).record()
             if source.state == "done" and source.weights != weights:
                 return True
         return False
 
     def set_aside(self) -> Path:
-        """Move the folder out of the way, whole. Only the holder of the lock may call this."""
+        """Move the folder out of the way, whole. Returns where it is now."""
         stem = f"{self.fingerprint}-{time.strftime('%Y%m%d-%H%M%S')}"
-        names = (STORE / "set-aside" / (f"{stem}-{n}" if n else stem) for n in itertools.count())
+        names = (self.store.set_aside / (f"{stem}-{n}" if n else stem) for n in itertools.count())
         place = next(name for name in names if not name.exists())
         with atomic.writing(place):
             place.parent.mkdir(exist_ok=True)

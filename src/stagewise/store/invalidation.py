@@ -1,87 +1,79 @@
-"""What a real run does to the results before and after its jobs."""
+"""Decides which stored results still count, and moves aside or removes those that do not."""
 
 import logging
-from collections.abc import Collection
 
-from stagewise.checkpoints import checksums
 from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Plan, Stage
-from stagewise.store import atomic, locks, provenance
-from stagewise.store.folders import StageFolder, fitted_file, revision_mark
+from stagewise.store import locks, provenance
+from stagewise.store.folders import Store
 from stagewise.store.links import REPORT_BASIS, REPORT_FILES, report_basis, report_folder
-from stagewise.weights import side_files
+from stagewise.store.records import revision_mark
 
 log = logging.getLogger(__name__)
 
 
-def outdated_stages(plan: Plan) -> list[Stage]:
-    """Those built on weights that have been replaced, and all that follow from them."""
+def outdated_stages(store: Store, plan: Plan) -> list[Stage]:
+    """The stages that were built on weights which have been replaced, and all that follow from them."""
     outdated: dict[str, Stage] = {}
     for stage in plan.stages:
-        folder = StageFolder(stage.fingerprint)
-        if folder.outdated() or not outdated.keys().isdisjoint(folder.record().built_on):
+        folder = store.folder(stage.fingerprint)
+        if folder.is_outdated() or any(source in outdated for source in folder.record().built_on):
             outdated[stage.fingerprint] = stage
     return list(outdated.values())
 
 
-def set_aside(stage: Stage, reason: str, *, forced: bool = False) -> None:
+def settled_stages(store: Store, plan: Plan) -> set[str]:
+    """The fingerprints of the finished stages whose ancestors are finished too."""
+    outdated = {stage.fingerprint for stage in outdated_stages(store, plan)}
+    settled: set[str] = set()
+    for stage in plan.stages:
+        is_finished = store.folder(stage.fingerprint).final_checkpoint() and stage.fingerprint not in outdated
+        if is_finished and settled.issuperset(stage.built_on):
+            settled.add(stage.fingerprint)
+    return settled
+
+
+def set_aside(store: Store, stage: Stage, reason: str, *, forced: bool = False) -> None:
+    """Move a stage's result out of the way, so that it trains from its start."""
+
     def refuse(holder: str) -> None:
         raise StagewiseError(f'Stage "{stage.name}" {reason}, but it is being written by {holder}. Stop that first.')
 
-    folder = StageFolder(stage.fingerprint)
+    folder = store.folder(stage.fingerprint)
     with locks.hold(folder.lock, refuse):
         if folder.record().attempts:
-            log.info('Stage "%s" %s. Its earlier result is now in %s.', stage.name, reason, folder.set_aside())
+            moved_to = folder.set_aside()
+            log.info('Stage "%s" %s. Its earlier result is now in %s.', stage.name, reason, moved_to)
         if forced:
             folder.update(forced=True)
 
 
-def retire_outdated(plan: Plan) -> None:
-    for stage in outdated_stages(plan):
-        set_aside(stage, "was built on weights that have since changed")
+def set_outdated_aside(store: Store, plan: Plan) -> None:
+    for stage in outdated_stages(store, plan):
+        set_aside(store, stage, "was built on weights that have since changed")
 
 
-def protect_results(stages: Collection[Stage]) -> None:
-    """Snakemake is about to remove these stages' checkpoint.ckpt, which may be the last name of a result."""
-    for stage in stages:
-        folder = StageFolder(stage.fingerprint)
-        if not folder.publish() and checksums.is_sealed(folder.checkpoint):  # its record is lost
-            second_name = folder.checkpoint_at(checksums.read_seal(folder.checkpoint).step)
-            if not second_name.exists():
-                atomic.hard_link(folder.checkpoint, second_name)
-
-
-def restore_side_files(plan: Plan) -> None:
-    for stage in plan.stages:
-        final = StageFolder(stage.fingerprint).final_checkpoint()
-        if final and checksums.is_sealed(final):
-            side_files.restore(stage)
-        elif final:
-            log.warning("%s is cut off or was replaced. Restore it, or use --forcerun train_%s.", final, stage.name)
-
-
-def forget_stale_files(plan: Plan) -> None:
-    """Remove what Snakemake would take for current, and what a rule makes again from what stays."""
-    basis = report_folder(plan) / REPORT_BASIS
-    if basis.exists() and basis.read_text() != report_basis(plan):
+def remove_stale_files(store: Store, plan: Plan) -> None:
+    """Remove reports and fits that Snakemake would take for current. Their rules make them again."""
+    basis = report_folder(store, plan) / REPORT_BASIS
+    if basis.exists() and basis.read_text() != report_basis(store, plan):
         for name in REPORT_FILES:
             basis.with_name(name).unlink(missing_ok=True)
     for stage in plan.stages:
-        if stage.blocks and stage.fits_blocks and not StageFolder(stage.fingerprint).record().attempts:
-            fit = fitted_file(stage.blocks)
+        if stage.blocks and stage.fits_blocks and not store.folder(stage.fingerprint).record().attempts:
+            fit = store.fitted_file(stage.blocks)
             if not revision_mark(fit).exists():  # any seed may have made it; each stage that used it has a copy
                 fit.unlink(missing_ok=True)
 
 
-def warn_of_changed_code(plan: Plan) -> None:
+def warn_of_changed_code(store: Store, plan: Plan) -> None:
+    """Name each finished stage whose source files have changed, once for all variants."""
     warned: set[str] = set()
     for stage in plan.stages:
-        record = StageFolder(stage.fingerprint).record()
-        if (
-            record.state == "done"
-            and stage.name not in warned
-            and (changed := provenance.changed_modules(record.modules))
-        ):
+        record = store.folder(stage.fingerprint).record()
+        if record.state != "done" or stage.name in warned:
+            continue
+        if changed := provenance.changed_modules(record.modules):
             warned.add(stage.name)
             log.warning(
                 'Stage "%s" is reused, but its code has changed since it was trained: %s. To train it again, '

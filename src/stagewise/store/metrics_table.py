@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Self
 
 from stagewise.store import atomic
 
@@ -11,11 +12,18 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class MetricsTable:
-    def __init__(self, path: Path, until_step: int) -> None:
-        """Open the table without the rows after `until_step`, as those steps will be trained again."""
+    """Appends to the file, and writes it anew when a row brings a new column."""
+
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.columns = ["step"]
-        self._rewrite([row for row in self._rows() if int(row["step"]) <= until_step])
+
+    @classmethod
+    def open(cls, path: Path, until_step: int) -> Self:
+        """Open the table, and drop the rows after `until_step`, as those steps will be trained again."""
+        table = cls(path)
+        table._rewrite([row for row in table._rows() if int(row["step"]) <= until_step])
+        return table
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         row = {"step": str(step), **{as_text(name): repr(value) for name, value in values.items()}}
@@ -33,6 +41,7 @@ class MetricsTable:
         return list(read_rows(self.path.read_bytes() if self.path.exists() else b""))
 
     def start_with(self, tables: Iterable[bytes]) -> None:
+        """Replace all rows by those of these tables."""
         self._rewrite([row for table in tables for row in read_rows(table)])
 
     def _rewrite(self, rows: list[dict[str, str]]) -> None:
@@ -45,7 +54,7 @@ class MetricsTable:
 
 
 def read_rows(table: bytes) -> Iterator[dict[str, str]]:
-    """Without a last line that a kill has cut."""
+    """The rows of a table, each without its empty cells. A last line that a kill has cut is left out."""
     whole_lines = table[: table.rfind(b"\n") + 1].replace(b"\0", b"").decode(errors="replace")
     rows = csv.reader(io.StringIO(whole_lines, newline=""))
     names = next(rows, [])

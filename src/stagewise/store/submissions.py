@@ -7,30 +7,35 @@ from pathlib import Path
 from stagewise import slurm
 from stagewise.plan.fingerprints import digest
 from stagewise.store import atomic
-from stagewise.store.folders import STORE
-
-_FOLDER = STORE / "jobs"
+from stagewise.store.folders import Store
 
 
 @dataclass(frozen=True)
 class Submission:
+    """A Slurm job of some run. Its file stores these fields."""
+
     number: str
     name: str  # tells that the number has not been given to another job
     plan: str
 
-    def save(self, output: Path) -> None:
-        atomic.write_text(_FOLDER / digest(str(output)), json.dumps(asdict(self)))
-
     def state_in(self, queue: dict[str, slurm.Queued]) -> str | None:
-        """None once it has ended."""
+        """The job's state; None once it has ended."""
         found = queue.get(self.number)
         return found.state if found and found.name == self.name and found.state not in slurm.ENDED else None
 
 
-def last_for(output: Path) -> Submission | None:
-    note = _FOLDER / digest(str(output))
-    return Submission(**json.loads(note.read_bytes())) if note.exists() else None
+def _file(store: Store, output: Path) -> Path:
+    return store.path / "jobs" / digest(str(output))
 
 
-def all_submissions() -> list[Submission]:
-    return [Submission(**json.loads(note.read_bytes())) for note in _FOLDER.glob("[!.]*")]
+def save_submission(store: Store, output: Path, submission: Submission) -> None:
+    atomic.write_text(_file(store, output), json.dumps(asdict(submission)))
+
+
+def last_submission(store: Store, output: Path) -> Submission | None:
+    file = _file(store, output)
+    return Submission(**json.loads(file.read_bytes())) if file.exists() else None
+
+
+def all_submissions(store: Store) -> list[Submission]:
+    return [Submission(**json.loads(file.read_bytes())) for file in store.path.glob("jobs/[!.]*")]

@@ -1,33 +1,47 @@
-"""What a user should know when a stage starts: above all, where exactness cannot hold."""
+"""What a stage tells its user when it starts and stops: above all, where exactness cannot hold."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint, Timer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from lightning.pytorch.callbacks import Timer
 
 from stagewise.config.schema.batch_sizes import smaller_micro_batch
 from stagewise.config.schema.settings import Settings
 from stagewise.data.position import BatchLayout
 from stagewise.data.seeds import private_generators
-from stagewise.errors import some_of
+from stagewise.errors import carry_on, some_of
+from stagewise.training.control.cadence import StageSpan
+from stagewise.training.control.stop_request import Interrupted, OutOfTime
+from stagewise.training.lightning.stage_trainer import StageTrainer
+from stagewise.training.state.parts import StateContext
+
+log = logging.getLogger(__name__)
 
 _INEXACT = "An exact resume cannot be promised"
 
 
-def monitored_metrics(trainer: Trainer) -> list[str]:
-    """The metrics by which a scheduler or a callback steers training; "" for one that does not say which."""
-    schedulers = [
-        c for c in trainer.lr_scheduler_configs if c.reduce_on_plateau or isinstance(c.scheduler, ReduceLROnPlateau)
-    ]
-    callbacks = [c for c in trainer.callbacks if getattr(c, "monitor", None) and not isinstance(c, Checkpoint)]  # type: ignore[attr-defined]
-    return [str(watcher.monitor or "") for watcher in (*schedulers, *callbacks)]
+def announce_start(context: StateContext, span: StageSpan, *, steered_by_validation: bool) -> None:
+    start_point, settings = context.start_point, context.stage.settings
+    messages = [*context.loop.data.notices(), *_inexactness(context.trainer, settings, steered_by_validation)]
+    if start_point.is_resume:
+        messages += _changed_conditions(start_point.saved.conditions, context.conditions())
+    for message in messages:
+        log.warning("%s", message)
+    goal = f"the end of {settings.epochs} epoch(s)" if span.end is None else f"step {span.end}"
+    log.info("%s step %d, to %s.", "Resuming at" if start_point.is_resume else "Training from", context.loop.step, goal)
 
 
-def inexactness(trainer: Trainer, settings: Settings, steered_by_validation: bool) -> Iterator[str]:
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    if names := [name for holder in (trainer.lightning_module, *callbacks) for name in private_generators(holder)]:
+def announce_stop(step: int, interruption: type[Interrupted]) -> None:
+    if interruption is OutOfTime:
+        log.info("Stopped at step %d, and saved, as the job's time limit is near.", step)
+    else:
+        log.info("Stopped at step %d, and saved. To carry on, %s.", step, carry_on())
+
+
+def _inexactness(trainer: StageTrainer, settings: Settings, steered_by_validation: bool) -> Iterator[str]:
+    callbacks = trainer.callbacks
+    if names := [name for owner in (trainer.lightning_module, *callbacks) for name in private_generators(owner)]:
         yield f"{_INEXACT}, unless its state is saved: {some_of(names)} is a random generator of its own."
     if steered_by_validation and settings.validation.every_minutes:
         yield f"{_INEXACT}: training depends on validation, and validation.every_minutes on the clock."
@@ -39,14 +53,15 @@ def inexactness(trainer: Trainer, settings: Settings, steered_by_validation: boo
         yield f"{_INEXACT} on a GPU without trainer.deterministic: the last bits may differ."
 
 
-def changed_conditions(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    if changes := [
-        f"{key} was {before[key]} and is {now[key]}" for key in now if before.get(key, now[key]) != now[key]
-    ]:
-        yield f"Since the checkpoint, {'; '.join(changes)}. Steps see the same samples, but the bits will differ."
+def _changed_conditions(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    changed = [key for key in now if key in before and before[key] != now[key]]
+    if changed:
+        changes = "; ".join(f"{key} was {before[key]} and is {now[key]}" for key in changed)
+        yield f"Since the checkpoint, {changes}. Steps see the same samples, but the bits will differ."
 
 
 def out_of_memory(error: Exception, layout: BatchLayout | None) -> str:
+    """The first two sentences of PyTorch's error, and what to change."""
     remedy = "Use a lower trainer.precision, trainer.strategy: zero, or a GPU with more memory."
     if layout and layout.micro_batch_size > 1:
         size = smaller_micro_batch(layout.batch_size // layout.processes, layout.micro_batch_size // 2 + 1)
@@ -54,4 +69,5 @@ def out_of_memory(error: Exception, layout: BatchLayout | None) -> str:
             f"Set loader.micro_batch_size to {size}; it is {layout.micro_batch_size}. "
             "The batch size stays as it is, and the stage carries on from its checkpoint."
         )
-    return f"{'. '.join(str(error).splitlines()[0].split('. ')[:2]).rstrip('.')}. {remedy}"
+    sentences = str(error).splitlines()[0].split(". ")[:2]
+    return f"{'. '.join(sentences).rstrip('.')}. {remedy}"

@@ -1,25 +1,32 @@
-"""Gets a stage's splits from datasets, a data module or the module itself, the same in training and after it."""
+"""Builds what provides a stage's splits, the same in training and after it.
 
+A provider is a dataset, a loader, a data module, or the Lightning module itself.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from stagewise.config.instantiate import locate, takes
+from stagewise.config.instantiate import build_callable, locate, takes
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import Split
 from stagewise.config.tree import TARGET
-from stagewise.data.loading.training_data import generation
+from stagewise.data.loading.training_data import build_epoch
+from stagewise.data.orders import InOrder
 from stagewise.data.prepared import tables_in
 from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sources import DataSource
-from stagewise.data.splits import build_provider, source_of
+from stagewise.data.sources import DataSource, as_source
+from stagewise.data.splits import LOADER_METHODS, build_provider
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.tables import TableLayout
+from stagewise.errors import StagewiseError
+from stagewise.training.lightning.internals import pretending_epoch, unwrap_combined_loader
 from stagewise.training.parallel.process_group import ProcessGroup
 
 
 class SplitProviders:
-    """`provider` has the training data; it is None where only other splits are needed."""
+    """The provider of the training split, and on request those of the others."""
 
     def __init__(
         self,
@@ -30,32 +37,33 @@ class SplitProviders:
         table: TableLayout | None,
     ) -> None:
         """`table` is how the model has read its training table so far."""
-        self.settings, self.module, self.blocks, self.process_group, self.table = (
-            settings,
-            module,
-            blocks,
-            process_group,
-            table,
-        )
-        self.provider: Any = module if settings.data is None else None
-        self.built_for = 0
+        self.settings = settings
+        self.module = module
+        self.blocks = blocks
+        self.process_group = process_group
+        self.table = table
+        self.provider: Any = module if settings.data is None else None  # of training; None until it is built
+        self.built_for = 0  # the epoch
 
     @property
     def datamodule(self) -> LightningDataModule | None:
         return self.provider if isinstance(self.provider, LightningDataModule) else None
 
     def build_training(self, epoch: int) -> None:
-        self.built_for = generation(self.settings, epoch)
+        self.built_for = build_epoch(self.settings, epoch)
         if self.settings.data is not None:
             self.provider = build_provider(self.settings, "training", self.built_for, self.blocks, self.table)
             self.table = next((table.layout() for table in tables_in(self.provider)), None)
 
     def seed_next_setup(self, datamodule: LightningDataModule | None) -> None:
-        """Lightning calls `setup` right after `prepare_data`, which draws numbers on some runs and ranks only."""
+        """Let the next call of `setup` start from a fixed seed.
+
+        Lightning calls it right after `prepare_data`, which draws numbers on some runs and ranks only.
+        """
         owner: Any = datamodule or self.module
 
         def setup(stage: str) -> None:
-            del owner.setup
+            del owner.setup  # the class's own method shows again
             if datamodule is not None or owner is self.provider:
                 self._set_up(owner, stage)
             else:
@@ -69,19 +77,15 @@ class SplitProviders:
             reseed(derive_seed(self.settings.seed, "setup"))
             provider.setup(stage=stage)
 
-    def training(self, trainer: Trainer, epoch: int) -> DataSource:
+    def training_source(self, trainer: Trainer, epoch: int) -> DataSource:
         """The training data as built for `epoch`, which after a resume is not the current one."""
         if epoch != self.built_for and not isinstance(self.provider, LightningModule | LightningDataModule):
             self.build_training(epoch)
-        progress: Any = trainer.fit_loop.epoch_progress.current
-        current, progress.processed = progress.processed, epoch
-        try:
+        with pretending_epoch(trainer, epoch):
             return source_of(self.provider, self.settings, "training", epoch, to_train=True)
-        finally:
-            progress.processed = current
 
     def provider_of(self, split: Split, trainer: Trainer) -> Any:
-        """The holder of a split to evaluate."""
+        """The provider of a split to evaluate, ready for its loader method."""
         spec = self.settings.split(split)
         serves_both = self.datamodule is not None and spec is not None and spec == self.settings.split("training")
         if self.settings.data is None or (serves_both and spec and not takes(locate(spec[TARGET]), "split")):
@@ -96,3 +100,23 @@ class SplitProviders:
             trainer.strategy.barrier()
             self._set_up(provider, "fit")
         return provider
+
+
+def source_of(provider: Any, settings: Settings, split: Split, epoch: int = 0, *, to_train: bool = False) -> DataSource:
+    """A provider's datasets in one form. One with Lightning's loader methods must have been set up."""
+    has_loader_method = hasattr(provider, LOADER_METHODS[split])
+    if has_loader_method:
+        reseed(derive_seed(settings.seed, "loader", epoch))
+        provider = getattr(provider, LOADER_METHODS[split])()
+    shuffle = to_train and settings.loader.shuffle is not False
+    source = as_source(unwrap_combined_loader(provider), shuffle=shuffle, from_loader_method=has_loader_method)
+    keeps_order = any(part.order is None or type(part.order) is InOrder for part in source.parts)
+    if to_train and settings.loader.shuffle and keeps_order:
+        raise StagewiseError(
+            "loader.shuffle is true, but the training data is a stream or a DataLoader that does not shuffle. "
+            "Shuffle there, and remove loader.shuffle."
+        )
+    if settings.loader.collate:
+        collate = build_callable(settings.loader.collate)
+        source.parts = [replace(part, collate=collate) for part in source.parts]
+    return source

@@ -4,13 +4,12 @@ import logging
 import os
 from pathlib import Path
 
-from stagewise.checkpoints.checksums import final_checkpoint
+from stagewise.checkpoints.checksums import verified_result
 from stagewise.config.schema.value_types import FLOAT_TYPES
 from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
-from stagewise.store.folders import StageFolder
-from stagewise.store.links import link_outputs, output_file
 from stagewise.weights import side_files
 from stagewise.weights.formats import extra_state, safetensors_writer
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
@@ -55,22 +54,24 @@ def convert(
     return len(tensors)
 
 
-def convert_stage(stage: Stage) -> None:
-    folder, checkpoint = StageFolder(stage.fingerprint), open_checkpoint(final_checkpoint(stage.fingerprint))
+def convert_stage(job: JobContext) -> None:
+    """Write a finished stage's model.safetensors, and huggingface/ for a model of that kind."""
+    checkpoint = open_checkpoint(verified_result(job.folder))
     tensors, states = _tensors(checkpoint, None, None)
-    safetensors_writer.write_file(tensors, folder.model, {**_stage_metadata(checkpoint, stage), **states}, None)
-    log.info("Wrote %d tensors to %s.", len(tensors), folder.model)
-    if side_files.write_hugging_face(folder, checkpoint):
-        log.info("from_pretrained opens %s.", folder.hugging_face)
+    safetensors_writer.write_file(tensors, job.output, {**_stage_metadata(checkpoint, job.stage), **states}, None)
+    log.info("Wrote %d tensors to %s.", len(tensors), job.output)
+    if side_files.write_hugging_face(job.folder, checkpoint):
+        log.info("from_pretrained opens %s.", job.folder.hugging_face)
 
 
-def export_stage(stage: Stage) -> None:
-    settings, checkpoint = stage.settings.export, open_checkpoint(final_checkpoint(stage.fingerprint))
+def export_stage(job: JobContext) -> None:
+    """Write a finished stage's weights as its `export` section asks."""
+    settings, checkpoint = job.stage.settings.export, open_checkpoint(verified_result(job.folder))
     tensors, states = _tensors(checkpoint, None, settings.submodule)
-    path, metadata = output_file(stage, "export"), {**_stage_metadata(checkpoint, stage), **states}
-    _write_folder(checkpoint, tensors, path, metadata, settings.dtype, settings.shard_mb, whole=not settings.submodule)
-    link_outputs(stage)
-    log.info("Wrote %d tensors to %s.", len(tensors), path)
+    metadata = {**_stage_metadata(checkpoint, job.stage), **states}
+    is_whole = not settings.submodule
+    _write_folder(checkpoint, tensors, job.output, metadata, settings.dtype, settings.shard_mb, whole=is_whole)
+    log.info("Wrote %d tensors to %s.", len(tensors), job.output)
 
 
 def _tensors(
@@ -86,13 +87,17 @@ def _tensors(
         tops = dict.fromkeys(name.partition(".")[0] for name in weights.tensors)
         hint = did_you_mean(submodule, tops) or f" It has: {some_of(tops)}."
         raise StagewiseError(f'{checkpoint.path} has no submodule "{submodule}".{hint}')
-    states = {name.removeprefix(prefix): own for name, own in weights.extra_states.items() if name.startswith(prefix)}
+    states = {
+        name.removeprefix(prefix): state for name, state in weights.extra_states.items() if name.startswith(prefix)
+    }
     within_states, metadata = extra_state.for_safetensors(states)
     return {**tensors, **within_states}, metadata
 
 
 def _metadata(checkpoint: CheckpointFile, origin: str) -> dict[str, str]:
-    return {"origin": origin, **({} if checkpoint.step is None else {"step": str(checkpoint.step)})}
+    if checkpoint.step is None:
+        return {"origin": origin}
+    return {"origin": origin, "step": str(checkpoint.step)}
 
 
 def _stage_metadata(checkpoint: CheckpointFile, stage: Stage) -> dict[str, str]:
@@ -111,7 +116,8 @@ def _write_folder(
 ) -> None:
     with atomic.new_folder(path) as temporary:
         safetensors_writer.write_folder(tensors, temporary, metadata, dtype, int(shard_mb * 1e6) if shard_mb else None)
-        for name, text in side_files.hugging_face_files(checkpoint, dtype).items() if whole else ():
-            atomic.write_text(temporary / name, text)
+        if whole:  # a part of a model does not fit its config
+            for name, text in side_files.hugging_face_files(checkpoint, dtype).items():
+                atomic.write_text(temporary / name, text)
         if isinstance(blocks := raw_entry(checkpoint).get("blocks"), str):
             atomic.write_text(temporary / "blocks.json", blocks)

@@ -1,26 +1,21 @@
 """The small files beside a stage's checkpoint. No rule has them as its output, so a run puts lost ones back."""
 
 import json
+import logging
 import zlib
 from contextlib import suppress
 
-import yaml
-
 from stagewise.checkpoints import checksums
-from stagewise.plan.stages import Stage
+from stagewise.plan.stages import Plan, Stage
 from stagewise.store import atomic
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import StageFolder, Store
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.formats.stored_tensors import StoredTensor
 
+log = logging.getLogger(__name__)
+
 _HUGGING_FACE = ("config.json", "generation_config.json")
-
-
-def write_config(stage: Stage) -> None:
-    settings = {"stage": stage.name, **stage.settings.plain()}
-    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    atomic.write_text(StageFolder(stage.fingerprint).config, text)
 
 
 def hugging_face_files(checkpoint: CheckpointFile, dtype: str | None) -> dict[str, str]:
@@ -33,7 +28,7 @@ def hugging_face_files(checkpoint: CheckpointFile, dtype: str | None) -> dict[st
 
 
 def write_hugging_face(folder: StageFolder, checkpoint: CheckpointFile) -> bool:
-    """Beside a converted model. False if it is none of Hugging Face's."""
+    """Write huggingface/ beside a converted model. False if the model is none of Hugging Face's."""
     files = hugging_face_files(checkpoint, None)
     for name, text in files.items():
         atomic.write_text(folder.hugging_face / name, text)
@@ -42,17 +37,26 @@ def write_hugging_face(folder: StageFolder, checkpoint: CheckpointFile) -> bool:
     return bool(files)
 
 
-def restore(stage: Stage) -> None:
-    """For a finished stage."""
-    folder = StageFolder(stage.fingerprint)
+def restore_side_files(store: Store, plan: Plan) -> None:
+    """Write what the plan's finished stages lack again, from their checkpoints."""
+    for stage in plan.stages:
+        folder = store.folder(stage.fingerprint)
+        result = folder.final_checkpoint()
+        if result and checksums.is_sealed(result):
+            _restore(folder, stage)
+        elif result:
+            log.warning("%s is cut off or was replaced. Restore it, or use --forcerun train_%s.", result, stage.name)
+
+
+def _restore(folder: StageFolder, stage: Stage) -> None:
     if not folder.config.exists():
-        write_config(stage)
+        folder.write_config(stage)
     lacks_blocks = stage.blocks and not folder.blocks.exists()
-    has_hugging_face = all((folder.hugging_face / name).exists() for name in (_HUGGING_FACE[0], folder.model.name))
+    has_hugging_face = all((folder.hugging_face / name).exists() for name in ("config.json", folder.model.name))
     lacks_hugging_face = not has_hugging_face and folder.record().hugging_face and folder.model.exists()
     if folder.metrics.exists() and not (lacks_blocks or lacks_hugging_face):
         return
-    checkpoint = open_checkpoint(checksums.final_checkpoint(stage.fingerprint))
+    checkpoint = open_checkpoint(checksums.verified_result(folder))
     if not folder.metrics.exists():
         atomic.write_text(folder.metrics, zlib.decompress(_packed_metrics(folder, checkpoint)).decode())
     if lacks_blocks:
@@ -62,6 +66,7 @@ def restore(stage: Stage) -> None:
 
 
 def _packed_metrics(folder: StageFolder, checkpoint: CheckpointFile) -> bytes:
+    """The newest compressed copy of metrics.csv."""
     with suppress(FileNotFoundError):
         return folder.metrics_copy.read_bytes()
     table: StoredTensor = raw_entry(checkpoint)["curves"][-1]

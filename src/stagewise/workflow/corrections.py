@@ -7,39 +7,38 @@ import json
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-import yaml
-
-from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.value_types import EVALUATED
 from stagewise.config.tree import TARGET
 from stagewise.plan.fingerprints import digest, optimizer_specs
 from stagewise.plan.stages import Plan, Stage
-from stagewise.store.folders import StageFolder, revision_mark
-from stagewise.store.links import EVALUATED, evaluation_file
+from stagewise.store.folders import StageFolder, Store
 from stagewise.store.metrics_table import read_rows
+from stagewise.store.records import revision_mark
 
 log = logging.getLogger(__name__)
 
 _RULES = {"validation": "validate", "test": "test"}
 
 
-def warn_of_corrected_faults(plan: Plan) -> None:
-    old = [
-        stage
-        for stage in plan.stages
-        if (record := StageFolder(stage.fingerprint).record()).attempts and not record.revision
-    ]
-    for stage in {stage.fingerprint: stage for stage in old}.values():
-        if faults := list(_training_faults(stage, old)):
+def warn_of_corrected_faults(store: Store, plan: Plan) -> None:
+    old_stages = [stage for stage in plan.stages if _is_of_first_release(store.folder(stage.fingerprint))]
+    for stage in {stage.fingerprint: stage for stage in old_stages}.values():
+        folder = store.folder(stage.fingerprint)
+        if faults := list(_training_faults(folder, stage, old_stages)):
             _warn(f'Stage "{stage.key}"', faults, [f"train_{stage.name}"])
             continue
-        files = {split: evaluation_file(stage, split) for split in EVALUATED}
+        files = {split: folder.evaluation(stage, split) for split in EVALUATED}
         splits = [split for split, file in files.items() if file.exists() and not revision_mark(file).exists()]
-        if splits and (faults := list(_evaluation_faults(stage, has_old_validation="validation" in splits))):
+        if splits and (faults := list(_evaluation_faults(folder, stage, has_old_validation="validation" in splits))):
             rules = [f"{_RULES[split]}_{stage.name}" for split in splits]
             _warn(f'The {" and ".join(splits)} of stage "{stage.key}"', faults, rules)
+
+
+def _is_of_first_release(folder: StageFolder) -> bool:
+    record = folder.record()
+    return record.attempts > 0 and record.revision == 0
 
 
 def _warn(subject: str, faults: list[str], rules: list[str]) -> None:
@@ -49,15 +48,16 @@ def _warn(subject: str, faults: list[str], rules: list[str]) -> None:
     )
 
 
-def _training_faults(stage: Stage, old_stages: list[Stage]) -> Iterator[str]:
-    settings, folder = stage.settings, StageFolder(stage.fingerprint)
-    record = folder.record()
+def _training_faults(folder: StageFolder, stage: Stage, old_stages: list[Stage]) -> Iterator[str]:
+    settings, record = stage.settings, folder.record()
     if _was_divided(folder):
-        if _has_uneven_loss(stage):
+        if _has_uneven_loss(folder, stage):
             yield "its micro-batches counted equally, whatever number of items each one's loss held"
         if any(scope["optimizer"][TARGET].endswith(".LBFGS") for scope in optimizer_specs(settings).values()):
             yield "LBFGS saw only a part of each batch"
-    if record.state == "done" and any(own[TARGET].endswith(".StochasticWeightAveraging") for own in settings.callbacks):
+    if record.state == "done" and any(
+        spec[TARGET].endswith(".StochasticWeightAveraging") for spec in settings.callbacks
+    ):
         yield "its result is the last weights, not their average"
     if stage.aspects.get("schedule", digest([])) != digest([]):
         yield "a schedule that reads its length went on from the stage before"
@@ -65,32 +65,31 @@ def _training_faults(stage: Stage, old_stages: list[Stage]) -> Iterator[str]:
         yield f"its result is step {record.step}, not the best, step {record.best['step']}"
     if _loaded_quantized_weights(folder):
         yield "it took quantized weights without their scales"
-    if stage.fits_blocks and any(_shares_fit(stage, other) for other in old_stages):
+    if stage.fits_blocks and any(_shares_fit(folder, stage, other) for other in old_stages):
         yield "its blocks were fitted once for several seeds, whose training rows may differ"
 
 
-def _evaluation_faults(stage: Stage, *, has_old_validation: bool) -> Iterator[str]:
-    if _has_uneven_loss(stage):
+def _evaluation_faults(folder: StageFolder, stage: Stage, *, has_old_validation: bool) -> Iterator[str]:
+    if _has_uneven_loss(folder, stage):
         yield "its batches counted by their samples, not by the items of the loss"
-    elif has_old_validation and (difference := _difference_from_training(stage)):
+    elif has_old_validation and (difference := _difference_from_training(folder, stage)):
         yield f"the model was not rebuilt as it was trained, as {difference}"
 
 
 def _was_divided(folder: StageFolder) -> bool:
-    """Going by the config of its last attempt."""
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        stored = yaml.safe_load(folder.config.read_bytes())
-        settings = Settings.model_validate({key: value for key, value in stored.items() if key != "stage"})
-        loader = settings.loader
-        return settings.resources.world_size > 1 or loader.micro_batch_size not in (None, loader.batch_size)
-    return False
+    """Whether the stage's last attempt divided its batches among processes or micro-batches."""
+    settings = folder.read_config()
+    if settings is None:
+        return False
+    loader = settings.loader
+    return settings.resources.world_size > 1 or loader.micro_batch_size not in (None, loader.batch_size)
 
 
-def _has_uneven_loss(stage: Stage) -> bool:
+def _has_uneven_loss(folder: StageFolder, stage: Stage) -> bool:
     settings = stage.settings
     specs = [term.loss for term in settings.losses.values()] + ([settings.loss] if settings.loss else [])
     if not specs:
-        return bool(optimizer_specs(settings)) and StageFolder(stage.fingerprint).hugging_face.exists()
+        return bool(optimizer_specs(settings)) and folder.hugging_face.exists()
     return any(
         spec.get("reduction") == "sum" or spec.get("ignore_index") is not None or spec.get("weight") is not None
         for spec in specs
@@ -107,20 +106,20 @@ def _loaded_quantized_weights(folder: StageFolder) -> bool:
     )
 
 
-def _shares_fit(stage: Stage, other: Stage) -> bool:
+def _shares_fit(folder: StageFolder, stage: Stage, other: Stage) -> bool:
+    """Whether the two stages have the same fitted blocks, although their seeds may give them other rows."""
     has_fixed_rows = (stage.settings.split("training") or {}).get(TARGET) == "stagewise.Table"
     if has_fixed_rows or not other.fits_blocks or other.settings.seed == stage.settings.seed:
         return False
-    own, others = (StageFolder(side.fingerprint).blocks for side in (stage, other))
-    return own.exists() and others.exists() and own.read_bytes() == others.read_bytes()
+    first, second = folder.blocks, folder.store.folder(other.fingerprint).blocks
+    return first.exists() and second.exists() and first.read_bytes() == second.read_bytes()
 
 
-def _difference_from_training(stage: Stage) -> str | None:
-    """Between validation.json and a validation of the whole split that training made at the same step."""
-    folder = StageFolder(stage.fingerprint)
+def _difference_from_training(folder: StageFolder, stage: Stage) -> str | None:
+    """How validation.json differs from a whole validation that training made at the same step."""
     if stage.settings.validation.limit_batches or stage.settings.debug or not folder.metrics.exists():
         return None
-    stored: dict[str, Any] = json.loads(evaluation_file(stage, "validation").read_bytes())
+    stored: dict[str, Any] = json.loads(folder.evaluation(stage, "validation").read_bytes())
     header, _, body = folder.metrics.read_bytes().partition(b"\n")
     start = (b"\n" + body).rfind(f"\n{stored['step']},".encode())
     row = next(read_rows(header + b"\n" + body[start:]), {}) if start >= 0 else {}

@@ -5,3 +5,4 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE / "_workflow" if (PACKAGE / "_workflow").is_dir() else PACKAGE.parents[1]
 SNAKEFILE = str(ROOT / "Snakefile")
+JOB_SCRIPT = str(ROOT / "scripts" / "job.py")

@@ -6,15 +6,16 @@ from pathlib import Path
 from stagewise.config.load import load_config
 from stagewise.plan.planner import make_plan
 from stagewise.plan.stages import Plan
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import Store
 
 
-def read_plan(files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
+def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
     config = load_config(files, overrides)
-    return make_plan(config, lambda fingerprint: StageFolder(fingerprint).relied_on(), _locate)
+    return make_plan(config, lambda fingerprint: store.folder(fingerprint).relied_on(), _locate)
 
 
 def _locate(source: str) -> str | tuple[Path, list[Path]]:
+    """The address of a remote source; of a local one, its checkpoint and that checkpoint's files."""
     from stagewise.weights.sources.locating import open_local, remote
 
     if where := remote(source):

@@ -6,18 +6,17 @@ from types import FrameType
 
 import psutil
 
-from stagewise.workflow.files import ROOT
+from stagewise.workflow.files import JOB_SCRIPT
 
 
 def forward_stop_signals() -> None:
-    """Snakemake alone would wait for its running jobs, which for a stage may be weeks."""
-    script = str(ROOT / "scripts" / "train.py")
+    """Ask the training jobs to stop when Snakemake is. It alone would wait for them, which may be weeks."""
     previous = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
 
     def forward(number: int, frame: FrameType | None) -> None:
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
-                if script in child.cmdline():
+                if {JOB_SCRIPT, "--kind=train"} <= set(child.cmdline()):
                     child.terminate()
         if callable(handler := previous[signal.Signals(number)]):
             handler(number, frame)

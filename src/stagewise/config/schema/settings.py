@@ -57,6 +57,8 @@ _MISTAKEN_RESOURCES = {
 
 
 class Loader(Section):
+    """How batches are made."""
+
     batch_size: Count | None = None
     micro_batch_size: Count | None = None
     workers: Whole | None = None
@@ -66,6 +68,8 @@ class Loader(Section):
 
 
 class Trainer(Section):
+    """How a step is computed."""
+
     precision: Precision = "32-true"
     matmul_precision: Literal["highest", "high", "medium"] = "highest"
     gradient_clip_val: Positive | None = None
@@ -78,11 +82,15 @@ class Trainer(Section):
 
 
 class Modes(Section):
+    """Whether modules run in train or in eval mode."""
+
     frozen: Literal["train", "eval"] | None = None
     trainable: Literal["train", "eval"] | None = None
 
 
 class Checkpoint(Section):
+    """When checkpoints are saved, and which are kept."""
+
     every_steps: Count | None = None
     every_epochs: Count | None = None
     every_minutes: Positive = 15
@@ -93,12 +101,16 @@ class Checkpoint(Section):
 
 
 class Test(Section):
+    """How the test split is evaluated."""
+
     batch_size: Count | None = None
     precision: Precision | None = None
     inference_mode: bool = True
 
 
 class Validation(Test):
+    """How the validation split is evaluated, and when during training."""
+
     DURING_TRAINING: ClassVar = ("every_steps", "every_epochs", "every_minutes", "limit_batches")
 
     every_steps: Count | None = None
@@ -118,6 +130,8 @@ class Validation(Test):
 
 
 class Resources(Section):
+    """What a stage's jobs ask for. Other keys go to Snakemake."""
+
     model_config = ConfigDict(extra="allow")
 
     gpus: Whole = 0
@@ -146,6 +160,7 @@ class Resources(Section):
 
     @property
     def per_node(self) -> int:
+        """The training processes on each node."""
         return self.processes or self.gpus or 1
 
     @property
@@ -159,10 +174,14 @@ def _is_typo(key: str) -> bool:
     def shortened(word: str) -> set[str]:
         return {word, *(word[:at] + word[at + 1 :] for at in range(len(word)))}
 
-    return key not in ("mem_mib", "gres") and any(shortened(key) & shortened(k) for k in Resources.model_fields)
+    if key in ("mem_mib", "gres"):  # Snakemake's own
+        return False
+    return any(shortened(key) & shortened(known) for known in Resources.model_fields)
 
 
 class Init(Section):
+    """One source of weights."""
+
     source: str = Field(alias="from")
     key: str | None = None
     prefix: str | None = None
@@ -179,6 +198,8 @@ class Init(Section):
 
 
 class Zero(Section):
+    """Tensors to clear at the stage's start."""
+
     keys: Texts
     chunks: Count | None = None
     at: Annotated[list[Whole], BeforeValidator(as_list)] = []
@@ -232,6 +253,8 @@ class Shared(Section):
 
 
 class Length(Section):
+    """How long a stage is. It has exactly one of these."""
+
     until_step: Whole | None = None
     steps: Whole | None = None
     epochs: Count | None = None
@@ -254,13 +277,20 @@ class Settings(Shared, Length):
         return self.select == "best" or bool(self.monitors)
 
     @property
+    def needs_score(self) -> bool:
+        """Whether each validation during training must be scored."""
+        return self.selects or self.checkpoint.keep_best > 0
+
+    @property
     def may_end_elsewhere(self) -> bool:
+        """Whether the stage may end at another step than its length says."""
         return bool(self.monitors or self.stopping.max_minutes)
 
     def is_held_out(self, name: Split) -> bool:
         return name != "training" and getattr(self.holdout, name) is not None
 
     def plain(self) -> dict[str, Any]:
+        """The settings as a config would have them, without those that are empty."""
         dumped = self.model_dump(by_alias=True, exclude_none=True)
         return {key: value for key, value in dumped.items() if value not in ({}, []) or key in ("trainable", "frozen")}
 
@@ -276,12 +306,12 @@ class Settings(Shared, Length):
         return spec if spec and TARGET in spec else None
 
     def has_split(self, name: Split) -> bool:
-        """Without `data`, the model is expected to bring its own loaders."""
+        """Whether the config names the split. Without `data`, the model is expected to bring its own loaders."""
         return self.data is None or self.split(name) is not None
 
 
 def _overlay(base: Any, override: Any) -> Any:
-    """`tree.merge`, for plain values."""
+    """Merge plain values as `tree.merge` does nodes."""
     if not (isinstance(base, dict) and isinstance(override, dict)):
         return override
     if TARGET in base and override.get(TARGET, base[TARGET]) != base[TARGET]:

@@ -11,6 +11,8 @@ from stagewise.errors import did_you_mean
 
 Split = Literal["training", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("training", "validation", "test")
+
+EVALUATED: tuple[Split, ...] = ("validation", "test")
 FloatType = Literal["float16", "bfloat16", "float32", "float64"]
 FLOAT_TYPES = get_args(FloatType)
 SCHEDULER_KEYS = ("interval", "frequency", "monitor")
@@ -28,6 +30,11 @@ def _not_boolean(value: Any) -> Any:
 
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
+
+
+def as_split(name: str) -> Split:
+    """The same name, for the type checker."""
+    return SPLITS[SPLITS.index(name)]
 
 
 def as_spec(value: Any) -> Any:

@@ -3,16 +3,22 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagewise.data.loading.workers import Workers
 from stagewise.data.orders import DrawnBySampler, Order, Sampled
-from stagewise.data.position import BatchLayout, DataPosition, part_batch_sizes
+from stagewise.data.position import BatchLayout, DataPosition, StepBatches, part_batch_sizes
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.sources import DataSource, set_epoch
 from stagewise.errors import StagewiseError
 
-BatchRequest = tuple[int, int, list[list[Any] | None]]  # epoch, seed, and each part's indices
+
+class BatchRequest(NamedTuple):
+    """All that decides a micro-batch."""
+
+    epoch: int
+    seed: int
+    indices: list[list[Any] | None]  # for each part; None for one that has run out
 
 
 class _Loading:
@@ -31,11 +37,13 @@ class _Loading:
                 set_epoch(part.dataset, epoch)
 
     def __getitem__(self, request: BatchRequest) -> Any:
-        epoch, seed, indices = request
-        self.enter(epoch)
-        reseed(seed)
-        parts = zip(self.source.parts, indices, strict=True)
-        return self.source.assemble([None if own is None else part.collate(part.samples(own)) for part, own in parts])
+        self.enter(request.epoch)
+        reseed(request.seed)
+        batches = [
+            None if indices is None else part.collate(part.samples(indices))
+            for part, indices in zip(self.source.parts, request.indices, strict=True)
+        ]
+        return self.source.assemble(batches)
 
 
 class _Requests:
@@ -49,6 +57,8 @@ class _Requests:
 
 
 class IndexedBatches:
+    """Computes each micro-batch's indices from its position, and has workers load them."""
+
     def __init__(self, source: DataSource, layout: BatchLayout, key: int, workers: int, pin_memory: bool) -> None:
         self.source = source
         self.layout = layout
@@ -61,7 +71,7 @@ class IndexedBatches:
         self.loaded: Iterator[Any] | None = None  # the micro-batches from the next one on
 
     def note_change(self, *, within_epoch: bool) -> None:
-        """A hook has changed the data. Workers have copies of the old one, and have loaded ahead from those."""
+        """Drop what was loaded ahead, and the workers with their copies, as a hook has changed the data."""
         self.workers.close()
         self.loaded = None
         for order in self.orders:
@@ -88,8 +98,8 @@ class IndexedBatches:
             steps.append(samples // batch_size)
         return steps
 
-    def rest_of_epoch(self, position: DataPosition) -> Iterator[tuple[Iterator[Any], bool, DataPosition]]:
-        """For each step: this process's micro-batches, whether it ends the epoch, and the place after it."""
+    def rest_of_epoch(self, position: DataPosition) -> Iterator[StepBatches]:
+        """The steps from `position` on. Each micro-batch is taken from the workers only when it is asked for."""
         steps = self.steps_in(position.epoch)
         steps_of_parts, self.loaded = self._steps_of_parts(position.epoch), None
 
@@ -102,20 +112,20 @@ class IndexedBatches:
                 yield next(self.loaded)
 
         for step in range(position.step, steps):
-            yield micro_batches(step), step + 1 == steps, replace(position, step=step + 1)
+            yield StepBatches(micro_batches(step), step + 1 == steps, replace(position, step=step + 1))
 
     def _requests(self, position: DataPosition, steps: int, steps_of_parts: list[int]) -> Iterator[BatchRequest]:
         for step in range(position.step, steps):
-            for micro in self.layout.own:
+            for micro in self.layout.local_micro_batches:
                 indices: list[list[Any] | None] = []
                 for number, order in enumerate(self.orders):
-                    cycle, own_step = divmod(step, steps_of_parts[number])
+                    cycle, step_in_cycle = divmod(step, steps_of_parts[number])
                     count = self.sizes[number] // self.layout.micro_batches
-                    start = own_step * self.sizes[number] + micro * count
-                    spent = cycle > 0 and self.source.mode == "max_size"
+                    start = step_in_cycle * self.sizes[number] + micro * count
+                    has_run_out = cycle > 0 and self.source.mode == "max_size"
                     key = derive_seed(self.key, number, cycle)
-                    indices.append(None if spent else order.take(key, position.epoch, start, start + count))
-                yield position.epoch, derive_seed(self.key, "load", position.epoch, step, micro), indices
+                    indices.append(None if has_run_out else order.take(key, position.epoch, start, start + count))
+                yield BatchRequest(position.epoch, derive_seed(self.key, "load", position.epoch, step, micro), indices)
 
     def close(self) -> None:
         self.workers.close()

@@ -11,62 +11,82 @@ import itertools
 import logging
 from collections.abc import Iterator, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 from torch.utils.data import IterableDataset
 
 from stagewise.data.loading.readers import Reader, ZipReader, reader_for
 from stagewise.data.loading.trials import run_in_fork, sample_digest
 from stagewise.data.loading.workers import Workers, run_worker_inits, unaware_of_worker
-from stagewise.data.position import BatchLayout, DataPosition, part_batch_sizes
+from stagewise.data.position import BatchLayout, DataPosition, StepBatches, part_batch_sizes
 from stagewise.data.seeds import derive_seed, generator_states, reseed
 from stagewise.data.sources import DataSource, MixedStreams, member_datasets
 from stagewise.errors import StagewiseError
 
 log = logging.getLogger(__name__)
 
-Step = tuple[list[Any], bool, dict[str, Any]]  # micro-batches, whether it ends the epoch, the position after it
+
+class StreamPosition(TypedDict):
+    """Where a stream stands after a step. Checkpoints store these keys; the first release wrote the first three."""
+
+    epoch: int
+    samples: int  # read so far in that epoch
+    state: Any  # the reader's, if it has one
+    following: NotRequired[list[int]]  # digests of the next step's first samples
+    generators: NotRequired[int]  # a digest of the stream's own generators
+    read_ahead: NotRequired[int]  # the samples that had been read beyond the step when that digest was taken
+
+
+class _Step(NamedTuple):
+    micro_batches: list[Any]
+    ends_epoch: bool
+    position_after: StreamPosition
+
 
 _DIGESTED_SAMPLES = 16
 _PATIENCE_SECONDS = 600
 
 
-class _Steps(IterableDataset[Step]):
-    """Every step from a place on, through all later epochs."""
+class _Steps(IterableDataset[_Step]):
+    """Every step from a position on, through all later epochs."""
 
-    def __init__(
-        self, source: DataSource, reader: Reader, layout: BatchLayout, key: int, position: DataPosition
-    ) -> None:
-        self.source, self.reader, self.layout, self.key, self.position = source, reader, layout, key, position
-        self.saved = position.stream or {"epoch": position.epoch, "samples": 0, "state": None}
-        self.replays = position.stream is not None and (not reader.stateful or self.saved["state"] is None)
+    def __init__(self, source: DataSource, reader: Reader, layout: BatchLayout, key: int, start: DataPosition) -> None:
+        self.source = source
+        self.reader = reader
+        self.layout = layout
+        self.key = key
+        self.start = start
+        self.saved = cast(StreamPosition, start.stream or {"epoch": start.epoch, "samples": 0, "state": None})
+        # Without a state, the stream is read again from its beginning up to the position.
+        self.replays = start.stream is not None and (not reader.stateful or self.saved["state"] is None)
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[_Step]:
         return unaware_of_worker(self._all_steps)
 
-    def _all_steps(self) -> Iterator[Step]:
+    def _all_steps(self) -> Iterator[_Step]:
         saved = self.saved
         # A stream may carry anything from one epoch into the next, so a replay starts where the stream did.
-        for epoch in itertools.count(self.position.first_epoch if self.replays else saved["epoch"]):
+        for epoch in itertools.count(self.start.first_epoch if self.replays else saved["epoch"]):
             resumed = epoch == saved["epoch"]
-            position = saved["samples"] if resumed else 0
+            samples_read = saved["samples"] if resumed else 0
             samples: Iterator[Any]
             if self.replays:
-                samples = itertools.islice(self._samples(epoch, 0, None), position, None)
+                samples = itertools.islice(self._samples(epoch, 0, None), samples_read, None)
             else:
-                samples = self._samples(epoch, position, saved["state"] if resumed else None)
+                samples = self._samples(epoch, samples_read, saved["state"] if resumed else None)
             if resumed:
                 samples = self._checked(samples)
-            if epoch < self.position.epoch:
+            if epoch < self.start.epoch:  # only replayed
                 for _ in samples:
                     pass
             else:
-                yield from self._steps(epoch, position, samples)
+                yield from self._steps(epoch, samples_read, samples)
 
-    def _samples(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
+    def _samples(self, epoch: int, samples_read: int, state: Any) -> Iterator[Any]:
+        """An epoch's samples after `samples_read`, each made under a seed of its own."""
         reseed(derive_seed(self.key, "epoch", epoch))
         samples = self.reader.read(epoch, state)
-        for number in itertools.count(position):
+        for number in itertools.count(samples_read):
             reseed(derive_seed(self.key, "sample", epoch, number))
             try:
                 yield next(samples)
@@ -74,6 +94,7 @@ class _Steps(IterableDataset[Step]):
                 return
 
     def _checked(self, samples: Iterator[Any]) -> Iterator[Any]:
+        """The same samples, with a warning if the first few are not those that were to follow."""
         expected = iter(self.saved.get("following", ()))
         for digest, sample in zip(expected, samples, strict=False):
             if digest != sample_digest(sample):
@@ -98,6 +119,7 @@ class _Steps(IterableDataset[Step]):
             self.replays = True
 
     def _from_state(self) -> tuple[list[int], int]:
+        """The digests of the next step's samples and of the generators, after loading the saved state."""
         saved = self.saved
         run_worker_inits(self.source.parts)
         samples = unaware_of_worker(lambda: self._samples(saved["epoch"], saved["samples"], saved["state"]))
@@ -105,33 +127,40 @@ class _Steps(IterableDataset[Step]):
         return _digests(step), self._generators()
 
     def _generators(self) -> int:
-        """A stream's own generators may show only in a later epoch."""
-        datasets = [own for part in self.source.parts for own in member_datasets(part.dataset)]
+        """A digest of the stream's own generators, whose state may show in the samples only in a later epoch."""
+        datasets = [member for part in self.source.parts for member in member_datasets(part.dataset)]
         return sample_digest([generator_states(dataset) for dataset in datasets]) if self.reader.stateful else 0
 
-    def _steps(self, epoch: int, position: int, samples: Iterator[Any]) -> Iterator[Step]:
+    def _steps(self, epoch: int, samples_read: int, samples: Iterator[Any]) -> Iterator[_Step]:
         size = self.layout.batch_size
         step = list(itertools.islice(samples, size))
-        if len(step) < size and position == 0:
+        if len(step) < size and samples_read == 0:
             raise StagewiseError(
                 f"In epoch {epoch}, the training stream ended after {len(step)} samples, which is less than one "
                 f"step of {size}. Lower loader.batch_size, and let __iter__ start again after it has run out."
             )
         while len(step) == size:
-            position += size
+            samples_read += size
             state = self.reader.state() if self.reader.stateful else None
-            batches = [self._collate(step, micro, epoch, position) for micro in self.layout.own]
+            batches = [self._collate(step, micro, epoch, samples_read) for micro in self.layout.local_micro_batches]
             step = list(itertools.islice(samples, size))  # only the next step tells whether this is the last
-            evidence = {"following": _digests(step), "generators": self._generators(), "read_ahead": size}
-            yield batches, len(step) < size, {"epoch": epoch, "samples": position, "state": state, **evidence}
+            after = StreamPosition(
+                epoch=epoch,
+                samples=samples_read,
+                state=state,
+                following=_digests(step),
+                generators=self._generators(),
+                read_ahead=size,
+            )
+            yield _Step(batches, len(step) < size, after)
 
-    def _collate(self, step: list[Any], micro: int, epoch: int, position: int) -> Any:
+    def _collate(self, step: list[Any], micro: int, epoch: int, samples_read: int) -> Any:
         size = self.layout.micro_batch_size
         samples = step[micro * size : (micro + 1) * size]
-        reseed(derive_seed(self.key, "collate", epoch, position, micro))
+        reseed(derive_seed(self.key, "collate", epoch, samples_read, micro))
         parts = self.source.parts
         columns = [samples] if len(parts) == 1 else [list(column) for column in zip(*samples, strict=True)]
-        return self.source.assemble([part.collate(own) for part, own in zip(parts, columns, strict=True)])
+        return self.source.assemble([part.collate(column) for part, column in zip(parts, columns, strict=True)])
 
 
 def _digests(step: list[Any]) -> list[int]:
@@ -139,6 +168,8 @@ def _digests(step: list[Any]) -> list[int]:
 
 
 class StreamedBatches:
+    """Reads whole steps from the stream, in this process or in one worker."""
+
     def __init__(self, source: DataSource, layout: BatchLayout, key: int, workers: int, pin_memory: bool) -> None:
         if len(source.parts) > 1 and (source.mode == "max_size" or len(set(part_batch_sizes(source, layout))) > 1):
             raise StagewiseError(
@@ -146,10 +177,13 @@ class StreamedBatches:
             )
         readers = [reader_for(part, derive_seed(key, number)) for number, part in enumerate(source.parts)]
         self.reader = readers[0] if len(readers) == 1 else ZipReader(readers, source.mode != "min_size")
-        self.source, self.layout, self.key = source, layout, key
-        self.count, self.pin_memory = min(workers, 1), pin_memory
+        self.source = source
+        self.layout = layout
+        self.key = key
+        self.count = min(workers, 1)  # of workers
+        self.pin_memory = pin_memory
         self.workers: Workers | None = None
-        self.steps: Iterator[Step] = iter(())
+        self.steps: Iterator[_Step] = iter(())
 
     def steps_in(self, epoch: int) -> int | None:
         """What the stream says of its length; only running out ends an epoch."""
@@ -158,10 +192,12 @@ class StreamedBatches:
             return None
         if isinstance(dataset, MixedStreams):
             return (dataset.samples_per_epoch or 0) // self.layout.batch_size or None
-        return len(dataset) // self.layout.batch_size or None if isinstance(dataset, Sized) else None
+        if isinstance(dataset, Sized):
+            return len(dataset) // self.layout.batch_size or None
+        return None
 
     def note_change(self, *, within_epoch: bool) -> None:
-        """A hook has changed the stream. Its worker has a copy, so this process reads on, as after a resume."""
+        """Read on in this process, as after a resume: a hook has changed the stream, of which the worker has a copy."""
         if self.workers is not None and self.workers.loader is not None:
             if self.count:
                 log.info("A hook changes the training stream, so it is read without a worker from here on.")
@@ -169,23 +205,25 @@ class StreamedBatches:
             self.workers, self.count = None, 0
 
     def renew_workers(self) -> None:
-        """The worker holds the stream's position, and so stays."""
+        """Does nothing. The worker holds the stream's position, and so stays."""
 
-    def rest_of_epoch(self, position: DataPosition) -> Iterator[tuple[Iterator[Any], bool, DataPosition]]:
-        last = False
-        while not last:
+    def rest_of_epoch(self, position: DataPosition) -> Iterator[StepBatches]:
+        while True:
             if self.workers is None:
                 steps = _Steps(self.source, self.reader, self.layout, self.key, position)
                 steps.check_state()
                 self.workers = Workers(steps, None, self.count, pin_memory=self.pin_memory, parts=self.source.parts)
                 self.steps = iter(self.workers)
             step = next(self.steps)
-            batches, last, in_stream = step
-            if in_stream["epoch"] > position.epoch:  # too little was left of the epoch for a step of a new size
+            if (
+                step.position_after["epoch"] > position.epoch
+            ):  # too little was left of the epoch for a step of a new size
                 self.steps = itertools.chain([step], self.steps)
                 return
-            position = replace(position, step=position.step + 1, stream=in_stream)
-            yield iter(batches), last, position
+            position = replace(position, step=position.step + 1, stream=dict(step.position_after))
+            yield StepBatches(iter(step.micro_batches), step.ends_epoch, position)
+            if step.ends_epoch:
+                return
 
     def close(self) -> None:
         if self.workers is not None:

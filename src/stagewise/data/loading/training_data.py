@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
+from stagewise.checkpoints.stage_entry import DataSignature
 from stagewise.config.schema.settings import Settings
 from stagewise.data.loading.indexed import IndexedBatches
 from stagewise.data.loading.streamed import StreamedBatches
 from stagewise.data.loading.trials import try_samples
 from stagewise.data.loading.workers import iterate_within
-from stagewise.data.position import DataPosition, batch_layout
+from stagewise.data.position import DataPosition, StepBatches, batch_layout
 from stagewise.data.seeds import derive_seed, private_generators
 from stagewise.data.sources import DataSource
 from stagewise.data.splits import worker_count
@@ -21,13 +22,15 @@ _INEXACT = "An exact resume cannot be promised"
 
 
 class ProcessContext(Protocol):
+    """What the data needs to know of the process group."""
+
     rank: int
     accelerator: str
 
     def as_single_process(self) -> AbstractContextManager[None]: ...
 
 
-class Watcher(Protocol):
+class ChangeWatcher(Protocol):
     """Tells what hooks have changed in the data from what loading has."""
 
     def note_build(self) -> None: ...
@@ -39,14 +42,14 @@ class Watcher(Protocol):
     def note_load(self) -> None: ...
 
 
-def generation(settings: Settings, epoch: int) -> int:
+def build_epoch(settings: Settings, epoch: int) -> int:
     """The epoch for which the data in use at `epoch` was built."""
     every = settings.loader.rebuild_every_epochs
     return epoch // every * every if every else 0
 
 
 class TrainingData:
-    """Also what the user's code finds as `trainer.train_dataloader`.
+    """Gives the batches of any step. It is also what the user's code finds as `trainer.train_dataloader`.
 
     All of the user's data code runs as if there were one process, so that none of it takes a share of its own.
     """
@@ -58,8 +61,11 @@ class TrainingData:
         position: DataPosition,
         processes: ProcessContext,
     ) -> None:
-        self.settings, self.source_for, self.processes = settings, source_for, processes
-        self.watcher: Watcher | None = None
+        """`source_for` gives the data as it is built for an epoch."""
+        self.settings = settings
+        self.source_for = source_for
+        self.processes = processes
+        self.watcher: ChangeWatcher | None = None
         self.key = derive_seed(settings.seed, "order", position.origin)
         self.epoch = position.epoch
         self.steps_per_epoch: int | None = None
@@ -67,8 +73,8 @@ class TrainingData:
         self.layout = batch_layout(settings.loader, self.source, processes.rank, settings.resources.world_size)
         self.batches = self._batches()
 
-    def watch(self, watcher: Watcher) -> None:
-        """For a stage in which the user has hooks."""
+    def watch(self, watcher: ChangeWatcher) -> None:
+        """Look for changes before each load. That is only needed where the user has hooks."""
         self.watcher = watcher
         watcher.follow(self.source)
 
@@ -76,7 +82,7 @@ class TrainingData:
         if self.watcher:
             self.watcher.note_build()
         with self.processes.as_single_process():
-            self.source = self.source_for(generation(self.settings, self.epoch))
+            self.source = self.source_for(build_epoch(self.settings, self.epoch))
             self.sizes = [len(part.dataset) for part in self.source.parts if part.order is not None]
             self.trial = try_samples(self.source) if len(self.sizes) == len(self.source.parts) else None
         if self.watcher:
@@ -97,8 +103,8 @@ class TrainingData:
             self.watcher.note_load()
 
     def enter(self, epoch: int) -> int | None:
-        """Returns the epoch's steps, if they are known."""
-        is_new = generation(self.settings, epoch) != generation(self.settings, self.epoch)
+        """Begin an epoch, and rebuild the data if that is due. Returns the epoch's steps, if they are known."""
+        is_new = build_epoch(self.settings, epoch) != build_epoch(self.settings, self.epoch)
         self.epoch = epoch
         if is_new:
             self.batches.close()
@@ -108,8 +114,8 @@ class TrainingData:
             self.steps_per_epoch = self.batches.steps_in(epoch)
         return self.steps_per_epoch
 
-    def rest_of_epoch(self, position: DataPosition) -> Iterator[tuple[Iterator[Any], bool, DataPosition]]:
-        built_for = generation(self.settings, position.epoch)
+    def rest_of_epoch(self, position: DataPosition) -> Iterator[StepBatches]:
+        built_for = build_epoch(self.settings, position.epoch)
         if built_for > position.first_epoch:  # a stream's history ends where it is rebuilt
             position = replace(position, first_epoch=built_for, stream=None)
         if self.watcher:
@@ -120,14 +126,14 @@ class TrainingData:
         if isinstance(self.batches, StreamedBatches):  # which loads a step at once
             yield from iterate_within(loading, steps)
             return
-        for micro_batches, ends_epoch, position_after in iterate_within(self.processes.as_single_process, steps):
-            yield iterate_within(loading, micro_batches), ends_epoch, position_after
+        for step in iterate_within(self.processes.as_single_process, steps):
+            yield StepBatches(iterate_within(loading, step.micro_batches), step.ends_epoch, step.position_after)
 
-    def evidence(self) -> dict[str, Any]:
+    def signature(self) -> DataSignature:
         """What tells this data from other data, for a checkpoint or for the other processes."""
         repeats = self.trial and self.trial.samples_repeat and self.trial.order_repeats
         return {
-            "generation": generation(self.settings, self.epoch),
+            "generation": build_epoch(self.settings, self.epoch),
             "sizes": self.sizes,
             "digests": self.trial.digests if self.trial and repeats else [],
         }
@@ -155,7 +161,9 @@ class TrainingData:
         remedy = "Draw from the global generators of torch, NumPy or Python, or seed it from the index."
         samplers = [getattr(part.order, "sampler", None) for part in self.source.parts]
         names = [name for part in self.source.parts for name in private_generators(part.dataset)]
-        names += [name for own in samplers for name in private_generators(own, 0) if not name.endswith(".generator")]
+        names += [
+            name for sampler in samplers for name in private_generators(sampler, 0) if not name.endswith(".generator")
+        ]
         if names:
             yield f"{_INEXACT}: {some_of(names)} is a random generator of its own. {remedy}"
         elif self.trial and not self.trial.samples_repeat:
@@ -187,10 +195,10 @@ class TrainingData:
         return iterate_within(self.processes.as_single_process, self._one_epoch())
 
     def _one_epoch(self) -> Iterator[Any]:
-        source = self.source_for(generation(self.settings, self.epoch))
+        source = self.source_for(build_epoch(self.settings, self.epoch))
         batches = type(self.batches)(source, self.layout, self.key, 0, False)
         try:
-            for micro_batches, _, _ in batches.rest_of_epoch(DataPosition(0, self.epoch, self.epoch, 0)):
-                yield from micro_batches
+            for step in batches.rest_of_epoch(DataPosition.start_of(self.epoch, origin=0)):
+                yield from step.micro_batches
         finally:
             batches.close()

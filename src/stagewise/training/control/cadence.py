@@ -1,5 +1,6 @@
-"""When to validate, when to save and when a stage is over: pure decisions, given step, place and time."""
+"""When to validate, when to save and when a stage is over: pure decisions, given a step and a position."""
 
+import math
 from dataclasses import dataclass
 
 from stagewise.config.schema.settings import Checkpoint, Settings, Validation
@@ -9,37 +10,66 @@ from stagewise.errors import StagewiseError
 
 @dataclass(frozen=True)
 class StageSpan:
-    """A stage's length, counted from where it really started."""
+    """A stage's length, counted from where it really started. It ends either at a step or at a position."""
 
     start: int
-    end: int | None  # a step, or else
-    end_position: tuple[int, int] | None  # an epoch and a step within it
+    end: int | None
+    end_position: tuple[int, int] | None  # an epoch, and a step within it
 
     @classmethod
     def of(cls, settings: Settings, start: int, position: DataPosition) -> "StageSpan":
         if settings.epochs is not None:
             return cls(start, None, (position.epoch + settings.epochs, position.step))
-        return cls(start, start + settings.steps if settings.steps is not None else settings.until_step, None)
+        if settings.steps is not None:
+            return cls(start, start + settings.steps, None)
+        return cls(start, settings.until_step, None)
 
     def extended(self, end: int | None) -> "StageSpan":
         return self if end is None else StageSpan(self.start, end, None)
 
-    def overshoot(self, step: int, epoch: int, step_in_epoch: int) -> int:
-        """Below zero before the end, zero at it, above zero beyond it."""
+    def is_over(self, step: int, position: DataPosition) -> bool:
+        """Whether the stage is at its end, or beyond it."""
         if self.end_position is None:
-            return step - (self.end or 0)
-        return (epoch - self.end_position[0]) or (step_in_epoch - self.end_position[1])
+            return step >= (self.end or 0)
+        return (position.epoch, position.step) >= self.end_position
+
+    def includes(self, step: int, position: DataPosition) -> bool:
+        """Whether the stage passes through this point, or ends at it."""
+        if self.end_position is None:
+            return step <= (self.end or 0)
+        return (position.epoch, position.step) <= self.end_position
+
+    @property
+    def max_steps(self) -> int:
+        """The end as Lightning's trainer takes it, with -1 for no limit."""
+        return -1 if self.end is None else self.end
+
+    @property
+    def max_epochs(self) -> int:
+        """The same in epochs. One that the stage only begins counts too."""
+        if self.end_position is None:
+            return -1
+        epoch, step = self.end_position
+        return epoch + 1 if step else epoch
+
+    def expected_end(self, step: int, position: DataPosition, steps_per_epoch: float) -> int | None:
+        """The last step, if the epochs to come are as long as this one; None if they have no length."""
+        if self.end_position is None:
+            return self.end
+        end_epoch, end_step = self.end_position
+        left = (end_epoch - position.epoch) * steps_per_epoch + end_step - position.step
+        return step + int(left) if math.isfinite(left) else None
 
 
 def validation_is_due(
     settings: Validation, step: int, position: DataPosition, ends_epoch: bool, epoch_steps: int | None
 ) -> bool:
-    """For the step that ends at `step` and `position`. `every_minutes` is the caller's to watch."""
+    """Whether to validate after the step that ends at `step` and `position`. The caller watches `every_minutes`."""
     if settings.every_steps and step % settings.every_steps == 0:
         return True
-    every = settings.every_epochs or (None if settings.every_steps or settings.every_minutes else 1)
-    if every is None:
+    if not settings.every_epochs and (settings.every_steps or settings.every_minutes):
         return False
+    every = settings.every_epochs or 1
     if every >= 1:
         return ends_epoch and (position.epoch + 1) % int(every) == 0
     if epoch_steps is None:
@@ -55,7 +85,7 @@ def is_milestone(settings: Checkpoint, step: int) -> bool:
 
 
 def checkpoint_is_due(settings: Checkpoint, step: int, position: DataPosition) -> bool:
-    """Between two steps. `every_minutes` is the caller's to watch."""
+    """Whether to save after this step. The caller watches `every_minutes`."""
     by_step = settings.every_steps and step % settings.every_steps == 0
     by_epoch = settings.every_epochs and position.step == 0 and position.epoch % settings.every_epochs == 0
     return bool(by_step or by_epoch or is_milestone(settings, step))

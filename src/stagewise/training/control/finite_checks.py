@@ -1,5 +1,6 @@
 """Stops a stage whose loss or weights are no longer numbers, before a checkpoint can hold them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.parameter import is_lazy
 
 from stagewise.errors import StagewiseError, some_of
+from stagewise.training.lightning.internals import is_accumulating
 
 # A gradient scaler skips a step that overflows. So many in a row mean that no scale will help.
 _TOLERATED_WITH_SCALER = 100
@@ -16,8 +18,11 @@ _REMEDY = "The last checkpoint is untouched. Check the data, lower the learning 
 
 
 class FiniteLoss(Callback):
+    """Counts the micro-batches in a row whose loss is NaN or infinite."""
+
     def __init__(self) -> None:
-        self.streak: Any = 0  # on the loss's device, so that no step has to wait for it
+        # On a GPU these are tensors, so that no step has to wait for the device.
+        self.streak: Any = 0
         self.longest: Any = 0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
@@ -25,30 +30,40 @@ class FiniteLoss(Callback):
         if not isinstance(loss, torch.Tensor):
             return
         if loss.is_cpu and loss.numel() == 1:
-            self.streak = 0 if abs(loss.item()) < float("inf") else self.streak + 1
+            self.streak = 0 if math.isfinite(loss.item()) else self.streak + 1
             self.longest = self.streak
             if self.streak:
                 self.check_loss(trainer)
         else:
-            self.streak = (self.streak + 1) * ~loss.isfinite().all()
+            self.streak = torch.where(loss.isfinite().all(), 0, self.streak + 1)
             self.longest = self.streak.clamp(min=self.longest)
 
     def check_loss(self, trainer: Trainer) -> None:
+        """Raise if the loss has not been finite. On a GPU, this waits for the device."""
         has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
-        if self.longest > (_TOLERATED_WITH_SCALER * trainer.accumulate_grad_batches if has_scaler else 0):
-            step = trainer.global_step + trainer.fit_loop._should_accumulate()
+        tolerated = _TOLERATED_WITH_SCALER * trainer.accumulate_grad_batches if has_scaler else 0
+        if self.longest > tolerated:
+            step = trainer.global_step + 1 if is_accumulating(trainer) else trainer.global_step
             when = "at" if isinstance(self.longest, int) else "at or shortly before"
             raise StagewiseError(f"The loss is not finite (NaN or infinite) {when} step {step}. {_REMEDY}")
 
 
 def count_infinities(module: LightningModule) -> dict[str, int]:
-    """For each parameter and running statistic. A model may start with some, as a mask, and keep them."""
+    """Count the infinite values in each parameter and running statistic. A model may start with some, as a mask."""
     statistics = [(name, buffer) for name, buffer in module.named_buffers() if name.endswith(_STATISTICS)]
     return {
-        name: 0 if _is_finite(tensor) else int((tensor.isinf() if tensor.requires_grad else ~tensor.isfinite()).sum())
+        name: _tolerated_count(tensor)
         for name, tensor in (*module.named_parameters(), *statistics)
         if tensor.is_floating_point() and tensor.dtype.itemsize > 1
     }
+
+
+def _tolerated_count(tensor: torch.Tensor) -> int:
+    if _is_finite(tensor):
+        return 0
+    if tensor.requires_grad:  # in a weight that trains, NaN is never meant
+        return int(tensor.isinf().sum())
+    return int((~tensor.isfinite()).sum())
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -57,6 +72,7 @@ def _is_finite(tensor: torch.Tensor) -> bool:
 
 
 def check_weights(state: Mapping[str, Any], infinities: Mapping[str, int], step: int) -> None:
+    """Raise if a weight in `state` has more values that are not finite than `infinities` allows it."""
     weights = {name: state[name] for name in infinities if isinstance(state.get(name), torch.Tensor)}
     suspect = {name: value for name, value in weights.items() if not _is_finite(value)}
     if broken := [name for name, value in suspect.items() if (~value.isfinite()).sum() > infinities[name]]:

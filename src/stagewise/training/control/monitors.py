@@ -11,6 +11,8 @@ from stagewise.errors import StagewiseError
 
 @dataclass(frozen=True)
 class ValidationResult:
+    """One validation during training. Checkpoints store these fields."""
+
     step: int
     score: float  # higher is better
     metrics: dict[str, float]
@@ -19,6 +21,8 @@ class ValidationResult:
 
 @dataclass(frozen=True)
 class History:
+    """What a monitor gets."""
+
     validations: Sequence[ValidationResult]
     steps: int  # that this stage has trained
     at_end: bool  # whether it has reached its length
@@ -40,6 +44,8 @@ def _at_least(least: int, **counts: int) -> None:
 
 @dataclass
 class NoImprovement:
+    """Ends the stage after `patience` validations without a gain of more than `min_delta`."""
+
     patience: int
     min_delta: float = 0
 
@@ -53,6 +59,8 @@ class NoImprovement:
 
 @dataclass
 class Plateau:
+    """Ends the stage when the last `window` scores lie within `tolerance` of each other."""
+
     window: int
     tolerance: float
 
@@ -67,6 +75,8 @@ class Plateau:
 
 @dataclass
 class Overfitting:
+    """Ends the stage after `patience` validations with a worse score, but a lower training loss, than the best."""
+
     patience: int
 
     def __post_init__(self) -> None:

@@ -10,30 +10,33 @@ from torch import Tensor
 
 from stagewise.config.instantiate import build_callable
 from stagewise.config.schema.settings import Settings
-from stagewise.errors import StagewiseError, did_you_mean
+from stagewise.errors import StagewiseError
+from stagewise.metric_names import DURING_TRAINING, VALIDATION_ONLY, VALIDATION_PREFIX, find_metric, suggest_metric
 from stagewise.training.control.monitors import History, ValidationResult
+from stagewise.training.lightning.internals import is_accumulating
 from stagewise.training.parallel.process_group import ProcessGroup
-
-_PREFIXES = ("val_", "val/", "validation/", "validation_")
 
 
 class Selection(Callback):
-    """A callback only to see the training loss."""
+    """A stage's validations so far, and what its monitors have made of them. It is a callback to see the loss."""
 
     def __init__(self, settings: Settings, process_group: ProcessGroup, saved: Mapping[str, Any]) -> None:
-        self.settings, self.process_group = settings, process_group
+        """`saved` is what `dump` gave, or any part of it."""
+        self.settings = settings
+        self.process_group = process_group
         self.monitors = [build_callable(spec) for spec in settings.monitors]
         self.validations = [ValidationResult(**entry) for entry in saved.get("validations", ())]
         self.ended_by: str | None = saved.get("ended_by")
         self.extended_to: int | None = saved.get("extended_to")
-        self.seconds: float = saved.get("seconds", 0)  # of training
+        self.seconds: float = saved.get("seconds", 0)  # of training, over all attempts
+        # This process's training loss since the last validation. On other processes than before, each gets the mean.
         totals = saved.get("loss_totals") or [0.0]
-        self.loss_total: Any = (
-            totals[process_group.rank] if len(totals) == process_group.size else sum(totals) / len(totals)
-        )
+        has_same_processes = len(totals) == process_group.size
+        self.loss_total: Any = totals[process_group.rank] if has_same_processes else sum(totals) / len(totals)
         self.loss_steps: int = saved.get("loss_steps", 0)
 
     def dump(self) -> dict[str, Any]:
+        """The state for a checkpoint. All processes call this."""
         return {
             "validations": [dataclasses.asdict(validation) for validation in self.validations],
             "ended_by": self.ended_by,
@@ -43,48 +46,57 @@ class Selection(Callback):
             "loss_steps": self.loss_steps,
         }
 
-    @property
-    def is_needed(self) -> bool:
-        return bool(self.settings.selects or self.settings.checkpoint.keep_best)
+    def add_seconds(self, seconds: float) -> None:
+        self.seconds += seconds
+
+    def end_stage(self, reason: str) -> None:
+        self.ended_by = reason
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):  # Lightning has divided it by the accumulation
             self.loss_total = self.loss_total + loss.detach().double().mean()
-            self.loss_steps += not trainer.fit_loop._should_accumulate()
+            if not is_accumulating(trainer):
+                self.loss_steps += 1
 
-    def note(self, step: int, logged: Mapping[str, Tensor]) -> None:
-        shares = self.process_group.gather(
-            ({name: float(value) for name, value in logged.items()}, float(self.loss_total))
-        )
-        metrics = shares[0][0]
-        loss = sum(total for _, total in shares) / len(shares) / self.loss_steps if self.loss_steps else None
+    def score(self, step: int, logged: Mapping[str, Tensor]) -> None:
+        """Add the validation that has just ended, by the metrics of the first process. All processes call this."""
+        metrics = self.process_group.gather({name: float(value) for name, value in logged.items()})[0]
+        training_loss = self._take_training_loss()
+        weights = {name: term.signed_weight for name, term in sorted(self.settings.score.items())} or {"loss": -1.0}
+        logged_as = {name: self._logged_as(name, metrics) for name in weights}
+        if None in logged_as.values():  # and nothing needs a score
+            return
+        score = sum(weight * metrics[str(logged_as[name])] for name, weight in weights.items())
+        kept = {name: value for name, value in metrics.items() if name.startswith("val") or name in logged_as.values()}
+        self.validations.append(ValidationResult(step, -math.inf if math.isnan(score) else score, kept, training_loss))
+
+    def _take_training_loss(self) -> float | None:
+        """The mean over all processes and all steps since the last call."""
+        totals, steps = self.process_group.gather(float(self.loss_total)), self.loss_steps
         self.loss_total, self.loss_steps = 0.0, 0
-        terms = {name: term.signed_weight for name, term in sorted(self.settings.score.items())} or {"loss": -1.0}
-        found = {name: self._logged_as(name, metrics) for name in terms}
-        if all(found.values()):
-            score = sum(weight * metrics[str(found[name])] for name, weight in terms.items())
-            kept = {name: value for name, value in metrics.items() if name.startswith("val") or name in found.values()}
-            self.validations.append(ValidationResult(step, -math.inf if math.isnan(score) else score, kept, loss))
+        return sum(totals) / len(totals) / steps if steps else None
 
     def _logged_as(self, name: str, metrics: Mapping[str, float]) -> str | None:
-        names = [prefix + name for prefix in _PREFIXES] + [name] * bool(self.settings.score)
-        found = next((name for name in names if name in metrics), None)
-        if found is None and (self.is_needed or self.settings.score):
-            hint = did_you_mean(names[0], metrics) or f" There are: {', '.join(metrics)}."
+        found = find_metric(name, metrics, DURING_TRAINING if self.settings.score else VALIDATION_ONLY)
+        if found is None and (self.settings.needs_score or self.settings.score):
+            hint = suggest_metric(VALIDATION_PREFIX + name, metrics)
             raise StagewiseError(f'The score needs "{name}", which validation does not log.{hint} Set `score`.')
         return found
 
     def ranked(self, after: int = -1) -> list[ValidationResult]:
-        """The best first, and of equals the earliest."""
+        """The validations after a step: the best first, and of equals the earliest."""
         return sorted((entry for entry in self.validations if entry.step > after), key=lambda entry: -entry.score)
 
     def steps_to_keep(self, start: int) -> list[int]:
-        count = max(self.settings.checkpoint.keep_best, self.settings.select == "best")
+        """The steps after `start` whose checkpoints `keep_best` or `select: best` need, the best first."""
+        count = self.settings.checkpoint.keep_best
+        if self.settings.select == "best":
+            count = max(count, 1)
         return [entry.step for entry in self.ranked(start)[:count]] if count else []
 
-    def consult(self, step: int, start: int, at_end: bool) -> None:
-        """Sets `ended_by` or `extended_to`. A reason to end wins."""
+    def consult_monitors(self, step: int, start: int, at_end: bool) -> None:
+        """Let the monitors set `ended_by` or `extended_to`. A reason to end wins."""
         if not self.monitors:
             return
         history = History(tuple(self.validations), step - start, at_end)

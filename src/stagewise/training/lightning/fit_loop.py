@@ -2,7 +2,7 @@
 
 Lightning runs every micro-batch, hook and optimizer step. What is replaced is how it counts: its own resume
 infers where it stood from micro-batch counters, and repeats or skips hooks at several cuts. Here the step and
-the place in the data say it all, and the only moment to save is between two steps, when all is done for one.
+the position in the data say it all, and the only moment to save is between two steps, when all is done for one.
 """
 
 import copy
@@ -15,23 +15,25 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.utilities import CombinedLoader
+from typing_extensions import override
 
 from stagewise.data.loading.training_data import TrainingData
-from stagewise.data.position import DataPosition
+from stagewise.data.position import BatchLayout, DataPosition, StepBatches
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
+from stagewise.training.lightning.evaluation_loop import EvaluationLoop, EvaluationSets
+from stagewise.training.lightning.internals import apply_batch_hooks
 from stagewise.training.lightning.logged_values import LoggedValues
-from stagewise.training.lightning.stage_trainer import apply_batch_hooks
-from stagewise.training.model.shared_module import SharedModule
-from stagewise.training.model.side_effects import without_side_effects
+from stagewise.training.parallel.process_group import ProcessGroup
 
 
-class StageRunner(Protocol):
-    """Decides what happens around the steps."""
+class StageEvents(Protocol):
+    """What the loop calls around the steps, in this order."""
 
-    def training_data(self) -> TrainingData: ...
+    def build_training_data(self) -> TrainingData: ...
 
-    def before_start(self) -> None: ...
+    def before_start(self) -> None:
+        """The optimizers are built, and `on_train_start` is next."""
 
     def after_start(self) -> None: ...
 
@@ -40,30 +42,40 @@ class StageRunner(Protocol):
     def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
         """Returns whether to validate after the step."""
 
+    def before_micro_batches(self, micro_batches: Iterator[Any]) -> Iterator[Any]:
+        """Returns the same micro-batches."""
+
     def around_micro_batch(self, batch: Any) -> AbstractContextManager[None]: ...
 
-    def between_steps(self) -> None: ...
+    def between_steps(self) -> None:
+        """All work of a step is done: its validation too, and the epoch's end hooks if it was the last."""
 
-    def before_end(self) -> None: ...
+    def before_end(self) -> None:
+        """`on_train_end` is next."""
 
 
 class _OneBatch:
     """Stands in for Lightning's fetcher, which would read ahead of the reseeding."""
 
     def __init__(self, batch: Any, done: bool) -> None:
-        self.batch, self.done = batch, done
+        self.batch = batch
+        self.done = done  # whether the epoch ends with it
 
     def __next__(self) -> tuple[Any, int, int]:
         return self.batch, 0, 0
 
 
 class StepLoop(_TrainingEpochLoop):
+    """Runs one micro-batch at a time, and validates when it is told to."""
+
     def __init__(self, trainer: Trainer, max_steps: int) -> None:
         super().__init__(trainer, max_steps=max_steps)
-        self._results = self.logged = LoggedValues()
-        self.validates = False
+        self.logged = LoggedValues()
+        self._results = self.logged
+        self.validates = False  # after the current micro-batch
 
     @property
+    @override
     def global_step(self) -> int:
         """One for each batch, however many optimizers a module steps by hand."""
         total: Any = self.batch_progress.total
@@ -80,133 +92,183 @@ class StepLoop(_TrainingEpochLoop):
             ) from None
         if self.trainer._logger_connector.should_update_logs and not self._should_accumulate():
             self.logged.unwritten.clear()
-        module = self.trainer.lightning_module
         # Lightning clears gradients for validation, but a module may be accumulating them by hand.
-        by_hand = validates and not module.automatic_optimization
-        gradients = [(parameter, parameter.grad) for parameter in module.parameters()] if by_hand else []
+        module, gradients = self.trainer.lightning_module, []
+        if validates and not module.automatic_optimization:
+            gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
         self.on_advance_end(fetcher)
         for parameter, gradient in gradients:
             parameter.grad = gradient
 
+    @override
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         return self.validates
 
+    @override
     def _should_check_val_epoch(self) -> bool:
         return False
 
+    @override
     def _num_ready_batches_reached(self) -> bool:
         return self.batch_progress.is_last_batch
 
+    @override
     def _broadcast_sigterm_tensor(self) -> None:
-        """This would be a blocking exchange before every micro-batch."""
+        """Does nothing. Lightning's would be a blocking exchange before every micro-batch."""
 
 
 class StageLoop(_FitLoop):
+    """Goes through the epochs and steps of a stage, from any position in its data."""
+
     epoch_loop: StepLoop
 
-    def __init__(self, trainer: Trainer, conductor: StageRunner, seed: int, step: int, position: DataPosition) -> None:
+    def __init__(self, trainer: Trainer, events: StageEvents, seed: int, step: int, position: DataPosition) -> None:
         super().__init__(trainer, max_epochs=trainer.fit_loop.max_epochs)
         self.epoch_loop = StepLoop(trainer, trainer.fit_loop.max_steps)
-        self.conductor, self.seed, self.step, self.position = conductor, seed, step, position
-        self.restarts_epoch = False  # whether to call the epoch's start hooks although it is under way
-        self.still: list[torch.nn.Module] = []  # frozen modules that are kept in eval mode
-        self.data: TrainingData | None = None
+        self.events = events
+        self.seed = seed
+        self.step = step  # the steps done, from the start of the run
+        self.position = position
+        self._repeats_start_hooks = False
+        self._data: TrainingData | None = None
 
+    def install(self) -> None:
+        """Take the place of the trainer's own fit loop."""
+        self.trainer.fit_loop = self
+
+    @property
+    def data(self) -> TrainingData:
+        """The training data, once `setup_data` has built it."""
+        assert self._data is not None
+        return self._data
+
+    @property
+    def layout(self) -> BatchLayout | None:
+        """None until the data is built."""
+        return None if self._data is None else self._data.layout
+
+    @property
+    def logged(self) -> LoggedValues:
+        return self.epoch_loop.logged
+
+    @property
+    def steps_per_epoch(self) -> float:
+        """Infinite for a stream without a length."""
+        return self.max_batches / self.trainer.accumulate_grad_batches
+
+    def move_to(self, position: DataPosition) -> None:
+        """Go on from another position than the loop was built with."""
+        self.position = position
+        self._set_counters()
+
+    def repeat_epoch_start_hooks(self) -> None:
+        """Call the hooks that start an epoch before the next step, although the epoch is under way."""
+        self._repeats_start_hooks = True
+
+    def validate_with(self, sets: EvaluationSets, process_group: ProcessGroup, precision: str | None) -> None:
+        """Set up validation during training."""
+        self.epoch_loop.val_loop = EvaluationLoop(self.epoch_loop.val_loop, process_group, sets, precision)
+        self.trainer.validating = True
+        self.epoch_loop.val_loop.setup_data()
+        self.trainer.training = True
+
+    def preview(self, micro_batches: Sequence[Any]) -> Iterator[Any]:
+        """Copies of the next step's micro-batches as it will get them, each with its random numbers to follow."""
+        for micro, batch in zip(self.data.layout.local_micro_batches, micro_batches, strict=True):
+            reseed(derive_seed(self.seed, "step", self.step, micro))
+            yield apply_batch_hooks(self.trainer, copy.deepcopy(batch))
+
+    @override
     def setup_data(self) -> None:
-        if self.data is None:
-            self.data = self.conductor.training_data()
-            self.trainer.accumulate_grad_batches = self.data.layout.accumulation
-            self._combined_loader = CombinedLoader(self.data, "max_size_cycle")
+        if self._data is None:
+            self._data = self.events.build_training_data()
+            self.trainer.accumulate_grad_batches = self._data.layout.accumulation
+            self._combined_loader = CombinedLoader(self._data, "max_size_cycle")
             self._enter_epoch()
 
-    def _enter_epoch(self) -> None:
-        assert self.data is not None
-        steps = self.data.enter(self.position.epoch)
-        self.max_batches = float("inf") if steps is None else steps * self.data.layout.accumulation
-
-    def set_counters(self) -> None:
-        """Lightning's counters, as they would stand had this process trained all steps so far."""
-        steps, accumulation = self.epoch_loop, self.trainer.accumulate_grad_batches
-        optimizer = steps.automatic_optimization.optim_progress.optimizer.step
-        for tracker, count in (
-            (self.epoch_progress.total, self.position.epoch),
-            (self.epoch_progress.current, self.position.epoch),
-            (steps.batch_progress.total, self.step * accumulation),
-            (steps.batch_progress.current, self.position.step * accumulation),
-            (optimizer.total, self.step),
-            (optimizer.current, self.position.step),
-            (steps.manual_optimization.optim_step_progress.total, self.step),
-        ):
-            tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
-        if self.position.step:
-            self.epoch_progress.increment_ready()
-            self.epoch_progress.increment_started()
-        steps._batches_that_stepped = self.step
-
+    @override
     def run(self) -> None:
         torch.set_grad_enabled(True)
-        self.set_counters()
-        self.conductor.before_start()
+        self._set_counters()
+        self.events.before_start()
         reseed(derive_seed(self.seed, "start"))
         self.on_run_start()
-        self.conductor.after_start()
-        while not self.conductor.is_over():
+        self.events.after_start()
+        while not self.events.is_over():
             self._run_epoch()
-        self.conductor.before_end()
+        self.events.before_end()
         self.on_run_end()
 
     def _run_epoch(self) -> None:
-        assert self.data is not None
+        """Train to the end of the epoch, or of the stage if that comes first."""
         self._enter_epoch()
-        if self.position.step == 0 or self.restarts_epoch:
-            self.epoch_loop.reset()
-            reseed(derive_seed(self.seed, "epoch start", self.step))
-            self.on_advance_start()
-            if self.restarts_epoch:
-                self.set_counters()
-            self.restarts_epoch = False
-        for micro_batches, ends_epoch, position in self.data.rest_of_epoch(self.position):
-            self._run_step(micro_batches, ends_epoch, self.conductor.before_step(position, ends_epoch))
-            self.step, self.position = self.step + 1, position
-            if not ends_epoch:
-                self.conductor.between_steps()
-                if self.conductor.is_over():
+        if self.position.step == 0 or self._repeats_start_hooks:
+            self._call_epoch_start_hooks()
+        for batches in self.data.rest_of_epoch(self.position):
+            validates = self.events.before_step(batches.position_after, batches.ends_epoch)
+            self._run_step(batches, validates)
+            self.step += 1
+            self.position = batches.position_after
+            if not batches.ends_epoch:
+                self.events.between_steps()
+                if self.events.is_over():
                     return
         reseed(derive_seed(self.seed, "epoch end", self.step))
         self.on_advance_end()
-        self.epoch_loop.logged.restored_sums = {}
+        self.logged.forget_restored_sums()
         self.position = self.position.next_epoch()
-        self.conductor.between_steps()
+        self.events.between_steps()
 
-    def _run_step(self, micro_batches: Iterator[Any], ends_epoch: bool, validates: bool) -> None:
-        assert self.data is not None
+    def _run_step(self, batches: StepBatches, validates: bool) -> None:
         layout = self.data.layout
         if self.trainer.accumulate_grad_batches != layout.accumulation:
             raise StagewiseError(
                 "A callback has changed the accumulation. Give a new stage another batch_size instead."
             )
-        if isinstance(shared := self.trainer.lightning_module, SharedModule) and shared.counts_ahead:
-            loaded = list(micro_batches)
-            micro_batches = iter(loaded)
-            with without_side_effects(shared), self.trainer.precision_plugin.train_step_context():
-                shared.count_ahead(self._as_the_step_gets_them(loaded, layout.own))
-        for micro, batch in zip(layout.own, micro_batches, strict=True):
-            for module in self.still:
-                module.training = False
+        micro_batches = self.events.before_micro_batches(batches.micro_batches)
+        for micro, batch in zip(layout.local_micro_batches, micro_batches, strict=True):
             reseed(derive_seed(self.seed, "step", self.step, micro))
-            last = micro == layout.own[-1]
-            with self.conductor.around_micro_batch(batch):
-                self.epoch_loop.run_micro_batch(batch, ends_epoch and last, validates and last)
+            is_last = micro == layout.local_micro_batches[-1]
+            with self.events.around_micro_batch(batch):
+                self.epoch_loop.run_micro_batch(batch, batches.ends_epoch and is_last, validates and is_last)
 
-    def _as_the_step_gets_them(self, micro_batches: Sequence[Any], numbers: range) -> Iterator[Any]:
-        for micro, batch in zip(numbers, micro_batches, strict=True):
-            reseed(derive_seed(self.seed, "step", self.step, micro))
-            yield apply_batch_hooks(self.trainer, copy.deepcopy(batch))
+    def _enter_epoch(self) -> None:
+        steps = self.data.enter(self.position.epoch)
+        self.max_batches = float("inf") if steps is None else steps * self.data.layout.accumulation
 
+    def _call_epoch_start_hooks(self) -> None:
+        self.epoch_loop.reset()
+        reseed(derive_seed(self.seed, "epoch start", self.step))
+        self.on_advance_start()
+        if self._repeats_start_hooks:  # which have set the counters to the epoch's start
+            self._set_counters()
+            self._repeats_start_hooks = False
+
+    def _set_counters(self) -> None:
+        """Set Lightning's counters as they would stand had this process trained all steps so far."""
+        epoch_loop, accumulation = self.epoch_loop, self.trainer.accumulate_grad_batches
+        optimizer = epoch_loop.automatic_optimization.optim_progress.optimizer.step
+        for tracker, count in (
+            (self.epoch_progress.total, self.position.epoch),
+            (self.epoch_progress.current, self.position.epoch),
+            (epoch_loop.batch_progress.total, self.step * accumulation),
+            (epoch_loop.batch_progress.current, self.position.step * accumulation),
+            (optimizer.total, self.step),
+            (optimizer.current, self.position.step),
+            (epoch_loop.manual_optimization.optim_step_progress.total, self.step),
+        ):
+            tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
+        if self.position.step:
+            self.epoch_progress.increment_ready()
+            self.epoch_progress.increment_started()
+        epoch_loop._batches_that_stepped = self.step
+
+    @override
     def _warn_if_modules_in_eval_mode(self) -> None:
-        """The conductor does, as it knows which ones are meant to be."""
+        """Does nothing. The runner warns instead, as it knows which modules are in eval mode on purpose."""
 
+    @override
     def teardown(self) -> None:
         super().teardown()
-        if self.data is not None:
-            self.data.close()
+        if self._data is not None:
+            self._data.close()

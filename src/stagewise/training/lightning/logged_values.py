@@ -12,21 +12,25 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultMetric,
     _Sync,
 )
+from typing_extensions import override
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
 
 
 class LoggedValues(_ResultCollection):
-    """Lightning would repeat a step's value in every later row of its epoch. Here it goes into the next row only."""
+    """Lightning's collection of logged values, which can be saved and restored.
+
+    Lightning would repeat a step's value in every later row of its epoch. Here it goes into the next row only.
+    """
 
     def __init__(self) -> None:
         super().__init__(training=True)
         self.restored_sums: dict[str, dict[str, torch.Tensor]] = {}
         self.restored_keys: set[str] = set()  # entries that the module has not logged again yet
-        self.unwritten: set[str] = set()
+        self.unwritten: set[str] = set()  # entries that were logged since the last row
 
     def sums(self) -> dict[str, dict[str, torch.Tensor]]:
-        """Behind `on_epoch=True`."""
+        """The running sums of the values that are logged with `on_epoch=True`."""
         running = {
             key: {name: getattr(entry, name).cpu() for name in entry._defaults}
             for key, entry in self.items()
@@ -50,8 +54,13 @@ class LoggedValues(_ResultCollection):
             if not entry.has_reset
         }
 
-    def restore(self, entries: dict[str, dict[str, Any]], trainer: Trainer) -> None:
-        """After `restored_sums` is set."""
+    def forget_restored_sums(self) -> None:
+        """At an epoch's end, for the sums of values that the module has not logged again."""
+        self.restored_sums = {}
+
+    def restore(self, sums: dict[str, dict[str, Any]], entries: dict[str, dict[str, Any]], trainer: Trainer) -> None:
+        """Take back what `sums` and `entries` gave in the middle of an epoch."""
+        self.restored_sums = dict(sums)
         module = trainer.lightning_module
         for key, saved in entries.items():
             meta = _Metadata(**saved["options"], reduce_fx=saved["reduce_fx"])
@@ -72,6 +81,7 @@ class LoggedValues(_ResultCollection):
             trainer._logger_connector._first_loop_iter = False
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @override
     def log(self, fx: str, name: str, *args: Any, **kwargs: Any) -> None:
         key = f"{fx}.{name}"
         try:
@@ -84,12 +94,14 @@ class LoggedValues(_ResultCollection):
         self.restored_keys.discard(key)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @override
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
         for name, total in self.restored_sums.pop(key, {}).items():
             setattr(self[key], name, total.to(value.device, copy=True))
         super().update_metrics(key, value, batch_size)
         self.unwritten.add(key)
 
+    @override
     def metrics(self, on_step: bool) -> _METRICS:
         metrics = super().metrics(on_step)
         if on_step and len(self.unwritten) < len(self):

@@ -1,29 +1,33 @@
-"""A Lightning trainer, set up from a stage's settings."""
+"""A Lightning trainer that is set up from a stage's settings, and leaves signals and restoring to Stagewise."""
 
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from typing_extensions import override
 
+from stagewise.checkpoints.stage_entry import Limits
 from stagewise.config.instantiate import build
+from stagewise.config.schema.settings import Trainer as TrainerSettings
+from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import ConfigError
 from stagewise.plan.stages import Stage
-from stagewise.store.folders import StageFolder
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.parallel.strategies import build_strategy
 
+LIGHTNING_LOGS = ("lightning.pytorch", "lightning.fabric")
 # Advice about things that Stagewise has taken over, or that users cannot act on.
 _NOISE = (
     ".*but have no `val_dataloader`",
@@ -39,8 +43,8 @@ _NOISE = (
     ".*Seems like `optimizer.step..` has been overridden",
     ".*callbacks used to create the checkpoint need to be provided",
 )
-_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-_LOOKS_WITHOUT_EFFECT = (
+# These modules read the stage's length without letting it change what is trained.
+_HARMLESS_READERS = (
     "lightning.pytorch.loops",
     "lightning.pytorch.trainer",
     "lightning.pytorch.callbacks.progress",
@@ -48,101 +52,132 @@ _LOOKS_WITHOUT_EFFECT = (
 
 
 class _NoSignals(_SignalConnector):
+    @override
     def register_signal_handlers(self) -> None:
-        """Lightning's handlers would stop in the middle of a step."""
+        """Register none, as Lightning's handlers would stop in the middle of a step."""
 
 
-class _Restorer(_CheckpointConnector):
+class _AfterSetup(_CheckpointConnector):
     """Calls back at the moment when Lightning would load a checkpoint's weights."""
 
-    def __init__(self, trainer: Trainer, restore: Callable[[], None]) -> None:
+    def __init__(self, trainer: Trainer, after_setup: Callable[[], None]) -> None:
         super().__init__(trainer)
-        self.restore_weights = restore
+        self.after_setup = after_setup
 
+    @override
     def _restore_modules_and_callbacks(self, *args: Any, **kwargs: Any) -> None:
         # Converted first, as loading 64-bit weights into a 32-bit model would lose bits.
         self.trainer.precision_plugin.convert_module(self.trainer.lightning_module)
-        self.restore_weights()
+        self.after_setup()
 
 
 class _Environment(LightningEnvironment):
-    """Lightning's own detection of Slurm would take a job's one task to mean one process."""
+    """Tells Lightning its rank. Its own detection of Slurm would take a job's one task to mean one process."""
 
     def __init__(self, process_group: ProcessGroup) -> None:
         super().__init__()
         self.process_group = process_group
 
+    @override
     def world_size(self) -> int:
         return 1 if self.process_group.is_single_process else super().world_size()
 
+    @override
     def global_rank(self) -> int:
         return 0 if self.process_group.is_single_process else super().global_rank()
 
 
-class StageTrainer(Trainer):
-    """Notes whether the user's code asks how long the stage is: a longer stage would then train otherwise."""
+@dataclass(frozen=True)
+class TrainerHooks:
+    """What a `StageTrainer` gets from the code that drives it."""
 
-    length_was_read = False
-    own_steps_were_read = False
-    module_logger: Callable[[], Logger | None] = staticmethod(lambda: None)
-    count_own_steps: Callable[[], float] = staticmethod(lambda: float("inf"))
+    after_setup: Callable[[], None]  # called where Lightning would load a checkpoint
+    count_own_steps: Callable[[], float]  # gives `estimated_stepping_batches`
+    module_logger: Logger | None = None  # what a module finds as `self.logger`
+
+
+class StageTrainer(Trainer):
+    """A trainer that notes whether the user's code asks how long the stage is.
+
+    If it does, a longer stage might train the same steps otherwise, and so cannot go on from this one's checkpoint.
+    """
+
+    # Lightning's connectors set these.
+    callbacks: list[Callback]
+    datamodule: LightningDataModule | None
+
+    def __init__(self, hooks: TrainerHooks, **options: Any) -> None:
+        self.hooks = hooks
+        self.length_was_read = False
+        self.own_steps_were_read = False
+        super().__init__(**options)
+        self._signal_connector = _NoSignals(self)
+        self._checkpoint_connector = _AfterSetup(self, hooks.after_setup)
 
     @property
+    @override
     def logger(self) -> Logger | None:
         """What a module finds as `self.logger`. Lightning itself writes only to `loggers`."""
-        return self.module_logger() or super().logger
+        return self.hooks.module_logger or super().logger
 
     @logger.setter
+    @override
     def logger(self, logger: Logger | None) -> None:
         self.loggers = [logger] if logger else []
 
+    # The user's data code runs as if there were one process. These three answer accordingly.
+
     @property
+    @override
     def num_devices(self) -> int:
         return 1 if self.world_size == 1 else super().num_devices
 
     @property
+    @override
     def num_nodes(self) -> int:
         return 1 if self.world_size == 1 else super().num_nodes
 
     @property
+    @override
     def distributed_sampler_kwargs(self) -> dict[str, Any] | None:
-        usual = super().distributed_sampler_kwargs
-        return usual and {"num_replicas": self.world_size, "rank": self.global_rank}
-
-    def _note_reader(self) -> None:
-        if not sys._getframe(2).f_globals.get("__name__", "").startswith(_LOOKS_WITHOUT_EFFECT):
-            self.length_was_read = True
+        if not super().distributed_sampler_kwargs:
+            return None
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     @property
+    @override
     def max_steps(self) -> int:
         self._note_reader()
         return self.fit_loop.max_steps
 
     @property
+    @override
     def max_epochs(self) -> int | None:
         self._note_reader()
         return self.fit_loop.max_epochs
 
     @property
+    @override
     def estimated_stepping_batches(self) -> float:
         """The steps of this stage alone."""
-        self.length_was_read = self.own_steps_were_read = True
-        return self.count_own_steps()
+        self.length_was_read = True
+        self.own_steps_were_read = True
+        return self.hooks.count_own_steps()
 
+    def limits(self) -> Limits:
+        """The answers of the three properties above, without counting as a reader."""
+        loop = self.fit_loop
+        return Limits(max_steps=loop.max_steps, max_epochs=loop.max_epochs, own_steps=self.hooks.count_own_steps())
 
-def has_batch_hooks(module: LightningModule, datamodule: LightningDataModule | None) -> bool:
-    owners = [module] if datamodule is None else [module, datamodule]
-    return any(is_overridden(hook, owner) for hook in _BATCH_HOOKS for owner in owners)
-
-
-def apply_batch_hooks(trainer: Trainer, batch: Any, set_index: int = 0) -> Any:
-    """A loader's batch as a step gets it: in the precision, on the device, and after the user's batch hooks."""
-    batch = trainer.precision_plugin.convert_input(batch)
-    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=set_index)
-    return trainer.strategy.batch_to_device(batch, dataloader_idx=set_index)
+    def _note_reader(self) -> None:
+        reader = sys._getframe(2).f_globals.get("__name__", "")  # the module that has asked the property
+        if not reader.startswith(_HARMLESS_READERS):
+            self.length_was_read = True
 
 
 def build_callbacks(stage: Stage) -> list[Callback]:
+    """The config's callbacks, built under a seed of their own."""
+    reseed(derive_seed(stage.settings.seed, "callbacks"))
     callbacks = [build(spec) for spec in stage.settings.callbacks]
     for callback in callbacks:
         if not isinstance(callback, Callback):
@@ -153,16 +188,16 @@ def build_callbacks(stage: Stage) -> list[Callback]:
 
 
 def build_trainer(
-    stage: Stage,
+    settings: TrainerSettings,
     process_group: ProcessGroup,
-    precision: str,
-    restore: Callable[[], None],
+    hooks: TrainerHooks,
     *,
+    precision: str,
     callbacks: list[Callback],
     **options: Any,
 ) -> StageTrainer:
-    settings = stage.settings.trainer
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    """`options` go to Lightning. This sets flags of the whole process; see `process_state_restored`."""
+    for name in LIGHTNING_LOGS:
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
@@ -174,19 +209,15 @@ def build_trainer(
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
     else:
         options["precision"] = precision
-    strategy = DDPStrategy
-    if settings.strategy == "zero":
-        from stagewise.training.parallel.zero import ZeroStrategy as strategy  # slow to import
-    trainer = StageTrainer(
+    return StageTrainer(
+        hooks,
         accelerator=process_group.accelerator,
         devices=process_group.per_node,
         num_nodes=process_group.size // process_group.per_node,
-        # Looking for unused parameters also fixes the gradient buckets, and with them the order of summation.
-        strategy=strategy(find_unused_parameters=True) if process_group.size > 1 else "auto",
+        strategy=build_strategy(settings, process_group),
         plugins=plugins,
         callbacks=callbacks,
         deterministic=settings.deterministic,
-        default_root_dir=StageFolder(stage.fingerprint).path,
         enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
         enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
         enable_model_summary=False,
@@ -194,6 +225,3 @@ def build_trainer(
         use_distributed_sampler=False,
         **options,
     )
-    trainer._signal_connector = _NoSignals(trainer)
-    trainer._checkpoint_connector = _Restorer(trainer, restore)
-    return trainer

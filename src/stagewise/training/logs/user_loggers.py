@@ -5,54 +5,51 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from stagewise.config.instantiate import build
 from stagewise.config.schema.sections import BUILT_IN_LOGGERS
 from stagewise.config.tree import TARGET
 from stagewise.errors import ConfigError
-from stagewise.launch.signals import Interrupted
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import StageFolder, Store
 from stagewise.store.links import logger_folder
 from stagewise.store.metrics_table import read_rows
+from stagewise.training.control.stop_request import Interrupted
+from stagewise.training.lightning.internals import started_wandb_run
 
 
-def sent_until(stage: Stage) -> int:
+def _sent_until(store: Store, stage: Stage) -> int:
     """The step up to which the run's loggers are known to have all rows."""
-    file = logger_folder(stage) / "sent"
+    file = logger_folder(store, stage) / "sent"
     return int(file.read_text()) if file.exists() else 0
 
 
-def build_loggers(stage: Stage, first_step: int = 0, evaluation: str = "") -> list[Logger]:
-    """An evaluation may run beside the next stage, so it does not write into W&B's run, but into one in its group."""
-    folder, title = logger_folder(stage), "/".join(filter(None, [stage.run, stage.variant]))
+def _built_in_defaults(store: Store, stage: Stage, first_step: int, evaluation: str) -> dict[str, dict[str, Any]]:
+    """By target, the arguments that make TensorBoard and W&B show a curriculum as one run.
+
+    An evaluation may run beside the next stage, so it does not write into that run, but into one in its group.
+    """
+    title = f"{stage.run}/{stage.variant}" if stage.variant else stage.run
     suffix = f"-{stage.name}-{evaluation}" if evaluation else ""
-    own_arguments: dict[str, dict[str, Any]] = {
-        BUILT_IN_LOGGERS["tensorboard"]: {
-            "name": "tensorboard",
-            "version": suffix.lstrip("-"),
-            "default_hp_metric": False,
-            # What an earlier attempt logged from here on is dropped, as it is logged again.
-            **({} if evaluation else {"purge_step": min(first_step, sent_until(stage)) + 1}),
-        },
-        BUILT_IN_LOGGERS["wandb"]: {
-            "project": stage.run,
-            "name": title + suffix,
-            "group": title,
-            "id": stage.curriculum + suffix[:40],
-        },
-    }
+    tensorboard: dict[str, Any] = {"name": "tensorboard", "version": suffix.lstrip("-"), "default_hp_metric": False}
+    if not evaluation:  # what an earlier attempt logged from here on is dropped, as it is logged again
+        tensorboard["purge_step"] = min(first_step, _sent_until(store, stage)) + 1
+    wandb = {"project": stage.run, "name": title + suffix, "group": title, "id": stage.curriculum + suffix[:40]}
+    return {BUILT_IN_LOGGERS["tensorboard"]: tensorboard, BUILT_IN_LOGGERS["wandb"]: wandb}
+
+
+def build_loggers(store: Store, stage: Stage, first_step: int = 0, evaluation: str = "") -> list[Logger]:
+    """The loggers of the config: for training from `first_step`, or for the evaluation of a split."""
+    folder, defaults = logger_folder(store, stage), _built_in_defaults(store, stage, first_step, evaluation)
     loggers = []
     for index, spec in enumerate(stage.settings.loggers):
         folder.mkdir(parents=True, exist_ok=True)
-        offered = (
-            {"save_dir": str(folder), "version": stage.curriculum}
-            if spec[TARGET] not in own_arguments
-            else {"save_dir": str(folder)}
-        )
-        logger = build({**own_arguments.get(spec[TARGET], {}), **spec}, offered=offered)
+        offered = {"save_dir": str(folder)}
+        if spec[TARGET] not in defaults:
+            offered["version"] = stage.curriculum
+        logger = build({**defaults.get(spec[TARGET], {}), **spec}, offered=offered)
         if not isinstance(logger, Logger):
             raise ConfigError(f"{stage.where('loggers', index)} is a {type(logger).__name__}, no Lightning logger.")
         loggers.append(logger)
@@ -60,21 +57,27 @@ def build_loggers(stage: Stage, first_step: int = 0, evaluation: str = "") -> li
 
 
 class UserLoggers:
-    def __init__(self, stage: Stage, loggers: Sequence[Logger]) -> None:
-        self.stage, self.loggers = stage, loggers
+    """Sends a stage's rows to the loggers of the config, and remembers how far they have got."""
 
-    def begin(self, step: int, earlier: Sequence[bytes]) -> None:
+    def __init__(self, folder: StageFolder, stage: Stage, loggers: Sequence[Logger]) -> None:
+        self.folder = folder
+        self.stage = stage
+        self.loggers = loggers
+
+    def catch_up(self, step: int, earlier: Sequence[bytes]) -> None:
         """Send the config, and the rows that the run lacks, such as those of a stage which another run trained."""
         if not self.loggers:
             return
-        sent = sent_until(self.stage)
         for logger in self.loggers:
             logger.log_hyperparams({self.stage.name: self.stage.settings.plain()})
-        tables = [*map(zlib.decompress, earlier), StageFolder(self.stage.fingerprint).metrics.read_bytes()]
-        for table in tables if sent < step else ():
+        sent = _sent_until(self.folder.store, self.stage)
+        if sent >= step:
+            return
+        for table in [*map(zlib.decompress, earlier), self.folder.metrics.read_bytes()]:
             for row in read_rows(table):
-                if sent < int(row["step"]) <= step:
-                    self.send(int(row.pop("step")), {name: float(value) for name, value in row.items()})
+                row_step = int(row.pop("step"))
+                if sent < row_step <= step:
+                    self.send(row_step, {name: float(value) for name, value in row.items()})
 
     def send(self, step: int, row: Mapping[str, float]) -> None:
         for logger in self.loggers:
@@ -88,12 +91,12 @@ class UserLoggers:
 
     def note_sent(self, step: int) -> None:
         if self.loggers:
-            atomic.write_text(logger_folder(self.stage) / "sent", str(step))
+            atomic.write_text(logger_folder(self.folder.store, self.stage) / "sent", str(step))
 
 
 @contextmanager
 def closing_loggers(loggers: Sequence[Logger]) -> Iterator[None]:
-    """Tells them how the job ended, in the words that Lightning uses."""
+    """Tell the loggers how the job ended, in the words that Lightning uses."""
     status = "failed"
     try:
         yield
@@ -104,5 +107,5 @@ def closing_loggers(loggers: Sequence[Logger]) -> Iterator[None]:
     finally:
         for logger in loggers:
             logger.finalize(status)
-            if isinstance(logger, WandbLogger) and logger._experiment is not None:
-                logger._experiment.finish(exit_code=int(status == "failed"))
+            if (run := started_wandb_run(logger)) is not None:
+                run.finish(exit_code=1 if status == "failed" else 0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -12,15 +12,21 @@ from torchmetrics import Metric
 from stagewise.config.instantiate import build_callable
 from stagewise.config.schema.sections import metric_spec
 from stagewise.config.tree import TARGET
+from stagewise.nested import children
 from stagewise.training.losses.objectives import pick
-from stagewise.training.losses.reductions import Term, watched
+from stagewise.training.losses.reductions import Term, watch_losses
 
-Pair = tuple[Any, Any]
+
+class Prediction(NamedTuple):
+    """What a metric compares."""
+
+    output: Any
+    target: Any
 
 
 @dataclass(frozen=True)
 class _Total:
-    """Of a loss or metric over several batches."""
+    """The sum of a loss or metric over several batches, and the count to divide it by."""
 
     sum: Any = 0
     items: float = 0
@@ -41,51 +47,55 @@ class _Total:
 
 
 class EvaluationMetrics:
-    def __init__(
-        self, metrics: Mapping[str, dict[str, Any]], sets: Sequence[str], device: torch.device, sharded: bool
-    ) -> None:
-        """`sharded` says that other processes see the other batches."""
-        self.sets, self.sharded = sets, sharded
-        self.losses: dict[tuple[int | None, str], _Total] = {}  # by set and name; None stands for all sets
-        self.means: dict[str, _Total] = {}
-        self.parts = {name: {} if TARGET in entry else entry for name, entry in metrics.items()}
-        self.metrics = [{name: build_callable(metric_spec(entry)) for name, entry in metrics.items()} for _ in sets]
-        for metric in (metric for own in self.metrics for metric in own.values()):
-            if isinstance(metric, nn.Module):
-                metric.to(device)
-            if isinstance(metric, Metric):
-                metric.sync_on_compute = metric._to_sync = sharded
+    """Adds up the batches of one evaluation, so that its results are those of each set as one batch."""
 
-    def add(self, set_index: int, losses: Mapping[str, Term], whole: Pair, usual: Pair, samples: int) -> None:
-        """`whole` is the output and the target; `usual`, the parts of them for a metric that names none."""
-        for scope in (None, set_index) if len(self.sets) > 1 else (None,):
+    def __init__(
+        self, metrics: Mapping[str, dict[str, Any]], sets: Sequence[str], device: torch.device, is_divided: bool
+    ) -> None:
+        """`is_divided` says that other processes see the other batches."""
+        self.sets = sets
+        self.is_divided = is_divided
+        self.losses: dict[tuple[int | None, str], _Total] = {}  # by set and name; None stands for all sets
+        self.means: dict[str, _Total] = {}  # of the metrics that are plain functions
+        self.parts = {name: {} if TARGET in entry else entry for name, entry in metrics.items()}
+        self.metrics = [
+            {name: _build_metric(entry, device, is_divided) for name, entry in metrics.items()} for _ in sets
+        ]
+
+    def add(
+        self, set_index: int, losses: Mapping[str, Term], whole: Prediction, default: Prediction, samples: int
+    ) -> None:
+        """Add a batch. A metric gets the parts of `whole` that it names, and else those in `default`."""
+        scopes = [None, set_index] if len(self.sets) > 1 else [None]
+        for scope in scopes:
             for name, term in losses.items():
                 self.losses[scope, name] = self.losses.get((scope, name), _Total()) + _Total.of(term, samples)
         for name, metric in self.metrics[set_index].items():
-            prediction, target = (
-                pick(whole[at], self.parts[name][side], side) if side in self.parts[name] else usual[at]
-                for at, side in enumerate(("output", "target"))
-            )
+            parts = self.parts[name]
+            output = pick(whole.output, parts["output"], "output") if "output" in parts else default.output
+            target = pick(whole.target, parts["target"], "target") if "target" in parts else default.target
             if isinstance(metric, Metric):
-                metric.update(prediction, target)
+                metric.update(output, target)
             else:
-                mean, calls = watched(partial(metric, prediction, target), counts=True)
-                total = _Total.of(Term(mean, calls.reduction_of(mean)), samples)
+                mean, calls = watch_losses(partial(metric, output, target), counts=True)
                 key = self._name(name, set_index)
-                self.means[key] = self.means.get(key, _Total()) + total
+                self.means[key] = self.means.get(key, _Total()) + _Total.of(
+                    Term(mean, calls.reduction_of(mean)), samples
+                )
 
     def _over_processes(self, totals: Mapping[Any, _Total]) -> dict[Any, Tensor]:
-        shares: list[Any] = [{key: replace(total, sum=total.sum.cpu()) for key, total in totals.items()}]
-        if self.sharded:
-            own, shares = shares[0], [None] * distributed.get_world_size()
-            distributed.all_gather_object(shares, own)
+        local = {key: replace(total, sum=total.sum.cpu()) for key, total in totals.items()}
+        shares: list[Any] = [local]
+        if self.is_divided:
+            shares = [None] * distributed.get_world_size()
+            distributed.all_gather_object(shares, local)
         return {key: sum((share[key] for share in shares), _Total()).value() for key in totals}
 
     def results(self, with_total: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> dict[str, Tensor]:
-        """`with_total` adds the loss to its terms."""
+        """Each loss and metric as one number, by name. `with_total` adds the loss to its terms."""
         terms, values = self._over_processes(self.losses), {}
         for scope in dict.fromkeys(scope for scope, _ in terms):
-            losses = with_total({name: value for (own, name), value in terms.items() if own == scope})
+            losses = with_total({name: value for (of_set, name), value in terms.items() if of_set == scope})
             values.update({name if scope is None else self._name(name, scope): losses[name] for name in losses})
         values.update(self._over_processes(self.means))
         for set_index, metrics in enumerate(self.metrics):
@@ -98,10 +108,19 @@ class EvaluationMetrics:
         return f"{metric}/{self.sets[set_index]}" if len(self.sets) > 1 else metric
 
 
+def _build_metric(entry: dict[str, Any], device: torch.device, is_divided: bool) -> Any:
+    metric = build_callable(metric_spec(entry))
+    if isinstance(metric, nn.Module):
+        metric.to(device)
+    if isinstance(metric, Metric):
+        metric.sync_on_compute = metric._to_sync = is_divided
+    return metric
+
+
 def _numbers(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """A metric with several values gives name/0, name/1, ... or name/key."""
+    """A metric's values one by one. Several are named name/0, name/1, ... or name/key."""
     if isinstance(value, Tensor) and value.numel() == 1:
         yield name, value.reshape(()).double()
     else:
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        for key, item in children(value):
             yield from _numbers(f"{name}/{key}", item)

@@ -13,7 +13,7 @@ from stagewise.errors import StagewiseError
 
 @dataclass
 class Blend:
-    """A target that counts with `share`, and in another order with the rest. So any loss works, with any labels."""
+    """A target that counts with `share`, and in another order with the rest. Losses are blended, not labels."""
 
     target: Any
     order: Tensor
@@ -41,5 +41,7 @@ class Mixup:
         if not tensors or not all(tensor.is_floating_point() for tensor in tensors):
             raise StagewiseError("Mixup blends real numbers, but the inputs hold whole numbers such as tokens.")
         share, order = float(np.random.beta(self.alpha, self.alpha)), torch.randperm(len(tensors[0]))
-        mixed = apply_to_collection(inputs, Tensor, lambda own: share * own + (1 - share) * reordered(own, order))
+        mixed = apply_to_collection(
+            inputs, Tensor, lambda tensor: share * tensor + (1 - share) * reordered(tensor, order)
+        )
         return mixed, Blend(target, order, share), *weights

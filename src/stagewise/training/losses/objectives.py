@@ -15,45 +15,46 @@ from stagewise.training.losses.mixup import Blend, reordered
 from stagewise.training.losses.reductions import (
     Reduction,
     Term,
+    counted_term,
     reduction_from_target,
-    stated,
     warn_of_division,
-    watched,
+    watch_losses,
 )
 
 
-def pick(holder: Any, part: str | int | None, what: str) -> Any:
-    """A key, field or position of the model's output or of the target."""
+def pick(whole: Any, part: str | int | None, what: str) -> Any:
+    """A key, field or position of the model's output or of the target. `what` says which of those it is."""
     if part is None:
-        return holder
-    names = list(holder) if isinstance(holder, Mapping) else list(getattr(holder, "__dict__", ()))
-    try:
-        if isinstance(holder, Tensor):
-            raise TypeError
-        return holder[part] if isinstance(holder, Mapping) or isinstance(part, int) else getattr(holder, part)
-    except (KeyError, IndexError, AttributeError, TypeError):
-        hint = did_you_mean(part, names) or (f" It has: {some_of(names)}." if names else "")
-        raise StagewiseError(f'The {what} is {described(holder)} with no "{part}".{hint}') from None
+        return whole
+    if not isinstance(whole, Tensor):  # whose positions would be samples
+        with suppress(KeyError, IndexError, AttributeError, TypeError):
+            return whole[part] if isinstance(whole, Mapping) or isinstance(part, int) else getattr(whole, part)
+    names = list(whole) if isinstance(whole, Mapping) else list(getattr(whole, "__dict__", ()))
+    hint = did_you_mean(part, names) or (f" It has: {some_of(names)}." if names else "")
+    raise StagewiseError(f'The {what} is {describe(whole)} with no "{part}".{hint}')
 
 
-def described(value: Any) -> str:
+def describe(value: Any) -> str:
+    """A value's type and size, for an error."""
     if isinstance(value, Tensor):
         return f"a tensor of shape {list(value.shape)}"
-    return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, list | tuple | Mapping) else "")
+    if isinstance(value, list | tuple | Mapping):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"a {type(value).__name__}"
 
 
 def loss_term(function: Any, output: Any, target: Any, weights: Tensor | None, *, counts: bool) -> Term:
     """A loss as one number. `counts` asks for its reduction, which an undivided batch does without."""
     if isinstance(target, Blend):
-        own = loss_term(function, output, target.target, weights, counts=counts)
-        other = loss_term(function, output, *reordered((target.target, weights), target.order), counts=False)
-        return Term(target.share * own.value + (1 - target.share) * other.value, own.reduction)
+        first = loss_term(function, output, target.target, weights, counts=counts)
+        second = loss_term(function, output, *reordered((target.target, weights), target.order), counts=False)
+        return Term(target.share * first.value + (1 - target.share) * second.value, first.reduction)
     known = known_reduction(function, target, weights) if counts else Reduction()
     if weights is not None:
         return Term(_weighted_mean(function, output, target, weights), known or Reduction())
-    loss, calls = watched(lambda: function(output, target), counts=known is None)
+    loss, calls = watch_losses(lambda: function(output, target), counts=known is None)
     if isinstance(loss, tuple) and len(loss) == 2:
-        return stated(*loss)
+        return counted_term(*loss)
     reduction = known or calls.reduction_of(loss)
     if counts and reduction == Reduction() and loss.ndim > 1 and loss.shape == getattr(target, "shape", None):
         reduction = Reduction(loss.numel())
@@ -74,13 +75,15 @@ def _weighted_mean(function: Any, output: Any, target: Any, weights: Tensor) -> 
     if hasattr(function, "reduction"):
         function = copy.copy(function)
         function.reduction = "none"
-    loss = function(output, target, **({"reduction": "none"} if takes(function, "reduction") else {}))
+    options = {"reduction": "none"} if takes(function, "reduction") else {}
+    loss = function(output, target, **options)
     if not isinstance(loss, Tensor) or not loss.ndim or loss.shape[0] != len(weights) or weights.ndim > loss.ndim:
         raise StagewiseError(
-            f"The batch has weights of shape {list(weights.shape)}, but the loss is {described(loss)}. "
+            f"The batch has weights of shape {list(weights.shape)}, but the loss is {describe(loss)}. "
             "It must have a `reduction`, or return a value for each sample."
         )
-    return torch.mean(loss * weights.to(loss.dtype).reshape(*weights.shape, *[1] * (loss.ndim - weights.ndim)))
+    trailing = [1] * (loss.ndim - weights.ndim)
+    return torch.mean(loss * weights.to(loss.dtype).reshape(*weights.shape, *trailing))
 
 
 def warn_unless_a_mean(function: Any, output: Any, target: Any) -> None:
@@ -100,7 +103,7 @@ def warn_unless_a_mean(function: Any, output: Any, target: Any) -> None:
 
 
 class Losses(nn.Module):
-    """The `losses` section, in the order of its names."""
+    """Computes the terms of the `losses` section, in the order of their names."""
 
     def __init__(self, terms: Mapping[str, dict[str, Any]]) -> None:
         super().__init__()
@@ -113,8 +116,8 @@ class Losses(nn.Module):
         found = {}
         for (name, term), function in zip(self.terms.items(), self.functions, strict=True):
             outputs, shares = _each(name, pick(output, term["output"], "output"), term["each"])
-            own_target = _pick_target(target, term["target"])
-            parts = [loss_term(function, part, own_target, weights, counts=counts) for part in outputs]
+            term_target = _pick_target(target, term["target"])
+            parts = [loss_term(function, part, term_target, weights, counts=counts) for part in outputs]
             value = torch.stack([part.value * share for part, share in zip(parts, shares, strict=True)]).sum()
             found[f"loss_{name}"] = Term(value, parts[0].reduction)
         return found
@@ -137,11 +140,13 @@ class Losses(nn.Module):
             for (name, term), function in zip(self.terms.items(), self.functions, strict=True)
         }
 
-    def measured(self, output: Any, target: Any) -> tuple[Any, Any]:
-        """What a metric gets unless it says otherwise: what the loss with the most weight does."""
+    def default_metric_inputs(self, output: Any, target: Any) -> tuple[Any, Any]:
+        """The output and the target of the loss with the most weight, which a metric gets unless it names others."""
         term = max(self.terms.values(), key=lambda term: term["weight"])
-        own = pick(output, term["output"], "output")
-        return own[-1] if term["each"] else own, pick(target, term["target"], "target")
+        term_output = pick(output, term["output"], "output")
+        if term["each"]:
+            term_output = term_output[-1]
+        return term_output, pick(target, term["target"], "target")
 
 
 def _pick_target(target: Any, part: str | int | None) -> Any:
@@ -151,9 +156,13 @@ def _pick_target(target: Any, part: str | int | None) -> Any:
 
 
 def _each(name: str, output: Any, each: bool | list[float]) -> tuple[Sequence[Any], Sequence[float]]:
+    """The outputs that a term's loss is applied to, and each one's share of the term."""
     if each is False:
         return [output], [1]
-    if not isinstance(output, list | tuple) or not output or (each is not True and len(each) != len(output)):
-        wanted = "a list" if each is True else f"a list of {len(each)}"
-        raise StagewiseError(f"losses.{name}.each needs {wanted} of outputs, but there is {described(output)}.")
-    return output, [1 / len(output)] * len(output) if each is True else each
+    count = len(output) if isinstance(output, list | tuple) else 0
+    if count and each is True:
+        return output, [1 / count] * count
+    if count and each is not True and len(each) == count:
+        return output, each
+    wanted = "a list" if each is True else f"a list of {len(each)}"
+    raise StagewiseError(f"losses.{name}.each needs {wanted} of outputs, but there is {describe(output)}.")

@@ -44,12 +44,14 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Term:
+    """One term of the loss, for one micro-batch."""
+
     value: Tensor
     reduction: Reduction = Reduction()
 
 
-def stated(value: Tensor, count: Any) -> Term:
-    """A loss whose code says how many items it averaged."""
+def counted_term(value: Tensor, count: Any) -> Term:
+    """The term of a loss whose code says how many items it averaged."""
     is_number = isinstance(count, int | float) or (isinstance(count, Tensor) and count.numel() == 1)
     if not (is_number and isinstance(value, Tensor) and value.numel() == 1 and 0 <= float(count) < float("inf")):
         raise StagewiseError("A loss with a count is two numbers: the mean, and how many items it is the mean of.")
@@ -57,7 +59,7 @@ def stated(value: Tensor, count: Any) -> Term:
 
 
 def reduction_from_target(function: Any, target: Any) -> Reduction | None:
-    """For one of PyTorch's own losses, whose count follows from the target alone. None for any other."""
+    """The reduction of one of PyTorch's own losses, whose count follows from the target alone. None for any other."""
     if not isinstance(target, Tensor):
         return None
     if isinstance(function, functools.partial) and function.func in _FUNCTIONS:
@@ -109,7 +111,7 @@ class LossCalls(TorchFunctionMode):
         return result
 
     def _follow(self, func: Any, args: Any, result: Any) -> None:
-        """A cast keeps a loss what it is, and a factor keeps a mean a mean. A sum with a factor may be either."""
+        """Keep track of a loss through a cast, or of a mean through a factor. A sum with a factor may be either."""
         name = getattr(func, "__name__", "")
         for loss, items in self.results:
             if loss is args[0]:
@@ -121,7 +123,7 @@ class LossCalls(TorchFunctionMode):
                 return
 
     def reduction_of(self, value: Tensor, *, of_whole_batch: bool = False) -> Reduction:
-        """`of_whole_batch`: the calls are known to be over all samples at once, and not one for each."""
+        """How `value` was reduced. `of_whole_batch` says that each call was over all samples at once."""
         for loss, items in self.results:
             if loss is value:
                 return _as_reduction(items)
@@ -132,7 +134,7 @@ class LossCalls(TorchFunctionMode):
         return Reduction()
 
 
-def watched(compute: Callable[[], Any], *, counts: bool) -> tuple[Any, LossCalls]:
+def watch_losses(compute: Callable[[], Any], *, counts: bool) -> tuple[Any, LossCalls]:
     """The result of `compute`, and the losses within it. Without `counts`, nothing is watched."""
     calls = LossCalls()
     if not counts:
@@ -143,6 +145,7 @@ def watched(compute: Callable[[], Any], *, counts: bool) -> tuple[Any, LossCalls
 
 @functools.cache
 def warn_of_division(finding: str) -> None:
+    """Warn, once for each finding, that a loss may depend on how batches are divided."""
     log.warning(
         "The loss %s. It is taken for a mean over the samples, and so depends on how batches are divided. If it is a "
         "mean over other items, return (loss, count) from the loss, or `loss_count` beside a model's own `loss`.",

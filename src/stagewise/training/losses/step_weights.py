@@ -20,13 +20,15 @@ Counts = dict[str, float]  # by the name of a loss term
 
 @dataclass(frozen=True)
 class Weighting:
+    """What one micro-batch's losses, and the gradients before it, are multiplied by."""
+
     factors: dict[str, float]  # for this micro-batch's terms
     rescale: float = 1  # for the gradients that this process has accumulated so far
 
 
 @dataclass
 class StepWeights:
-    """For one step of one process."""
+    """Finds the factors for the micro-batches of one step, on one process."""
 
     passes: int
     processes: int
@@ -36,25 +38,13 @@ class StepWeights:
     totals: Counts = field(default_factory=dict)
     has_count: dict[str, bool] = field(default_factory=dict)
     unit: float = 0  # the count that has had the factor 1 so far
-    labels_within: list[float] = field(default_factory=list)
+    labels_within: list[float] = field(default_factory=list)  # for a loss of several terms
 
     def weigh(self, reductions: Mapping[str, Reduction], *, is_last: bool) -> Weighting:
-        for name, reduction in reductions.items():
-            if self.has_count.setdefault(name, reduction.items is not None) != (reduction.items is not None):
-                warn_of_division("has a count in some micro-batches only")
-            if reduction.labels_within is not None:
-                self._refuse_uneven(reduction.labels_within, is_last=is_last)
+        """The factors for the next micro-batch, whose terms were reduced in these ways."""
+        self._check(reductions, is_last=is_last)
         counts = counts_of(reductions)
-        self.seen = {name: self.seen.get(name, 0) + count for name, count in counts.items()}
-        if self.planned is not None:
-            self.totals = self.totals or self.sum_over_processes(self.planned)
-            if is_last and not all(math.isclose(self.planned[name], count) for name, count in self.seen.items()):
-                raise StagewiseError(
-                    "The losses averaged other numbers of items than a count before the step had found, so this "
-                    "step cannot be divided. Remove loader.micro_batch_size, or mask the targets in the dataset."
-                )
-        elif is_last:
-            self.totals = self.sum_over_processes(self.seen)
+        self._add_counts(counts, is_last=is_last)
         micro_batches = self.passes * self.processes
         # Until the total is known, the largest count stands in for the mean one, which keeps gradients in range.
         units = {
@@ -65,20 +55,45 @@ class StepWeights:
         for name, count in counts.items():
             if reductions[name].is_sum:
                 factors[name] = float(micro_batches)
-            else:  # a step without any item keeps its loss, as the undivided batch would
-                factors[name] = count / units[name] if units[name] else float(is_last)
+            elif units[name]:
+                factors[name] = count / units[name]
+            else:  # a step without any item keeps its last loss, which is NaN as the undivided batch's would be
+                factors[name] = 1.0 if is_last else 0.0
         if self.planned is not None or len(counts) > 1:
             return Weighting(factors)
-        before, (self.unit,) = self.unit, units.values()
-        return Weighting(factors, before / self.unit if before else 1)
+        previous_unit = self.unit
+        (self.unit,) = units.values()
+        return Weighting(factors, previous_unit / self.unit if previous_unit else 1)
+
+    def _check(self, reductions: Mapping[str, Reduction], *, is_last: bool) -> None:
+        for name, reduction in reductions.items():
+            has_count = reduction.items is not None
+            if self.has_count.setdefault(name, has_count) != has_count:
+                warn_of_division("has a count in some micro-batches only")
+            if reduction.labels_within is not None:
+                self._refuse_uneven(reduction.labels_within, is_last=is_last)
+
+    def _add_counts(self, counts: Counts, *, is_last: bool) -> None:
+        """Add to what this process has seen, and learn the step's totals as soon as they can be known."""
+        self.seen = {name: self.seen.get(name, 0) + count for name, count in counts.items()}
+        if self.planned is None:
+            if is_last:
+                self.totals = self.sum_over_processes(self.seen)
+            return
+        self.totals = self.totals or self.sum_over_processes(self.planned)
+        if is_last and not all(math.isclose(self.planned[name], count) for name, count in self.seen.items()):
+            raise StagewiseError(
+                "The losses averaged other numbers of items than a count before the step had found, so this "
+                "step cannot be divided. Remove loader.micro_batch_size, or mask the targets in the dataset."
+            )
 
     def _refuse_uneven(self, labels: float, *, is_last: bool) -> None:
-        """A loss of several terms has no one count, so its micro-batches must hold equally many labels."""
+        """Raise unless all micro-batches hold equally many labels. A loss of several terms has no one count."""
         self.labels_within.append(labels)
         is_even = labels > 0
         if is_even and is_last:
-            own = {"labels": sum(self.labels_within), "squares": sum(count**2 for count in self.labels_within)}
-            sums = self.sum_over_processes(own)
+            local = {"labels": sum(self.labels_within), "squares": sum(count**2 for count in self.labels_within)}
+            sums = self.sum_over_processes(local)
             is_even = math.isclose(sums["labels"] ** 2, sums["squares"] * self.passes * self.processes)  # no variance
         if not is_even:
             raise StagewiseError(
@@ -89,11 +104,12 @@ class StepWeights:
 
 
 def counts_of(reductions: Mapping[str, Reduction]) -> Counts:
-    """All micro-batches have equally many samples, so a mean over those counts as one item."""
+    """Each term's items. All micro-batches have equally many samples, so a mean over those counts as one item."""
     return {name: reduction.count(samples=1) for name, reduction in reductions.items()}
 
 
 def scaled(loss: Tensor, factor: float) -> Tensor:
+    """The loss times the factor, in at least 32 bits."""
     if factor == 1:
         return loss
     if factor == 0:
@@ -102,7 +118,7 @@ def scaled(loss: Tensor, factor: float) -> Tensor:
 
 
 def _zero_in_graph(loss: Tensor) -> Tensor:
-    """For a mean over no items, which is NaN, and so are its gradients.
+    """A zero in place of a mean over no items, which is NaN, and so are its gradients.
 
     The zero depends on one of the loss's parameters, so that the backward pass still meets the other processes.
     """

@@ -13,24 +13,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.data import AttributeDict
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from omegaconf import DictConfig
 from torch import nn
 from torch.utils import data
 
+from stagewise.checkpoints.stage_entry import SavedAttribute, SavedAttributes
 from stagewise.errors import StagewiseError
+from stagewise.nested import children
+from stagewise.training.lightning.internals import FRAMEWORK_ATTRIBUTES, HPARAMS_ATTRIBUTE
 from stagewise.training.model.plain_values import PlainValues, Stamp, fields_of
 
 log = logging.getLogger(__name__)
 
-SavedAttributes = dict[str, dict[str, dict[str, Any]]]
-"""By the path of an object and the name of its attribute: `value`, `at_start`, `on_device` and `in_place`."""
-
-_MAX_ITEMS, _MAX_ITEMS_IN_DATA = 1 << 20, 1 << 16
-_MAX_HELPERS, _MAX_DEPTH, _MAX_MEMBERS = 256, 5, 64
-_SET_BY_LIGHTNING = {"log", "log_dict", "_hparams", "_hparams_initial", "forward", "training_step", "validation_step"}
-_FRAMEWORK = set(vars(LightningModule())) - {"training"} | _SET_BY_LIGHTNING | {"setup", "trainer"}
+_MAX_ITEMS = 1 << 20
+_MAX_ITEMS_IN_DATA = 1 << 16
+_MAX_HELPERS = 256
+_MAX_DEPTH = 5
+_MAX_MEMBERS = 64
+_REQUIRES_GRAD = ".requires_grad"  # follows a parameter's name, to save that flag like an attribute
 # Their objects are saved in another way, or hold no state of the experiment.
 _INFRASTRUCTURE = {
     *("builtins", "functools", "logging", "threading", "multiprocessing", "concurrent", "queue", "_io", "pathlib"),
@@ -41,14 +43,23 @@ _DATA = (data.Dataset, data.DataLoader, data.Sampler, LightningDataModule)
 _ABSENT = Stamp("absent", can_be_saved=True)
 
 
+def is_mode(name: str) -> bool:
+    return name == "training"
+
+
+def is_requires_grad(name: str) -> bool:
+    return name.endswith(_REQUIRES_GRAD)
+
+
 def attributes_of(owner: Any) -> dict[str, Any]:
+    """An object's attributes by name, without those that PyTorch or Lightning has set."""
     if isinstance(owner, DictConfig):
         return {str(name): value for name, value in owner.items_ex(resolve=False)}
     if isinstance(owner, AttributeDict):
         return dict(owner)
     if not isinstance(owner, nn.Module | LightningDataModule):
         return fields_of(owner)
-    found = {name: value for name, value in vars(owner).items() if name not in _FRAMEWORK}
+    found = {name: value for name, value in vars(owner).items() if name not in FRAMEWORK_ATTRIBUTES}
     if isinstance(owner, LightningModule | LightningDataModule):
         found["hparams"] = owner.hparams
     return found
@@ -74,7 +85,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The value, and what it holds if it is a short list or dict."""
     yield name, value
     if type(value) in (list, tuple, dict) and len(value) <= _MAX_MEMBERS:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, item in children(value):
             yield f"{name}/{key}", item
 
 
@@ -85,7 +96,9 @@ def _helpers(roots: Mapping[str, Any], excluded: Collection[Any], *, in_data: bo
     waiting = collections.deque((path, owner, 0) for path, owner in roots.items())
     while waiting and len(found) < _MAX_HELPERS:
         path, owner, depth = waiting.popleft()
-        held = {**attributes_of(owner), **(owner._modules if isinstance(owner, nn.Module) else {})}
+        held = dict(attributes_of(owner))
+        if isinstance(owner, nn.Module):
+            held.update(owner._modules)
         for name, value in (member for pair in held.items() for member in _members(*pair)):
             if id(value) not in seen and _is_helper(value, in_data=in_data):
                 seen.add(id(value))
@@ -96,15 +109,16 @@ def _helpers(roots: Mapping[str, Any], excluded: Collection[Any], *, in_data: bo
 
 
 class AttributeTracker:
-    """The attributes of a model or of its data, against how they stood when this object was made."""
+    """Tells which attributes of a model or of its data have changed since this object was made, and puts them back."""
 
     def __init__(self, model: nn.Module | None, roots: Mapping[str, Any], helpers: Mapping[str, Any]) -> None:
-        self.model, self.others = model, {**roots, **helpers}
+        self.model = model
+        self.others = {**roots, **helpers}  # by path, the objects that are no part of the model
         self.values = PlainValues(self.owners(), _MAX_ITEMS if model else _MAX_ITEMS_IN_DATA)
-        self.started_as = {path: dict(self._attributes(path, owner)) for path, owner in self.owners().items()}
-        self.at_start = {
+        self.objects_at_start = {path: dict(self._attributes(path, owner)) for path, owner in self.owners().items()}
+        self.stamps_at_start = {
             path: {name: self.values.stamp(value) for name, value in found.items()}
-            for path, found in self.started_as.items()
+            for path, found in self.objects_at_start.items()
         }
         self.unsaved: list[str] = []  # what has changed, and could not be saved
 
@@ -114,12 +128,14 @@ class AttributeTracker:
 
     @classmethod
     def of_data(cls, roots: Mapping[str, Any], model: nn.Module) -> "AttributeTracker":
-        """A dataset may hold the model, whose state is not the dataset's."""
-        own = {path: root for path, root in roots.items() if _is_helper(root, in_data=True)}
-        return cls(None, own, _helpers(own, list(model.modules()), in_data=True))
+        """Track datasets and the like. One may hold the model, whose state is not the dataset's."""
+        followed = {path: root for path, root in roots.items() if _is_helper(root, in_data=True)}
+        return cls(None, followed, _helpers(followed, list(model.modules()), in_data=True))
 
     def owners(self) -> dict[str, Any]:
-        return {**dict(self.model.named_modules() if self.model else ()), **self.others}
+        """All objects that are tracked, by path."""
+        modules = dict(self.model.named_modules()) if self.model else {}
+        return {**modules, **self.others}
 
     def _attributes(self, path: str, owner: Any) -> dict[str, Any]:
         found = attributes_of(owner)
@@ -127,15 +143,17 @@ class AttributeTracker:
             return found
         if path in self.others:  # no state dict holds its tensors
             tensors = {**owner._buffers, **owner._parameters}
-            return {**found, **{name: own.detach() for name, own in tensors.items() if own is not None}}
+            return {**found, **{name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}}
         found.update({name: owner._buffers.get(name) for name in owner._non_persistent_buffers_set})
-        found.update({f"{name}.requires_grad": p.requires_grad for name, p in owner.named_parameters(recurse=False)})
+        for name, parameter in owner.named_parameters(recurse=False):
+            found[name + _REQUIRES_GRAD] = parameter.requires_grad
         return found
 
     def changes(self, *, except_for: Collection[tuple[str, str]] = (), warns: bool = True) -> SavedAttributes:
+        """The attributes that have changed, but for those in `except_for`, each by its owner's path and its name."""
         saved = {}
         for path, owner in self.owners().items():
-            before = self.at_start.get(path, {})
+            before = self.stamps_at_start.get(path, {})
             now = {
                 name: value for name, value in self._attributes(path, owner).items() if (path, name) not in except_for
             }
@@ -147,25 +165,25 @@ class AttributeTracker:
             if lost and warns:
                 # All or nothing: a flag that says "the cache is built" must not come back without the cache.
                 self._report(f"{type(owner).__name__}.{lost[0]}")
-                changed = [name for name in changed if name == "training" or name.endswith(".requires_grad")]
+                changed = [name for name in changed if is_mode(name) or is_requires_grad(name)]
             if entries := {name: self._entry(path, name, now[name]) for name in changed if name not in lost}:
                 saved[path] = entries
         return saved
 
-    def _entry(self, path: str, name: str, value: Any) -> dict[str, Any]:
+    def _entry(self, path: str, name: str, value: Any) -> SavedAttribute:
         return {
             "value": self.values.packed(value),
             "at_start": self._stored_stamp(path, name),
             "on_device": self.values.is_on_device(value),
-            "in_place": value is self.started_as.get(path, {}).get(name),
+            "in_place": value is self.objects_at_start.get(path, {}).get(name),
         }
 
     def _stored_stamp(self, path: str, name: str) -> str | None:
-        stamp = self.at_start.get(path, {}).get(name, _ABSENT)
+        stamp = self.stamps_at_start.get(path, {}).get(name, _ABSENT)
         return stamp.text if stamp.can_be_saved else None
 
     def restore(self, saved: SavedAttributes, device: torch.device, *, other_model: bool = False) -> None:
-        """In a model with other arguments, a value that those arguments changed stays as they set it."""
+        """Put saved attributes back. One that the model's new arguments have changed stays as they set it."""
         owners = self.owners()
         for path in saved.keys() & owners.keys():
             current = self._attributes(path, owners[path])
@@ -214,11 +232,11 @@ def _fill(current: Any, value: Any) -> bool:
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, nn.Module) and name.endswith(".requires_grad"):
+    if isinstance(owner, nn.Module) and is_requires_grad(name):
         if (parameter := getattr(owner, name.partition(".")[0], None)) is not None:
             parameter.requires_grad = value
     elif isinstance(owner, nn.Module) and not isinstance(value, nn.Module):
-        setattr(owner, "_hparams" if name == "hparams" else name, value)
+        setattr(owner, HPARAMS_ATTRIBUTE if name == "hparams" else name, value)
     elif isinstance(owner, DictConfig | AttributeDict):
         owner[name] = value
     else:

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from stagewise.config.instantiate import SettingProblem, build, completed
+from stagewise.config.instantiate import SettingProblem, build, with_offered_arguments
 from stagewise.config.schema.settings import Settings
 from stagewise.data.seeds import reseed
 from stagewise.data.tabular.blocks import Blocks
@@ -20,18 +20,21 @@ FROM_BLOCKS = ("in_features", "out_features", "categories")
 _SHARED_ONLY = ("loss", "losses", "batch_transforms", "metrics", "optimizer", "optimizers", "scheduler")
 
 
-def model_spec(settings: Settings, blocks: Blocks | None) -> dict[str, Any]:
-    spec: dict[str, Any] = completed(settings.model, blocks.sizes) if blocks else settings.model
+def _model_spec(settings: Settings, blocks: Blocks | None) -> dict[str, Any]:
+    """The model's section, with the sizes from the fitted blocks written into it."""
+    spec: dict[str, Any] = with_offered_arguments(settings.model, blocks.sizes) if blocks else settings.model
     return spec
 
 
 def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
+    """Build the model under the stage's seed, and wrap it unless it is a Lightning module."""
     settings = stage.settings
     reseed(settings.seed)
-    model = build(spec := model_spec(settings, blocks))
+    spec = _model_spec(settings, blocks)
+    model = build(spec)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"{stage.where('model')} builds a {type(model).__name__}, which is no torch.nn.Module.")
-    for problem in section_problems(settings, type(model)):
+    if problem := next(section_problems(settings, type(model)), None):
         raise ConfigError(f"{stage.where(*problem.path)} {problem.predicate}")
     if isinstance(model, LightningModule):
         return model
@@ -45,6 +48,7 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
         optimizers=optimizer_specs(settings) if settings.optimizers else None,
         batch_transforms=settings.batch_transforms or None,
         built=model,
+        log_every_step=bool(settings.callbacks),
     )
 
 
@@ -76,7 +80,7 @@ def model_prefix(module: LightningModule) -> str:
     return "model." if isinstance(module, SharedModule) else ""
 
 
-def hugging_face_files(model: nn.Module) -> dict[str, str]:
+def hugging_face_files_for(model: nn.Module) -> dict[str, str]:
     """What `from_pretrained` needs beside the weights, if the model is of that kind."""
     config: Any = getattr(model, "config", None)
     if not (hasattr(model, "save_pretrained") and hasattr(config, "to_json_string")):
@@ -89,4 +93,5 @@ def hugging_face_files(model: nn.Module) -> dict[str, str]:
 
 
 def user_model(module: LightningModule) -> nn.Module:
+    """The model as the user's code has built it."""
     return module.model if isinstance(module, SharedModule) else module

@@ -14,20 +14,23 @@ from torch.nn.modules import module as torch_module
 from torchmetrics import Metric
 
 from stagewise.checkpoints.codec import NotPortable, decode, encode
+from stagewise.training.lightning.internals import replaced
 from stagewise.training.model.shared_module import SharedModule
 
-_MAX_CALLS, _MAX_ROWS, _MAX_BYTES = 8, 4, 1 << 26
+_MAX_CALLS = 8
+_MAX_ROWS = 4
+_MAX_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
 class Call:
-    """A stage's probe.pt stores these fields."""
+    """One call of a submodule. A stage's probe.pt stores these fields."""
 
     path: str  # of the submodule
     arguments: Any  # the positional and the keyword ones, encoded as in a checkpoint
 
     def make(self, root: nn.Module, change: Any) -> Any:
-        """`change` is applied to each tensor among the arguments."""
+        """Make the call again, with `change` applied to each tensor among the arguments."""
         args, kwargs = apply_to_collection(decode(self.arguments), Tensor, change)
         return root.get_submodule(self.path)(*args, **kwargs)
 
@@ -36,17 +39,19 @@ class CallRecorder:
     """Keeps the outermost calls of the module's `forward` and of its submodules, with a few samples each."""
 
     def __init__(self, root: LightningModule, batch_size: int) -> None:
-        self.root, self.batch_size = root, batch_size
-        self.paths = {own: path for path, own in root.named_modules() if path and not isinstance(own, Metric)}
+        self.root = root
+        self.batch_size = batch_size
+        self.paths = {module: path for path, module in root.named_modules() if path and not isinstance(module, Metric)}
         self.calls: list[Call] = []
-        self.depth = self.bytes = 0
+        self.depth = 0  # of the calls that are under way
+        self.bytes = 0
 
     @contextmanager
     def recording(self, *, is_compiled: bool) -> Iterator[None]:
-        """Hooks within compiled code could change its bits, so there only the shared module's call is seen."""
+        """Record the calls in here. Compiled code gets no hooks, as they could change its bits."""
         with ExitStack() as stack:
             if isinstance(self.root, SharedModule):
-                stack.enter_context(self.root.showing_inputs(self._note_inputs))
+                stack.enter_context(self.root.observing_inputs(self._note_inputs))
             elif not is_compiled:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", ".*when there are global hooks")
@@ -58,7 +63,10 @@ class CallRecorder:
             yield
 
     def _note_inputs(self, inputs: Any) -> None:
-        self._note("model", *(((), dict(inputs)) if isinstance(inputs, Mapping) else ((inputs,), {})))
+        if isinstance(inputs, Mapping):
+            self._note("model", (), dict(inputs))
+        else:
+            self._note("model", (inputs,), {})
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling() and module in self.paths:
@@ -72,9 +80,8 @@ class CallRecorder:
 
     @contextmanager
     def _watching_forward(self) -> Iterator[None]:
-        """No hook sees `self.forward(x)`."""
-        own, forward = vars(self.root), self.root.forward
-        before = own.get("forward")
+        """Record the module's calls of `self.forward(x)`, which no hook sees."""
+        forward = self.root.forward
 
         def watched_forward(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
@@ -87,12 +94,8 @@ class CallRecorder:
             finally:
                 self.depth -= 1
 
-        own["forward"] = watched_forward
-        try:
+        with replaced(self.root, "forward", watched_forward):
             yield
-        finally:
-            del own["forward"]
-            own.update({"forward": before} if before else {})
 
     def _note(self, path: str, args: Any, kwargs: Any) -> None:
         try:
@@ -107,5 +110,5 @@ class CallRecorder:
         rows = slice(_MAX_ROWS) if has_rows else ...
         self.bytes += sum(tensor[rows].nbytes for tensor in tensors)
         if self.bytes <= _MAX_BYTES:
-            copied = apply_to_collection(arguments, Tensor, lambda own: own.detach()[rows].to("cpu", copy=True))
+            copied = apply_to_collection(arguments, Tensor, lambda tensor: tensor.detach()[rows].to("cpu", copy=True))
             self.calls.append(Call(path, copied))

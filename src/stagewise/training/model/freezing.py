@@ -13,38 +13,40 @@ log = logging.getLogger(__name__)
 
 
 def freeze(model: nn.Module, stage: Stage) -> list[nn.Module]:
-    """Set which parameters train. Returns the frozen modules that must not update their statistics."""
-    settings = stage.settings
-    section = "trainable" if settings.trainable is not None else "frozen"
-    patterns = getattr(settings, section)
-    if patterns is None:
+    """Set which parameters train. Returns the frozen modules that must not update their running statistics."""
+    section = "trainable" if stage.settings.trainable is not None else "frozen"
+    if getattr(stage.settings, section) is None:
         return []
-    keys = list(model.state_dict(keep_vars=True))
-    for index, pattern in enumerate(patterns):
-        if problem := unmatched(keys, pattern):
-            raise ConfigError(f"{stage.where(section, index)} {problem}")
-    named = set(matching_keys(keys, patterns))
-    # A tied weight is named if any of its names is.
-    chosen = {id(tensor) for key, tensor in model.state_dict(keep_vars=True).items() if key in named}
+    named = _named_tensors(model, stage, section)
     for parameter in model.parameters():
         if section == "trainable":
-            parameter.requires_grad = id(parameter) in chosen and (
-                parameter.is_floating_point() or parameter.is_complex()
-            )
-        elif id(parameter) in chosen:
+            can_train = parameter.is_floating_point() or parameter.is_complex()
+            parameter.requires_grad = id(parameter) in named and can_train
+        elif id(parameter) in named:
             parameter.requires_grad = False
-    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters() if not is_lazy(parameter)]
-    log.info(
-        "Training %s of %s parameters.",
-        f"{sum(n for n, on in sizes if on):,}",
-        f"{sum(n for n, _ in sizes):,}",
-    )
+    _log_sizes(model)
 
-    def is_frozen(module: nn.Module) -> bool:
-        if parameters := list(module.parameters(recurse=False)):
+    def is_frozen(norm: nn.Module) -> bool:
+        if parameters := list(norm.parameters(recurse=False)):
             return not any(parameter.requires_grad for parameter in parameters)
-        return (id(module.running_mean) in chosen) == (section == "frozen")
+        is_named = id(norm.running_mean) in named
+        return is_named if section == "frozen" else not is_named
 
-    return [
-        module for module in model.modules() if getattr(module, "running_mean", None) is not None and is_frozen(module)
-    ]
+    norms = [module for module in model.modules() if getattr(module, "running_mean", None) is not None]
+    return [norm for norm in norms if is_frozen(norm)]
+
+
+def _named_tensors(model: nn.Module, stage: Stage, section: str) -> set[int]:
+    """The ids of the tensors that the section's patterns name. A tied one is named if any of its names is."""
+    state, patterns = model.state_dict(keep_vars=True), getattr(stage.settings, section)
+    for index, pattern in enumerate(patterns):
+        if problem := unmatched(list(state), pattern):
+            raise ConfigError(f"{stage.where(section, index)} {problem}")
+    return {id(state[key]) for key in matching_keys(state, patterns)}
+
+
+def _log_sizes(model: nn.Module) -> None:
+    parameters = [parameter for parameter in model.parameters() if not is_lazy(parameter)]
+    total = sum(parameter.numel() for parameter in parameters)
+    trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    log.info("Training %s of %s parameters.", f"{trainable:,}", f"{total:,}")

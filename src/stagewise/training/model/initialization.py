@@ -4,20 +4,22 @@ import dataclasses
 import json
 import logging
 from collections.abc import Collection
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from stagewise.checkpoints import single_file
 from stagewise.checkpoints.codec import decode
+from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.config.schema.settings import Init
 from stagewise.errors import some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
-from stagewise.store.folders import SourceFolder, StageFolder
+from stagewise.store.folders import Store
 from stagewise.training.model.ensemble import Ensemble
 from stagewise.training.model.saved_attributes import restore_attributes
-from stagewise.weights.formats.envelopes import ENTRY_KEY
 from stagewise.weights.loading.loader import prepare_load
 from stagewise.weights.loading.zeroing import parts_to_zero
 from stagewise.weights.sources.stage_inputs import open_input
@@ -25,49 +27,74 @@ from stagewise.weights.sources.stage_inputs import open_input
 log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True)
+class InitReport:
+    """The contents of init.json."""
+
+    loads: list[dict[str, Any]]  # each source's LoadReport, with the commit or checksum that it is pinned to
+    zeroed: list[str]
+
+    def save(self, path: Path) -> None:
+        atomic.write_text(path, json.dumps(dataclasses.asdict(self), indent=2, ensure_ascii=False) + "\n")
+
+
 def initialize_weights(
-    model: nn.Module, stage: Stage, inherited: Collection[str], *, foreign: bool, writes: bool
-) -> None:
-    """`inherited` holds the keys that the stage before has filled; `foreign`, that `continue` is to fill them."""
-    settings, loaded, reports = stage.settings, set(inherited), []
-    entries = [(init, stage.where("init", index)) for index, init in enumerate(settings.init)]
+    store: Store, stage: Stage, model: nn.Module, inherited: Collection[str] = (), *, foreign: bool = False
+) -> InitReport | None:
+    """Load the stage's sources, then clear what `zero` names. None if the stage has neither.
+
+    `inherited` holds the keys that the stage before has filled. `foreign` says that `continue` is a source too.
+    """
+    settings = stage.settings
+    sources = [(init, stage.where("init", index)) for index, init in enumerate(settings.init)]
     if foreign:
-        entries.insert(0, (Init.model_validate(settings.continues), stage.where("continue")))
-    for init, where in entries:
-        checkpoint = open_input(stage, init.source)
-        report, values = prepare_load(model, checkpoint, init, where)
-        model.load_state_dict(values, strict=False)
-        del values
-        if isinstance(model, Ensemble) and init.source in stage.sources and init.into:  # a member is more than weights
-            section = decode(single_file.load(checkpoint.path)[ENTRY_KEY])
-            within = section["model_prefix"].rstrip(".")
-            restore_attributes(model.get_submodule(init.into), section, torch.device("cpu"), within)
-        loaded.update(report.loaded)
-        for line in report.lines():
-            log.info("%s", line)
-        pin = SourceFolder(stage.files[init.source].identity).pin() if init.source in stage.files else {}
-        reports.append(dataclasses.asdict(report) | {key: pin[key] for key in ("commit", "sha256") if key in pin})
+        sources.insert(0, (Init.model_validate(settings.continues), stage.where("continue")))
+    if not (sources or settings.zero):
+        return None
+    loads = [_load(store, stage, model, init, where) for init, where in sources]
+    loaded = {*inherited, *(key for load in loads for key in load["loaded"])}
+    return InitReport(loads, _zero(stage, model, loaded))
+
+
+def _load(store: Store, stage: Stage, model: nn.Module, init: Init, where: str) -> dict[str, Any]:
+    checkpoint = open_input(store, stage, init.source)
+    report, values = prepare_load(model, checkpoint, init, where)
+    model.load_state_dict(values, strict=False)
+    if isinstance(model, Ensemble) and init.source in stage.sources and init.into:  # a member is more than weights
+        entry = StageEntry.read(decode(single_file.load(checkpoint.path)[ENTRY_KEY]))
+        member = model.get_submodule(init.into)
+        restore_attributes(member, entry, torch.device("cpu"), within=entry.model_prefix.rstrip("."))
+    for line in report.lines():
+        log.info("%s", line)
+    pin = store.source(stage.files[init.source].identity).pin() if init.source in stage.files else {}
+    return dataclasses.asdict(report) | {key: pin[key] for key in ("commit", "sha256") if key in pin}
+
+
+def _zero(stage: Stage, model: nn.Module, loaded: Collection[str]) -> list[str]:
+    """Returns the keys of the tensors that were cleared, wholly or in part."""
     zeroed: list[str] = []
-    for index, zero in enumerate(settings.zero):
+    for index, zero in enumerate(stage.settings.zero):
         for key, parts in parts_to_zero(model, zero, loaded, stage.where("zero", index)).items():
             zeroed.append(key)
-            torch._foreach_zero_(parts)
-    if settings.zero:
+            for part in parts:
+                part.zero_()
+    if stage.settings.zero:
         log.info("Set to zero: %s.", some_of(zeroed, 4) or "nothing, as all of it was loaded")
-    if writes and (reports or settings.zero):
-        text = json.dumps({"loads": reports, "zeroed": zeroed}, indent=2, ensure_ascii=False)
-        atomic.write_text(StageFolder(stage.fingerprint).load_reports, text + "\n")
+    return zeroed
 
 
-def reinitialize_lost_weights(model: nn.Module, stage: Stage, lost: Collection[str]) -> None:
-    """For weights that a checkpoint of the first release left out, and that the constructor may not bring back."""
+def reinitialize_lost_weights(store: Store, stage: Stage, model: nn.Module, lost: Collection[str]) -> None:
+    """Bring back weights that a checkpoint of the first release left out, or warn that this cannot be done."""
+    if not lost:
+        return
     settings = stage.settings
-    can_open_sources = all(init.source in {*stage.files, *stage.sources} for init in settings.init)
-    if lost and settings.init and can_open_sources and not stage.parent:
-        initialize_weights(model, stage, (), foreign=False, writes=False)
-    elif lost and (settings.init or stage.parent):
+    can_open_sources = all(init.source in stage.files or init.source in stage.sources for init in settings.init)
+    if settings.init and can_open_sources and not stage.parent:
+        initialize_weights(store, stage, model)
+    elif settings.init or stage.parent:
         log.warning(
             "The checkpoint leaves out %s, which are as built here. If `init` or an earlier stage had set them, "
             "this is not the trained model: train it again with --forcerun train_%s.",
-            *(some_of(lost, 4), stage.name),
+            some_of(lost, 4),
+            stage.name,
         )

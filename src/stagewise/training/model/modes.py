@@ -1,11 +1,14 @@
 """Applies `modes`: whether frozen modules, and all the others, run with dropout."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Sequence
 
 from torch import nn
 
 from stagewise.config.schema.settings import Settings
 from stagewise.errors import some_of
+
+log = logging.getLogger(__name__)
 
 _RANDOM_IN_TRAINING = ("Dropout", "DropPath", "StochasticDepth")
 
@@ -22,7 +25,7 @@ def frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def apply_modes(model: nn.Module, settings: Settings) -> list[nn.Module]:
-    """Returns the modules that are to stay in eval mode, whatever a hook does."""
+    """Set each module's mode as `modes` asks. Returns those that are to stay in eval mode, whatever a hook does."""
     if not (settings.modes.frozen or settings.modes.trainable):
         return []
     frozen, in_eval_mode = frozen_modules(model), []
@@ -35,24 +38,34 @@ def apply_modes(model: nn.Module, settings: Settings) -> list[nn.Module]:
     return in_eval_mode
 
 
-def notices(model: nn.Module, settings: Settings, meant: Sequence[nn.Module]) -> Iterator[str]:
-    """Where a mode that nobody has chosen may surprise. `meant` holds the modules that are in eval mode on purpose."""
+def keep_in_eval(modules: Sequence[nn.Module]) -> None:
+    """Set these modules' own mode. `eval()` would also set that of their children."""
+    for module in modules:
+        module.training = False
+
+
+def warn_of_surprising_modes(model: nn.Module, settings: Settings, kept_in_eval: Sequence[nn.Module]) -> None:
+    """Name modules whose mode nobody has chosen: those that train in eval mode, and frozen ones with dropout."""
     in_eval_mode = [
         name or "the whole model"
         for name, module in model.named_modules()
-        if not module.training and module not in meant and any(p.requires_grad for p in module.parameters())
+        if not module.training
+        and module not in kept_in_eval
+        and any(parameter.requires_grad for parameter in module.parameters())
     ]
     if in_eval_mode:
-        yield (
-            f"These modules will train in eval mode, without dropout or new statistics: {some_of(in_eval_mode, 4)}. "
-            "from_pretrained leaves a model so. Choose with modes.trainable: train, or modes.trainable: eval."
+        log.warning(
+            "These modules will train in eval mode, without dropout or new statistics: %s. "
+            "from_pretrained leaves a model so. Choose with modes.trainable: train, or modes.trainable: eval.",
+            some_of(in_eval_mode, 4),
         )
     if settings.modes.frozen or (settings.frozen is None and settings.trainable is None):
         return
     if noisy := [name for name, module in frozen_modules(model).items() if module.training and _has_dropout(module)]:
-        yield (
-            f"These modules are frozen, but their dropout is on: {some_of(noisy, 4)}. "
-            "Choose with modes.frozen: eval, or modes.frozen: train."
+        log.warning(
+            "These modules are frozen, but their dropout is on: %s. "
+            "Choose with modes.frozen: eval, or modes.frozen: train.",
+            some_of(noisy, 4),
         )
 
 

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 from types import SimpleNamespace
@@ -29,23 +29,44 @@ _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtyp
 _SEQUENCES = (list, tuple, collections.deque)
 _SETS = (set, frozenset)
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+
+_CONTAINERS = (*_SEQUENCES, *_SETS, *_MAPPINGS)
 _WRAPPERS = (collections.ChainMap, collections.UserDict, collections.UserList, SimpleNamespace)
 _FACTORIES = {factory.__name__: factory for factory in (int, float, bool, str, list, dict, set)}
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """Equal for equal values."""
+    """Stands for a value: its text is equal for equal values."""
 
     text: str
     can_be_saved: bool
 
 
 class _Unsaveable(Exception):
-    pass
+    """A value is too large, or holds an object that cannot be made again."""
+
+
+@dataclass
+class _Budget:
+    """What is left of the limits for one value."""
+
+    items: int
+    elements: int
+
+    def spend(self, value: Any) -> None:
+        kind = type(value)
+        self.items -= 1
+        if kind is torch.Tensor:
+            self.elements -= value.numel()
+        elif kind is np.ndarray:
+            self.elements -= value.size
+        if self.items < 0 or self.elements < 0 or (kind in _CONTAINERS and len(value) > self.items):
+            raise _Unsaveable
 
 
 def fields_of(value: Any) -> dict[str, Any]:
+    """An object's attributes, also those of a dataclass with slots."""
     if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     fields: dict[str, Any] = vars(value)
@@ -57,7 +78,7 @@ def _class_name(kind: type) -> str:
 
 
 def _imported_class(name: str) -> Any:
-    """Nothing is imported for a checkpoint: the class must be in use already."""
+    """The class of that name, if it is in use already. Nothing is imported for a checkpoint."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
@@ -73,9 +94,8 @@ def _is_record(kind: Any) -> bool:
         return True
     if issubclass(kind, tuple):
         return hasattr(kind, "_fields")
-    return (
-        all(_is_users_own(base) and "__slots__" not in vars(base) for base in kind.__mro__[:-1]) and kind is not object
-    )
+    bases = kind.__mro__[:-1]  # without `object`
+    return bool(bases) and all(_is_users_own(base) and "__slots__" not in vars(base) for base in bases)
 
 
 def _is_users_own(kind: type) -> bool:
@@ -90,33 +110,31 @@ def _record_fields(value: Any) -> dict[str, Any]:
 
 
 class PlainValues:
-    """`objects` holds, by path, those whose own attributes are followed. Within a value, each stands as its path."""
+    """Stamps, packs and unpacks the attributes of some objects."""
 
     def __init__(self, objects: Mapping[str, Any], max_items: int) -> None:
-        self.objects, self.max_items = objects, max_items
+        """`objects` holds those objects by path. Within a value, each stands as its path."""
+        self.objects = objects
+        self.max_items = max_items
         self.paths = {id(value): path for path, value in objects.items()}
 
     def stamp(self, value: Any) -> Stamp:
         try:
-            leaves = list(self._leaves(value, [self.max_items, MAX_ELEMENTS]))
+            leaves = list(self._leaves(value, _Budget(self.max_items, MAX_ELEMENTS)))
         except (_Unsaveable, RecursionError):
             return Stamp(_sketch(value), can_be_saved=False)
         text = " ".join(map(_leaf_text, leaves))
         return Stamp(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16], can_be_saved=True)
 
-    def _leaves(self, value: Any, budget: list[int]) -> Iterator[Any]:
-        """`budget` is what is left of items and of elements."""
+    def _leaves(self, value: Any, budget: _Budget) -> Iterator[Any]:
+        """The plain values within a value, with the lengths of its containers."""
         kind = type(value)
-        budget[0] -= 1
-        budget[1] -= value.numel() if kind is torch.Tensor else value.size if kind is np.ndarray else 0
-        is_container = kind in (*_SEQUENCES, *_SETS, *_MAPPINGS)
-        if min(budget) < 0 or (is_container and len(value) > budget[0]):
-            raise _Unsaveable
+        budget.spend(value)
         if id(value) in self.paths:
             yield self.paths[id(value)]
-        elif is_container:
+        elif kind in _CONTAINERS:
             yield len(value)
-            for item in value.items() if kind in _MAPPINGS else sorted(value, key=repr) if kind in _SETS else value:
+            for item in _in_fixed_order(value):
                 yield from self._leaves(item, budget)
             if kind in _MAPPINGS and not all(map(_is_plain_key, value)):
                 raise _Unsaveable
@@ -164,7 +182,7 @@ class PlainValues:
         if type(stored) is not dict:
             return stored
         if _KIND not in stored:
-            built = like if isinstance(like, dict) else fields_of(like) if _is_record(type(like)) else {}
+            built = _entries_of(like)
             fresh = getattr(like, "default_factory", None) or (lambda: None)
             return {key: self.unpacked(item, device, built.get(key, fresh())) for key, item in stored.items()}
         kind = stored[_KIND]
@@ -180,8 +198,22 @@ class PlainValues:
         return next(known for known in (*_SETS, *_MAPPINGS) if known.__name__ == kind)(items)
 
     def is_on_device(self, value: Any) -> bool:
-        leaves = self._leaves(value, [self.max_items, MAX_ELEMENTS])
+        leaves = self._leaves(value, _Budget(self.max_items, MAX_ELEMENTS))
         return any(isinstance(leaf, torch.Tensor) and not leaf.is_cpu for leaf in leaves)
+
+
+def _in_fixed_order(container: Any) -> Iterable[Any]:
+    if type(container) in _SETS:
+        return sorted(container, key=repr)
+    items: Iterable[Any] = container.items() if type(container) in _MAPPINGS else container
+    return items
+
+
+def _entries_of(value: Any) -> dict[Any, Any]:
+    """A dict's items or a record's fields; nothing for any other value."""
+    if isinstance(value, dict):
+        return value
+    return fields_of(value) if _is_record(type(value)) else {}
 
 
 def _is_plain_key(key: Any) -> bool:
@@ -212,7 +244,7 @@ def _record(name: str, fields: dict[str, Any]) -> Any:
 
 
 def _leaf_text(leaf: Any) -> str:
-    """Checkpoints store stamps, so the text for a small value must stay as it is."""
+    """A text that is equal for equal leaves. Checkpoints store stamps, so that of a small value must stay as it is."""
     if isinstance(leaf, torch.Tensor):
         if leaf.numel() <= _SMALL_ELEMENTS or leaf.layout != torch.strided:
             return weights_digest({"": leaf})
@@ -223,7 +255,7 @@ def _leaf_text(leaf: Any) -> str:
 
 
 def _sketch(value: Any, depth: int = 3) -> str:
-    """For what cannot be saved: its identity, and enough of its contents to notice a change in place."""
+    """Stand for a value that cannot be saved: by its identity, and enough contents to notice a change in place."""
     kind = type(value)
     if kind in _SCALARS:
         return repr(value)[:200]
@@ -233,8 +265,11 @@ def _sketch(value: Any, depth: int = 3) -> str:
         parts += [value._version, _leaf_text(flat[:: flat.numel() // _SMALL_ELEMENTS + 1])]
     elif kind is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         parts.append(zlib.crc32(value.flat[:: value.size // _SMALL_ELEMENTS + 1].tobytes()))
-    elif isinstance(value, (*_SEQUENCES, *_SETS, *_MAPPINGS)):
-        items = value.values() if isinstance(value, dict) else value
-        ends = [*itertools.islice(items, _SAMPLED), *(value[-_SAMPLED:] if isinstance(value, list) else ())]
-        parts += [len(value), *(_sketch(item, depth - 1) for item in (ends if depth else ()))]
+    elif isinstance(value, _CONTAINERS):
+        parts.append(len(value))
+        if depth:
+            sampled = list(itertools.islice(value.values() if isinstance(value, dict) else value, _SAMPLED))
+            if isinstance(value, list):
+                sampled += value[-_SAMPLED:]
+            parts += [_sketch(item, depth - 1) for item in sampled]
     return str(parts)

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import RunningStage
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -22,6 +21,7 @@ from stagewise.config.schema.settings import Trainer as TrainerSettings
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
 from stagewise.store import atomic
+from stagewise.training.lightning.internals import pretending_to_validate, replaced
 from stagewise.training.model.call_recorder import Call, CallRecorder
 from stagewise.training.model.side_effects import without_side_effects
 from stagewise.weights.loading.matching import storage_identity
@@ -29,9 +29,11 @@ from stagewise.weights.loading.matching import storage_identity
 log = logging.getLogger(__name__)
 
 FILE_NAME = "probe.pt"
-_MAX_TENSORS, _MAX_VALUES = 16, 4096
+_MAX_TENSORS = 16
+_MAX_VALUES = 4096
 _SMALLEST_SCALE = 0.01  # an answer near zero is what is left of larger numbers, and has their rounding
-_REPEATS, _SPREADS_ALLOWED = 16, 4
+_REPEATS = 16
+_SPREADS_ALLOWED = 4
 _DTYPES = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
 
 Answer = list[tuple[list[int], Tensor]]
@@ -40,7 +42,7 @@ Answer = list[tuple[list[int], Tensor]]
 
 @dataclass
 class Probe:
-    """A stage's probe.pt stores these fields."""
+    """The recorded calls, and the result's answers to them. A stage's probe.pt stores these fields."""
 
     calls: list[Call]
     blank_batch: Any = None  # a loader's batch of one sample of zeros, encoded as in a checkpoint
@@ -64,15 +66,21 @@ class Probe:
 
 
 class ProbeRecorder:
-    """The trainer's side, for the first process only."""
+    """Writes the probe during training: its inputs at the first step, and its answers with the result."""
 
     def __init__(self, folder: Path, trainer: Trainer, settings: TrainerSettings) -> None:
-        self.path, self.trainer, self.settings = folder / FILE_NAME, trainer, settings
+        self.path = folder / FILE_NAME
+        self.trainer = trainer
+        self.settings = settings
         self.probe = Probe.load(self.path)
+
+    @property
+    def has_inputs(self) -> bool:
+        return self.probe is not None
 
     @contextmanager
     def recording(self, batch: Any, batch_size: int) -> Iterator[None]:
-        """Around a micro-batch, if the stage has no probe yet."""
+        """Record how the micro-batch in here calls the model."""
         strategy, recorder = self.trainer.strategy, CallRecorder(self.trainer.lightning_module, batch_size)
         training_step, blank = strategy.training_step, _blank(batch)
 
@@ -80,16 +88,13 @@ class ProbeRecorder:
             with recorder.recording(is_compiled=self.settings.compile):
                 return training_step(*args, **kwargs)
 
-        vars(strategy)["training_step"] = recorded_step
-        try:
+        with replaced(strategy, "training_step", recorded_step):
             yield
-        finally:
-            del vars(strategy)["training_step"]
         self.probe = Probe(recorder.calls, blank)
         self.probe.save(self.path)
 
     def answer(self, step: int, weights: Mapping[str, Any]) -> None:
-        """`weights` are those of the result, which may be an average or whatever a hook has saved."""
+        """Record the answers with the result's `weights`, which may be an average or whatever a hook has saved."""
         if self.probe is None:
             return
         module = self.trainer.lightning_module
@@ -103,6 +108,8 @@ class ProbeRecorder:
 
 
 def _blank(batch: Any) -> Any:
+    """A batch like this one, with one sample of zeros; None if it cannot be stored."""
+
     def zeros(tensor: Tensor) -> Tensor:
         return torch.zeros((1, *tensor.shape[1:])[: tensor.ndim], dtype=tensor.dtype)
 
@@ -152,7 +159,7 @@ def _rounding(settings: TrainerSettings, devices: set[str]) -> float:
 def _answer(
     module: LightningModule, call: Call, seed: int, noise: float = 0, jitter: torch.Generator | None = None
 ) -> Answer:
-    """`noise` disturbs the inputs as rounding might, which shows a model that magnifies it."""
+    """Make the call under a seed. `noise` disturbs the inputs as rounding might, which some models magnify."""
 
     def prepared(tensor: Tensor) -> Tensor:
         if noise and tensor.is_floating_point():
@@ -172,6 +179,7 @@ def _answer(
 
 
 def _collect(value: Any, found: list[Tensor]) -> None:
+    """Add the float tensors within an output to `found`, in an order that probe.pt relies on."""
     if isinstance(value, Tensor):
         if value.is_floating_point() and value.layout == torch.strided:
             found.append(value)
@@ -194,40 +202,39 @@ def _distance(found: Answer, expected: Answer) -> float:
         if not torch.equal(finite, values.isfinite()):
             return math.inf
         if finite.any():
-            error, scale = (float(own[finite].square().mean().sqrt()) for own in (values - wanted, wanted))
+            error, scale = (float(tensor[finite].square().mean().sqrt()) for tensor in (values - wanted, wanted))
             largest = max(largest, error / max(scale, _SMALLEST_SCALE))
     return largest
 
 
 @contextmanager
 def _evaluating(module: LightningModule, precision: str) -> Iterator[None]:
-    """In eval mode and in the precision of training. A `train` method may change weights, so none is called."""
+    """Use eval mode and training's precision in here. No `train` method runs, as one may change weights."""
     bits, _, kind = precision.partition("-")
-    state, default_dtype = module.trainer.state, torch.get_default_dtype()
-    stage, state.stage = state.stage, RunningStage.VALIDATING
+    default_dtype = torch.get_default_dtype()
     autocast = torch.autocast(module.device.type, _DTYPES[bits]) if kind == "mixed" else nullcontext()
-    modes = {own: own.training for own in module.modules()}  # a scripted module keeps its mode out of reach
+    modes = {part: part.training for part in module.modules()}  # a scripted module keeps its mode out of reach
     try:
         torch.set_default_dtype(default_dtype if kind == "mixed" else _DTYPES[bits])
-        with without_side_effects(module), _uncompiled(), autocast:
-            for own in module.modules():
-                own.training = False
+        with pretending_to_validate(module.trainer), without_side_effects(module), _uncompiled(), autocast:
+            for part in modes:
+                part.training = False
             yield
     finally:
         torch.set_default_dtype(default_dtype)
-        state.stage = stage
-        for own, mode in modes.items():
-            own.training = mode
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def _uncompiled() -> AbstractContextManager[Any]:
-    """A compiled model would be compiled again for eval mode. Importing the compiler takes seconds."""
+    """Keep a compiled model from being compiled again for eval mode. The compiler is not imported just for that."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager
 def _with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterator[None]:
-    replaced = []
+    """In here, the module has these weights."""
+    swapped = []
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         saved = weights.get(name)
         if (
@@ -236,10 +243,10 @@ def _with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterat
             and storage_identity(saved) != storage_identity(tensor)
             and saved.shape == tensor.shape
         ):
-            replaced.append((tensor, tensor.data))
+            swapped.append((tensor, tensor.data))
             tensor.data = saved.to(tensor)
     try:
         yield
     finally:
-        for tensor, trained in replaced:
+        for tensor, trained in swapped:
             tensor.data = trained

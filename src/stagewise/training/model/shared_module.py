@@ -4,120 +4,149 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stagewise.config.instantiate import build, build_callable, locate, takes
 from stagewise.config.schema.value_types import SCHEDULER_KEYS
 from stagewise.config.tree import TARGET
-from stagewise.errors import StagewiseError, did_you_mean
-from stagewise.training.losses.evaluation_metrics import EvaluationMetrics
-from stagewise.training.losses.objectives import Losses, described, loss_term, warn_unless_a_mean
-from stagewise.training.losses.reductions import Reduction, Term, stated, watched
+from stagewise.errors import StagewiseError
+from stagewise.metric_names import VALIDATION_PREFIX, suggest_metric
+from stagewise.training.lightning.internals import evaluation_batch_size, is_fitting, step_through
+from stagewise.training.losses.evaluation_metrics import EvaluationMetrics, Prediction
+from stagewise.training.losses.objectives import Losses, describe, loss_term, warn_unless_a_mean
+from stagewise.training.losses.reductions import Reduction, Term, counted_term, watch_losses
 from stagewise.training.losses.step_weights import Counts, StepWeights, counts_of, scaled
+from stagewise.training.model.side_effects import without_side_effects
 from stagewise.training.optim.optimizer_building import JointOptimizer, build_optimizers
 
-Spec = dict[str, Any]
-VALIDATION_PREFIX = "val_"
+ObjectSpec = dict[str, Any]
 STAGE_STEPS = "stage_steps"
-_TRIED_MICRO_BATCHES = 4
+"""The argument through which a scheduler gets the stage's length."""
+_TRIED_MICRO_BATCHES = 4  # on which a loss without a count is tried for being a mean
 
 
-def spans_stage(scheduler: Spec) -> bool:
+def spans_stage(scheduler: ObjectSpec) -> bool:
+    """Whether the scheduler takes the stage's length, and the config leaves that to Stagewise."""
     return STAGE_STEPS not in scheduler and takes(locate(scheduler[TARGET]), STAGE_STEPS)
 
 
-def call(model: nn.Module, inputs: Any) -> Any:
+def call_model(model: nn.Module, inputs: Any) -> Any:
+    """Call the model, with a mapping as keyword arguments."""
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
 
 
-class _Scratch:
-    """What the shared module keeps from one call to the next. None of it is state for a checkpoint."""
+@dataclass(frozen=True)
+class _Forward:
+    """What a forward pass gives."""
+
+    terms: dict[str, Term]  # of the loss, by name
+    output: Any
+    target: Any
+
+    def reductions(self) -> dict[str, Reduction]:
+        return {name: term.reduction for name, term in self.terms.items()}
+
+
+class _Transient:
+    """What the shared module keeps from one call to the next.
+
+    As attributes of the module, or as a dataclass, this would be taken for state and saved in checkpoints.
+    """
 
     def __init__(self) -> None:
         self.weights: StepWeights | None = None
-        self.planned: Counts | None = None
+        self.planned: Counts | None = None  # from `count_ahead`
         self.losses: dict[str, Tensor] = {}  # weighted, and summed over the step's micro-batches so far
-        self.show_inputs: Callable[[Any], None] | None = None
-        self.schedule_of: dict[int, Spec] = {}  # by the id of the scheduler
+        self.input_observer: Callable[[Any], None] | None = None
+        self.schedule_of: dict[int, ObjectSpec] = {}  # by the id of the scheduler
         self.micro_batches_seen = 0
         self.counting_needs_outputs = True
+        self.set_names = [""]  # of the evaluation sets
+        self.sets_are_divided = False  # whether each process sees only its share of them
 
 
 class SharedModule(LightningModule):
-    """Each argument is the config section of that name. The user's model is `self.model`."""
+    """Trains and evaluates a plain `nn.Module`, which is `self.model`."""
 
     def __init__(
         self,
-        model: Spec,
-        loss: Spec | None = None,
-        metrics: dict[str, Spec] | None = None,
-        optimizer: Spec | None = None,
-        scheduler: Spec | None = None,
+        model: ObjectSpec,
+        loss: ObjectSpec | None = None,
+        metrics: dict[str, ObjectSpec] | None = None,
+        optimizer: ObjectSpec | None = None,
+        scheduler: ObjectSpec | None = None,
         *,
-        losses: dict[str, Spec] | None = None,
-        optimizers: dict[str, Spec] | None = None,
-        batch_transforms: list[Spec] | None = None,
+        losses: dict[str, ObjectSpec] | None = None,
+        optimizers: dict[str, ObjectSpec] | None = None,
+        batch_transforms: list[ObjectSpec] | None = None,
         built: nn.Module | None = None,
+        log_every_step: bool = True,
     ) -> None:
+        """Each argument is the config section of that name, but for the last two.
+
+        `built` is the model, if it has been built already. `log_every_step` is for callbacks, which may read the loss
+        of any step.
+        """
         super().__init__()
-        self.save_hyperparameters(ignore="built", logger=False)
+        self.save_hyperparameters(ignore=["built", "log_every_step"], logger=False)
         self.model = build(model) if built is None else built
-        self.loss = Losses(losses) if losses else build_callable(loss) if loss else None
+        self.loss = _build_loss(loss, losses)
         self.transforms = [build_callable(spec) for spec in batch_transforms or ()]
-        self.scopes = optimizers or (
-            {"": {"keys": None, "optimizer": optimizer, "scheduler": scheduler}} if optimizer else {}
-        )
-        self.schedules = [scope["scheduler"] for scope in self.scopes.values() if scope["scheduler"]]
+        self.optimizer_specs = optimizers or {}
+        if optimizer and not optimizers:
+            self.optimizer_specs = {"": {"keys": None, "optimizer": optimizer, "scheduler": scheduler}}
+        self.schedules = [spec["scheduler"] for spec in self.optimizer_specs.values() if spec["scheduler"]]
         self.watches_loss = any(str(spec["monitor"]).startswith("loss") for spec in self.schedules)
-        self.has_onlookers = True  # whether callbacks may read the loss of any step
-        self.set_names = [""]  # the evaluation sets
-        self.sharded = False  # whether each process sees only its share of them
-        self._scratch = _Scratch()
-        self._scores: EvaluationMetrics | None = None
+        self.log_every_step = log_every_step
+        self._transient = _Transient()
+        self._metrics: EvaluationMetrics | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
-    def _run(self, batch: Any, *, counts: bool) -> tuple[dict[str, Term], Any, Any]:
-        """The loss's terms by name, the output and the target. `counts` asks for the terms' reductions."""
+    def _forward_and_loss(self, batch: Any, *, counts: bool) -> _Forward:
+        """`counts` asks for the terms' reductions, which an undivided batch does without."""
         if self.loss is None:
-            self._show(batch)
-            output, calls = watched(lambda: call(self.model, batch), counts=counts)
-            loss = output if isinstance(output, Tensor) else _field(output, "loss")
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                raise StagewiseError(
-                    "There is no `loss` section, so the model must return one number as its loss, or something "
-                    f"with a `loss` field; it returned {described(output)}. Add a `loss` section."
-                )
-            if (count := _field(output, "loss_count")) is not None:
-                return {"loss": stated(loss, count)}, output, batch
-            is_hugging_face = type(output).__module__.startswith("transformers")
-            return {"loss": Term(loss, calls.reduction_of(loss, of_whole_batch=is_hugging_face))}, output, batch
-        inputs, target, weights = _parts_of(batch)
+            return self._loss_from_model(batch, counts=counts)
+        inputs, target, weights = _split_batch(batch)
         self._show(inputs)
-        output = call(self.model, inputs)
+        output = call_model(self.model, inputs)
         if isinstance(self.loss, Losses):
-            return self.loss(output, target, weights, counts=counts), output, target
-        return {"loss": loss_term(self.loss, output, target, weights, counts=counts)}, output, target
+            return _Forward(self.loss(output, target, weights, counts=counts), output, target)
+        return _Forward({"loss": loss_term(self.loss, output, target, weights, counts=counts)}, output, target)
+
+    def _loss_from_model(self, batch: Any, *, counts: bool) -> _Forward:
+        self._show(batch)
+        output, calls = watch_losses(lambda: call_model(self.model, batch), counts=counts)
+        loss = output if isinstance(output, Tensor) else _field(output, "loss")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise StagewiseError(
+                "There is no `loss` section, so the model must return one number as its loss, or something "
+                f"with a `loss` field; it returned {describe(output)}. Add a `loss` section."
+            )
+        if (count := _field(output, "loss_count")) is not None:
+            return _Forward({"loss": counted_term(loss, count)}, output, batch)
+        is_hugging_face = type(output).__module__.startswith("transformers")
+        return _Forward({"loss": Term(loss, calls.reduction_of(loss, of_whole_batch=is_hugging_face))}, output, batch)
 
     @contextmanager
-    def showing_inputs(self, observer: Callable[[Any], None]) -> Iterator[None]:
-        """In here, `observer` gets what the model does."""
-        self._scratch.show_inputs = observer
+    def observing_inputs(self, observer: Callable[[Any], None]) -> Iterator[None]:
+        """In here, `observer` is called with the model's inputs before each forward pass."""
+        self._transient.input_observer = observer
         try:
             yield
         finally:
-            self._scratch.show_inputs = None
+            self._transient.input_observer = None
 
     def _show(self, inputs: Any) -> None:
-        if self._scratch.show_inputs:
-            self._scratch.show_inputs(inputs)
+        if self._transient.input_observer:
+            self._transient.input_observer(inputs)
 
     def _with_total(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
         return self.loss.with_total(terms) if isinstance(self.loss, Losses) else terms
@@ -129,7 +158,7 @@ class SharedModule(LightningModule):
 
     def run_forward(self, batch: Any) -> None:
         """The forward pass of a training step, and no more."""
-        self._run(self._transformed(batch), counts=False)
+        self._forward_and_loss(self._transformed(batch), counts=False)
 
     @property
     def counts_ahead(self) -> bool:
@@ -141,42 +170,54 @@ class SharedModule(LightningModule):
         assert isinstance(self.loss, Losses)
         planned: Counter[str] = Counter()
         needs_outputs = False
-        for batch in map(self._transformed, micro_batches):
-            known = self.loss.known_reductions(*_parts_of(batch)[1:])
-            reductions = {name: reduction or Reduction() for name, reduction in known.items()}
-            if None in known.values() and self._scratch.counting_needs_outputs:
-                found = {name: term.reduction for name, term in self._run(batch, counts=True)[0].items()}
-                needs_outputs |= found != reductions
-                reductions = found
-            planned.update(counts_of(reductions))
-        self._scratch.planned, self._scratch.counting_needs_outputs = dict(planned), needs_outputs
+        with without_side_effects(self), self.trainer.precision_plugin.train_step_context():
+            for batch in map(self._transformed, micro_batches):
+                _, target, weights = _split_batch(batch)
+                known = self.loss.known_reductions(target, weights)
+                reductions = {name: reduction or Reduction() for name, reduction in known.items()}
+                if None in known.values() and self._transient.counting_needs_outputs:
+                    found = self._forward_and_loss(batch, counts=True).reductions()
+                    needs_outputs |= found != reductions
+                    reductions = found
+                planned.update(counts_of(reductions))
+        self._transient.planned = dict(planned)
+        self._transient.counting_needs_outputs = needs_outputs
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        trainer, step = self.trainer, self._scratch
+        trainer, step = self.trainer, self._transient
         passes = trainer.accumulate_grad_batches
-        is_divided, is_last = passes * trainer.world_size > 1, (batch_idx + 1) % passes == 0
+        is_divided = passes * trainer.world_size > 1
+        is_last = (batch_idx + 1) % passes == 0
         if batch_idx % passes == 0:
-            step.weights, step.losses = StepWeights(passes, trainer.world_size, self._summed, step.planned), {}
-        terms, output, target = self._run(self._transformed(batch), counts=is_divided)
+            step.weights = StepWeights(passes, trainer.world_size, self._sum_over_processes, step.planned)
+            step.losses = {}
+        forward = self._forward_and_loss(self._transformed(batch), counts=is_divided)
         if is_divided:
-            self._try_division(terms, output, target)
-            losses, correction = self._weighted(terms, is_last)
+            self._check_losses_are_means(forward)
+            losses, correction = self._weighted(forward, is_last)
         else:
-            losses, correction = self._with_total({name: term.value for name, term in terms.items()}), None
+            losses, correction = self._with_total({name: term.value for name, term in forward.terms.items()}), None
         step.losses = {name: loss.detach().float() + step.losses.get(name, 0) for name, loss in losses.items()}
-        looked_at = self.watches_loss or (self.global_step + 1) % trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
-        if is_last and (looked_at or self.has_onlookers):
-            for name, total in step.losses.items():
-                # Processes exchange their losses only where someone looks at the mean.
-                self.log(name, trainer.strategy.reduce(total / passes) if looked_at else total / passes)
+        if is_last:
+            self._log_losses(passes)
         return losses["loss"] if correction is None else losses["loss"] + correction
 
-    def _weighted(self, terms: dict[str, Term], is_last: bool) -> tuple[dict[str, Tensor], Tensor | None]:
+    def _log_losses(self, passes: int) -> None:
+        """Log the step's losses. Processes exchange theirs only where a row or a scheduler needs the mean."""
+        has_row = (self.global_step + 1) % self.trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
+        for name, total in self._transient.losses.items():
+            if has_row or self.watches_loss:
+                self.log(name, self.trainer.strategy.reduce(total / passes))
+            elif self.log_every_step:
+                self.log(name, total / passes)
+
+    def _weighted(self, forward: _Forward, is_last: bool) -> tuple[dict[str, Tensor], Tensor | None]:
         """The losses with their share of the step, and what that changes in the losses of earlier micro-batches."""
-        step = self._scratch
+        step = self._transient
         assert step.weights is not None
-        weighting = step.weights.weigh({name: term.reduction for name, term in terms.items()}, is_last=is_last)
-        losses = self._with_total({name: scaled(term.value, weighting.factors[name]) for name, term in terms.items()})
+        weighting = step.weights.weigh(forward.reductions(), is_last=is_last)
+        weighted = {name: scaled(term.value, weighting.factors[name]) for name, term in forward.terms.items()}
+        losses = self._with_total(weighted)
         if weighting.rescale == 1:
             return losses, None
         for parameter in self.parameters():
@@ -186,36 +227,41 @@ class SharedModule(LightningModule):
         step.losses = {name: loss * weighting.rescale for name, loss in step.losses.items()}
         return losses, correction
 
-    def _summed(self, counts: Counts) -> Counts:
+    def _sum_over_processes(self, counts: Counts) -> Counts:
         if self.trainer.world_size == 1:
             return counts
-        own = torch.tensor(list(counts.values()), dtype=torch.float64, device=self.device)
-        return dict(zip(counts, self.trainer.strategy.reduce(own, reduce_op="sum").tolist(), strict=True))
+        local = torch.tensor(list(counts.values()), dtype=torch.float64, device=self.device)
+        return dict(zip(counts, self.trainer.strategy.reduce(local, reduce_op="sum").tolist(), strict=True))
 
-    def _try_division(self, terms: dict[str, Term], output: Any, target: Any) -> None:
-        self._scratch.micro_batches_seen += 1
-        if self.loss is None or self._scratch.micro_batches_seen > _TRIED_MICRO_BATCHES:
+    def _check_losses_are_means(self, forward: _Forward) -> None:
+        """In the first few micro-batches, warn of a loss that gives no count and is no mean over its samples."""
+        self._transient.micro_batches_seen += 1
+        if self.loss is None or self._transient.micro_batches_seen > _TRIED_MICRO_BATCHES:
             return
-        inputs = {"loss": (self.loss, output, target)}
+        inputs = {"loss": (self.loss, forward.output, forward.target)}
         if isinstance(self.loss, Losses):
-            inputs = self.loss.inputs_of(output, target)
-        for name, term in terms.items():
+            inputs = self.loss.inputs_of(forward.output, forward.target)
+        for name, term in forward.terms.items():
             if term.reduction == Reduction():
                 warn_unless_a_mean(*inputs[name])
 
     def configure_optimizers(self) -> Any:
-        if not self.scopes:  # a stage of no steps
+        if not self.optimizer_specs:  # a stage of no steps
             return torch.optim.SGD([torch.zeros(())], lr=0)
         trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if not trainable:
             raise StagewiseError("The model has no trainable parameter. Check `trainable` and `frozen`.")
-        optimizers = build_optimizers(dict(self.model.named_parameters(remove_duplicate=False)), trainable, self.scopes)
-        pairs = zip(self.scopes.values(), optimizers, strict=True)
+        optimizers = build_optimizers(
+            dict(self.model.named_parameters(remove_duplicate=False)), trainable, self.optimizer_specs
+        )
+        pairs = zip(self.optimizer_specs.values(), optimizers, strict=True)
         # Lightning takes several optimizers only from a module that steps them by hand. on_fit_start goes on from here.
         self.automatic_optimization = False
-        return optimizers, [self._scheduler(scope["scheduler"], own) for scope, own in pairs if scope["scheduler"]]
+        return optimizers, [
+            self._scheduler(spec["scheduler"], optimizer) for spec, optimizer in pairs if spec["scheduler"]
+        ]
 
-    def _scheduler(self, spec: Spec, optimizer: torch.optim.Optimizer) -> Any:
+    def _scheduler(self, spec: ObjectSpec, optimizer: torch.optim.Optimizer) -> Any:
         arguments = {key: value for key, value in spec.items() if key not in SCHEDULER_KEYS}
         if spans_stage(spec):
             steps = self.trainer.estimated_stepping_batches
@@ -228,56 +274,66 @@ class SharedModule(LightningModule):
         return scheduler
 
     def on_fit_start(self) -> None:
-        self.automatic_optimization, strategy = True, self.trainer.strategy
-        for config, spec in zip(strategy.lr_scheduler_configs, self.schedules, strict=True):
+        """Go back to automatic optimization, with all optimizers as one and each scheduler at its interval."""
+        self.automatic_optimization = True
+        for config, spec in zip(self.trainer.lr_scheduler_configs, self.schedules, strict=True):
             # Lightning counts a frequency in micro-batches and knows no validation interval; both are done here.
             config.interval = "epoch" if spec["interval"] == "epoch" else "step"
             config.frequency = {"step": 1, "epoch": spec["frequency"], "validation": sys.maxsize}[spec["interval"]]
-            config.monitor, config.reduce_on_plateau = spec["monitor"], bool(spec["monitor"])
-            self._scratch.schedule_of[id(config.scheduler)] = spec
-        if len(strategy.optimizers) > 1:
-            together = JointOptimizer(strategy.optimizers)
-            strategy._lightning_optimizers = [LightningOptimizer._to_lightning_optimizer(together, strategy)]
+            config.monitor = spec["monitor"]
+            config.reduce_on_plateau = bool(spec["monitor"])
+            self._transient.schedule_of[id(config.scheduler)] = spec
+        if len(self.trainer.optimizers) > 1:
+            step_through(self.trainer, JointOptimizer(self.trainer.optimizers))
 
     def optimizer_zero_grad(self, *_: Any) -> None:
         for optimizer in self.trainer.optimizers:
             optimizer.zero_grad()
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        spec = self._scratch.schedule_of.get(id(scheduler))  # a callback may have brought one of its own
+        spec = self._transient.schedule_of.get(id(scheduler))  # a callback may have brought one of its own
         if spec is None or spec["interval"] != "step" or self.global_step % spec["frequency"] == 0:
             super().lr_scheduler_step(scheduler, metric)
 
     def on_validation_end(self) -> None:
+        """Step the schedulers whose interval is the validation."""
         for config in self.trainer.lr_scheduler_configs:
-            spec = self._scratch.schedule_of.get(id(config.scheduler))
+            spec = self._transient.schedule_of.get(id(config.scheduler))
             if spec is None or spec["interval"] != "validation":
                 continue
             metrics, monitor = self.trainer.callback_metrics, spec["monitor"]
             if monitor and monitor not in metrics:
-                hint = did_you_mean(monitor, metrics) or f" There are: {', '.join(metrics)}."
+                hint = suggest_metric(monitor, metrics)
                 raise StagewiseError(f'scheduler.monitor is "{monitor}", which is no metric.{hint}')
             self.lr_scheduler_step(config.scheduler, metrics.get(monitor))
 
+    def expect_sets(self, names: list[str], *, is_divided: bool) -> None:
+        """Learn the evaluation sets' names, and whether each process sees only its share of their batches."""
+        self._transient.set_names = names
+        self._transient.sets_are_divided = is_divided
+
     def on_validation_epoch_start(self) -> None:
-        self._scores = EvaluationMetrics(self.hparams["metrics"] or {}, self.set_names, self.device, self.sharded)
+        names, is_divided = self._transient.set_names, self._transient.sets_are_divided
+        self._metrics = EvaluationMetrics(self.hparams["metrics"] or {}, names, self.device, is_divided)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        assert self._scores is not None
-        assert self.trainer._results is not None
-        losses, output, target = self._run(batch, counts=True)
+        assert self._metrics is not None
+        forward = self._forward_and_loss(batch, counts=True)
+        whole = Prediction(forward.output, forward.target)
         if isinstance(self.loss, Losses):
-            usual = self.loss.measured(output, target)
+            default = Prediction(*self.loss.default_metric_inputs(*whole))
         elif self.loss is None:
-            usual = _field(output, "logits", output), _field(target, "labels", target)
+            default = Prediction(
+                _field(whole.output, "logits", whole.output), _field(whole.target, "labels", whole.target)
+            )
         else:
-            usual = output, target
-        self._scores.add(dataloader_idx, losses, (output, target), usual, self.trainer._results.batch_size or 1)
+            default = whole
+        self._metrics.add(dataloader_idx, forward.terms, whole, default, evaluation_batch_size(self.trainer) or 1)
 
     def on_validation_epoch_end(self) -> None:
-        assert self._scores is not None
-        values, self._scores = self._scores.results(self._with_total), None
-        prefix = VALIDATION_PREFIX if self.trainer.state.fn == "fit" else ""
+        assert self._metrics is not None
+        values, self._metrics = self._metrics.results(self._with_total), None
+        prefix = VALIDATION_PREFIX if is_fitting(self.trainer) else ""
         self.log_dict({prefix + name: value for name, value in values.items()})
 
     def on_test_epoch_start(self) -> None:
@@ -290,15 +346,22 @@ class SharedModule(LightningModule):
         self.on_validation_epoch_end()
 
 
-def _parts_of(batch: Any) -> tuple[Any, Any, Tensor | None]:
+def _split_batch(batch: Any) -> tuple[Any, Any, Tensor | None]:
     """The inputs, the target and the samples' weights."""
     if not isinstance(batch, list | tuple) or len(batch) not in (2, 3):
         raise StagewiseError(
             f"With a `loss` section, a batch must be (inputs, target) or (inputs, target, weights); this one is "
-            f"{described(batch)}. Return pairs from the dataset, or remove `loss` and let the model compute it."
+            f"{describe(batch)}. Return pairs from the dataset, or remove `loss` and let the model compute it."
         )
     return batch[0], batch[1], batch[2] if len(batch) == 3 else None
 
 
-def _field(holder: Any, name: str, default: Any = None) -> Any:
-    return holder.get(name, default) if isinstance(holder, Mapping) else getattr(holder, name, default)
+def _build_loss(loss: ObjectSpec | None, losses: dict[str, ObjectSpec] | None) -> Any:
+    """None if the model computes its loss itself."""
+    if losses:
+        return Losses(losses)
+    return build_callable(loss) if loss else None
+
+
+def _field(value: Any, name: str, default: Any = None) -> Any:
+    return value.get(name, default) if isinstance(value, Mapping) else getattr(value, name, default)

@@ -20,21 +20,22 @@ _TORCHS_OWN = set(vars(nn.Module()))
 def without_side_effects(root: nn.Module) -> Iterator[None]:
     """In here, modules work on copies of their buffers and attributes, log nothing and need no gradients."""
     before = {module: dict(vars(module)) for module in root.modules()}
-    for module, own in before.items():
-        vars(module).update({name: _copied(value) for name, value in own.items() if name not in _TORCHS_OWN})
-        vars(module)["_buffers"] = {name: _copied(buffer) for name, buffer in own["_buffers"].items()}
+    for module, attributes in before.items():
+        vars(module).update({name: _copied(value) for name, value in attributes.items() if name not in _TORCHS_OWN})
+        vars(module)["_buffers"] = {name: _copied(buffer) for name, buffer in attributes["_buffers"].items()}
         if isinstance(module, LightningModule):
             vars(module).update(log=_do_nothing, log_dict=_do_nothing)
     try:
         with generators_restored(), torch.no_grad():
             yield
     finally:
-        for module, own in before.items():
+        for module, attributes in before.items():
             vars(module).clear()
-            vars(module).update(own)
+            vars(module).update(attributes)
 
 
 def _copied(value: Any) -> Any:
+    """A copy of what code may change in place; the value itself if it is too large or of another kind."""
     if type(value) is torch.Tensor and value.numel() <= _MAX_COPIED_ELEMENTS:
         return value.detach().clone()
     if isinstance(value, GENERATORS):

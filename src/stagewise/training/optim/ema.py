@@ -10,17 +10,23 @@ from torch.nn.parameter import is_lazy
 
 from stagewise.config.schema.sections import Ema
 from stagewise.errors import StagewiseError
+from stagewise.training.lightning.internals import is_accumulating
 
 
 class MovingAverage(Callback):
-    """Buffers, such as BatchNorm's statistics, are averages already, and are taken as they stand."""
+    """Averages the parameters after each step, and puts the average into the model for validation.
+
+    Buffers, such as BatchNorm's statistics, are averages already, and are taken as they stand.
+    """
 
     def __init__(self, settings: Ema, model: nn.Module) -> None:
-        self.settings, self.model = settings, model
-        self.averages: dict[Tensor, Tensor] = {}
-        self.trained: list[Tensor] = []
+        self.settings = settings
+        self.model = model
+        self.averages: dict[Tensor, Tensor] = {}  # by parameter
+        self.trained: list[Tensor] = []  # the parameters' own values, during a validation
 
     def start(self, saved: Mapping[str, Any]) -> None:
+        """Start each average from its saved value, or else from the parameter."""
         for name, parameter in self.model.named_parameters():
             if is_lazy(parameter):
                 raise StagewiseError(f"ema cannot average {name}, which has no shape until the first step.")
@@ -32,13 +38,15 @@ class MovingAverage(Callback):
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if self.averages and not trainer.fit_loop._should_accumulate():
+        if self.averages and not is_accumulating(trainer):
             current = [parameter.to(average.dtype) for parameter, average in self.averages.items()]
             torch._foreach_lerp_(list(self.averages.values()), current, 1 - self.settings.decay)
 
     @torch.no_grad()
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for parameter, average in self.averages.items() if self.settings.use else ():
+        if not self.settings.use:
+            return
+        for parameter, average in self.averages.items():
             self.trained.append(parameter.clone())
             parameter.copy_(average)
 

@@ -10,8 +10,7 @@ from torch.optim import Optimizer
 from stagewise.errors import StagewiseError, some_of
 from stagewise.training.optim.handoff import catch_up, parameter_names, steps_taken, unsharded
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.stored_tensors import StoredTensor
-from stagewise.weights.formats.tensor_reader import read_all, read_tensor
+from stagewise.weights.formats.tensor_reader import read_all
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +25,12 @@ _WAY_OUT = "Make the config match, or take only the weights with init."
 
 
 def _states(checkpoint: CheckpointFile, names: tuple[str, ...]) -> list[dict[str, Any]]:
-    found: Any = next(
-        (checkpoint.content[name] for name in names if isinstance(checkpoint.content.get(name), dict | list)), []
-    )
-    return found if isinstance(found, list) else [found]
+    """The state or states under the first of these names that the checkpoint has."""
+    for name in names:
+        found = checkpoint.content.get(name)
+        if isinstance(found, dict | list):
+            return found if isinstance(found, list) else [found]
+    return []
 
 
 def optimizer_states(checkpoint: CheckpointFile) -> list[dict[str, Any]]:
@@ -40,25 +41,34 @@ def optimizer_states(checkpoint: CheckpointFile) -> list[dict[str, Any]]:
 
 
 def step_and_epoch(checkpoint: CheckpointFile) -> tuple[int, int]:
-    """A script that records no step has left it in its optimizer. The data goes on with a new epoch."""
-    counts = [entry.get("step", 0) for entry in optimizer_states(checkpoint)[0]["state"].values()][:1]
-    counted = int(read_tensor(counts[0]) if isinstance(counts[0], StoredTensor) else counts[0]) if counts else 0
+    """The step to go on from, and the epoch after the checkpoint's."""
+    counted = _steps_counted(optimizer_states(checkpoint)[0])  # for a script that records no step
+    step = counted if checkpoint.step is None else checkpoint.step
     epoch = checkpoint.number("epoch")
-    return counted if checkpoint.step is None else checkpoint.step, 0 if epoch is None else epoch + 1
+    return step, 0 if epoch is None else epoch + 1
+
+
+def _steps_counted(optimizer_state: dict[str, Any]) -> int:
+    first: dict[str, Any] = next(iter(optimizer_state["state"].values()), {})
+    return int(read_all(first.get("step", 0)))
 
 
 def take_over(trainer: Trainer, checkpoint: CheckpointFile) -> None:
-    """State goes by position, as it has no names. The config's settings win, and each difference is named."""
+    """Load the checkpoint's optimizers and schedulers. State goes by position, as it has no names.
+
+    The config's settings win, and each difference is named.
+    """
     states, schedules = optimizer_states(checkpoint), read_all(_states(checkpoint, _SCHEDULERS))
     if len(states) != len(trainer.optimizers):
         raise StagewiseError(
             f"{checkpoint.path} holds {len(states)} optimizers; the config, {len(trainer.optimizers)}."
         )
-    for optimizer, state in zip(trainer.optimizers, states, strict=True):
-        _check(trainer, optimizer, state := read_all(state), checkpoint)
+    for optimizer, stored in zip(trainer.optimizers, states, strict=True):
+        state = read_all(stored)
+        _check(trainer, optimizer, state, checkpoint)
         groups = [
-            {**own, "params": saved["params"]}
-            for own, saved in zip(optimizer.param_groups, state["param_groups"], strict=True)
+            {**group, "params": saved["params"]}
+            for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True)
         ]
         for group, saved in zip(groups, state["param_groups"], strict=True):
             _name_differences(group, saved)
@@ -75,23 +85,24 @@ def take_over(trainer: Trainer, checkpoint: CheckpointFile) -> None:
 
 
 def _check(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], checkpoint: CheckpointFile) -> None:
-    old, new = (
-        [len(group["params"]) for group in groups] for groups in (state["param_groups"], optimizer.param_groups)
-    )
+    """Refuse a state that belongs to other groups, another class or other shapes."""
+    old = [len(group["params"]) for group in state["param_groups"]]
+    new = [len(group["params"]) for group in optimizer.param_groups]
     if old != new:
         raise StagewiseError(
             f"The optimizer in {checkpoint.path} has groups of {old} parameters; the config's, of {new}. {_WAY_OUT}"
         )
-    before, now = (set(groups[0]) - _INCIDENTAL for groups in (state["param_groups"], [unsharded(optimizer).defaults]))
+    before = set(state["param_groups"][0]) - _INCIDENTAL
+    now = set(unsharded(optimizer).defaults) - _INCIDENTAL
     if now - before:
         raise StagewiseError(
             f"The optimizer in {checkpoint.path} is no {type(unsharded(optimizer)).__name__}: it has "
             f"{some_of(sorted(before))}, and lacks {some_of(sorted(now - before))}. {_WAY_OUT}"
         )
-    for own, saved, names in zip(
+    for group, saved, names in zip(
         optimizer.param_groups, state["param_groups"], parameter_names(trainer, optimizer), strict=True
     ):
-        for parameter, number, name in zip(own["params"], saved["params"], names, strict=True):
+        for parameter, number, name in zip(group["params"], saved["params"], names, strict=True):
             shapes = [
                 value.shape
                 for value in state["state"].get(number, {}).values()
@@ -104,8 +115,8 @@ def _check(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], checkp
                 )
 
 
-def _name_differences(own: dict[str, Any], saved: dict[str, Any]) -> None:
-    old, new = ({**group, "lr": group.get("initial_lr", group.get("lr"))} for group in (saved, own))
+def _name_differences(configured: dict[str, Any], saved: dict[str, Any]) -> None:
+    old, new = ({**group, "lr": group.get("initial_lr", group.get("lr"))} for group in (saved, configured))
     for key in sorted((new.keys() & old.keys()) - _INCIDENTAL):
         before, now = (list(value) if isinstance(value, tuple) else value for value in (old[key], new[key]))
         if before != now:
@@ -113,8 +124,8 @@ def _name_differences(own: dict[str, Any], saved: dict[str, Any]) -> None:
 
 
 def _continue_schedule(scheduler: Any, saved: dict[str, Any], optimizer_state: dict[str, Any]) -> None:
-    own = {key for key in scheduler.state_dict() if not key.startswith("_")} - _INCIDENTAL - {"default_min_lr"}
-    if lacking := sorted(own - saved.keys()):
+    needed = {key for key in scheduler.state_dict() if not key.startswith("_")} - _INCIDENTAL - {"default_min_lr"}
+    if lacking := sorted(needed - saved.keys()):
         raise StagewiseError(
             f"The checkpoint's scheduler is no {type(scheduler).__name__}: it lacks {some_of(lacking)}. {_WAY_OUT}"
         )

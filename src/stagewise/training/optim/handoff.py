@@ -18,11 +18,12 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from stagewise.checkpoints.codec import encode
+from stagewise.checkpoints.stage_entry import BuiltOptimizer
 from stagewise.errors import StagewiseError, some_of
+from stagewise.nested import tree_leaves
 
 log = logging.getLogger(__name__)
 
-BuiltOptimizer = dict[str, Any]
 _NOT_SETTINGS = ("params", "param_names")
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
 # Scheduler state with an entry for each parameter group; it follows from the optimizer, not from the schedule.
@@ -39,7 +40,7 @@ def unsharded(optimizer: Optimizer) -> Optimizer:
 
 
 def refuse_divided_closures(trainer: Trainer) -> None:
-    """For a step of several micro-batches, of which Lightning's closure computes only one."""
+    """Refuse LBFGS for a step of several micro-batches, of which Lightning's closure computes only one."""
     for optimizer in map(unsharded, trainer.optimizers):
         if isinstance(optimizer, LBFGS):
             raise StagewiseError(
@@ -49,15 +50,19 @@ def refuse_divided_closures(trainer: Trainer) -> None:
 
 
 def parameter_names(trainer: Trainer, optimizer: Optimizer) -> list[list[str]]:
+    """For each group, its parameters' names. One that the module does not hold is named by its position."""
     names = {id(parameter): name for name, parameter in trainer.lightning_module.named_parameters()}
     return [
-        [names.get(id(parameter), f"#{g}.{p}") for p, parameter in enumerate(group["params"])]
-        for g, group in enumerate(optimizer.param_groups)
+        [names.get(id(parameter), f"#{number}.{position}") for position, parameter in enumerate(group["params"])]
+        for number, group in enumerate(optimizer.param_groups)
     ]
 
 
 def as_built(trainer: Trainer, schedules: Sequence[str | None]) -> list[BuiltOptimizer]:
-    """`schedules` stand for the schedulers' settings where the config knows them better than their state."""
+    """Describe the optimizers before their first step.
+
+    `schedules` has a text for each scheduler whose settings the config knows better than its state does, or else None.
+    """
     return [
         {
             "class": f"{type(unsharded(optimizer)).__module__}.{type(unsharded(optimizer)).__qualname__}",
@@ -74,6 +79,7 @@ def as_built(trainer: Trainer, schedules: Sequence[str | None]) -> list[BuiltOpt
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's settings as plain values, which compare equal after a round through a checkpoint."""
     chosen = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
     plain = {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in chosen.items()}
     return {
@@ -82,6 +88,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _signature(scheduler: Any) -> str:
+    """A text that is equal for schedulers with equal settings, before their first step."""
     state = {key: value for key, value in scheduler.state_dict().items() if key not in (*_PER_GROUP, "_schedulers")}
     inner = [_signature(part) for part in getattr(scheduler, "_schedulers", ())]
     return f"{type(scheduler).__name__} {sorted(encode(state, 'scheduler').items())} {inner}"
@@ -92,7 +99,7 @@ def numbers_in(value: Any) -> Iterator[float]:
     if isinstance(value, int | float):
         yield value
     elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+        for item in tree_leaves(value):
             yield from numbers_in(item)
     elif isinstance(value, functools.partial):
         yield from numbers_in([value.args, value.keywords])
@@ -104,7 +111,7 @@ def numbers_in(value: Any) -> Iterator[float]:
 
 
 def resume(trainer: Trainer, checkpoint: dict[str, Any], names: Sequence[list[list[str]]]) -> None:
-    """The same stage goes on, so everything is as the checkpoint has it."""
+    """Restore the optimizers and schedulers of the same stage, exactly as the checkpoint has them."""
     if len(names) != len(trainer.optimizers):
         raise StagewiseError("The number of optimizers has changed since this stage's checkpoint was saved.")
     for optimizer, state, groups in zip(trainer.optimizers, checkpoint["optimizer_states"], names, strict=True):
@@ -129,27 +136,30 @@ def hand_over(
     checkpoint: dict[str, Any],
     names: Sequence[list[list[str]]],
     parents: Sequence[BuiltOptimizer],
-    own: Sequence[BuiltOptimizer],
+    built: Sequence[BuiltOptimizer],
     *,
     other_model: bool,
     restarted: Collection[int],
 ) -> None:
-    """`restarted` holds the numbers of the schedulers that start again although their settings are the parent's."""
-    before, now = ([built["class"].rpartition(".")[2] for built in side] for side in (parents, own))
-    if before != now:
-        raise StagewiseError(
-            f"The optimizer was {' and '.join(before)} in the stage before, and is {' and '.join(now)} now, "
-            f"so its state cannot carry over. {_WAY_OUT}"
-        )
+    """Give a new stage's optimizers the state of its parent's, as far as their settings agree.
+
+    `parents` and `built` describe the two stages' optimizers, and `names` the parameters in the checkpoint.
+    `restarted` holds the numbers of the schedulers that start again although their settings are the parent's.
+    """
+    _refuse_other_classes(parents, built)
     for index, optimizer in enumerate(trainer.optimizers):
-        old, new, state = parents[index], own[index], checkpoint["optimizer_states"][index]
+        old, new, state = parents[index], built[index], checkpoint["optimizer_states"][index]
         same_schedule = list(old["schedulers"].values()) == list(new["schedulers"].values())
         same_schedule &= new["schedulers"].keys().isdisjoint(restarted)
-        pairs = zip(new["schedulers"], old["schedulers"], strict=True) if same_schedule else ()
-        continued = [(trainer.lr_scheduler_configs[n].scheduler, checkpoint["lr_schedulers"][o]) for n, o in pairs]
+        continued = []  # each scheduler that goes on, with its saved state
+        if same_schedule:
+            for number, saved_number in zip(new["schedulers"], old["schedulers"], strict=True):
+                continued.append(
+                    (trainer.lr_scheduler_configs[number].scheduler, checkpoint["lr_schedulers"][saved_number])
+                )
         # A lambda's own settings are out of sight, and the model's arguments may have changed them.
-        opaque = other_model and any(isinstance(scheduler, LambdaLR) for scheduler, _ in continued)
-        if same_schedule and not opaque and (old["names"], old["groups"]) == (new["names"], new["groups"]):
+        is_opaque = other_model and any(isinstance(scheduler, LambdaLR) for scheduler, _ in continued)
+        if same_schedule and not is_opaque and old["names"] == new["names"] and old["groups"] == new["groups"]:
             _restore(trainer, optimizer, state, names[index])
             for scheduler, saved in continued:
                 scheduler.load_state_dict(copy.deepcopy(saved))
@@ -159,6 +169,16 @@ def hand_over(
             for scheduler, saved in continued:
                 catch_up(scheduler, saved, replayed)
         _forget_frozen(unsharded(optimizer))
+
+
+def _refuse_other_classes(parents: Sequence[BuiltOptimizer], built: Sequence[BuiltOptimizer]) -> None:
+    before = [optimizer["class"].rpartition(".")[2] for optimizer in parents]
+    now = [optimizer["class"].rpartition(".")[2] for optimizer in built]
+    if before != now:
+        raise StagewiseError(
+            f"The optimizer was {' and '.join(before)} in the stage before, and is {' and '.join(now)} now, "
+            f"so its state cannot carry over. {_WAY_OUT}"
+        )
 
 
 def _adapt(
@@ -176,7 +196,8 @@ def _adapt(
         for names, group in zip(saved_names, saved["param_groups"], strict=True)
         for name, number in zip(names, group["params"], strict=True)
     }
-    groups, state, fresh = Optimizer.state_dict(optimizer)["param_groups"], {}, []
+    groups = Optimizer.state_dict(optimizer)["param_groups"]
+    state, fresh = {}, []
     for group, names, built in zip(groups, new["names"], new["groups"], strict=True):
         for name, number in zip(names, group["params"], strict=True):
             if by_name.get(name) is not None:
@@ -201,7 +222,7 @@ def _carried(current: dict[str, Any], old: dict[str, Any], new: dict[str, Any], 
         raise StagewiseError(
             f"The optimizer's {switched[0]} needs state that the stage before did not keep. {_WAY_OUT}"
         )
-    skipped = (*_NOT_SETTINGS, *(_SCHEDULED if from_base else ()))
+    skipped = _NOT_SETTINGS + _SCHEDULED if from_base else _NOT_SETTINGS
     kept = {key: value for key, value in current.items() if key not in skipped and old.get(key) == new.get(key)}
     if not from_base and old["lr"] != new["lr"] and old["lr"] and current["lr"] != old["lr"]:
         kept["lr"] = current["lr"] * new["lr"] / old["lr"]  # what a plateau has cut stays cut
@@ -217,9 +238,10 @@ def steps_taken(scheduler: Any, saved: dict[str, Any]) -> int | None:
 
 
 def catch_up(scheduler: Any, saved: dict[str, Any], replay: bool) -> None:
+    """Bring a scheduler with its own base rates to where the saved one was, by replay or by its state."""
     if not replay:
-        own = {key: value for key, value in scheduler.state_dict().items() if key in _PER_GROUP}
-        scheduler.load_state_dict({**copy.deepcopy(saved), **own})
+        per_group = {key: value for key, value in scheduler.state_dict().items() if key in _PER_GROUP}
+        scheduler.load_state_dict({**copy.deepcopy(saved), **per_group})
         return
     # Most schedulers compute each rate from the one before, so only running one gives its rate for a new base.
     with warnings.catch_warnings():
@@ -229,6 +251,6 @@ def catch_up(scheduler: Any, saved: dict[str, Any], replay: bool) -> None:
 
 
 def _forget_frozen(optimizer: Optimizer) -> None:
-    """A parameter that trains again later starts afresh, also where the optimizer lists frozen ones."""
+    """Drop the state of frozen parameters, so that one which trains again later starts afresh."""
     for parameter in [key for key in optimizer.state if isinstance(key, torch.Tensor) and not key.requires_grad]:
         del optimizer.state[parameter]

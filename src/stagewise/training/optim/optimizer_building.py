@@ -1,6 +1,6 @@
 """Builds the shared module's optimizers: which parameters each one takes, and in which groups."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -14,45 +14,54 @@ Named = Mapping[str, nn.Parameter]
 
 
 def _matching(named: Named, patterns: Sequence[str], where: str) -> set[int]:
+    """The ids of the parameters that the patterns name. Each pattern must name some."""
     for pattern in patterns:
         if problem := unmatched(list(named), pattern):
             raise StagewiseError(f"{where} {problem}")
     return {id(named[key]) for key in matching_keys(named, patterns)}
 
 
-def build_optimizers(named: Named, trainable: list[nn.Parameter], scopes: Mapping[str, Any]) -> list[Optimizer]:
-    """`named` holds the model's parameters under each of their names."""
-    owners: dict[int, str] = {}
+def build_optimizers(named: Named, trainable: list[nn.Parameter], specs: Mapping[str, Any]) -> list[Optimizer]:
+    """An optimizer for each of `specs`. `named` holds the model's parameters under each of their names."""
     names = {id(parameter): name for name, parameter in named.items()}
-    for name, scope in scopes.items():
-        for identity in _matching(named, scope["keys"] or (), f"optimizers.{name}.keys"):
+    owners: dict[int, str] = {}  # by the id of a parameter, the optimizer whose keys name it
+    for name, spec in specs.items():
+        for identity in _matching(named, spec["keys"] or (), f"optimizers.{name}.keys"):
             if owners.setdefault(identity, name) != name:
                 raise StagewiseError(f"The optimizers {owners[identity]} and {name} both take {names[identity]}.")
-    rest = next((name for name, scope in scopes.items() if scope["keys"] is None), None)
-    if rest is None and (left := [names.get(id(p), "the loss's") for p in trainable if id(p) not in owners]):
-        raise StagewiseError(f"No optimizer takes {some_of(left)}. Leave out one's keys, or list them under frozen.")
+    takes_rest = next((name for name, spec in specs.items() if spec["keys"] is None), None)
+    rest = [names.get(id(parameter), "the loss's") for parameter in trainable if id(parameter) not in owners]
+    if rest and takes_rest is None:
+        raise StagewiseError(f"No optimizer takes {some_of(rest)}. Leave out one's keys, or list them under frozen.")
+
+    def share_of(name: str, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        return [parameter for parameter in parameters if owners.get(id(parameter), takes_rest) == name]
+
     optimizers = []
-    for name, scope in scopes.items():
-        own = [parameter for parameter in trainable if owners.get(id(parameter), rest) == name]
-        # A frozen scope keeps its optimizer, so that the optimizers of one stage are those of the next.
-        own = own or [p for p in dict.fromkeys(named.values()) if owners.get(id(p), rest) == name]
-        if not own:
+    for name, spec in specs.items():
+        # One whose parameters are all frozen still gets them, so that every stage has the same optimizers.
+        parameters = share_of(name, trainable) or share_of(name, dict.fromkeys(named.values()))
+        if not parameters:
             raise StagewiseError(f"optimizers.{name} is left with no parameter. Remove it.")
-        optimizers.append(_build(scope["optimizer"], own, named, f"optimizers.{name}." * bool(name)))
+        where = f"optimizers.{name}.optimizer.groups" if name else "optimizer.groups"
+        optimizers.append(_build(spec["optimizer"], parameters, named, where))
     return optimizers
 
 
-def _build(spec: Mapping[str, Any], parameters: list[nn.Parameter], named: Named, prefix: str) -> Optimizer:
-    groups, where = [], f"{prefix}optimizer.groups"
-    for group in spec.get("groups", ()):  # the first that matches takes a parameter
+def _build(spec: Mapping[str, Any], parameters: list[nn.Parameter], named: Named, where: str) -> Optimizer:
+    """One optimizer. The first of its `groups` that matches takes a parameter, and the rest form a group ahead."""
+    groups, rest = [], parameters
+    for group in spec.get("groups", ()):
         chosen = _matching(named, group["keys"], where)
         settings = {key: value for key, value in group.items() if key != "keys"}
-        groups.append({"params": [parameter for parameter in parameters if id(parameter) in chosen], **settings})
-        parameters = [parameter for parameter in parameters if id(parameter) not in chosen]
-    filled = [group for group in [{"params": parameters}, *groups] if group["params"]]
-    keys = {key for group in groups for key in group} - {"params", "name"}
-    optimizer: Optimizer = build({k: v for k, v in spec.items() if k != "groups"}, filled if groups else parameters)
-    for key in sorted(keys - optimizer.defaults.keys()):
+        groups.append({"params": [parameter for parameter in rest if id(parameter) in chosen], **settings})
+        rest = [parameter for parameter in rest if id(parameter) not in chosen]
+    filled = [group for group in [{"params": rest}, *groups] if group["params"]]
+    arguments = {key: value for key, value in spec.items() if key != "groups"}
+    optimizer: Optimizer = build(arguments, filled if groups else parameters)
+    unused = {key for group in groups for key in group} - {"params", "name"} - optimizer.defaults.keys()
+    if unused:
+        key = min(unused)
         hint = did_you_mean(key, optimizer.defaults)
         raise StagewiseError(f'{where} sets "{key}", which {type(optimizer).__name__} does not use.{hint}')
     return optimizer

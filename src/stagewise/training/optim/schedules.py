@@ -1,4 +1,4 @@
-"""Warm-up, and a schedule that spans its stage."""
+"""The two schedules that Stagewise brings: warm-up for any optimizer, and one that spans its stage."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +19,11 @@ class WarmupStableDecay(LRScheduler):
             raise StagewiseError("WarmupStableDecay needs the stage's length, but its stream has none. Use steps.")
         if min(warmup, decay, final) < 0 or warmup + decay > 1:
             raise StagewiseError("WarmupStableDecay's warmup and decay are fractions of the stage, together at most 1.")
-        self.steps, self.final = int(stage_steps), final
-        self.rising, self.falling = round(warmup * stage_steps), round(decay * stage_steps)
+        # Checkpoints store these attributes by name.
+        self.steps = int(stage_steps)
+        self.final = final
+        self.rising = round(warmup * stage_steps)
+        self.falling = round(decay * stage_steps)
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
@@ -33,17 +36,26 @@ class Warmup:
     """Scales the rates only while an optimizer steps. No scheduler sees that, so it goes with any of them."""
 
     def __init__(self, steps: int, start: int, current_step: Callable[[], int]) -> None:
-        self.steps, self.start, self.current_step = steps, start, current_step
+        self.steps = steps
+        self.start = start
+        self.current_step = current_step
         self.unscaled: list[tuple[dict[str, Any], Any]] = []
 
     def factor(self) -> float:
         done = self.current_step() - self.start + 1
         return done / self.steps if done < self.steps else 1
 
+    def rates(self, optimizers: Sequence[Optimizer]) -> list[float | None]:
+        """The rate that each parameter group will take the next step with; None where the optimizer finds its own."""
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups if "lr" in group]
+        return [group["lr"] * self.factor() if group["lr"] else group["lr"] for group in groups]
+
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
-        for optimizer in optimizers if self.factor() < 1 else ():
-            optimizer.register_step_pre_hook(self._scale)
-            optimizer.register_step_post_hook(self._restore)
+        """Hook into the optimizers' steps, unless warm-up is over."""
+        if self.factor() < 1:
+            for optimizer in optimizers:
+                optimizer.register_step_pre_hook(self._scale)
+                optimizer.register_step_post_hook(self._restore)
 
     def _scale(self, optimizer: Optimizer, *_: Any) -> None:
         self.unscaled = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]

@@ -3,15 +3,15 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from torch import distributed
-from torch._C._distributed_c10d import Store, TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from stagewise.config.schema.settings import Settings
 from stagewise.errors import StagewiseError
@@ -21,9 +21,11 @@ Value = TypeVar("Value")
 ARRIVAL = timedelta(seconds=float(os.environ.get("STAGEWISE_ARRIVAL_SECONDS", 5 * 60)))
 SILENCE = timedelta(seconds=float(os.environ.get("STAGEWISE_SILENCE_SECONDS", 30 * 60)))
 # A vote takes a millisecond or two of the CPU. Where steps are so quick that this shows, most go without one.
-_QUICK_SECONDS, _STEPS_TIMED, _STEPS_OF_REST = 0.1, 16, 8
+_QUICK_SECONDS = 0.1
+_STEPS_TIMED = 16
+_STEPS_WITHOUT_VOTE = 8
 
-_ALONE = {
+_SINGLE_PROCESS = {
     "RANK": "0",
     "WORLD_SIZE": "1",
     "LOCAL_WORLD_SIZE": "1",
@@ -34,7 +36,7 @@ _ALONE = {
 
 
 def pick_accelerator(settings: Settings, needed: int) -> str:
-    """`needed` is the number of GPUs on this machine, if the stage asks for any."""
+    """ "cuda" or "cpu". `needed` is the number of GPUs on this machine, if the stage asks for any."""
     if not settings.resources.gpus or settings.trainer.accelerator == "cpu":
         return "cpu"
     if (visible := torch.cuda.device_count()) < needed:
@@ -45,18 +47,48 @@ def pick_accelerator(settings: Settings, needed: int) -> str:
     return "cuda"
 
 
+class _Votes:
+    """Exchanges yes-or-no requests in the background, so that no step waits for another process."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self.ballot = torch.empty(0)
+        self.pending: Any = None  # the exchange of that ballot
+        self.times: deque[float] = deque(maxlen=_STEPS_TIMED)
+        self.steps_to_skip = 0
+
+    def exchange(self, requests: Sequence[bool]) -> list[bool]:
+        """Send these requests, and return what any process has asked for in the last exchange."""
+        now = time.monotonic()
+        self.times.append(now)
+        granted = [False] * len(requests)
+        if self.pending is not None:
+            self.pending.wait()
+            self.pending = None
+            *granted, any_is_slow = (count > 0 for count in self.ballot.tolist())
+            self.steps_to_skip = 0 if any_is_slow else _STEPS_WITHOUT_VOTE
+        if self.steps_to_skip:
+            self.steps_to_skip -= 1
+            return granted
+        is_slow = len(self.times) < _STEPS_TIMED or now - self.times[0] > _QUICK_SECONDS * _STEPS_TIMED
+        still_open = [asked and not is_granted for asked, is_granted in zip(requests, granted, strict=True)]
+        self.ballot = torch.tensor([*still_open, is_slow], dtype=torch.int64)
+        self.pending = distributed.all_reduce(self.ballot, group=self.group, async_op=True)
+        return granted
+
+
 @dataclass
 class ProcessGroup:
+    """This process among those of its stage. By default, it is the only one and uses the CPU."""
+
     accelerator: str = "cpu"
     rank: int = 0
     size: int = 1
     per_node: int = 1
-    is_single_process: bool = False
-    _own_group: Any = None  # of this process only
-    _group: Any = None  # on the CPU, so that a vote never waits for the device
-    _pending: tuple[torch.Tensor, Any] | None = None
-    _times: deque[float] = field(default_factory=lambda: deque(maxlen=_STEPS_TIMED))
-    _resting: int = 0
+    is_single_process: bool = False  # within `as_single_process`
+    _solo_group: Any = None  # of this process only
+    _cpu_group: Any = None  # of all processes; on the CPU, so that an exchange never waits for the device
+    _votes: _Votes | None = None
 
     @classmethod
     def alone(cls, settings: Settings) -> "ProcessGroup":
@@ -68,87 +100,90 @@ class ProcessGroup:
         rank, size, per_node = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
         if size != settings.resources.world_size:
             raise StagewiseError(f"{size} process(es) were started, not {settings.resources.world_size}.")
-        process_group = cls(pick_accelerator(settings, per_node), rank, size, per_node)
-        if process_group.accelerator == "cuda":
+        accelerator = pick_accelerator(settings, per_node)
+        if accelerator == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        if size > 1:
-            address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            try:
-                store = TCPStore(address, port, size, rank == 0, ARRIVAL, wait_for_workers=False)
-            except distributed.DistError as error:
-                cause = str(error).splitlines()[0]
-                raise StagewiseError(f"Rank {rank} found no rank 0 at {address}:{port}: {cause}") from None
-            _await_all(store, rank, size)
-            backend = "nccl" if process_group.accelerator == "cuda" else "gloo"
-            distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=SILENCE)
-            process_group._group = distributed.new_group(backend="gloo", timeout=SILENCE)
-            process_group._own_group, _ = distributed.new_subgroups(1, backend="gloo")
-        return process_group
+        if size == 1:
+            return cls(accelerator)
+        backend = "nccl" if accelerator == "cuda" else "gloo"
+        distributed.init_process_group(backend, store=_meet(rank, size), rank=rank, world_size=size, timeout=SILENCE)
+        cpu_group = distributed.new_group(backend="gloo", timeout=SILENCE)
+        solo_group, _ = distributed.new_subgroups(1, backend="gloo")
+        return cls(
+            accelerator, rank, size, per_node, _solo_group=solo_group, _cpu_group=cpu_group, _votes=_Votes(cpu_group)
+        )
 
     def as_single_process(self) -> AbstractContextManager[None]:
-        """For the user's data code, which is to give all of the data: Stagewise takes each process's share of it.
+        """In here, the trainer, torch.distributed and the environment say that this is rank 0 of 1.
 
-        In here, the trainer, torch.distributed and the environment say that this is rank 0 of 1.
+        That is for the user's data code, which is to give all of the data: Stagewise takes each process's share of it.
         """
-        return nullcontext() if self.size == 1 or self.is_single_process else self._alone()
+        return nullcontext() if self.size == 1 or self.is_single_process else self._hiding_others()
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        world, variables = distributed.group.WORLD, {name: os.environ[name] for name in _ALONE if name in os.environ}
-        os.environ.update({name: _ALONE[name] for name in variables})
-        distributed.group.WORLD, self.is_single_process = self._own_group, True
+    def _hiding_others(self) -> Iterator[None]:
+        world = distributed.group.WORLD
+        variables = {name: os.environ[name] for name in _SINGLE_PROCESS if name in os.environ}
+        os.environ.update({name: _SINGLE_PROCESS[name] for name in variables})
+        distributed.group.WORLD = self._solo_group
+        self.is_single_process = True
         try:
             yield
         finally:
-            distributed.group.WORLD, self.is_single_process = world, False
+            self.is_single_process = False
+            distributed.group.WORLD = world
             os.environ.update(variables)
 
     @contextmanager
     def rank_zero_first(self) -> Iterator[None]:
-        """As if alone, and so each may download or cache: rank 0 goes first, then the first on each node, then all."""
+        """Run code that may download or cache, as a single process: rank 0, then the first on each node, then all."""
         if self.is_single_process:  # within a turn already
             yield
             return
-        turn = 0 if self.rank == 0 else 1 if self.rank % self.per_node == 0 else 2
+        if self.rank == 0:
+            turn = 0
+        elif self.rank % self.per_node == 0:
+            turn = 1
+        else:
+            turn = 2
         for _ in range(turn):
-            self.gather(None)
+            self.barrier()
         with self.as_single_process():
             yield
         for _ in range(2 - turn):
-            self.gather(None)
+            self.barrier()
 
-    def vote(self, *wishes: bool) -> list[bool]:
-        """Whether any process has each wish. Several get the answer later, all at once; a wish must last till then."""
-        if self.size == 1:
-            return list(wishes)
-        self._times.append(now := time.monotonic())
-        agreed = [False] * len(wishes)
-        if self._pending is not None:
-            self._pending[1].wait()
-            *agreed, any_slow = (bool(count) for count in self._pending[0].tolist())
-            self._pending, self._resting = None, 0 if any_slow else _STEPS_OF_REST
-        if self._resting:
-            self._resting -= 1
-            return agreed
-        slow = len(self._times) < _STEPS_TIMED or now - self._times[0] > _QUICK_SECONDS * _STEPS_TIMED
-        open_wishes = [wish and not granted for wish, granted in zip(wishes, agreed, strict=True)]
-        ballot = torch.tensor([*open_wishes, slow], dtype=torch.int64)
-        self._pending = ballot, distributed.all_reduce(ballot, group=self._group, async_op=True)
-        return agreed
+    def any_process(self, requests: Sequence[bool]) -> list[bool]:
+        """Whether any process makes each request.
+
+        Several processes get the answer some steps later, all at the same step, so a request must last until then.
+        """
+        return self._votes.exchange(requests) if self._votes else list(requests)
 
     def gather(self, value: Value) -> list[Value]:
+        """Every process's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value, group=self._group)
+            distributed.all_gather_object(values, value, group=self._cpu_group)
         return values
+
+    def barrier(self) -> None:
+        self.gather(None)
 
     def leave(self) -> None:
         if self.size > 1:
-            self.gather(None)
+            self.barrier()
             distributed.destroy_process_group()
 
 
-def _await_all(store: Store, rank: int, size: int) -> None:
+def _meet(rank: int, size: int) -> TCPStore:
+    """Connect to rank 0, and wait for all others. PyTorch's own waiting would not say who is missing."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    try:
+        store = TCPStore(address, port, size, rank == 0, ARRIVAL, wait_for_workers=False)
+    except distributed.DistError as error:
+        cause = str(error).splitlines()[0]
+        raise StagewiseError(f"Rank {rank} found no rank 0 at {address}:{port}: {cause}") from None
     store.set(f"arrived/{rank}", "")
     try:
         store.wait([f"arrived/{other}" for other in range(size)], ARRIVAL)
@@ -157,3 +192,4 @@ def _await_all(store: Store, rank: int, size: int) -> None:
         raise StagewiseError(
             f"Rank {', '.join(absent)} of {size} did not arrive within {ARRIVAL.total_seconds():.0f} seconds."
         ) from None
+    return store

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 
 class ShardedOptimizer(ZeroRedundancyOptimizer):
-    """Its state dict is that of the plain optimizer, so a checkpoint fits any strategy and process count."""
+    """PyTorch's ZeRO with the state dict of the plain optimizer, so that a checkpoint fits any strategy and count."""
 
     @classmethod
     def like(cls, optimizer: Optimizer) -> "ShardedOptimizer":
@@ -19,27 +19,30 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         return cls([dict(group) for group in optimizer.param_groups], type(optimizer), **defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """PyTorch's own method would keep a second copy of the share."""
+        """Load this process's share. PyTorch's own method would keep a second copy of it."""
         Optimizer.load_state_dict(self, {**state_dict, "state": {}})
         numbers = {
             parameter: number
             for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True)
             for parameter, number in zip(group["params"], saved["params"], strict=True)
         }
-        own = [numbers[parameter] for group in self.optim.param_groups for parameter in group["params"]]
+        share = [numbers[parameter] for group in self.optim.param_groups for parameter in group["params"]]
         state = {
-            local: state_dict["state"][number] for local, number in enumerate(own) if number in state_dict["state"]
+            local: state_dict["state"][number] for local, number in enumerate(share) if number in state_dict["state"]
         }
         self._sync_param_groups(self.param_groups, self.optim.param_groups)  # type: ignore[attr-defined]
         self.optim.load_state_dict({**self.optim.state_dict(), "state": state})
 
 
 class ZeroStrategy(DDPStrategy):
+    """DDP, with each optimizer replaced by a sharded one."""
+
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         sharded = {id(optimizer): ShardedOptimizer.like(optimizer) for optimizer in self.optimizers}
-        schedulers: list[Any] = [config.scheduler for config in self.lr_scheduler_configs]
-        for scheduler in schedulers:
-            schedulers += getattr(scheduler, "_schedulers", ())
+        waiting: list[Any] = [config.scheduler for config in self.lr_scheduler_configs]
+        while waiting:
+            scheduler = waiting.pop()
+            waiting += getattr(scheduler, "_schedulers", ())  # the parts of a chained one
             scheduler.optimizer = sharded[id(scheduler.optimizer)]
         self.optimizers = list(sharded.values())

@@ -5,49 +5,57 @@ import logging
 import math
 import time
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 
 from stagewise.checkpoints import checksums, retention, single_file
 from stagewise.checkpoints.snapshots import Snapshots
+from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import weights_digest
 from stagewise.errors import StagewiseError, carry_on, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
 from stagewise.training.control.cadence import is_milestone
-from stagewise.training.control.finite_checks import check_weights
+from stagewise.training.control.finite_checks import check_weights, count_infinities
 from stagewise.training.control.monitors import ValidationResult
-from stagewise.weights.formats.envelopes import ENTRY_KEY
+from stagewise.training.logs.metrics_logger import MetricsWriter
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Save:
-    """What goes with a checkpoint."""
+class _Details:
+    """What goes with one checkpoint."""
 
     curves: Future[list[bytes]]  # done once metrics.csv is safe up to the step
-    infinities: Mapping[str, int]  # for each weight to check, how many of its values may be infinite
     keep: Collection[int]  # the steps of the best checkpoints
     best: ValidationResult | None
 
 
 class CheckpointWriter:
-    """For the first process only."""
+    """The first process's side of saving: one write at a time, in a thread of its own."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, folder: StageFolder, stage: Stage, metrics: MetricsWriter) -> None:
+        self.folder = folder
         self.stage = stage
-        self.folder = StageFolder(stage.fingerprint)
+        self.metrics = metrics
+        self.infinities: dict[str, int] = {}  # for each weight, how many of its values may be infinite
         self.snapshots = Snapshots()
-        self.writer = ThreadPoolExecutor(1)
+        self.thread = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
-        self.longest_write = 0.0
+        self.longest_write = 0.0  # in seconds
+
+    def note_first_weights(self, module: LightningModule) -> None:
+        """No checkpoint is written in which more values than now are not finite."""
+        self.infinities = count_infinities(module)
 
     def begin(self, step: int, aspects: list[str], resumed: bool) -> None:
+        """Record the code in use, and the names of the stage's `aspects` that its result turns out to depend on."""
         earlier = self.folder.record().modules if resumed else {}
         if changed := provenance.changed_modules(earlier):
             log.warning("%s changed since this stage began; it goes on with the new code.", ", ".join(changed))
@@ -65,24 +73,31 @@ class CheckpointWriter:
             packages=provenance.packages(),
         )
 
-    def save(self, checkpoint: dict[str, Any], details: Save, *, wait: bool) -> None:
+    def save(
+        self, checkpoint: dict[str, Any], keep: Collection[int], best: ValidationResult | None, *, wait: bool
+    ) -> None:
+        """`keep` holds the steps of the best checkpoints, which retention spares."""
+        details = _Details(self.metrics.sync(checkpoint["global_step"]), keep, best)
         self.settle(wait=True)
         if wait:  # training stands still, so it needs no copy
             self._write(checkpoint, details)
         else:
-            self.writing = self.writer.submit(self._write, self.snapshots.take(checkpoint), details)
+            self.writing = self.thread.submit(self._write, self.snapshots.take(checkpoint), details)
+
+    def close(self) -> None:
+        self.thread.shutdown()
 
     def settle(self, *, wait: bool) -> None:
-        """Raises what the write in the background has raised."""
+        """Raise what the write in the background has raised, if it has ended. `wait` lets it end first."""
         if self.writing is not None and (wait or self.writing.done()):
             writing, self.writing = self.writing, None
             writing.result()
 
-    def _write(self, checkpoint: dict[str, Any], details: Save) -> None:
+    def _write(self, checkpoint: dict[str, Any], details: _Details) -> None:
         began, step, settings = time.monotonic(), checkpoint["global_step"], self.stage.settings.checkpoint
-        check_weights(checkpoint["state_dict"], details.infinities, step)
-        texts = details.curves.result()
-        checkpoint[ENTRY_KEY]["curves"] = [torch.frombuffer(bytearray(text), dtype=torch.uint8) for text in texts]
+        check_weights(checkpoint["state_dict"], self.infinities, step)
+        tables = details.curves.result()
+        checkpoint[ENTRY_KEY]["curves"] = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in tables]
         single_file.save(checkpoint, self.folder.checkpoint_at(step), keep=is_milestone(settings, step))
         found = retention.seals(self.folder.checkpoints)
         kept = sorted(seal.step for seal in found.values() if seal.keep or seal.step in details.keep)
@@ -93,7 +108,7 @@ class CheckpointWriter:
         self.longest_write = max(self.longest_write, time.monotonic() - began)
 
     def finish(self, reached: int, best: int | None, ended_by: str, in_memory: dict[str, Any]) -> int:
-        """The result is the step `best`, or else the last. Returns its step."""
+        """Record the checkpoint of the step `best`, or else of the last, as the result. Returns its step."""
         step = reached if best is None else best
         if step != reached:
             if problem := self.problem_with_best(step):
@@ -118,7 +133,7 @@ class CheckpointWriter:
             ended_by=ended_by,
             weights=weights,
             modules=modules,
-            hugging_face=bool(checkpoint[ENTRY_KEY]["hugging_face"]),
+            hugging_face=bool(StageEntry.read(checkpoint[ENTRY_KEY]).hugging_face),
             error=None,
         )
         return step
@@ -138,6 +153,7 @@ class CheckpointWriter:
 
 
 def _plain(best: ValidationResult | None) -> dict[str, Any] | None:
+    """The best validation as stage.json holds it."""
     if best is None or not math.isfinite(best.score):
         return None
     return {"step": best.step, "score": best.score, "metrics": best.metrics}

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 
+from stagewise.checkpoints.stage_entry import SavedAttributes, SavedDataChanges
 from stagewise.data.sources import DataSource, member_datasets
-from stagewise.training.model.attributes import AttributeTracker, SavedAttributes, attributes_of
+from stagewise.training.model.attributes import AttributeTracker, attributes_of
 
 log = logging.getLogger(__name__)
 
@@ -23,21 +24,33 @@ _SAMPLER = "sampler"
 
 
 class DataChanges:
+    """Watches the data module, and the datasets, samplers and collate functions of the training split."""
+
     def __init__(self, module: LightningModule, datamodule: LightningDataModule | None) -> None:
         self.module = module
         # Followed apart from the datasets, which may be rebuilt, and because evaluation needs its state too.
         self.datamodule = AttributeTracker.of_data({"": datamodule}, module)
         self.parts = AttributeTracker.of_data({}, module)
-        self.glances: dict[tuple[str, str], Any] = {}
+        self.digests: dict[tuple[str, str], Any] = {}
         self.changed_by_loading: set[tuple[str, str]] = set()
         self.at_build: SavedAttributes = {}  # the data module's changes when the training split was last built
-        self.warned = False
+        self.has_warned = False
+
+    def restore_build(self, changes: SavedAttributes) -> None:
+        """Put the data module into the state in which it is to build its loaders."""
+        self.at_build = changes
+        self.datamodule.restore(changes, self.module.device)
+
+    def restore(self, in_datamodule: SavedAttributes, in_parts: SavedAttributes) -> None:
+        self.datamodule.restore(in_datamodule, self.module.device)
+        self.parts.restore(in_parts, self.module.device)
 
     def note_build(self) -> None:
+        """The training split is about to be rebuilt."""
         self.at_build = self.datamodule.changes(except_for=self._in_parts(), warns=False)
 
     def follow(self, source: DataSource) -> None:
-        """For each build of the training split."""
+        """Watch the objects of the training split that has just been built."""
         roots = {}
         for number, part in enumerate(source.parts):
             roots[f"{_SAMPLER} {number}"] = getattr(part.order, "sampler", None)
@@ -46,25 +59,25 @@ class DataChanges:
                 roots[f"dataset {number} {position}"] = member
         self.parts = AttributeTracker.of_data(roots, self.module)
         self.changed_by_loading = set()
-        self.glances = self._glances()
+        self.digests = self._quick_digests()
 
-    def _glances(self) -> dict[tuple[str, str], Any]:
+    def _quick_digests(self) -> dict[tuple[str, str], Any]:
         return {
-            (path, name): _glance(value)
+            (path, name): _quick_digest(value)
             for path, owner in self.parts.others.items()
             for name, value in attributes_of(owner).items()
         }
 
     def _changed(self) -> set[tuple[str, str]]:
-        before, self.glances = self.glances, self._glances()
-        return {key for key, glance in self.glances.items() if before.get(key) != glance}
+        before, self.digests = self.digests, self._quick_digests()
+        return {key for key, digest in self.digests.items() if before.get(key) != digest}
 
     def changed_by_hooks(self, *, within_epoch: bool) -> bool:
-        """Since the last load."""
+        """Whether anything has changed since the last load."""
         changed = self._changed()
         in_sampler = any(path.startswith(_SAMPLER) for path, _ in changed)
-        if within_epoch and in_sampler and not self.warned:
-            self.warned = True
+        if within_epoch and in_sampler and not self.has_warned:
+            self.has_warned = True
             log.warning(
                 "An exact resume cannot be promised: a hook changes the sampler within an epoch, whose order a resume "
                 "draws again from the sampler as it is then. Change it at the start or the end of an epoch."
@@ -72,6 +85,7 @@ class DataChanges:
         return bool(changed)
 
     def note_load(self) -> None:
+        """What has changed during a load is the dataset's own doing, and is not saved."""
         self.changed_by_loading |= self._changed()
 
     def _in_parts(self) -> set[tuple[str, str]]:
@@ -80,7 +94,7 @@ class DataChanges:
         owners = self.datamodule.others.items()
         return {(path, name) for path, owner in owners if id(owner) in shared for name in attributes_of(owner)}
 
-    def dump(self) -> dict[str, SavedAttributes]:
+    def dump(self) -> SavedDataChanges:
         return {
             "datamodule": self.datamodule.changes(except_for=self._in_parts()),
             "at_build": self.at_build,
@@ -88,8 +102,8 @@ class DataChanges:
         }
 
 
-def _glance(value: Any) -> Any:
-    """What shows most changes of a value, quickly enough for every micro-batch."""
+def _quick_digest(value: Any) -> Any:
+    """Something that shows most changes of a value, and is quick enough to take for every micro-batch."""
     if value is None or isinstance(value, int | str):
         return value
     if isinstance(value, float):
@@ -98,7 +112,9 @@ def _glance(value: Any) -> Any:
         return id(value), 0 if value.is_inference() else value._version
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return id(value), zlib.crc32(value.flat[:: value.size // _SAMPLED_ELEMENTS + 1].tobytes())
-    if isinstance(value, list | tuple | dict | set):
-        items = () if len(value) > _SHORT else value.values() if isinstance(value, dict) else value
-        return id(value), len(value), [item if isinstance(item, int | float | str) else id(item) for item in items]
-    return id(value)
+    if not isinstance(value, list | tuple | dict | set):
+        return id(value)
+    if len(value) > _SHORT:
+        return id(value), len(value)
+    items = value.values() if isinstance(value, dict) else value
+    return id(value), len(value), [item if isinstance(item, int | float | str) else id(item) for item in items]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from stagewise.checkpoints.stage_entry import SavedLeftOut, StageEntry
 from stagewise.errors import StagewiseError, some_of
-from stagewise.weights.formats.envelopes import ENTRY_KEY
 from stagewise.weights.loading.matching import storage_identity
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ _COMPARED, _STORED = 1024, 16
 
 
 def _sample(tensor: Tensor, count: int) -> Tensor:
+    """Up to `count` of a tensor's values, evenly spread; none of a tensor that has no floats to read."""
     if is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided or not tensor.is_floating_point():
         return torch.empty(0)
     flat = tensor.detach().reshape(-1)
@@ -39,17 +40,20 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 class LeftOutWeights:
+    """Knows which of a module's weights are still as its constructor made them."""
+
     def __init__(self, module: nn.Module) -> None:
-        """For the module as it was built."""
+        """Call this before anything is loaded into the module."""
         self.module = module
         self.as_built = {name: _sample(parameter, _COMPARED) for name, parameter in module.named_parameters()}
         self.changed: set[str] = set()
 
-    def note_restored(self, checkpoint: Mapping[str, Any]) -> None:
-        self.changed.update(checkpoint[ENTRY_KEY].get("left_out", {}).get("values", ()))
+    def note_restored(self, entry: StageEntry) -> None:
+        if entry.left_out:
+            self.changed.update(entry.left_out["values"])
 
-    def dump(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """`saved` is the checkpoint's state dict."""
+    def dump(self, saved: Mapping[str, Any]) -> SavedLeftOut:
+        """What a checkpoint needs beside its state dict, which is `saved`."""
         under_any_name = {storage_identity(value) for value in saved.values() if isinstance(value, Tensor)}
         absent = {
             name: tensor
@@ -70,15 +74,16 @@ class LeftOutWeights:
         return is_frozen and torch.equal(self.as_built[name], _sample(tensor, _COMPARED))
 
 
-def complete_state(checkpoint: dict[str, Any]) -> None:
+def add_kept_values(state_dict: dict[str, Any], entry: StageEntry) -> None:
     """Add what was kept to the state dict. That comes after `on_load_checkpoint`, which may fill in fresh values."""
-    checkpoint["state_dict"].update(checkpoint[ENTRY_KEY].get("left_out", {}).get("values", {}))
+    if entry.left_out:
+        state_dict.update(entry.left_out["values"])
 
 
-def refuse_other_build(model: nn.Module, prefix: str, checkpoint: Mapping[str, Any]) -> None:
-    """`prefix` stands before the model's keys in the checkpoint."""
-    tensors = {prefix + name: tensor for name, tensor in model.named_parameters()}
-    known = checkpoint[ENTRY_KEY].get("left_out", {}).get("as_built", {})
+def refuse_other_build(model: nn.Module, entry: StageEntry) -> None:
+    """Raise if the constructor now makes other values for the weights that the checkpoint counts on it for."""
+    tensors = {entry.model_prefix + name: tensor for name, tensor in model.named_parameters()}
+    known = entry.left_out["as_built"] if entry.left_out else {}
     samples = {name: _sample(tensors[name], _STORED) for name in known if name in tensors}
     if other := [
         name
@@ -91,8 +96,8 @@ def refuse_other_build(model: nn.Module, prefix: str, checkpoint: Mapping[str, A
         )
 
 
-def lost_weights(module: nn.Module, checkpoint: Mapping[str, Any]) -> list[str]:
-    """Those that a checkpoint from before `LeftOutWeights` lacks. To be asked before `on_load_checkpoint`."""
-    if "left_out" in checkpoint[ENTRY_KEY]:
+def lost_weights(module: nn.Module, state_dict: Mapping[str, Any], entry: StageEntry) -> list[str]:
+    """The weights that a checkpoint of the first release lacks. Ask before `on_load_checkpoint` fills any in."""
+    if entry.left_out is not None:
         return []
-    return [name for name, _ in module.named_parameters() if name not in checkpoint["state_dict"]]
+    return [name for name, _ in module.named_parameters() if name not in state_dict]

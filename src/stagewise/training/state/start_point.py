@@ -1,22 +1,26 @@
-"""What a stage starts from: its own checkpoint, a shorter stage's, its parent's, or nothing."""
+"""What a stage starts from: its own checkpoint, a shorter stage's, its parent's, someone else's, or nothing."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from stagewise.checkpoints import checksums, retention, single_file
-from stagewise.checkpoints.checksums import final_checkpoint
 from stagewise.checkpoints.codec import decode
+from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
+from stagewise.config.schema.settings import Settings
 from stagewise.data.position import DataPosition
+from stagewise.data.tabular.tables import TableLayout
 from stagewise.errors import ConfigError, StagewiseError
-from stagewise.plan.fingerprints import data_identity
+from stagewise.plan.fingerprints import data_identity, digest
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic, provenance
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import StageFolder, Store
 from stagewise.training.control.cadence import StageSpan
+from stagewise.training.logs.metrics_logger import SavedCurves
 from stagewise.training.optim.foreign import step_and_epoch
-from stagewise.weights.formats.envelopes import ENTRY_KEY, raw_entry
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.stage_inputs import open_input
 
 log = logging.getLogger(__name__)
@@ -24,74 +28,165 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class StartPoint:
+    """Where this attempt begins, and the checkpoint that it takes its state from."""
+
+    # "resume" is the stage's own checkpoint. "full", "weights" and "none" are a hand-off from the stage before, and
+    # "foreign" is a `continue` from a checkpoint that no stage has written.
     kind: Literal["fresh", "resume", "full", "weights", "none", "foreign"]
+    settings: Settings
     step: int
     position: DataPosition
-    start: int  # where the stage began
-    start_position: DataPosition
-    checkpoint: dict[str, Any]
+    stage_start: int  # the step at which the stage's first attempt began
+    stage_start_position: DataPosition
+    checkpoint: dict[str, Any] = field(default_factory=dict)
+    entry: StageEntry | None = None
 
     @property
-    def saved(self) -> dict[str, Any]:
-        own: dict[str, Any] = self.checkpoint.get(ENTRY_KEY, {})
-        return own
+    def saved(self) -> StageEntry:
+        """The checkpoint's entry, for a kind that has one."""
+        assert self.entry is not None
+        return self.entry
 
     @property
-    def curves(self) -> list[bytes]:
-        """The packed metrics tables of the stages before this one."""
-        tables = [table.numpy().tobytes() for table in self.saved.get("curves", ())]
-        return tables[:-1] if self.kind == "resume" else tables
-
-    @property
-    def own_curve(self) -> bytes | None:
-        """On a resume, the packed metrics table up to the checkpoint."""
-        tables = self.saved.get("curves") if self.kind == "resume" else None
-        return tables[-1].numpy().tobytes() if tables else None
-
-    def selection(self, *, continued: bool) -> dict[str, Any]:
-        """Each stage has its own best score, but `continue` goes on with the checkpoint's."""
-        saved: dict[str, Any] = self.saved.get("selection", {})
-        if self.kind == "resume":
-            return saved
-        return {"validations": saved.get("validations", [])} if continued else {}
+    def is_resume(self) -> bool:
+        return self.kind == "resume"
 
     @property
     def continues(self) -> bool:
         """Whether more than weights carries over."""
         return self.kind in ("resume", "full")
 
+    @property
+    def keeps_data(self) -> bool:
+        """Whether the stage goes on in the data of its checkpoint."""
+        return self.continues and self.saved.data == data_identity(self.settings)
 
-def choose_checkpoint(stage: Stage) -> tuple[Path | None, bool]:
-    """The verified file to start from, and whether it is the stage's own. For one process to call."""
-    folder = StageFolder(stage.fingerprint)
-    own = retention.newest(folder.checkpoints)
-    if own is None and not folder.record().forced:
-        own = _adopt(stage, folder)
-    if own is not None:
-        return own, True
-    if stage.settings.continues and raw_entry(checkpoint := open_input(stage, stage.settings.continues)):
-        checksums.verify(checkpoint.path)
-        return checkpoint.path, False
-    return final_checkpoint(stage.parent) if stage.parent else None, False
+    @property
+    def length(self) -> int:
+        """The stage's epochs or steps, as `${epochs}` or `${steps}` gives them."""
+        settings = self.settings
+        return settings.epochs or settings.steps or (settings.until_step or 0) - self.stage_start
+
+    def changes(self, *sections: str) -> bool:
+        """Whether this stage sets one of the sections otherwise than the stage before."""
+        before, now = self.saved.config, self.settings.plain()
+        return not self.is_resume and any(digest(before.get(key)) != digest(now.get(key)) for key in sections)
+
+    def span(self) -> StageSpan:
+        return StageSpan.of(self.settings, self.stage_start, self.stage_start_position)
+
+    def curves(self) -> SavedCurves:
+        tables = [table.numpy().tobytes() for table in self.entry.curves] if self.entry else []
+        if self.is_resume and tables:
+            return SavedCurves(earlier=tables[:-1], current=tables[-1])
+        return SavedCurves(earlier=tables)
+
+    def selection(self) -> dict[str, Any]:
+        """The saved state of `Selection`. Each stage has its own best score, but `continue` keeps the checkpoint's."""
+        if self.is_resume:
+            return self.saved.selection
+        if self.entry and self.settings.continues:
+            return {"validations": self.entry.selection["validations"]}
+        return {}
+
+    def table_layout(self) -> TableLayout | None:
+        """How the model has read its training table so far."""
+        if self.entry is None or self.entry.table is None or self.kind == "none":
+            return None
+        return TableLayout(**self.entry.table)
+
+    def release(self) -> None:
+        """Let go of the checkpoint, and so of its file, once all is restored."""
+        self.checkpoint, self.entry = {}, None
 
 
-def _adopt(stage: Stage, folder: StageFolder) -> Path | None:
+@dataclass(frozen=True)
+class _Choice:
+    path: Path | None  # of a verified checkpoint
+    is_own: bool = False
+
+
+def find_start_point(folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> StartPoint:
+    """The first process chooses the checkpoint, and all open it."""
+    choice = process_group.gather(_choose(folder, stage) if process_group.rank == 0 else _Choice(None))[0]
+    if choice.path is None:
+        return _without_own_format(folder.store, stage)
+    checkpoint = decode(single_file.load(atomic.wait_until_visible(choice.path)))
+    entry = StageEntry.read(checkpoint[ENTRY_KEY])
+    step, settings = checkpoint["global_step"], stage.settings
+    if choice.is_own:
+        position, start_position = DataPosition(**entry.place), DataPosition(**entry.start_place)
+        return StartPoint("resume", settings, step, position, entry.start, start_position, checkpoint, entry)
+    if stage.parent:  # whose result may be its best checkpoint, and not its last
+        step = folder.store.folder(stage.parent).record().reached or step
+    _check_length(stage, step)
+    position = _position_after_handoff(settings, entry, step)
+    return StartPoint(settings.handoff, settings, step, position, step, position, checkpoint, entry)
+
+
+def _without_own_format(store: Store, stage: Stage) -> StartPoint:
+    """The start of a run, or a checkpoint that no stage has written. Either way, the data begins an epoch."""
+    settings = stage.settings
+    step, epoch = 0, 0
+    if settings.continues:
+        step, epoch = step_and_epoch(open_input(store, stage, settings.continues))
+        _check_length(stage, step)
+    position = DataPosition.start_of(epoch, origin=step)
+    return StartPoint("foreign" if settings.continues else "fresh", settings, step, position, step, position)
+
+
+def _position_after_handoff(settings: Settings, parent: StageEntry, step: int) -> DataPosition:
+    position = DataPosition(**parent.place)
+    if settings.handoff != "full":
+        return DataPosition.start_of(0, origin=step)
+    if parent.data != data_identity(settings):
+        return DataPosition.start_of(position.epoch, origin=step)
+    if settings.loader.batch_size:
+        return position.for_batch_size(parent.batch_size, settings.loader.batch_size)
+    return position
+
+
+def _check_length(stage: Stage, step: int) -> None:
+    until = stage.settings.until_step
+    if until is not None and until < step:
+        raise ConfigError(
+            f"{stage.where('until_step')} is {until}, but the stage before has reached step {step}. "
+            f"until_step counts from the start of the run; for that many more, write steps: {until}."
+        )
+
+
+def _choose(folder: StageFolder, stage: Stage) -> _Choice:
+    newest = retention.newest(folder.checkpoints)
+    if newest is None and not folder.record().forced:
+        newest = _adopt_checkpoint(folder, stage)
+    if newest is not None:
+        return _Choice(newest, is_own=True)
+    if stage.settings.continues:
+        continued = open_input(folder.store, stage, stage.settings.continues)
+        if raw_entry(continued):
+            checksums.verify(continued.path)
+            return _Choice(continued.path)
+    if stage.parent:
+        return _Choice(checksums.verified_result(folder.store.folder(stage.parent)))
+    return _Choice(None)
+
+
+def _adopt_checkpoint(folder: StageFolder, stage: Stage) -> Path | None:
     """Take over the furthest checkpoint of a stage that trained the same steps, but was to end elsewhere."""
     offers = [
         (seal.step, path, other)
-        for other in StageFolder.all()
-        if other != folder and _trained_alike(other, stage, folder)
+        for other in folder.store.all_folders()
+        if other != folder and _trained_alike(other, folder, stage)
         for path, seal in _checkpoints_of(other).items()
     ]
     for step, path, other in sorted(offers, key=lambda offer: -offer[0]):
         try:
             checksums.verify(path)
-            saved = decode(single_file.load(path)[ENTRY_KEY])
+            entry = StageEntry.read(decode(single_file.load(path)[ENTRY_KEY]))
         except (checksums.DamagedCheckpoint, FileNotFoundError):
             continue
-        position = DataPosition(**saved["place"])
-        span = StageSpan.of(stage.settings, saved["start"], DataPosition(**saved["start_place"]))
-        if not saved["length_was_read"] and span.overshoot(step, position.epoch, position.step) <= 0:
+        span = StageSpan.of(stage.settings, entry.start, DataPosition(**entry.start_place))
+        if not entry.length_was_read and span.includes(step, DataPosition(**entry.place)):
             log.info("%s trained the same steps up to %d; that result stays as it is.", other.path, step)
             folder.update(revision=other.record().revision, modules=other.record().modules)
             atomic.hard_link(path, folder.checkpoint_at(step))
@@ -103,7 +198,8 @@ def _checkpoints_of(folder: StageFolder) -> dict[Path, checksums.Seal]:
     return {**retention.seals(folder.path, folder.checkpoint.name), **retention.seals(folder.checkpoints)}
 
 
-def _trained_alike(other: StageFolder, stage: Stage, folder: StageFolder) -> bool:
+def _trained_alike(other: StageFolder, folder: StageFolder, stage: Stage) -> bool:
+    """Whether all but the length was the same for the other folder's stage: settings, parent, files and code."""
     try:
         record = other.record()
     except StagewiseError:  # someone else's damaged or newer folder is no reason to stop
@@ -112,41 +208,7 @@ def _trained_alike(other: StageFolder, stage: Stage, folder: StageFolder) -> boo
         record.lineage == stage.lineage
         and record.built_on == folder.record().built_on
         and record.relied_on.get("validation") in (None, stage.aspects["validation"])
-        and all(record.relied_on.get(name, value) == value for name, value in stage.certain_aspects.items())
+        and not stage.conflicts_with(record.relied_on)
         and record.hash_seed in (None, folder.record().hash_seed)
         and not provenance.changed_modules(record.modules)
     )
-
-
-def open_start_point(stage: Stage, path: Path | None, own: bool) -> StartPoint:
-    if path is None and stage.settings.continues:
-        step, epoch = step_and_epoch(open_input(stage, stage.settings.continues))
-        _check_length(stage, step)
-        return StartPoint(
-            "foreign", step, DataPosition(step, epoch, epoch, 0), step, DataPosition(step, epoch, epoch, 0), {}
-        )
-    if path is None:
-        return StartPoint("fresh", 0, DataPosition(0, 0, 0, 0), 0, DataPosition(0, 0, 0, 0), {})
-    checkpoint = decode(single_file.load(atomic.wait_until_visible(path)))
-    step, saved, settings = checkpoint["global_step"], checkpoint[ENTRY_KEY], stage.settings
-    position = DataPosition(**saved["place"])
-    if own:
-        return StartPoint("resume", step, position, saved["start"], DataPosition(**saved["start_place"]), checkpoint)
-    if stage.parent:  # whose result may be its best checkpoint, and not its last
-        step = StageFolder(stage.parent).record().reached or step
-    _check_length(stage, step)
-    if settings.handoff != "full":
-        position = DataPosition(step, 0, 0, 0)
-    elif saved["data"] != data_identity(settings):
-        position = DataPosition(step, position.epoch, position.epoch, 0)
-    elif settings.loader.batch_size:
-        position = position.for_batch_size(saved["batch_size"], settings.loader.batch_size)
-    return StartPoint(settings.handoff, step, position, step, position, checkpoint)
-
-
-def _check_length(stage: Stage, step: int) -> None:
-    if (until := stage.settings.until_step) is not None and until < step:
-        raise ConfigError(
-            f"{stage.where('until_step')} is {until}, but the stage before has reached step {step}. "
-            f"until_step counts from the start of the run; for that many more, write steps: {until}."
-        )

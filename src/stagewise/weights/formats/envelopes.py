@@ -5,14 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.weights.formats import deepspeed, extra_state
 from stagewise.weights.formats.detection import CheckpointFile
 from stagewise.weights.formats.stored_tensors import StoredTensor
-
-ENTRY_KEY = "stagewise"
-"""A checkpoint's entry for what Lightning does not save."""
-EMA_KEY = "ema_state_dict"
 
 _ENVELOPES = ("state_dict", "model_state_dict", "model_state", "model")
 _WRAPPERS = ("module", "_orig_mod")

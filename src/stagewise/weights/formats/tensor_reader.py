@@ -2,15 +2,16 @@
 
 import zipfile
 import zlib
-from collections import Counter
 from typing import Any
 
 import torch
 
+from stagewise.nested import tree_map
 from stagewise.weights.formats.stored_tensors import DTYPES, StoredTensor, UnreadableCheckpoint
 
 
 def read_tensor(stored: StoredTensor) -> torch.Tensor:
+    """Read a tensor from its file, or put it together from its chunks."""
     dtype, size = getattr(torch, stored.dtype), DTYPES[stored.dtype].size
     if stored.blob is None or not stored.elements:
         whole = torch.empty(stored.shape, dtype=dtype)
@@ -31,14 +32,11 @@ def read_tensor(stored: StoredTensor) -> torch.Tensor:
 
 def read_all(content: Any) -> Any:
     """The same containers, with real tensors."""
-    if isinstance(content, dict) and not isinstance(content, Counter):
-        return {key: read_all(value) for key, value in content.items()}
-    if type(content) in (list, tuple):
-        return type(content)(read_all(value) for value in content)
-    return read_tensor(content) if isinstance(content, StoredTensor) else content
+    return tree_map(lambda leaf: read_tensor(leaf) if isinstance(leaf, StoredTensor) else leaf, content)
 
 
 def bytes_of(stored: StoredTensor, dtype: str) -> memoryview:
+    """The tensor's values in `dtype`, as safetensors stores them."""
     flat = read_tensor(stored).to(getattr(torch, dtype)).reshape(-1)
     dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8).numpy().data

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from stagewise.errors import StagewiseError, some_of
+from stagewise.job_context import JobContext
 from stagewise.plan.tracked_files import file_digest
 from stagewise.store import atomic, locks
 from stagewise.store.folders import SourceFolder
@@ -21,28 +22,32 @@ from stagewise.weights.sources.locating import SUFFIXES, USUAL_NAMES, HubFile, o
 log = logging.getLogger(__name__)
 
 
-def fetch(source: str) -> None:
-    """Into the results, so that compute nodes need neither the network nor the Hub's cache."""
-    folder, where = SourceFolder(source), remote(source)
-    assert where is not None
+def fetch_source(job: JobContext) -> None:
+    """Download into the store, so that compute nodes need neither the network nor the Hub's cache."""
+    source, folder = job.argument, job.store.source(job.argument)
     with locks.hold(folder.path / "lock", lambda holder: None):
         pin = folder.pin()
         if not (pin and all((folder.files / name).exists() for name in pin["files"])):
-            if isinstance(where, HubFile):
-                commit, files = _from_hub(where, pin.get("commit"), pin.get("files", [None])[0])
-                for file in files:
-                    atomic.hard_link(file.resolve(), folder.files / file.name)
-                pin = {"source": source, "commit": commit, "files": [file.name for file in files]}
-            else:
-                checksum = _from_url(where, folder.files / "download", pin.get("sha256"))
-                pin = {"source": source, "sha256": checksum, "files": ["download"]}
+            pin = _download(source, folder)
             atomic.write_text(folder.pin_file, json.dumps(pin, indent=2) + "\n")
         log.info("%s is pinned to %s.", source, pin.get("commit") or f"SHA-256 {pin['sha256']}")
         atomic.write_text(folder.fetched, "")
 
 
-def open_fetched(source: str) -> CheckpointFile:
-    folder = SourceFolder(source)
+def _download(source: str, folder: SourceFolder) -> dict[str, Any]:
+    """Download what the folder is pinned to, or else the newest. Returns the pin."""
+    where, pin = remote(source), folder.pin()
+    assert where is not None
+    if not isinstance(where, HubFile):
+        checksum = _from_url(where, folder.files / "download", pin.get("sha256"))
+        return {"source": source, "sha256": checksum, "files": ["download"]}
+    commit, files = _from_hub(where, pin.get("commit"), pin["files"][0] if pin else None)
+    for file in files:
+        atomic.hard_link(file.resolve(), folder.files / file.name)
+    return {"source": source, "commit": commit, "files": [file.name for file in files]}
+
+
+def open_fetched(folder: SourceFolder) -> CheckpointFile:
     atomic.wait_until_visible(folder.pin_file)
     return open_checkpoint(folder.files / folder.pin()["files"][0])
 

@@ -3,36 +3,36 @@
 from pathlib import Path
 
 from stagewise import hash_seeds
-from stagewise.checkpoints.checksums import final_checkpoint
+from stagewise.checkpoints.checksums import verified_result
 from stagewise.errors import StagewiseError, carry_on
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import FileHasher
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import Store
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.fetching import open_fetched
 
 
-def open_input(stage: Stage, source: str) -> CheckpointFile:
-    """A source of the stage, as it was when the run was planned."""
+def open_input(store: Store, stage: Stage, source: str) -> CheckpointFile:
+    """Open a source of the stage, as it was when the run was planned."""
     if source in stage.sources:
-        return open_checkpoint(final_checkpoint(stage.sources[source]))
+        return open_checkpoint(verified_result(store.folder(stage.sources[source])))
     located = stage.files[source]
     if located.path is None:
-        return open_fetched(located.identity)
+        return open_fetched(store.source(located.identity))
     checkpoint = open_checkpoint(Path(located.path))
     if FileHasher().files(checkpoint.files) != located.identity:
         raise StagewiseError(f"{located.path} has changed since this run began. To use it as it is now, {carry_on()}.")
     return checkpoint
 
 
-def hash_seed_of(stage: Stage) -> str:
-    """The one that it began with, or else that of the weights which it goes on from: labels keep their numbers."""
+def hash_seed_of(store: Store, stage: Stage) -> str:
+    """The hash seed that the stage began with, or else that of its first weights, so labels keep their numbers."""
     for fingerprint in (stage.fingerprint, *stage.built_on):
-        if recorded := StageFolder(fingerprint).record().hash_seed:
+        if recorded := store.folder(fingerprint).record().hash_seed:
             return recorded
     if stage.settings.continues:
-        recorded = raw_entry(open_input(stage, stage.settings.continues)).get("hash_seed")
+        recorded = raw_entry(open_input(store, stage, stage.settings.continues)).get("hash_seed")
         if isinstance(recorded, str) and recorded.isdigit():
             return recorded
     return hash_seeds.default()

@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from stagewise import slurm
 from stagewise.errors import StagewiseError
 from stagewise.store import atomic, submissions
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import StageFolder, Store
 
 log = logging.getLogger(__name__)
 
@@ -25,18 +25,31 @@ _LOG_LINES = 25
 
 
 class SlurmSupervisor:
-    def __init__(self, scheduler: Any, training: dict[str, StageFolder], plan: Path) -> None:
-        """`training` holds the folder for each training rule."""
-        self.scheduler, self.training, self.plan = scheduler, training, plan
-        self.executor = executor = scheduler._executor
-        self.followed: set[str] = set()
+    """Stands between Snakemake's scheduler and four methods of the plugin's executor."""
+
+    def __init__(self, scheduler: Any, store: Store, training: Mapping[str, StageFolder], plan_file: Path) -> None:
+        """`training` holds the folder of each training rule."""
+        self.scheduler = scheduler
+        self.store = store
+        self.training = training
+        self.plan_file = plan_file
+        self.executor = scheduler._executor
+        self.plugin_submit = self.executor.run_job
+        self.plugin_submitted = self.executor.report_job_submission
+        self.plugin_check = self.executor.check_active_jobs
+        self.plugin_failed = self.executor.report_job_error
+        self.followed: set[str] = set()  # the ids of jobs that an earlier run submitted
         self.steps: dict[str, int] = {}  # by rule, the saved step when its job was submitted
-        self.plugin_submit, executor.run_job = executor.run_job, self.submit
-        self.plugin_submitted, executor.report_job_submission = executor.report_job_submission, self.submitted
-        self.plugin_check, executor.check_active_jobs = executor.check_active_jobs, self.check
-        self.plugin_failed, executor.report_job_error = executor.report_job_error, self.failed
+
+    def install(self) -> None:
+        """From here on, the executor's methods are this object's."""
+        self.executor.run_job = self.submit
+        self.executor.report_job_submission = self.submitted
+        self.executor.check_active_jobs = self.check
+        self.executor.report_job_error = self.failed
 
     def submit(self, job: Any) -> None:
+        """Submit a job, unless an earlier run's is still at it or its stage is finished."""
         try:  # this is a thread of the plugin's, in which an error would be lost
             if folder := self.training.get(job.name):
                 self.steps[job.name] = folder.record().step or 0
@@ -44,7 +57,7 @@ class SlurmSupervisor:
                 log.info("Slurm job %s of an earlier run is still at %s. Following it.", earlier, job.name)
                 self.followed.add(earlier)
                 self.plugin_submitted(SubmittedJobInfo(job, earlier, {"slurm_logfile": None}))
-            elif folder and not folder.outdated() and folder.publish():
+            elif folder and not folder.is_outdated() and folder.restore_result_names():
                 self.scheduler.finish_callback(job)
             else:
                 self.plugin_submit(job)
@@ -52,22 +65,26 @@ class SlurmSupervisor:
             self.plugin_failed(SubmittedJobInfo(job), str(error))
 
     def _earlier_job(self, job: Any) -> str | None:
-        note = submissions.last_for(Path(job.output[0]))
-        while note and (state := note.state_in(slurm.queue())):
+        """The id of a job for the same output that Slurm still holds."""
+        submission = submissions.last_submission(self.store, Path(job.output[0]))
+        while submission and (state := submission.state_in(slurm.queue())):
             if state != "COMPLETING":
-                return note.number
+                return submission.number
             time.sleep(2)  # it may still be saving, and may or may not come back
         return None
 
     def submitted(self, info: Any) -> None:
+        """Note the job's id, by which a later run finds it."""
+        submission = submissions.Submission(info.external_jobid, self.executor.run_uuid, str(self.plan_file))
         with suppress(StagewiseError):  # the stage's lock still keeps a second job out
-            submissions.Submission(info.external_jobid, self.executor.run_uuid, str(self.plan)).save(
-                Path(info.job.output[0])
-            )
+            submissions.save_submission(self.store, Path(info.job.output[0]), submission)
         self.plugin_submitted(info)
 
     async def check(self, active: list[Any]) -> AsyncIterator[Any]:
-        """The plugin would wait for ever for a job that is another run's, cancelled, or evicted and not requeued."""
+        """Yield the jobs that are still active, and report those that have ended.
+
+        The plugin would wait for ever for a job that is another run's, cancelled, or evicted and not requeued.
+        """
         waiting = [info async for info in self.plugin_check(active)]
         queue = None
         with suppress(slurm.SlurmError):  # the next round asks again
@@ -86,6 +103,7 @@ class SlurmSupervisor:
                 yield info
 
     def failed(self, info: Any, msg: str | None = None, **details: Any) -> None:
+        """Decide whether a job that ended unfinished is submitted again, and whether that uses up a retry."""
         job, number = info.job, info.external_jobid
         if number is None or job.is_group():
             self.plugin_failed(info, msg, **details)
@@ -120,7 +138,7 @@ def _state(number: str, queue: dict[str, slurm.Queued]) -> str | None:
 
 
 def _show_log(job: Any, slurm_log: Path | None) -> None:
-    """The end of the rule's log or, if the job never came that far, of Slurm's."""
+    """Show the end of the rule's log or, if the job never came that far, of Slurm's."""
     for path in filter(None, [*job.log, slurm_log]):
         with suppress(OSError), Path(path).open(errors="replace") as file:
             if lines := deque(file, _LOG_LINES):

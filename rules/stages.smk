@@ -1,0 +1,35 @@
+def flagged_output(job):
+    """The job's output, marked as a folder or as a part of Snakemake's own report."""
+    if job.spec.output_is_folder:
+        return directory(job.output)
+    if job.spec.report_label:
+        return report(job.output, category=job.stage.key, labels={"result": job.spec.report_label})
+    return job.output
+
+
+for job in experiment.jobs:
+    request = job.resource_request()
+
+    rule:
+        name:
+            job.rule
+        input:
+            experiment.inputs(job),
+        output:
+            flagged_output(job),
+        log:
+            job.log,
+        retries: job.spec.retries
+        localrule: job.spec.is_local
+        conda:
+            experiment.environment(job.stage)
+        threads: request.threads
+        resources:
+            **request.resources,
+        params:
+            command=experiment.command(job.kind, job),
+            copy_to_log=experiment.copy_to_log(job),
+        shell:
+            "exec {params.command} --threads {threads} {params.copy_to_log}"
+
+    experiment.snakemake.describe_rule(job.rule, job.spec.summary)

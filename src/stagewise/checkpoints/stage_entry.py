@@ -1,0 +1,162 @@
+"""The schema of a checkpoint's `stagewise` entry: all of a stage's state that Lightning does not save.
+
+Checkpoints store these fields by name, so none may be renamed. A field that a later release added has a default,
+which stands in for it in older checkpoints.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, TypedDict
+
+from stagewise.errors import StagewiseError
+from stagewise.store.records import FORMAT
+
+ENTRY_KEY = "stagewise"
+EMA_KEY = "ema_state_dict"
+"""The entry beside it that holds the moving average of the weights."""
+
+
+class SavedAttribute(TypedDict):
+    value: Any
+    at_start: str | None  # a digest of the value that it had when training began
+    on_device: bool
+    in_place: bool  # whether it is still the object that it was then
+
+
+SavedAttributes = dict[str, dict[str, SavedAttribute]]
+"""By the path of an object, and then by the name of its attribute."""
+
+
+class SavedDataChanges(TypedDict):
+    """What hooks have changed in the training data."""
+
+    datamodule: SavedAttributes
+    at_build: SavedAttributes  # the data module's changes when the training split was last built
+    parts: SavedAttributes  # in the datasets, samplers and collate functions
+
+
+class SavedLeftOut(TypedDict):
+    """The weights that a module keeps out of its state dict."""
+
+    values: dict[str, Any]  # of those that differ from what the constructor makes
+    exported: list[str]  # those of `values` that go into model.safetensors
+    as_built: dict[str, Any]  # of the others, a few values each
+
+
+class DataSignature(TypedDict):
+    """What tells training data from other training data."""
+
+    generation: int  # the epoch that it was built for
+    sizes: list[int]
+    digests: list[int]  # of a few samples
+
+
+class Conditions(TypedDict):
+    """What is no part of the experiment, but decides the last bits."""
+
+    torch: str
+    device: str
+    processes: int
+    threads: int
+    micro_batch_size: int
+    compile: bool
+
+
+class Limits(TypedDict):
+    """What the trainer answers when it is asked for the stage's length."""
+
+    max_steps: int
+    max_epochs: int | None
+    own_steps: float
+
+
+BuiltOptimizer = TypedDict(
+    "BuiltOptimizer",
+    {
+        "class": str,
+        "names": list[list[str]],  # of the parameters in each group
+        "groups": list[dict[str, Any]],  # each group's settings
+        "schedulers": dict[int, str],  # by its number in the trainer, a text that is equal for equal schedules
+    },
+)
+"""An optimizer as `configure_optimizers` returned it, before any step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessState:
+    """The state that differs from one process to another."""
+
+    attributes: SavedAttributes  # those of the module that training has changed
+    epoch_sums: dict[str, dict[str, Any]]  # behind values that are logged with on_epoch=True
+    metrics: dict[str, Any]  # the trainer's callback_metrics
+    logged: dict[str, dict[str, Any]] = field(default_factory=dict)  # how each value was logged
+    data: SavedDataChanges | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageEntry:
+    """checkpoint["stagewise"]."""
+
+    format: int
+    stage: str  # its name
+    config: dict[str, Any]  # its settings
+    conditions: Conditions
+    hash_seed: str | None = None
+
+    # Progress
+    start: int  # the step at which the stage began
+    start_place: dict[str, Any]  # the DataPosition then
+    place: dict[str, Any]  # and now
+    length_was_read: bool  # whether a longer stage might have trained these steps otherwise
+    ended_by_callback: bool
+    limits: Limits | None = None
+    selection: dict[str, Any]  # the validations so far, and what the monitors have decided
+    curves: list[Any] = field(default_factory=list)  # each stage's metrics.csv so far, compressed, as a tensor
+
+    # The model
+    model_prefix: str  # what stands before the keys of the user's model in the state dict
+    hugging_face: dict[str, str]  # the files that from_pretrained needs beside the weights
+    exports_ema: bool
+    left_out: SavedLeftOut | None = None
+    start_attributes: SavedAttributes = field(default_factory=dict)  # set by the hooks that start a fit
+    unsaved_attributes: list[str] = field(default_factory=list)
+    callbacks: dict[str, str]  # by state key, a digest of each callback's settings
+
+    # The optimizers
+    optimizers: list[BuiltOptimizer]
+    parameter_names: list[list[list[str]]]  # by optimizer and group, as they are now
+    gradients: dict[str, Any]  # that a module is accumulating by hand
+    warmup_start: int
+
+    # The data
+    data: str  # a digest of the settings that decide its order
+    batch_size: int
+    evidence: DataSignature | None = None
+    table: dict[str, Any] | None = None  # the TableLayout of the training table
+    blocks: str | None  # the text of blocks.json
+    has_datamodule: bool | None = None
+    has_batch_hooks: bool | None = None
+
+    processes: list[ProcessState]  # by rank
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> Self:
+        """From the entry as a checkpoint holds it."""
+        if stored["format"] > FORMAT:
+            raise StagewiseError("The checkpoint was written by a newer Stagewise. Upgrade to use it.")
+        processes = [ProcessState(**_known_fields(ProcessState, state)) for state in stored["processes"]]
+        return cls(**{**_known_fields(cls, stored), "processes": processes})
+
+    def plain(self) -> dict[str, Any]:
+        """As a checkpoint holds it. The tensors are not copied."""
+        return {**vars(self), "processes": [dict(vars(state)) for state in self.processes]}
+
+    def state_of_rank(self, rank: int) -> ProcessState:
+        """A process that the checkpoint does not know gets the state of the first."""
+        return self.processes[rank] if rank < len(self.processes) else self.processes[0]
+
+
+def _known_fields(record: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out what a later release of the same format has added."""
+    return {known.name: stored[known.name] for known in dataclasses.fields(record) if known.name in stored}

@@ -1,0 +1,24 @@
+"""What the function of a job gets."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagewise.plan.stages import Stage
+from stagewise.store.folders import StageFolder, Store
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """One job of one stage, as it runs."""
+
+    store: Store
+    stage: Stage
+    output: Path  # the file or folder that the job is to write
+    argument: str = ""  # tells a stage's jobs of one kind apart, such as a split's name
+    plan_file: Path | None = None  # for a job that starts processes of its own
+    threads: int = 1
+    slurm_job: str | None = None  # its id, if Slurm runs this job alone
+
+    @property
+    def folder(self) -> StageFolder:
+        return self.store.folder(self.stage.fingerprint)

@@ -1,0 +1,212 @@
+"""The table of job kinds. The graph, the rules, their resources and the links to their outputs all follow from it.
+
+A new kind of rule takes one entry here, and the function that the entry names.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagewise.config.schema.settings import Resources
+from stagewise.config.schema.value_types import SPLITS, as_split
+from stagewise.plan.resources import ResourceRequest, for_conversion, for_evaluation, for_training
+from stagewise.plan.stages import Stage
+from stagewise.store.folders import StageFolder
+
+Output = Callable[[StageFolder, Stage, str], Path]
+"""From a stage's folder, the stage and a job's argument to what that job writes."""
+Inputs = Callable[[StageFolder, Stage], list[Path]]
+Arguments = Callable[[Stage], Sequence[str]]
+
+_CONVERSION_KEYS = ("dtype", "submodule", "shard_mb")
+
+
+def one_job_if(condition: Callable[[Stage], object]) -> Arguments:
+    """For a kind that has one job, without an argument, in each stage that meets the condition."""
+    return lambda stage: [""] if condition(stage) else []
+
+
+def outputs_of(*kinds: str) -> Inputs:
+    """For a kind that reads what the same stage's jobs of these kinds write, as far as it has such jobs."""
+
+    def inputs(folder: StageFolder, stage: Stage) -> list[Path]:
+        specs = [KINDS[kind] for kind in kinds]
+        return [spec.output(folder, stage, argument) for spec in specs for argument in spec.arguments(stage)]
+
+    return inputs
+
+
+@dataclass(frozen=True)
+class JobKind:
+    """How one kind of job is planned and run. Its rules are named <kind>_<stage>."""
+
+    summary: str  # the rules' docstring
+    function: str  # "module:name"; it takes a JobContext, and only the job imports it
+    output: Output
+    inputs: Inputs = lambda folder, stage: []
+    arguments: Arguments = lambda stage: [""]  # a stage has one job for each
+    argument_names_rule: bool = False  # <kind>_<argument>_<stage>
+    is_target: Callable[[Stage], bool] = lambda stage: True  # whether a plain run asks for the output
+    resources: Callable[[Resources], ResourceRequest] | None = None  # None runs it on the submitting machine
+    retries: int | None = None  # None leaves it to the profile
+    runs_user_code: bool = False  # and so needs the stage's hash seed
+    prepares_training: bool = False
+    holds_back_later_stages: bool = False
+    writes_own_log: bool = False
+    output_is_folder: bool = False
+    linked_arguments: Sequence[str] = ()  # the outputs for these get a link in the stage's folder, under their name
+    report_label: str | None = None  # in `snakemake --report`
+
+    @property
+    def is_local(self) -> bool:
+        return self.resources is None
+
+
+def _remote_sources(stage: Stage) -> list[str]:
+    return [located.identity for located in stage.files.values() if located.path is None]
+
+
+def _continued_download(folder: StageFolder, stage: Stage) -> list[Path]:
+    """The checkpoint of `continue` may bring its fitted blocks along."""
+    located = stage.files.get(stage.settings.continues or "")
+    if located is None or located.path is not None:
+        return []
+    return [folder.store.source(located.identity).fetched]
+
+
+def _checkpoints_built_on(folder: StageFolder, stage: Stage) -> list[Path]:
+    return [folder.store.folder(fingerprint).checkpoint for fingerprint in stage.built_on]
+
+
+def _gate_file(folder: StageFolder, stage: Stage, argument: str) -> Path:
+    return folder.output("gate", [stage.evaluation("validation"), stage.settings.require], "gate.json")
+
+
+def _predictions_file(folder: StageFolder, stage: Stage, split: str) -> Path:
+    return folder.output(f"predictions-{split}", stage.settings.split(as_split(split)), f"predictions-{split}.csv")
+
+
+def _by_export_settings(label: str, file_name: str, *keys: str) -> Output:
+    """For an output that depends on these keys of `export`."""
+
+    def output(folder: StageFolder, stage: Stage, argument: str) -> Path:
+        return folder.output(
+            label, stage.settings.export.model_dump(include=set(keys), exclude_defaults=True), file_name
+        )
+
+    return output
+
+
+# A kind comes after those whose outputs it reads. Kinds' names are part of rules' names, and so are public.
+KINDS: dict[str, JobKind] = {
+    "fetch": JobKind(
+        summary="Download weights, and pin them.",
+        function="stagewise.weights.sources.fetching:fetch_source",
+        output=lambda folder, stage, source: folder.store.source(source).fetched,
+        arguments=_remote_sources,
+        is_target=lambda stage: False,
+        prepares_training=True,
+    ),
+    "fit": JobKind(
+        summary="Fit the data blocks on the training split.",
+        function="stagewise.jobs.fit:fit_blocks",
+        output=lambda folder, stage, _: folder.store.fitted_file(str(stage.blocks)),
+        inputs=_continued_download,
+        arguments=one_job_if(lambda stage: stage.fits_blocks),
+        is_target=lambda stage: False,
+        resources=for_conversion,
+        runs_user_code=True,
+        prepares_training=True,
+    ),
+    "train": JobKind(
+        summary="Train a stage, or carry on from its newest checkpoint.",
+        function="stagewise.launch.training_job:run_training_job",
+        output=lambda folder, stage, _: folder.checkpoint,
+        inputs=_checkpoints_built_on,
+        resources=for_training,
+        writes_own_log=True,
+    ),
+    "convert": JobKind(
+        summary="Write a stage's weights as safetensors.",
+        function="stagewise.weights.conversion:convert_stage",
+        output=lambda folder, stage, _: folder.model,
+        inputs=outputs_of("train"),
+        resources=for_conversion,
+    ),
+    "validate": JobKind(
+        summary="Measure a stage's weights on the whole validation split.",
+        function="stagewise.evaluation.measuring:measure_validation",
+        output=lambda folder, stage, _: folder.evaluation(stage, "validation"),
+        inputs=outputs_of("convert"),
+        is_target=lambda stage: stage.settings.has_split("validation"),
+        resources=for_evaluation,
+        runs_user_code=True,
+        linked_arguments=[""],
+        report_label="validation",
+    ),
+    "gate": JobKind(
+        summary="Hold later stages back unless validation meets `require`.",
+        function="stagewise.jobs.gate:check_gate",
+        output=_gate_file,
+        inputs=outputs_of("validate"),
+        arguments=one_job_if(lambda stage: stage.settings.require),
+        retries=0,
+        holds_back_later_stages=True,
+    ),
+    "test": JobKind(
+        summary="Measure a stage's weights on the whole test split.",
+        function="stagewise.evaluation.measuring:measure_test",
+        output=lambda folder, stage, _: folder.evaluation(stage, "test"),
+        inputs=outputs_of("convert"),
+        is_target=lambda stage: stage.last and stage.settings.has_split("test"),
+        resources=for_evaluation,
+        runs_user_code=True,
+        linked_arguments=[""],
+        report_label="test",
+    ),
+    "export": JobKind(
+        summary="Write the weights in another dtype, in shards, or those of one submodule.",
+        function="stagewise.weights.conversion:export_stage",
+        output=_by_export_settings("export", "export", *_CONVERSION_KEYS),
+        inputs=outputs_of("train"),
+        arguments=one_job_if(lambda stage: stage.settings.export.converts),
+        resources=for_conversion,
+        output_is_folder=True,
+        linked_arguments=[""],
+    ),
+    "onnx": JobKind(
+        summary="Export to ONNX, and check onnxruntime's output against PyTorch's.",
+        function="stagewise.evaluation.onnx_export:export_onnx",
+        output=_by_export_settings("onnx", "model.onnx", "optimize", "opset"),
+        inputs=outputs_of("convert"),
+        arguments=one_job_if(lambda stage: stage.settings.export.onnx),
+        resources=for_conversion,
+        runs_user_code=True,
+        linked_arguments=[""],
+    ),
+    "predict": JobKind(
+        summary="Write the model's predictions for a split.",
+        function="stagewise.evaluation.predictions:predict_split",
+        output=_predictions_file,
+        inputs=outputs_of("convert"),
+        arguments=lambda stage: stage.settings.export.predictions,
+        argument_names_rule=True,
+        resources=for_evaluation,
+        runs_user_code=True,
+        linked_arguments=SPLITS,
+    ),
+    "publish": JobKind(
+        summary="Upload the model to the Hugging Face Hub. It runs only when it is named.",
+        function="stagewise.jobs.publish:publish_stage",
+        output=_by_export_settings("publish", "publish.json", "publish", *_CONVERSION_KEYS),
+        inputs=outputs_of("convert", "export", "gate"),
+        arguments=one_job_if(lambda stage: stage.settings.export.publish),
+        is_target=lambda stage: False,
+    ),
+}
+
+WHOLE_RUN = {
+    "check": "stagewise.jobs.check:check_plan",
+    "report": "stagewise.report.page:write_report",
+}
+"""The jobs that a run has once. Each has a rule file of its own, and its function takes the store and the plan."""

@@ -1,0 +1,31 @@
+"""Walks through values that are nested in dicts, lists and tuples. This needs no torch."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+def tree_map(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of the containers, with `function` applied to all else. A dict keeps its class and its attributes."""
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        for key, item in value.items():
+            copied[key] = tree_map(function, item)
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(tree_map(function, item) for item in value)
+    return function(value)
+
+
+def children(container: Any) -> Iterator[tuple[Any, Any]]:
+    """The items of a mapping with their keys, or those of a sequence with their positions."""
+    return iter(container.items()) if isinstance(container, Mapping) else enumerate(container)
+
+
+def tree_leaves(value: Any) -> Iterator[Any]:
+    """All that the containers hold, at any depth."""
+    if isinstance(value, Mapping | list | tuple):
+        for _, item in children(value):
+            yield from tree_leaves(item)
+    else:
+        yield value

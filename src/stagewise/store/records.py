@@ -1,0 +1,69 @@
+"""stage.json, the record that says how far a stage has come."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from stagewise import hash_seeds
+from stagewise.errors import StagewiseError
+
+FORMAT = 1
+"""The version of the format of stage folders and checkpoints."""
+REVISION = 1
+"""Counts the releases that corrected a wrong result. workflow/corrections.py knows what each one corrected."""
+
+
+class Record(BaseModel):
+    """The contents of stage.json."""
+
+    model_config = ConfigDict(extra="allow")
+
+    format: int = FORMAT
+    revision: int = 0  # of the release that began the stage
+    state: Literal["waiting", "running", "interrupted", "failed", "done"] = "waiting"
+    step: int | None = None  # of the newest checkpoint, or of the result
+    reached: int | None = None  # the last step, also where the result is an earlier one
+    kept: list[int] = []  # the steps of milestones and of the best checkpoints
+    ended_by: str | None = None
+    best: dict[str, Any] | None = None  # a validation's step, score and metrics
+    error: str | None = None
+    attempts: int = 0
+    slurm_job: str | None = None
+    out_of_time: bool = False  # why it was interrupted
+    forced: bool = False  # and so does not start from a shorter stage's checkpoint
+    lineage: str | None = None
+    weights: str | None = None  # a digest of the final weights
+    built_on: dict[str, str] = {}  # fingerprint to digest of the weights that this stage started from
+    relied_on: dict[str, str] = {}  # those of the stage's aspects that the result depends on
+    hash_seed: str | None = None  # PYTHONHASHSEED, which decides the order of a set of strings
+    hugging_face: bool = False  # whether its conversion writes huggingface/
+    modules: dict[str, str] = {}  # the user's source files, path to digest
+    commit: str | None = None
+    packages: dict[str, str] = {}
+
+
+def record_in(folder: Path) -> Record:
+    """The folder's record; that of a waiting stage if it has none."""
+    file = folder / "stage.json"
+    try:
+        stored = json.loads(file.read_bytes())
+        if stored["format"] > FORMAT:
+            raise StagewiseError(f"{folder} was written by a newer Stagewise. Upgrade to use it.")
+        return Record.model_validate(stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return Record()
+    except (ValueError, KeyError, TypeError):
+        raise StagewiseError(
+            f"{file} is damaged. Remove it: the next run writes it again from the stage's checkpoints."
+        ) from None
+
+
+def hash_seed_in(folder: Path) -> str:
+    return record_in(folder).hash_seed or hash_seeds.default()
+
+
+def revision_mark(output: Path) -> Path:
+    """The file beside a fit or an evaluation that says which revision made it. Revision 0 wrote none."""
+    return output.with_name(f".{output.name}.revision")

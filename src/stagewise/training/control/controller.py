@@ -1,0 +1,166 @@
+"""Decides after each step whether the stage validates, saves, stops or goes on."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stagewise.config.schema.settings import Settings
+from stagewise.data.position import DataPosition
+from stagewise.training.control import cadence
+from stagewise.training.control.cadence import StageSpan
+from stagewise.training.control.deadline import Deadline
+from stagewise.training.control.selection import Selection
+from stagewise.training.control.stop_request import Interrupted, OutOfTime, StopRequest
+from stagewise.training.parallel.process_group import ProcessGroup
+
+log = logging.getLogger(__name__)
+
+
+class Requests(NamedTuple):
+    """What one process asks for, by its own signals and its own clock. All act on what any of them asks."""
+
+    stop: bool
+    out_of_time: bool
+    trial_save: bool  # to learn how long a save takes
+    timed_save: bool
+    budget_spent: bool
+    timed_validation: bool
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What follows a step."""
+
+    ends_stage: bool = False
+    saves: bool = False
+    waits_for_save: bool = False
+    interruption: type[Interrupted] | None = None  # to raise after the save
+
+
+@dataclass
+class LastTimes:
+    """When each of these last happened, by the stage's clock."""
+
+    step: float
+    validation: float
+    save: float
+
+
+class Controller:
+    """Holds what the decisions of one attempt depend on. It changes nothing outside itself."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        span: StageSpan,
+        selection: Selection,
+        process_group: ProcessGroup,
+        stop: StopRequest,
+        deadline: Deadline,
+        clock: Callable[[], float],
+    ) -> None:
+        self.settings = settings
+        self.planned_span = span
+        self.selection = selection
+        self.process_group = process_group
+        self.stop = stop
+        self.deadline = deadline
+        self.clock = clock
+        self.last = LastTimes(step=0, validation=0, save=0)  # until `start`
+        self.timed_validation_is_due = False
+        self.step_validates = False
+
+    @property
+    def span(self) -> StageSpan:
+        """The stage's length, with what monitors have added."""
+        return self.planned_span.extended(self.selection.extended_to)
+
+    def start(self) -> None:
+        """Start the clocks. From here on there is work to save, so a stop signal waits for the end of a step."""
+        now = self.clock()
+        self.last = LastTimes(step=now, validation=now, save=now)
+        self.stop.defer()
+
+    def plan_validation(self, step: int, position: DataPosition, ends_epoch: bool, epoch_steps: int | None) -> bool:
+        """Decide whether to validate after the coming step, which ends at `step` and `position`."""
+        is_last = self.span.is_over(step, position.next_epoch() if ends_epoch else position)
+        self.step_validates = (
+            self.timed_validation_is_due
+            or (self.settings.selects and is_last)
+            or cadence.validation_is_due(self.settings.validation, step, position, ends_epoch, epoch_steps)
+        )
+        return self.step_validates
+
+    def note_step(self) -> bool:
+        """Count the time of the step that has just ended. Returns whether it was validated."""
+        now = self.clock()
+        self.selection.add_seconds(now - self.last.step)
+        self.last.step = now
+        validated = self.step_validates
+        self.step_validates = False
+        return validated
+
+    def judge_validation(self, step: int, position: DataPosition, metrics: Mapping[str, Tensor]) -> bool:
+        """Score the step's validation, and ask the monitors. Returns whether one of them ends the stage."""
+        self.last.validation = self.last.step
+        before = self.span
+        self.selection.score(step, metrics)
+        self.selection.consult_monitors(step, before.start, before.is_over(step, position))
+        if self.span != before:
+            log.info("The score still improves, so the stage goes on to step %d.", self.span.end)
+        return self.selection.ended_by is not None
+
+    def decide(self, step: int, position: DataPosition, validated: bool) -> Decision:
+        """For a step that is not the stage's last. All processes call this, and get the same answer."""
+        self.deadline.note_step(self.last.step)
+        requests = Requests(*self.process_group.any_process(self._requests(self.last.step)))
+        self.timed_validation_is_due = requests.timed_validation
+        if requests.budget_spent:
+            self.selection.end_stage("stopping.max_minutes")
+            return Decision(ends_stage=True)
+        if requests.stop:
+            return Decision(saves=True, waits_for_save=True, interruption=Interrupted)
+        if requests.out_of_time:
+            return Decision(saves=True, waits_for_save=True, interruption=OutOfTime)
+        if requests.trial_save:
+            return Decision(saves=True, waits_for_save=True)
+        is_among_best = validated and step in self.steps_to_keep()
+        is_due = cadence.checkpoint_is_due(self.settings.checkpoint, step, position)
+        return Decision(saves=requests.timed_save or is_among_best or is_due)
+
+    def _requests(self, now: float) -> Requests:
+        settings = self.settings
+        return Requests(
+            stop=self.stop.requested,
+            out_of_time=self.deadline.is_near(now),
+            trial_save=self.deadline.wants_trial_save(now),
+            timed_save=now - self.last.save >= _seconds(settings.checkpoint.every_minutes),
+            budget_spent=self.selection.seconds >= _seconds(settings.stopping.max_minutes),
+            timed_validation=now - self.last.validation >= _seconds(settings.validation.every_minutes),
+        )
+
+    def note_save(self, began: float, *, waited: bool, longest_write: float) -> None:
+        """Learn how long a save takes. One in the background counts only after one that was waited for."""
+        self.last.save = self.clock()
+        if waited:
+            self.deadline.note_save(began, self.last.save)
+        elif self.deadline.save is not None:
+            self.deadline.note_save(began, self.last.save, in_background=longest_write)
+
+    def steps_to_keep(self) -> list[int]:
+        """The steps of this stage's best checkpoints, the best first."""
+        return self.selection.steps_to_keep(self.span.start)
+
+    def best_step(self) -> int | None:
+        """The step that `select: best` would make the result now."""
+        if self.settings.select != "best":
+            return None
+        return next(iter(self.steps_to_keep()), None)
+
+
+def _seconds(minutes: float | None) -> float:
+    return minutes * 60 if minutes else math.inf

@@ -1,0 +1,164 @@
+"""What Stagewise needs of Lightning that has no public name, each as one function."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.fabric.loggers.logger import _DummyExperiment
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from stagewise.data.combinators import Combine
+
+log = logging.getLogger(__name__)
+
+HPARAMS_ATTRIBUTE = "_hparams"
+"""Where a module keeps what its read-only `hparams` gives."""
+FRAMEWORK_ATTRIBUTES = {
+    *(name for name in vars(LightningModule()) if name != "training"),
+    *(HPARAMS_ATTRIBUTE, "_hparams_initial", "trainer"),
+    *("setup", "log", "log_dict", "forward", "training_step", "validation_step"),  # when they are wrapped
+}
+"""The attributes of a module or a data module that Lightning sets, and that hold none of the user's state."""
+
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """In here, the object has this attribute, whether it had one of its own or its class had."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether more micro-batches follow this one before the optimizer steps."""
+    return trainer.fit_loop._should_accumulate()
+
+
+@contextmanager
+def pretending_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    """In here, `trainer.current_epoch` is `epoch`."""
+    with replaced(trainer.fit_loop.epoch_progress.current, "processed", epoch):
+        yield
+
+
+@contextmanager
+def pretending_to_validate(trainer: Trainer) -> Iterator[None]:
+    """In here, `trainer.validating` is true, and `trainer.training` false."""
+    with replaced(trainer.state, "stage", RunningStage.VALIDATING):
+        yield
+
+
+def is_fitting(trainer: Trainer) -> bool:
+    """True also for a validation during training."""
+    return trainer.state.fn == "fit"
+
+
+def training_step_arguments(trainer: Trainer, batch: Any, batch_index: int) -> list[Any]:
+    """The batch, and its index if the module's `training_step` takes one."""
+    return list(trainer.fit_loop.epoch_loop._build_kwargs(OrderedDict(), batch, batch_index).values())
+
+
+def evaluation_batch_size(trainer: Trainer) -> int | None:
+    """The samples in the batch that is being evaluated, if they are known."""
+    assert trainer._results is not None
+    return trainer._results.batch_size
+
+
+def step_through(trainer: Trainer, optimizer: Optimizer) -> None:
+    """Let automatic optimization step this optimizer. `trainer.optimizers` stays as it is."""
+    strategy = trainer.strategy
+    strategy._lightning_optimizers = [LightningOptimizer._to_lightning_optimizer(optimizer, strategy)]
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """What Lightning would save, after all `on_save_checkpoint` hooks."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def call_on_load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
+
+
+def restore_callbacks(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    call._call_callbacks_on_load_checkpoint(trainer, checkpoint)
+    call._call_callbacks_load_state_dict(trainer, checkpoint)
+
+
+def restore_datamodule(datamodule: LightningDataModule | None, checkpoint: Mapping[str, Any]) -> None:
+    if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
+        datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
+
+
+def restore_precision_plugin(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Restore the gradient scaler, if there is one."""
+    plugin = trainer.precision_plugin
+    plugin.on_load_checkpoint(checkpoint)
+    if type(plugin).__qualname__ in checkpoint:
+        plugin.load_state_dict(checkpoint[type(plugin).__qualname__])
+
+
+def restore_callback_metrics(trainer: Trainer, metrics: Mapping[str, Tensor]) -> None:
+    trainer._logger_connector._callback_metrics.update(metrics)
+
+
+def has_batch_hooks(module: LightningModule, datamodule: LightningDataModule | None) -> bool:
+    owners = [module] if datamodule is None else [module, datamodule]
+    return any(is_overridden(hook, owner) for hook in _BATCH_HOOKS for owner in owners)
+
+
+def apply_batch_hooks(trainer: Trainer, batch: Any, set_index: int = 0) -> Any:
+    """A loader's batch as a step gets it: in the precision, on the device, and after the user's batch hooks."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=set_index)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=set_index)
+
+
+@contextmanager
+def batch_hooks_of(provider: Any, trainer: Trainer) -> Iterator[None]:
+    """In here, a split with a data module of its own gets that one's batch hooks; any other, those of training."""
+    if not isinstance(provider, LightningDataModule):
+        yield
+        return
+    with replaced(trainer._data_connector._datahook_selector, "datamodule", provider):
+        yield
+
+
+def unwrap_combined_loader(loader: Any) -> Any:
+    """A `CombinedLoader` as Stagewise's `Combine`; anything else as it is."""
+    if hasattr(loader, "iterables") and hasattr(loader, "flattened"):  # under either of Lightning's import names
+        return Combine(loader.iterables, loader._mode)
+    return loader
+
+
+def started_wandb_run(logger: Logger) -> Any:
+    """A `WandbLogger`'s run, or None. Its public `experiment` would start one."""
+    return logger._experiment if isinstance(logger, WandbLogger) else None
+
+
+class DiscardingExperiment(_DummyExperiment):
+    """What `self.logger.experiment` is without a logger of the user's. It takes any call, and warns once."""
+
+    has_warned = False
+
+    @override
+    def nop(self, *args: Any, **kwargs: Any) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            log.warning("The module uses self.logger.experiment, but `loggers` names none, so that is not kept.")

@@ -1,0 +1,78 @@
+"""How the first rank tells of its progress: in lines for the user, and in reports to its launcher."""
+
+import dataclasses
+import json
+import logging
+import os
+import sys
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stagewise.terminal import SECONDS_BETWEEN_LINES, duration_text
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "STAGEWISE_PROGRESS"
+"""Set by a launcher that reads reports."""
+MARK = "\x1estagewise "
+"""What a report starts with, among the rank's output."""
+
+_SECONDS_BETWEEN_REPORTS = 0.5
+_REPORTS_FOR_SPEED = 121  # about the last minute
+_METRICS_IN_A_LINE = 8
+
+
+@dataclass(frozen=True)
+class Moment:
+    step: int
+    seconds: float  # by the stage's clock
+
+    def speed_since(self, earlier: "Moment") -> float | None:
+        """In steps a second."""
+        steps, seconds = self.step - earlier.step, self.seconds - earlier.seconds
+        return steps / seconds if steps and seconds else None
+
+
+@dataclass(frozen=True)
+class ProgressReport:
+    """The fields of an `Attempt` that only the trainer knows."""
+
+    first_step: int
+    step: int
+    end: int | None
+    speed: float | None
+    metrics: dict[str, float]
+
+
+def progress_line(step: int, end: int | None, metrics: Mapping[str, float], speed: float | None) -> str:
+    parts = [f"step {step}/{end}" if end else f"step {step}"]
+    parts += [f"{name} {value:.4g}" for name, value in metrics.items() if name != "epoch"][:_METRICS_IN_A_LINE]
+    if speed:
+        parts.append(f"{speed:.3g} steps/s")
+    if speed and end and end > step:
+        parts.append(f"{duration_text((end - step) / speed)} left")
+    return "  ".join(parts)
+
+
+class ProgressReporter:
+    """Logs a line every few seconds, and reports to the launcher, which draws the bar and informs `status`."""
+
+    def __init__(self, first_step: int) -> None:
+        self.first_step = first_step
+        self.latest: dict[str, float] = {}  # each metric's last value
+        self.last_line: Moment | None = None
+        self.reported: deque[Moment] = deque(maxlen=_REPORTS_FOR_SPEED)
+
+    def note_step(self, now: Moment, end: int | None, *, show: bool) -> None:
+        """`show` asks for a line and a report now, with the validation's metrics."""
+        self.last_line = self.last_line or now
+        if show or now.seconds - self.last_line.seconds >= SECONDS_BETWEEN_LINES:
+            metrics = {name: value for name, value in self.latest.items() if show or not name.startswith("val")}
+            log.info("%s", progress_line(now.step, end, metrics, now.speed_since(self.last_line)))
+            self.last_line = now
+        if show or not self.reported or now.seconds - self.reported[-1].seconds >= _SECONDS_BETWEEN_REPORTS:
+            self.reported.append(now)
+            if VARIABLE in os.environ:
+                report = ProgressReport(self.first_step, now.step, end, now.speed_since(self.reported[0]), self.latest)
+                sys.stderr.write(f"{MARK}{json.dumps(dataclasses.asdict(report))}\n")

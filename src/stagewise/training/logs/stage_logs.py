@@ -1,0 +1,82 @@
+"""All that one process of a stage logs, from the trainer's logger to the files."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from lightning.pytorch.loggers import Logger
+
+from stagewise.plan.stages import Stage
+from stagewise.store.folders import StageFolder
+from stagewise.store.metrics_table import MetricsTable
+from stagewise.training.logs.metrics_logger import MetricsLogger, MetricsWriter, SavedCurves
+from stagewise.training.logs.progress_reports import Moment
+from stagewise.training.logs.user_loggers import UserLoggers, build_loggers, closing_loggers
+
+
+class StageLogs:
+    """Every process collects rows and has the user's loggers. Only the first one writes."""
+
+    def __init__(
+        self, folder: StageFolder, user_loggers: list[Logger], writer: MetricsWriter | None, clock: Callable[[], float]
+    ) -> None:
+        self.logger = MetricsLogger(folder)
+        self.user_loggers = user_loggers
+        self.writer = writer
+        self.clock = clock
+
+    @classmethod
+    def open(
+        cls,
+        folder: StageFolder,
+        stage: Stage,
+        step: int,
+        curves: SavedCurves,
+        *,
+        writes: bool,
+        clock: Callable[[], float],
+    ) -> Self:
+        """Build the user's loggers, and set metrics.csv back to `step`."""
+        user_loggers = build_loggers(folder.store, stage, step)
+        if not writes:
+            return cls(folder, user_loggers, None, clock)
+        table, earlier = MetricsTable.open(folder.metrics, step), curves.earlier
+        if curves.current:  # whatever has become of the file
+            table.start_with([zlib.decompress(curves.current)])
+        elif stage.settings.continues:  # no folder holds the earlier rows but this one
+            table.start_with(map(zlib.decompress, earlier))
+            earlier = []
+        writer = MetricsWriter(table, earlier, UserLoggers(folder, stage, user_loggers), step)
+        return cls(folder, user_loggers, writer, clock)
+
+    @property
+    def module_logger(self) -> Logger | None:
+        """What a module finds as `self.logger`."""
+        return self.user_loggers[0] if self.user_loggers else None
+
+    def begin(self, step: int) -> None:
+        if self.writer:
+            self.writer.begin(step)
+
+    def log_learning_rates(self, rates: list[float | None]) -> None:
+        """`rates` has one for each parameter group; None where the optimizer finds its own."""
+        names = ["lr"] if len(rates) == 1 else [f"lr/{number}" for number in range(len(rates))]
+        self.logger.log_metrics({name: rate for name, rate in zip(names, rates, strict=True) if rate is not None})
+
+    def end_step(self, step: int, end: int | None, *, show: bool) -> None:
+        """Write all that the step has logged as its row. `show` asks for a progress line now."""
+        row = self.logger.take_row()
+        if self.writer:
+            self.writer.add_row(step, row)
+            self.writer.progress.note_step(Moment(step, self.clock()), end, show=show)
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """At the end, finish writing, and tell the user's loggers how the job went."""
+        with closing_loggers(self.user_loggers):
+            try:
+                yield
+            finally:
+                if self.writer:
+                    self.writer.close()

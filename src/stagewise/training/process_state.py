@@ -1,0 +1,30 @@
+"""Lets a job leave its process as it found it, so that another can follow in the same one."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from stagewise.data.seeds import generators_restored
+from stagewise.training.lightning.stage_trainer import LIGHTNING_LOGS
+
+
+@contextmanager
+def process_state_restored() -> Iterator[None]:
+    """Undo what a trainer sets for the whole process: torch's flags, the generators, warning filters and log levels."""
+    matmul_precision = torch.get_float32_matmul_precision()
+    benchmark = torch.backends.cudnn.benchmark
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    levels = {name: logging.getLogger(name).level for name in LIGHTNING_LOGS}
+    try:
+        with generators_restored(), warnings.catch_warnings():
+            yield
+    finally:
+        torch.set_float32_matmul_precision(matmul_precision)
+        torch.backends.cudnn.benchmark = benchmark
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)

@@ -1,0 +1,127 @@
+"""Restores the weights from the stage's checkpoint or its parent's, and saves those that the module leaves out."""
+
+import logging
+from typing import Any
+
+import torch
+
+from stagewise.checkpoints.stage_entry import EMA_KEY
+from stagewise.checkpoints.state_dicts import submodule_state
+from stagewise.errors import StagewiseError, some_of
+from stagewise.training.lightning.internals import call_on_load_checkpoint
+from stagewise.training.model.building import hugging_face_files_for, model_prefix, user_model
+from stagewise.training.model.initialization import reinitialize_lost_weights
+from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.optim.ema import MovingAverage
+from stagewise.training.state import left_out
+from stagewise.training.state.parts import Fields, StateContext, StatePart
+from stagewise.weights.loading.matching import load_state, mismatched_keys, untied_pair
+
+log = logging.getLogger(__name__)
+
+
+class WeightState(StatePart):
+    """The module's state dict, which Lightning saves itself, and what is needed to use it."""
+
+    left_out: left_out.LeftOutWeights  # from `restore_after_setup` on
+
+    def __init__(self, context: StateContext) -> None:
+        super().__init__(context)
+        self.inherited: list[str] = []  # the keys that the stage before has filled
+
+    def restore_after_setup(self) -> None:
+        context, module, start_point = self.context, self.context.module, self.context.start_point
+        self.left_out = left_out.LeftOutWeights(module)
+        if start_point.kind not in ("resume", "full", "weights"):
+            return
+        checkpoint, saved = start_point.checkpoint, start_point.saved
+        if start_point.is_resume:
+            lost = left_out.lost_weights(module, checkpoint["state_dict"], saved)
+            reinitialize_lost_weights(context.folder.store, context.stage, user_model(module), lost)
+        if start_point.continues:
+            call_on_load_checkpoint(context.trainer, checkpoint)
+        left_out.refuse_other_build(user_model(module), saved)
+        left_out.add_kept_values(checkpoint["state_dict"], saved)
+        self.left_out.note_restored(saved)
+        if start_point.is_resume:
+            self._load_own_weights()
+        else:
+            self._inherit_model_weights()
+            self._inherit_loss_weights()
+
+    def _load_own_weights(self) -> None:
+        module = self.context.module
+        found = load_state(module, self.context.start_point.checkpoint["state_dict"])
+        if keys := mismatched_keys(found, strict=module.strict_loading):
+            raise StagewiseError(
+                f"The model's code has changed since this stage's checkpoint was saved: {some_of(keys)}. "
+                "Undo that change, or set a new `version` to train again."
+            )
+
+    def _inherit_model_weights(self) -> None:
+        model, start_point = user_model(self.context.module), self.context.start_point
+        weights = submodule_state(start_point.checkpoint["state_dict"], start_point.saved.model_prefix)
+        found = load_state(model, weights)
+        if found.other_shape or (weights and not found.loaded):
+            difference = some_of(found.other_shape) or "no weight has kept its name"
+            raise StagewiseError(
+                f"The model differs from that of the stage before: {difference}. handoff: full and handoff: weights "
+                "need equal shapes. Write handoff: none, and take what still fits with "
+                "init: [{from: stage:<name>, ignore: [<patterns>]}]."
+            )
+        if pair := untied_pair(weights, model.state_dict(keep_vars=True)):
+            raise StagewiseError(
+                f"The stage before has other values for {pair[0]} and {pair[1]}, which this model ties. To keep "
+                f"the first, write handoff: none and init: [{{from: stage:<name>, ignore: [{pair[1]}]}}]."
+            )
+        self.inherited = found.loaded
+        if found.missing:
+            log.info("New in this stage, and so not loaded: %s", ", ".join(found.missing))
+        if found.unexpected:
+            log.warning("No longer in the model, and so not loaded: %s", ", ".join(found.unexpected))
+
+    def _inherit_loss_weights(self) -> None:
+        module, start_point = self.context.module, self.context.start_point
+        loss = module.loss if isinstance(module, SharedModule) else None
+        if isinstance(loss, torch.nn.Module) and not start_point.changes("loss", "losses"):
+            loss.load_state_dict(submodule_state(start_point.checkpoint["state_dict"], "loss."))
+
+    def restore_after_start(self) -> None:
+        """Load the weights once more, unless this stage is meant to start from others."""
+        start_point = self.context.start_point
+        if not start_point.continues:
+            return
+        starts_otherwise = start_point.changes("model", "loss", "losses") or self.context.initializes_weights
+        if start_point.is_resume or not starts_otherwise:
+            # Lightning's weight averaging keeps the weights in training under a key of its own.
+            weights = start_point.checkpoint.get("current_model_state", start_point.checkpoint["state_dict"])
+            self.context.module.load_state_dict(weights, strict=False)
+
+    def save(self, checkpoint: dict[str, Any]) -> Fields:
+        module = self.context.module
+        return {
+            "model_prefix": model_prefix(module),
+            "left_out": self.left_out.dump(checkpoint["state_dict"]),
+            "hugging_face": hugging_face_files_for(user_model(module)),
+        }
+
+
+class MovingAverageState(StatePart):
+    """The exponential moving average, which has an entry of its own in the checkpoint."""
+
+    def __init__(self, context: StateContext, average: MovingAverage | None) -> None:
+        super().__init__(context)
+        self.average = average
+
+    def restore_after_start(self) -> None:
+        start_point = self.context.start_point
+        # Weights that `init` or `zero` has just set start a new average.
+        goes_on = start_point.is_resume or (start_point.continues and not self.context.initializes_weights)
+        if self.average:
+            self.average.start(start_point.checkpoint.get(EMA_KEY, {}) if goes_on else {})
+
+    def save(self, checkpoint: dict[str, Any]) -> Fields:
+        if self.average is None:
+            return {"exports_ema": False}
+        checkpoint[EMA_KEY] = self.average.weights()
+        return {"exports_ema": self.average.settings.use}

@@ -1,0 +1,83 @@
+"""Builds the trainer for a stage's training, and calls its `fit`."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.loggers import Logger
+
+from stagewise.config.schema.settings import Settings
+from stagewise.data.seeds import derive_seed, reseed
+from stagewise.errors import ConfigError, StagewiseError
+from stagewise.plan.stages import Stage
+from stagewise.store.folders import StageFolder
+from stagewise.training.control.cadence import StageSpan
+from stagewise.training.lightning.fit_loop import StageLoop
+from stagewise.training.lightning.stage_trainer import StageTrainer, TrainerHooks, build_trainer
+from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.notices import out_of_memory
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.providers import SplitProviders
+
+
+def build_training_trainer(
+    folder: StageFolder,
+    settings: Settings,
+    process_group: ProcessGroup,
+    span: StageSpan,
+    hooks: TrainerHooks,
+    callbacks: list[Callback],
+    logger: Logger,
+) -> StageTrainer:
+    section = settings.trainer
+    trainer = build_trainer(
+        section,
+        process_group,
+        hooks,
+        precision=section.precision,
+        callbacks=callbacks,
+        logger=logger,
+        default_root_dir=folder.path,
+        log_every_n_steps=section.log_every_steps,
+        gradient_clip_val=section.gradient_clip_val,
+        gradient_clip_algorithm=section.gradient_clip_algorithm if section.gradient_clip_val else None,
+        max_steps=span.max_steps,
+        max_epochs=span.max_epochs,
+    )
+    if settings.validation.during_training:
+        trainer.check_val_every_n_epoch = None  # tells callbacks to act after each validation
+    return trainer
+
+
+def fit(trainer: StageTrainer, loop: StageLoop, providers: SplitProviders) -> None:
+    """Run Lightning's `fit` with the stage's loop."""
+    settings = providers.settings
+    module = _compiled(providers.module) if settings.trainer.compile else providers.module
+    loop.install()
+    reseed(derive_seed(settings.seed, "setup"))
+    providers.seed_next_setup(providers.datamodule)
+    # TorchScript rewrites a graph after its first runs, so the steps after a resume would round differently.
+    is_inexact_anyway = trainer.strategy.root_device.type == "cuda" and not settings.trainer.deterministic
+    try:
+        with torch.jit.optimized_execution(is_inexact_anyway):  # type: ignore[attr-defined]
+            trainer.fit(module, datamodule=providers.datamodule)
+    except torch.OutOfMemoryError as error:
+        raise StagewiseError(out_of_memory(error, loop.layout)) from None
+
+
+def _compiled(module: LightningModule) -> Any:
+    if isinstance(module, SharedModule):
+        module.model.compile()
+        return module
+    for name in ("log", "log_dict"):  # the compiler fails on Lightning's inspection of the hooks
+        setattr(module, name, torch.compiler.disable(getattr(module, name)))
+    return torch.compile(module)
+
+
+def refuse_indivisible_steps(stage: Stage, module: LightningModule, trainer: StageTrainer) -> None:
+    """Lightning accumulates gradients only for a module that leaves optimization to it."""
+    if not module.automatic_optimization and trainer.accumulate_grad_batches > 1:
+        raise ConfigError(
+            f"{stage.where('loader', 'micro_batch_size')} asks for accumulation, but the module optimizes "
+            "by hand, so Lightning cannot accumulate for it. Remove micro_batch_size."
+        )

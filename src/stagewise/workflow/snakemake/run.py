@@ -1,0 +1,147 @@
+"""One run of Snakemake, as far as Stagewise asks it anything or changes it.
+
+Snakemake promises none of the attributes that are used here. tests/adapters fails when one of them moves.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from snakemake.io import ancient
+from snakemake.settings.types import DeploymentMethod
+
+from stagewise.errors import StagewiseError
+from stagewise.store.folders import StageFolder, Store
+
+_SUBMITTED_PLAN = "stagewise_plan"
+_OPTIONS_WITH_RULE_NAMES = ("targets", "until", "omit_from", "forcerun")
+
+
+@contextmanager
+def without_traceback() -> Iterator[None]:
+    """End the process with the message of a StagewiseError."""
+    try:
+        yield
+    except StagewiseError as error:
+        print(error, file=sys.stderr, flush=True)
+        # Snakemake would print its own stack for an exception, or for SystemExit inside its event loop.
+        os._exit(1)
+
+
+def ignoring_times(files: Sequence[str]) -> list[str]:
+    """Mark inputs so that their modification times trigger no rerun."""
+    return [ancient(file) for file in files]
+
+
+class SnakemakeRun:
+    """Wraps the `workflow` object of a Snakefile."""
+
+    def __init__(self, workflow: Any) -> None:
+        self._workflow = workflow
+
+    @property
+    def config_files(self) -> Sequence[Path]:
+        return list(self._workflow.config_settings.configfiles)
+
+    @property
+    def config_overrides(self) -> Sequence[str]:
+        return list(self._workflow.config_settings.config_args or ())
+
+    @property
+    def submitted_plan(self) -> Path | None:
+        """In a cluster job, the plan of the run that submitted it."""
+        path = self._workflow.config_settings.config.get(_SUBMITTED_PLAN)
+        return Path(path) if path else None
+
+    def pass_plan_to_jobs(self, plan_file: Path) -> None:
+        """A cluster job reads the Snakefile again. Let it get this plan, and never see the config."""
+        self._workflow.config_settings.configfiles = []
+        self._workflow.config_settings.config_args = [f"{_SUBMITTED_PLAN}={plan_file}"]
+
+    @property
+    def is_main_process(self) -> bool:
+        """False in a cluster job."""
+        return bool(self._workflow.is_main_process)
+
+    @property
+    def executes(self) -> bool:
+        """False for a dry run, and for commands such as --dag."""
+        return self._workflow.executor_plugin is not None and not self._workflow.dryrun
+
+    @property
+    def only_touches(self) -> bool:
+        return bool(self._workflow.touch)
+
+    @property
+    def uses_conda(self) -> bool:
+        return DeploymentMethod.CONDA in self._workflow.deployment_settings.deployment_method
+
+    @property
+    def forcing_flags(self) -> list[str]:
+        """The flags of this command that make jobs run although their outputs exist."""
+        settings = self._workflow.dag_settings
+        flags = {"--forceall": settings.forceall, "--forcerun": settings.forcerun, "--force": settings.forcetargets}
+        return [flag for flag, is_given in flags.items() if is_given]
+
+    def forces_rule(self, rule: str) -> bool:
+        settings = self._workflow.dag_settings
+        return bool(settings.forceall or rule in settings.forcerun)
+
+    def scheduled_rules(self) -> set[str]:
+        """The rules whose jobs are about to run."""
+        return {job.rule.name for job in self._workflow.dag.needrun_jobs()}
+
+    def forced_rules(self) -> set[str]:
+        """The scheduled rules that the user has forced, by name or by output.
+
+        Snakemake also calls a job forced that a killed run left incomplete. Such a job is left out.
+        """
+        dag, settings = self._workflow.dag, self._workflow.dag_settings
+        named = {os.path.normpath(file) for file in settings.forcerun}
+        if settings.forcetargets:
+            named |= {os.path.normpath(file) for file in settings.targets}
+        return {
+            job.rule.name
+            for job in dag.needrun_jobs()
+            if dag.reason(job).forced and (job.rule in dag.forcerules or any(str(file) in named for file in job.output))
+        }
+
+    def describe_rule(self, rule: str, text: str) -> None:
+        """Set a rule's docstring, which Snakemake's syntax takes only as a literal."""
+        self._workflow.get_rule(rule).docstring = text
+
+    def keep_going(self) -> None:
+        """Let independent jobs go on after a failure, as --keep-going does."""
+        self._workflow.scheduler.keepgoing = True
+
+    def before_building_dag(self, action: Callable[[], None]) -> None:
+        """Call `action` once the whole Snakefile has been read."""
+        prepare_dag = self._workflow._prepare_dag
+
+        def prepare(*args: Any, **kwargs: Any) -> Any:
+            action()
+            return prepare_dag(*args, **kwargs)
+
+        self._workflow._prepare_dag = prepare
+
+    def expand_rule_names(self, groups: Mapping[str, Sequence[str]]) -> None:
+        """Let a group's name on the command line stand for all of its rules."""
+        settings = self._workflow.dag_settings
+        for option in _OPTIONS_WITH_RULE_NAMES:
+            names = getattr(settings, option)
+            setattr(settings, option, frozenset(rule for name in names for rule in groups.get(name, [name])))
+
+    def drop_rule_globals(self, rules: Collection[str]) -> None:
+        """Remove the global that each rule leaves. Snakemake copies all globals for each job, in quadratic time."""
+        for rule in rules:
+            self._workflow.globals.pop(f"__{rule}", None)
+
+    def supervise_slurm_jobs(self, store: Store, training: Mapping[str, StageFolder], plan_file: Path) -> None:
+        """Does nothing with another executor. `training` holds the folder of each training rule."""
+        if self._workflow.executor_plugin.name == "slurm":
+            from stagewise.workflow.snakemake.slurm_executor import SlurmSupervisor
+
+            SlurmSupervisor(self._workflow.scheduler, store, training, plan_file).install()
