@@ -5,6 +5,7 @@ channels:
 dependencies:
   - python >=3.11
   - pytorch-gpu >=2.6
+  - beautifulsoup4 >=4.13
   - huggingface_hub >=0.30
   - jinja2 >=3.1
   - lightning >=2.6,<2.7
@@ -17,6 +18,8 @@ dependencies:
   - torchdata >=0.11
   - torchmetrics >=1.6
   - tqdm >=4.60
+  - typing_extensions >=4.4
+  - webencodings >=0.5
   # For tables and ONNX. Add what your own code imports.
   - onnx >=1.17
   - onnxruntime >=1.20

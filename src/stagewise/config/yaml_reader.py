@@ -1,10 +1,10 @@
 """YAML text to a tree of nodes, read as its author meant it and within fixed limits."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
 from stagewise.config.tree import Node
@@ -53,12 +53,12 @@ def read_file(path: Path, shown_as: str) -> Node:
             f"{shown_as} is larger than the limit of {MAX_BYTES // 1024} KiB. "
             "Keep data in a file of its own, and name that file in the config."
         )
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return read_text(data.decode(encoding), shown_as)
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")  # a byte order mark may name UTF-16 instead
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{shown_as}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return read_text(text, shown_as)
 
 
 def read_text(text: str, source: str, key: str = "") -> Node:

@@ -1,6 +1,5 @@
 """Reads a CSV file as its author meant it."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -9,8 +8,12 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from bs4.dammit import UnicodeDammit
+
 from stagewise.errors import StagewiseError
 
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]  # tried in this order, unless a byte order mark names one
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # how .xlsx, .xls and .gz start
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
 _NUMBER_OR_EMPTY = re.compile(r"[-+]?[\d.,]*(e[-+]?\d+)?")
@@ -18,21 +21,31 @@ _NUMBER_OR_EMPTY = re.compile(r"[-+]?[\d.,]*(e[-+]?\d+)?")
 
 @dataclass(frozen=True)
 class Cells:
+    """A table's text, by column."""
+
     columns: dict[str, list[str]]
     lines: list[int]  # where each row stands in the file
     delimiter: str
 
 
 def read_csv(path: Path, data: bytes, delimiter: str | None) -> Cells:
-    text = _decoded(path, data)
+    """Find the delimiter and the header, and refuse rows that do not fit them."""
+    if data.startswith(_ARCHIVES):
+        raise StagewiseError(f"{path} is a workbook or an archive. Save the table as CSV or Parquet.")
+    text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    if "\0" in text:
+        raise StagewiseError(f"{path} is no text in a known encoding. Save it as UTF-8.")
+    text = text.replace("\ufeff", "").removesuffix("\x1a")  # what joining files, and DOS, leave behind
     if hint := re.match(r"\"?sep=(.)\"?(?=[\r\n])", text):  # Excel's
-        delimiter, text = delimiter or hint[1], text[hint.end() :]
+        delimiter = delimiter or hint[1]
+        text = text[hint.end() :]
     delimiter = delimiter or max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate))
     rows = _rows(path, text, delimiter)
     if not rows:
         raise StagewiseError(f"{path} is empty.")
     first = _header_position([cells for _, cells in rows[:_SAMPLE_ROWS]])
-    (line, header), body = rows[first], rows[first + 1 :]
+    line, header = rows[first]
+    body = rows[first + 1 :]
     if all(map(_NUMBER_OR_EMPTY.fullmatch, header)):
         raise StagewiseError(f"{path}:{line}: this row holds numbers, not the names of the columns. Add a header.")
     width = max(at for at, name in enumerate(header) if name) + 1
@@ -72,19 +85,6 @@ def _is_header_after_index(cells: list[str], below: list[list[str]], width: int)
     return not next_row_is_header
 
 
-def _decoded(path: Path, data: bytes) -> str:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise StagewiseError(f"{path} is a workbook or an archive. Save the table as CSV or Parquet.")
-    has_utf16_mark = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if has_utf16_mark else ["utf-8-sig", "cp1252"]:
-        try:
-            if "\0" not in (text := data.decode(encoding)):
-                return text.replace("\ufeff", "").removesuffix("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise StagewiseError(f"{path} is no text in a known encoding. Save it as UTF-8.")
-
-
 def _regularity(text: str, delimiter: str) -> tuple[int, bool]:
     """How many of the first rows agree on a width above one. A decimal comma leaves the header out of that."""
     reader = csv.reader(io.StringIO(text[:1_000_000], newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -92,15 +92,20 @@ def _regularity(text: str, delimiter: str) -> tuple[int, bool]:
         widths = Counter(len(row) for row in itertools.islice(reader, _SAMPLE_ROWS) if len(row) > 1)
     except csv.Error:
         return 0, False
-    return max(widths.values(), default=0), bool(widths) != (delimiter == ",")
+    # A tie goes to the rarer delimiters. A file of one column, in which none occurs, counts as comma-separated.
+    wins_tie = delimiter != "," if widths else delimiter == ","
+    return max(widths.values(), default=0), wins_tie
 
 
 def _rows(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """The rows that are not empty, each with the line on which it starts."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
+    rows = []
+    line = 1
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
+            cells = [cell.strip() for cell in row]
+            if any(cells):
                 rows.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
