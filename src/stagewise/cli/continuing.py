@@ -11,10 +11,11 @@ import yaml
 from stagewise.config.load import load_config
 from stagewise.config.schema.messages import keys_of, validate
 from stagewise.config.schema.settings import Settings, Shared
-from stagewise.config.sweeps import with_value
+from stagewise.config.sweeps import set_at_key
 from stagewise.config.tree import TARGET, Node
 from stagewise.config.yaml_reader import read_scalar, read_text
 from stagewise.errors import StagewiseError
+from stagewise.nested import tree_map
 from stagewise.store import atomic
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.fetching import open_source
@@ -41,7 +42,7 @@ def _text(config: dict[str, Any]) -> str:
 
 
 def set_up(source: str, lengths: dict[str, int | None], overrides: Sequence[str], base: Path | None, out: Path) -> str:
-    """Returns what to tell the user."""
+    """Write the config, from `base` or else from the checkpoint's own. Returns what to tell the user."""
     length = {key: value for key, value in lengths.items() if value}
     if len(length) != 1:
         raise StagewiseError("Say how much further to train, with either --steps or --epochs.")
@@ -49,45 +50,67 @@ def set_up(source: str, lengths: dict[str, int | None], overrides: Sequence[str]
         raise StagewiseError(f"{out} exists. Remove it, or name another file with --output.")
     checkpoint = open_source(source)
     saved = raw_entry(checkpoint)
-    if base is None and not saved:
+    # Through a stage's link, the name would soon mean another file.
+    path = source if remote(source) else _relative(checkpoint.path.resolve())
+    config = {
+        "name": "continued",
+        "continue": path,
+        **_shared_settings(source, saved, base),
+        "stages": [{"name": "continued", **length}],
+    }
+    config = _with_overrides(config, overrides, out)
+    if saved and not base and not any("micro_batch_size" in override for override in overrides):
+        _keep_batches(config, saved)
+    _write_checked(config, out)
+    return _instructions(config, out, checkpoint.step)
+
+
+def _shared_settings(source: str, saved: dict[str, Any], base: Path | None) -> dict[str, Any]:
+    """The settings to go on with, without those at their defaults."""
+    if base:
+        settings = load_config([base]).stages[-1].settings
+        left_out = ["vars"]
+    elif saved:
+        settings = validate(Settings, read_text(_text(saved["config"]), source))
+        left_out = ["vars", "track", "resources"]  # the last two belong to the machine that the checkpoint came from
+    else:
         raise StagewiseError(
             f"{source} holds no Stagewise config. Describe its model, data and optimizer in --configfile."
         )
-    settings = (
-        load_config([base]).stages[-1].settings
-        if base
-        else validate(Settings, read_text(_text(saved["config"]), source))
-    )
-    # Tracked files and resources belong to the machine that the checkpoint came from.
-    kept = [key for key in keys_of(Shared) if key != "vars" and (base or key not in ("track", "resources"))]
     chosen = settings.model_dump(by_alias=True, exclude_defaults=True)
-    # Through a stage's link, the name would soon mean another file.
-    path = source if remote(source) else _relative(checkpoint.path.resolve())
-    config = {"name": "continued", "continue": path, **{key: chosen[key] for key in kept if key in chosen}}
-    tree = read_text(_text({**config, "stages": [{"name": "continued", **length}]}), str(out))
+    return {key: chosen[key] for key in keys_of(Shared) if key in chosen and key not in left_out}
+
+
+def _with_overrides(config: dict[str, Any], overrides: Sequence[str], out: Path) -> dict[str, Any]:
+    tree = read_text(_text(config), str(out))
     for override in overrides:
         key, has_value, text = override.partition("=")
         if not has_value:
             raise StagewiseError(f"--set {override} is not of the form KEY=VALUE.")
         value = read_text(text, "--set", key)
-        tree = tree.holding({**tree.value, key: value}) if key == "name" else with_value(tree, key, value)
-    config = _unescaped(tree.plain())
-    if saved and not base and not any("micro_batch_size" in override for override in overrides):
-        _keep_batches(config, saved)
+        tree = tree.with_value({**tree.value, key: value}) if key == "name" else set_at_key(tree, key, value)
+    return dict(tree_map(_unescaped, tree.plain()))
+
+
+def _write_checked(config: dict[str, Any], out: Path) -> None:
+    """The file appears only if it is a valid config."""
     with atomic.replacing(out) as temporary:
         temporary.write_text(_text(config), encoding="utf-8")
         try:
             load_config([temporary])
         except StagewiseError as error:
             raise StagewiseError(str(error).replace(temporary.name, out.name)) from None
-    targets = sorted(
-        {str(node.value) for at, node in read_text(_text(config), "").walk() if at and _is_target(at, node)}
-    )
-    workflow = (
-        [] if Path("Snakefile").exists() else ["-s", SNAKEFILE, "--workflow-profile", str(ROOT / "profiles/default")]
-    )
-    command = shlex.join(["snakemake", *workflow, "--cores", "all", "--configfile", str(out)])
-    at = f" from step {checkpoint.step}" if checkpoint.step is not None else ""
+
+
+def _instructions(config: dict[str, Any], out: Path, step: int | None) -> str:
+    """The command to run, after all that it would import: the config may come from a stranger's checkpoint."""
+    nodes = read_text(_text(config), "").walk()
+    targets = sorted({str(node.value) for path, node in nodes if path and _is_target(path, node)})
+    words = ["snakemake"]
+    if not Path("Snakefile").exists():
+        words += ["-s", SNAKEFILE, "--workflow-profile", str(ROOT / "profiles/default")]
+    command = shlex.join([*words, "--cores", "all", "--configfile", str(out)])
+    at = f" from step {step}" if step is not None else ""
     listed = "".join(f"  {target}\n" for target in targets)
     return (
         f"Wrote {out}, which goes on{at}. Running it imports and calls:\n\n{listed}\nIf you trust these:\n\n  {command}"
@@ -100,10 +123,6 @@ def _is_target(path: tuple[Any, ...], node: Node) -> bool:
 
 
 def _unescaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _unescaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unescaped(item) for item in value]
     return value.replace("\\${", "${") if isinstance(value, str) else value
 
 

@@ -13,20 +13,21 @@ _REFERENCE = re.compile(r"(?P<escaped>\\)?\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _ENVIRONMENT = "oc.env:"
 _MAX_CHAIN = 4 * MAX_DEPTH
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 
 class Resolver:
-    """Own code and not OmegaConf's, because errors need their line and expansion needs a limit."""
+    """Resolves references against one root. OmegaConf's resolver gives errors no line, and expansion no limit."""
 
     def __init__(self, root: Node) -> None:
         self.root = root
-        self.open: list[Path] = []
+        self.open: list[KeyPath] = []  # the nodes that are being resolved, outermost first
         self.values = 0
         self.characters = 0
         self.length_readers: set[str] = set()  # the dotted keys whose values come from `steps` or `epochs`
 
-    def resolve(self, node: Node, path: Path = ()) -> Node:
+    def resolve(self, node: Node, path: KeyPath = ()) -> Node:
+        """The node at `path`, with every reference in it replaced."""
         if path in self.open:
             raise node.error("refers to itself through ${...}. Give it a value.")
         self.values += 1
@@ -38,11 +39,11 @@ class Resolver:
             )
         self.open.append(path)
         try:
-            return node.holding(self.value(node, path))
+            return node.with_value(self.value(node, path))
         finally:
             self.open.pop()
 
-    def value(self, node: Node, path: Path) -> Any:
+    def value(self, node: Node, path: KeyPath) -> Any:
         if isinstance(node.value, dict | list):
             children = {key: self.resolve(child, (*path, key)) for key, child in node.children()}
             return children if isinstance(node.value, dict) else list(children.values())
@@ -62,29 +63,39 @@ class Resolver:
 
         return _REFERENCE.sub(as_text, node.value)
 
-    def look_up(self, match: re.Match[str], node: Node, path: Path) -> Any:
+    def look_up(self, match: re.Match[str], node: Node, path: KeyPath) -> Any:
+        """The value of one reference, which stands in `node`."""
         name = match["name"].strip()
         if not match["closed"] or not name:
             raise node.error("has an empty, nested or unclosed ${. For those characters as text, write \\${.")
         if name.startswith(_ENVIRONMENT):
-            variable, has_default, default = name.removeprefix(_ENVIRONMENT).partition(",")
-            if variable not in os.environ and not has_default:
-                raise node.error(f"needs the environment variable {variable}, which is not set.")
-            return os.environ.get(variable, default.strip())
-        ups = len(name) - len(name.lstrip("."))
-        found_path = path[: max(len(path) - ups, 0)] if ups else ()
+            return _from_environment(name.removeprefix(_ENVIRONMENT), node)
+        levels_up = len(name) - len(name.lstrip("."))  # ${.lr} is relative, and ${lr} starts at the root
+        found_path = path[:-levels_up] if levels_up else ()
         found = self.root.nearest(*found_path)
         for part in re.findall(r"[^.\[\]]+", name):
             if isinstance(found.value, str):
                 found = self.resolve(found, found_path)
             keys = {str(key): key for key, _ in found.children()}
             if part not in keys:
-                raise node.error(
-                    f'refers to {match[0]}, but "{part}" is not set for this stage.'
-                    + (did_you_mean(part, keys) or " Set it, or write \\${ for text.")
-                )
-            found, found_path = found.nearest(keys[part]), (*found_path, keys[part])
+                remedy = did_you_mean(part, keys) or " Set it, or write \\${ for text."
+                raise node.error(f'refers to {match[0]}, but "{part}" is not set for this stage.{remedy}')
+            found = found.nearest(keys[part])
+            found_path = (*found_path, keys[part])
         if found_path in (("steps",), ("epochs",)):
-            within_section = itertools.takewhile(lambda own: own[0] == self.open[0][0], self.open)
-            self.length_readers.add(dotted(list(within_section)[-1]))
+            self.note_length_reader()
         return self.resolve(found, found_path).value
+
+    def note_length_reader(self) -> None:
+        """Record the innermost key of the section being resolved, also if it reads the length through `vars`."""
+        section = self.open[0][0]
+        within_section = list(itertools.takewhile(lambda path: path[0] == section, self.open))
+        self.length_readers.add(dotted(within_section[-1]))
+
+
+def _from_environment(reference: str, node: Node) -> str:
+    """`reference` is NAME or NAME,default."""
+    variable, has_default, default = reference.partition(",")
+    if variable not in os.environ and not has_default:
+        raise node.error(f"needs the environment variable {variable}, which is not set.")
+    return os.environ.get(variable, default.strip())

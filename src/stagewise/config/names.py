@@ -4,6 +4,7 @@ import re
 import unicodedata
 
 STAGE_SOURCE = "stage:"
+"""What stands before a stage's name in `init`."""
 
 
 def safe_name(name: str) -> str:

@@ -1,4 +1,4 @@
-"""`sweep`: one config to a config for each combination of values."""
+"""Expands `sweep` into a config for each combination of values."""
 
 import itertools
 import math
@@ -14,7 +14,10 @@ MAX_STAGES = 20_000
 _MAX_LABEL = 24
 _MAX_NAME_BYTES = 160
 
+_YAML_WORDS = {"True": "true", "False": "false", "None": "null"}
+
 Values = dict[str, str]
+"""A variant's value for each swept key, both as they stand in its name."""
 
 
 def variant_name(values: Values) -> str:
@@ -22,9 +25,11 @@ def variant_name(values: Values) -> str:
 
 
 class Sweep:
+    """A config's `sweep` section. Without one, it has a single variant."""
+
     def __init__(self, root: Node) -> None:
         self.root = root
-        section = root.child("sweep") or root.holding(None)
+        section = root.child("sweep") or root.with_value(None)
         if not isinstance(section.value, dict | None):
             raise section.error("is no mapping. It looks like sweep: {seed: [0, 1, 2]}.")
         self.axes: dict[str, Node] = {str(key): node for key, node in section.children() if node.value is not None}
@@ -44,6 +49,7 @@ class Sweep:
 
     @property
     def ensemble(self) -> Node | None:
+        """The `ensemble` section, with its keys as they stand in variants' names."""
         node = self.root.child("ensemble")
         if node is None or node.value is None:
             return None
@@ -52,34 +58,37 @@ class Sweep:
             if not isinstance(key, str) or key not in self.axes:
                 hint = did_you_mean(key, self.axes) or " It lists the swept keys to join over, as in ensemble: [seed]."
                 raise node.error(f'names "{key}", which is no key of sweep.{hint}')
-        return node.holding([self.short[key] for key in keys])
+        return node.with_value([self.short[key] for key in keys])
 
     def variants(self, *, few: bool) -> Iterator[tuple[Values, Node]]:
-        """`few` takes just enough of them to use each value once."""
-        for choice in itertools.product(*(range(len(node.value)) for node in self.axes.values())):
-            if few and sum(map(bool, choice)) > 1:
+        """Each variant's values and config. `few` takes just enough of them to use each value once."""
+        for indices in itertools.product(*(range(len(node.value)) for node in self.axes.values())):
+            if few and sum(index > 0 for index in indices) > 1:
                 continue
+            choice = dict(zip(self.axes, indices, strict=True))
             tree = self.root
-            # Sections before the keys within them, whatever order they were written in.
-            for (key, node), index in sorted(zip(self.axes.items(), choice, strict=True), key=lambda pair: pair[0][0]):
-                tree = with_value(tree, key, node.value[index])
-            values = {self.short[key]: self.labels[key][index] for key, index in zip(self.axes, choice, strict=True)}
-            yield values, tree
+            for key in sorted(choice):  # sections before the keys within them, whatever order they were written in
+                tree = set_at_key(tree, key, self.axes[key].value[choice[key]])
+            yield {self.short[key]: self.labels[key][index] for key, index in choice.items()}, tree
 
     def refuse_idle_keys(self, variants: Sequence[tuple[Values, Any]]) -> None:
-        """Each of `variants` is its values and the settings that came of them."""
+        """Refuse a swept key that changes nothing. Each of `variants` is its values and the resulting settings."""
         for key, node in self.axes.items():
-            others: dict[str, Any] = {}
-            for values, settings in variants:
-                rest = variant_name({name: value for name, value in values.items() if name != self.short[key]})
-                if others.setdefault(rest, settings) != settings:
-                    break
-            else:
-                if len(node.value) > 1:
-                    raise node.error("has no effect, as a stage overrides it. Write stages.<name>.<key> instead.")
+            if len(node.value) > 1 and not _has_effect(self.short[key], variants):
+                raise node.error("has no effect, as a stage overrides it. Write stages.<name>.<key> instead.")
 
 
-def with_value(root: Node, key: str, value: Node) -> Node:
+def _has_effect(key: str, variants: Sequence[tuple[Values, Any]]) -> bool:
+    """Whether two variants that differ only in this key have different settings."""
+    by_other_values: dict[str, Any] = {}
+    for values, settings in variants:
+        other_values = variant_name({name: value for name, value in values.items() if name != key})
+        if by_other_values.setdefault(other_values, settings) != settings:
+            return True
+    return False
+
+
+def set_at_key(root: Node, key: str, value: Node) -> Node:
     """Merge a value in at a dotted key. In a list, a part is a stage's name or a position."""
 
     def put(node: Node | None, parts: list[str]) -> Node:
@@ -88,21 +97,31 @@ def with_value(root: Node, key: str, value: Node) -> Node:
         part, rest = parts[0], parts[1:]
         if node is None or not isinstance(node.value, dict | list):
             inherited = {TARGET: node} if node and isinstance(node.value, str) else {}
-            return value.holding({**inherited, part: put(None, rest)})
+            return value.with_value({**inherited, part: put(None, rest)})
         if isinstance(node.value, dict):
-            return node.holding({**node.value, part: put(node.child(part), rest)})
+            return node.with_value({**node.value, part: put(node.child(part), rest)})
         names = [safe_name(str(item.nearest("name").value)) if item.child("name") else None for item in node.value]
-        position = names.index(safe_name(part)) if safe_name(part) in names else int(part) if part.isdecimal() else -1
-        if not 0 <= position < len(names) or (node.key == "stages" and not rest):
+        position = _position(part, names)
+        if position is None or (node.key == "stages" and not rest):
             hint = did_you_mean(part, filter(None, names))
             raise value.error(f'names "{part}", which is no entry of {node.key} with a key after it.{hint}')
-        return node.holding([put(item, rest) if at == position else item for at, item in enumerate(node.value)])
+        return node.with_value([put(item, rest) if at == position else item for at, item in enumerate(node.value)])
 
     first = key.partition(".")[0]
     if first in ("name", "sweep", "ensemble", "debug") or key == "stages":
         raise value.error(f"cannot set {first}.")
-    within_stage = tuple(key.split(".")[2 if first == "stages" else 0 :])
-    return put(root, key.split("."))
+    path = key.split(".")
+    within_stage = tuple(path[2:] if first == "stages" else path)
+    return put(root, path)
+
+
+def _position(part: str, names: list[str | None]) -> int | None:
+    """The entry of a list that a part of a key stands for, by name or by number."""
+    if safe_name(part) in names:
+        return names.index(safe_name(part))
+    if part.isdecimal() and int(part) < len(names):
+        return int(part)
+    return None
 
 
 def _short_keys(keys: list[str]) -> dict[str, str]:
@@ -113,10 +132,11 @@ def _short_keys(keys: list[str]) -> dict[str, str]:
 
     short = {}
     for number, key in enumerate(keys):
-        tails = (
-            tail(key, n) for n in range(1, key.count(".") + 2) if sum(tail(k, n) == tail(key, n) for k in keys) == 1
-        )
-        short[key] = next(tails, f"{tail(key, 1)}{number}")
+        short[key] = f"{tail(key, 1)}{number}"  # unless some of its parts do
+        for parts in range(1, key.count(".") + 2):
+            if [tail(other, parts) for other in keys].count(tail(key, parts)) == 1:
+                short[key] = tail(key, parts)
+                break
     return short
 
 
@@ -125,12 +145,20 @@ def _labels(axis: Node) -> list[str]:
     values = axis.plain()
     if len({repr(value) for value in values}) < len(values):
         raise axis.error("lists a value twice.")
-    labels = []
-    for number, value in enumerate(values):
-        named = value.get(TARGET) if isinstance(value, dict) else None
-        text = str(named).rpartition(".")[2] if named else str(number) if isinstance(value, dict | list) else str(value)
-        if reference := re.fullmatch(r"\$\{(?:.*\.)?(.+)\}", text):
-            text = reference[1]
-        text = {"True": "true", "False": "false", "None": "null"}.get(text, text)
-        labels.append(re.sub(r"[^\w.+-]+", "_", text)[-_MAX_LABEL:])
-    return labels if len({label.casefold() for label in labels}) == len(labels) else list(map(str, range(len(labels))))
+    labels = [_label(value, number) for number, value in enumerate(values)]
+    if len({label.casefold() for label in labels}) < len(labels):
+        return [str(number) for number in range(len(labels))]
+    return labels
+
+
+def _label(value: Any, position: int) -> str:
+    if isinstance(value, dict) and value.get(TARGET):
+        text = str(value[TARGET]).rpartition(".")[2]
+    elif isinstance(value, dict | list):
+        text = str(position)
+    else:
+        text = str(value)
+    if reference := re.fullmatch(r"\$\{(?:.*\.)?(.+)\}", text):  # ${vars.small} is labelled "small"
+        text = reference[1]
+    text = _YAML_WORDS.get(text, text)
+    return re.sub(r"[^\w.+-]+", "_", text)[-_MAX_LABEL:]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagewise.errors import ConfigError
+from stagewise.nested import children
 
 TARGET = "_target_"
 # Where an object may be written as its target alone, as in `loss: torch.nn.MSELoss`.
@@ -22,30 +23,31 @@ class Node:
     """A scalar, a list of nodes or a mapping to nodes."""
 
     value: Any
-    place: str  # config/config.yaml:31
+    location: str  # config/config.yaml:31
     key: str  # stages[1].until_step
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.key or 'the config'}"
+        return f"{self.location}: {self.key or 'the config'}"
 
     def error(self, predicate: str) -> ConfigError:
+        """An error whose message starts with the node's location and key, and goes on with `predicate`."""
         return ConfigError(f"{self} {predicate}")
 
-    def holding(self, value: Any) -> Node:
-        return Node(value, self.place, self.key)
+    def with_value(self, value: Any) -> Node:
+        """Another value at the same location."""
+        return Node(value, self.location, self.key)
 
     def child(self, key: Any) -> Node | None:
-        found: Node | None = None
         if isinstance(self.value, dict):
-            found = self.value.get(key)
-        elif isinstance(self.value, list) and isinstance(key, int) and 0 <= key < len(self.value):
-            found = self.value[key]
-        return found
+            return self.value.get(key)
+        if isinstance(self.value, list) and isinstance(key, int) and 0 <= key < len(self.value):
+            item: Node = self.value[key]
+            return item
+        return None
 
     def children(self) -> Iterable[tuple[Any, Node]]:
-        if isinstance(self.value, dict):
-            return self.value.items()
-        return enumerate(self.value) if isinstance(self.value, list) else ()
+        """The nodes directly within, each with its key or position."""
+        return children(self.value) if isinstance(self.value, dict | list) else []
 
     def nearest(self, *path: Any) -> Node:
         """The node at `path`, or the last one on the way there."""
@@ -55,11 +57,13 @@ class Node:
         return node
 
     def walk(self, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Node]]:
+        """This node and all within it, each with its path."""
         yield path, self
         for key, child in self.children():
             yield from child.walk((*path, key))
 
     def plain(self) -> Any:
+        """The value as ordinary dicts and lists."""
         if isinstance(self.value, dict):
             return {key: child.plain() for key, child in self.value.items()}
         if isinstance(self.value, list):
@@ -70,7 +74,7 @@ class Node:
 def merge(base: Node, override: Node, path: tuple[Any, ...] = ()) -> Node:
     """Mappings merge, unless they name different targets; everything else replaces. `path` leads to both."""
     if isinstance(base.value, str) and _adds_arguments(override, path):
-        base = base.holding({TARGET: base})
+        base = base.with_value({TARGET: base})
     if not (isinstance(base.value, dict) and isinstance(override.value, dict)):
         return override
     old, new = base.child(TARGET), override.child(TARGET)
@@ -79,7 +83,7 @@ def merge(base: Node, override: Node, path: tuple[Any, ...] = ()) -> Node:
     merged = dict(base.value)
     for key, child in override.value.items():
         merged[key] = merge(merged[key], child, (*path, key)) if key in merged else child
-    return override.holding(merged)
+    return override.with_value(merged)
 
 
 def _adds_arguments(override: Node, path: tuple[Any, ...]) -> bool:

@@ -39,6 +39,7 @@ _SHOWN = {hidden: shown for shown, hidden in _HIDDEN.items()}
 
 
 def read_file(path: Path, shown_as: str) -> Node:
+    """Parse a config file. Errors call it `shown_as`."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -65,7 +66,7 @@ def read_text(text: str, source: str, key: str = "") -> Node:
     """Parse one YAML document. `key` is its path, if it is only a part of a config."""
     text = _REFERENCE.sub(lambda match: match[0].translate(_HIDDEN), text)
     try:
-        return _Reader(text, source).document(key)
+        return _TreeBuilder(text, source).document(key)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_syntax_message(error, source, text)) from None
     except yaml.reader.ReaderError as error:
@@ -76,16 +77,20 @@ def read_text(text: str, source: str, key: str = "") -> Node:
 
 
 def _syntax_message(error: yaml.MarkedYAMLError, source: str, text: str) -> str:
-    line = error.problem_mark.line if error.problem_mark else 0
-    began = error.context_mark
-    context = f" ({error.context} from line {began.line + 1})" if began and began.line != line else ""
-    written = [*text.splitlines(), ""][min(line, len(text.splitlines()))]
-    remedy = "Check the indentation and brackets; quote text that starts with * or holds a colon or #."
-    if "\t" in written:
+    """The parser's complaint, with the remedy that fits what stands on the line."""
+    lines = text.splitlines()
+    index = error.problem_mark.line if error.problem_mark else 0
+    context = ""
+    if error.context_mark and error.context_mark.line != index:
+        context = f" ({error.context} from line {error.context_mark.line + 1})"
+    no_break_spaces = [number for number, line in enumerate(lines[: index + 1], 1) if "\u00a0" in line]
+    if index < len(lines) and "\t" in lines[index]:
         remedy = "Use spaces, not tabs."
-    elif pasted := [at for at, own in enumerate(text.splitlines()[: line + 1], 1) if "\u00a0" in own]:
-        remedy = f"Line {pasted[-1]} holds a no-break space, which YAML takes for text. Type a plain one."
-    return f"{source}:{line + 1}: this is not valid YAML: {error.problem}{context}. {remedy}"
+    elif no_break_spaces:
+        remedy = f"Line {no_break_spaces[-1]} holds a no-break space, which YAML takes for text. Type a plain one."
+    else:
+        remedy = "Check the indentation and brackets; quote text that starts with * or holds a colon or #."
+    return f"{source}:{index + 1}: this is not valid YAML: {error.problem}{context}. {remedy}"
 
 
 def read_scalar(text: str) -> Any:
@@ -101,7 +106,7 @@ def read_scalar(text: str) -> Any:
     return float(text) if _FLOAT.fullmatch(text) else text
 
 
-class _Reader:
+class _TreeBuilder:
     """Builds nodes from the parser's events, so that limits apply before anything has grown large."""
 
     def __init__(self, text: str, source: str) -> None:
@@ -112,39 +117,42 @@ class _Reader:
         self.characters = 0
 
     def document(self, key: str) -> Node:
-        next(self.events)
+        next(self.events)  # the stream's start
         if isinstance(next(self.events), yaml.StreamEndEvent):
             return Node(None, f"{self.source}:1", key)
         root = self.node(next(self.events), key, 0)
-        next(self.events)
+        next(self.events)  # the document's end
         if isinstance(event := next(self.events), yaml.DocumentStartEvent):
-            raise ConfigError(f"{self.place(event)}: a second YAML document starts here. Remove the `---`.")
+            raise ConfigError(f"{self.location(event)}: a second YAML document starts here. Remove the `---`.")
         return root
 
-    def place(self, event: Any) -> str:
-        return self.source if self.source.startswith("--") else f"{self.source}:{event.start_mark.line + 1}"
+    def location(self, event: Any) -> str:
+        if self.source.startswith("--"):  # an option on the command line has no lines
+            return self.source
+        return f"{self.source}:{event.start_mark.line + 1}"
 
-    def node(self, event: Any, key: str, depth: int, place: str = "") -> Node:
-        here = Node(None, place or self.place(event), key)
+    def node(self, event: Any, key: str, depth: int, location: str = "") -> Node:
+        """The node that starts with `event`. A mapping's value is given the location of its key."""
+        here = Node(None, location or self.location(event), key)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise here.error(
                     f"refers to *{event.anchor}, but no complete &{event.anchor} stands above it. "
                     "Define the anchor first, or quote the text."
                 )
-            return here.holding(self.expand(self.anchors[event.anchor], here, depth).value)
+            return here.with_value(self.expand(self.anchors[event.anchor], here, depth).value)
         self.count(here, depth, getattr(event, "value", None))
         if event.tag is not None and event.tag not in _TAGS:
             raise here.error(f"has the tag {event.tag}, which is not supported. Name objects with _target_.")
         if isinstance(event, yaml.ScalarEvent):
-            node = here.holding(self.scalar(event, key))
+            node = here.with_value(self.scalar(event, key))
         elif isinstance(event, yaml.SequenceStartEvent):
             items: list[Node] = []
             while not isinstance(item := next(self.events), yaml.SequenceEndEvent):
                 items.append(self.node(item, f"{key}[{len(items)}]", depth + 1))
-            node = here.holding(items)
+            node = here.with_value(items)
         else:
-            node = here.holding(self.mapping(key, depth))
+            node = here.with_value(self.mapping(key, depth))
         if event.anchor:
             self.anchors[event.anchor] = node
         return node
@@ -159,24 +167,26 @@ class _Reader:
         return text if value is not None and _LABEL.fullmatch(key) else value
 
     def mapping(self, key: str, depth: int) -> dict[Any, Node]:
-        own: dict[Any, Node] = {}
+        """The entries up to the mapping's end, with those that `<<` merges in."""
+        written: dict[Any, Node] = {}
         inherited: dict[Any, Node] = {}
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             name = self.node(event, f"a key in {key or 'the config'}", depth + 1)
             if isinstance(name.value, dict | list):
                 raise name.error("is a list or a mapping. Keys are plain words.")
             path = f"{key}.{name.value}" if key else str(name.value)
-            value = self.node(next(self.events), path, depth + 1, name.place)
+            value = self.node(next(self.events), path, depth + 1, name.location)
             if name.value == "<<":
-                for part in value.value if isinstance(value.value, list) else [value]:
+                parts = value.value if isinstance(value.value, list) else [value]
+                for part in parts:
                     if not isinstance(part.value, dict):
                         raise value.error("can only merge mappings.")
                     inherited = {**part.value, **inherited}
-            elif name.value in own:
-                raise value.error(f"is repeated; it first stands at {own[name.value].place}. Keep one of them.")
+            elif name.value in written:
+                raise value.error(f"is repeated; it first stands at {written[name.value].location}. Keep one of them.")
             else:
-                own[name.value] = value
-        return {**inherited, **own}
+                written[name.value] = value
+        return {**inherited, **written}
 
     def expand(self, node: Node, alias: Node, depth: int) -> Node:
         """Charge an alias for all that it stands for."""
@@ -185,10 +195,11 @@ class _Reader:
         return node
 
     def count(self, node: Node, depth: int, value: Any) -> None:
+        """Charge one value against the limits."""
         self.values += 1
         self.characters += len(value) if isinstance(value, str) else 0
         if depth > MAX_DEPTH:
-            raise ConfigError(f"{node.place}: the config is nested deeper than the limit of {MAX_DEPTH} levels.")
+            raise ConfigError(f"{node.location}: the config is nested deeper than the limit of {MAX_DEPTH} levels.")
         if self.values > MAX_VALUES or self.characters > MAX_TEXT:
             raise node.error(
                 f"takes the config past the limit of {MAX_VALUES:,} keys and values or {MAX_TEXT:,} "

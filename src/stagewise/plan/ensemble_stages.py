@@ -10,44 +10,47 @@ from stagewise.plan.fingerprints import digest, training_parts
 from stagewise.plan.stages import CERTAIN_ASPECTS, Stage
 
 NAME = "ensemble"
-_KEPT = ("data", "loader", "loss", "losses", "metrics", "blocks", "holdout", "seed", "test", "debug")
+_FROM_FIRST_MEMBER = ("data", "loader", "loss", "losses", "metrics", "blocks", "holdout", "seed", "test", "debug")
 
 
 def ensembles(stages: list[Stage], over: Node | None) -> Iterator[Stage]:
+    """One stage for each group of variants that differ only in the keys that `over` holds."""
+    if over is None:
+        return
     groups: dict[str, list[Stage]] = {}
-    for stage in (stage for stage in stages if over and stage.last):
-        groups.setdefault(variant_name(_other_values(stage, over)), []).append(stage)
+    for stage in stages:
+        if stage.last:
+            groups.setdefault(variant_name(_other_values(stage, over)), []).append(stage)
     for members in groups.values():
-        assert over is not None
         if not all(member.settings.loss or member.settings.losses for member in members):
             raise over.error("averages models' outputs, so it needs an nn.Module with a loss section.")
         if len({(member.blocks, member.evaluation("validation"), member.settings.holdout) for member in members}) > 1:
             raise over.error("joins variants with different blocks, evaluation data or metrics. They must agree.")
-        yield _joined(members, _other_values(members[0], over))
+        yield _ensemble_of(members, _other_values(members[0], over))
 
 
-def _other_values(stage: Stage, over: Node | None) -> dict[str, str]:
-    return {key: value for key, value in stage.values.items() if over and key not in over.value}
+def _other_values(stage: Stage, over: Node) -> dict[str, str]:
+    return {key: value for key, value in stage.values.items() if key not in over.value}
 
 
-def _joined(members: list[Stage], values: dict[str, str]) -> Stage:
+def _ensemble_of(members: list[Stage], values: dict[str, str]) -> Stage:
     first = members[0]
-    own = first.settings
+    template = first.settings
     sources = {f"{STAGE_SOURCE}{member.key}": member.fingerprint for member in members}
     init = [
         Init.model_validate({"from": source, "prefix": "", "into": f"members.{number}"})
         for number, source in enumerate(sources)
     ]
-    share = {"gpus": min(own.resources.gpus, 1), "nodes": 1, "processes": None}
+    one_process = {"gpus": min(template.resources.gpus, 1), "nodes": 1, "processes": None}
     settings = Settings(
-        **{key: getattr(own, key) for key in _KEPT},
+        **{key: getattr(template, key) for key in _FROM_FIRST_MEMBER},
         model={TARGET: "stagewise.Ensemble", "members": [member.settings.model for member in members]},
         steps=0,
         init=init,
-        trainer=own.trainer.model_copy(update={"compile": False}),
-        validation=own.validation.model_copy(update=dict.fromkeys(own.validation.DURING_TRAINING)),
-        export=own.export.model_copy(update={"submodule": None, "publish": None}),
-        resources=own.resources.model_copy(update=share),
+        trainer=template.trainer.model_copy(update={"compile": False}),
+        validation=template.validation.model_copy(update=dict.fromkeys(template.validation.DURING_TRAINING)),
+        export=template.export.model_copy(update={"submodule": None, "publish": None}),
+        resources=template.resources.model_copy(update=one_process),
     )
     fingerprint = digest([training_parts(settings), list(sources.values())])
     return Stage(

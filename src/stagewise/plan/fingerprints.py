@@ -25,6 +25,7 @@ _LOGGING_CALLBACKS = {
 
 
 def digest(value: Any) -> str:
+    """A short name for a plain value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(_canonical(value)).encode()).hexdigest()[:16]
 
 
@@ -34,12 +35,12 @@ def _canonical(value: Any) -> Any:
     return [_canonical(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _chosen(section: Section, *keys: str) -> dict[str, Any]:
+def _non_default(section: Section, *keys: str) -> dict[str, Any]:
     """The named keys that differ from their defaults."""
     return section.model_dump(include=set(keys), exclude_defaults=True)
 
 
-def _set(parts: dict[str, Any]) -> dict[str, Any]:
+def _without_empty(parts: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in parts.items() if value not in (None, {}, [])}
 
 
@@ -63,27 +64,30 @@ def optimizer_specs(settings: Settings) -> dict[str, dict[str, Any]]:
 
 
 def _holdout(settings: Settings) -> list[dict[str, Any]]:
-    chosen = _chosen(settings.holdout, "validation", "test", "seed")
+    chosen = _non_default(settings.holdout, "validation", "test", "seed")
     return [chosen] if chosen else []
 
 
 def blocks_identity(settings: Settings, tracked: list[str]) -> str:
-    return digest([_chosen(settings, "blocks", "version"), settings.split("training"), _holdout(settings), tracked])
+    """All that decides how the data blocks are fitted."""
+    return digest(
+        [_non_default(settings, "blocks", "version"), settings.split("training"), _holdout(settings), tracked]
+    )
 
 
 def data_identity(settings: Settings) -> str:
-    """While this stays the same, a stage continues at its parent's place in the data."""
-    loader = _chosen(settings.loader, "rebuild_every_epochs")
-    holder = settings.split("training") or settings.model
-    return digest([holder, settings.seed, loader, settings.loader.shuffle is not False, *_holdout(settings)])
+    """While this stays the same, a stage continues at its parent's position in the data."""
+    loader = _non_default(settings.loader, "rebuild_every_epochs")
+    provider = settings.split("training") or settings.model
+    return digest([provider, settings.seed, loader, settings.loader.shuffle is not False, *_holdout(settings)])
 
 
 def training_parts(settings: Settings) -> dict[str, Any]:
     """All that decides a stage's weights, apart from its length, its parent and the files it tracks."""
-    loader = _chosen(settings.loader, "batch_size", "collate", "rebuild_every_epochs")
+    loader = _non_default(settings.loader, "batch_size", "collate", "rebuild_every_epochs")
     if settings.loader.shuffle is False:
         loader["shuffle"] = False
-    trainer = _chosen(
+    trainer = _non_default(
         settings.trainer,
         "precision",
         "matmul_precision",
@@ -97,11 +101,11 @@ def training_parts(settings: Settings) -> dict[str, Any]:
         str(spec.get("monitor")).startswith("val") or spec.get("interval") == "validation"
         for spec in (*schedulers, *callbacks)
     )
-    return _set(
+    return _without_empty(
         {
-            **_chosen(settings, "seed", "version", "model", "loss", "optimizer", "handoff"),
-            **_chosen(settings, "losses", "batch_transforms", "warmup_steps", "blocks", "zero", "debug"),
-            **_chosen(settings, "select", "monitors", "stopping", "holdout", "modes"),
+            **_non_default(settings, "seed", "version", "model", "loss", "optimizer", "handoff"),
+            **_non_default(settings, "losses", "batch_transforms", "warmup_steps", "blocks", "zero", "debug"),
+            **_non_default(settings, "select", "monitors", "stopping", "holdout", "modes"),
             "data": settings.split("training"),
             "loader": loader,
             "scheduler": scheduler_spec(settings.scheduler),
@@ -130,16 +134,17 @@ def _selection(settings: Settings) -> list[Any]:
 
 def validation_identity(settings: Settings) -> str:
     """What validation during training measures, and when."""
-    cadence = _chosen(settings.validation, *settings.validation.DURING_TRAINING)
+    cadence = _non_default(settings.validation, *settings.validation.DURING_TRAINING)
     return digest([cadence, evaluation_parts(settings, "validation")])
 
 
 def evaluation_parts(settings: Settings, split: Split) -> dict[str, Any]:
+    """All that decides an evaluation's result, but for the weights."""
     section = settings.validation if split == "validation" else settings.test
-    chosen = _chosen(section, "batch_size", "inference_mode")
+    chosen = _non_default(section, "batch_size", "inference_mode")
     if section.precision not in (None, settings.trainer.precision):
         chosen["precision"] = section.precision
-    return _set({**chosen, "split": split, "data": settings.split(split), "metrics": settings.metrics})
+    return _without_empty({**chosen, "split": split, "data": settings.split(split), "metrics": settings.metrics})
 
 
 def _only_logs(target: str) -> bool:

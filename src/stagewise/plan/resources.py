@@ -10,6 +10,8 @@ _GPU_ONLY = ("gpu_model", "gres", "constraint", "cpus_per_gpu", "slurm_partition
 
 @dataclass(frozen=True)
 class ResourceRequest:
+    """A rule's `threads` and `resources`."""
+
     threads: int
     resources: dict[str, Any]
 
@@ -19,11 +21,11 @@ def _passed_on(resources: Resources) -> dict[str, Any]:
 
 
 def _with_gpus(resources: Resources, count: int) -> dict[str, Any]:
-    """As GPUs for each node, which is also the form that every site's Slurm takes."""
+    """Ask for `count` GPUs on each node, as a gres: the form that every site's Slurm takes."""
     asked = _passed_on(resources)
     if resources.gpus:
         model = asked.pop("gpu_model", None)
-        asked["gres"] = ":".join(["gpu", *([str(model)] if model else []), str(count)])
+        asked["gres"] = f"gpu:{model}:{count}" if model else f"gpu:{count}"
     return asked
 
 

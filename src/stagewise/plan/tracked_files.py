@@ -22,7 +22,7 @@ def file_digest(path: Path) -> str:
 
 
 def refuse_changed_files(stage: Stage) -> None:
-    """For a job, which may start long after its fingerprint was taken."""
+    """Check the tracked files in a job, which may start long after its fingerprint was taken."""
     planned = stage.aspects.get("track")
     if not (planned and stage.settings.track):
         return
@@ -57,9 +57,11 @@ def _leads_back(folder: Path) -> bool:
 
 
 class FileHasher:
+    """Digests of files. Those of large files are kept on disk, with the size and times that they hold for."""
+
     def __init__(self) -> None:
-        self.seen: dict[Path, str] = {}  # so that all that one tracker says is of the same contents
-        self.known: dict[str, list[str]] = {}
+        self.seen: dict[Path, str] = {}  # so that all answers of one hasher are about the same contents
+        self.known: dict[str, list[str]] = {}  # by path, a large file's stamp and digest
         with suppress(OSError, ValueError):
             self.known = json.loads(_CACHE.read_text())
 
@@ -75,11 +77,13 @@ class FileHasher:
         inside: dict[str, str] = {}
         outside: dict[str, str] = {}
         here = f"{Path.cwd()}{os.sep}"
-        for match in (match for pattern in patterns for match in _matches(pattern)):
+        matches = [match for pattern in patterns for match in _matches(pattern)]
+        for match in matches:
             files = _files_under(match, follow_links=True) if match.is_dir() else [match]
             for path in filter(Path.is_file, files):
                 name = os.path.abspath(path)  # noqa: PTH100 (Path.resolve would follow links)
-                (inside if name.startswith(here) else outside)[name] = self._file(path)
+                group = inside if name.startswith(here) else outside
+                group[name] = self._file(path)
         return digest([_without_common_path(inside), _without_common_path(outside)])
 
     def files(self, paths: Sequence[Path]) -> str:
@@ -100,7 +104,7 @@ class FileHasher:
             return file_digest(path)
         key = str(path.resolve())
         stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-        if self.known.get(key, [None])[0] != stamp:
+        if key not in self.known or self.known[key][0] != stamp:
             self.known[key] = [stamp, file_digest(path)]
             with suppress(OSError):  # without the cache, the file is only hashed again
                 _CACHE.parent.mkdir(parents=True, exist_ok=True)

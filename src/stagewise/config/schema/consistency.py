@@ -1,21 +1,21 @@
-"""What no single key can tell."""
+"""Checks the settings that must agree with each other."""
 
 from stagewise.config.names import STAGE_SOURCE, safe_name
 from stagewise.config.schema.batch_sizes import micro_batch_problem
 from stagewise.config.schema.settings import Settings
 from stagewise.config.tree import Node
-from stagewise.errors import ConfigError, did_you_mean
+from stagewise.errors import did_you_mean
 
 TARGET_BLOCK = "target"
 
 
 def check_consistency(settings: Settings, tree: Node, earlier: list[str]) -> None:
-    """`earlier` holds the names of the stages before."""
+    """Raise a ConfigError for the first conflict. `earlier` holds the names of the stages before."""
     loader = settings.loader
-    if loader.batch_size and (
-        problem := micro_batch_problem(loader.batch_size, loader.micro_batch_size, settings.resources.world_size)
-    ):
-        raise ConfigError(f"{tree.nearest('loader', 'batch_size')} {problem} (In the stage at {tree.place}.)")
+    if loader.batch_size:
+        problem = micro_batch_problem(loader.batch_size, loader.micro_batch_size, settings.resources.world_size)
+        if problem:
+            raise tree.nearest("loader", "batch_size").error(f"{problem} (In the stage at {tree.location}.)")
     if settings.trainer.gradient_clip_algorithm != "norm" and settings.trainer.gradient_clip_val is None:
         raise tree.nearest("trainer", "gradient_clip_algorithm").error("needs a gradient_clip_val.")
     _check_objectives(settings, tree)
@@ -45,8 +45,9 @@ def _check_data(settings: Settings, tree: Node) -> None:
             "select": settings.select == "best",
             "checkpoint": settings.checkpoint.keep_best,
         }
-        for key in (key for key, needed in needs.items() if needed):
-            raise tree.nearest(key).error("needs a validation split. To set one aside: holdout: {validation: 0.1}.")
+        keys = [key for key, is_set in needs.items() if is_set]
+        if keys:
+            raise tree.nearest(keys[0]).error("needs a validation split. To set one aside: holdout: {validation: 0.1}.")
     for split in settings.export.predictions:
         if not settings.has_split(split):
             raise tree.nearest("export", "predictions").error(f"names the {split} split, which there is none of.")

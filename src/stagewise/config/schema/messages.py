@@ -13,9 +13,13 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
+    """The section that a field's type is or holds, as in list[Init]."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_section_in, get_args(annotation))), None)
+    for argument in get_args(annotation):
+        if section := _section_in(argument):
+            return section
+    return None
 
 
 SECTIONS = {name: found for name, field in Settings.model_fields.items() if (found := _section_in(field.annotation))}
@@ -33,6 +37,9 @@ _KNOWN_AS = {
     "limit_val_batches": "validation.limit_batches",
     "lr": "optimizer.lr",
 }
+# In the named entries of these sections, the object stands under a key of its own.
+_OBJECT_KEYS = {"losses": "loss", "optimizers": "optimizer"}
+_MAX_MESSAGES = 10
 
 
 def validate(model: type[Model], node: Node) -> Model:
@@ -40,7 +47,7 @@ def validate(model: type[Model], node: Node) -> Model:
         return model.model_validate(node.plain())
     except ValidationError as error:
         messages = dict.fromkeys(_message(problem, node) for problem in error.errors())
-        raise ConfigError("\n".join(list(messages)[:10])) from None
+        raise ConfigError("\n".join(list(messages)[:_MAX_MESSAGES])) from None
 
 
 def refuse_unknown_keys(node: Node, known: Iterable[str]) -> None:
@@ -51,13 +58,15 @@ def refuse_unknown_keys(node: Node, known: Iterable[str]) -> None:
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:
+    """A section's keys, as a config spells them."""
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
 def _unknown_key(node: Node, key: Any, known: list[str]) -> str:
     elsewhere = [f"{name}.{key}" for name, section in SECTIONS.items() if key in section.model_fields]
-    if key == TARGET and (inner := {"losses": "loss", "optimizers": "optimizer"}.get(node.key.split(".")[-3:][0])):
-        remedy = f" The object goes one level down, as in {inner}: {{{TARGET}: ...}}."
+    section_name, *_ = node.key.split(".")[-3:]  # losses.main._target_
+    if key == TARGET and section_name in _OBJECT_KEYS:
+        remedy = f" The object goes one level down, as in {_OBJECT_KEYS[section_name]}: {{{TARGET}: ...}}."
     elif key in ("sweep", "ensemble", "debug"):
         remedy = " It belongs at the top level."
     elif key in _KNOWN_AS:
@@ -72,6 +81,7 @@ def _unknown_key(node: Node, key: Any, known: list[str]) -> str:
 
 
 def _message(problem: Any, root: Node) -> str:
+    """One of pydantic's errors, in the config's words."""
     path = list(problem["loc"])
     node = root.nearest(*path)
     if problem["type"] in ("extra_forbidden", "invalid_key"):

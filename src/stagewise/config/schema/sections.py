@@ -41,6 +41,8 @@ OutputPart = str | int | None
 
 
 class Loss(Section):
+    """One named term of the loss."""
+
     loss: Spec
     output: OutputPart = None
     target: OutputPart = None
@@ -62,22 +64,29 @@ Metric = Annotated[dict[str, Any], BeforeValidator(as_spec), AfterValidator(_che
 
 
 def metric_spec(entry: dict[str, Any]) -> dict[str, Any]:
+    """The object of an entry in `metrics`, with or without `output` and `target` beside it."""
     spec: dict[str, Any] = entry if TARGET in entry else entry["metric"]
     return spec
 
 
 class NamedOptimizer(Section):
+    """One of several optimizers, and the parameters that it takes."""
+
     keys: Texts | None = None
     optimizer: OptimizerSpec
     scheduler: SchedulerSpec | None = None
 
 
 class Ema(Section):
+    """An exponential moving average of the weights."""
+
     decay: Fraction
     use: bool = True
 
 
 class ScoreTerm(Section):
+    """One metric's part in the score that ranks validations."""
+
     direction: Literal["max", "min"]
     weight: Positive = 1
 
@@ -92,28 +101,36 @@ class ScoreTerm(Section):
 
 
 class Stopping(Section):
+    """Bounds on when a stage may end."""
+
     min_steps: Whole = 0
     max_minutes: Positive | None = None
 
 
 class Block(Section):
+    """Columns of a table, and the steps that encode them."""
+
     columns: Texts | None = None
     steps: Specs = []
 
 
 class Holdout(Section):
+    """The shares of the training data that are set aside for evaluation."""
+
     validation: Fraction | None = None
     test: Fraction | None = None
     seed: Whole = 0
 
     @model_validator(mode="after")
-    def _leaves_some(self) -> "Holdout":
+    def _leave_training_data(self) -> "Holdout":
         if (self.validation or 0) + (self.test or 0) >= 1:
             raise ValueError("leaves nothing to train on. Write smaller fractions.")
         return self
 
 
 class Export(Section):
+    """What else is made of a stage's weights."""
+
     onnx: bool = False
     optimize: bool = False
     opset: Count | None = None
@@ -125,7 +142,7 @@ class Export(Section):
     private: bool = True
 
     @model_validator(mode="after")
-    def _take_effect(self) -> "Export":
+    def _refuse_idle_keys(self) -> "Export":
         if (self.optimize or self.opset) and not self.onnx:
             raise ValueError("sets optimize or opset, which need onnx: true.")
         return self
@@ -136,6 +153,7 @@ class Export(Section):
 
 
 def read_bound(bound: str) -> Callable[[float], bool]:
+    """Turn a bound such as ">= 0.8" into a function that says whether a value meets it."""
     if not isinstance(bound, str) or not (match := _BOUND.fullmatch(bound)):
         raise ValueError(f'is {bound!r}. Write a comparison in quotes, such as ">= 0.8" or "< 1.5".')
     return lambda value: bool(_COMPARISONS[match[1]](value, float(match[2])))
@@ -146,7 +164,7 @@ def _checked_bound(bound: Any) -> Any:
     return bound
 
 
-def _logger(entry: Any) -> Any:
+def _with_logger_target(entry: Any) -> Any:
     spec = as_spec(entry)
     if isinstance(spec, dict) and isinstance(name := spec.get(TARGET), str):
         if "." not in name and name not in BUILT_IN_LOGGERS:
@@ -156,4 +174,4 @@ def _logger(entry: Any) -> Any:
 
 
 Require = Annotated[dict[str, Annotated[str, BeforeValidator(_checked_bound)]], BeforeValidator(without_nulls)]
-Loggers = Annotated[list[Annotated[Spec, BeforeValidator(_logger)]], BeforeValidator(as_entries)]
+Loggers = Annotated[list[Annotated[Spec, BeforeValidator(_with_logger_target)]], BeforeValidator(as_entries)]

@@ -142,7 +142,7 @@ class Resources(Section):
     mem_mb: Count | None = None
 
     @model_validator(mode="after")
-    def _fit_for_snakemake(self) -> "Resources":
+    def _check_keys(self) -> "Resources":
         for key, value in (self.model_extra or {}).items():
             hint = did_you_mean(_MISTAKEN_RESOURCES.get(key, key), [*Resources.model_fields, "slurm_partition"])
             if key in _MISTAKEN_RESOURCES or _is_typo(key):

@@ -38,6 +38,7 @@ def as_split(name: str) -> Split:
 
 
 def as_spec(value: Any) -> Any:
+    """A target alone stands for an object without arguments."""
     return {TARGET: value} if isinstance(value, str) else value
 
 
@@ -74,7 +75,10 @@ def check_scheduler(spec: dict[str, Any]) -> dict[str, Any]:
     frequency = spec.get("frequency")
     if frequency is not None and (type(frequency) is not int or frequency < 1):
         raise ValueError(f"has the frequency {frequency!r}. Write a whole number from 1.")
-    follows_validation = (spec.get("interval") or str(spec.get("monitor"))).startswith("val")
+    if spec.get("interval"):
+        follows_validation = spec["interval"] == "validation"
+    else:
+        follows_validation = str(spec.get("monitor")).startswith("val")
     if follows_validation and frequency not in (None, 1):
         raise ValueError("follows validation, so it takes no frequency. Set validation.every_steps instead.")
     if not isinstance(spec.get("monitor"), str | None):
@@ -87,6 +91,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def as_minutes(value: Any) -> Any:
+    """A duration such as 90m, 1h30m or 4:00:00, in whole minutes."""
     if not isinstance(value, str) or value.isdigit():
         return _not_boolean(value)
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):
