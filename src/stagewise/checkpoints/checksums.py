@@ -27,11 +27,13 @@ COMMENT_LENGTH = _SEAL_LENGTH.to_bytes(2, "little")
 
 
 class DamagedCheckpoint(StagewiseError):
-    pass
+    """One of a stage's own checkpoints that is cut off, or does not match its checksum."""
 
 
 @dataclass(frozen=True)
 class Seal:
+    """What the zip comment at a checkpoint's end says."""
+
     step: int
     keep: bool
     checksum: str

@@ -33,10 +33,11 @@ _DECODERS: dict[str, Callable[..., Any]] = {
 
 
 class NotPortable(StagewiseError):
-    pass
+    """A value that only running code could bring back."""
 
 
 def _tagged(kind: str, *arguments: Any) -> dict[str, Any]:
+    """Stands for a value that `_DECODERS[kind]` makes again from the arguments."""
     return {_TAG: kind, "arguments": list(arguments)}
 
 
@@ -82,7 +83,7 @@ def _encode_mapping(mapping: Mapping[Any, Any], where: str) -> Any:
         return Counter(items)
     if isinstance(mapping, defaultdict) and mapping.default_factory in _FACTORIES.values():
         return _tagged("defaultdict", mapping.default_factory.__name__, items)  # type: ignore[union-attr]
-    return _like(mapping, items)
+    return _with_metadata_of(mapping, items)
 
 
 def _plain_key(key: Any, where: str) -> Any:
@@ -93,7 +94,7 @@ def _plain_key(key: Any, where: str) -> Any:
     return plain
 
 
-def _like(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+def _with_metadata_of(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
     """Keep the `_metadata` that PyTorch hangs on a state dict."""
     if not isinstance(mapping, OrderedDict):
         return items
@@ -103,10 +104,11 @@ def _like(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def decode(value: Any) -> Any:
+    """Undo `encode`."""
     if isinstance(value, dict) and not isinstance(value, Counter):
         if _TAG in value:
             return _DECODERS[value[_TAG]](*decode(value["arguments"]))
-        return _like(value, {key: decode(item) for key, item in value.items()})
+        return _with_metadata_of(value, {key: decode(item) for key, item in value.items()})
     if type(value) in (list, tuple):
         return type(value)(decode(item) for item in value)
     return value
@@ -133,11 +135,14 @@ def _hyperparameter(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {_plain_key(key, ""): _hyperparameter(item) for key, item in value.items()}
     if isinstance(value, list | ListConfig | tuple):
-        return (tuple if isinstance(value, tuple) else list)(_hyperparameter(item) for item in value)
+        items = [_hyperparameter(item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, np.ndarray | np.generic):
         return _hyperparameter(value.tolist())
-    if isinstance(value, PurePath | enum.Enum):
-        return str(value) if isinstance(value, PurePath) else _hyperparameter(value.value)
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, enum.Enum):
+        return _hyperparameter(value.value)
     if isinstance(plain := encode(value), dict):
         raise NotPortable
     return plain

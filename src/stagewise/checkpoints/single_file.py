@@ -1,6 +1,7 @@
 """Saves and loads a stage's own checkpoints, which end with their checksum."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,6 +12,8 @@ from stagewise.store import atomic
 
 
 class _HashingWriter:
+    """Hashes what `torch.save` writes, on its way to the file."""
+
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
         self.hash = hashlib.sha256()
@@ -31,6 +34,7 @@ class _HashingWriter:
 
 
 def save(checkpoint: dict[str, Any], path: Path, *, keep: bool = False) -> None:
+    """Write the file whole or not at all. Its zip comment holds the step, `keep` and the checksum."""
     start = label(checkpoint["global_step"], keep)
     with atomic.replacing(path) as temporary, temporary.open("wb") as file:
         writer = _HashingWriter(file)
@@ -38,7 +42,7 @@ def save(checkpoint: dict[str, Any], path: Path, *, keep: bool = False) -> None:
         if writer.error:
             raise writer.error
         writer.hash.update(start)
-        file.seek(-len(NO_COMMENT), 2)
+        file.seek(-len(NO_COMMENT), os.SEEK_END)
         file.write(COMMENT_LENGTH + start + writer.hash.hexdigest().encode())
 
 

@@ -18,6 +18,8 @@ EMA_KEY = "ema_state_dict"
 
 
 class SavedAttribute(TypedDict):
+    """One attribute that training has changed."""
+
     value: Any
     at_start: str | None  # a digest of the value that it had when training began
     on_device: bool

@@ -1,4 +1,4 @@
-"""`stagewise diff`."""
+"""`stagewise diff`: how the weights of two checkpoints differ."""
 
 from collections.abc import Iterator
 
@@ -12,34 +12,39 @@ from stagewise.weights.sources.fetching import open_source
 
 
 def compare(a: str, b: str, key_a: str | None, key_b: str | None) -> Iterator[str]:
+    """The lines to print."""
     first, second = weights_in(open_source(a), key_a).tensors, weights_in(open_source(b), key_b).tensors
     answers = best_prefixes(dict.fromkeys(first), dict.fromkeys(second))
     old, new = answers[0] if len(answers) == 1 else ("", "")
     if old != new:
         yield f'"{old}" in A is "{new}" in B.'
-    pairs = {name: other for name in first if name.startswith(old) and (other := new + name[len(old) :]) in second}
+    moved = {name: new + name.removeprefix(old) for name in first if name.startswith(old)}
+    pairs = {name: other for name, other in moved.items() if other in second}
     equal = 0
     for name, other in pairs.items():
         if difference := _difference(first[name], second[other]):
             yield f"~ {name}  {difference}"
-        equal += not difference
+        else:
+            equal += 1
     paired = set(pairs.values())
-    only_a, only_b = [name for name in first if name not in pairs], [name for name in second if name not in paired]
+    only_a = [name for name in first if name not in pairs]
+    only_b = [name for name in second if name not in paired]
     yield from (f"- {name}  {list(first[name].shape)}" for name in only_a)
     yield from (f"+ {name}  {list(second[name].shape)}" for name in only_b)
     yield f"{equal} equal, {len(pairs) - equal} different, {len(only_a)} only in A, {len(only_b)} only in B."
 
 
 def _difference(a: StoredTensor, b: StoredTensor) -> str | None:
+    """In words; None if the tensors are equal."""
     if a.shape != b.shape:
         return f"shape {list(a.shape)} -> {list(b.shape)}"
-    first, second = (
-        read_tensor(side).to(torch.complex128 if "complex" in a.dtype + b.dtype else torch.float64) for side in (a, b)
-    )
+    dtype = torch.complex128 if "complex" in a.dtype or "complex" in b.dtype else torch.float64
+    first = read_tensor(a).to(dtype)
+    second = read_tensor(b).to(dtype)
     same = (first == second) | (first.isnan() & second.isnan())
-    types = f"{a.dtype} -> {b.dtype}" if a.dtype != b.dtype else ""
+    types = f"{a.dtype} -> {b.dtype}, " if a.dtype != b.dtype else ""
     if same.all():
-        return f"{types}, equal values" if types else None
+        return f"{types}equal values" if types else None
     gaps = (first - second).abs().masked_fill(same, 0)
     relative = f", {float(gaps.norm() / first.norm()):.3g} of its norm" if first.norm() else ""
-    return f"{types}{', ' * bool(types)}by up to {float(gaps.max()):.3g}{relative}"
+    return f"{types}by up to {float(gaps.max()):.3g}{relative}"

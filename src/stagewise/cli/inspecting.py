@@ -1,16 +1,16 @@
-"""`stagewise inspect`."""
+"""`stagewise inspect`: what a checkpoint holds, without reading its tensors."""
 
 import json
 import math
 import reprlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from stagewise.errors import StagewiseError, some_of
 from stagewise.terminal import size_text
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import candidates, raw_entry, weights_in
+from stagewise.weights.formats.envelopes import Weights, candidates, raw_entry, weights_in
 from stagewise.weights.formats.stored_tensors import StoredTensor
 from stagewise.weights.sources.fetching import open_source
 
@@ -18,43 +18,53 @@ _MAX_GROUPS = 24
 
 
 def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool) -> str:
+    """The text to print."""
     checkpoint = open_source(source)
-    try:
-        found = [weights_in(checkpoint, key)]
-    except StagewiseError:  # here, several candidates are an answer
-        if key is not None or not candidates(checkpoint):
-            raise
-        found = [weights_in(checkpoint, candidate) for candidate in candidates(checkpoint)]
-    facts = {
-        "path": str(checkpoint.path),
-        "format": checkpoint.format,
-        "bytes": sum(file.stat().st_size for file in checkpoint.files),
+    found = _sets_of_weights(checkpoint, key)
+    size = sum(file.stat().st_size for file in checkpoint.files)
+    progress = {
         "step": checkpoint.step,
         "epoch": checkpoint.number("epoch"),
         "stage": _brief(raw_entry(checkpoint)["stage"]) if "stage" in raw_entry(checkpoint) else None,
     }
-    entries = _entries(checkpoint, [weights.envelope for weights in found])
+    entries = _other_entries(checkpoint, [weights.envelope for weights in found])
     if as_json:
-        tensors = {
-            weights.envelope: {name: {"dtype": own.dtype, "shape": own.shape} for name, own in weights.tensors.items()}
-            for weights in found
-        }
-        return json.dumps({**facts, "entries": entries, "weights": tensors})
-    lines = [f"{source}: {checkpoint.format}, {size_text(facts['bytes'])}"]  # type: ignore[arg-type]
-    lines += [", ".join(f"{name} {facts[name]}" for name in ("stage", "step", "epoch") if facts[name] is not None)]
+        file = {"path": str(checkpoint.path), "format": checkpoint.format, "bytes": size}
+        tensors = {weights.envelope: _types_and_shapes(weights) for weights in found}
+        return json.dumps({**file, **progress, "entries": entries, "weights": tensors})
+    lines = [f"{source}: {checkpoint.format}, {size_text(size)}"]
+    lines += [
+        ", ".join(f"{name} {progress[name]}" for name in ("stage", "step", "epoch") if progress[name] is not None)
+    ]
     for weights in found:
         types = Counter(tensor.dtype for tensor in weights.tensors.values())
         lines += [f"\n{weights.envelope or 'Weights'}: {_count(weights.tensors.values())} ({', '.join(types)})"]
         lines += _aligned(_listed(weights.tensors) if every_tensor else _grouped(weights.tensors))
     if entries:
         lines += ["\nOther entries", *_aligned(entries.items())]
+    text = "\n".join(line for line in lines if line)
     # A checkpoint's text must not steer the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n".join(filter(None, lines)))
+    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
 
 
-def _count(tensors: Iterable[StoredTensor]) -> str:
-    listed = list(tensors)
-    return f"{len(listed)} tensor{'s' * (len(listed) != 1)}, {sum(tensor.elements for tensor in set(listed)):,} values"
+def _sets_of_weights(checkpoint: CheckpointFile, key: str | None) -> list[Weights]:
+    """Where a load would ask the user to choose one, this gives them all."""
+    try:
+        return [weights_in(checkpoint, key)]
+    except StagewiseError:
+        if key is not None or not candidates(checkpoint):
+            raise
+        return [weights_in(checkpoint, candidate) for candidate in candidates(checkpoint)]
+
+
+def _types_and_shapes(weights: Weights) -> dict[str, Any]:
+    return {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in weights.tensors.items()}
+
+
+def _count(tensors: Collection[StoredTensor]) -> str:
+    """Tied tensors' values count once."""
+    noun = "tensor" if len(tensors) == 1 else "tensors"
+    return f"{len(tensors)} {noun}, {sum(tensor.elements for tensor in set(tensors)):,} values"
 
 
 def _listed(tensors: dict[str, StoredTensor]) -> Iterator[tuple[str, str]]:
@@ -73,9 +83,12 @@ def _grouped(tensors: dict[str, StoredTensor]) -> Iterable[tuple[str, str]]:
         groups = defaultdict(list)
         for name, tensor in tensors.items():
             groups[".".join(name.split(".")[:depth])].append(tensor)
-        best = groups if len(groups) <= _MAX_GROUPS or not best else best
+        if len(groups) <= _MAX_GROUPS or not best:
+            best = groups
     rows = [(name, _count(group)) for name, group in best.items()]
-    return rows[:_MAX_GROUPS] + [("…", "--tensors lists them all")] * (len(rows) > _MAX_GROUPS)
+    if len(rows) > _MAX_GROUPS:
+        return [*rows[:_MAX_GROUPS], ("…", "--tensors lists them all")]
+    return rows
 
 
 def _aligned(pairs: Iterable[tuple[str, str]]) -> list[str]:
@@ -84,7 +97,7 @@ def _aligned(pairs: Iterable[tuple[str, str]]) -> list[str]:
     return [f"  {name:{width}}  {text}" for name, text in rows]
 
 
-def _entries(checkpoint: CheckpointFile, envelopes: list[str]) -> dict[str, str]:
+def _other_entries(checkpoint: CheckpointFile, envelopes: list[str]) -> dict[str, str]:
     others = {name: value for name, value in checkpoint.content.items() if isinstance(name, str)}
     if "" in envelopes:
         others = {
@@ -96,19 +109,19 @@ def _entries(checkpoint: CheckpointFile, envelopes: list[str]) -> dict[str, str]
 
 
 def _brief(value: Any) -> str:
+    """Any value, in a few words."""
     if isinstance(value, StoredTensor):
         return f"a tensor of shape {list(value.shape)}"
     if isinstance(value, dict):
         plain = all(isinstance(item, str | float | bool | None) or type(item) is int for item in value.values())
-        return "{" + some_of((f"{_brief(k)}: {_brief(v)}" if plain else _brief(k) for k, v in value.items()), 6) + "}"
+        items = (f"{_brief(key)}: {_brief(item)}" if plain else _brief(key) for key, item in value.items())
+        return "{" + some_of(items, 6) + "}"
     if isinstance(value, list | tuple):
         return f"a list of {len(value)}"
     if isinstance(value, int) and math.log2(abs(value) + 1) > 200:
         return "a very large number"
-    return (
-        value[:100]
-        if isinstance(value, str)
-        else reprlib.Repr().repr(value)
-        if isinstance(value, bytes)
-        else repr(value)[:100]
-    )
+    if isinstance(value, bytes):
+        return reprlib.repr(value)
+    if isinstance(value, str):
+        return value[:100]
+    return repr(value)[:100]

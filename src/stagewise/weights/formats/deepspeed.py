@@ -24,14 +24,14 @@ def model_file(folder: Path) -> Path | None:
     return min(folder.glob("*mp_rank_00_model_states.pt"), default=None)
 
 
-def has_written(content: Any) -> bool:
+def is_deepspeed_checkpoint(content: Any) -> bool:
     return isinstance(content, dict) and ENVELOPE in content and any(mark in content for mark in _MARKS)
 
 
 def refuse_placeholders(path: Path, content: Any, tensors: dict[str, StoredTensor]) -> None:
     """ZeRO-3 leaves a tensor of shape [0] for each parameter that it has divided."""
     empty = [name for name, tensor in tensors.items() if tensor.shape == (0,)]
-    is_zero_3 = path.name.startswith("zero_pp_rank_") or has_written(content)
+    is_zero_3 = path.name.startswith("zero_pp_rank_") or is_deepspeed_checkpoint(content)
     if empty and (is_zero_3 or len(empty) == len(tensors)):
         raise UnreadableCheckpoint(
             f"{path} holds no values for {empty[0]}: DeepSpeed's ZeRO-3 has divided the weights among other files. "

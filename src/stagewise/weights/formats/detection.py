@@ -17,6 +17,8 @@ from stagewise.weights.formats.unpickling import ModuleEntries, simplified
 
 @dataclass(frozen=True)
 class CheckpointFile:
+    """An opened checkpoint, whose tensors are still in their files."""
+
     path: Path
     format: str
     content: Any  # with `StoredTensor` for tensors
@@ -29,22 +31,29 @@ class CheckpointFile:
 
     def number(self, *names: str) -> int | None:
         """The first of these entries that is a whole number."""
-        entries = {**self.metadata, **(self.content if isinstance(self.content, dict) else {})}
-        values = (entries[name] for name in names if name in entries)
-        return next((int(value) for value in values if type(value) in (int, str) and _is_count(value)), None)
+        entries: dict[str, Any] = dict(self.metadata)
+        if isinstance(self.content, dict):
+            entries.update(self.content)
+        for name in names:
+            if _is_count(entries.get(name)):
+                return int(entries[name])
+        return None
 
     @property
     def step(self) -> int | None:
         return self.number("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter")
 
 
-def _is_count(value: int | str) -> bool:
-    return 0 <= value < 2**63 if isinstance(value, int) else value.isascii() and value.isdigit() and len(value) < 19
+def _is_count(value: Any) -> bool:
+    """Safetensors' metadata holds its numbers as text."""
+    if type(value) is str:
+        return value.isascii() and value.isdigit() and len(value) < 19
+    return type(value) is int and 0 <= value < 2**63
 
 
 def open_checkpoint(path: Path) -> CheckpointFile:
     """`path` is a file, the index of shards, or the folder of a distributed checkpoint."""
-    with _damage_in(path):
+    with _reporting_damage(path):
         if path.is_dir():
             content, files = read_distributed(path)
             return CheckpointFile(path, "torch.distributed.checkpoint", content, files)
@@ -54,16 +63,16 @@ def open_checkpoint(path: Path) -> CheckpointFile:
             return CheckpointFile(path, "PyTorch zip", simplified(torch_archives.read_zip(path)), [path])
         if torch_archives.LEGACY_MAGIC in head[:32]:
             return CheckpointFile(path, "PyTorch legacy", simplified(torch_archives.read_legacy(path)), [path])
-        if head[8:9] == b"{" and head[4:8] == bytes(4):
+        if head[8:9] == b"{" and head[4:8] == bytes(4):  # a length of eight bytes, and then JSON
             tensors, metadata = read_safetensors(path)
             return CheckpointFile(path, "safetensors", tensors, [path], metadata)
         if path.name.endswith(".index.json"):
-            return _sharded(path)
-    raise UnreadableCheckpoint(f"{path} {_what_else(head)}")
+            return _open_shards(path)
+    raise UnreadableCheckpoint(f"{path} {_describe_other_file(head)}")
 
 
 @contextmanager
-def _damage_in(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except StagewiseError:
@@ -77,7 +86,7 @@ def _damage_in(path: Path) -> Iterator[None]:
         raise UnreadableCheckpoint(f"{path} is damaged or cut off ({cause}). Copy it again.") from None
 
 
-def _what_else(head: bytes) -> str:
+def _describe_other_file(head: bytes) -> str:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "is empty. Copy it again."
@@ -91,7 +100,8 @@ def _what_else(head: bytes) -> str:
 
 
 def shard_names(index: Path) -> list[str]:
-    with _damage_in(index):
+    """The files that a Hugging Face index lists."""
+    with _reporting_damage(index):
         names: list[str] = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if any(Path(name).name != name or name.endswith(".json") for name in names):
             raise UnreadableCheckpoint(
@@ -100,7 +110,7 @@ def shard_names(index: Path) -> list[str]:
     return names
 
 
-def _sharded(index: Path) -> CheckpointFile:
+def _open_shards(index: Path) -> CheckpointFile:
     shards = [open_checkpoint(path) for path in files_beside(index, shard_names(index))]
     tensors = {key: value for shard in shards for key, value in shard.content.items()}
     if missing := [key for key in json.loads(index.read_bytes())["weight_map"] if key not in tensors]:

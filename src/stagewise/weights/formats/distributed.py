@@ -1,4 +1,4 @@
-"""The folders of `torch.distributed.checkpoint`, in which each tensor may lie in several parts."""
+"""Reads the folders of `torch.distributed.checkpoint`, in which each tensor may lie in several parts."""
 
 import functools
 import io
@@ -15,7 +15,7 @@ from stagewise.weights.formats.unpickling import simplified, unpickle
 
 _INDEX = ".metadata"
 _SHARES = "shard-*-model-*-of-*.safetensors"  # from the writer for Hugging Face, which leaves no index
-_CORNERS = "DCP_SHARDING_INFO"
+_SHARDING_INFO = "DCP_SHARDING_INFO"
 
 Chunk = tuple[tuple[int, ...], Any]  # where it starts within the whole, and what it holds
 
@@ -25,6 +25,7 @@ def is_distributed(folder: Path) -> bool:
 
 
 def files_beside(index: Path, names: list[str]) -> list[Path]:
+    """The shards of an index, which must all be there."""
     if missing := [name for name in names if Path(name).name != name or not index.with_name(name).is_file()]:
         raise UnreadableCheckpoint(
             f"{index.parent} lacks {len(missing)} of its {len(names)} shards: {some_of(missing)}."
@@ -40,18 +41,18 @@ def read_distributed(folder: Path) -> tuple[Any, list[Path]]:
 def _read_indexed(folder: Path) -> tuple[Any, list[Path]]:
     index = folder / _INDEX
     described = unpickle(io.BytesIO(index.read_bytes())).state
-    places = [(key.state, place.state) for key, place in described["storage_data"].items()]
-    files = files_beside(index, sorted({place["relative_path"] for _, place in places}))
+    locations = [(key.state, location.state) for key, location in described["storage_data"].items()]
+    files = files_beside(index, sorted({location["relative_path"] for _, location in locations}))
     safetensors_at = functools.cache(read_safetensors)  # all of a file's tensors share one header
     parts: dict[str, list[Chunk]] = defaultdict(list)
-    for key, place in places:
-        file = folder / place["relative_path"]
-        if place["offset"] + place["length"] > file.stat().st_size:
+    for key, location in locations:
+        file = folder / location["relative_path"]
+        if location["offset"] + location["length"] > file.stat().st_size:
             raise UnreadableCheckpoint(f"{file} is cut off. Copy it again.")
-        if _starts_zip(file, place["offset"]):
-            part = torch_archives.read_zip(file, place["offset"], place["length"])
+        if _starts_zip(file, location["offset"]):
+            part = torch_archives.read_zip(file, location["offset"], location["length"])
         else:
-            tensors, _ = safetensors_at(file, place["offset"])
+            tensors, _ = safetensors_at(file, location["offset"])
             part = tensors[key["fqn"]]
         parts[key["fqn"]].append((tuple(key.get("offset") or ()), part))
     content: dict[str, Any] = {}
@@ -60,10 +61,10 @@ def _read_indexed(folder: Path) -> tuple[Any, list[Path]]:
         if entry.kind.endswith(".TensorStorageMetadata") and len(parts[name]) > 1:
             value = _joined(name, parts[name], tuple(entry.state["size"]))
         *outer, last = (described.get("planner_data") or {}).get(name, [name])
-        holder = content
-        for step in outer:
-            holder = holder.setdefault(step, {})
-        holder[last] = value
+        container = content
+        for outer_key in outer:
+            container = container.setdefault(outer_key, {})
+        container[last] = value
     return simplified(content), [index, *files]
 
 
@@ -78,16 +79,17 @@ def _read_shares(folder: Path) -> tuple[Any, list[Path]]:
     parts: dict[str, list[Chunk]] = defaultdict(list)
     for file in files:
         tensors, metadata = read_safetensors(file)
-        for name, described in json.loads(metadata[_CORNERS]).items():
+        for name, described in json.loads(metadata[_SHARDING_INFO]).items():
             parts[name].append((tuple(described["saved_offsets"]), tensors[name]))
     content = {}
-    for name, own in parts.items():
-        ends = [[start + size for start, size in zip(corner, part.shape, strict=True)] for corner, part in own]
-        content[name] = _joined(name, own, tuple(map(max, zip(*ends, strict=True))))
+    for name, chunks in parts.items():
+        ends = [[start + size for start, size in zip(corner, part.shape, strict=True)] for corner, part in chunks]
+        content[name] = _joined(name, chunks, tuple(map(max, zip(*ends, strict=True))))
     return content, files
 
 
 def _joined(name: str, parts: list[Chunk], shape: tuple[int, ...]) -> StoredTensor:
+    """One tensor that is made of its parts."""
     whole = StoredTensor(parts[0][1].dtype, shape, chunks=tuple(parts))
     if sum(part.elements for _, part in parts) != whole.elements:
         raise ValueError(f"the parts of {name} do not fill it")

@@ -1,4 +1,4 @@
-"""Finds the weights among all that a checkpoint holds."""
+"""Finds the weights among all that a checkpoint holds. The entry that holds them is called their envelope."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -18,6 +18,8 @@ _TRAINING_STATE = ("optim", "sched", "scaler", "callback", "loops", "rng", "rand
 
 @dataclass(frozen=True)
 class Weights:
+    """One set of weights in a checkpoint."""
+
     tensors: dict[str, StoredTensor]
     envelope: str  # empty for a bare state dict
     skipped: list[str]  # entries that are no tensors
@@ -26,16 +28,19 @@ class Weights:
 
 
 def raw_entry(checkpoint: CheckpointFile) -> dict[str, Any]:
-    """Empty unless a stage has written the checkpoint."""
+    """The checkpoint's `stagewise` entry, unchecked. Empty unless a stage has written the checkpoint."""
     section = checkpoint.content.get(ENTRY_KEY) if isinstance(checkpoint.content, dict) else None
     return section if isinstance(section, dict) and isinstance(section.get("model_prefix"), str) else {}
 
 
-def _flat(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in content.items() if isinstance(content, dict) else ():
+def _flattened(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The entries by dotted name. A dict that holds no tensor counts as one entry."""
+    if not isinstance(content, dict):
+        return
+    for key, value in content.items():
         name = f"{prefix}{key}" if isinstance(key, str | int) else f"{prefix}?"
         if isinstance(value, dict) and _holds_tensors(value):
-            yield from _flat(value, f"{name}.")
+            yield from _flattened(value, f"{name}.")
         else:
             yield name, value
 
@@ -48,20 +53,22 @@ def _holds_tensors(content: Any) -> bool:
 
 def candidates(checkpoint: CheckpointFile) -> list[str]:
     """The entries that might be a model's weights."""
-    return [
-        key
-        for key, value in (checkpoint.content.items() if isinstance(checkpoint.content, dict) else ())
-        if isinstance(key, str) and key != ENTRY_KEY and _holds_tensors(value)
-        if not any(word in key.lower() for word in _TRAINING_STATE)
-    ]
+    if not isinstance(checkpoint.content, dict):
+        return []
+    return [key for key, value in checkpoint.content.items() if _may_name_weights(key) and _holds_tensors(value)]
+
+
+def _may_name_weights(key: Any) -> bool:
+    return isinstance(key, str) and key != ENTRY_KEY and not any(word in key.lower() for word in _TRAINING_STATE)
 
 
 def _envelope(checkpoint: CheckpointFile) -> str:
-    if own := raw_entry(checkpoint):
-        return EMA_KEY if own.get("exports_ema") else "state_dict"
+    """Choose the envelope where the user has named none."""
+    if entry := raw_entry(checkpoint):
+        return EMA_KEY if entry.get("exports_ema") else "state_dict"
     if not _holds_tensors(checkpoint.content):
         raise StagewiseError(f"{checkpoint.path} holds no named tensors.")
-    if deepspeed.has_written(checkpoint.content):
+    if deepspeed.is_deepspeed_checkpoint(checkpoint.content):
         return deepspeed.ENVELOPE
     found = candidates(checkpoint)
     found = [key for key in found if key in _ENVELOPES] or found
@@ -82,7 +89,7 @@ def weights_in(checkpoint: CheckpointFile, key: str | None = None) -> Weights:
     prefix = f"{envelope}." if envelope else ""
     if envelope == "state_dict":
         prefix += raw_entry(checkpoint).get("model_prefix", "")
-    flat = dict(_flat(checkpoint.content))
+    flat = dict(_flattened(checkpoint.content))
     left_out = raw_entry(checkpoint).get("left_out")
     if envelope == "state_dict" and left_out:
         flat.update({f"state_dict.{name}": left_out["values"][name] for name in left_out["exported"]})

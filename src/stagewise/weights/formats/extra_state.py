@@ -21,7 +21,9 @@ def is_within(name: str) -> bool:
 
 def found_in(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """By dotted name, those within a checkpoint's content that can be made again without running code."""
-    for key, value in content.items() if isinstance(content, dict) else ():
+    if not isinstance(content, dict):
+        return
+    for key, value in content.items():
         name = f"{prefix}{key}"
         if name.rpartition(".")[2] != KEY:
             yield from found_in(value, f"{name}.")
@@ -53,10 +55,13 @@ def for_safetensors(states: Mapping[str, Any]) -> tuple[dict[str, StoredTensor],
         return value
 
     descriptions = {name: described(name, value) for name, value in states.items()}
-    return tensors, {_METADATA: json.dumps(descriptions)} if states else {}
+    metadata = {_METADATA: json.dumps(descriptions)} if states else {}
+    return tensors, metadata
 
 
 def from_safetensors(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The extra states that `for_safetensors` has taken apart."""
+
     def rebuilt(value: Any) -> Any:
         if isinstance(value, list):
             return [rebuilt(item) for item in value]

@@ -4,7 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from stagewise.weights.formats.stored_tensors import DTYPES, Blob, StoredTensor, UnreadableCheckpoint, dense_stride
+from stagewise.weights.formats.stored_tensors import (
+    DTYPES,
+    Blob,
+    StoredTensor,
+    UnreadableCheckpoint,
+    check_numbers,
+    dense_stride,
+)
 from stagewise.weights.formats.unpickling import InertObject
 
 MAX_HEADER_BYTES = 100_000_000
@@ -24,13 +31,14 @@ def read_safetensors(path: Path, start: int = 0) -> tuple[dict[str, Any], dict[s
     metadata = {str(key): str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
     tensors: dict[str, Any] = {}
     for key, entry in header.items():
-        (begin, end), shape = entry["data_offsets"], tuple(entry["shape"])
+        begin, end = entry["data_offsets"]
+        shape = tuple(entry["shape"])
         if data_start + end > size:
             raise UnreadableCheckpoint(f"{path} is cut off: it ends before its tensors do. Copy it again.")
         if entry["dtype"] not in _BY_CODE:
             tensors[key] = InertObject(f"tensor of the type {entry['dtype']}")
             continue
-        StoredTensor("uint8", (*shape, begin, end)).check()
+        check_numbers(shape, begin, end)
         blob = Blob(path, data_start + begin, end - begin)
         tensors[key] = StoredTensor(_BY_CODE[entry["dtype"]], shape, dense_stride(shape), 0, blob)
         if tensors[key].size != blob.size:

@@ -20,12 +20,12 @@ _BLOCK = 1 << 23
 
 
 def _cast(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
-    """Only what describes the result; whole numbers and booleans keep their type."""
+    """The description of the tensor as it will be written. Whole numbers and booleans keep their type."""
     return replace(tensor, dtype=dtype) if dtype and "float" in tensor.dtype else tensor
 
 
 def write_file(tensors: Mapping[str, StoredTensor], path: Path, metadata: Mapping[str, str], dtype: str | None) -> None:
-    """Tied weights are written under each of their names, so that a strict load succeeds."""
+    """Write one file. Tied weights go under each of their names, so that a strict load succeeds."""
     written = {key: _cast(tensor, dtype) for key, tensor in tensors.items()}
     order = sorted(written, key=lambda key: (-DTYPES[written[key].dtype].size, key))  # keeps each one aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
@@ -34,7 +34,8 @@ def write_file(tensors: Mapping[str, StoredTensor], path: Path, metadata: Mappin
         tensor = written[key]
         if (code := DTYPES[tensor.dtype].code) is None:
             raise StagewiseError(f"{key} is {tensor.dtype}, which safetensors cannot hold.")
-        header[key] = {"dtype": code, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.size]}
+        header[key] = {"dtype": code, "shape": tensor.shape, "data_offsets": [end, end + tensor.size]}
+        end += tensor.size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with atomic.replacing(path) as temporary, temporary.open("wb") as file:
@@ -45,12 +46,15 @@ def write_file(tensors: Mapping[str, StoredTensor], path: Path, metadata: Mappin
 
 
 def _copy(tensor: StoredTensor, dtype: str, file: BinaryIO, advance: Callable[[int], object]) -> None:
+    """Append the tensor's bytes. Those that need no change are copied without torch."""
     if not tensor.elements:
         return
     if tensor.blob and tensor.is_plain and dtype == tensor.dtype:
         with tensor.blob.opened(tensor.offset * DTYPES[dtype].size) as source:
             for done in range(0, tensor.size, _BLOCK):
-                if len(block := source.read(wanted := min(_BLOCK, tensor.size - done))) != wanted:
+                wanted = min(_BLOCK, tensor.size - done)
+                block = source.read(wanted)
+                if len(block) != wanted:
                     raise UnreadableCheckpoint(f"{tensor.blob.path} is cut off. Copy it again.")
                 advance(file.write(block))
                 atomic.start_syncing(file, wanted)
@@ -62,6 +66,7 @@ def _copy(tensor: StoredTensor, dtype: str, file: BinaryIO, advance: Callable[[i
 
 
 def _pieces(tensor: StoredTensor) -> Iterator[StoredTensor]:
+    """Cut a large tensor up, so that casting it takes little memory."""
     if not tensor.is_plain:
         yield tensor
         return
@@ -76,6 +81,7 @@ def write_folder(
     dtype: str | None,
     shard_bytes: int | None,
 ) -> None:
+    """Write model.safetensors, or shards of at most `shard_bytes` with their index."""
     shards: list[dict[str, StoredTensor]] = [{}]
     filled = total = 0
     for key, tensor in tensors.items():
@@ -83,13 +89,17 @@ def write_folder(
         if shard_bytes and shards[-1] and filled + size > shard_bytes:
             shards.append({})
             filled = 0
-        shards[-1][key], filled, total = tensor, filled + size, total + size
+        shards[-1][key] = tensor
+        filled += size
+        total += size
     if len(shards) == 1:
         write_file(tensors, folder / MODEL, metadata, dtype)
         return
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_file(shard, folder / name, metadata, dtype)
-        places.update(dict.fromkeys(shard, name))
-    atomic.write_text(folder / INDEX, json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))
+        weight_map.update(dict.fromkeys(shard, name))
+    atomic.write_text(
+        folder / INDEX, json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
+    )

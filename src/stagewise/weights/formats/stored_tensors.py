@@ -68,7 +68,7 @@ class Blob:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Tied weights compare equal."""
+    """Where a tensor lies, and its form. Tied weights compare equal."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -89,22 +89,31 @@ class StoredTensor:
     @property
     def span(self) -> int:
         """The elements from its first to its last."""
-        return self.elements and 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
+        if not self.elements:
+            return 0
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
 
     @property
     def is_plain(self) -> bool:
         """Whether its bytes lie in the file as safetensors has them."""
-        strides = zip(self.shape, self.stride, dense_stride(self.shape), strict=False)
-        return self.blob is not None and not self.flips and all(n <= 1 or own == dense for n, own, dense in strides)
+        if self.blob is None or self.flips:
+            return False
+        axes = zip(self.shape, self.stride, dense_stride(self.shape), strict=False)
+        return all(size <= 1 or stride == dense for size, stride, dense in axes)
 
     def check(self) -> None:
-        numbers = (*self.shape, *self.stride, self.offset)
-        if any(type(number) is not int or not 0 <= number < 2**62 for number in numbers) or len(self.shape) > 64:
-            raise ValueError("a tensor has an impossible shape")
+        """Raise ValueError for a description that a damaged file has given."""
+        check_numbers(self.shape, *self.stride, self.offset)
         if self.blob and len(self.shape) != len(self.stride):
             raise ValueError("a tensor has an impossible stride")
         if self.blob and self.elements and (self.offset + self.span) * DTYPES[self.dtype].size > self.blob.size:
             raise ValueError("a tensor reaches beyond its data")
+
+
+def check_numbers(shape: tuple[int, ...], *others: object) -> None:
+    """Raise ValueError unless a tensor could have this shape, and these strides or offsets."""
+    if len(shape) > 64 or any(type(number) is not int or not 0 <= number < 2**62 for number in (*shape, *others)):
+        raise ValueError("a tensor has an impossible shape")
 
 
 def dense_stride(shape: tuple[int, ...]) -> tuple[int, ...]:

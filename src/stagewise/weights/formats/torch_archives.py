@@ -1,4 +1,4 @@
-"""What `torch.save` writes: a zip archive, or the legacy row of pickles."""
+"""Reads what `torch.save` writes: a zip archive, or the legacy row of pickles."""
 
 import io
 import struct
@@ -32,18 +32,16 @@ def read_zip(path: Path, start: int = 0, size: int | None = None) -> Any:
             raise UnreadableCheckpoint(f"{path} was saved on a big-endian machine, which is not supported.")
         if entries["data.pkl"].file_size > MAX_PICKLE_BYTES:
             raise UnreadableCheckpoint(f"{path} holds more than the limit of 1 GiB beside its tensors.")
-        end = window.seek(0, 2)
+        end = window.seek(0, io.SEEK_END)
         blobs: dict[str, Blob] = {}
 
         def storage(reference: Any) -> Storage:
             _, kind, key, _, _ = reference
             if key not in blobs:
                 entry = entries[f"data/{key}"]
-                window.seek(entry.header_offset + 26)
-                begins = entry.header_offset + 30 + sum(struct.unpack("<HH", window.read(4)))
-                if begins + entry.compress_size > end or not (
-                    entry.compress_type or entry.compress_size == entry.file_size
-                ):
+                begins = _data_offset(window, entry)
+                has_wrong_size = not entry.compress_type and entry.compress_size != entry.file_size
+                if begins + entry.compress_size > end or has_wrong_size:
                     raise ValueError("a tensor reaches beyond its end")
                 member = entry.filename if entry.compress_type else None
                 blobs[key] = Blob(path, start + begins, entry.file_size, member)
@@ -52,7 +50,14 @@ def read_zip(path: Path, start: int = 0, size: int | None = None) -> Any:
         return unpickle(io.BytesIO(archive.read(entries["data.pkl"])), storage)
 
 
+def _data_offset(archive: IO[bytes], entry: zipfile.ZipInfo) -> int:
+    """Where a member's bytes start. Its header of 30 bytes ends with the lengths of its name and its extra field."""
+    archive.seek(entry.header_offset + 26)
+    return entry.header_offset + 30 + sum(struct.unpack("<HH", archive.read(4)))
+
+
 def read_legacy(path: Path) -> Any:
+    """After the pickles come the storages, each behind eight bytes that hold its length."""
     storages: dict[str, Storage] = {}
 
     def storage(reference: Any) -> Storage:
@@ -67,11 +72,12 @@ def read_legacy(path: Path) -> Any:
         for _ in ("magic number", "protocol", "system"):
             unpickle(window)
         content = unpickle(window, storage)
-        keys, position = unpickle(window), window.tell()
+        keys = unpickle(window)
+        position = window.tell()
     for key in keys:
         storages[key].blob.start = position + 8
         position += 8 + storages[key].blob.size
-    if position > path.stat().st_size or any(own.blob.start < 0 for own in storages.values()):
+    if position > path.stat().st_size or any(listed.blob.start < 0 for listed in storages.values()):
         raise UnreadableCheckpoint(f"{path} is cut off: it ends before its tensors do. Copy it again.")
     return content
 
@@ -80,14 +86,17 @@ class _Window:
     """A part of a file, in which no read asks for more than there is."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
-        self.file, self.start, self.size = file, start, size
+        self.file = file
+        self.start = start
+        self.size = size
         file.seek(start)
 
     def tell(self) -> int:
         return self.file.tell() - self.start
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self.file.seek(self.start + max(0, offset + (0, self.tell(), self.size)[whence])) - self.start
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self.tell(), io.SEEK_END: self.size}[whence]
+        return self.file.seek(self.start + max(0, origin + offset)) - self.start
 
     def seekable(self) -> bool:
         return True

@@ -1,6 +1,6 @@
 """Reads a pickle without importing or calling anything that it names.
 
-Containers and tensors are rebuilt by the functions here. Every other object becomes a `InertObject`, which only keeps
+Containers and tensors are rebuilt by the functions here. Every other object becomes an `InertObject`, which only keeps
 what it is given. This is Python's own unpickler and not the C one, whose opcodes could not be restricted.
 """
 
@@ -9,7 +9,7 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, NamedTuple
 
 from stagewise.weights.formats.stored_tensors import DTYPES, Blob, StoredTensor
 
@@ -33,6 +33,8 @@ class Name:
 
 @dataclass(eq=False, repr=False)
 class InertObject:
+    """Stands for an object of any class, and keeps what the pickle gives it."""
+
     kind: str
     arguments: Any = ()
     state: Any = None
@@ -58,6 +60,8 @@ class ModuleEntries(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Storage:
+    """The bytes behind one or more tensors."""
+
     blob: Blob
     dtype: str | None
 
@@ -67,11 +71,12 @@ def storage_dtype(kind: Name) -> str | None:
 
 
 def _tensor(storage: Storage, offset: int, shape: Any, stride: Any, *rest: Any) -> StoredTensor | InertObject:
+    """Stands for torch's `_rebuild_tensor` functions. `rest` holds a dtype in version 3, and may end with flags."""
     dtype = rest[2].name if len(rest) > 2 and isinstance(rest[2], Name) else storage.dtype
     if dtype not in DTYPES:
         return InertObject("tensor of an unknown type")
-    bits = rest[-1] if len(rest) > 2 and isinstance(rest[-1], dict) else {}
-    flips = tuple(flip for flip in ("conj", "neg") if bits.get(flip))
+    flags = rest[-1] if len(rest) > 2 and isinstance(rest[-1], dict) else {}
+    flips = tuple(flip for flip in ("conj", "neg") if flags.get(flip))
     tensor = StoredTensor(dtype, tuple(shape), tuple(stride), offset, storage.blob, flips=flips)
     tensor.check()
     return tensor
@@ -100,6 +105,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def _call(callee: Any, arguments: Any) -> Any:
+    """What the pickle's call would have made, without making the call."""
     name = str(callee) if isinstance(callee, Name) else "object"
     if name == "torch._tensor._rebuild_from_type_v2":  # a subclass of Tensor
         return _call(arguments[0], arguments[2])
@@ -111,8 +117,17 @@ def _call(callee: Any, arguments: Any) -> Any:
     return _REBUILDERS[name](*arguments) if name in _REBUILDERS else InertObject(name, arguments)
 
 
+class _TupleSize(NamedTuple):
+    value: tuple[Any, ...]  # kept, so that no other object gets its id
+    depth: int
+    values: int  # at any depth
+
+
 class _Unpickler(pickle._Unpickler):
+    """Every opcode that would import or call something is replaced."""
+
     stack: list[Any]
+    tuple_sizes: dict[int, _TupleSize]  # by id, those of the tuples that hold tuples
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
 
     def find_class(self, module: str, name: str) -> Name:
@@ -130,7 +145,8 @@ class _Unpickler(pickle._Unpickler):
         self.load_call()
 
     def load_state(self) -> None:
-        state, owner = self.stack.pop(), self.stack[-1]
+        state = self.stack.pop()
+        owner = self.stack[-1]
         if isinstance(owner, InertObject):
             owner.state = state
 
@@ -145,12 +161,16 @@ def _bounded(load: Callable[[Any], None]) -> Callable[[Any], None]:
 
     def load_tuple(unpickler: Any) -> None:
         load(unpickler)
-        made, known = unpickler.stack[-1], unpickler.nested
-        if inner := [known.get(id(item), (item, 1, len(item))) for item in made if type(item) is tuple]:
-            depth, size = 1 + max(entry[1] for entry in inner), len(made) + sum(entry[2] for entry in inner)
-            if depth > MAX_DEPTH or size > MAX_VALUES:
-                raise ValueError("it is nested beyond the limit")
-            known[id(made)] = made, depth, size
+        made = unpickler.stack[-1]
+        known = unpickler.tuple_sizes
+        inner = [known.get(id(item), _TupleSize(item, 1, len(item))) for item in made if type(item) is tuple]
+        if not inner:
+            return
+        depth = 1 + max(size.depth for size in inner)
+        values = len(made) + sum(size.values for size in inner)
+        if depth > MAX_DEPTH or values > MAX_VALUES:
+            raise ValueError("it is nested beyond the limit")
+        known[id(made)] = _TupleSize(made, depth, values)
 
     return load_tuple
 
@@ -162,36 +182,47 @@ for _opcode in (pickle.EXT1, pickle.EXT2, pickle.EXT4):  # these share a cache w
 
 
 def unpickle(file: IO[bytes], storage: Callable[[Any], Storage] | None = None) -> Any:
+    """Read one pickle. `storage` finds the storage that a persistent id names."""
     unpickler = _Unpickler(file, encoding="latin1")
-    vars(unpickler).update(nested={}, **({"persistent_load": storage} if storage else {}))
+    unpickler.tuple_sizes = {}
+    if storage:
+        unpickler.persistent_load = storage  # type: ignore[method-assign, assignment]
     return unpickler.load()
+
+
+class _Simplified(NamedTuple):
+    original: Any  # kept, so that no other object gets its id
+    result: Any
+    values: int  # how many the result holds
 
 
 def simplified(root: Any) -> Any:
     """Objects that stand for a mapping, a list or a value become one: a Namespace, OmegaConf, a whole module."""
     count = 0
-    open_: set[int] = set()
-    done: dict[int, tuple[Any, Any, int]] = {}  # an object, what it became, and how many values that holds
+    enclosing: set[int] = set()  # the ids of the objects around the current one
+    done: dict[int, _Simplified] = {}
 
     def visit(value: Any) -> Any:
         nonlocal count
-        count += done[id(value)][2] if id(value) in done else 1
-        if count > MAX_VALUES or len(open_) > 4 * MAX_DEPTH:
+        count += done[id(value)].values if id(value) in done else 1
+        if count > MAX_VALUES or len(enclosing) > 4 * MAX_DEPTH:
             raise ValueError("it is nested beyond the limit")
         if not isinstance(value, dict | list | tuple | InertObject):
             return value
-        if id(value) in open_:
+        if id(value) in enclosing:
             return InertObject("reference to itself")
         if id(value) not in done:
-            open_.add(id(value))
-            before, made = count, rebuild(value)
-            done[id(value)] = value, made, count - before + 1
-            open_.remove(id(value))
-        return done[id(value)][1]
+            enclosing.add(id(value))
+            count_before = count
+            result = rebuild(value)
+            done[id(value)] = _Simplified(value, result, count - count_before + 1)
+            enclosing.remove(id(value))
+        return done[id(value)].result
 
     def rebuild(value: Any) -> Any:
         if isinstance(value, InertObject):
-            return value if (inner := _stands_for(value)) is value else visit(inner)
+            inner = _stands_for(value)
+            return value if inner is value else visit(inner)
         if isinstance(value, dict):
             items = {key: visit(item) for key, item in value.items()}
             return type(value)(items) if isinstance(value, Counter | ModuleEntries) else items

@@ -26,7 +26,7 @@ from stagewise.weights.sources.fetching import open_source
 
 @dataclass
 class LoadReport:
-    """Keys are the model's, but for those that only the source has."""
+    """What a load has done with each key. Keys are the model's, but for those that only the source has."""
 
     source: str
     envelope: str
@@ -42,7 +42,9 @@ class LoadReport:
     skipped: list[str] = field(default_factory=list)  # no tensors
 
     def lines(self) -> Iterator[str]:
-        moved = f', "{self.source_prefix}" as "{self.target_prefix}"' * (self.source_prefix != self.target_prefix)
+        moved = ""
+        if self.source_prefix != self.target_prefix:
+            moved = f', "{self.source_prefix}" as "{self.target_prefix}"'
         yield f"Loaded {len(self.loaded)} tensors from {self.source}{moved}."
         for name in ("missing", "unexpected", "ignored", "other_shape", "cast", "tied", "skipped"):
             if keys := getattr(self, name):
@@ -57,7 +59,7 @@ def read_weights(source: str | os.PathLike[str], key: str | None = None) -> dict
 
 
 def load_weights(model: nn.Module, source: str | os.PathLike[str], **options: Any) -> LoadReport:
-    """`options` are the keys of an entry of `init`."""
+    """Load a source into the model. `options` are the keys of an entry of `init`."""
     init = Init.model_validate({"from": str(source), **options})
     report, values = prepare_load(model, open_source(source), init, str(source))
     model.load_state_dict(values, strict=False)
@@ -70,32 +72,35 @@ def prepare_load(
     """The report, and the values for `load_state_dict`. An error starts with `where`."""
     weights = weights_in(checkpoint, init.key)
     state = model.state_dict(keep_vars=True)
-    whole = {key: value for key, value in state.items() if torch.is_tensor(value) and not extra_state.is_within(key)}
+    model_tensors = {
+        key: value for key, value in state.items() if torch.is_tensor(value) and not extra_state.is_within(key)
+    }
     entries = {name: tensor for name, tensor in weights.tensors.items() if not extra_state.is_within(name)}
     entries.update(weights.extra_states)
     try:
-        target = _target(model, whole, init.into)
+        target = _names_within(model, model_tensors, init.into)
         names = renamed(list(entries), init.rename)
         source = {plain: entries[names[key]] for plain, key in unwrapped(names).items()}
         states = {name: source.pop(name) for name in list(source) if extra_state.is_within(name)}
+        # weight_norm's tensors have two sets of names. Where the sides differ, both take the older one.
         target = {older: target[name] for name, older in older_names(target, source).items()}
         source = {older: source[name] for name, older in older_names(source, target).items()}
-        old, new = _prefixes(source, {name: whole[key] for name, key in target.items()}, init.prefix)
-        report = LoadReport(init.source, weights.envelope, old, f"{init.into}." * bool(init.into) + new)
-        report.skipped = weights.skipped
-        chosen = _choose(source, target, whole, (old, new), init, report, weights.outside)
+        old, new = _prefixes(source, {name: model_tensors[key] for name, key in target.items()}, init.prefix)
+        target_prefix = f"{init.into}.{new}" if init.into else new
+        report = LoadReport(init.source, weights.envelope, old, target_prefix, skipped=weights.skipped)
+        chosen = _choose_tensors(source, target, model_tensors, (old, new), init, report, weights.outside)
         chosen_states = _choose_states(states, list(filter(extra_state.is_within, state)), init, report)
-        _check(report, list(target.values()), state, init)
-        return report, {**_read(chosen, whole), **decode(read_all(chosen_states))}
+        _refuse_unfilled(report, list(target.values()), state, init)
+        return report, {**_read(chosen, model_tensors), **decode(read_all(chosen_states))}
     except StagewiseError as error:
         raise StagewiseError(f"{where} {error}") from None
 
 
-def _target(model: nn.Module, whole: Mapping[str, torch.Tensor], into: str) -> dict[str, str]:
+def _names_within(model: nn.Module, model_tensors: Mapping[str, torch.Tensor], into: str) -> dict[str, str]:
     """From each name within `into` to the model's key."""
     prefix = without_wrappers(f"{into}.") if into else ""
-    names = unwrapped(key for key in whole if key.startswith(f"{into}.")) if into else {}
-    names = names or unwrapped(whole)
+    names = unwrapped(key for key in model_tensors if key.startswith(f"{into}.")) if into else {}
+    names = names or unwrapped(model_tensors)
     if not (target := {name.removeprefix(prefix): key for name, key in names.items() if name.startswith(prefix)}):
         raise StagewiseError(
             f'has into: "{into}", which holds no weights.{did_you_mean(into, dict(model.named_modules()))}'
@@ -110,8 +115,10 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...] | None:
 def _prefixes(
     source: Mapping[str, StoredTensor], target: Mapping[str, torch.Tensor], given: str | None
 ) -> tuple[str, str]:
+    """The prefix to take off the source's names, and the one to put in its place."""
     if given is not None:
-        return without_wrappers(f"{given.rstrip('.')}.") if given else "", ""
+        source_prefix = without_wrappers(f"{given.rstrip('.')}.") if given else ""
+        return source_prefix, ""
     shapes = {key: tensor.shape for key, tensor in source.items()}
     by_shape = best_prefixes(shapes, {key: _shape(tensor) for key, tensor in target.items()})
     by_name = best_prefixes(shapes, dict.fromkeys(target)) if len(by_shape) != 1 else []
@@ -123,33 +130,38 @@ def _prefixes(
     return answers[0] if answers else ("", "")
 
 
-def _choose(
+def _choose_tensors(
     source: Mapping[str, StoredTensor],
     target: Mapping[str, str],
-    whole: Mapping[str, torch.Tensor],
+    model_tensors: Mapping[str, torch.Tensor],
     prefixes: tuple[str, str],
     init: Init,
     report: LoadReport,
     outside: list[str],
 ) -> dict[str, StoredTensor]:
+    """The source's tensor for each key that it fills. What becomes of all the others goes into the report."""
     old, new = prefixes
-    chosen, as_floats, unused = {}, {}, []
+    chosen = {}
+    as_floats = {}  # the tensors that the model would read as floats
+    unused = []
     for name, tensor in source.items():
         key = target.get(new + name.removeprefix(old)) if name.startswith(old) else None
         if matching_keys([name, key or report.target_prefix + name.removeprefix(old)], init.ignore):
             report.ignored.append(key or name)
             unused.append(name)
             continue
-        if key is not None and _is_wide_float(whole[key]):
+        if key is not None and _is_wide_float(model_tensors[key]):
             as_floats[name] = tensor
         if key is None:
             report.unexpected.append(name)
             unused.append(name)
-        elif _shape(whole[key]) not in (None, tensor.shape):
-            report.other_shape[key] = f"{list(tensor.shape)} in the source, {list(whole[key].shape)} in the model"
+        elif _shape(model_tensors[key]) not in (None, tensor.shape):
+            report.other_shape[key] = (
+                f"{list(tensor.shape)} in the source, {list(model_tensors[key].shape)} in the model"
+            )
         else:
             chosen[key] = tensor
-            if (dtype := str(whole[key].dtype).removeprefix("torch.")) != tensor.dtype:
+            if (dtype := str(model_tensors[key].dtype).removeprefix("torch.")) != tensor.dtype:
                 report.cast[key] = f"{tensor.dtype} to {dtype}"
     packed = quantized.packed_weights(source, report.unexpected)
     quantized.refuse_quantized({**as_floats, **packed}, [*unused, *report.skipped, *outside])
@@ -158,8 +170,8 @@ def _choose(
             f"fills no weight: it holds {some_of(source, 3)}; the model, {some_of(target.values(), 3)}. "
             "Check the source, or give `prefix`, `into` or `rename`."
         )
-    filled = {storage_identity(whole[key]) for key in chosen}
-    report.tied = [key for key in whole if key not in chosen and storage_identity(whole[key]) in filled]
+    filled = {storage_identity(model_tensors[key]) for key in chosen}
+    report.tied = [key for key in model_tensors if key not in chosen and storage_identity(model_tensors[key]) in filled]
     report.loaded = [*chosen, *report.tied]
     accounted = {*report.loaded, *report.ignored, *report.other_shape}
     absent = [key for key in target.values() if key not in accounted]
@@ -185,7 +197,10 @@ def _choose_states(source: Mapping[str, Any], keys: list[str], init: Init, repor
             chosen[key] = value
     report.loaded += chosen
     for key in target.values():
-        (report.ignored if matching_keys([key], init.ignore) else report.missing).append(key)
+        if matching_keys([key], init.ignore):
+            report.ignored.append(key)
+        else:
+            report.missing.append(key)
     return chosen
 
 
@@ -193,13 +208,15 @@ def _is_wide_float(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype.itemsize > 1
 
 
-def _check(report: LoadReport, target: Sequence[str], state: Mapping[str, Any], init: Init) -> None:
+def _refuse_unfilled(report: LoadReport, target: Sequence[str], state: Mapping[str, Any], init: Init) -> None:
+    """Refuse a load that leaves weights unfilled, unless `init` allows for that."""
     shapes = some_of(f"{key} is {both}" for key, both in report.other_shape.items())
     if not report.loaded:
         raise StagewiseError(f"fills no weight, as all have another shape: {shapes}.")
     # PyTorch's own strict load does without this counter, which old checkpoints lack.
-    excused, loaded = set(matching_keys(report.missing, ["*num_batches_tracked"])), set(report.loaded)
+    excused = set(matching_keys(report.missing, ["*num_batches_tracked"]))
     excused.update(key for key in report.missing if not torch.is_tensor(state[key]))  # few formats hold these
+    loaded = set(report.loaded)
     for pattern in init.optional:
         excused.update(filter(extra_state.is_within, matching_keys(report.missing, [pattern])))
         if problem := unmatched(list(state), pattern):
@@ -222,13 +239,14 @@ def _check(report: LoadReport, target: Sequence[str], state: Mapping[str, Any], 
         raise StagewiseError(f"does not fill {some_of(unfilled)}. {remedy}")
 
 
-def _read(chosen: Mapping[str, StoredTensor], whole: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _read(chosen: Mapping[str, StoredTensor], model_tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Read the tensors from their files. Of keys that the model ties, the first one stands for all."""
     values: dict[str, torch.Tensor] = {}
     first: dict[Any, str] = {}
     for key, stored in chosen.items():
-        twin = first.setdefault(storage_identity(whole[key]), key)
+        twin = first.setdefault(storage_identity(model_tensors[key]), key)
         if twin == key:
-            values[key] = read_tensor(stored).to(whole[key].dtype)
-        elif stored != chosen[twin] and not torch.equal(values[twin], read_tensor(stored).to(whole[key].dtype)):
+            values[key] = read_tensor(stored).to(model_tensors[key].dtype)
+        elif stored != chosen[twin] and not torch.equal(values[twin], read_tensor(stored).to(model_tensors[key].dtype)):
             raise StagewiseError(f"holds other values for {twin} and {key}, which the model ties. Ignore one of them.")
     return values

@@ -1,4 +1,4 @@
-"""Decides which weights of a source go where in a model, before any of them is changed."""
+"""Compares a state dict with a model's, and finds the keys that a pattern matches."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from stagewise.errors import did_you_mean, some_of
 
 @dataclass(frozen=True)
 class Match:
+    """How the keys of a source fit those of a model."""
+
     loaded: list[str]
     missing: list[str]  # in the model only
     unexpected: list[str]  # in the source only
@@ -21,7 +23,8 @@ class Match:
 
 def match(source: Mapping[str, Any], target: Mapping[str, Any]) -> Match:
     loaded, other_shape = [], []
-    for key in (key for key in target if key in source):
+    shared_keys = [key for key in target if key in source]
+    for key in shared_keys:
         old, new = source[key], target[key]
         comparable = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and not is_lazy(new)
         if comparable and old.shape != new.shape:
@@ -46,7 +49,10 @@ def load_state(module: torch.nn.Module, state: Mapping[str, Any]) -> Match:
 
 
 def mismatched_keys(found: Match, *, strict: bool) -> list[str]:
-    return [*found.other_shape, *([*found.missing, *found.unexpected] if strict else [])]
+    """The keys that keep a load from succeeding."""
+    if strict:
+        return [*found.other_shape, *found.missing, *found.unexpected]
+    return list(found.other_shape)
 
 
 def storage_identity(tensor: torch.Tensor) -> Any:

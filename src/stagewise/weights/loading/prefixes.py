@@ -11,6 +11,7 @@ Shapes = Mapping[str, Any]  # a key's shape, or None where any shape will do
 
 
 def _splits(key: str) -> Iterator[tuple[str, str]]:
+    """Each way to cut a key into a prefix and the rest."""
     yield "", key
     for dot in re.finditer(r"\.", key):
         yield key[: dot.end()], key[dot.end() :]
@@ -27,24 +28,26 @@ def _grouped(shapes: Shapes) -> dict[str, list[str]]:
 
 def best_prefixes(source: Shapes, target: Shapes) -> list[tuple[str, str]]:
     """The source and target prefixes under which most tensors agree in name and shape; several if answers tie."""
-    holders = defaultdict(list)
+    target_by_rest = defaultdict(list)  # by the rest of a target's key, each prefix that it has, and the shape there
     for key, shape in target.items():
         for prefix, rest in _splits(key):
-            holders[rest].append((prefix, shape))
-    most, answers = 0, dict[frozenset[tuple[str, str]], tuple[str, str]]()
+            target_by_rest[rest].append((prefix, shape))
+    most = 0
+    answers: dict[frozenset[tuple[str, str]], tuple[str, str]] = {}  # prefixes, by the pairs of keys that they match
     for old, rests in sorted(_grouped(source).items(), key=lambda group: (-len(group[1]), len(group[0]))):
         if len(rests) < most:
             break
         matches = defaultdict(list)
         for rest in rests:
-            for new, shape in holders.get(rest, ()):
+            for new, shape in target_by_rest.get(rest, ()):
                 if shape is None or shape == source[old + rest]:
                     matches[new].append(rest)
         for new, found in matches.items():
             # Any two layers share `weight` and `bias`; that alone shows nothing, unless one side has no more.
             telling = old == new or any("." in rest for rest in found) or len(found) in (len(source), len(target))
             if telling and len(found) >= most:
-                answers = answers if len(found) == most else {}
+                if len(found) > most:
+                    answers = {}
                 most = len(found)
                 answers.setdefault(frozenset((old + rest, new + rest) for rest in found), (old, new))
     return list(answers.values())
@@ -56,16 +59,16 @@ def renamed(keys: list[str], renames: Mapping[str, str]) -> dict[str, str]:
     if not renames:
         return names
     rules = sorted(renames, key=lambda old: (-len(old), old))
-    patterns = [re.escape(old.strip(".")).replace(r"\*", r"([^.]+)") for old in rules]
+    patterns = {old: re.escape(old.strip(".")).replace(r"\*", r"([^.]+)") for old in rules}
     used: set[str] = set()
 
     def swap(match: re.Match[str]) -> str:
-        found = ((old, re.fullmatch(pattern, match[0])) for old, pattern in zip(rules, patterns, strict=True))
-        old, parts = next((old, iter(inner.groups())) for old, inner in found if inner)
+        old = next(old for old, pattern in patterns.items() if re.fullmatch(pattern, match[0]))
         used.add(old)
-        return re.sub(r"\*", lambda _: next(parts, "*"), renames[old].strip("."))
+        starred_parts = (part for part in match.groups() if part is not None)
+        return re.sub(r"\*", lambda _: next(starred_parts, "*"), renames[old].strip("."))
 
-    anywhere = re.compile(rf"(?<![^.])(?:{'|'.join(patterns)})(?![^.])")
+    anywhere = re.compile(rf"(?<![^.])(?:{'|'.join(patterns.values())})(?![^.])")  # whole parts only
     names = {key: ".".join(filter(None, anywhere.sub(swap, key).split("."))) for key in keys}
     if unused := [old for old in rules if old not in used]:
         raise StagewiseError(f'has the rename "{unused[0]}", which is no part of a key. There are: {some_of(keys, 4)}.')

@@ -24,7 +24,7 @@ class _ConnectionFailed(Exception):
 
 
 def download(url: str, path: Path) -> None:
-    """An `OSError` from here is the disk's."""
+    """Download to `path`, with a few retries. An `OSError` from here is the disk's."""
     for pause in (*_PAUSES_SECONDS, None):
         try:
             _download_once(url, path)
@@ -57,6 +57,7 @@ def _download_once(url: str, path: Path) -> None:
 
 @contextmanager
 def _network_errors(url: str) -> Iterator[None]:
+    """Tell failures that are worth another try from those that are not."""
     try:
         yield
     except urllib.error.HTTPError as error:

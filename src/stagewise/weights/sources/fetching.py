@@ -63,11 +63,13 @@ def open_source(source: str | os.PathLike[str]) -> CheckpointFile:
     if isinstance(where, HubFile):
         return open_checkpoint(_from_hub(where)[1][0])
     _downloads.append(TemporaryDirectory())
-    _from_url(where, path := Path(_downloads[-1].name, "download"))
+    path = Path(_downloads[-1].name, "download")
+    _from_url(where, path)
     return open_checkpoint(path)
 
 
 def _from_url(url: str, path: Path, pinned: str | None = None) -> str:
+    """Download a checkpoint, which must have the checksum `pinned` if there is one. Returns its checksum."""
     with atomic.replacing(path) as temporary:
         downloads.download(url, temporary)
         try:
@@ -102,6 +104,7 @@ def _from_hub(where: HubFile, commit: str | None = None, name: str | None = None
 
 
 def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str:
+    """The file that a repository, or a folder in it, stands for. `name` is the one that was pinned."""
     import huggingface_hub
 
     try:
@@ -116,12 +119,15 @@ def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str
             raise
     if where.file in listed:
         return where.file
-    own = {Path(file).name: file for file in listed if Path(file).parent == Path(where.file or "")}
-    indexes = [key for key in own if key.endswith(".index.json")]
-    for candidate in (name, *USUAL_NAMES, *(indexes if len(indexes) == 1 else ())):
-        if candidate and candidate in own:
-            return own[candidate]
-    weights = [file for file in own.values() if file.endswith(SUFFIXES)]
+    in_folder = {Path(file).name: file for file in listed if Path(file).parent == Path(where.file or "")}
+    indexes = [key for key in in_folder if key.endswith(".index.json")]
+    candidates = [name, *USUAL_NAMES]
+    if len(indexes) == 1:
+        candidates += indexes
+    for candidate in candidates:
+        if candidate and candidate in in_folder:
+            return in_folder[candidate]
+    weights = [file for file in in_folder.values() if file.endswith(SUFFIXES)]
     if len(weights) != 1:
         found = some_of(file for file in listed if file.endswith(SUFFIXES)) or "none"
         raise StagewiseError(f"{where} names no single file of weights. The repository's are: {found}.")
@@ -130,6 +136,7 @@ def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str
 
 @contextmanager
 def _hub_errors(where: HubFile) -> Iterator[None]:
+    """Turn the Hub library's exceptions into errors with a remedy."""
     from huggingface_hub import errors
 
     causes: list[tuple[Any, str]] = [

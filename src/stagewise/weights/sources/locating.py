@@ -1,4 +1,4 @@
-"""From a source as the user wrote it to a checkpoint on this machine, or to the place it is fetched from."""
+"""Finds the checkpoint on this machine that a source names, or the address that it is fetched from."""
 
 import logging
 import re
@@ -26,12 +26,15 @@ _SHORT_HUB = re.compile(rf"{_REPO}/(?P<file>.+)")
 
 @dataclass(frozen=True)
 class HubFile:
+    """A file or folder in a repository of the Hugging Face Hub."""
+
     repo: str
     revision: str | None
     file: str | None
 
     def __str__(self) -> str:
-        return f"hf://{self.repo}" + (f"@{self.revision}" if self.revision else "") + f"/{self.file or ''}".rstrip("/")
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"hf://{self.repo}{revision}/{self.file or ''}".rstrip("/")
 
 
 def remote(source: str) -> HubFile | str | None:
@@ -56,30 +59,38 @@ def _near_miss(path: Path) -> str:
 
 
 def open_local(source: str | Path) -> CheckpointFile:
+    """Open a file, a folder that is one checkpoint, or the newest in a folder of checkpoints."""
     path = Path(source).expanduser()
     if not path.exists():
         absent = next(part for part in reversed([path, *path.parents]) if not part.exists())
         inner = f': there is no "{absent.name}" in {absent.parent.absolute()}' if absent != path else ""
         raise StagewiseError(f"{source} does not exist{inner}.{_near_miss(absent)}")
-    return open_checkpoint(_single(path) or path) if _is_checkpoint(path) else _highest_step(path)
+    single = _single_checkpoint(path)
+    return open_checkpoint(single) if single else _highest_step(path)
 
 
-def _single(path: Path) -> Path | None:
+def _single_checkpoint(path: Path) -> Path | None:
     """The file that stands for a folder which holds one checkpoint."""
     if not path.is_dir() or is_distributed(path):
         return path
     if file := deepspeed.model_file(path):
         return file
-    names = ("checkpoint.ckpt",) * (path / "stage.json").exists() + USUAL_NAMES
-    indexes = sorted(path.glob("*.index.json"))
-    return next((path / name for name in names if (path / name).exists()), indexes[0] if len(indexes) == 1 else None)
+    names = list(USUAL_NAMES)
+    if (path / "stage.json").exists():
+        names.insert(0, "checkpoint.ckpt")
+    for name in names:
+        if (path / name).exists():
+            return path / name
+    indexes = list(path.glob("*.index.json"))
+    return indexes[0] if len(indexes) == 1 else None
 
 
 def _is_checkpoint(path: Path) -> bool:
-    return _single(path) is not None
+    return _single_checkpoint(path) is not None
 
 
 def _highest_step(folder: Path) -> CheckpointFile:
+    """The readable checkpoint that has come furthest."""
     if (folder / "stage.json").exists() and (folder / "checkpoints").is_dir():
         folder = folder / "checkpoints"
     entries = [
@@ -92,11 +103,12 @@ def _highest_step(folder: Path) -> CheckpointFile:
     readable, problems = [], []
     for path in entries:
         try:
-            readable.append((_progress(checkpoint := open_local(path), path), checkpoint))
+            checkpoint = open_local(path)
+            readable.append((_progress(checkpoint, path), checkpoint))
         except UnreadableCheckpoint as error:
             problems.append(str(error))
     readable.sort(key=lambda entry: entry[0], reverse=True)
-    if len(readable) > 1 and readable[0][0] == (-1, -1):
+    if len(readable) > 1 and all(progress == (-1, -1) for progress, _ in readable):
         names = some_of(checkpoint.path.name for _, checkpoint in readable)
         raise StagewiseError(f"{folder} holds checkpoints that say nothing of their step: {names}. Name one of them.")
     for _, checkpoint in readable:
@@ -113,8 +125,10 @@ def _highest_step(folder: Path) -> CheckpointFile:
 
 
 def _progress(checkpoint: CheckpointFile, path: Path) -> tuple[int, int]:
-    """What it records counts before what its name says."""
+    """A key to sort by: the step that the checkpoint records, then the one in its name. -1 is for none."""
     named = re.search(r"step\D?(\d+)", path.name) or re.search(r"(\d+)\D*$", path.name)
     in_name = int(named[1]) if named else -1
     recorded = checkpoint.step if checkpoint.step is not None else checkpoint.number("epoch")
-    return in_name if recorded is None else recorded, in_name
+    if recorded is None:
+        return in_name, in_name
+    return recorded, in_name
