@@ -17,7 +17,10 @@ _BLOCK = 8192  # positions shuffled at once, to spread NumPy's cost per call ove
 
 
 class Order(Protocol):
-    def size(self, key: int, epoch: int) -> int: ...
+    """Which sample comes at each position of an epoch. `key` is the seed of all that is random in it."""
+
+    def size(self, key: int, epoch: int) -> int:
+        """The number of samples in the epoch."""
 
     def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
         """The dataset's indices at these positions of the epoch. Equal arguments give equal indices."""
@@ -31,18 +34,21 @@ def _scramble(numbers: Numbers) -> Numbers:
 
 
 def permute(positions: Numbers, size: int, key: int) -> Numbers:
-    """A Feistel network over the next power of four; results beyond `size` go through it again."""
+    """Where a random permutation of range(size) sends these positions.
+
+    It is a Feistel network over the next power of four. Results beyond `size` go through it again.
+    """
     half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    keys = [np.uint64(derive_seed(key, round_)) for round_ in range(_ROUNDS)]
+    keys = [np.uint64(derive_seed(key, number)) for number in range(_ROUNDS)]
     result = positions.copy()
-    open_ = np.arange(len(result))
-    while len(open_):
-        left, right = result[open_] >> half, result[open_] & mask
+    pending = np.arange(len(result))
+    while len(pending):
+        left, right = result[pending] >> half, result[pending] & mask
         for round_key in keys:
             left, right = right, left ^ (_scramble(right + round_key) & mask)
-        result[open_] = (left << half) | right
-        open_ = open_[result[open_] >= size]
+        result[pending] = (left << half) | right
+        pending = pending[result[pending] >= size]
     return result
 
 
@@ -54,6 +60,7 @@ def _shuffled_block(size: int, key: int, block: int) -> list[int]:
 
 
 def shuffled(size: int, key: int, start: int, stop: int) -> list[int]:
+    """The stretch [start, stop) of a random permutation of range(size)."""
     indices: list[int] = []
     for block in range(start // _BLOCK, (stop - 1) // _BLOCK + 1):
         first = block * _BLOCK
@@ -68,6 +75,8 @@ def uniform(key: int, start: int, stop: int) -> NDArray[np.float64]:
 
 
 class InOrder:
+    """Every sample once, as the dataset has them."""
+
     def __init__(self, dataset: Sized) -> None:
         self.dataset = dataset
 
@@ -79,6 +88,8 @@ class InOrder:
 
 
 class Shuffled(InOrder):
+    """Every sample once, in another order in each epoch."""
+
     def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
         return shuffled(len(self.dataset), derive_seed(key, epoch), start, stop)
 
@@ -116,6 +127,7 @@ class Interleaved:
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], count: int) -> None:
         self.sizes = sizes
         self.count = count
+        # Member n fills the slots from edges[n] to edges[n + 1].
         self.edges = [0, *np.round(np.cumsum(weights) / sum(weights) * count).astype(np.int64).tolist()]
 
     def size(self, key: int, epoch: int) -> int:
@@ -126,11 +138,13 @@ class Interleaved:
         indices = np.zeros_like(slots)
         for member, size in enumerate(self.sizes):
             low, high = self.edges[member : member + 2]
-            passes, places = np.divmod(epoch * (high - low) + slots - low, size)
-            own = (low <= slots) & (slots < high)
-            for pass_ in np.unique(passes[own]).tolist():
-                chosen = own & (passes == pass_)
-                picked = permute(places[chosen].astype(np.uint64), size, derive_seed(key, "member", member, pass_))
+            passes, offsets = np.divmod(epoch * (high - low) + slots - low, size)
+            of_member = (low <= slots) & (slots < high)
+            for pass_number in np.unique(passes[of_member]).tolist():
+                chosen = of_member & (passes == pass_number)
+                picked = permute(
+                    offsets[chosen].astype(np.uint64), size, derive_seed(key, "member", member, pass_number)
+                )
                 indices[chosen] = picked.astype(np.int64) + sum(self.sizes[:member])
         result: list[int] = indices.tolist()
         return result

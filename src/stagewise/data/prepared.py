@@ -1,4 +1,4 @@
-"""A dataset after `holdout` and `blocks`."""
+"""Applies `holdout` and `blocks` to a dataset."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,13 +21,16 @@ log = logging.getLogger(__name__)
 
 
 def tables_in(provider: Any) -> Iterator[Table]:
+    """The tables within a dataset, however it wraps or joins them."""
     if isinstance(provider, Table):
         yield provider
     elif isinstance(provider, Prepared | Weighted | Subset):
         yield from tables_in(provider.dataset)
     elif isinstance(provider, Mix | Combine | ConcatDataset):
         members = provider.datasets
-        for member in [members[name] for name in sorted(members)] if isinstance(members, Mapping) else members:
+        if isinstance(members, Mapping):
+            members = [members[name] for name in sorted(members)]
+        for member in members:
             yield from tables_in(member)
 
 
@@ -43,12 +46,12 @@ def align_tables(provider: Any, training: TableLayout | None, *, may_drop_column
                 log.warning("%s lacks %s, which the training table has.", table.path, some_of(lacking))
 
 
-def _need_index(dataset: Any, section: str) -> None:
+def _require_index(dataset: Any, section: str) -> None:
     if is_stream(dataset):
         raise StagewiseError(f"{section} needs a dataset with __len__ and __getitem__, not a {type(dataset).__name__}.")
 
 
-class _Transparent:
+class _ForwardsAttributes:
     """For Stagewise's wrappers: a hook that reads or sets an attribute means that of the user's dataset."""
 
     def __getattr__(self, name: str) -> Any:
@@ -63,19 +66,18 @@ class _Transparent:
             setattr(vars(self)["dataset"], name, value)
 
 
-class _Portion(_Transparent, Subset[Any]):
+class _Portion(_ForwardsAttributes, Subset[Any]):
     def __init__(self, dataset: Any, indices: list[int]) -> None:
         vars(self).update(dataset=dataset, indices=indices)
 
 
 def portion(dataset: Any, holdout: Holdout, split: Split) -> Any:
-    """The test portion comes first, so that it stays the same when that for validation changes."""
-    _need_index(dataset, "holdout")
+    """A split's share of the dataset. That of test comes first, so it stays when that of validation changes."""
+    _require_index(dataset, "holdout")
     size = len(dataset)
     test, validation = (max(1, round(size * share)) if share else 0 for share in (holdout.test, holdout.validation))
-    start, stop = {"test": (0, test), "validation": (test, test + validation), "training": (test + validation, size)}[
-        split
-    ]
+    bounds = {"test": (0, test), "validation": (test, test + validation), "training": (test + validation, size)}
+    start, stop = bounds[split]
     if test + validation >= size:
         raise StagewiseError(f"holdout leaves none of the {size} samples to train on.")
     rows = sorted(shuffled(size, derive_seed(holdout.seed, "holdout"), start, stop))
@@ -83,19 +85,19 @@ def portion(dataset: Any, holdout: Holdout, split: Split) -> Any:
 
 
 def rows_of(dataset: Any) -> Rows:
-    _need_index(dataset, "blocks")
+    _require_index(dataset, "blocks")
     return dataset if isinstance(dataset, Table) else Samples([dataset[index] for index in range(len(dataset))])
 
 
-class Prepared(_Transparent, Dataset[Any]):
-    """A table is transformed once; other samples as they are loaded, since they may be augmented."""
+class Prepared(_ForwardsAttributes, Dataset[Any]):
+    """A dataset behind its blocks. A table is transformed once; other samples as they load, which may augment them."""
 
     dataset: Any
     blocks: Blocks
     whole: tuple[Any, Any] | None
 
     def __init__(self, dataset: Any, blocks: Blocks) -> None:
-        _need_index(dataset, "blocks")
+        _require_index(dataset, "blocks")
         whole = (blocks.inputs(dataset), blocks.targets(dataset)) if isinstance(dataset, Table) else None
         vars(self).update(dataset=dataset, blocks=blocks, whole=whole)
 
@@ -117,4 +119,6 @@ class Prepared(_Transparent, Dataset[Any]):
 
 
 def _sample(inputs: Any, targets: Any, at: int) -> tuple[Any, Any]:
-    return {name: part[at] for name, part in inputs.items()} if isinstance(inputs, dict) else inputs[at], targets[at]
+    if isinstance(inputs, dict):
+        return {name: part[at] for name, part in inputs.items()}, targets[at]
+    return inputs[at], targets[at]

@@ -14,6 +14,7 @@ GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.G
 
 
 def derive_seed(*parts: int | str) -> int:
+    """A seed of 64 bits for one purpose. Results depend on the parts, so no caller's labels may change."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
@@ -39,10 +40,10 @@ def generators_restored() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def generator_states(holder: Any) -> list[str]:
-    """Of the generators among an object's own attributes."""
+def generator_states(owner: Any) -> list[str]:
+    """The states of the generators among an object's own attributes, as text to compare."""
     states: list[Any] = []
-    for value in getattr(holder, "__dict__", {}).values():
+    for value in getattr(owner, "__dict__", {}).values():
         if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             states.append(hash(value.getstate()[1]))
         elif isinstance(value, np.random.Generator):
@@ -54,16 +55,20 @@ def generator_states(holder: Any) -> list[str]:
     return list(map(repr, states))
 
 
-def private_generators(holder: Any, depth: int = 3) -> list[str]:
+def private_generators(owner: Any, depth: int = 3) -> list[str]:
     """Attributes that hold a generator which `reseed` does not reach."""
     found = []
-    for name, value in getattr(holder, "__dict__", {}).items():
+    for name, value in getattr(owner, "__dict__", {}).items():
         if isinstance(value, GENERATORS):
-            found.append(f"{type(holder).__name__}.{name}")
+            found.append(f"{type(owner).__name__}.{name}")
         elif depth and not isinstance(value, type):
-            parts = value[:20] if isinstance(value, list | tuple) else [value]
-            parts = list(value.values()) if name == "_modules" else parts
+            if name == "_modules":  # a module's children, which are followed to any depth
+                parts, depth_left = list(value.values()), depth
+            elif isinstance(value, list | tuple):
+                parts, depth_left = list(value[:20]), depth - 1
+            else:
+                parts, depth_left = [value], depth - 1
             for part in parts:
                 if isinstance(part, Dataset) or callable(part):
-                    found += private_generators(part, depth if name == "_modules" else depth - 1)
+                    found += private_generators(part, depth_left)
     return list(dict.fromkeys(found))

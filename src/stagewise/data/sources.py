@@ -1,4 +1,4 @@
-"""Whatever the user's code calls a split (datasets, loaders, collections of them) in one form."""
+"""Brings whatever the user's code calls a split (datasets, loaders, collections of them) into one form."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class DataPart:
     collate: Callable[[list[Any]], Any] = data.default_collate
     batch_size: int | None = None  # a DataLoader's own
     prebatched: bool = False  # each index or item stands for a whole batch
-    by_index_list: bool = False
+    by_index_list: bool = False  # each index is a batch sampler's list of indices
     workers: int = 0
     worker_init: Callable[[int], None] | None = None
 
@@ -40,6 +40,8 @@ class DataPart:
 
 @dataclass
 class DataSource:
+    """A split: its parts, and how their batches go together."""
+
     parts: list[DataPart] = field(default_factory=list)
     shape: Any = 0  # a part's number, or lists and dicts of those
     mode: str = MODES[0]
@@ -89,23 +91,28 @@ def set_epoch(dataset: Any, epoch: int) -> None:
             set_epoch(member, epoch)
 
 
-def as_source(holder: Any, *, shuffle: bool, from_loader_method: bool = False) -> DataSource:
-    """`shuffle` is for training; without it, every sample comes once and in order."""
+def as_source(provided: Any, *, shuffle: bool, from_loader_method: bool = False) -> DataSource:
+    """A dataset, a loader or a collection of them, as a source. Without `shuffle`, every sample comes once and in
+    order.
+    """
     source = DataSource()
-    if isinstance(holder, Combine):
-        if shuffle and holder.mode not in MODES:
-            raise StagewiseError(f'The training data has the mode "{holder.mode}". Use one of {", ".join(MODES)}.')
-        source.mode, holder = holder.mode, holder.datasets
+    if isinstance(provided, Combine):
+        if shuffle and provided.mode not in MODES:
+            raise StagewiseError(f'The training data has the mode "{provided.mode}". Use one of {", ".join(MODES)}.')
+        source.mode = provided.mode
+        provided = provided.datasets
 
     def add(item: Any) -> Any:
+        """Add the parts within `item`, and return it with their numbers in their place."""
+        if _is_collection(item) and isinstance(item, Mapping):
+            return {name: add(item[name]) for name in _names(item, from_loader_method)}
         if _is_collection(item):
-            if isinstance(item, Mapping):
-                return {name: add(item[name]) for name in _names(item, from_loader_method)}
-            return (tuple if isinstance(item, tuple) else list)(add(inner) for inner in item)
+            numbers = [add(inner) for inner in item]
+            return tuple(numbers) if isinstance(item, tuple) else numbers
         source.parts.append(_part(item, shuffle, from_loader_method))
         return len(source.parts) - 1
 
-    source.shape = add(holder)
+    source.shape = add(provided)
     return source
 
 
@@ -135,31 +142,43 @@ def _part(item: Any, shuffle: bool, from_loader_method: bool) -> DataPart:
         raise StagewiseError(
             f"The data is a {type(item).__name__}, which is no dataset: it needs __len__ and __getitem__, or __iter__."
         )
-    order = None if is_stream(item) else (orders.Shuffled if shuffle else orders.InOrder)(item)
     if from_loader_method:  # Lightning takes any iterable of batches for a loader
-        in_order = None if order is None else orders.InOrder(item)
-        return DataPart(item, in_order, operator.itemgetter(0), batch_size=1, prebatched=True)
-    return DataPart(item, order)
+        order = None if is_stream(item) else orders.InOrder(item)
+        return DataPart(item, order, operator.itemgetter(0), batch_size=1, prebatched=True)
+    if is_stream(item):
+        return DataPart(item, None)
+    return DataPart(item, orders.Shuffled(item) if shuffle else orders.InOrder(item))
 
 
 def _loader_part(loader: data.DataLoader[Any], shuffle: bool) -> DataPart:
-    dataset, sampler = loader.dataset, loader.sampler
-    part = DataPart(dataset, None, loader.collate_fn, loader.batch_size)
-    part.workers, part.worker_init = loader.num_workers, loader.worker_init_fn
+    """Take a DataLoader apart. Stagewise loads its dataset itself, in an order that can be resumed."""
+    dataset = loader.dataset
+    sampler = loader.sampler
+    part = DataPart(
+        dataset,
+        None,
+        loader.collate_fn,
+        loader.batch_size,
+        workers=loader.num_workers,
+        worker_init=loader.worker_init_fn,
+    )
     if loader.batch_size is None and loader.batch_sampler is not None:
         if type(loader.batch_sampler) is not data.BatchSampler:
             order = orders.Sampled(loader.batch_sampler)
             return replace(part, order=order, batch_size=1, prebatched=True, by_index_list=True)
-        part.batch_size, sampler = loader.batch_sampler.batch_size, loader.batch_sampler.sampler
+        part.batch_size = loader.batch_sampler.batch_size
+        sampler = loader.batch_sampler.sampler
     elif loader.batch_size is None:
-        part = replace(part, collate=_Single(loader.collate_fn), batch_size=1, prebatched=True)
+        part = replace(part, collate=_ConvertOne(loader.collate_fn), batch_size=1, prebatched=True)
     if not isinstance(dataset, data.IterableDataset):
         part.order = _sampler_order(sampler, dataset, shuffle)
     return part
 
 
 @dataclass
-class _Single:
+class _ConvertOne:
+    """Collates for a loader with `batch_size=None`, whose items are batches already."""
+
     convert: Callable[[Any], Any]
 
     def __call__(self, samples: list[Any]) -> Any:
@@ -167,9 +186,10 @@ class _Single:
 
 
 def _sampler_order(sampler: Any, dataset: Any, shuffle: bool) -> orders.Order:
+    """PyTorch's own samplers become orders that need no list of the epoch. Any other sampler is run."""
     kind = type(sampler)
     if kind is data.DistributedSampler:
-        return (orders.Shuffled if shuffle and sampler.shuffle else orders.InOrder)(dataset)
+        return orders.Shuffled(dataset) if shuffle and sampler.shuffle else orders.InOrder(dataset)
     if kind in (data.SequentialSampler, data.RandomSampler) and len(sampler) == len(dataset):
         if kind is data.SequentialSampler or not shuffle:
             return orders.InOrder(dataset)
@@ -199,18 +219,20 @@ def _mix_part(mix: Mix, shuffle: bool) -> DataPart:
         if not isinstance(weights, Mapping) or set(weights) != set(members):
             raise StagewiseError(f"Mix needs one weight for each of its datasets: {', '.join(members)}.")
         names = _names(members, keep_order=False)
-        members, weights = [members[name] for name in names], [weights[name] for name in names]
-    members, weights = list(members), _checked_weights(weights, len(members), "Mix", "datasets")
+        members = [members[name] for name in names]
+        weights = [weights[name] for name in names]
+    members = list(members)
+    weights = _checked_weights(weights, len(members), "Mix", "datasets")
     count = int(mix.samples_per_epoch) if mix.samples_per_epoch else None
     if any(is_stream(member) for member in members):
         return DataPart(MixedStreams(members, weights, count), None)
     if not all(len(member) for member in members):
         raise StagewiseError("One of the datasets of Mix is empty.")
     dataset = data.ConcatDataset[Any](members)
+    if not shuffle:
+        return DataPart(dataset, orders.InOrder(dataset))
     sizes = [len(member) for member in members]
-    return DataPart(
-        dataset, orders.Interleaved(sizes, weights, count or sum(sizes)) if shuffle else orders.InOrder(dataset)
-    )
+    return DataPart(dataset, orders.Interleaved(sizes, weights, count or sum(sizes)))
 
 
 def _weighted_part(weighted: Weighted, shuffle: bool) -> DataPart:

@@ -14,11 +14,13 @@ from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.sources import DataPart, member_datasets
 
 
-class _Batches:
-    """Batch number to (batch, number of samples)."""
+class _IndexedBatches:
+    """For a batch's number, the batch and its number of samples."""
 
     def __init__(self, part: DataPart, batch_size: int, key: int) -> None:
-        self.part, self.batch_size, self.key = part, batch_size, key
+        self.part = part
+        self.batch_size = batch_size
+        self.key = key
 
     def __getitem__(self, number: int) -> tuple[Any, int]:
         order = self.part.order
@@ -34,9 +36,11 @@ class _StreamedBatches(IterableDataset[tuple[Any, int]]):
     """Each batch with its number of samples."""
 
     def __init__(self, part: DataPart, batch_size: int, key: int) -> None:
-        self.part, self.batch_size, self.key = part, batch_size, key
+        self.part = part
+        self.batch_size = batch_size
+        self.key = key
         members = member_datasets(part.dataset)
-        # A stream that remembers its place would otherwise let one pass depend on those before it.
+        # A stream that remembers its position would otherwise let one pass depend on those before it.
         self.starts = [
             (member, copy.deepcopy(member.state_dict())) for member in members if hasattr(member, "load_state_dict")
         ]
@@ -74,18 +78,18 @@ class EvaluationData:
         self.dataset = part.dataset
         self.batch_size = 1 if part.prebatched else batch_size
         self.counted = part.by_index_list or not part.prebatched
-        self.key, self.limit = key, limit
+        self.key = key
+        self.limit = limit
         self.sizes: list[int | None] = []
-        self.numbers: list[int] | None = None
-        if part.order is not None:
-            self.numbers = list(range(math.ceil(part.order.size(key, 0) / self.batch_size))[:limit])
-        self.workers = Workers(
-            (_StreamedBatches if self.numbers is None else _Batches)(part, self.batch_size, key),
-            self.numbers,
-            0 if self.numbers is None else workers,
-            pin_memory=pin_memory,
-            parts=[part],
-        )
+        self.numbers: list[int] | None = None  # of the batches to load; None for a stream
+        if part.order is None:
+            stream = _StreamedBatches(part, self.batch_size, key)
+            self.workers = Workers(stream, None, 0, pin_memory=pin_memory, parts=[part])
+        else:
+            count = math.ceil(part.order.size(key, 0) / self.batch_size)
+            self.numbers = list(range(count)[:limit])
+            batches = _IndexedBatches(part, self.batch_size, key)
+            self.workers = Workers(batches, self.numbers, workers, pin_memory=pin_memory, parts=[part])
 
     def keep_share(self, rank: int, processes: int) -> None:
         """Whole batches are dealt out, so no sample is repeated to even out the shares."""

@@ -1,8 +1,8 @@
 """Sample-by-sample readers that can say where they stand, for training data that holds a stream."""
 
 import copy
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Protocol, cast
 
 import torch
@@ -17,7 +17,9 @@ from stagewise.errors import StagewiseError
 
 
 class Reader(Protocol):
-    stateful: bool
+    """Reads one part of the training data."""
+
+    stateful: bool  # whether `state` works. Without it, a resume reads the epoch again up to where it was.
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
         """The epoch's samples, from its start or from where `state` was taken."""
@@ -42,10 +44,12 @@ def _shuffles_in_a_buffer(dataset: Any) -> bool:
 
 
 class StreamReader:
+    """Reads an iterable, and uses its `state_dict` where that can be trusted."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.stateful = isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict")
-        self.stateful &= not _shuffles_in_a_buffer(dataset)
+        has_state = isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict")
+        self.stateful = has_state and not _shuffles_in_a_buffer(dataset)
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
         set_epoch(self.dataset, epoch)
@@ -63,10 +67,14 @@ class StreamReader:
 
 
 class IndexReader:
+    """Reads a dataset with an index that is mixed or combined with a stream."""
+
     stateful = True
 
     def __init__(self, part: DataPart, order: orders.Order, key: int) -> None:
-        self.part, self.order, self.key = part, order, key
+        self.part = part
+        self.order = order
+        self.key = key
         self.position = 0
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
@@ -93,9 +101,9 @@ class _Cycle:
         self.samples = reader.read(self.passes, inner)
 
     def take(self) -> Any:
-        for _ in range(2):
-            for sample in itertools.islice(self.samples, 1):
-                return sample
+        for _ in range(2):  # the rest of this pass, and then a whole one
+            with suppress(StopIteration):
+                return next(self.samples)
             self.passes += 1
             self.samples = self.reader.read(self.passes)
         raise StagewiseError("One of the training datasets yields no sample.")
@@ -108,22 +116,21 @@ class MixReader:
     """Each sample comes from a member drawn by weight. Members run on from one epoch into the next."""
 
     def __init__(self, mix: MixedStreams, key: int) -> None:
-        self.readers = [
-            reader_for(
-                DataPart(member, None if is_stream(member) else orders.Shuffled(member)), derive_seed(key, number)
-            )
-            for number, member in enumerate(mix.members)
-        ]
+        self.readers: list[Reader] = []
+        for number, member in enumerate(mix.members):
+            order = None if is_stream(member) else orders.Shuffled(member)
+            self.readers.append(reader_for(DataPart(member, order), derive_seed(key, number)))
         self.stateful = all(reader.stateful for reader in self.readers)
         self.choice = orders.Drawn(mix.weights, 0)
-        self.key, self.length = key, mix.samples_per_epoch
+        self.key = key
+        self.length = mix.samples_per_epoch
         self.cycles: list[_Cycle] = []
         self.position = 0
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
         self.position, members = state or (0, [None] * len(self.readers))
         if state or not self.cycles:
-            self.cycles = [_Cycle(reader, 0, own) for reader, own in zip(self.readers, members, strict=True)]
+            self.cycles = [_Cycle(reader, 0, saved) for reader, saved in zip(self.readers, members, strict=True)]
         return self._samples(epoch)
 
     def _samples(self, epoch: int) -> Iterator[Any]:
@@ -142,18 +149,20 @@ class ZipReader:
     def __init__(self, readers: Sequence[Reader], until_longest: bool) -> None:
         self.readers = readers
         self.stateful = all(reader.stateful for reader in readers)
-        self.ends = all if until_longest else any
+        self.until_longest = until_longest
         self.cycles: list[_Cycle] = []
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
         states = state or [None] * len(self.readers)
-        self.cycles = [_Cycle(reader, epoch, own) for reader, own in zip(self.readers, states, strict=True)]
+        self.cycles = [_Cycle(reader, epoch, saved) for reader, saved in zip(self.readers, states, strict=True)]
         return self._samples(epoch)
 
     def _samples(self, epoch: int) -> Iterator[Any]:
         while True:
             samples = [cycle.take() for cycle in self.cycles]
-            if self.ends(cycle.passes > epoch for cycle in self.cycles):
+            have_run_out = [cycle.passes > epoch for cycle in self.cycles]
+            is_over = all(have_run_out) if self.until_longest else any(have_run_out)
+            if is_over:
                 return
             yield samples
 

@@ -38,6 +38,8 @@ class StreamPosition(TypedDict):
 
 
 class _Step(NamedTuple):
+    """One step's data, as the worker hands it over."""
+
     micro_batches: list[Any]
     ends_epoch: bool
     position_after: StreamPosition

@@ -29,12 +29,14 @@ Result = TypeVar("Result")
 
 _SAMPLES = 32
 _SECONDS_OF_LOADING = 2
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _DIGESTED = 4096  # values of one tensor or list
 
 
 @dataclass(frozen=True)
 class Trial:
+    """What loading a few samples twice has shown."""
+
     digests: list[int]  # of the same few samples each time
     samples_repeat: bool
     order_repeats: bool
@@ -61,25 +63,30 @@ def sample_digest(value: Any) -> int:
 
 def try_samples(source: DataSource) -> Trial | None:
     """For data with an index. None if a child process cannot load it."""
-    return run_in_fork(lambda: _try_samples(source), _PATIENCE_SECONDS)
+    return run_in_fork(lambda: _try_samples(source), _TIMEOUT_SECONDS)
 
 
 def _try_samples(source: DataSource) -> Trial:
     run_worker_inits(source.parts)
-    digests, samples_repeat, order_repeats = [], True, True
-    positions = []
+    digests = []
+    samples_repeat = True
+    order_repeats = True
+    positions = []  # for each part, spread over its epoch
     for part in source.parts:
         assert part.order is not None
         reseed(0)
         set_epoch(part.dataset, 0)
         size = part.order.size(0, 0)
-        positions.append([size * number // _SAMPLES for number in range(_SAMPLES)][:: _SAMPLES // size or 1])
-        order_repeats &= not isinstance(part.order, Sampled) or part.order.repeats()
+        stride = max(1, _SAMPLES // size)  # a small dataset has fewer
+        positions.append([size * number // _SAMPLES for number in range(0, _SAMPLES, stride)])
+        if isinstance(part.order, Sampled) and not part.order.repeats():
+            order_repeats = False
     began = time.monotonic()
     for chosen in zip(*positions, strict=False):
         for part, position in zip(source.parts, chosen, strict=True):
             digests.append(_digest_at(part, position))
-            samples_repeat &= digests[-1] == _digest_at(part, position)
+            if digests[-1] != _digest_at(part, position):
+                samples_repeat = False
         if time.monotonic() - began > _SECONDS_OF_LOADING:
             break
     return Trial(digests, samples_repeat, order_repeats)
@@ -120,7 +127,7 @@ def run_in_fork(function: Callable[[], Result], seconds: int) -> Result | None:
 
 
 def _detach_files(kept: Connection) -> None:
-    """A fork shares its parent's positions in files, its connections and its locks."""
+    """Stop sharing the parent's positions in files, its connections and its locks."""
     nowhere = os.open(os.devnull, os.O_RDWR)
     for entry in list(Path("/proc/self/fd").iterdir()):
         descriptor = int(entry.name)
@@ -128,9 +135,9 @@ def _detach_files(kept: Connection) -> None:
             continue
         with suppress(OSError):
             if stat.S_ISREG(os.fstat(descriptor).st_mode) and descriptor > 2:
-                own = os.open(entry, os.O_RDONLY)
-                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, descriptor)
-                os.close(own)
+                reopened = os.open(entry, os.O_RDONLY)
+                os.lseek(reopened, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(reopened, descriptor)
+                os.close(reopened)
             else:
                 os.dup2(nowhere, descriptor)

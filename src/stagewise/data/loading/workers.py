@@ -15,6 +15,8 @@ from torch.utils.data._utils import worker as torch_worker
 from stagewise.data.sources import DataPart
 from stagewise.errors import StagewiseError
 
+_END = object()
+
 
 def unchanged(item: Any) -> Any:
     return item
@@ -58,7 +60,8 @@ def run_worker_inits(parts: Sequence[DataPart], worker_id: int = 0) -> None:
 
 def unaware_of_worker(read: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     """Read a stream as if in no worker. In one, Hugging Face's would take another order."""
-    info, torch_worker._worker_info = torch_worker._worker_info, None
+    info = torch_worker._worker_info
+    torch_worker._worker_info = None
     items = read()
     try:
         first = list(itertools.islice(items, 1))
@@ -66,7 +69,8 @@ def unaware_of_worker(read: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         if info is None or error.obj is not None:
             raise
         torch_worker._worker_info = info  # the stream was written for workers only
-        first, items = [], read()
+        first = []
+        items = read()
     yield from first
     yield from items
 
@@ -95,7 +99,8 @@ class Workers:
         self.dataset = dataset
         self.keys = keys
         self.loader: DataLoader[Any] | None = None
-        count = count or int(any(map(needs_worker, parts)))
+        if count == 0 and any(needs_worker(part) for part in parts):
+            count = 1
         if count:
             self.loader = DataLoader(
                 dataset,
@@ -110,9 +115,9 @@ class Workers:
             )
 
     def __iter__(self) -> Iterator[Any]:
-        return self._here() if self.loader is None else self._from_workers(self.loader)
+        return self._in_this_process() if self.loader is None else self._from_workers(self.loader)
 
-    def _here(self) -> Iterator[Any]:
+    def _in_this_process(self) -> Iterator[Any]:
         items = iter(self.dataset) if self.keys is None else (self.dataset[key] for key in self.keys)
         yield from iterate_within(one_thread, items)
 
@@ -129,14 +134,11 @@ class Workers:
             raise StagewiseError(str(error).rpartition("StagewiseError: ")[2].strip()) from None
 
     def close(self) -> None:
-        iterator = self.loader._iterator if self.loader is not None else None
-        for worker in getattr(iterator, "_workers", ()):
+        if self.loader is None or self.loader._iterator is None:
+            return
+        iterator: Any = self.loader._iterator
+        for worker in iterator._workers:
             # At exit, multiprocessing would wait for ever for a worker that blocks SIGTERM.
             worker.terminate = worker.kill
-        if iterator is not None:
-            iterator._shutdown_workers()  # type: ignore[attr-defined]
-        if self.loader is not None:
-            self.loader._iterator = None
-
-
-_END = object()
+        iterator._shutdown_workers()
+        self.loader._iterator = None

@@ -28,6 +28,8 @@ FORMAT = 1
 
 @dataclass
 class _Fitted:
+    """One block. blocks.json stores these fields."""
+
     name: str
     columns: list[str]
     specs: list[dict[str, Any]]
@@ -51,6 +53,7 @@ class _Fitted:
             raise StagewiseError(f"blocks.{self.name} does not give numbers. {cause}") from None
 
     def _fit(self, step: Any, values: NDArray[Any]) -> None:
+        """Fit a step, and record the attributes that this has set or may have changed in place."""
         arguments = {
             name: value for name, value in vars(step).items() if not isinstance(value, list | dict | set | np.ndarray)
         }
@@ -63,8 +66,11 @@ class _Fitted:
 
 
 class Blocks:
+    """All blocks of a stage, with that of the target."""
+
     def __init__(self, blocks: list[_Fitted], kinds: dict[str, str], sizes: dict[str, Any]) -> None:
-        self.blocks, self.kinds = blocks, kinds
+        self.blocks = blocks
+        self.kinds = kinds  # for each column, "number" or "text"
         self.sizes = sizes  # for the model's arguments
         self.target_block = next(block for block in blocks if block.name == TARGET_BLOCK)
 
@@ -77,12 +83,12 @@ class Blocks:
         outputs = [block.run(rows.matrix(block.columns, rows.kinds), rows, fit=True) for block in blocks]
         targets = fitted.target_block.run(rows.targets(rows.kinds), rows, fit=True)
         fitted.inputs(rows)  # for its errors
+        widths = [output.shape[1] for block, output in zip(blocks, outputs, strict=True) if not _embedding_sizes(block)]
+        target_width = targets.reshape(len(targets), -1).shape[1]
         fitted.sizes = {
-            "in_features": sum(own.shape[1] for block, own in zip(blocks, outputs, strict=True) if not _counts(block)),
-            "out_features": len(fitted.classes)
-            if fitted.classes is not None
-            else targets.reshape(len(targets), -1).shape[1],
-            "categories": [count for block in blocks for count in _counts(block)],
+            "in_features": sum(widths),
+            "out_features": target_width if fitted.classes is None else len(fitted.classes),
+            "categories": [count for block in blocks for count in _embedding_sizes(block)],
         }
         return fitted
 
@@ -109,15 +115,22 @@ class Blocks:
         """One tensor; or `numbers` and `categories`, if there are blocks for embeddings."""
         numbers: list[Any] = []
         categories: list[Any] = []
-        for block in (block for block in self.blocks if block is not self.target_block):
+        for block in self.blocks:
+            if block is self.target_block:
+                continue
             values = block.run(rows.matrix(block.columns, self.kinds), rows)
             if not np.isfinite(values).all():
                 raise StagewiseError(
                     f"blocks.{block.name} leaves gaps in {some_of(block.columns)}. "
                     "Add sklearn.impute.SimpleImputer as its first step."
                 )
-            (categories if _counts(block) else numbers).append(values)
-        joined = torch.tensor(np.hstack(numbers or [categories[0][:, :0]]), dtype=torch.float32)
+            if _embedding_sizes(block):
+                categories.append(values)
+            else:
+                numbers.append(values)
+        if not numbers:
+            numbers.append(np.empty((len(categories[0]), 0)))
+        joined = torch.tensor(np.hstack(numbers), dtype=torch.float32)
         if categories:
             return {"numbers": joined, "categories": torch.tensor(np.hstack(categories), dtype=torch.int64)}
         shape = rows.shape if isinstance(rows, Samples) else None
@@ -136,18 +149,21 @@ class Blocks:
             if not hasattr(step, "inverse_transform"):
                 raise StagewiseError(f"blocks.target: {type(step).__name__} needs inverse_transform for predictions.")
             values = step.inverse_transform(values)
-        columns, names = np.asarray(values).reshape(len(targets), -1).T.tolist(), self.target_block.columns
-        names = names if len(names) == len(columns) else [f"{names[0]}/{n}" for n in range(len(columns))]
+        columns = np.asarray(values).reshape(len(targets), -1).T.tolist()
+        names = self.target_block.columns
+        if len(names) != len(columns):
+            names = [f"{names[0]}/{number}" for number in range(len(columns))]
         return dict(zip(names, columns, strict=True))
 
     def predictions(self, output: torch.Tensor) -> dict[str, list[Any]]:
+        """The model's output as columns: the target's values, or the likeliest class and its probability."""
         if self.classes is None:
             return self.original(output)
         best = output.float().softmax(dim=1).max(dim=1)
         return {**self.original(best.indices), "probability": best.values.tolist()}
 
 
-def _counts(block: _Fitted) -> list[int]:
+def _embedding_sizes(block: _Fitted) -> list[int]:
     """The size of each embedding, if the block gives category numbers."""
     return list(getattr(block.steps[-1], "sizes_", ())) if block.steps else []
 
@@ -162,6 +178,7 @@ def _matching_columns(pattern: str, names: list[str]) -> list[str]:
 
 
 def _columns(blocks: Mapping[str, Block], rows: Rows) -> dict[str, list[str]]:
+    """The columns of each block. One block may name none, and then takes the rest."""
     chosen: dict[str, list[str]] = {}
     for name, block in blocks.items():
         for pattern in block.columns or ():
@@ -171,9 +188,9 @@ def _columns(blocks: Mapping[str, Block], rows: Rows) -> dict[str, list[str]]:
                 raise StagewiseError(f'blocks.{name}.columns has "{pattern}", which is none of the inputs.{hint}')
             chosen.setdefault(name, []).extend(found)
     rest = [name for name in rows.names if not any(name in columns for columns in chosen.values())]
-    open_ = [name for name in blocks if name not in chosen]
-    if len(open_) > bool(rest):
-        raise StagewiseError(f"blocks.{open_[-1]} names no columns, and no others are left for it.")
-    if rest and not open_:
+    without_columns = [name for name in blocks if name not in chosen]
+    if len(without_columns) > 1 or (without_columns and not rest):
+        raise StagewiseError(f"blocks.{without_columns[-1]} names no columns, and no others are left for it.")
+    if rest and not without_columns:
         log.info("No block takes these columns, so the model does not see them: %s.", some_of(rest))
     return {name: chosen.get(name, rest) for name in blocks}

@@ -12,6 +12,7 @@ from stagewise.errors import StagewiseError
 
 
 def _known(column: NDArray[Any]) -> list[Any]:
+    """The column's distinct values, without NaN, which alone differs from itself."""
     return sorted({value for value in column.tolist() if value == value})
 
 
@@ -57,9 +58,10 @@ class Labels:
 
     def transform(self, values: NDArray[Any]) -> NDArray[np.int64]:
         numbers = _positions(values[:, 0], self.classes_)
-        for label in values[numbers < 0, 0][:1]:
+        unseen = values[numbers < 0, 0]
+        if len(unseen):
             raise StagewiseError(
-                f'The label "{label}" is not in the training split, so the model cannot be scored on it.'
+                f'The label "{unseen[0]}" is not in the training split, so the model cannot be scored on it.'
             )
         return numbers
 

@@ -9,6 +9,7 @@ from stagewise.errors import StagewiseError
 
 
 def to_json(value: Any, where: str) -> Any:
+    """The value as plain JSON. All but lists and simple values become a dict whose first key names their kind."""
     if isinstance(value, np.generic):
         return {"scalar": to_json(value.item(), where), "dtype": value.dtype.str}
     if isinstance(value, float) and not math.isfinite(value):
@@ -32,6 +33,7 @@ def to_json(value: Any, where: str) -> Any:
 
 
 def from_json(value: Any) -> Any:
+    """Undo `to_json`."""
     if isinstance(value, list):
         return [from_json(item) for item in value]
     if not isinstance(value, dict):

@@ -14,13 +14,16 @@ WHOLE = "inputs"
 
 
 def _matrix(values: Sequence[Any]) -> NDArray[Any]:
-    is_text = any(isinstance(value, str) for value in values)
-    filled = [np.nan if value is None else value if is_text else np.asarray(value) for value in values]
-    return np.array(filled, dtype=object if is_text else np.float64).reshape(len(values), -1)
+    """A row for each value, with NaN for a gap: objects if any value is text, and otherwise floats."""
+    if any(isinstance(value, str) for value in values):
+        matrix = np.array([np.nan if value is None else value for value in values], dtype=object)
+    else:
+        matrix = np.array([np.nan if value is None else np.asarray(value) for value in values], dtype=np.float64)
+    return matrix.reshape(len(values), -1)
 
 
 class Samples:
-    """Has what blocks use of a `Table`."""
+    """Samples of (inputs, target), with the methods that blocks use of a `Table`."""
 
     def __init__(self, samples: Sequence[Any]) -> None:
         if not all(isinstance(sample, list | tuple) and len(sample) in (2, 3) for sample in samples[:1]):
@@ -33,10 +36,11 @@ class Samples:
         self.kinds: dict[str, str] = {}
 
     def matrix(self, names: Sequence[str], kinds: Mapping[str, str]) -> NDArray[Any]:
-        for name in (name for name in names if name not in self.names):
-            raise StagewiseError(f'The samples have no column "{name}".{did_you_mean(name, self.names)}')
+        unknown = [name for name in names if name not in self.names]
+        if unknown:
+            raise StagewiseError(f'The samples have no column "{unknown[0]}".{did_you_mean(unknown[0], self.names)}')
         inputs = [sample[0] if self.shape is None else {WHOLE: sample[0]} for sample in self.samples]
-        return np.hstack([_matrix([own[name] for own in inputs]) for name in names])
+        return np.hstack([_matrix([columns[name] for columns in inputs]) for name in names])
 
     def targets(self, kinds: Mapping[str, str]) -> NDArray[Any]:
         return _matrix([sample[1] for sample in self.samples])

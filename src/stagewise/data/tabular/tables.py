@@ -62,12 +62,15 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         except OSError as error:
             raise StagewiseError(f"{path} cannot be read: {error.strerror}.") from None
         if data.startswith(b"PAR1"):
-            columns, decimal = _read_parquet(self.path), decimal or "."
+            columns = _read_parquet(self.path)
+            decimal = decimal or "."
             self.lines = np.arange(1, 1 + len(next(iter(columns.values()), ())))
             self.found_delimiter = ","
         else:
             cells = read_csv(self.path, data, delimiter)
-            columns, self.lines, self.found_delimiter = cells.columns, np.array(cells.lines), cells.delimiter
+            columns = cells.columns
+            self.lines = np.array(cells.lines)
+            self.found_delimiter = cells.delimiter
         self.given_decimal = decimal
         missing = {"", *map(str, gaps)}
         self.cells = {
@@ -81,7 +84,7 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         self._read_numbers(None)
         for name in self.cells:
             if self.kinds[name] == "text":
-                self._name_other_spellings(name)
+                self._warn_of_other_spellings(name)
 
     def layout(self) -> TableLayout:
         return TableLayout(list(self.names), dict(self.decimals), self.given_decimal is not None)
@@ -94,7 +97,7 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 
     def find(self, name: str) -> str | None:
         """The column of that name; or else the only one that has it in other capitals."""
-        alike = [name] if name in self.cells else [own for own in self.cells if own.casefold() == name.casefold()]
+        alike = [name] if name in self.cells else [other for other in self.cells if other.casefold() == name.casefold()]
         return alike[0] if len(alike) == 1 else None
 
     def column(self, name: str) -> str:
@@ -118,22 +121,28 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         self.kinds = {name: "text" if self._first_text(name) is not None else "number" for name in self.cells}
 
     def _only_decimal(self, name: str) -> str | None:
+        """The decimal mark that fits all of the column's cells, if just one does."""
         present = set(self.cells[name]) - {None}
         fits = [mark for mark, pattern in _NUMBERS.items() if all(map(pattern.fullmatch, present))]
         return fits[0] if len(fits) == 1 else None
 
-    def _name_other_spellings(self, name: str) -> None:
+    def _warn_of_other_spellings(self, name: str) -> None:
         first_seen: dict[str, str] = {}
         for line, cell in zip(self.lines, self.cells[name], strict=True):
             if cell and first_seen.setdefault(cell.casefold(), cell) != cell:
                 log.warning(
                     '%s:%d: "%s" holds "%s" here and "%s" above. They count as two values; if they are one, '
                     "spell them alike.",
-                    *(self.path, line, name, cell[:60], first_seen[cell.casefold()][:60]),
+                    self.path,
+                    line,
+                    name,
+                    cell[:60],
+                    first_seen[cell.casefold()][:60],
                 )
                 return
 
     def _first_text(self, name: str) -> int | None:
+        """The first row in which the column holds something other than a number."""
         pattern = _NUMBERS[self.decimals[name]]
         return next((at for at, cell in enumerate(self.cells[name]) if cell and not pattern.fullmatch(cell)), None)
 
@@ -161,13 +170,15 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         if not self.target_names:
             raise StagewiseError(f"The table {self.path} has no target. Name its column, as in target: species.")
         for name in self.target_names:
-            for line in self.lines[[cell is None for cell in self.cells[name]]][:1]:
-                raise StagewiseError(f'{self.path}:{line}: the target "{name}" is missing. Remove such rows.')
+            gap_lines = self.lines[[cell is None for cell in self.cells[name]]]
+            if len(gap_lines):
+                raise StagewiseError(f'{self.path}:{gap_lines[0]}: the target "{name}" is missing. Remove such rows.')
         return self.matrix(self.target_names, kinds)
 
     def take(self, rows: Sequence[int]) -> Table:
         part = copy.copy(self)
-        part.cells, part.lines = {name: cells[rows] for name, cells in self.cells.items()}, self.lines[rows]
+        part.cells = {name: cells[rows] for name, cells in self.cells.items()}
+        part.lines = self.lines[rows]
         return part
 
     def __len__(self) -> int:
@@ -178,7 +189,9 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         if problem := self.describe_text([*self.names, *self.target_names]):
             raise StagewiseError(f"{problem} Text needs `blocks`, with stagewise.OneHot or stagewise.Labels.")
         inputs = self.matrix(self.names, self.kinds)
-        for row, column in np.argwhere(np.isnan(inputs))[:1]:
+        gaps = np.argwhere(np.isnan(inputs))
+        if len(gaps):
+            row, column = gaps[0]
             raise StagewiseError(
                 f'{self.path}:{self.lines[row]}: "{self.names[column]}" has a gap. Fill it with `blocks`.'
             )
