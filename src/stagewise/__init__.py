@@ -7,21 +7,27 @@ from stagewise.errors import StagewiseError
 
 # Imported on first use, because building the DAG must not import torch.
 _LAZY = {
-    name: f"stagewise.{module}"
-    for module, names in {
-        "weights.conversion": ["convert"],
-        "weights.loading.loader": ["LoadReport", "load_weights", "read_weights"],
-        "data.tabular.encoders": ["Categories", "Embeddings", "Labels", "OneHot"],
-        "data.combinators": ["Combine", "Mix", "Weighted"],
-        "data.tabular.tables": ["Table"],
-        "evaluation.trained_model": ["load"],
-        "training.model.ensemble": ["Ensemble"],
-        "training.losses.mixup": ["Mixup"],
-        "training.control.monitors": ["Extend", "NoImprovement", "Overfitting", "Plateau"],
-        "training.optim.schedules": ["WarmupStableDecay"],
-        "training.model.shared_module": ["SharedModule"],
-    }.items()
-    for name in names
+    "Categories": "stagewise.data.tabular.encoders",
+    "Combine": "stagewise.data.combinators",
+    "Embeddings": "stagewise.data.tabular.encoders",
+    "Ensemble": "stagewise.training.model.ensemble",
+    "Extend": "stagewise.training.control.monitors",
+    "Labels": "stagewise.data.tabular.encoders",
+    "LoadReport": "stagewise.weights.loading.loader",
+    "Mix": "stagewise.data.combinators",
+    "Mixup": "stagewise.training.losses.mixup",
+    "NoImprovement": "stagewise.training.control.monitors",
+    "OneHot": "stagewise.data.tabular.encoders",
+    "Overfitting": "stagewise.training.control.monitors",
+    "Plateau": "stagewise.training.control.monitors",
+    "SharedModule": "stagewise.training.model.shared_module",
+    "Table": "stagewise.data.tabular.tables",
+    "WarmupStableDecay": "stagewise.training.optim.schedules",
+    "Weighted": "stagewise.data.combinators",
+    "convert": "stagewise.weights.conversion",
+    "load": "stagewise.evaluation.trained_model",
+    "load_weights": "stagewise.weights.loading.loader",
+    "read_weights": "stagewise.weights.loading.loader",
 }
 
 __all__ = ["StagewiseError", *_LAZY]

@@ -11,22 +11,24 @@ from stagewise.errors import StagewiseError
 EVICTED = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY", *EVICTED)
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 class SlurmError(StagewiseError):
-    pass
+    """A Slurm command that failed or gave no answer."""
 
 
 @dataclass(frozen=True)
-class Queued:
+class QueuedJob:
+    """A line of squeue."""
+
     name: str
     state: str
 
 
-def _ask(*command: str) -> str:
+def _run_command(*command: str) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmError(f"{command[0]} failed: {error}") from None
     if done.returncode:
@@ -34,24 +36,28 @@ def _ask(*command: str) -> str:
     return done.stdout.strip()
 
 
-def queue() -> dict[str, Queued]:
+def queue() -> dict[str, QueuedJob]:
     """The user's jobs by id, with those that have ended in the last few minutes."""
-    lines = _ask("squeue", "--noheader", "--all", "--states=all", f"--user={getpass.getuser()}", "--format=%i %T %j")
+    lines = _run_command(
+        "squeue", "--noheader", "--all", "--states=all", f"--user={getpass.getuser()}", "--format=%i %T %j"
+    )
     rows = (line.split(" ", 2) for line in lines.splitlines())
-    return {row[0]: Queued(row[2], row[1]) for row in rows if len(row) == 3}
+    return {row[0]: QueuedJob(row[2], row[1]) for row in rows if len(row) == 3}
 
 
 def recorded_state(job: str) -> str | None:
     """What the accounting knows of a job that has left the queue."""
     try:
-        words = _ask("sacct", "--noheader", "--allocations", "--parsable2", f"--jobs={job}", "--format=State").split()
+        words = _run_command(
+            "sacct", "--noheader", "--allocations", "--parsable2", f"--jobs={job}", "--format=State"
+        ).split()
     except SlurmError:
         return None
     return words[0] if words else None
 
 
 def _field(job: str, code: str) -> str:
-    return _ask("squeue", "--noheader", f"--jobs={job}", f"--format={code}")
+    return _run_command("squeue", "--noheader", f"--jobs={job}", f"--format={code}")
 
 
 def seconds_left(job: str) -> int | None:
@@ -59,7 +65,7 @@ def seconds_left(job: str) -> int | None:
 
 
 def read_duration(text: str) -> int | None:
-    """None for UNLIMITED and the like."""
+    """Slurm's [days-][hours:]minutes:seconds, in seconds. None for UNLIMITED and the like."""
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
     if match is None:
         return None
@@ -68,8 +74,8 @@ def read_duration(text: str) -> int | None:
 
 
 def nodes(job: str) -> list[str]:
-    return _ask("scontrol", "show", "hostnames", _field(job, "%N")).split()
+    return _run_command("scontrol", "show", "hostnames", _field(job, "%N")).split()
 
 
 def requeue(job: str) -> None:
-    _ask("scontrol", "requeue", job)
+    _run_command("scontrol", "requeue", job)

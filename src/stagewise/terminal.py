@@ -22,7 +22,7 @@ _NOT_THE_USERS = (
 log = logging.getLogger("stagewise")
 
 
-class _Lines(logging.Formatter):
+class _LabelFormatter(logging.Formatter):
     def __init__(self, label: str) -> None:
         super().__init__()
         self.label = label
@@ -33,9 +33,11 @@ class _Lines(logging.Formatter):
 
 
 def start_logging(label: str, level: int = logging.INFO) -> None:
+    """Send the library's log to stderr, with the label before each line."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Lines(label))
-    log.handlers, log.propagate = [handler], False
+    handler.setFormatter(_LabelFormatter(label))
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(level)
 
 
@@ -48,14 +50,16 @@ def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
         with tqdm(desc=label, total=total_bytes or None, unit="B", unit_scale=True, delay=1, leave=False) as bar:
             yield bar.update
         return
-    done, shown = 0, time.monotonic()
+    total = f" of {size_text(total_bytes)}" if total_bytes else ""
+    done = 0
+    shown = time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal done, shown
         done += amount
         if time.monotonic() - shown >= SECONDS_BETWEEN_LINES:
             shown = time.monotonic()
-            log.info("%s: %s%s", label, size_text(done), f" of {size_text(total_bytes)}" * bool(total_bytes))
+            log.info("%s: %s%s", label, size_text(done), total)
 
     yield advance
 
@@ -73,7 +77,11 @@ def duration_text(seconds: float) -> str:
     hours, minutes = divmod(minutes, 60)
     if hours >= 24:
         return f"{hours // 24}d {hours % 24}h"
-    return f"{hours}h {minutes:02d}m" if hours else f"{minutes}m {rest:02d}s" if minutes else f"{rest}s"
+    if hours:
+        return f"{hours}h {minutes:02d}m"
+    if minutes:
+        return f"{minutes}m {rest:02d}s"
+    return f"{rest}s"
 
 
 @contextmanager
@@ -86,7 +94,7 @@ def reporting_failure() -> Iterator[None]:
         sys.exit(1)
     except Exception as error:
         frames = error.__traceback__
-        while frames and _is_ours(frames.tb_frame.f_code.co_filename):
+        while frames and _is_library_code(frames.tb_frame.f_code.co_filename):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames or error.__traceback__)
         lines = [line for line in str(error).splitlines() if line.strip()] or [""]
@@ -96,5 +104,5 @@ def reporting_failure() -> Iterator[None]:
         sys.exit(1)
 
 
-def _is_ours(file: str) -> bool:
+def _is_library_code(file: str) -> bool:
     return file.startswith(_NOT_THE_USERS)

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from stagewise.checkpoints.codec import decode
@@ -35,7 +34,7 @@ from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.metrics_table import as_text
-from stagewise.training.lightning.internals import apply_batch_hooks, has_batch_hooks
+from stagewise.training.lightning.internals import apply_batch_hooks, has_batch_hooks, overrides
 from stagewise.training.model.shared_module import call_model
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.process_state import process_state_restored
@@ -68,7 +67,7 @@ def _predict_batches(restored: RestoredStage, split: Split, provider: Any) -> It
     limit = BATCHES if restored.stage.settings.debug else None
     for number, batch in enumerate(batches_of(restored, split, provider, limit)):
         inputs, target = inputs_and_target(batch)
-        if isinstance(model, LightningModule) and is_overridden("predict_step", model):
+        if isinstance(model, LightningModule) and overrides(model, "predict_step"):
             output = model.predict_step(batch, number)
         else:
             output = call_model(model, inputs)

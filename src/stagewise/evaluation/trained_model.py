@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from stagewise import hash_seeds
@@ -20,6 +19,7 @@ from stagewise.evaluation.restoring import RestoredStage, StageFiles, weights_pr
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import Store
 from stagewise.store.records import hash_seed_in, record_in
+from stagewise.training.lightning.internals import overrides
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.process_state import process_state_restored
 
@@ -42,9 +42,12 @@ def load(folder: str | os.PathLike[str]) -> nn.Module:
 
 def open_folder(folder: Path, weights_name: str = MODEL) -> tuple[Stage, StageFiles]:
     """The stage that a folder's config.yaml describes, and its files."""
-    checkpoint, weights, config = folder / "checkpoint.ckpt", folder / weights_name, folder / "config.yaml"
+    checkpoint = folder / "checkpoint.ckpt"
+    weights = folder / weights_name
+    config = folder / "config.yaml"
     has_checkpoint = checkpoint.is_file() and weights_name == MODEL
-    for needed in (config,) if has_checkpoint else (weights, config):
+    needed_files = [config] if has_checkpoint else [weights, config]
+    for needed in needed_files:
         if not needed.is_file():
             raise StagewiseError(f"{needed} does not exist. Name a finished stage's folder, or its model's file.")
     if has_checkpoint:
@@ -83,7 +86,7 @@ def restore_without_split(stage: Stage, files: StageFiles, precision: str, *, ne
     may_have_hooks = restored.may_have_datamodule if files.has_batch_hooks is None else files.has_batch_hooks
     hooks_need_data = needs_batch_hooks and may_have_hooks
     try:
-        restored.set_up(with_data=hooks_need_data or is_overridden("setup", restored.module))
+        restored.set_up(with_data=hooks_need_data or overrides(restored.module, "setup"))
     except OSError as error:
         if hooks_need_data:
             raise StagewiseError(f"The stage's batch hooks need its data set up, which fails here: {error}") from None

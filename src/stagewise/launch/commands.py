@@ -20,6 +20,8 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 @dataclass(frozen=True)
 class Command:
+    """One child process to start."""
+
     label: str
     arguments: Sequence[str]
     environment: dict[str, str]

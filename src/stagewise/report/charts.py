@@ -10,7 +10,11 @@ from stagewise.report.changes import value_text
 
 WIDTH = 540
 HEIGHT = 270
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 14, 22, 26  # margins
+# The margins around the plot
+_LEFT = 54
+_RIGHT = 14
+_TOP = 22
+_BOTTOM = 26
 _GRID = "#e6e8ec"
 _TEXT = "#566070"
 _MARK = "#b07c0a"

@@ -59,7 +59,7 @@ class RunStatus:
                 self.failures.setdefault(job.stage.fingerprint, (job, error))
 
     @functools.cached_property
-    def _queue(self) -> dict[str, slurm.Queued]:
+    def _queue(self) -> dict[str, slurm.QueuedJob]:
         with suppress(slurm.SlurmError):
             return slurm.queue()
         return {}

@@ -17,7 +17,7 @@ LATENCY_SECONDS = 90
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def _beside(path: Path) -> Path:
+def _temporary_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
 
 
@@ -48,7 +48,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary name that becomes `path` once it is safely on disk."""
-    temporary = _beside(path)
+    temporary = _temporary_name(path)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,8 +62,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """The same for a folder, which must be absent or empty."""
-    temporary = _beside(path.absolute())
+    """Yield a temporary folder that becomes `path`, which must be absent or empty."""
+    temporary = _temporary_name(path.absolute())
     try:
         with writing(path):
             temporary.mkdir(parents=True)
@@ -101,7 +101,7 @@ def symlink(link: Path, target: Path) -> None:
         return
     if link.exists() and not link.is_symlink():
         raise StagewiseError(f"{link} is in the way of a link to the results. Move it elsewhere.")
-    temporary = _beside(link)
+    temporary = _temporary_name(link)
     with writing(link):
         link.parent.mkdir(parents=True, exist_ok=True)
         temporary.symlink_to(relative)
@@ -115,7 +115,7 @@ def refresh_listing(folder: Path) -> None:
 
 
 def wait_until_visible(path: Path) -> Path:
-    """For a file that another machine has written."""
+    """Wait for a file that another machine has written."""
     deadline = time.monotonic() + LATENCY_SECONDS
     while not path.exists():
         if time.monotonic() > deadline:

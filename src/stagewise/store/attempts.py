@@ -9,6 +9,8 @@ from stagewise.store.folders import StageFolder
 
 
 class Attempt(BaseModel):
+    """The contents of attempts/<number>.json."""
+
     model_config = ConfigDict(defer_build=True, ser_json_inf_nan="constants")
 
     number: int

@@ -232,9 +232,9 @@ class StageFolder:
         """Move the folder out of the way, whole. Returns where it is now."""
         stem = f"{self.fingerprint}-{time.strftime('%Y%m%d-%H%M%S')}"
         names = (self.store.set_aside / (f"{stem}-{n}" if n else stem) for n in itertools.count())
-        place = next(name for name in names if not name.exists())
-        with atomic.writing(place):
-            place.parent.mkdir(exist_ok=True)
-            self.path.rename(place)
+        destination = next(name for name in names if not name.exists())
+        with atomic.writing(destination):
+            destination.parent.mkdir(exist_ok=True)
+            self.path.rename(destination)
             self.path.mkdir()
-        return place
+        return destination

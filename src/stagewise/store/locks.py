@@ -27,7 +27,7 @@ def hold(path: Path, while_waiting: Callable[[str], None]) -> Iterator[int]:
             time.sleep(_POLL_SECONDS)
         with suppress(OSError):  # a full disk is reported where it matters
             os.ftruncate(descriptor, 0)
-            os.pwrite(descriptor, _introduction().encode(), 0)
+            os.pwrite(descriptor, _describe_this_process().encode(), 0)
             os.fsync(descriptor)
         yield descriptor
     finally:
@@ -58,6 +58,6 @@ def _try_lock(descriptor: int, path: Path) -> bool:
     return True
 
 
-def _introduction() -> str:
+def _describe_this_process() -> str:
     job = f" (Slurm job {os.environ['SLURM_JOB_ID']})" if "SLURM_JOB_ID" in os.environ else ""
     return f"process {os.getpid()} on {socket.gethostname()}{job}, since {time.strftime('%Y-%m-%d %H:%M:%S')}\n"

@@ -42,6 +42,7 @@ def changed_modules(recorded: Mapping[str, str]) -> list[str]:
 
 
 def commit() -> str | None:
+    """The project's Git commit, if it has one."""
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "rev-parse", "HEAD"]
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.strip()

@@ -18,7 +18,7 @@ class Submission:
     name: str  # tells that the number has not been given to another job
     plan: str
 
-    def state_in(self, queue: dict[str, slurm.Queued]) -> str | None:
+    def state_in(self, queue: dict[str, slurm.QueuedJob]) -> str | None:
         """The job's state; None once it has ended."""
         found = queue.get(self.number)
         return found.state if found and found.name == self.name and found.state not in slurm.ENDED else None

@@ -4,7 +4,6 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stagewise.config.schema.settings import Settings
@@ -15,6 +14,7 @@ from stagewise.data.splits import LOADER_METHODS, worker_count
 from stagewise.errors import StagewiseError
 from stagewise.training.lightning.evaluation_loop import EvaluationSets
 from stagewise.training.lightning.fit_loop import StageLoop
+from stagewise.training.lightning.internals import overrides
 from stagewise.training.lightning.stage_trainer import StageTrainer
 from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.parallel.process_group import ProcessGroup
@@ -26,9 +26,9 @@ def why_not_evaluable(module: LightningModule, provider: Any, settings: Settings
     step, loader = "test_step" if split == "test" else "validation_step", LOADER_METHODS[split]
     if not settings.has_split(split):
         return f"there is no {split} split"
-    if not is_overridden(step, module):
+    if not overrides(module, step):
         return f"{type(module).__name__} has no {step}"
-    if isinstance(provider, LightningModule | LightningDataModule) and not is_overridden(loader, provider):
+    if isinstance(provider, LightningModule | LightningDataModule) and not overrides(provider, loader):
         return f"{type(provider).__name__} has no {loader}"
     return None
 

@@ -70,6 +70,11 @@ def is_fitting(trainer: Trainer) -> bool:
     return trainer.state.fn == "fit"
 
 
+def overrides(owner: LightningModule | LightningDataModule, hook: str) -> bool:
+    """Whether the user's class defines the hook."""
+    return is_overridden(hook, owner)
+
+
 def training_step_arguments(trainer: Trainer, batch: Any, batch_index: int) -> list[Any]:
     """The batch, and its index if the module's `training_step` takes one."""
     return list(trainer.fit_loop.epoch_loop._build_kwargs(OrderedDict(), batch, batch_index).values())

@@ -25,6 +25,8 @@ _METRICS_IN_A_LINE = 8
 
 @dataclass(frozen=True)
 class Moment:
+    """How far a stage had come at one time."""
+
     step: int
     seconds: float  # by the stage's clock
 

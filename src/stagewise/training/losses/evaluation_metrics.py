@@ -113,7 +113,7 @@ def _build_metric(entry: dict[str, Any], device: torch.device, is_divided: bool)
     if isinstance(metric, nn.Module):
         metric.to(device)
     if isinstance(metric, Metric):
-        metric.sync_on_compute = metric._to_sync = is_divided
+        metric.sync_on_compute = metric._to_sync = is_divided  # noqa: SLF001
     return metric
 
 

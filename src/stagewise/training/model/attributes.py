@@ -98,7 +98,7 @@ def _helpers(roots: Mapping[str, Any], excluded: Collection[Any], *, in_data: bo
         path, owner, depth = waiting.popleft()
         held = dict(attributes_of(owner))
         if isinstance(owner, nn.Module):
-            held.update(owner._modules)
+            held.update(owner._modules)  # noqa: SLF001
         for name, value in (member for pair in held.items() for member in _members(*pair)):
             if id(value) not in seen and _is_helper(value, in_data=in_data):
                 seen.add(id(value))
@@ -142,9 +142,9 @@ class AttributeTracker:
         if not isinstance(owner, nn.Module):
             return found
         if path in self.others:  # no state dict holds its tensors
-            tensors = {**owner._buffers, **owner._parameters}
+            tensors = {**owner._buffers, **owner._parameters}  # noqa: SLF001
             return {**found, **{name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}}
-        found.update({name: owner._buffers.get(name) for name in owner._non_persistent_buffers_set})
+        found.update({name: owner._buffers.get(name) for name in owner._non_persistent_buffers_set})  # noqa: SLF001
         for name, parameter in owner.named_parameters(recurse=False):
             found[name + _REQUIRES_GRAD] = parameter.requires_grad
         return found

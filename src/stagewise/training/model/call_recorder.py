@@ -58,7 +58,7 @@ class CallRecorder:
                 stack.enter_context(torch_module.register_module_forward_pre_hook(self._enter))
                 hook = stack.enter_context(torch_module.register_module_forward_hook(self._leave, with_kwargs=True))
                 # PyTorch leaves this entry behind, and would warn of it at each call of a compiled module.
-                stack.callback(torch_module._global_forward_hooks_with_kwargs.pop, hook.id, None)
+                stack.callback(torch_module._global_forward_hooks_with_kwargs.pop, hook.id, None)  # noqa: SLF001
                 stack.enter_context(self._watching_forward())
             yield
 

@@ -262,7 +262,7 @@ def _sketch(value: Any, depth: int = 3) -> str:
     parts: list[Any] = [id(value)]
     if kind is torch.Tensor and value.layout == torch.strided and not (value.is_meta or value.is_inference()):
         flat = value.detach().reshape(-1) if value.is_contiguous() else value.detach()[..., :0]
-        parts += [value._version, _leaf_text(flat[:: flat.numel() // _SMALL_ELEMENTS + 1])]
+        parts += [value._version, _leaf_text(flat[:: flat.numel() // _SMALL_ELEMENTS + 1])]  # noqa: SLF001
     elif kind is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         parts.append(zlib.crc32(value.flat[:: value.size // _SMALL_ELEMENTS + 1].tobytes()))
     elif isinstance(value, _CONTAINERS):

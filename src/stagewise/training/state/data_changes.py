@@ -109,7 +109,7 @@ def _quick_digest(value: Any) -> Any:
     if isinstance(value, float):
         return value.hex()  # NaN equals itself
     if isinstance(value, torch.Tensor):
-        return id(value), 0 if value.is_inference() else value._version
+        return id(value), 0 if value.is_inference() else value._version  # noqa: SLF001
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return id(value), zlib.crc32(value.flat[:: value.size // _SAMPLED_ELEMENTS + 1].tobytes())
     if not isinstance(value, list | tuple | dict | set):

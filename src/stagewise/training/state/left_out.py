@@ -34,7 +34,7 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     found: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
     for path, owner in module.named_modules(remove_duplicate=False):
         for name, buffer in owner.named_buffers(path, recurse=False):
-            if name.rpartition(".")[2] not in owner._non_persistent_buffers_set:
+            if name.rpartition(".")[2] not in owner._non_persistent_buffers_set:  # noqa: SLF001
                 found[name] = buffer
     return found
 

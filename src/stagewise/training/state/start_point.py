@@ -102,6 +102,8 @@ class StartPoint:
 
 @dataclass(frozen=True)
 class _Choice:
+    """The checkpoint to start from, and whether this stage wrote it."""
+
     path: Path | None  # of a verified checkpoint
     is_own: bool = False
 

@@ -133,7 +133,7 @@ class SlurmSupervisor:
             _show_log(job, info.aux.get("slurm_logfile"))
 
 
-def _state(number: str, queue: dict[str, slurm.Queued]) -> str | None:
+def _state(number: str, queue: dict[str, slurm.QueuedJob]) -> str | None:
     return queue[number].state if number in queue else slurm.recorded_state(number)
 
 
