@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 from stagewise.errors import StagewiseError
 from stagewise.terminal import start_logging
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 SourceArgument = Annotated[str, typer.Argument(help="A file, a folder, a URL or hf://org/repo[@revision][/file].")]
 Key = Annotated[str | None, typer.Option(help="The entry that holds the weights, such as ema_state_dict.")]
