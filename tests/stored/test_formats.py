@@ -3,29 +3,76 @@
 Each archive is a project that `snakemake --cores 2` ran on when its format was current, without its logs. Its first
 stage is finished, and its second was stopped by SIGTERM. `expected.json` holds what that release then went on to
 compute. An archive is never written again: a new format adds its own.
+
+format-<n> trains on a table. format-<n>-<kind> has a user's LightningModule, a stream, several optimizers or monitors.
 """
 
 import csv
 import io
 import json
+import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
+import yaml
+from safetensors.torch import load_file
 
 from harness import STORE, command, evaluate, rows
+from running import CHECKOUT
 from stagewise.jobs.graph import jobs_of
 from stagewise.store.plans import load_plan
 from stagewise.store.records import FORMAT
 from stagewise.workflow.planning import read_plan
 
+FORMATS = [f"format-{number}" for number in range(1, FORMAT + 1)]
+OTHER_KINDS = [f"{name}-{kind}" for name in FORMATS for kind in ("module", "stream", "optimizers", "monitors")]
 
-@pytest.fixture(params=range(1, FORMAT + 1))
-def expected(request):
-    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.gz")) as archive:
+
+def unpack(name):
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.gz")) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall()
     return json.loads(Path("expected.json").read_text())
+
+
+@pytest.fixture(params=FORMATS)
+def expected(request):
+    return unpack(request.param)
+
+
+@pytest.fixture(params=OTHER_KINDS)
+def expected_of_kind(request, monkeypatch, project):
+    monkeypatch.syspath_prepend(project)
+    yield unpack(request.param)
+    sys.modules.pop("project", None)
+
+
+def submitted_plan():
+    (path,) = Path("results/_store/plans").glob("*.yaml")
+    return path
+
+
+def as_far_as(stored, current):
+    """`current`, without the keys that a later release has added to a record of `stored`."""
+    if isinstance(stored, dict) and isinstance(current, dict):
+        return {key: as_far_as(stored[key], item) for key, item in current.items() if key in stored}
+    if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
+        return [as_far_as(*pair) for pair in zip(stored, current, strict=True)]
+    return current
+
+
+def assert_ends_as_expected(expected):
+    folder = Path("results/stored/second")
+    record = json.loads((folder / "stage.json").read_text())
+    assert {key: record[key] for key in expected["record"]} == expected["record"]
+    assert rows(folder) == [pytest.approx(row, abs=1e-5) for row in expected["rows"]]
+    weights = {key: tensor.flatten().tolist() for key, tensor in load_file(folder / "model.safetensors").items()}
+    assert weights == {key: pytest.approx(values, abs=1e-5) for key, values in expected["weights"].items()}
+    validation = json.loads((folder / "validation.json").read_text())
+    assert validation["metrics"] == pytest.approx(expected["validation"], abs=1e-5)
 
 
 def test_a_finished_stage_has_nothing_to_do_and_a_queued_job_reads_its_plan(expected):
@@ -51,3 +98,38 @@ def test_a_stopped_stage_resumes_to_the_same_end(expected, caplog):
     assert [row["step"] for row in rows(STORE.folder(read_plan(STORE).stages[1].fingerprint).path)] == expected[
         "logged"
     ]
+
+
+@pytest.mark.parametrize("name", [*FORMATS, *OTHER_KINDS])
+def test_the_whole_of_a_queued_plan_is_read_and_is_what_this_release_plans(name):
+    unpack(name)
+    stored = yaml.safe_load(submitted_plan().read_text())
+    queued, current = load_plan(submitted_plan()), read_plan(STORE)
+    assert as_far_as(stored, queued.model_dump(by_alias=True)) == stored
+    assert as_far_as(stored, current.model_dump(by_alias=True)) == stored
+    jobs = [[(job.rule, job.output, job.needs) for job in jobs_of(STORE, plan)] for plan in (queued, current)]
+    assert jobs[0] == jobs[1]
+    assert queued.stages[1].parent == queued.stages[0].fingerprint
+
+
+def test_each_kind_of_stopped_stage_resumes_to_the_same_end(expected_of_kind, caplog):
+    evaluate(Path("config/config.yaml").read_text())
+    assert f"Resuming at step {expected_of_kind['stopped_at']}" in caplog.text
+    assert "Training from" not in caplog.text
+    assert_ends_as_expected(expected_of_kind)
+
+
+def test_each_kind_of_finished_stage_hands_off_to_the_same_end(expected_of_kind, caplog):
+    shutil.rmtree(Path("results/stored/second").resolve())
+    evaluate(Path("config/config.yaml").read_text())
+    assert caplog.text.count("Training from step") == caplog.text.count("Training from step 20") == 1
+    assert_ends_as_expected(expected_of_kind)
+
+
+@pytest.mark.slow
+def test_jobs_that_an_earlier_release_has_queued_run_with_its_commands():
+    expected = unpack("format-1-module")
+    for script, *options in (["train.py", "--threads", "1"], ["convert.py"], ["validate.py"]):
+        words = [sys.executable, "-P", "-u", CHECKOUT / "scripts" / script, submitted_plan(), "second", *options]
+        subprocess.run(words, check=True)
+    assert_ends_as_expected(expected)
