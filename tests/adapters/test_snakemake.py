@@ -1,0 +1,86 @@
+"""Stagewise asks Snakemake things that it does not promise. These tests fail when Snakemake moves one."""
+
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+from snakemake.scheduling.job_scheduler import JobScheduler
+from snakemake_executor_plugin_slurm import Executor
+
+from running import snakemake
+
+SNAKEFILE = """
+import json
+from pathlib import Path
+
+from stagewise.workflow.snakemake.run import SnakemakeRun
+
+run = SnakemakeRun(workflow)
+seen = {"files": [file.name for file in run.config_files], "overrides": run.config_overrides}
+run.before_building_dag(lambda: run.expand_rule_names({"both": ["left", "right"]}))
+
+rule left:
+    output: touch("left.done")
+
+rule right:
+    output: touch("right.done")
+
+rule unwanted:
+    output: touch("unwanted.done")
+
+run.describe_rule("left", "Its summary.")
+
+onstart:
+    assert "__left" in workflow.globals
+    run.drop_rule_globals(["left"])
+    assert workflow.scheduler.keepgoing is False
+    run.keep_going()
+    for name in ("is_main_process", "executes", "only_touches", "uses_conda", "forcing_flags", "submitted_plan"):
+        seen[name] = getattr(run, name)
+    seen["scheduled"] = sorted(run.scheduled_rules())
+    seen["forced"] = sorted(run.forced_rules())
+    seen["forces"] = [run.forces_rule("left"), run.forces_rule("right")]
+    Path("seen.json").write_text(json.dumps(seen))
+"""
+
+
+def test_the_adapter_answers_as_the_command_line_asked():
+    Path("Snakefile").write_text(SNAKEFILE)
+    Path("mine.yaml").write_text("a: 1")
+    snakemake("both", "--forcerun", "left", "--configfile", "mine.yaml", "--config", "size=2")
+    assert json.loads(Path("seen.json").read_text()) == {
+        "files": ["mine.yaml"],
+        "overrides": ["size=2"],
+        "is_main_process": True,
+        "executes": True,
+        "only_touches": False,
+        "uses_conda": False,
+        "forcing_flags": ["--forcerun"],
+        "submitted_plan": None,
+        "scheduled": ["left", "right"],
+        "forced": ["left"],
+        "forces": [True, False],
+    }
+    assert "left (Its summary.)" in snakemake("--list-rules").output
+
+
+@pytest.mark.parametrize(
+    ("method", "parameters"),
+    [
+        ("run_job", ["job"]),
+        ("report_job_submission", ["job_info"]),
+        ("check_active_jobs", ["active_jobs"]),
+        ("report_job_error", ["job_info", "msg"]),
+        ("report_job_success", ["job_info"]),
+    ],
+)
+def test_the_slurm_plugin_has_the_methods_that_are_supervised(method, parameters):
+    found = list(inspect.signature(getattr(Executor, method)).parameters)
+    assert found[1 : 1 + len(parameters)] == parameters
+
+
+def test_the_scheduler_and_the_plugin_have_the_attributes_that_the_supervisor_reads():
+    scheduler = inspect.getsource(JobScheduler)
+    assert [name for name in ("_executor", "finish_callback", "error_callback") if name not in scheduler] == []
+    assert "self.run_uuid" in inspect.getsource(Executor)
