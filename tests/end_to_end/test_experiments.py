@@ -109,11 +109,11 @@ def in_debug_mode(example, monkeypatch):
 @pytest.mark.slow
 def test_the_world_model_runs_and_is_the_base_model_when_its_memory_is_grafted_on(monkeypatch):
     in_debug_mode("world-model", monkeypatch)
-    base, initialize_weights, trained = (
+    base, graft, trained = (
         json.loads(Path(f"results/world-model-debug/{stage}/validation.json").read_text())["metrics"]
         for stage in ("base", "graft", "memory")
     )
-    assert base == initialize_weights != trained
+    assert base == graft != trained
     for files in (["config/cluster.yaml"], ["config/config.yaml", "config/no-memory.yaml"]):
         snakemake("-s", CHECKOUT / "Snakefile", "check", "--configfile", *files)
 
