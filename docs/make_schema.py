@@ -22,7 +22,7 @@ SHORT_FORMS = {"callbacks": MAPPING_OF_OBJECTS, "resources.runtime": {"type": "s
 
 def descriptions() -> dict[str, str]:
     found = {}
-    for line in (ROOT / "docs/configuration.md").read_text().splitlines():
+    for line in (ROOT / "docs/reference/configuration.md").read_text().splitlines():
         cells = [re.sub(r"\[(.*?)\]\(.*?\)", r"\1", cell.strip()) for cell in line.split("|")[1:-1]]
         for key in re.findall(r"`([\w.]+)`", cells[0]) if len(cells) > 1 else ():
             default = f"Default: {cells[1]}." if len(cells) == 3 and cells[1] else ""

@@ -1,4 +1,4 @@
-"""Train a PyTorch model in stages. docs/python.md lists the public interface."""
+"""Train a PyTorch model in stages. docs/reference/python.md lists the public interface."""
 
 import importlib
 from typing import Any

@@ -20,7 +20,7 @@ CONFIGS = [
 
 
 def test_the_reference_covers_every_key_and_no_other():
-    text = (CHECKOUT / "docs/configuration.md").read_text()
+    text = (CHECKOUT / "docs/reference/configuration.md").read_text()
     firsts = [line.split("|")[1] for line in text.partition("## How the file")[0].splitlines() if line.startswith("|")]
     listed = {key for cell in firsts for key in re.findall(r"`([\w.]+)`", cell)}
     inner = {f"{name}.{key}" for name, section in SECTIONS.items() for key in keys_of(section)}
@@ -30,7 +30,7 @@ def test_the_reference_covers_every_key_and_no_other():
 
 
 def test_the_manual_names_the_whole_python_interface():
-    text = (CHECKOUT / "docs/python.md").read_text()
+    text = (CHECKOUT / "docs/reference/python.md").read_text()
     assert [name for name in stagewise.__all__ if not (getattr(stagewise, name) and f"`{name}" in text)] == []
 
 

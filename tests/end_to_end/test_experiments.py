@@ -89,7 +89,7 @@ def test_a_terminal_gets_a_bar_and_the_log_plain_lines():
 
 @pytest.mark.slow
 def test_the_tutorial_works_word_for_word():
-    blocks = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/tutorial.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/getting-started.md").read_text(), re.DOTALL)
     done = subprocess.run(
         ["bash", "-ec", "".join(blocks)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=ENVIRONMENT
     )

@@ -1,6 +1,6 @@
 """Whatever has happened to the results, one plain run gives those of a fresh one, and trains only what is missing.
 
-docs/results.md lists the states of a stage's folder. `STATE_SEEDS=40` tries more sequences.
+docs/reference/results.md lists the states of a stage's folder. `STATE_SEEDS=40` tries more sequences.
 """
 
 import csv

@@ -1,4 +1,4 @@
-"""The sections that make an experiment of a training loop. docs/experiments.md explains them."""
+"""The sections that make an experiment of a training loop. docs/guides/ shows them at work."""
 
 import operator
 import re

@@ -1,4 +1,4 @@
-"""Every setting of a stage, with its type and its default. docs/configuration.md explains them."""
+"""Every setting of a stage, with its type and its default. docs/reference/configuration.md explains them."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal

@@ -1,0 +1,42 @@
+import dataclasses
+
+import pytest
+
+from harness import config, load, stop_at, train
+from running import CHECKOUT
+from stagewise.checkpoints import single_file
+from stagewise.checkpoints.stage_entry import ProcessState, StageEntry
+from stagewise.errors import StagewiseError
+from stagewise.store.records import FORMAT
+
+
+def stopped_with(**changes):
+    """Stop a stage, and change the entry of its checkpoint."""
+    path = stop_at(config(), 5).checkpoint_at(5)
+    checkpoint = single_file.load(path)
+    checkpoint["stagewise"].update(changes)
+    single_file.save(checkpoint, path)
+
+
+def test_a_checkpoint_holds_exactly_the_fields_of_the_schema():
+    entry = load(train(config()).path)["stagewise"]
+    assert list(entry) == [field.name for field in dataclasses.fields(StageEntry)]
+    assert list(entry["processes"][0]) == [field.name for field in dataclasses.fields(ProcessState)]
+
+
+def test_the_manual_names_each_field():
+    text = (CHECKOUT / "docs/design/architecture.md").read_text()
+    fields = [*dataclasses.fields(StageEntry), *dataclasses.fields(ProcessState)]
+    assert [field.name for field in fields if f"`{field.name}`" not in text] == []
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused():
+    stopped_with(format=FORMAT + 1)
+    with pytest.raises(StagewiseError, match="written by a newer Stagewise"):
+        train(config())
+
+
+def test_a_field_that_a_later_release_has_added_is_passed_over(caplog):
+    stopped_with(unheard_of=1)
+    assert train(config()).record().state == "done"
+    assert "Resuming at step 5" in caplog.text

@@ -1,0 +1,61 @@
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import STORE, command, run_job, train
+from running import CHECKOUT
+from stagewise.cli.projects import write_project
+from stagewise.jobs.graph import jobs_of
+from stagewise.workflow.planning import read_plan
+
+GUIDES = [path for path in sorted(CHECKOUT.glob("docs/guides/*.md")) if path.stem != "slurm"]  # tests/cluster has that
+PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md"), *CHECKOUT.glob("[ce]*/**/README.md")]
+
+
+def run_jobs_here(words):
+    """What `snakemake` would run, in this process."""
+    text = Path(words[words.index("--configfile") + 1]).read_text()
+    train(text + "debug: true\n" if "debug=true" in words else text)
+    for job in jobs_of(STORE, read_plan(STORE)):
+        if job.is_target and not job.output.exists():
+            run_job(job.kind, job.stage, job.argument)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
+def test_a_guides_files_and_commands_work_in_a_new_project(guide, project, monkeypatch, caplog):
+    write_project(project)
+    monkeypatch.syspath_prepend(project)
+    for language, text in re.findall(r"```(\w+)\n(.*?)```", guide.read_text(), re.DOTALL):
+        if named := re.match(r"# (\S+\.(py|yaml))\n", text):
+            Path(named[1]).write_text(text)
+        elif language == "sh":
+            for program, *words in map(shlex.split, text.splitlines()):
+                if program == "snakemake":
+                    run_jobs_here(words)
+                elif program == "stagewise":
+                    command(*words)
+                else:
+                    subprocess.run([sys.executable, *words], check=True)
+    assert list(Path("results").glob("*/**/validation.json"))
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+            file, _, anchor = link.partition("#")
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(CHECKOUT)}: {link}")
+    assert broken == []
