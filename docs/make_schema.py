@@ -9,15 +9,23 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from stagewise.config.load import STAGE_LEVEL, TOP_LEVEL
-from stagewise.config.schema.settings import Settings
+from stagewise.config.load import TOP_LEVEL
+from stagewise.config.schema.settings import Settings, TaskSettings
+from stagewise.config.stage_configs import STAGE_LEVEL
 
 ROOT = Path(__file__).parents[1]
 # Any value may be null, or a reference. What is required may come from an earlier stage.
 ALWAYS = [{"type": "null"}, {"type": "string", "pattern": r"\$\{"}]
 OBJECT = {"type": ["object", "string"], "properties": {"_target_": {"description": "The class or function to call."}}}
 MAPPING_OF_OBJECTS = {"type": "object", "additionalProperties": {"anyOf": [OBJECT, *ALWAYS]}}
-SHORT_FORMS = {"callbacks": MAPPING_OF_OBJECTS, "resources.runtime": {"type": "string"}, "version": {"type": "number"}}
+SHORT_FORMS = {
+    "callbacks": MAPPING_OF_OBJECTS,
+    "resources.runtime": {"type": "string"},
+    "version": {"type": "number"},
+    "average": {"type": "array"},
+    "tasks.resources.runtime": {"type": "string"},
+    "tasks.version": {"type": "number"},
+}
 
 
 def descriptions() -> dict[str, str]:
@@ -71,9 +79,10 @@ def schema_text() -> str:
         properties.update({name: {"description": texts[name], **form} for name, form in own.items()})
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
-    stage = {**level(STAGE_LEVEL, name={}), "required": ["name"]}
+    stage = {**level(STAGE_LEVEL, name={}, parent={}), "required": ["name"]}
+    tasks = {"anyOf": [*forms(dict[str, TaskSettings], "tasks", texts), *ALWAYS]}
     sweep = {"type": ["object", "null"], "additionalProperties": {"type": ["array", "null"]}}
-    top = level(TOP_LEVEL, name={}, stages={"type": "array", "items": stage}, sweep=sweep, ensemble={})
+    top = level(TOP_LEVEL, name={}, stages={"type": "array", "items": stage}, tasks=tasks, sweep=sweep, ensemble={})
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "Stagewise config"}
     return json.dumps({**header, **top, "definitions": shared}, ensure_ascii=False) + "\n"
 

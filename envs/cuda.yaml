@@ -6,6 +6,7 @@ dependencies:
   - python >=3.11
   - pytorch-gpu >=2.6
   - beautifulsoup4 >=4.13
+  - grandalf >=0.7
   - huggingface_hub >=0.30
   - jinja2 >=3.1
   - lightning >=2.6,<2.7

@@ -63,6 +63,7 @@ COUNTS = {
     "steps": 99,
     "epochs": 1,
     "handoff": "weights",
+    "average": ["a"],
     "init.from": "b.pt",
     "init.key": "ema",
     "init.prefix": "net",
@@ -108,6 +109,12 @@ LEFT_OUT = {
     "test.batch_size": 2,
     "test.precision": "bf16",
     "test.inference_mode": False,
+    "evaluations.split": "validation",
+    "evaluations.data": {"noise": 1},
+    "evaluations.metrics": ACCURACY,
+    "evaluations.batch_size": 2,
+    "evaluations.precision": "bf16",
+    "evaluations.at": 2,
     "resources.gpus": 1,
     "resources.nodes": 2,
     "resources.processes": 2,
@@ -137,7 +144,7 @@ STARTS = {
     "zero": ({"keys": "a", "chunks": 2, "at": 0}, {}),
     "export": ({"onnx": True}, {}),
 }
-NAMED_ENTRIES = ("losses", "optimizers", "score", "blocks")
+NAMED_ENTRIES = ("losses", "optimizers", "score", "blocks", "evaluations")
 
 
 @pytest.fixture(autouse=True)

@@ -17,10 +17,12 @@ from stagewise.config.yaml_reader import read_scalar, read_text
 from stagewise.errors import StagewiseError
 from stagewise.nested import tree_map
 from stagewise.store import atomic
+from stagewise.store.folders import Store
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.fetching import open_source
 from stagewise.weights.sources.locating import remote
 from stagewise.workflow.files import ROOT, SNAKEFILE
+from stagewise.workflow.planning import read_plan
 
 
 class _ConfigDumper(yaml.SafeDumper):
@@ -68,11 +70,14 @@ def set_up(source: str, lengths: dict[str, int | None], overrides: Sequence[str]
 def _shared_settings(source: str, saved: dict[str, Any], base: Path | None) -> dict[str, Any]:
     """The settings to go on with, without those at their defaults."""
     if base:
-        settings = load_config([base]).stages[-1].settings
-        left_out = ["vars"]
+        last = load_config([base]).stages[-1]
+        settings = last.settings
+        if last.refers_to_results:  # only a plan knows their folders
+            settings = [stage for stage in read_plan(Store(), [base]).stages if stage.name == last.name][-1].settings
+        left_out = ["vars", "evaluations"]
     elif saved:
         settings = validate(Settings, read_text(_text(saved["config"]), source))
-        left_out = ["vars", "track", "resources"]  # the last two belong to the machine that the checkpoint came from
+        left_out = ["vars", "evaluations", "track", "resources"]  # the last two belong to the checkpoint's machine
     else:
         raise StagewiseError(
             f"{source} holds no Stagewise config. Describe its model, data and optimizer in --configfile."

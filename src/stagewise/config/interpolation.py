@@ -1,16 +1,18 @@
-"""Resolves `${a.b}` within one stage's merged settings."""
+"""Resolves `${a.b}` within one stage's merged settings, or within a task's."""
 
 import itertools
 import os
 import re
 from typing import Any
 
+from stagewise.config.result_references import ResultNames
 from stagewise.config.tree import Node, dotted
 from stagewise.config.yaml_reader import MAX_DEPTH, MAX_TEXT, MAX_VALUES
 from stagewise.errors import did_you_mean
 
 _REFERENCE = re.compile(r"(?P<escaped>\\)?\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _ENVIRONMENT = "oc.env:"
+_RESULT = "result:"
 _MAX_CHAIN = 4 * MAX_DEPTH
 
 KeyPath = tuple[Any, ...]
@@ -19,8 +21,11 @@ KeyPath = tuple[Any, ...]
 class Resolver:
     """Resolves references against one root. OmegaConf's resolver gives errors no line, and expansion no limit."""
 
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: Node, results: ResultNames | None = None) -> None:
+        """Without `results`, `${result:...}` is refused."""
         self.root = root
+        self.results = results
+        self.has_found_results = False
         self.open: list[KeyPath] = []  # the nodes that are being resolved, outermost first
         self.values = 0
         self.characters = 0
@@ -52,16 +57,31 @@ class Resolver:
         whole = _REFERENCE.fullmatch(node.value)
         if whole and not whole["escaped"]:
             return self.look_up(whole, node, path)
+        return _REFERENCE.sub(lambda match: str(self.single_value(match, node, path)), node.value)
 
-        def as_text(match: re.Match[str]) -> str:
+    def single_value(self, match: re.Match[str], node: Node, path: KeyPath) -> Any:
+        """What a reference within longer text stands for."""
+        if match["escaped"]:
+            return match[0][1:]
+        found = self.look_up(match, node, path)
+        if isinstance(found, dict | list):
+            raise node.error(f"puts {match[0]}, a list or a mapping, into text. Name one value in it.")
+        return found
+
+    def pieces(self, node: Node, path: KeyPath) -> list[str]:
+        """A text cut at its references: what was written, then what a reference gives, and so on in turn."""
+        pieces = [""]
+        position = 0
+        for match in _REFERENCE.finditer(node.value):
+            pieces[-1] += node.value[position : match.start()]
+            position = match.end()
+            value = self.single_value(match, node, path)
             if match["escaped"]:
-                return match[0][1:]
-            found = self.look_up(match, node, path)
-            if isinstance(found, dict | list):
-                raise node.error(f"puts {match[0]}, a list or a mapping, into text. Name one value in it.")
-            return str(found)
-
-        return _REFERENCE.sub(as_text, node.value)
+                pieces[-1] += value
+            else:
+                pieces += [str(value).lower() if isinstance(value, bool) else str(value), ""]
+        pieces[-1] += node.value[position:]
+        return pieces
 
     def look_up(self, match: re.Match[str], node: Node, path: KeyPath) -> Any:
         """The value of one reference, which stands in `node`."""
@@ -70,6 +90,11 @@ class Resolver:
             raise node.error("has an empty, nested or unclosed ${. For those characters as text, write \\${.")
         if name.startswith(_ENVIRONMENT):
             return _from_environment(name.removeprefix(_ENVIRONMENT), node)
+        if name.startswith(_RESULT):
+            if self.results is None:
+                raise node.error(f"cannot hold {match[0]}, which is a folder.")
+            self.has_found_results = True
+            return self.results.find(name.removeprefix(_RESULT).strip(), node).marker
         levels_up = len(name) - len(name.lstrip("."))  # ${.lr} is relative, and ${lr} starts at the root
         found_path = path[:-levels_up] if levels_up else ()
         found = self.root.nearest(*found_path)
@@ -79,7 +104,8 @@ class Resolver:
             keys = {str(key): key for key, _ in found.children()}
             if part not in keys:
                 remedy = did_you_mean(part, keys) or " Set it, or write \\${ for text."
-                raise node.error(f'refers to {match[0]}, but "{part}" is not set for this stage.{remedy}')
+                scope = "at the top level" if path[:1] == ("tasks",) else "for this stage"
+                raise node.error(f'refers to {match[0]}, but "{part}" is not set {scope}.{remedy}')
             found = found.nearest(keys[part])
             found_path = (*found_path, keys[part])
         if found_path in (("steps",), ("epochs",)):

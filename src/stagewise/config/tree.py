@@ -15,6 +15,7 @@ TARGET = "_target_"
 _SHORT_FORMS = re.compile(
     r"model|data|loss|optimizer|scheduler|loader\.collate|batch_transforms|monitors|loggers|callbacks\.[^.]+"
     r"|metrics\.[^.]+(\.metric)?|losses\.[^.]+\.loss|optimizers\.[^.]+\.(optimizer|scheduler)|blocks\.[^.]+\.steps"
+    r"|tasks\.[^.]+\.run|evaluations\.[^.]+\.(data|metrics\.[^.]+)"
 )
 
 

@@ -29,7 +29,7 @@ _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]+")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
 _LONGEST_NUMBER = 400
 # Labels stay as they were typed: version 1.10 is not version 1.1.
-_LABEL = re.compile(r"(stages\[\d+\]\.)?(name|version)")
+_LABEL = re.compile(r"(stages\[\d+\]\.|tasks\.[^.]+\.)?(name|version|parent|shell)")
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _TAGS = {_TAG_PREFIX + tag for tag in ("str", "int", "float", "bool", "null", "map", "seq")}
 # `{T_max: ${steps}}` is not YAML, but it is what people write; a stand-in hides the braces from the parser.

@@ -7,33 +7,36 @@ from stagewise.config.schema.settings import Init, Settings
 from stagewise.config.sweeps import variant_name
 from stagewise.config.tree import TARGET, Node
 from stagewise.plan.fingerprints import digest, training_parts
-from stagewise.plan.stages import CERTAIN_ASPECTS, Stage
+from stagewise.plan.results import CERTAIN_ASPECTS
+from stagewise.plan.stages import Stage
 
 NAME = "ensemble"
 _FROM_FIRST_MEMBER = ("data", "loader", "loss", "losses", "metrics", "blocks", "holdout", "seed", "test", "debug")
 
 
 def ensembles(stages: list[Stage], over: Node | None) -> Iterator[Stage]:
-    """One stage for each group of variants that differ only in the keys that `over` holds."""
+    """For each last stage, one ensemble of the variants that differ only in the keys that `over` holds."""
     if over is None:
         return
-    groups: dict[str, list[Stage]] = {}
+    groups: dict[tuple[str, str], list[Stage]] = {}
     for stage in stages:
         if stage.last:
-            groups.setdefault(variant_name(_other_values(stage, over)), []).append(stage)
+            groups.setdefault((variant_name(_other_values(stage, over)), stage.name), []).append(stage)
+    has_several_leaves = len({name for _, name in groups}) > 1
     for members in groups.values():
         if not all(member.settings.loss or member.settings.losses for member in members):
             raise over.error("averages models' outputs, so it needs an nn.Module with a loss section.")
         if len({(member.blocks, member.evaluation("validation"), member.settings.holdout) for member in members}) > 1:
             raise over.error("joins variants with different blocks, evaluation data or metrics. They must agree.")
-        yield _ensemble_of(members, _other_values(members[0], over))
+        name = f"{NAME}_{members[0].name}" if has_several_leaves else NAME
+        yield _ensemble_of(members, name, _other_values(members[0], over))
 
 
 def _other_values(stage: Stage, over: Node) -> dict[str, str]:
     return {key: value for key, value in stage.values.items() if key not in over.value}
 
 
-def _ensemble_of(members: list[Stage], values: dict[str, str]) -> Stage:
+def _ensemble_of(members: list[Stage], name: str, values: dict[str, str]) -> Stage:
     first = members[0]
     template = first.settings
     sources = {f"{STAGE_SOURCE}{member.key}": member.fingerprint for member in members}
@@ -45,6 +48,7 @@ def _ensemble_of(members: list[Stage], values: dict[str, str]) -> Stage:
     settings = Settings(
         **{key: getattr(template, key) for key in _FROM_FIRST_MEMBER},
         model={TARGET: "stagewise.Ensemble", "members": [member.settings.model for member in members]},
+        evaluations={label: entry for label, entry in template.evaluations.items() if not entry.at},
         steps=0,
         init=init,
         trainer=template.trainer.model_copy(update={"compile": False}),
@@ -54,7 +58,9 @@ def _ensemble_of(members: list[Stage], values: dict[str, str]) -> Stage:
     )
     fingerprint = digest([training_parts(settings), list(sources.values())])
     return Stage(
-        name=NAME,
+        name=name,
+        after=[member.key for member in members],
+        uses=first.uses,
         values=values,
         settings=settings,
         fingerprint=fingerprint,
@@ -65,6 +71,6 @@ def _ensemble_of(members: list[Stage], values: dict[str, str]) -> Stage:
         start=0,
         last=True,
         run=first.run,
-        aspects={name: value for name, value in first.aspects.items() if name not in CERTAIN_ASPECTS},
+        aspects={aspect: value for aspect, value in first.aspects.items() if aspect not in CERTAIN_ASPECTS},
         places=first.places,
     )

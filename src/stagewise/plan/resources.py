@@ -38,6 +38,10 @@ def for_training(resources: Resources) -> ResourceRequest:
     return ResourceRequest(resources.threads or resources.per_node, asked)
 
 
+def for_task(resources: Resources) -> ResourceRequest:
+    return ResourceRequest(resources.threads or 1, _with_gpus(resources, resources.gpus))
+
+
 def for_evaluation(resources: Resources) -> ResourceRequest:
     """One process, with one process's share of the node."""
     return ResourceRequest(max(1, (resources.threads or 1) // resources.per_node), _with_gpus(resources, 1))

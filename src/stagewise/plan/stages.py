@@ -1,20 +1,19 @@
-"""The plan: a config's stages, each with its fingerprints and its parent."""
+"""The plan: a config's stages and tasks, each with its fingerprint and what it depends on."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+from dataclasses import dataclass
 
 from pydantic import BaseModel, ConfigDict
 
-from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.sections import Export
+from stagewise.config.schema.settings import Checkpoint, Settings
 from stagewise.config.schema.value_types import Split
-from stagewise.config.sweeps import variant_name
-from stagewise.config.tree import dotted
+from stagewise.config.stage_configs import EVALUATION
 from stagewise.plan.fingerprints import digest, evaluation_parts
-
-CERTAIN_ASPECTS = ("track", "schedule")
-"""The aspects that a result always depends on. The released fingerprints leave them out, and cannot change."""
+from stagewise.plan.results import WHOLE_LENGTH, Result, UsedResult
+from stagewise.plan.tasks import Task
 
 
 class LocatedSource(BaseModel):
@@ -24,40 +23,83 @@ class LocatedSource(BaseModel):
 
     identity: str  # a digest of the contents, or the address that they are fetched from
     path: str | None = None  # if they are local
+    is_result: bool = False  # of a task or stage of this run, and so not there yet; the identity is then the path
 
 
-class Stage(BaseModel):
-    """One stage of one variant, with all that its jobs need. A saved plan stores these fields."""
+class NeededStep(BaseModel):
+    """A step of a stage whose state something else needs."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
-    name: str
-    values: dict[str, str] = {}  # of its variant
-    settings: Settings
     fingerprint: str
+    named_at: str  # the file, line and key
+
+
+@dataclass(frozen=True)
+class EvaluationRequest:
+    """An entry of `evaluations`, at the stage's end or at one of its steps."""
+
+    name: str
+    step: int | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name if self.step is None else f"{self.name}-{self.step}"
+
+    @property
+    def file_name(self) -> str:
+        return f"{EVALUATION}{self.label}.json"
+
+
+class Stage(Result):
+    """A stretch of training."""
+
+    KIND = "Stage"
+
+    settings: Settings
     lineage: str  # shared by stages that differ only in their length
-    earlier: list[str] = []  # the fingerprints of the stages before it
-    sources: dict[str, str] = {}  # the fingerprints behind the `stage:<name>` entries of `init`
+    earlier: list[str] = []  # the fingerprints of its ancestors, with its parent last
+    parent_name: str | None = None
+    parent_step: int | None = None  # if it starts from that step of its parent, and not from its result
+    sources: dict[str, str] = {}  # the fingerprints behind `stage:<name>`, for `init` and `average`
+    uses: dict[str, list[UsedResult]] = {}  # by purpose: training, fit, validation, test, and each evaluation
     files: dict[str, LocatedSource] = {}  # the other sources of `init` and `continue`
     blocks: str | None = None  # the identity of its fitted blocks
     blocks_from: str | None = None  # the fingerprint of the stage that it takes them from
     fit_shared_with: list[int] = []  # the seeds of the other members of its ensemble, which take the same blocks
     length_readers: list[str] = []  # the dotted keys that refer to its length
     start: int | None = None
-    last: bool = False
+    last: bool = False  # whether it has no child
     run: str = ""  # the config's name
-    curriculum: str = ""  # equal for the stages that loggers show as one run
-    aspects: dict[str, str]  # what else a result may depend on; each result records those that it does
-    places: dict[str, str]  # where keys were written, for the errors that only a job can find
+    curriculum: str = ""  # equal for the stages that loggers show as one run: a line of them without a fork
+    branch: str = ""  # the name of that line's last stage; empty if the variant has no other line
+    needed_steps: dict[int, NeededStep] = {}
+    milestones: list[int] = []  # the steps that any variant needs of it, which it saves and keeps
+    evaluated_steps: dict[str, list[int]] = {}  # by evaluation, those of `at` that it holds
+    # Only in what `at_step` gives:
+    stops_at: int | None = None
+    whole_stage: str | None = None  # the fingerprint of the stage that this is a step of
 
-    @property
-    def variant(self) -> str:
-        return variant_name(self.values)
-
-    @property
-    def key(self) -> str:
-        """Its folder within the run's results, and its name in a job's command."""
-        return f"{self.variant}/{self.name}" if self.values else self.name
+    def at_step(self, step: int) -> Stage:
+        """The same stage, stopped at a step. It keeps its length, which a schedule may read."""
+        needed = self.needed_steps[step]
+        unbounded = self.settings.stopping.model_copy(update={"max_minutes": None})
+        training_only = {"require": {}, "export": Export(), "evaluations": {}, "loggers": [], "stopping": unbounded}
+        changes = {
+            "name": f"{self.name}@{step}",
+            "fingerprint": needed.fingerprint,
+            "settings": self.settings.model_copy(update=training_only),
+            "aspects": {**self.aspects, WHOLE_LENGTH: self.fingerprint},
+            "places": {**self.places, "stops_at": needed.named_at},
+            "blocks_from": self.fingerprint if self.blocks else None,
+            "last": False,
+            "needed_steps": {},
+            "milestones": [],
+            "evaluated_steps": {},
+            "stops_at": step,
+            "whole_stage": self.fingerprint,
+        }
+        return self.model_copy(update=changes)
 
     @property
     def parent(self) -> str | None:
@@ -65,35 +107,53 @@ class Stage(BaseModel):
         return self.earlier[-1] if self.earlier else None
 
     @property
-    def built_on(self) -> list[str]:
-        """The fingerprints of all stages whose weights it starts from."""
+    def starts_from(self) -> list[str]:
+        """The fingerprints of all stages whose weights it takes."""
         parents = [self.parent] if self.parent else []
         return list(dict.fromkeys([*parents, *self.sources.values()]))
+
+    @property
+    def built_on(self) -> list[str]:
+        used = [used.fingerprint for used in self.uses.get("training", ())]
+        return list(dict.fromkeys([*self.starts_from, *used]))
+
+    @property
+    def checkpointing(self) -> Checkpoint:
+        """The `checkpoint` section, with the steps that others need as milestones."""
+        section = self.settings.checkpoint
+        return section.model_copy(update={"milestones": [*section.milestones, *self.milestones]})
+
+    @property
+    def evaluation_requests(self) -> dict[str, EvaluationRequest]:
+        """The further evaluations that this stage makes, by label."""
+        requests = []
+        for name, evaluation in self.settings.evaluations.items():
+            if evaluation.at:
+                requests += [EvaluationRequest(name, step) for step in self.evaluated_steps.get(name, ())]
+            else:
+                requests.append(EvaluationRequest(name))
+        return {request.label: request for request in requests}
 
     @property
     def fits_blocks(self) -> bool:
         return bool(self.blocks) and not self.blocks_from
 
-    @property
-    def certain_aspects(self) -> dict[str, str]:
-        return {name: value for name, value in self.aspects.items() if name in CERTAIN_ASPECTS}
-
     def reads_length(self, key: str) -> bool:
         """Whether the setting at this dotted key refers to `${steps}` or `${epochs}`."""
         return reads_length(self.length_readers, key)
-
-    def conflicts_with(self, relied_on: Mapping[str, str]) -> bool:
-        """Whether a result that relied on these aspects certainly is not this stage's."""
-        return any(relied_on.get(name, value) != value for name, value in self.certain_aspects.items())
 
     def evaluation(self, split: Split) -> str:
         """The fingerprint of its evaluation on a split."""
         return digest(evaluation_parts(self.settings, split))
 
-    def where(self, *path: Any) -> str:
-        """The file, line and key of a setting, or of the nearest one around it."""
-        keys = (dotted(path[:length]) for length in range(len(path), 0, -1))
-        return next((self.places[key] for key in keys if key in self.places), self.places[""])
+    def further_evaluation(self, name: str) -> str:
+        """The fingerprint of an entry of `evaluations`."""
+        split, settings = self.settings.evaluations[name].split, self.settings.for_evaluation(name)
+        return digest([evaluation_parts(settings, split), settings.is_held_out(split)])
+
+    def evaluated_fingerprint(self, request: EvaluationRequest) -> str:
+        """That of the weights which the evaluation measures."""
+        return self.fingerprint if request.step is None else self.needed_steps[request.step].fingerprint
 
 
 def reads_length(readers: list[str], key: str) -> bool:
@@ -107,15 +167,47 @@ def scheduler_key(optimizer_name: str) -> str:
 
 
 class Plan(BaseModel):
-    """All stages of a run."""
+    """All stages and tasks of a run."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     name: str
     stages: list[Stage]  # variant by variant, then the ensembles
 
+    tasks: list[Task] = []
+
+    @functools.cached_property
+    def results(self) -> list[Stage | Task]:
+        """All that has a folder, each after what it depends on: tasks, stages, and the needed steps of those."""
+        found: list[Stage | Task] = []
+        unordered: list[Stage | Task] = [*self.tasks, *self.stages]
+        for result in sorted(unordered, key=lambda result: result.position):
+            found.append(result)
+            if isinstance(result, Stage):
+                found += [result.at_step(step) for step in result.needed_steps]
+        return found
+
+    @property
+    def trained(self) -> list[Stage]:
+        """The stages, and the steps that are needed of them."""
+        return [result for result in self.results if isinstance(result, Stage)]
+
+    @property
+    def is_line(self) -> bool:
+        """Whether each variant is one line of stages, without tasks."""
+        return not self.tasks and not any(stage.branch for stage in self.stages)
+
+    @functools.cached_property
+    def _by_key(self) -> dict[str, Stage | Task]:
+        return {result.key: result for result in self.results}
+
+    def result(self, key: str) -> Stage | Task:
+        return self._by_key[key]
+
     def stage(self, key: str) -> Stage:
-        return next(stage for stage in self.stages if stage.key == key)
+        result = self.result(key)
+        assert isinstance(result, Stage)
+        return result
 
     def variants(self) -> dict[str, list[Stage]]:
         """The stages of each variant, by its name."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stages import Stage
+from stagewise.plan.tasks import Task
 
 _CACHE = Path(".snakemake/stagewise/hashes.json")
 _SMALL_BYTES = 1 << 20  # hashing these again is cheap, and safe where timestamps are coarse
@@ -21,16 +22,16 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def refuse_changed_files(stage: Stage) -> None:
+def refuse_changed_files(result: Stage | Task) -> None:
     """Check the tracked files in a job, which may start long after its fingerprint was taken."""
-    planned = stage.aspects.get("track")
-    if not (planned and stage.settings.track):
+    planned = result.aspects.get("track")
+    if not (planned and result.settings.track):
         return
     with suppress(OSError):
-        if FileHasher().arrangement(tuple(stage.settings.track)) == planned:
+        if FileHasher().arrangement(tuple(result.settings.track)) == planned:
             return
     raise StagewiseError(
-        f"What `track` lists ({some_of(stage.settings.track)}) has changed since this run began, so the result would "
+        f"What `track` lists ({some_of(result.settings.track)}) has changed since this run began, so the result would "
         "not match its fingerprint. Start the run again, with the edit or with the edit undone."
     )
 

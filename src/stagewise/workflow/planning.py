@@ -11,7 +11,7 @@ from stagewise.store.folders import Store
 
 def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
     config = load_config(files, overrides)
-    return make_plan(config, lambda fingerprint: store.folder(fingerprint).relied_on(), _locate)
+    return make_plan(config, lambda fingerprint: store.folder(fingerprint).relied_on(), _locate, store.path)
 
 
 def _locate(source: str) -> str | tuple[Path, list[Path]]:

@@ -1,16 +1,16 @@
 """Checks the settings that must agree with each other."""
 
-from stagewise.config.names import STAGE_SOURCE, safe_name
+from stagewise.config.names import STAGE_SOURCE
+from stagewise.config.result_references import uses_in
 from stagewise.config.schema.batch_sizes import micro_batch_problem
 from stagewise.config.schema.settings import Settings
-from stagewise.config.tree import Node
-from stagewise.errors import did_you_mean
+from stagewise.config.tree import TARGET, Node
 
 TARGET_BLOCK = "target"
 
 
-def check_consistency(settings: Settings, tree: Node, earlier: list[str]) -> None:
-    """Raise a ConfigError for the first conflict. `earlier` holds the names of the stages before."""
+def check_consistency(settings: Settings, tree: Node, *, has_parent: bool) -> None:
+    """Raise a ConfigError for the first conflict."""
     loader = settings.loader
     if loader.batch_size:
         problem = micro_batch_problem(loader.batch_size, loader.micro_batch_size, settings.resources.world_size)
@@ -20,7 +20,9 @@ def check_consistency(settings: Settings, tree: Node, earlier: list[str]) -> Non
         raise tree.nearest("trainer", "gradient_clip_algorithm").error("needs a gradient_clip_val.")
     _check_objectives(settings, tree)
     _check_data(settings, tree)
-    _check_sources(settings, tree, earlier)
+    _check_evaluations(settings, tree)
+    _check_start(settings, tree, has_parent=has_parent)
+    refuse_tracked_results(settings.track, tree)
 
 
 def _check_objectives(settings: Settings, tree: Node) -> None:
@@ -60,12 +62,26 @@ def _check_data(settings: Settings, tree: Node) -> None:
         )
 
 
-def _check_sources(settings: Settings, tree: Node, earlier: list[str]) -> None:
-    for index, init in enumerate(settings.init):
-        wanted = safe_name(init.source.removeprefix(STAGE_SOURCE))
-        if init.source.startswith(STAGE_SOURCE) and wanted not in earlier:
-            raise tree.nearest("init", index, "from").error(
-                f'names "{wanted}", which is no earlier stage.{did_you_mean(wanted, earlier)}'
+def _check_evaluations(settings: Settings, tree: Node) -> None:
+    for name, evaluation in settings.evaluations.items():
+        node, split = tree.nearest("evaluations", name), evaluation.split
+        if "splits" in evaluation.data:
+            raise node.nearest("data", "splits").error(
+                "has no effect, as `data` here is that of one split. Use `split`."
             )
-    if settings.continues and (earlier or settings.continues.startswith(STAGE_SOURCE)):
+        if not settings.for_evaluation(name).has_split(split):
+            raise node.error(f"has no data, as there is no {split} split. Give it a `data` with a {TARGET}.")
+
+
+def _check_start(settings: Settings, tree: Node, *, has_parent: bool) -> None:
+    if settings.continues and (has_parent or settings.continues.startswith(STAGE_SOURCE)):
         raise tree.nearest("continue").error("is for a first stage; a later one continues the stage before it.")
+    if settings.average and settings.continues:
+        raise tree.nearest("average").error("stands beside continue, which also gives the weights. Keep one of them.")
+    if settings.average and settings.handoff == "full":
+        raise tree.nearest("handoff").error("is full, but an average starts with a fresh optimizer. Remove it.")
+
+
+def refuse_tracked_results(patterns: list[str], tree: Node) -> None:
+    if any(uses_in(patterns)):
+        raise tree.nearest("track").error("lists a result, which counts wherever it is used. Remove it here.")

@@ -67,10 +67,14 @@ def _unknown_key(node: Node, key: Any, known: list[str]) -> str:
     section_name, *_ = node.key.split(".")[-3:]  # losses.main._target_
     if key == TARGET and section_name in _OBJECT_KEYS:
         remedy = f" The object goes one level down, as in {_OBJECT_KEYS[section_name]}: {{{TARGET}: ...}}."
-    elif key in ("sweep", "ensemble", "debug"):
+    elif key in ("sweep", "ensemble", "debug", "tasks"):
         remedy = " It belongs at the top level."
+    elif node.key.startswith("tasks."):
+        remedy = did_you_mean(key, known) or f" The keys here are: {', '.join(known)}. Arguments go under run."
     elif key in _KNOWN_AS:
         remedy = f" Did you mean {_KNOWN_AS[key]}?"
+    elif key == "parent":
+        remedy = " It belongs directly in a stage."
     elif key in Settings.model_fields:
         remedy = " It belongs directly in a stage" + (" or at the top level." if "." in node.key else ".")
     elif elsewhere:

@@ -14,6 +14,7 @@ from stagewise.config.schema.value_types import (
     Number,
     OptimizerSpec,
     Positive,
+    Precision,
     SchedulerSpec,
     Section,
     Spec,
@@ -33,6 +34,7 @@ BUILT_IN_LOGGERS = {
     "tensorboard": "lightning.pytorch.loggers.TensorBoardLogger",
     "wandb": "lightning.pytorch.loggers.WandbLogger",
 }
+MAX_EVALUATED_STEPS = 200
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _BOUND = re.compile(r"\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 
@@ -128,6 +130,34 @@ class Holdout(Section):
         return self
 
 
+class Evaluation(Section):
+    """A further evaluation: of a split with other data or metrics, or at earlier steps."""
+
+    split: Literal["validation", "test"] = "test"
+    data: Annotated[dict[str, Any], BeforeValidator(as_spec)] = {}
+    metrics: dict[str, Metric | None] = {}  # None leaves out one of the stage's
+    batch_size: Count | None = None
+    precision: Precision | None = None
+    at: Annotated[list[Whole], BeforeValidator(as_list), Field(max_length=MAX_EVALUATED_STEPS)] = []
+
+
+def _check_evaluation_names(evaluations: dict[str, Evaluation]) -> dict[str, Evaluation]:
+    with_steps = {f"{name}-{step}" for name, evaluation in evaluations.items() for step in evaluation.at}
+    for name in evaluations:
+        if not re.fullmatch(r"\w[\w.-]{0,59}", name):
+            raise ValueError(f'has the name "{name}". It names a file, so use up to 60 letters, digits, - and _.')
+        if name in with_steps:
+            raise ValueError(f'has the name "{name}", which is also that of a step of another one. Rename it.')
+    return evaluations
+
+
+def _as_shares(value: Any) -> Any:
+    """A list of names stands for equal shares."""
+    if isinstance(value, list):
+        return {str(name): 1 for name in value}
+    return {str(name): share for name, share in without_nulls(value).items()} if isinstance(value, dict) else value
+
+
 class Export(Section):
     """What else is made of a stage's weights."""
 
@@ -175,3 +205,5 @@ def _with_logger_target(entry: Any) -> Any:
 
 Require = Annotated[dict[str, Annotated[str, BeforeValidator(_checked_bound)]], BeforeValidator(without_nulls)]
 Loggers = Annotated[list[Annotated[Spec, BeforeValidator(_with_logger_target)]], BeforeValidator(as_entries)]
+Evaluations = Annotated[dict[str, Evaluation], BeforeValidator(without_nulls), AfterValidator(_check_evaluation_names)]
+Shares = Annotated[dict[str, Positive], BeforeValidator(_as_shares)]

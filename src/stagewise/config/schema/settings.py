@@ -1,4 +1,4 @@
-"""Every setting of a stage, with its type and its default. docs/reference/configuration.md explains them."""
+"""Every setting of a stage or task, with its type and its default. docs/reference/configuration.md explains them."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal
@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 from stagewise.config.schema.sections import (
     Block,
     Ema,
+    Evaluations,
     Export,
     Holdout,
     Loggers,
@@ -16,6 +17,7 @@ from stagewise.config.schema.sections import (
     NamedOptimizer,
     Require,
     ScoreTerm,
+    Shares,
     Stopping,
 )
 from stagewise.config.schema.value_types import (
@@ -249,6 +251,7 @@ class Shared(Section):
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     validation: Validation = Field(default_factory=Validation)
     test: Test = Field(default_factory=Test)
+    evaluations: Evaluations = {}
     resources: Resources = Field(default_factory=Resources)
 
 
@@ -264,6 +267,7 @@ class Settings(Shared, Length):
     """One stage's settings, with all overrides applied."""
 
     handoff: Literal["full", "weights", "none"] = "full"
+    average: Shares = {}
     init: Annotated[list[Init], BeforeValidator(as_entries)] = []
     zero: Annotated[list[Zero], BeforeValidator(as_entries)] = []
     continues: str | None = Field(default=None, alias="continue")
@@ -308,6 +312,47 @@ class Settings(Shared, Length):
     def has_split(self, name: Split) -> bool:
         """Whether the config names the split. Without `data`, the model is expected to bring its own loaders."""
         return self.data is None or self.split(name) is not None
+
+    def for_evaluation(self, name: str) -> "Settings":
+        """The settings under which an entry of `evaluations` is the ordinary evaluation of its split."""
+        evaluation = self.evaluations[name]
+        split = evaluation.split
+        section = self.validation if split == "validation" else self.test
+        changes = {
+            split: section.model_copy(
+                update=evaluation.model_dump(include={"batch_size", "precision"}, exclude_none=True)
+            ),
+            "metrics": without_nulls({**self.metrics, **evaluation.metrics}),
+        }
+        if evaluation.data:
+            data = self.data or {}
+            base = self.split(split) or {key: value for key, value in data.items() if key != "splits"}
+            splits = {**(data.get("splits") or {}), split: _overlay(base, evaluation.data)}
+            changes["data"] = {**data, "splits": splits}
+        if TARGET in evaluation.data:  # a dataset of its own is taken whole
+            changes["holdout"] = self.holdout.model_copy(update={split: None})
+        return self.model_copy(update=changes)
+
+
+class TaskSettings(Section):
+    """One entry of `tasks`: a function or a command of the user's that fills a folder."""
+
+    run: Spec | None = None
+    shell: str | None = None
+    version: str | None = None
+    track: Texts = []
+    resources: Resources = Field(default_factory=Resources)
+    require: Require = {}
+
+    @model_validator(mode="after")
+    def _has_one_thing_to_do(self) -> "TaskSettings":
+        if bool(self.run) == bool(self.shell):
+            raise ValueError("needs either run, which names a function, or shell, which holds a command.")
+        if self.run and "out" in self.run:
+            raise ValueError("sets out, but that is the folder which Stagewise gives the function. Remove it.")
+        if self.resources.nodes > 1 or self.resources.processes:
+            raise ValueError("asks for nodes or processes, but a task is one process. Use threads and gpus.")
+        return self
 
 
 def _overlay(base: Any, override: Any) -> Any:

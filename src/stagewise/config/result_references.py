@@ -1,0 +1,114 @@
+"""How one part of a config names a stage, a step of a stage or a task.
+
+`${result:NAME}` stands for a folder that is known only once NAME has its fingerprint. So it resolves to a marker within
+the text, which the planner replaces.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stagewise.config.names import safe_name
+from stagewise.config.tree import Node
+from stagewise.errors import did_you_mean, some_of
+from stagewise.nested import tree_leaves, tree_map
+
+# Characters for private use, which no config holds.
+_OPEN = "\U000f0010"
+_CLOSE = "\U000f0011"
+OUT_MARKER = "\U000f0012"
+"""What `${out}` resolves to in a task's command."""
+
+_MARKER = re.compile(rf"{_OPEN}(?P<name>[^@{_CLOSE}]+)(?:@(?P<step>\d+))?{_CLOSE}")
+_FILE = re.compile(r"(?:/([\w.-]+))?")
+_WITH_STEP = re.compile(r"(?P<name>.+?) *@ *(?P<step>[0-9](?:_?[0-9]){0,17})")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A stage or a task by its safe name, or a stage's state at a step of the run."""
+
+    name: str
+    step: int | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.step is None else f"{self.name}@{self.step}"
+
+    @property
+    def marker(self) -> str:
+        return f"{_OPEN}{self}{_CLOSE}"
+
+
+@dataclass(frozen=True)
+class ResultUse:
+    """One `${result:...}`, and the file in that folder which the text goes on to name."""
+
+    reference: Reference
+    file: str  # empty if it names none
+
+
+@dataclass(frozen=True)
+class ResultNames:
+    """The names of a config's stages and tasks: from each one as it was written to its safe form."""
+
+    stages: dict[str, str]
+    tasks: dict[str, str]
+
+    def find(self, text: str, node: Node) -> Reference:
+        """The stage, step or task that `text` names. A name that itself looks like a step wins."""
+        written = {**self.stages, **self.tasks}
+        if text in written:
+            return Reference(written[text])
+        with_step = _WITH_STEP.fullmatch(text)
+        if with_step is None and "@" in text:
+            raise node.error(f'names "{text}". After @ comes a whole number of steps, as in base@4000.')
+        wanted = with_step["name"] if with_step else text
+        name = safe_name(wanted)
+        if name not in written.values():
+            hint = did_you_mean(wanted, written) or f" There are: {some_of(written)}."
+            raise node.error(f'names "{wanted}", which is no stage or task.{hint}')
+        if with_step and name in self.tasks.values():
+            raise node.error(f'names "{text}", but a task has no steps. Write {wanted}.')
+        return Reference(name, int(with_step["step"]) if with_step else None)
+
+    def find_stage(self, text: str, node: Node) -> Reference:
+        reference = self.find(text, node)
+        if reference.name in self.tasks.values():
+            raise node.error(
+                f'names the task "{text}", but needs a stage. For weights that a task has written, use '
+                f'init: {{from: "${{result:{text}}}/<file>"}}.'
+            )
+        return reference
+
+
+def _reference(marker: re.Match[str]) -> Reference:
+    return Reference(marker["name"], int(marker["step"]) if marker["step"] else None)
+
+
+def uses_in(value: Any) -> Iterator[ResultUse]:
+    """The results that a plain value refers to, at any depth."""
+    for text in tree_leaves(value):
+        if not isinstance(text, str):
+            continue
+        for marker in _MARKER.finditer(text):
+            file = _FILE.match(text, marker.end())
+            yield ResultUse(_reference(marker), (file and file[1]) or "")
+
+
+def where_used(tree: Node, reference: Reference) -> Node:
+    """The first node that refers to the result. One under `vars` counts only if no other does."""
+    nodes = [
+        (path, node) for path, node in tree.walk() if isinstance(node.value, str) and reference.marker in node.value
+    ]
+    return min(nodes, key=lambda entry: entry[0][0] == "vars")[1]
+
+
+def with_folders(value: Any, folder_of: Callable[[Reference], str | None]) -> Any:
+    """A plain value with each marker replaced by its folder; if there is none, by the reference as it was written."""
+
+    def folder(marker: re.Match[str]) -> str:
+        reference = _reference(marker)
+        return folder_of(reference) or f"${{result:{reference}}}"
+
+    return tree_map(lambda text: _MARKER.sub(folder, text) if isinstance(text, str) else text, value)

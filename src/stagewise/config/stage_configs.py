@@ -1,0 +1,254 @@
+"""Gives each stage its parent, the settings that it inherits from that one, and its stretch of the run's steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stagewise.config.interpolation import Resolver
+from stagewise.config.names import STAGE_SOURCE, safe_name
+from stagewise.config.ordering import in_dependency_order
+from stagewise.config.result_references import Reference, ResultNames, ResultUse, uses_in, where_used
+from stagewise.config.schema.consistency import check_consistency
+from stagewise.config.schema.messages import keys_of, refuse_unknown_keys, validate
+from stagewise.config.schema.settings import Length, Settings, Shared
+from stagewise.config.schema.value_types import EVALUATED
+from stagewise.config.tree import TARGET, Node, merge
+from stagewise.errors import did_you_mean
+
+SHARED = keys_of(Shared)
+# At the top level, these keys belong to one stage.
+OF_FIRST_STAGE = ("init", "zero", "continue")
+OF_LAST_STAGE = ("export",)
+STAGE_LEVEL = ["name", "parent", *(key for key in keys_of(Settings) if key != "debug")]
+EVALUATION = "evaluation-"
+"""What stands before an evaluation's name, in its file's name and as a purpose in `StageConfig.uses`."""
+
+_LENGTH = keys_of(Length)
+_NO_PARENT = "none"
+_NOT_FOR_TRAINING = ("vars", "data", "metrics", "evaluations")
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    """One stage, with the settings that it inherits and its references resolved."""
+
+    name: str
+    settings: Settings
+    tree: Node
+    parent: Reference | None
+    start: int | None  # unknown after a stage that counts epochs, or that may end elsewhere
+    end: int | None
+    earliest_end: int  # if each epoch before were a single step
+    length_readers: list[str]  # the dotted keys that refer to the stage's length
+    sources: dict[str, Reference]  # the stages behind `stage:<name>` in `init`, and in the same form those of `average`
+    refers_to_results: bool  # anywhere, if only in `vars`
+    uses: dict[str, list[ResultUse]]  # by purpose: training, fit, validation, test, and each evaluation
+    references: dict[Reference, Node]  # all that is needed to plan it, and where each is named
+
+    @property
+    def evaluation_references(self) -> dict[Reference, Node]:
+        """What its further evaluations need. Training does not, so these may depend on the stage itself."""
+        uses = [use for purpose, listed in self.uses.items() if purpose.startswith(EVALUATION) for use in listed]
+        return {use.reference: where_used(self.tree, use.reference) for use in uses}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """One entry of `stages`."""
+
+    name: str
+    node: Node
+    parent: Reference | None
+    above: list[str]  # the names of the stages that are written above it
+
+
+def stage_configs(root: Node, run_name: Node, names: ResultNames) -> list[StageConfig]:
+    """The stages, each after its parent. Each inherits the shared settings of that one, and overrides some."""
+    entries = _entries(root, names)
+    parents = {
+        name: {entry.parent.name: entry.node.nearest("parent")} if entry.parent else {}
+        for name, entry in entries.items()
+    }
+    top_level = _override(root.with_value({"name": run_name}), root)
+    shared: dict[str, Node] = {}
+    stages: dict[str, StageConfig] = {}
+    for name in in_dependency_order(parents):
+        entry = entries[name]
+        shared[name] = _override(shared[entry.parent.name] if entry.parent else top_level, entry.node)
+        tree = entry.node.with_value({**shared[name].value, **_unshared(root, entry.node)})
+        stages[name] = _stage(entry, tree, stages[entry.parent.name] if entry.parent else None, names)
+    return list(stages.values())
+
+
+def _entries(root: Node, names: ResultNames) -> dict[str, _Entry]:
+    entries: dict[str, _Entry] = {}
+    for node, name in zip(root.value["stages"].value, names.stages.values(), strict=True):
+        refuse_unknown_keys(node, STAGE_LEVEL)
+        above = list(entries)
+        entries[name] = _Entry(name, node, _parent(root, node, above, names), above)
+    return entries
+
+
+def _parent(root: Node, entry: Node, above: list[str], names: ResultNames) -> Reference | None:
+    node = entry.child("parent")
+    if node is None or node.value is None:
+        return Reference(above[-1]) if above else None
+    text = Resolver(root).resolve(node, ("parent",)).value
+    if not isinstance(text, str):
+        raise node.error("should name one stage, or be none. To join several stages, use `average`.")
+    if text != _NO_PARENT:
+        return names.find_stage(text, node)
+    if _NO_PARENT in names.stages.values():
+        raise node.error('is none, but a stage is also called "none". Rename that stage.')
+    return None
+
+
+def _unshared(root: Node, entry: Node) -> dict[str, Node]:
+    """The settings that belong to this stage alone."""
+    entries = root.value["stages"].value
+    found = {key: node for key, node in entry.children() if key not in (*SHARED, "name", "parent")}
+    if entry is entries[0]:
+        found |= _from_top_level(root, entry, OF_FIRST_STAGE, "first")
+    if entry is entries[-1]:
+        found |= _from_top_level(root, entry, OF_LAST_STAGE, "last")
+    if "average" in found and found["average"].value and ("handoff" not in found or found["handoff"].value is None):
+        found["handoff"] = found["average"].with_value("weights")  # an average has no optimizer state
+    return found
+
+
+def _from_top_level(root: Node, entry: Node, keys: Sequence[str], which_stage: str) -> dict[str, Node]:
+    """Those of `keys` that the top level sets for the stage."""
+    found: dict[str, Node] = {key: root.value[key] for key in keys if key in root.value}
+    for key, node in found.items():
+        if repeated := entry.child(key):
+            raise repeated.error(f"repeats the {key} at {node.location}, which belongs to the {which_stage} stage.")
+    return found
+
+
+def _override(shared: Node, entry: Node) -> Node:
+    """Merge the shared settings that `entry` has into `shared`."""
+    overrides = {key: node for key, node in entry.children() if key in SHARED}
+    scopes = [key for key in ("trainable", "frozen") if key in overrides]
+    if len(scopes) == 2 and all(overrides[key].value is not None for key in scopes):
+        raise overrides["frozen"].error("stands beside trainable. Give one: each implies the other.")
+    # Either key replaces both, so that nothing stays frozen from an earlier stage by accident.
+    replaced = ("trainable", "frozen") if scopes else ()
+    kept = {key: node for key, node in shared.children() if key not in replaced}
+    return merge(shared.with_value(kept), entry.with_value(overrides))
+
+
+def _stage(entry: _Entry, tree: Node, parent: StageConfig | None, names: ResultNames) -> StageConfig:
+    """`tree` holds all of the stage's settings."""
+    start, earliest_start = _start(entry, tree, parent)
+    length = _length(tree, entry.parent, start, earliest_start)
+    end = length.until_step
+    if start is not None and length.steps is not None:
+        end = start + length.steps
+    scope = dict(tree.value)
+    if start is not None and end is not None:  # both forms of the length can be referred to, whichever was written
+        scope["steps"] = tree.with_value(end - start)
+        scope["until_step"] = tree.with_value(end)
+    resolver = Resolver(tree.with_value(scope), names)
+    tree = tree.with_value({key: resolver.resolve(node, (key,)) for key, node in tree.children() if key != "name"})
+    tree = _with_callback_list(tree)
+    settings = validate(Settings, tree)
+    check_consistency(settings, tree, has_parent=parent is not None)
+
+    sources = _sources(entry, settings, tree, names)
+    uses = _uses(settings) if resolver.has_found_results else {}
+    references = {entry.parent: entry.node.nearest("parent")} if entry.parent else {}
+    references.update(sources.values())
+    for purpose in ("training", *EVALUATED):
+        references.update({use.reference: where_used(tree, use.reference) for use in uses.get(purpose, ())})
+    return StageConfig(
+        name=entry.name,
+        settings=settings,
+        tree=tree,
+        parent=entry.parent,
+        start=start,
+        end=end,
+        earliest_end=end or earliest_start + (length.steps or length.epochs or 0),
+        length_readers=sorted(resolver.length_readers),
+        sources={source: reference for source, (reference, _) in sources.items()},
+        refers_to_results=resolver.has_found_results,
+        uses=uses,
+        references=references,
+    )
+
+
+def _start(entry: _Entry, tree: Node, parent: StageConfig | None) -> tuple[int | None, int]:
+    """The step at which the stage starts, if the config alone can tell; and the earliest that it could be."""
+    if entry.parent and entry.parent.step is not None:
+        return entry.parent.step, entry.parent.step
+    if parent:
+        start = None if parent.settings.may_end_elsewhere else parent.end
+        return start, parent.earliest_end
+    start = None if tree.child("continue") else 0
+    return start, 0
+
+
+def _length(tree: Node, parent: Reference | None, start: int | None, earliest_start: int) -> Length:
+    resolver = Resolver(tree)
+    written = {key: resolver.resolve(node, (key,)) for key, node in tree.children() if key in _LENGTH}
+    length = validate(Length, tree.with_value(written))
+    given = list(length.model_dump(exclude_none=True))
+    if len(given) != 1:
+        found = " and ".join(given) or "no length"
+        raise tree.error(f"has {found}. Give exactly one of until_step, steps or epochs.")
+    if length.until_step is not None and length.until_step < earliest_start:
+        parent_end = f"{earliest_start} or later" if start is None else earliest_start
+        raise written["until_step"].error(
+            f'is {length.until_step}, but stage "{parent}" already ends at {parent_end}.\n'
+            "until_step counts from the start of the run; "
+            f"for {length.until_step} more steps, write steps: {length.until_step}."
+        )
+    return length
+
+
+def _with_callback_list(tree: Node) -> Node:
+    """Named callbacks run in the order of their names, as key order must not decide a result."""
+    named = tree.child("callbacks")
+    if named is None or not isinstance(named.value, dict):
+        return tree
+    if named.child(TARGET):
+        listed = [named]
+    else:
+        listed = [named.value[name] for name in sorted(named.value, key=str) if named.value[name].value is not None]
+    return tree.with_value({**tree.value, "callbacks": named.with_value(listed)})
+
+
+def _sources(entry: _Entry, settings: Settings, tree: Node, names: ResultNames) -> dict[str, tuple[Reference, Node]]:
+    """The stages whose weights `average` and `init` take, each with the node that names it."""
+    found = {}
+    for member in settings.average:
+        node = tree.nearest("average", member)
+        found[STAGE_SOURCE + member] = names.find_stage(member, node), node
+    for index, init in enumerate(settings.init):
+        if init.source.startswith(STAGE_SOURCE):
+            node = tree.nearest("init", index, "from")
+            found[init.source] = _stage_above(init.source.removeprefix(STAGE_SOURCE), entry.above, node, names), node
+    return found
+
+
+def _stage_above(text: str, above: list[str], node: Node, names: ResultNames) -> Reference:
+    if safe_name(text) in above:
+        return Reference(safe_name(text))
+    wanted = safe_name(text.rpartition("@")[0] or text)
+    if wanted not in above:
+        raise node.error(f'names "{wanted}", which is no earlier stage.{did_you_mean(wanted, above)}')
+    return names.find_stage(text, node)
+
+
+def _uses(settings: Settings) -> dict[str, list[ResultUse]]:
+    """The results that each of the stage's jobs reads."""
+    others = {key: value for key, value in settings.plain().items() if key not in _NOT_FOR_TRAINING}
+    read: dict[str, object] = {
+        "training": [others, settings.split("training")],
+        "fit": [others.get("blocks"), others.get("continue"), settings.split("training")],
+    }
+    for split in EVALUATED:
+        read[split] = [settings.split(split), settings.metrics]
+    for name, evaluation in settings.evaluations.items():
+        evaluated = settings.for_evaluation(name)
+        read[EVALUATION + name] = [evaluated.split(evaluation.split), evaluated.metrics]
+    uses = {purpose: list(dict.fromkeys(uses_in(value))) for purpose, value in read.items()}
+    return {purpose: listed for purpose, listed in uses.items() if listed}

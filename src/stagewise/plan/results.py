@@ -1,0 +1,78 @@
+"""What stages and tasks have in common: each is a node of the run's graph, with a fingerprint and a folder."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+from stagewise.config.sweeps import variant_name
+from stagewise.config.tree import dotted
+
+CERTAIN_ASPECTS = ("track", "schedule")
+"""The aspects that a result always depends on. The released fingerprints leave them out, and cannot change."""
+WHOLE_LENGTH = "whole_length"
+"""The aspect that a stage's state at one step depends on, if anything has read the stage's length."""
+
+
+def key_of(values: Mapping[str, str], name: str) -> str:
+    return f"{variant_name(dict(values))}/{name}" if values else name
+
+
+class UsedResult(BaseModel):
+    """The stage or task behind one `${result:...}`."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    key: str
+    fingerprint: str
+    is_task: bool
+    file: str = ""  # in its folder, if the reference goes on to name one
+
+
+class Result(BaseModel):
+    """One stage or task of one variant, with all that its jobs need. A saved plan stores these fields."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    KIND: ClassVar[str]
+
+    name: str
+    values: dict[str, str] = {}  # of its variant
+    fingerprint: str
+    position: int = 0  # sorts a plan's results so that each comes after all that it depends on
+    after: list[str] = []  # the keys of the results that it directly depends on
+    aspects: dict[str, str]  # what else it may depend on; each stored result records those that it does
+    places: dict[str, str]  # where keys were written, for the errors that only a job can find
+
+    @property
+    def variant(self) -> str:
+        return variant_name(self.values)
+
+    @property
+    def key(self) -> str:
+        """Its folder within the run's results, and its name in a job's command."""
+        return key_of(self.values, self.name)
+
+    @property
+    def title(self) -> str:
+        """How a sentence starts to speak of it."""
+        return f'{self.KIND} "{self.key}"'
+
+    @property
+    def built_on(self) -> list[str]:
+        """The fingerprints of the results whose contents decide this one."""
+        raise NotImplementedError
+
+    @property
+    def certain_aspects(self) -> dict[str, str]:
+        return {name: value for name, value in self.aspects.items() if name in CERTAIN_ASPECTS}
+
+    def conflicts_with(self, relied_on: Mapping[str, str]) -> bool:
+        """Whether a stored result that relied on these aspects certainly is not this one."""
+        names = [name for name in (*CERTAIN_ASPECTS, WHOLE_LENGTH) if name in self.aspects and name in relied_on]
+        return any(relied_on[name] != self.aspects[name] for name in names)
+
+    def where(self, *path: Any) -> str:
+        """The file, line and key of a setting, or of the nearest one around it."""
+        keys = (dotted(path[:length]) for length in range(len(path), 0, -1))
+        return next((self.places[key] for key in keys if key in self.places), self.places[""])

@@ -1,0 +1,207 @@
+"""Gives a stage its parent, its sources and its fingerprint."""
+
+import math
+from dataclasses import dataclass, field
+
+from stagewise.config.names import STAGE_SOURCE
+from stagewise.config.result_references import Reference, uses_in, with_folders
+from stagewise.config.schema.settings import Settings
+from stagewise.config.stage_configs import StageConfig
+from stagewise.plan.fingerprints import blocks_identity, digest, optimizer_specs, training_parts, validation_identity
+from stagewise.plan.results import WHOLE_LENGTH, UsedResult
+from stagewise.plan.stages import LocatedSource, NeededStep, Stage, reads_length, scheduler_key
+from stagewise.plan.surroundings import PlannedResults, Surroundings, places_in
+
+
+@dataclass(frozen=True)
+class _BlocksOrigin:
+    """Where a stage's fitted blocks come from."""
+
+    identity: str | None = None
+    parent: str | None = None  # the fingerprint of the stage that hands them on; None if they are fitted
+    other_seeds: list[int] = field(default_factory=list)  # of the ensemble's members that share the fit
+
+
+class StagePlanner:
+    """Plans the stages of one config."""
+
+    def __init__(self, surroundings: Surroundings, ensembled_seeds: list[int]) -> None:
+        self.surroundings = surroundings
+        self.ensembled_seeds = ensembled_seeds
+
+    def stage(self, config: StageConfig, planned: PlannedResults, position: int) -> Stage:
+        """`planned` holds all that its training, validation and test need."""
+        settings = _settings_with_folders(config, planned)
+        parent = planned.stage(config.parent) if config.parent else None
+        sources = {source: planned.stage(reference).fingerprint for source, reference in config.sources.items()}
+        files = self._outside_sources(config, settings)
+        tracked = self.surroundings.tracked(settings.track, config.tree)
+        lineage = _lineage(settings, parent, sources, files, tracked)
+
+        written_length = settings.model_dump(include={"until_step", "steps", "epochs"}, exclude_none=True)
+        length = written_length
+        if config.start is not None and config.end is not None:
+            length = {"steps": config.end - config.start}
+        aspects = {"validation": validation_identity(settings), "length": digest(written_length)}
+        aspects.update(self.surroundings.track_aspect(settings.track, config.tree))
+        if parent and settings.handoff == "full":
+            aspects["schedule"] = digest(_restarted(settings, config.length_readers, parent))
+
+        continued = files[settings.continues].identity if settings.continues else None
+        blocks = _blocks_origin(
+            settings, _first_member(config, planned) or parent, tracked, continued, self.ensembled_seeds
+        )
+        fingerprint = self.surroundings.unclaimed(digest([lineage, length]), aspects)
+        return Stage(
+            name=config.name,
+            values=planned.variant.values,
+            settings=settings,
+            fingerprint=fingerprint,
+            position=position,
+            after=planned.keys(config.references),
+            lineage=lineage,
+            earlier=[*parent.earlier, parent.fingerprint] if parent else [],
+            parent_name=config.parent.name if config.parent else None,
+            parent_step=config.parent.step if config.parent else None,
+            sources=sources,
+            uses=_uses(config, planned),
+            files=files,
+            blocks=blocks.identity,
+            blocks_from=blocks.parent,
+            fit_shared_with=blocks.other_seeds,
+            length_readers=config.length_readers,
+            start=config.start,
+            needed_steps=self._needed_steps(config.name, planned, lineage, {**aspects, WHOLE_LENGTH: fingerprint}),
+            evaluated_steps=planned.variant.evaluated_steps.get(config.name, {}),
+            aspects=aspects,
+            places=places_in(config.tree),
+        )
+
+    def with_evaluations(self, name: str, planned: PlannedResults) -> Stage:
+        """The stage again, with the folders of the results that only its further evaluations name."""
+        config, stage = planned.stage_configs[name], planned.stage(Reference(name))
+        if not config.uses:
+            return stage
+        return stage.model_copy(
+            update={"settings": _settings_with_folders(config, planned), "uses": _uses(config, planned)}
+        )
+
+    def _outside_sources(self, config: StageConfig, settings: Settings) -> dict[str, LocatedSource]:
+        """The weights in `init` and `continue` that are named by a path or an address."""
+        written = [init.source for init in config.settings.init]
+        sources = [(init.source, written[index], ("init", index, "from")) for index, init in enumerate(settings.init)]
+        files = {}
+        for source, as_written, path in [*sources, (settings.continues, config.settings.continues, ("continue",))]:
+            if source is None or source.startswith(STAGE_SOURCE):
+                continue
+            if any(uses_in(as_written)):
+                files[source] = LocatedSource(identity=source, path=source, is_result=True)
+            else:
+                files[source] = self.surroundings.located(source, config.tree.nearest(*path))
+        return files
+
+    def _needed_steps(
+        self, name: str, planned: PlannedResults, lineage: str, aspects: dict[str, str]
+    ) -> dict[int, NeededStep]:
+        """The state at a step does not depend on the stage's length, unless that turns out to be read."""
+        named = {
+            reference.step: node
+            for reference, node in planned.variant.needed_steps.items()
+            if reference.name == name and reference.step is not None
+        }
+        return {
+            step: NeededStep(
+                fingerprint=self.surroundings.unclaimed(digest([lineage, {"at": step}]), aspects),
+                named_at=str(named[step]),
+            )
+            for step in sorted(named)
+        }
+
+
+def _settings_with_folders(config: StageConfig, planned: PlannedResults) -> Settings:
+    """The settings with a folder for each `${result:...}`. In `vars`, which no job reads, they stay as written."""
+    if not config.refers_to_results:
+        return config.settings
+    plain = config.settings.model_dump(by_alias=True)
+    filled = {**with_folders(plain, planned.folder), "vars": with_folders(plain["vars"], lambda reference: None)}
+    return Settings.model_validate(filled)
+
+
+def _uses(config: StageConfig, planned: PlannedResults) -> dict[str, list[UsedResult]]:
+    uses = {purpose: planned.used(listed) for purpose, listed in config.uses.items()}
+    if "validation" in uses and training_parts(config.settings).keys() & {"validation", "selection"}:
+        uses["training"] = [*uses.get("training", ()), *uses["validation"]]  # as training steers by it
+    return uses
+
+
+def _first_member(config: StageConfig, planned: PlannedResults) -> Stage | None:
+    """One of the stages in `average`, which stands for all: their weights must have been trained on the same blocks."""
+    members = {name: planned.stage(config.sources[STAGE_SOURCE + name]) for name in config.settings.average}
+    if len({member.blocks for member in members.values()}) > 1:
+        raise config.tree.nearest("average").error(
+            "joins stages whose blocks were fitted apart, so their inputs mean different things. "
+            "Let them branch from one stage, and keep its `blocks`."
+        )
+    return next(iter(members.values()), None)
+
+
+def _lineage(
+    settings: Settings,
+    parent: Stage | None,
+    sources: dict[str, str],
+    files: dict[str, LocatedSource],
+    tracked: list[str],
+) -> str:
+    """A digest of all that decides a stage's weights, but for its length."""
+    parts = training_parts(settings)
+    if parent:
+        parts["parent"] = parent.fingerprint
+    elif settings.continues:
+        parts["continue"] = files[settings.continues].identity
+    else:
+        parts.pop("handoff", None)
+    if settings.average:
+        total = math.fsum(settings.average.values())
+        parts["average"] = sorted(
+            [sources[STAGE_SOURCE + name], share / total] for name, share in settings.average.items()
+        )
+    if settings.init:
+        identities = {**sources, **{source: located.identity for source, located in files.items()}}
+        parts["init"] = [
+            {**init.model_dump(exclude_defaults=True), "source": identities[init.source]} for init in settings.init
+        ]
+    if settings.track:
+        parts["track"] = tracked
+    return digest(parts)
+
+
+def _restarted(settings: Settings, length_readers: list[str], parent: Stage) -> list[str]:
+    """The settings that start afresh only because they refer to the stage's length; a number would carry on."""
+    before = optimizer_specs(parent.settings)
+    keys = [
+        scheduler_key(name)
+        for name, scope in optimizer_specs(settings).items()
+        if scope["scheduler"] == before.get(name, {}).get("scheduler")
+    ]
+    if not optimizer_specs(settings):  # the model makes its own schedulers
+        keys.append("model")
+    if any(spec in parent.settings.callbacks for spec in settings.callbacks):
+        keys.append("callbacks")
+    return [key for key in keys if reads_length(length_readers, key)]
+
+
+def _blocks_origin(
+    settings: Settings, parent: Stage | None, tracked: list[str], continued: str | None, ensembled_seeds: list[int]
+) -> _BlocksOrigin:
+    """Weights go with the blocks that they were trained on, so other data alone does not fit them again."""
+    if not settings.blocks:
+        return _BlocksOrigin()
+    if parent and parent.settings.blocks == settings.blocks:
+        return _BlocksOrigin(parent.blocks, parent=parent.fingerprint)
+    identity = blocks_identity(settings, tracked)
+    if continued:
+        identity = digest([identity, continued])
+    seed, *other_seeds = ensembled_seeds or [settings.seed]
+    if seed:  # left out at its default, as in fingerprints
+        identity = digest([identity, {"seed": seed}])
+    return _BlocksOrigin(identity, other_seeds=other_seeds)

@@ -1,0 +1,83 @@
+"""Gives a task its fingerprint, and the folders of the results that it names."""
+
+from pathlib import Path
+from typing import Any
+
+from stagewise.config.result_references import OUT_MARKER, Reference, with_folders
+from stagewise.config.schema.settings import TaskSettings
+from stagewise.config.schema.value_types import EVALUATED
+from stagewise.config.task_configs import TaskConfig
+from stagewise.nested import tree_map
+from stagewise.plan.fingerprints import digest
+from stagewise.plan.stage_planning import StagePlanner
+from stagewise.plan.stages import Stage
+from stagewise.plan.surroundings import PlannedResults, places_in
+from stagewise.plan.tasks import OUT, Task
+
+_EXPORTED = ("export", "model.onnx", "predictions-")
+
+
+def plan_task(
+    config: TaskConfig, planned: PlannedResults, planner: StagePlanner, position: int, *, debug: bool
+) -> Task:
+    surroundings, settings = planner.surroundings, config.settings
+    aspects = surroundings.track_aspect(settings.track, config.tree)
+    stages = {
+        use.reference: planner.with_evaluations(use.reference.name, planned)
+        for use in config.uses
+        if use.reference.name in planned.stage_configs
+    }
+    # A stage's fingerprint covers its weights. Its evaluations and exports also have settings of their own.
+    named_files = {
+        digest([planned.folder(use.reference), use.file]): identity
+        for use in config.uses
+        if use.reference in stages and (identity := _file_identity(stages[use.reference], use.file))
+    }
+    parts = {
+        "task": with_folders(settings.run or config.command, planned.folder),
+        "version": settings.version,
+        "track": surroundings.tracked(settings.track, config.tree),
+        "files": named_files,
+    }
+    fingerprint = surroundings.unclaimed(digest({key: value for key, value in parts.items() if value}), aspects)
+    out = str((surroundings.store_path / fingerprint / OUT).absolute())
+
+    def absolute_folder(reference: Reference) -> str:  # a command may change its directory
+        return str(Path(str(planned.folder(reference))).absolute())
+
+    def filled(value: Any) -> Any:
+        value = with_folders(value, absolute_folder)
+        return tree_map(lambda text: text.replace(OUT_MARKER, out) if isinstance(text, str) else text, value)
+
+    return Task(
+        name=config.name,
+        values=planned.variant.values,
+        fingerprint=fingerprint,
+        position=position,
+        after=planned.keys(config.references),
+        aspects=aspects,
+        places=places_in(config.tree),
+        settings=TaskSettings.model_validate(filled(settings.model_dump())),
+        command=filled(config.command),
+        uses=planned.used(config.uses),
+        evaluations_in_reach={
+            f"{reference}/{split}.json": stage.evaluation(split)
+            for reference, stage in stages.items()
+            for split in EVALUATED
+        },
+        debug=debug,
+    )
+
+
+def _file_identity(stage: Stage, file: str) -> str | None:
+    """A digest of the settings that decide a file in the stage's folder, beside those of its training."""
+    for split in EVALUATED:
+        if file == f"{split}.json":
+            return stage.evaluation(split)
+    for request in stage.evaluation_requests.values():
+        if file == request.file_name:
+            return stage.further_evaluation(request.name)
+    if file.startswith(_EXPORTED):
+        export = stage.settings.export.model_dump(exclude={"publish", "private"}, exclude_defaults=True)
+        return digest([export, *(stage.settings.split(split) for split in stage.settings.export.predictions)])
+    return None

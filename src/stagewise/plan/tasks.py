@@ -1,0 +1,25 @@
+"""A task in the plan."""
+
+from stagewise.config.schema.settings import TaskSettings
+from stagewise.plan.results import Result, UsedResult
+
+OUT = "out"
+"""The folder that a task writes to, within the one that its fingerprint names."""
+FILES = "files"
+"""A link to that folder, which exists only once the task has succeeded. All readers go through it."""
+
+
+class Task(Result):
+    """A function or a command of the user's that fills a folder."""
+
+    KIND = "Task"
+
+    settings: TaskSettings
+    command: list[str] = []  # `shell` in pieces: the user's own text, then what a reference gives, and so on in turn
+    uses: list[UsedResult] = []
+    evaluations_in_reach: dict[str, str] = {}  # by file, the fingerprints of those that lie in the folders it gets
+    debug: bool = False
+
+    @property
+    def built_on(self) -> list[str]:
+        return list(dict.fromkeys(used.fingerprint for used in self.uses))
