@@ -29,6 +29,8 @@ def announce_start(context: StateContext, span: StageSpan, *, steered_by_validat
     for message in messages:
         log.warning("%s", message)
     goal = f"the end of {settings.epochs} epoch(s)" if span.end is None else f"step {span.end}"
+    if context.stage.stops_at is not None and not settings.debug:
+        goal = f"step {context.stage.stops_at}"
     log.info("%s step %d, to %s.", "Resuming at" if start_point.is_resume else "Training from", context.loop.step, goal)
 
 

@@ -76,7 +76,7 @@ class StageRunner:
         deadline = Deadline(clock() + seconds_left, clock())
         self.start_point = start = find_start_point(folder, stage, process_group)
         selection = Selection(settings, process_group, start.selection())
-        self.controller = Controller(settings, start.span(), selection, process_group, stop, deadline, clock)
+        self.controller = Controller(stage, start.span(), selection, process_group, stop, deadline, clock)
 
         blocks = Blocks.load(folder.blocks) if stage.blocks else None
         self.module = build_module(stage, blocks)
@@ -161,7 +161,7 @@ class StageRunner:
         self.controller.start()
 
     def is_over(self) -> bool:
-        return self.trainer.should_stop or self.controller.span.is_over(self.loop.step, self.loop.position)
+        return self.trainer.should_stop or self.controller.is_over(self.loop.step, self.loop.position)
 
     def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
         """Log the learning rates if a row is due. Returns whether to validate after the step."""
@@ -198,7 +198,7 @@ class StageRunner:
         if validated and self.controller.judge_validation(step, position, self.trainer.callback_metrics):
             self.trainer.should_stop = True
         end = self.controller.span.expected_end(step, position, self.loop.steps_per_epoch)
-        self.logs.end_step(step, end, show=validated or self.is_over())
+        self.logs.end_step(step, self.stage.stops_at or end, show=validated or self.is_over())
         if self.is_over():
             return
         self.checkpointer.raise_failed_write()
@@ -214,7 +214,8 @@ class StageRunner:
 
     def before_end(self) -> None:
         """Save the result. It is the state after the last step, so that a longer stage would pass through it."""
-        if swa := self.state.callbacks.swa:
+        stops_early = not (self.trainer.should_stop or self.controller.span.is_over(self.loop.step, self.loop.position))
+        if (swa := self.state.callbacks.swa) and not stops_early:
             take_swa_average(swa, self.stage.settings, self.loop.data, self.kept_in_eval)
         self.finite_loss.check_loss(self.trainer)
         self.checkpointer.save(wait=True, is_last=True)

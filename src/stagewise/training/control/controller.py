@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from stagewise.config.schema.settings import Settings
 from stagewise.data.position import DataPosition
+from stagewise.plan.stages import Stage
 from stagewise.training.control import cadence
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.control.deadline import Deadline
@@ -55,7 +55,7 @@ class Controller:
 
     def __init__(
         self,
-        settings: Settings,
+        stage: Stage,
         span: StageSpan,
         selection: Selection,
         process_group: ProcessGroup,
@@ -63,7 +63,9 @@ class Controller:
         deadline: Deadline,
         clock: Callable[[], float],
     ) -> None:
-        self.settings = settings
+        self.settings = stage.settings
+        self.checkpointing = stage.checkpointing
+        self.stops_at = stage.stops_at
         self.planned_span = span
         self.selection = selection
         self.process_group = process_group
@@ -78,6 +80,10 @@ class Controller:
     def span(self) -> StageSpan:
         """The stage's length, with what monitors have added."""
         return self.planned_span.extended(self.selection.extended_to)
+
+    def is_over(self, step: int, position: DataPosition) -> bool:
+        """Whether the stage is at its end, or at the step that is wanted of it."""
+        return self.span.is_over(step, position) or step == self.stops_at
 
     def start(self) -> None:
         """Start the clocks. From here on there is work to save, so a stop signal waits for the end of a step."""
@@ -129,7 +135,7 @@ class Controller:
         if requests.trial_save:
             return Decision(saves=True, waits_for_save=True)
         is_among_best = validated and step in self.steps_to_keep()
-        is_due = cadence.checkpoint_is_due(self.settings.checkpoint, step, position)
+        is_due = cadence.checkpoint_is_due(self.checkpointing, step, position)
         return Decision(saves=requests.timed_save or is_among_best or is_due)
 
     def _requests(self, now: float) -> Requests:
@@ -157,7 +163,7 @@ class Controller:
 
     def best_step(self) -> int | None:
         """The step that `select: best` would make the result now."""
-        if self.settings.select != "best":
+        if self.settings.select != "best" or self.stops_at is not None:
             return None
         return next(iter(self.steps_to_keep()), None)
 

@@ -17,6 +17,7 @@ from stagewise.checkpoints.snapshots import Snapshots
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import weights_digest
 from stagewise.errors import StagewiseError, carry_on, some_of
+from stagewise.plan.results import WHOLE_LENGTH
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
@@ -24,6 +25,7 @@ from stagewise.training.control.cadence import is_milestone
 from stagewise.training.control.finite_checks import check_weights, count_infinities
 from stagewise.training.control.monitors import ValidationResult
 from stagewise.training.logs.metrics_logger import MetricsWriter
+from stagewise.training.state.adoption import rely_on_length
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +67,8 @@ class CheckpointWriter:
                 "The release that began this stage did not record %s. If that code has changed, use --forcerun.",
                 some_of(sorted(unrecorded)),
             )
+        if resumed and WHOLE_LENGTH in self.folder.record().relied_on:
+            aspects = [*aspects, WHOLE_LENGTH]
         self.folder.rely_on({**{name: self.stage.aspects[name] for name in aspects}, **self.stage.certain_aspects})
         self.folder.update(
             step=step,
@@ -94,7 +98,10 @@ class CheckpointWriter:
             writing.result()
 
     def _write(self, checkpoint: dict[str, Any], details: _Details) -> None:
-        began, step, settings = time.monotonic(), checkpoint["global_step"], self.stage.settings.checkpoint
+        began = time.monotonic()
+        step, settings = checkpoint["global_step"], self.stage.checkpointing
+        if checkpoint[ENTRY_KEY]["length_was_read"]:
+            rely_on_length(self.folder, self.stage)
         check_weights(checkpoint["state_dict"], self.infinities, step)
         tables = details.curves.result()
         checkpoint[ENTRY_KEY]["curves"] = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in tables]

@@ -9,6 +9,7 @@ from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.training.control.controller import Controller
 from stagewise.training.logs.metrics_logger import MetricsWriter
 from stagewise.training.model.probe import ProbeRecorder
+from stagewise.training.state.adoption import refuse_step_beyond
 from stagewise.training.state.checkpoint_writer import CheckpointWriter
 from stagewise.training.state.training_state import TrainingState
 
@@ -87,6 +88,7 @@ class Checkpointer:
         if reason is None and context.trainer.should_stop:
             reason = "a callback"
         reached, best = context.loop.step, self.controller.best_step()
+        refuse_step_beyond(context.stage, reached)
         chosen = self.writer.finish(reached, best, reason or "its length", context.module.state_dict())
         message = f"Finished at step {reached}, ended by {reason}." if reason else f"Finished at step {reached}."
         if context.stage.settings.select == "best":

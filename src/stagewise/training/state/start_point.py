@@ -11,15 +11,16 @@ from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.config.schema.settings import Settings
 from stagewise.data.position import DataPosition
 from stagewise.data.tabular.tables import TableLayout
-from stagewise.errors import ConfigError, StagewiseError
+from stagewise.errors import ConfigError
 from stagewise.plan.fingerprints import data_identity, digest
 from stagewise.plan.stages import Stage
-from stagewise.store import atomic, provenance
+from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.logs.metrics_logger import SavedCurves
 from stagewise.training.optim.foreign import step_and_epoch
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.state.adoption import adopt_checkpoint, refuse_step_beyond
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.stage_inputs import open_input
 
@@ -149,6 +150,11 @@ def _position_after_handoff(settings: Settings, parent: StageEntry, step: int) -
 
 
 def _check_length(stage: Stage, step: int) -> None:
+    if stage.stops_at is not None and stage.stops_at < step and not stage.settings.debug:
+        raise ConfigError(
+            f"{stage.where('stops_at')} needs {stage.name}, but that stage starts at step {step}. "
+            "Steps count from the start of the run. Name a later one, or the stage that holds this one."
+        )
     until = stage.settings.until_step
     if until is not None and until < step:
         raise ConfigError(
@@ -158,9 +164,9 @@ def _check_length(stage: Stage, step: int) -> None:
 
 
 def _choose(folder: StageFolder, stage: Stage) -> _Choice:
-    newest = retention.newest(folder.checkpoints)
-    if newest is None and not folder.record().forced:
-        newest = _adopt_checkpoint(folder, stage)
+    if stage.whole_stage:
+        refuse_step_beyond(stage, folder.store.folder(stage.whole_stage).record().reached)
+    newest = retention.newest(folder.checkpoints) or adopt_checkpoint(folder, stage)
     if newest is not None:
         return _Choice(newest, is_own=True)
     if stage.settings.continues:
@@ -171,46 +177,3 @@ def _choose(folder: StageFolder, stage: Stage) -> _Choice:
     if stage.parent:
         return _Choice(checksums.verified_result(folder.store.folder(stage.parent)))
     return _Choice(None)
-
-
-def _adopt_checkpoint(folder: StageFolder, stage: Stage) -> Path | None:
-    """Take over the furthest checkpoint of a stage that trained the same steps, but was to end elsewhere."""
-    offers = [
-        (seal.step, path, other)
-        for other in folder.store.all_folders()
-        if other != folder and _trained_alike(other, folder, stage)
-        for path, seal in _checkpoints_of(other).items()
-    ]
-    for step, path, other in sorted(offers, key=lambda offer: -offer[0]):
-        try:
-            checksums.verify(path)
-            entry = StageEntry.read(decode(single_file.load(path)[ENTRY_KEY]))
-        except (checksums.DamagedCheckpoint, FileNotFoundError):
-            continue
-        span = StageSpan.of(stage.settings, entry.start, DataPosition(**entry.start_place))
-        if not entry.length_was_read and span.includes(step, DataPosition(**entry.place)):
-            log.info("%s trained the same steps up to %d; that result stays as it is.", other.path, step)
-            folder.update(revision=other.record().revision, modules=other.record().modules)
-            atomic.hard_link(path, folder.checkpoint_at(step))
-            return folder.checkpoint_at(step)
-    return None
-
-
-def _checkpoints_of(folder: StageFolder) -> dict[Path, checksums.Seal]:
-    return {**retention.seals(folder.path, folder.checkpoint.name), **retention.seals(folder.checkpoints)}
-
-
-def _trained_alike(other: StageFolder, folder: StageFolder, stage: Stage) -> bool:
-    """Whether all but the length was the same for the other folder's stage: settings, parent, files and code."""
-    try:
-        record = other.record()
-    except StagewiseError:  # someone else's damaged or newer folder is no reason to stop
-        return False
-    return (
-        record.lineage == stage.lineage
-        and record.built_on == folder.record().built_on
-        and record.relied_on.get("validation") in (None, stage.aspects["validation"])
-        and not stage.conflicts_with(record.relied_on)
-        and record.hash_seed in (None, folder.record().hash_seed)
-        and not provenance.changed_modules(record.modules)
-    )

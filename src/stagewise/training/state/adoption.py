@@ -1,0 +1,90 @@
+"""Takes over a checkpoint of another folder whose stage trained the same steps, but was to end elsewhere.
+
+A stage that is made longer so goes on from the shorter one's end, and `base@4000` from base's nearest checkpoint.
+"""
+
+import logging
+from pathlib import Path
+
+from stagewise.checkpoints import checksums, retention, single_file
+from stagewise.checkpoints.codec import decode
+from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
+from stagewise.data.position import DataPosition
+from stagewise.errors import ConfigError, StagewiseError
+from stagewise.plan.results import WHOLE_LENGTH
+from stagewise.plan.stages import Stage
+from stagewise.store import atomic, provenance
+from stagewise.store.folders import StageFolder
+from stagewise.training.control.cadence import StageSpan
+from stagewise.training.model import probe
+
+log = logging.getLogger(__name__)
+
+
+def adopt_checkpoint(folder: StageFolder, stage: Stage) -> Path | None:
+    """Link the furthest such checkpoint into the folder, and return it."""
+    offers = [
+        (seal.step, path, other)
+        for other in folder.store.all_folders()
+        if other != folder and _trained_alike(other, folder, stage)
+        for path, seal in _checkpoints_of(other).items()
+        if stage.stops_at is None or seal.step <= stage.stops_at
+    ]
+    for step, path, other in sorted(offers, key=lambda offer: -offer[0]):
+        try:
+            checksums.verify(path)
+            entry = StageEntry.read(decode(single_file.load(path)[ENTRY_KEY]))
+        except (checksums.DamagedCheckpoint, FileNotFoundError):
+            continue
+        span = StageSpan.of(stage.settings, entry.start, DataPosition(**entry.start_place))
+        has_same_length = stage.whole_stage in (other.fingerprint, other.record().relied_on.get(WHOLE_LENGTH, ""))
+        if (has_same_length or not entry.length_was_read) and span.includes(step, DataPosition(**entry.place)):
+            log.info("%s trained the same steps up to %d; that result stays as it is.", other.path, step)
+            if entry.length_was_read:
+                rely_on_length(folder, stage)
+            folder.update(revision=other.record().revision, modules=other.record().modules)
+            if (other.path / probe.FILE_NAME).exists():  # there may be no step left in which to record its inputs
+                atomic.hard_link(other.path / probe.FILE_NAME, folder.path / probe.FILE_NAME)
+            atomic.hard_link(path, folder.checkpoint_at(step))
+            return folder.checkpoint_at(step)
+    return None
+
+
+def _checkpoints_of(folder: StageFolder) -> dict[Path, checksums.Seal]:
+    return {**retention.seals(folder.path, folder.checkpoint.name), **retention.seals(folder.checkpoints)}
+
+
+def _trained_alike(other: StageFolder, folder: StageFolder, stage: Stage) -> bool:
+    """Whether all but the length was the same for the other folder's stage: settings, parent, files and code."""
+    try:
+        record = other.record()
+    except StagewiseError:  # someone else's damaged or newer folder is no reason to stop
+        return False
+    if record.lineage != stage.lineage or record.built_on != folder.record().built_on:
+        return False
+    if other.fingerprint == stage.whole_stage:  # its checkpoints are what is asked for, whatever the code is now
+        return True
+    certain = {name: value for name, value in record.relied_on.items() if name != WHOLE_LENGTH}
+    return (
+        not folder.record().forced
+        and record.relied_on.get("validation") in (None, stage.aspects["validation"])
+        and not stage.conflicts_with(certain)
+        and record.hash_seed in (None, folder.record().hash_seed)
+        and not provenance.changed_modules(record.modules)
+    )
+
+
+def rely_on_length(folder: StageFolder, stage: Stage) -> None:
+    """Record that a step of a stage would differ if that stage were longer, before such a state is saved."""
+    relied_on = folder.record().relied_on
+    if stage.whole_stage and WHOLE_LENGTH not in relied_on:
+        folder.rely_on({**relied_on, WHOLE_LENGTH: stage.whole_stage})
+
+
+def refuse_step_beyond(stage: Stage, reached: int | None) -> None:
+    """For a step of a stage that has ended at `reached`. Debug mode takes its end for any step."""
+    if stage.stops_at is not None and reached is not None and reached < stage.stops_at and not stage.settings.debug:
+        raise ConfigError(
+            f"{stage.where('stops_at')} needs {stage.name}, but that stage has ended at step {reached}. "
+            "Steps count from the start of the run. Name an earlier one, or the stage that holds this one."
+        )
