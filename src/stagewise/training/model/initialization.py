@@ -1,4 +1,4 @@
-"""Applies `init` and `zero` at a stage's start."""
+"""Applies `average`, `init` and `zero` at a stage's start."""
 
 import dataclasses
 import json
@@ -21,6 +21,7 @@ from stagewise.store.folders import Store
 from stagewise.training.model.ensemble import Ensemble
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.weights.loading.loader import prepare_load
+from stagewise.weights.loading.soups import load_average
 from stagewise.weights.loading.zeroing import parts_to_zero
 from stagewise.weights.sources.stage_inputs import open_input
 
@@ -41,11 +42,13 @@ class InitReport:
 def initialize_weights(
     store: Store, stage: Stage, model: nn.Module, inherited: Collection[str] = (), *, foreign: bool = False
 ) -> InitReport | None:
-    """Load the stage's sources, then clear what `zero` names. None if the stage has neither.
+    """Load the average, then the stage's sources, then clear what `zero` names. None if it has neither of the last two.
 
     `inherited` holds the keys that the stage before has filled. `foreign` says that `continue` is a source too.
     """
     settings = stage.settings
+    if settings.average:
+        inherited = load_average(store, stage, model)
     sources = [(init, stage.where("init", index)) for index, init in enumerate(settings.init)]
     if foreign:
         sources.insert(0, (Init.model_validate(settings.continues), stage.where("continue")))

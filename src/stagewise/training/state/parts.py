@@ -36,8 +36,9 @@ class StateContext:
 
     @property
     def initializes_weights(self) -> bool:
-        """Whether `init` or `zero` changes weights at this stage's start."""
-        return bool(self.stage.settings.init or self.stage.settings.zero)
+        """Whether `average`, `init` or `zero` changes weights at this stage's start."""
+        settings = self.stage.settings
+        return bool(settings.average or settings.init or settings.zero)
 
     def conditions(self) -> Conditions:
         return Conditions(
