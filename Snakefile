@@ -1,4 +1,4 @@
-# The config's stages, as rules. src/stagewise/jobs/kinds.py says what each kind of rule reads, writes and asks for.
+# The stages and tasks, as rules. src/stagewise/jobs/kinds.py says what each kind of rule reads, writes and asks for.
 from stagewise.workflow.experiment import load_experiment
 
 experiment = load_experiment(workflow)
@@ -13,11 +13,14 @@ rule all:
 #   check                     imports every target, and checks its arguments
 include: "rules/check.smk"
 # For each stage:
-#   train_<stage>             checkpoint.ckpt, from that of the stage before
+#   train_<stage>             checkpoint.ckpt, from that of its parent
 #   convert_<stage>           model.safetensors
 #   validate_<stage>          validation.json
 #   test_<stage>              test.json
 # And where the config asks for them:
+#   task_<name>               a function or a command of your own
+#   train_<stage>_at_<step>   a stage's state at an earlier step
+#   evaluate_<name>_<stage>   evaluation-<name>.json
 #   fetch_, fit_              downloaded weights and fitted blocks, before training
 #   gate_                     holds later stages back unless validation meets `require`
 #   export_, onnx_, predict_  export/, model.onnx, predictions-<split>.csv
@@ -26,6 +29,9 @@ include: "rules/stages.smk"
 # Last:
 #   report                    report.html and summary.csv
 include: "rules/report.smk"
+# For rules of your own:
+#   link_result_file          the input that stagewise.workflow.result_file names
+include: "rules/files.smk"
 
 
 onstart:

@@ -3,7 +3,7 @@ def flagged_output(job):
     if job.spec.output_is_folder:
         return directory(job.output)
     if job.spec.report_label:
-        return report(job.output, category=job.stage.key, labels={"result": job.spec.report_label})
+        return report(job.output, category=job.owner.key, labels={"result": job.spec.report_label})
     return job.output
 
 
@@ -22,7 +22,7 @@ for job in experiment.jobs:
         retries: job.spec.retries
         localrule: job.spec.is_local
         conda:
-            experiment.environment(job.stage)
+            experiment.environment(job.owner)
         threads: request.threads
         resources:
             **request.resources,

@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+import pkgutil
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -13,13 +14,15 @@ from typer.testing import CliRunner
 
 import toys
 from stagewise.cli.main import app
-from stagewise.job_context import JobContext
+from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs import command_line
-from stagewise.jobs.kinds import KINDS
+from stagewise.jobs.graph import jobs_of
+from stagewise.jobs.kinds import KINDS, TASK_KINDS
 from stagewise.jobs.output_links import link_results
 from stagewise.launch.processes import Outcome
 from stagewise.launch.signals import on_stop_signal
 from stagewise.launch.training_job import attempt, train_stage
+from stagewise.plan.tasks import Task
 from stagewise.store.folders import Store
 from stagewise.store.plans import save_plan
 from stagewise.training.control.stop_request import Interrupted, StopRequest
@@ -70,8 +73,13 @@ def job_of(kind, stage, argument="", **options):
     return JobContext(STORE, stage, output, argument, **options)
 
 
-def run_job(kind, stage, argument=""):
-    command_line.run_job(kind, job_of(kind, stage, argument))
+def run_job(kind, owner, argument=""):
+    if isinstance(owner, Task):
+        spec = TASK_KINDS[kind]
+        output = spec.output(STORE.folder(owner.fingerprint), owner, argument)
+        pkgutil.resolve_name(spec.function)(TaskContext(STORE, owner, output))
+    else:
+        command_line.run_job(kind, job_of(kind, owner, argument))
 
 
 def run_training_job(made, stage, **options):
@@ -85,25 +93,52 @@ def prepare(stage):
             run_job(kind, stage, argument)
 
 
+def train_here(stage, **options):
+    def run(lock):
+        stop = StopRequest()
+        with on_stop_signal(stop.request):
+            try:
+                run_stage(STORE, stage, ProcessGroup.alone(stage.settings), stop, **options)
+            except Interrupted:
+                return Outcome(interrupted=True)
+        return Outcome()
+
+    return attempt(STORE.folder(stage.fingerprint), stage, run)
+
+
 def train(settings, **options):
     """Train every unfinished stage, and return the last one's folder."""
     made = plan(settings)
     link_results(STORE, made)
-    for stage in made.stages:
+    for stage in made.trained:
         prepare(stage)
-
-        def run(lock, stage=stage):
-            stop = StopRequest()
-            with on_stop_signal(stop.request):
-                try:
-                    run_stage(STORE, stage, ProcessGroup.alone(stage.settings), stop, **options)
-                except Interrupted:
-                    return Outcome(interrupted=True)
-            return Outcome()
-
-        if attempt(STORE.folder(stage.fingerprint), stage, run).interrupted:
+        if train_here(stage, **options).interrupted:
             break
     return STORE.folder(made.stages[-1].fingerprint)
+
+
+def run_all(settings):
+    """All jobs of a plain run whose outputs are missing, each after its inputs. Returns their rules."""
+    made = plan(settings)
+    link_results(STORE, made)
+    jobs, ran = {job.output: job for job in jobs_of(STORE, made)}, []
+
+    def make(job):
+        if job.output.exists():
+            return
+        for file in (*job.needs, *job.waits_for):
+            make(jobs[file])
+        if job.kind == "train":
+            train_here(job.owner)
+        else:
+            run_job(job.kind, job.owner, job.argument)
+        ran.append(job.rule)
+
+    for job in jobs.values():
+        if job.is_target:
+            make(job)
+    link_results(STORE, made)
+    return ran
 
 
 def launch(settings):
@@ -112,7 +147,7 @@ def launch(settings):
     link_results(STORE, made)
     for file in Path(toys.__file__).parent.glob("*.py"):
         shutil.copy(file, file.name)
-    for stage in made.stages:
+    for stage in made.trained:
         prepare(stage)
         if run_training_job(made, stage):
             break

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stagewise.plan.stages import Stage
+from stagewise.plan.tasks import Task
 from stagewise.store.folders import StageFolder, Store
 
 
@@ -22,3 +23,16 @@ class JobContext:
     @property
     def folder(self) -> StageFolder:
         return self.store.folder(self.stage.fingerprint)
+
+
+@dataclass(frozen=True)
+class TaskContext:
+    """One job of one task, as it runs."""
+
+    store: Store
+    task: Task
+    output: Path
+
+    @property
+    def folder(self) -> StageFolder:
+        return self.store.folder(self.task.fingerprint)

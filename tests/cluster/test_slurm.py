@@ -155,3 +155,34 @@ def test_a_job_that_makes_no_progress_says_so():
         run.wait(ok=False)
     assert "train_a reached its time limit with no progress saved" in run.output
     assert len(jobs()) == 1
+
+
+def test_two_branches_run_side_by_side_after_a_task_and_before_another():
+    tasks = {
+        "points": {"run": {"_target_": "chores.write_points", "shift": 1}, "resources": {"threads": 2, "mem_mb": 700}},
+        "sizes": {"shell": "wc -c ${result:left}/model.safetensors ${result:right}/model.safetensors > ${out}/sizes"},
+    }
+    data = {
+        "_target_": "chores.StoredPoints",
+        "folder": "${result:points}",
+        "splits": {"validation": None, "test": None},
+    }
+    base, left, right = ({"name": name, "steps": 4} for name in ("base", "left", "right"))
+    meeting = {"callbacks": ["chores.Meeting"]}
+    stages = [base, {**left, **meeting}, {**right, **meeting, "parent": "base", "optimizer": {"lr": 0.1}}]
+    set_up(config(tasks=tasks, data=data, stages=stages, resources={"mem_mb": 1500}))
+    snakemake(*SLURM)
+
+    assert len(Path("meeting").read_text().splitlines()) == 2
+    assert "total" in Path("results/toy/sizes/sizes").read_text()
+    (task,) = [job for job in jobs().values() if "task_points" in job["Comment"]]
+    assert {"cpu=2", "mem=700M"} <= set(task["ReqTRES"].split(","))
+    line = config(
+        data={"_target_": "toys.Points", "shift": 1}, stages=[base, {**right, **meeting, "optimizer": {"lr": 0.1}}]
+    )
+
+    def train_alone(settings):
+        Path("meeting").write_text("another\n")
+        return train(settings)
+
+    assert result("results/toy/right") == uninterrupted(line, train_alone)

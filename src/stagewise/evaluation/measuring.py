@@ -3,15 +3,17 @@
 import json
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
 from stagewise.checkpoints.checksums import read_seal
 from stagewise.config import debug_mode
 from stagewise.config.schema.value_types import Split
+from stagewise.config.stage_configs import EVALUATION
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.job_context import JobContext
 from stagewise.store import atomic
-from stagewise.store.records import REVISION, revision_mark
+from stagewise.store.records import REVISION, basis_file, revision_mark
 from stagewise.training.lightning.evaluation_loop import run_evaluation
 from stagewise.training.logs.metrics_logger import MetricsLogger
 from stagewise.training.logs.user_loggers import build_loggers, closing_loggers
@@ -23,18 +25,28 @@ log = logging.getLogger(__name__)
 
 
 def measure_validation(job: JobContext) -> None:
-    _measure_split(job, "validation")
+    _measure_split(job, "validation", "validation")
 
 
 def measure_test(job: JobContext) -> None:
-    _measure_split(job, "test")
+    _measure_split(job, "test", "test")
+
+
+def measure_further(job: JobContext) -> None:
+    """Measure an entry of `evaluations`, as the ordinary evaluation of a stage that has its settings."""
+    request = job.stage.evaluation_requests[job.argument]
+    measured = job.stage if request.step is None else job.stage.at_step(request.step)
+    settings = job.stage.settings.for_evaluation(request.name)
+    job_of_split = replace(job, stage=measured.model_copy(update={"settings": settings}))
+    _measure_split(job_of_split, settings.evaluations[request.name].split, EVALUATION + request.name)
 
 
 @process_state_restored()
-def _measure_split(job: JobContext, split: Split) -> None:
+def _measure_split(job: JobContext, split: Split, purpose: str) -> None:
+    """`purpose` is the split, or for a further evaluation its name in `Stage.uses`."""
     stage, settings, files = job.stage, job.stage.settings, StageFiles.of(job)
     section = settings.test if split == "test" else settings.validation
-    loggers = build_loggers(job.store, stage, evaluation=split)  # they write nothing unless the module uses them
+    loggers = build_loggers(job.store, stage, evaluation=purpose)  # they write nothing unless the module uses them
     restored = RestoredStage(
         stage,
         files,
@@ -56,9 +68,12 @@ def _measure_split(job: JobContext, split: Split) -> None:
     else:
         with closing_loggers(loggers):
             metrics = _run_loop(restored, split, provider)
-        log.info("%s: %s", split, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+        log.info("%s: %s", job.argument or split, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
         # JSON has no word for NaN or infinity.
         result["metrics"] = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    if purpose in stage.uses:
+        digests = job.store.digests(used.fingerprint for used in stage.uses[purpose])
+        atomic.write_text(basis_file(job.output), json.dumps(digests))
     atomic.write_text(revision_mark(job.output), str(REVISION))
     atomic.write_text(job.output, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
 

@@ -1,4 +1,4 @@
-"""Imports every target of every stage and checks its arguments, before anything trains."""
+"""Imports every target of every stage and task, and checks its arguments, before anything runs."""
 
 import importlib.util
 import logging
@@ -13,13 +13,15 @@ from torch.utils.data import Dataset
 from stagewise.config.instantiate import SettingProblem, locate, problems, takes
 from stagewise.config.schema.sections import BUILT_IN_LOGGERS, metric_spec
 from stagewise.config.schema.settings import Settings
-from stagewise.config.schema.value_types import EVALUATED, SCHEDULER_KEYS, SPLITS
+from stagewise.config.schema.value_types import EVALUATED, SCHEDULER_KEYS, SPLITS, without_nulls
 from stagewise.config.tree import TARGET
 from stagewise.data.splits import offered_arguments
 from stagewise.errors import ConfigError
 from stagewise.metric_names import AFTER_TRAINING, find_metric, suggest_metric
 from stagewise.plan.fingerprints import optimizer_specs
+from stagewise.plan.results import key_of
 from stagewise.plan.stages import Plan, Stage
+from stagewise.plan.tasks import Task
 from stagewise.store.folders import Store
 from stagewise.training.model.building import FROM_BLOCKS, section_problems
 from stagewise.training.model.shared_module import STAGE_STEPS
@@ -30,12 +32,16 @@ log = logging.getLogger(__name__)
 def check_plan(store: Store, plan: Plan) -> None:
     """Raises one ConfigError with the problems of all stages."""
     messages: list[str] = []
-    previous: Settings | None = None  # of the stage before, if nothing was wrong with it
+    sound: dict[str, Settings] = {}  # by key, the stages that nothing was wrong with
     for stage in plan.stages:
-        parent = previous if stage.parent else None
-        found = list(_object_problems(stage)) or list(_role_problems(stage.settings, parent))
+        parent = sound.get(key_of(stage.values, stage.parent_name)) if stage.parent_name else None
+        found = [*_object_problems(stage), *_evaluation_problems(stage.settings)]
+        found = found or list(_role_problems(stage.settings, parent))
         messages += [f"{stage.where(*problem.path)} {problem.predicate}" for problem in found]
-        previous = None if found else stage.settings
+        if not found:
+            sound[stage.key] = stage.settings
+    for task in plan.tasks:
+        messages += [f"{task.where('run', *problem.path)} {problem.predicate}" for problem in _task_problems(task)]
     if messages:
         raise ConfigError("\n".join(dict.fromkeys(messages)))
     for message in dict.fromkeys(message for stage in plan.stages for message in _shared_splits(stage.settings)):
@@ -80,6 +86,39 @@ def _object_problems(stage: Stage) -> Iterator[SettingProblem]:
             key = problem.path[0] if problem.path else TARGET
             written_in = ("data", "splits", split) if key in overrides else ("data",)
             yield SettingProblem((*written_in, *problem.path), problem.predicate)
+
+
+def _evaluation_problems(settings: Settings) -> Iterator[SettingProblem]:
+    """What the further evaluations add that could not be built."""
+    for name, evaluation in settings.evaluations.items():
+        data = settings.for_evaluation(name).split(evaluation.split)
+        if data and evaluation.data:
+            for problem in problems(data, offered=offered_arguments(settings)):
+                yield SettingProblem(("evaluations", name, "data", *problem.path), problem.predicate)
+        for metric, entry in without_nulls(evaluation.metrics).items():
+            path = ("evaluations", name, "metrics", metric)
+            for problem in problems(metric_spec(entry), is_callable=True):
+                yield SettingProblem((*path, *problem.path), problem.predicate)
+            if _is_importable_class(settings.model, LightningModule):
+                yield SettingProblem(path, "would have no effect: a LightningModule logs its own metrics. Remove it.")
+
+
+def _is_importable_class(spec: dict[str, Any], base: type) -> bool:
+    try:
+        return _is_class(spec, base)
+    except ConfigError:  # which is reported for its own section
+        return False
+
+
+def _task_problems(task: Task) -> Iterator[SettingProblem]:
+    spec = task.settings.run
+    if spec is None:
+        return
+    for problem in problems({**spec, "out": None}):
+        if problem.path == ("out",):
+            yield SettingProblem((), f"is {spec[TARGET]}, which takes no `out`. Add that: it is the folder to fill.")
+        else:
+            yield problem
 
 
 def _without(spec: dict[str, Any], *keys: str) -> dict[str, Any]:

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 from stagewise import hash_seeds
-from stagewise.job_context import JobContext
-from stagewise.jobs.kinds import KINDS, WHOLE_RUN
+from stagewise.job_context import JobContext, TaskContext
+from stagewise.jobs.kinds import KINDS, WHOLE_RUN, kinds_of
 from stagewise.jobs.output_links import link_outputs
+from stagewise.plan.tasks import Task
 from stagewise.store.plans import load_plan, store_of
 from stagewise.terminal import reporting_failure, start_logging
 from stagewise.weights.sources.stage_inputs import hash_seed_of
@@ -23,13 +24,18 @@ def main() -> None:
         if options.kind in WHOLE_RUN:
             pkgutil.resolve_name(WHOLE_RUN[options.kind])(store, plan)
             return
-        spec, stage = KINDS[options.kind], plan.stage(options.stage)
+        owner = plan.result(options.stage)
+        spec = kinds_of(owner)[options.kind]
         if spec.runs_user_code:  # this may start the script again, so it comes before the slow imports
-            hash_seeds.restart_with(hash_seed_of(store, stage))
+            hash_seeds.restart_with(hash_seed_of(store, owner))
+        output = spec.output(store.folder(owner.fingerprint), owner, options.argument)
+        if isinstance(owner, Task):
+            pkgutil.resolve_name(spec.function)(TaskContext(store, owner, output))
+            return
         job = JobContext(
             store=store,
-            stage=stage,
-            output=spec.output(store.folder(stage.fingerprint), stage, options.argument),
+            stage=owner,
+            output=output,
             argument=options.argument,
             plan_file=options.plan,
             threads=options.threads,
@@ -42,7 +48,7 @@ def run_job(kind: str, job: JobContext) -> None:
     """Call the kind's function in this process, and link what it has written."""
     spec = KINDS[kind]
     pkgutil.resolve_name(spec.function)(job)
-    if spec.linked_arguments:
+    if spec.linked_arguments or spec.link_pattern:
         link_outputs(job.folder, job.stage)
 
 

@@ -1,38 +1,53 @@
-"""Checks `require`: bounds on a stage's validation, which later stages wait for."""
+"""Checks `require`: bounds on a stage's validation or a task's metrics, which all that depends on it waits for."""
 
 import json
 import logging
+from collections.abc import Mapping
+from pathlib import Path
 
 from stagewise.config.schema.sections import read_bound
 from stagewise.errors import StagewiseError
-from stagewise.job_context import JobContext
+from stagewise.job_context import JobContext, TaskContext
 from stagewise.metric_names import AFTER_TRAINING, find_metric, suggest_metric
+from stagewise.plan.stages import Stage
+from stagewise.plan.tasks import Task
 from stagewise.store import atomic
+from stagewise.store.task_folders import TaskFolder
 
 log = logging.getLogger(__name__)
 
 
 def check_gate(job: JobContext) -> None:
-    stage = job.stage
-    metrics = json.loads(job.folder.evaluation(stage, "validation").read_bytes())["metrics"]
+    metrics = json.loads(job.folder.evaluation(job.stage, "validation").read_bytes())["metrics"]
+    _check_bounds(job.stage, metrics, job.output, debug=job.stage.settings.debug)
+
+
+def check_task_gate(job: TaskContext) -> None:
+    _check_bounds(job.task, TaskFolder(job.folder).metrics(), job.output, debug=job.task.debug)
+
+
+def _check_bounds(owner: Stage | Task, metrics: Mapping[str, float | None], output: Path, *, debug: bool) -> None:
+    measured_by, remedy = (
+        ("the task", "Change it") if isinstance(owner, Task) else ("the validation", "Train it further")
+    )
     values, misses = {}, []
-    for name, bound in stage.settings.require.items():
+    for name, bound in owner.settings.require.items():
         found = find_metric(name, metrics, AFTER_TRAINING)
         if found is None:
             hint = suggest_metric(name, metrics)
-            raise StagewiseError(f"{stage.where('require', name)} names no metric of the validation.{hint}")
-        values[name] = metrics[found]
-        if values[name] is None:
+            raise StagewiseError(f"{owner.where('require', name)} names no metric of {measured_by}.{hint}")
+        value = values[name] = metrics[found]
+        if value is None:
             misses.append(f"{name} is not finite, and must be {bound.strip()}")
-        elif not read_bound(bound)(values[name]):
-            misses.append(f"{name} is {values[name]:.6g}, and must be {bound.strip()}")
+        elif not read_bound(bound)(value):
+            misses.append(f"{name} is {value:.6g}, and must be {bound.strip()}")
     if not misses:
         log.info("Passed the gate.")
-    elif stage.settings.debug:
+    elif debug:
         log.info("Debug mode lets it pass, though %s.", misses[0])
     else:
         raise StagewiseError(
-            f'Stage "{stage.key}" misses its gate: {"; ".join(misses)}. Later stages do not start. '
-            f"Train it further, or change {stage.where('require')}, which trains nothing again."
+            f"{owner.title} misses its gate: {'; '.join(misses)}. Later stages do not start. "
+            f"{remedy}, or change {owner.where('require')}, which trains nothing again."
         )
-    atomic.write_text(job.output, json.dumps({"require": stage.settings.require, "metrics": values}) + "\n")
+    atomic.write_text(output, json.dumps({"require": owner.settings.require, "metrics": values}) + "\n")

@@ -1,15 +1,20 @@
 """A plan's jobs: each one's rule, output and inputs. Variants share a job where they share its output."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from stagewise.config.names import STAGE_SOURCE, safe_name
+from stagewise.config.names import safe_name
+from stagewise.config.stage_configs import EVALUATION
 from stagewise.config.sweeps import variant_name
-from stagewise.jobs.kinds import KINDS, JobKind
+from stagewise.jobs.kinds import JobKind, kinds_of
 from stagewise.plan.resources import ResourceRequest
 from stagewise.plan.stages import Plan, Stage
+from stagewise.plan.tasks import Task
 from stagewise.store.folders import StageFolder, Store
+from stagewise.store.task_folders import output_behind
 from stagewise.terminal import ERROR
 
 
@@ -18,40 +23,49 @@ class Job:
     """A node of the graph, and so one rule of the workflow."""
 
     kind: str
-    stage: Stage
+    spec: JobKind[Any]
+    owner: Stage | Task
     folder: StageFolder
     argument: str
     output: Path
     needs: list[Path]
     is_target: bool  # whether a plain run asks for its output
     values: dict[str, str]  # what the variants that share it have in common
-    waits_for: list[Path] = field(default_factory=list)  # inputs that count only if the job really trains
+    keys: list[str]  # of all stages or tasks that share it
+    # These inputs count only if the job really makes its result, and does not find it finished.
+    gates: list[Path] = field(default_factory=list)
+    preparations: list[Path] = field(default_factory=list)
     rule: str = ""
 
     @property
-    def spec(self) -> JobKind:
-        return KINDS[self.kind]
+    def waits_for(self) -> list[Path]:
+        return [*self.preparations, *self.gates]
 
     @property
     def general_name(self) -> str:
         """Its rule's name without a sweep. In a sweep, this stands for all variants' rules."""
-        if self.spec.argument_names_rule:
-            return f"{self.kind}_{self.argument}_{self.stage.name}"
-        return f"{self.kind}_{self.stage.name}"
+        return self.general_name_for(self.owner.name)
 
-    @property
+    def general_name_for(self, owner_name: str) -> str:
+        name = owner_name.replace("@", "_at_")
+        if self.spec.argument_names_rule:
+            return f"{self.kind}_{safe_name(self.argument)}_{name}"
+        return f"{self.kind}_{name}"
+
+    @functools.cached_property
     def log(self) -> Path:
         """The log of its latest attempt. Jobs with different outputs have different logs."""
         if self.spec.prepares_training:  # several stages may share it
             return self.output.with_name(f"{self.kind}.log")
         if self.output.parent == self.folder.path:
             return self.folder.log(self.kind)
-        return self.folder.log(f"{self.kind}-{self.output.parent.name[:8]}")
+        label = f"{self.kind}-{self.argument}" if self.spec.link_pattern else self.kind
+        return self.folder.log(f"{label}-{self.output.parent.name[:8]}")
 
     def resource_request(self) -> ResourceRequest:
         if self.spec.resources is None:
             return ResourceRequest(threads=1, resources={})
-        return self.spec.resources(self.stage.settings.resources)
+        return self.spec.resources(self.owner.settings.resources)
 
     def error(self) -> str | None:
         """Why its last attempt failed, if it did."""
@@ -66,52 +80,80 @@ class Job:
 
 
 def jobs_of(store: Store, plan: Plan) -> list[Job]:
-    """All jobs of the plan, each after those that it depends on."""
+    """All jobs of the plan, grouped by the stage or task that they belong to."""
     jobs: dict[Path, Job] = {}
-    gates_through: dict[str, list[Path]] = {}  # by source name, the gates of a stage and of those before it
-    for stages in plan.variants().values():
-        gates: list[Path] = []
-        for stage in stages:
-            if stage.parent is None:  # the sources of a first stage are an ensemble's members
-                gates = list(dict.fromkeys(gate for member in stage.sources for gate in gates_through[member]))
-            stage_jobs = list(_jobs_of_stage(store.folder(stage.fingerprint), stage, gates))
-            for job in stage_jobs:
-                if job.output in jobs:
-                    _merge_into(jobs[job.output], job)
-                else:
-                    jobs[job.output] = job
-            gates = gates + [job.output for job in stage_jobs if job.spec.holds_back_later_stages]
-            gates_through[STAGE_SOURCE + stage.key] = gates
+    jobs_by_key: dict[str, list[Job]] = {}
+    gates_through: dict[str, list[Path]] = {}  # by key, the gates of a result and of all that it depends on
+    for owner in plan.results:
+        gates = list(dict.fromkeys(gate for key in owner.after for gate in gates_through[key]))
+        owned = jobs_by_key[owner.key] = list(_jobs_of_result(store.folder(owner.fingerprint), owner, gates))
+        if isinstance(owner, Task):
+            _add_files_of_stages(owned[0], owner, jobs_by_key)
+        for job in owned:
+            if job.output in jobs:
+                _merge_into(jobs[job.output], job)
+            else:
+                jobs[job.output] = job
+        gates_through[owner.key] = gates + [job.output for job in owned if job.spec.holds_back_later_stages]
+        if isinstance(owner, Stage) and owner.stops_at is not None:  # what starts from it waits for the stage's gate
+            gates_through[owner.key] = gates_through[owner.key.rpartition("@")[0]]
     _name_rules(jobs.values())
     return list(jobs.values())
 
 
-def _jobs_of_stage(folder: StageFolder, stage: Stage, gates: list[Path]) -> Iterator[Job]:
+def _jobs_of_result(folder: StageFolder, owner: Stage | Task, gates: list[Path]) -> Iterator[Job]:
     preparations: list[Path] = []
-    for kind, spec in KINDS.items():
-        for argument in spec.arguments(stage):
+    if isinstance(owner, Stage):  # it may validate during training
+        preparations += [output_behind(folder.store, used) for used in owner.uses.get("validation", ())]
+    for kind, spec in kinds_of(owner).items():
+        for argument in spec.arguments(owner):
             job = Job(
                 kind=kind,
-                stage=stage,
+                spec=spec,
+                owner=owner,
                 folder=folder,
                 argument=argument,
-                output=spec.output(folder, stage, argument),
-                needs=spec.inputs(folder, stage),
-                is_target=spec.is_target(stage),
-                values=stage.values,
+                output=spec.output(folder, owner, argument),
+                needs=spec.inputs(folder, owner, argument),
+                is_target=spec.is_target(owner),
+                values=owner.values,
+                keys=[owner.key],
             )
             if spec.prepares_training:
                 preparations.append(job.output)
-            if kind == "train":
-                job.waits_for = [*preparations, *gates]
+            if spec.makes_result:
+                job.preparations = preparations
+                job.gates = gates
             yield job
+
+
+def _add_files_of_stages(task_job: Job, task: Task, jobs_by_key: dict[str, list[Job]]) -> None:
+    """A task that gets a stage's folder finds in it the file that it names, and all that a plain run puts there."""
+    for used in task.uses:
+        if used.is_task:
+            continue
+        for job in jobs_by_key[used.key]:
+            if job.output in task_job.needs or job.spec.makes_result or job.spec.holds_back_later_stages:
+                continue
+            if job.output.name == used.file:
+                task_job.needs.append(job.output)
+            elif job.is_target and not _evaluates_on_other_results(job):
+                task_job.preparations.append(job.output)
+
+
+def _evaluates_on_other_results(job: Job) -> bool:
+    """Such an evaluation may itself depend on the task."""
+    if job.kind != "evaluate" or not isinstance(job.owner, Stage):
+        return False
+    return EVALUATION + job.owner.evaluation_requests[job.argument].name in job.owner.uses
 
 
 def _merge_into(shared: Job, other: Job) -> None:
     """Let one job also stand for that of another variant, which has the same output."""
     shared.values = {key: value for key, value in shared.values.items() if other.values.get(key) == value}
+    shared.keys += other.keys
     shared.is_target |= other.is_target
-    shared.waits_for = [file for file in shared.waits_for if file in other.waits_for]
+    shared.gates = [file for file in shared.gates if file in other.gates]
 
 
 def _name_rules(jobs: Iterable[Job]) -> None:

@@ -3,25 +3,31 @@
 A new kind of rule takes one entry here, and the function that the entry names.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from stagewise.config.schema.settings import Resources
 from stagewise.config.schema.value_types import SPLITS, as_split
-from stagewise.plan.resources import ResourceRequest, for_conversion, for_evaluation, for_training
+from stagewise.config.stage_configs import EVALUATION
+from stagewise.plan.resources import ResourceRequest, for_conversion, for_evaluation, for_task, for_training
 from stagewise.plan.stages import Stage
+from stagewise.plan.tasks import Task
 from stagewise.store.folders import StageFolder
+from stagewise.store.task_folders import TaskFolder, output_behind
 
+Owner = TypeVar("Owner", Stage, Task)
+"""What a job belongs to."""
 Output = Callable[[StageFolder, Stage, str], Path]
 """From a stage's folder, the stage and a job's argument to what that job writes."""
-Inputs = Callable[[StageFolder, Stage], list[Path]]
-Arguments = Callable[[Stage], Sequence[str]]
+Inputs = Callable[[StageFolder, Stage, str], list[Path]]
+"""From the same to what it reads."""
 
 _CONVERSION_KEYS = ("dtype", "submodule", "shard_mb")
 
 
-def one_job_if(condition: Callable[[Stage], object]) -> Arguments:
+def one_job_if(condition: Callable[[Owner], object]) -> Callable[[Owner], Sequence[str]]:
     """For a kind that has one job, without an argument, in each stage that meets the condition."""
     return lambda stage: [""] if condition(stage) else []
 
@@ -29,7 +35,7 @@ def one_job_if(condition: Callable[[Stage], object]) -> Arguments:
 def outputs_of(*kinds: str) -> Inputs:
     """For a kind that reads what the same stage's jobs of these kinds write, as far as it has such jobs."""
 
-    def inputs(folder: StageFolder, stage: Stage) -> list[Path]:
+    def inputs(folder: StageFolder, stage: Stage, _: str) -> list[Path]:
         specs = [KINDS[kind] for kind in kinds]
         return [spec.output(folder, stage, argument) for spec in specs for argument in spec.arguments(stage)]
 
@@ -37,24 +43,26 @@ def outputs_of(*kinds: str) -> Inputs:
 
 
 @dataclass(frozen=True)
-class JobKind:
+class JobKind(Generic[Owner]):
     """How one kind of job is planned and run. Its rules are named <kind>_<stage>."""
 
     summary: str  # the rules' docstring
-    function: str  # "module:name"; it takes a JobContext, and only the job imports it
-    output: Output
-    inputs: Inputs = lambda folder, stage: []
-    arguments: Arguments = lambda stage: [""]  # a stage has one job for each
+    function: str  # "module:name"; it takes a JobContext or a TaskContext, and only the job imports it
+    output: Callable[[StageFolder, Owner, str], Path]
+    inputs: Callable[[StageFolder, Owner, str], list[Path]] = lambda folder, stage, argument: []
+    arguments: Callable[[Owner], Sequence[str]] = lambda stage: [""]  # a stage has one job for each
     argument_names_rule: bool = False  # <kind>_<argument>_<stage>
-    is_target: Callable[[Stage], bool] = lambda stage: True  # whether a plain run asks for the output
+    is_target: Callable[[Owner], bool] = lambda stage: True  # whether a plain run asks for the output
     resources: Callable[[Resources], ResourceRequest] | None = None  # None runs it on the submitting machine
     retries: int | None = None  # None leaves it to the profile
     runs_user_code: bool = False  # and so needs the stage's hash seed
+    makes_result: bool = False  # the job that the folder's lock and record are about
     prepares_training: bool = False
     holds_back_later_stages: bool = False
     writes_own_log: bool = False
     output_is_folder: bool = False
     linked_arguments: Sequence[str] = ()  # the outputs for these get a link in the stage's folder, under their name
+    link_pattern: str | None = None  # or all outputs do, and other links that match this are removed
     report_label: str | None = None  # in `snakemake --report`
 
     @property
@@ -66,16 +74,38 @@ def _remote_sources(stage: Stage) -> list[str]:
     return [located.identity for located in stage.files.values() if located.path is None]
 
 
-def _continued_download(folder: StageFolder, stage: Stage) -> list[Path]:
-    """The checkpoint of `continue` may bring its fitted blocks along."""
+def _used_results(folder: StageFolder, stage: Stage, *purposes: str) -> list[Path]:
+    """The outputs behind the stage's `${result:...}`, as far as they serve these purposes."""
+    outputs = [output_behind(folder.store, used) for purpose in purposes for used in stage.uses.get(purpose, ())]
+    return list(dict.fromkeys(outputs))
+
+
+def _inputs_of_fit(folder: StageFolder, stage: Stage, _: str) -> list[Path]:
+    inputs = _used_results(folder, stage, "fit")
     located = stage.files.get(stage.settings.continues or "")
-    if located is None or located.path is not None:
-        return []
-    return [folder.store.source(located.identity).fetched]
+    if located and located.path is None:  # the checkpoint of `continue` may bring its fitted blocks along
+        inputs.append(folder.store.source(located.identity).fetched)
+    return inputs
 
 
-def _checkpoints_built_on(folder: StageFolder, stage: Stage) -> list[Path]:
-    return [folder.store.folder(fingerprint).checkpoint for fingerprint in stage.built_on]
+def _inputs_of_training(folder: StageFolder, stage: Stage, _: str) -> list[Path]:
+    checkpoints = [folder.store.folder(fingerprint).checkpoint for fingerprint in stage.starts_from]
+    return [*checkpoints, *_used_results(folder, stage, "training")]
+
+
+def _restored_for(split: str | None = None) -> Inputs:
+    """For a kind that brings the model back, and reads this split or the one in its argument."""
+
+    def inputs(folder: StageFolder, stage: Stage, argument: str) -> list[Path]:
+        return [folder.model, *_used_results(folder, stage, "training", "validation", split or argument)]
+
+    return inputs
+
+
+def _inputs_of_evaluation(folder: StageFolder, stage: Stage, label: str) -> list[Path]:
+    request = stage.evaluation_requests[label]
+    model = folder.store.folder(stage.evaluated_fingerprint(request)).model
+    return [model, *_used_results(folder, stage, "training", EVALUATION + request.name)]
 
 
 def _gate_file(folder: StageFolder, stage: Stage, argument: str) -> Path:
@@ -98,7 +128,7 @@ def _by_export_settings(label: str, file_name: str, *keys: str) -> Output:
 
 
 # A kind comes after those whose outputs it reads. Kinds' names are part of rules' names, and so are public.
-KINDS: dict[str, JobKind] = {
+KINDS: dict[str, JobKind[Stage]] = {
     "fetch": JobKind(
         summary="Download weights, and pin them.",
         function="stagewise.weights.sources.fetching:fetch_source",
@@ -111,7 +141,7 @@ KINDS: dict[str, JobKind] = {
         summary="Fit the data blocks on the training split.",
         function="stagewise.jobs.fit:fit_blocks",
         output=lambda folder, stage, _: folder.store.fitted_file(str(stage.blocks)),
-        inputs=_continued_download,
+        inputs=_inputs_of_fit,
         arguments=one_job_if(lambda stage: stage.fits_blocks),
         is_target=lambda stage: False,
         resources=for_conversion,
@@ -122,8 +152,9 @@ KINDS: dict[str, JobKind] = {
         summary="Train a stage, or carry on from its newest checkpoint.",
         function="stagewise.launch.training_job:run_training_job",
         output=lambda folder, stage, _: folder.checkpoint,
-        inputs=_checkpoints_built_on,
+        inputs=_inputs_of_training,
         resources=for_training,
+        makes_result=True,
         writes_own_log=True,
     ),
     "convert": JobKind(
@@ -131,14 +162,15 @@ KINDS: dict[str, JobKind] = {
         function="stagewise.weights.conversion:convert_stage",
         output=lambda folder, stage, _: folder.model,
         inputs=outputs_of("train"),
+        is_target=lambda stage: stage.stops_at is None,
         resources=for_conversion,
     ),
     "validate": JobKind(
         summary="Measure a stage's weights on the whole validation split.",
         function="stagewise.evaluation.measuring:measure_validation",
         output=lambda folder, stage, _: folder.evaluation(stage, "validation"),
-        inputs=outputs_of("convert"),
-        is_target=lambda stage: stage.settings.has_split("validation"),
+        inputs=_restored_for("validation"),
+        is_target=lambda stage: stage.stops_at is None and stage.settings.has_split("validation"),
         resources=for_evaluation,
         runs_user_code=True,
         linked_arguments=[""],
@@ -157,12 +189,23 @@ KINDS: dict[str, JobKind] = {
         summary="Measure a stage's weights on the whole test split.",
         function="stagewise.evaluation.measuring:measure_test",
         output=lambda folder, stage, _: folder.evaluation(stage, "test"),
-        inputs=outputs_of("convert"),
+        inputs=_restored_for("test"),
         is_target=lambda stage: stage.last and stage.settings.has_split("test"),
         resources=for_evaluation,
         runs_user_code=True,
         linked_arguments=[""],
         report_label="test",
+    ),
+    "evaluate": JobKind(
+        summary="Measure a stage's weights as an entry of `evaluations` asks.",
+        function="stagewise.evaluation.measuring:measure_further",
+        output=lambda folder, stage, label: folder.further_evaluation(stage, stage.evaluation_requests[label]),
+        inputs=_inputs_of_evaluation,
+        arguments=lambda stage: list(stage.evaluation_requests),
+        argument_names_rule=True,
+        resources=for_evaluation,
+        runs_user_code=True,
+        link_pattern=f"{EVALUATION}*.json",
     ),
     "export": JobKind(
         summary="Write the weights in another dtype, in shards, or those of one submodule.",
@@ -178,7 +221,7 @@ KINDS: dict[str, JobKind] = {
         summary="Export to ONNX, and check onnxruntime's output against PyTorch's.",
         function="stagewise.evaluation.onnx_export:export_onnx",
         output=_by_export_settings("onnx", "model.onnx", "optimize", "opset"),
-        inputs=outputs_of("convert"),
+        inputs=_restored_for("test"),
         arguments=one_job_if(lambda stage: stage.settings.export.onnx),
         resources=for_conversion,
         runs_user_code=True,
@@ -188,7 +231,7 @@ KINDS: dict[str, JobKind] = {
         summary="Write the model's predictions for a split.",
         function="stagewise.evaluation.predictions:predict_split",
         output=_predictions_file,
-        inputs=outputs_of("convert"),
+        inputs=_restored_for(),
         arguments=lambda stage: stage.settings.export.predictions,
         argument_names_rule=True,
         resources=for_evaluation,
@@ -205,8 +248,33 @@ KINDS: dict[str, JobKind] = {
     ),
 }
 
+TASK_KINDS: dict[str, JobKind[Task]] = {
+    "task": JobKind(
+        summary="Run a function or a command of the config's `tasks`.",
+        function="stagewise.jobs.task:run_task",
+        output=lambda folder, task, _: TaskFolder(folder).marker,
+        inputs=lambda folder, task, _: list(dict.fromkeys(output_behind(folder.store, used) for used in task.uses)),
+        resources=for_task,
+        runs_user_code=True,
+        makes_result=True,
+    ),
+    "gate": JobKind(
+        summary="Hold back what depends on a task, unless its metrics meet `require`.",
+        function="stagewise.jobs.gate:check_task_gate",
+        output=lambda folder, task, _: folder.output("gate", [task.settings.require, task.debug], "gate.json"),
+        inputs=lambda folder, task, _: [TaskFolder(folder).marker],
+        arguments=one_job_if(lambda task: task.settings.require),
+        retries=0,
+        holds_back_later_stages=True,
+    ),
+}
+
 WHOLE_RUN = {
     "check": "stagewise.jobs.check:check_plan",
     "report": "stagewise.report.page:write_report",
 }
 """The jobs that a run has once. Each has a rule file of its own, and its function takes the store and the plan."""
+
+
+def kinds_of(owner: Stage | Task) -> Mapping[str, JobKind[Any]]:
+    return TASK_KINDS if isinstance(owner, Task) else KINDS

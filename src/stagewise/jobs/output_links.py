@@ -1,21 +1,48 @@
 """Links from a stage's folder to the outputs of its jobs, which lie in folders named by their own settings."""
 
+from collections.abc import Iterator
+from pathlib import Path
+
 from stagewise.jobs.kinds import KINDS
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store.folders import StageFolder, Store
-from stagewise.store.links import link_if_present, link_report, link_stage, report_folder
+from stagewise.store.links import link_folder, link_if_present, link_loggers, link_report, report_folder
 
 
 def link_results(store: Store, plan: Plan) -> None:
     """Make every name under results/<name>/ point to what this plan has there."""
-    for stage in plan.stages:
-        link_stage(store, plan, stage)
+    for result in plan.results:
+        link_folder(store, plan, result)
+    _remove_other_links(store, plan)
+    for stage in plan.trained:
         link_outputs(store.folder(stage.fingerprint), stage)
+    for stages in plan.variants().values():
+        link_loggers(store, plan, stages)
     link_report(store, plan, report_folder(store, plan))
 
 
+def _remove_other_links(store: Store, plan: Plan) -> None:
+    """Remove the links to outputs that the config no longer asks for, where their names are the user's own."""
+    wanted = {
+        store.folder(stage.fingerprint).path / output.name
+        for stage in plan.stages
+        for output in _linked_outputs(store.folder(stage.fingerprint), stage)
+    }
+    patterns = [spec.link_pattern for spec in KINDS.values() if spec.link_pattern]
+    for stage in plan.stages:
+        links = [link for pattern in patterns for link in store.folder(stage.fingerprint).path.glob(pattern)]
+        for link in links:
+            if link not in wanted and link.is_symlink():
+                link.unlink(missing_ok=True)
+
+
 def link_outputs(folder: StageFolder, stage: Stage) -> None:
+    for output in _linked_outputs(folder, stage):
+        link_if_present(folder.path / output.name, output)
+
+
+def _linked_outputs(folder: StageFolder, stage: Stage) -> Iterator[Path]:
     for spec in KINDS.values():
-        for argument in spec.linked_arguments:
-            output = spec.output(folder, stage, argument)
-            link_if_present(folder.path / output.name, output)
+        arguments = spec.arguments(stage) if spec.link_pattern else spec.linked_arguments
+        for argument in arguments:
+            yield spec.output(folder, stage, argument)

@@ -18,9 +18,10 @@ from stagewise.launch.progress import ProgressDisplay
 from stagewise.launch.signals import on_stop_signal
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
-from stagewise.store import atomic, locks
+from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.store.records import REVISION
+from stagewise.store.writers import sole_writer
 from stagewise.terminal import ERROR
 from stagewise.training.control import deadline
 from stagewise.training.control.stop_request import INTERRUPTED, Interrupted, StopRequest
@@ -60,19 +61,7 @@ def _requeue(slurm_job: str) -> None:
 
 def attempt(folder: StageFolder, stage: Stage, train: Callable[[int], Outcome]) -> Outcome:
     """Take the stage's lock, and call `train` with its descriptor unless the stage is finished."""
-    announced: set[str] = set()
-
-    def announce(holder: str) -> None:
-        if holder not in announced:
-            announced.add(holder)
-            log.info("Waiting for the stage's other writer: %s.", holder)
-
-    with locks.hold(folder.lock, announce) as lock:
-        atomic.refresh_listing(folder.path)
-        if folder.is_outdated():
-            moved_to = folder.set_aside()
-            log.info("The weights that this stage was built on have changed. Its result is now in %s.", moved_to)
-        _refuse_other_claim(folder, stage)
+    with sole_writer(folder, stage) as lock:
         if folder.restore_result_names():
             log.info("Finished already; there is nothing to train.")
             return Outcome()
@@ -92,14 +81,6 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[int], Outcome]) 
                 out_of_time=outcome.out_of_time,
             )
         return outcome
-
-
-def _refuse_other_claim(folder: StageFolder, stage: Stage) -> None:
-    if stage.conflicts_with(folder.relied_on()):
-        raise StagewiseError(
-            f"Since this run began, another one has taken {folder.path} for other tracked files or another schedule. "
-            "Start the run again, and it gets a folder of its own."
-        )
 
 
 @contextmanager
@@ -123,7 +104,6 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
     store = folder.store
     atomic.remove_partial_files(folder.path)
     atomic.remove_partial_files(folder.checkpoints)
-    built_on = {fingerprint: store.folder(fingerprint).record().weights for fingerprint in stage.built_on}
     attempts = folder.record().attempts + 1
     if attempts == 1:
         folder.rely_on(stage.certain_aspects)
@@ -136,7 +116,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         out_of_time=False,
         slurm_job=os.environ.get("SLURM_JOB_ID"),
         lineage=stage.lineage,
-        built_on={fingerprint: weights for fingerprint, weights in built_on.items() if weights},
+        built_on=store.digests(stage.built_on),
     )
     if stage.blocks and not folder.blocks.exists():
         source = store.folder(stage.blocks_from).blocks if stage.blocks_from else store.fitted_file(stage.blocks)

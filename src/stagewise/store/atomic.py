@@ -96,7 +96,7 @@ def hard_link(source: Path, path: Path) -> None:
 
 def symlink(link: Path, target: Path) -> None:
     """Make `link` a relative link to `target`."""
-    relative = Path(os.path.relpath(target.resolve(), link.parent.resolve()))
+    relative = Path(os.path.relpath(target.parent.resolve() / target.name, link.parent.resolve()))
     if link.is_symlink() and link.readlink() == relative:
         return
     if link.exists() and not link.is_symlink():

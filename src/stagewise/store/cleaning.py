@@ -61,8 +61,9 @@ def _with_ancestors(fingerprints: set[str], folders: dict[str, StageFolder]) -> 
 def leftovers(store: Store) -> list[Leftover]:
     linked = _linked_paths(store)
     folders = {folder.fingerprint: folder for folder in store.all_folders()}
-    live_stages = [stage for path in _live_plans(store) for stage in load_plan(path).stages]
-    busy = {stage.fingerprint for stage in live_stages}
+    live_plans = [load_plan(path) for path in _live_plans(store)]
+    live_stages = [stage for plan in live_plans for stage in plan.stages]
+    busy = {result.fingerprint for plan in live_plans for result in plan.results}
     busy |= {name for name, folder in folders.items() if locks.is_held(folder.lock)}
     needed = _with_ancestors(busy | {name for name in folders if folders[name].path.resolve() in linked}, folders)
     # A source of init or continue may lie in an old result.
@@ -93,7 +94,9 @@ def _settings(folder: Path) -> dict[str, object]:
 
 
 def _description(folder: Path) -> str:
-    return f' of "{name}"' if (name := _settings(folder).get("stage")) else ""
+    settings = _settings(folder)
+    name = settings.get("stage") or settings.get("task")
+    return f' of "{name}"' if name else ""
 
 
 def _local_sources(folder: StageFolder) -> list[Path]:

@@ -7,6 +7,7 @@ import itertools
 import json
 import shutil
 import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from typing import Any
 import yaml
 
 from stagewise.config.schema.settings import Settings
-from stagewise.config.schema.value_types import Split
+from stagewise.config.schema.value_types import EVALUATED, Split
 from stagewise.plan.fingerprints import digest
-from stagewise.plan.stages import Stage
+from stagewise.plan.stages import EvaluationRequest, Stage
 from stagewise.store import atomic
 from stagewise.store.records import Record, record_in
 
@@ -46,6 +47,16 @@ class Store:
     def all_folders(self) -> list[StageFolder]:
         """Those of all stages that have a record."""
         return [self.folder(record.parent.name) for record in sorted(self.path.glob("*/stage.json"))]
+
+    def digests(self, fingerprints: Iterable[str]) -> dict[str, str]:
+        """For those of the results that are finished, the digest of their weights or files."""
+        found = {fingerprint: self.folder(fingerprint).record().weights for fingerprint in fingerprints}
+        return {fingerprint: weights for fingerprint, weights in found.items() if weights}
+
+    def has_replaced(self, digests: Mapping[str, str]) -> bool:
+        """Whether one of these results is finished, and has another digest now."""
+        records = {fingerprint: self.folder(fingerprint).record() for fingerprint in digests}
+        return any(record.state == "done" and record.weights != digests[name] for name, record in records.items())
 
     def source(self, address: str) -> SourceFolder:
         return SourceFolder(self.path / "sources" / digest(address))
@@ -88,7 +99,7 @@ class StageFolder:
     store: Store
     fingerprint: str
 
-    @property
+    @functools.cached_property
     def path(self) -> Path:
         return self.store.path / self.fingerprint
 
@@ -145,11 +156,21 @@ class StageFolder:
 
     def log(self, kind: str) -> Path:
         """A rule's log, which Snakemake removes before each attempt."""
-        return self.path / "logs" / f"{kind}.log"
+        return self.path / f"logs/{kind}.log"
 
     def evaluation(self, stage: Stage, split: Split) -> Path:
         """The metrics of a split, in a folder that is named by the evaluation's own fingerprint."""
-        return self.path / "evaluations" / stage.evaluation(split) / f"{split}.json"
+        return self.path.joinpath("evaluations", stage.evaluation(split), f"{split}.json")
+
+    def further_evaluation(self, stage: Stage, request: EvaluationRequest) -> Path:
+        """The same for an entry of `evaluations`. That of an earlier step lies with the weights of that step."""
+        measured = self.store.folder(stage.evaluated_fingerprint(request))
+        return measured.path / "evaluations" / stage.further_evaluation(request.name) / request.file_name
+
+    def evaluation_files(self, stage: Stage) -> list[Path]:
+        """Those of all evaluations that the stage can have."""
+        further = [self.further_evaluation(stage, request) for request in stage.evaluation_requests.values()]
+        return [*(self.evaluation(stage, split) for split in EVALUATED), *further]
 
     def output(self, label: str, settings: object, name: str) -> Path:
         """Something made of the stage's weights, in a folder that is named by the settings which decide it."""
@@ -221,12 +242,8 @@ class StageFolder:
         return True
 
     def is_outdated(self) -> bool:
-        """Whether weights that this stage was built on have since been replaced by others."""
-        for fingerprint, weights in self.record().built_on.items():
-            source = self.store.folder(fingerprint).record()
-            if source.state == "done" and source.weights != weights:
-                return True
-        return False
+        """Whether weights or files that this result was built on have since been replaced by others."""
+        return self.store.has_replaced(self.record().built_on)
 
     def set_aside(self) -> Path:
         """Move the folder out of the way, whole. Returns where it is now."""

@@ -1,24 +1,35 @@
 """The links that give fingerprinted results their readable names, and where reports and loggers' files lie."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from stagewise.config.schema.value_types import EVALUATED
 from stagewise.plan.fingerprints import digest
+from stagewise.plan.results import Result
 from stagewise.plan.stages import Plan, Stage
+from stagewise.plan.tasks import Task
 from stagewise.store import atomic
 from stagewise.store.folders import Store
+from stagewise.store.task_folders import TaskFolder
 
 REPORT_FILES = ("report.html", "summary.csv")
 REPORT_BASIS = "basis"
 """The file beside a report that holds `report_basis` as it was when the report was written."""
 
 
-def stage_link(store: Store, plan: Plan, stage: Stage) -> Path:
-    return store.root / plan.name / stage.key
+def stage_link(store: Store, plan: Plan, result: Result) -> Path:
+    """The readable name of a stage's or a task's folder."""
+    return store.root / plan.name / result.key
 
 
 def report_folder(store: Store, plan: Plan) -> Path:
-    shown = [[stage.key, stage.fingerprint, *map(stage.evaluation, EVALUATED)] for stage in plan.stages]
+    shown: list[object] = []
+    for stage in plan.stages:
+        further = [
+            [label, stage.further_evaluation(request.name)] for label, request in stage.evaluation_requests.items()
+        ]
+        shown.append([stage.key, stage.fingerprint, *map(stage.evaluation, EVALUATED), *further])
+    shown += [[task.key, task.fingerprint] for task in plan.tasks]
     return store.path / "reports" / digest([plan.name, shown])
 
 
@@ -28,8 +39,11 @@ def report_basis(store: Store, plan: Plan) -> str:
     for stage in plan.stages:
         folder = store.folder(stage.fingerprint)
         record = folder.record()
-        files = [folder.evaluation(stage, split) for split in EVALUATED]
+        files = folder.evaluation_files(stage)
         shown += [record.state, record.weights, *(file.read_text(encoding="utf-8") for file in files if file.exists())]
+    for task in plan.tasks:
+        record = store.folder(task.fingerprint).record()
+        shown += [record.state, record.weights]
     return digest(shown)
 
 
@@ -37,15 +51,28 @@ def logger_folder(store: Store, stage: Stage) -> Path:
     return store.path / "loggers" / stage.curriculum
 
 
-def link_stage(store: Store, plan: Plan, stage: Stage) -> None:
-    """Make the stage's folder if need be, and point its name at it."""
-    folder, link = store.folder(stage.fingerprint), stage_link(store, plan, stage)
+def link_folder(store: Store, plan: Plan, result: Stage | Task) -> None:
+    """Make the result's folder if need be, and point its name at it. A task's leads nowhere until it has succeeded."""
+    folder = store.folder(result.fingerprint)
     with atomic.writing(folder.path):
         folder.path.mkdir(parents=True, exist_ok=True)
-    atomic.symlink(link, folder.path)
-    if stage.settings.loggers:
-        logger_folder(store, stage).mkdir(parents=True, exist_ok=True)
-        atomic.symlink(link.with_name("_loggers"), logger_folder(store, stage))
+    target = TaskFolder(folder).files if isinstance(result, Task) else folder.path
+    atomic.symlink(stage_link(store, plan, result), target)
+
+
+def link_loggers(store: Store, plan: Plan, stages: Sequence[Stage]) -> None:
+    """Point a variant's `_loggers` at its run; with several branches, at a folder that has a link to each one's."""
+    runs = {stage.branch: logger_folder(store, stage) for stage in stages if stage.settings.loggers}
+    if not runs:
+        return
+    for folder in runs.values():
+        folder.mkdir(parents=True, exist_ok=True)
+    target = runs.get("")
+    if target is None:
+        target = store.path / "loggers" / digest({branch: folder.name for branch, folder in runs.items()})
+        for branch, folder in runs.items():
+            atomic.symlink(target / branch, folder)
+    atomic.symlink(stage_link(store, plan, stages[0]).with_name("_loggers"), target)
 
 
 def link_report(store: Store, plan: Plan, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""stage.json, the record that says how far a stage has come."""
+"""stage.json, the record that says how far a stage or a task has come."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,15 @@ FORMAT = 1
 """The version of the format of stage folders and checkpoints."""
 REVISION = 1
 """Counts the releases that corrected a wrong result. workflow/corrections.py knows what each one corrected."""
+
+
+class TaskRecord(BaseModel):
+    """What a task that has succeeded has left."""
+
+    files: list[str]  # the first of them, by which it shows that some were removed
+    metrics: dict[str, float | None]
+    evaluations: dict[str, str]  # by file, the fingerprints of the evaluations that it could have read
+    seconds: float
 
 
 class Record(BaseModel):
@@ -34,7 +43,7 @@ class Record(BaseModel):
     out_of_time: bool = False  # why it was interrupted
     forced: bool = False  # and so does not start from a shorter stage's checkpoint
     lineage: str | None = None
-    weights: str | None = None  # a digest of the final weights
+    weights: str | None = None  # a digest of the final weights, or of a task's files
     built_on: dict[str, str] = {}  # fingerprint to digest of the weights that this stage started from
     relied_on: dict[str, str] = {}  # those of the stage's aspects that the result depends on
     hash_seed: str | None = None  # PYTHONHASHSEED, which decides the order of a set of strings
@@ -42,6 +51,7 @@ class Record(BaseModel):
     modules: dict[str, str] = {}  # the user's source files, path to digest
     commit: str | None = None
     packages: dict[str, str] = {}
+    task: TaskRecord | None = None
 
 
 def record_in(folder: Path) -> Record:
@@ -67,3 +77,8 @@ def hash_seed_in(folder: Path) -> str:
 def revision_mark(output: Path) -> Path:
     """The file beside a fit or an evaluation that says which revision made it. Revision 0 wrote none."""
     return output.with_name(f".{output.name}.revision")
+
+
+def basis_file(output: Path) -> Path:
+    """The file beside an evaluation that holds the digests of the other results which it has read."""
+    return output.with_name(f".{output.name}.basis")

@@ -39,7 +39,7 @@ def write_hugging_face(folder: StageFolder, checkpoint: CheckpointFile) -> bool:
 
 def restore_side_files(store: Store, plan: Plan) -> None:
     """Write what the plan's finished stages lack again, from their checkpoints."""
-    for stage in plan.stages:
+    for stage in plan.trained:
         folder = store.folder(stage.fingerprint)
         result = folder.final_checkpoint()
         if result and checksums.is_sealed(result):

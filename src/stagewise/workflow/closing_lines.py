@@ -2,27 +2,37 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 from stagewise.config.schema.value_types import EVALUATED
 from stagewise.errors import carry_on
 from stagewise.jobs.graph import jobs_of
 from stagewise.plan.stages import Plan
 from stagewise.report.status import metrics_text
+from stagewise.store import locks
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
+from stagewise.store.task_folders import TaskFolder
 
 
 def result_lines(store: Store, plan: Plan) -> Iterator[str]:
-    width = max(len(stage.key) for stage in plan.stages)
+    width = max(len(result.key) for result in (*plan.stages, *plan.tasks))
     for stage in plan.stages:
         folder = store.folder(stage.fingerprint)
         record = folder.record()
         columns = [f"step {record.step}" if record.state == "done" else "not finished"]
-        for split in EVALUATED:
-            file = folder.evaluation(stage, split)
+        files: dict[str, Path] = {split: folder.evaluation(stage, split) for split in EVALUATED}
+        for label, request in stage.evaluation_requests.items():
+            if request.step is None:  # those of earlier steps are in the report
+                files[label] = folder.further_evaluation(stage, request)
+        for label, file in files.items():
             if file.exists() and (shown := metrics_text(json.loads(file.read_bytes())["metrics"])):
-                columns.append(f"{split}: {', '.join(shown)}")
+                columns.append(f"{label}: {', '.join(shown)}")
         yield f"{stage.key:{width}}  {'   '.join(columns)}"
+    for task in plan.tasks:
+        paths = TaskFolder(store.folder(task.fingerprint))
+        outcome = ", ".join(metrics_text(paths.metrics())) or "done"
+        yield f"{task.key:{width}}  {outcome if paths.is_whole() else 'not finished'}"
     yield f"Results are in {store.root / plan.name}/"
 
 
@@ -30,10 +40,14 @@ def failure_lines(store: Store, plan: Plan) -> Iterator[str]:
     for job in jobs_of(store, plan):
         if job.kind != "train" and (error := job.error()):
             yield f"{job.rule} failed: {error}"
-    for stage in {stage.fingerprint: stage for stage in reversed(plan.stages)}.values():
+    for stage in {stage.fingerprint: stage for stage in reversed(plan.trained)}.values():
         record = store.folder(stage.fingerprint).record()
         if record.state == "failed":
             yield f'Stage "{stage.key}" failed: {record.error}'
             yield f"Its log is {stage_link(store, plan, stage) / 'train.log'}."
         elif record.state == "interrupted":
             yield f'Stage "{stage.key}" was stopped at step {record.step or 0}. To carry on, {carry_on()}.'
+    for task in {task.fingerprint: task for task in reversed(plan.tasks)}.values():
+        folder = store.folder(task.fingerprint)
+        if folder.record().state == "running" and not locks.is_held(folder.lock):
+            yield f"{task.title} was stopped, and what it has written does not count. To run it again, {carry_on()}."

@@ -1,10 +1,10 @@
 """The plan as the Snakefile sees it: each rule's inputs and command, and the hooks around the run."""
 
+import gc
 import os
 import shlex
 import sys
 import uuid
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +14,7 @@ from stagewise.errors import FORCING_FLAGS
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.jobs.output_links import link_results
 from stagewise.plan.stages import Plan, Stage
+from stagewise.plan.tasks import Task
 from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
 from stagewise.store.links import REPORT_FILES, report_folder
@@ -22,10 +23,13 @@ from stagewise.terminal import start_logging
 from stagewise.weights.side_files import restore_side_files
 from stagewise.workflow.closing_lines import failure_lines, result_lines
 from stagewise.workflow.corrections import warn_of_corrected_faults
-from stagewise.workflow.files import JOB_SCRIPT, PACKAGE, ROOT
+from stagewise.workflow.files import CPU_ENVIRONMENT, CUDA_ENVIRONMENT, JOB_SCRIPT, PACKAGE
 from stagewise.workflow.planning import read_plan
+from stagewise.workflow.result_files import ResultFiles
+from stagewise.workflow.rule_names import jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
-from stagewise.workflow.snakemake.run import SnakemakeRun, ignoring_times, without_traceback
+from stagewise.workflow.snakemake.run import Param, SnakemakeRun, as_param, ignoring_times, without_traceback
+from stagewise.workflow.user_rules import offer_files
 
 _SCRATCH = Path(".snakemake/stagewise")
 
@@ -33,6 +37,8 @@ _SCRATCH = Path(".snakemake/stagewise")
 def load_experiment(workflow: Any) -> "Experiment":
     """Plan the run that Snakemake's `workflow` was started for."""
     start_logging("stagewise")
+    # Nearly all objects of a large run last to its end. At its usual pace, the collector takes a sixth of a dry run.
+    gc.set_threshold(100_000)
     snakemake = SnakemakeRun(workflow)
     with without_traceback():
         if submitted := snakemake.submitted_plan:
@@ -42,8 +48,8 @@ def load_experiment(workflow: Any) -> "Experiment":
             plan = read_plan(store, snakemake.config_files, snakemake.config_overrides)
             experiment = Experiment(snakemake, store, plan, plan_file(store, plan))
     snakemake.pass_plan_to_jobs(experiment.plan_file)
-    if experiment.is_sweep:
-        snakemake.before_building_dag(experiment.prepare_sweep_rules)
+    snakemake.before_building_dag(experiment.prepare_rules)
+    offer_files(experiment.files)
     return experiment
 
 
@@ -56,45 +62,46 @@ class Experiment:
         self.plan = plan
         self.plan_file = plan_file
         self.jobs = jobs_of(store, plan)
-        self.is_sweep = any(stage.values for stage in plan.stages)
+        self.files = ResultFiles(store, plan, self.jobs, _SCRATCH)
         self.report_folder = report_folder(store, plan)
         self.check_marker = str(_SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
         self.check_log = str(plan_file.with_suffix(".log"))
         self._settled: set[str] | None = None
         self._plan_in_use: BinaryIO | None = None  # stays open until the process ends
 
-    def prepare_sweep_rules(self) -> None:
-        """Let `train_small` on the command line stand for that rule of every variant, and keep planning quick."""
-        groups = defaultdict(list)
-        for job in self.jobs:
-            groups[job.general_name].append(job.rule)
-        self.snakemake.expand_rule_names(groups)
+    def prepare_rules(self) -> None:
+        """Turn the names and paths on the command line into rules, and keep planning quick."""
+        if self.snakemake.has_targets:
+            self.snakemake.expand_rule_names(rule_groups(self.jobs))
+            self.snakemake.rewrite_targets(self.files.rules_for)
+            steps = jobs_of_steps(self.jobs)
+            self.snakemake.rewrite_targets(
+                lambda rule: [rule, *(job.rule for job in steps.get(rule, ()))], only_forced=True
+            )
         self.snakemake.drop_rule_globals([job.rule for job in self.jobs])
 
-    def environment(self, stage: Stage) -> str:
-        """The conda environment for the stage's jobs."""
-        on_gpu = stage.settings.resources.gpus and stage.settings.trainer.accelerator != "cpu"
-        return str(ROOT / "envs" / ("cuda.yaml" if on_gpu else "cpu.yaml"))
+    def environment(self, owner: Stage | Task) -> str:
+        """The conda environment for the jobs of a stage or a task."""
+        stays_on_cpu = isinstance(owner, Stage) and owner.settings.trainer.accelerator == "cpu"
+        return CUDA_ENVIRONMENT if owner.settings.resources.gpus and not stays_on_cpu else CPU_ENVIRONMENT
 
-    def command(self, kind: str, job: Job | None = None) -> Callable[[Any], str]:
-        """The shell command of a job. As a function, so that Snakemake reads no braces in a path as wildcards."""
+    def command(self, kind: str, job: Job | None = None) -> Param:
+        """The shell command of a job."""
         words = [sys.executable]
         if self.snakemake.uses_conda:  # the environment brings the dependencies, and this run the library
             words = ["env", f"PYTHONPATH={(_SCRATCH / 'library').absolute()}", "python"]
         words += ["-P", "-u", JOB_SCRIPT, f"--kind={kind}", str(self.plan_file)]
         if job:
-            words.append(job.stage.key)
+            words.append(job.owner.key)
         if job and job.argument:
             words.append(job.argument)
         if not self.snakemake.is_main_process and "SLURM_JOB_ID" in os.environ:
             words += ["--slurm-job", os.environ["SLURM_JOB_ID"]]
-        return lambda wildcards: shlex.join(words)
+        return as_param(shlex.join(words))
 
-    def copy_to_log(self, job: Job) -> Callable[[Any], str]:
+    def copy_to_log(self, job: Job) -> Param:
         """What follows the command, for its output to reach both the terminal and the rule's log."""
-        if job.spec.writes_own_log:
-            return lambda wildcards: ""
-        return lambda wildcards: f"2>&1 | tee {shlex.quote(str(job.log))} >&2"
+        return "" if job.spec.writes_own_log else as_param(f"2>&1 | tee {shlex.quote(str(job.log))} >&2")
 
     def targets(self, wildcards: Any) -> list[str]:
         """The inputs of the rule `all`."""
@@ -103,7 +110,7 @@ class Experiment:
         if all(file.exists() for file in files):
             # With the report there, Snakemake would not miss what it was made from.
             files += [job.output for job in self.jobs if job.is_target and not job.output.exists()]
-        if any(job.output.exists() for job in self._training_jobs() if job.stage.fingerprint not in settled):
+        if any(job.output.exists() for job in self._main_jobs() if job.owner.fingerprint not in settled):
             # Nor does it know of a stage's record. All that is to train waits for the check, and so runs after it.
             files.append(Path(self.check_marker))
         return [str(file) for file in files]
@@ -112,26 +119,44 @@ class Experiment:
         settled = self._prepare_results_once()
         targets = [job for job in self.jobs if job.is_target]
         files = [str(job.output) for job in targets]
-        is_complete = all(job.stage.fingerprint in settled and job.output.exists() for job in targets)
+        is_complete = all(job.owner.fingerprint in settled and job.output.exists() for job in targets)
         return ignoring_times(files) if is_complete and not self.snakemake.forcing_flags else files
 
     def inputs(self, job: Job) -> Callable[[Any], list[str]]:
         """A job's input function. A settled stage stays so whatever its files' times say."""
 
         def inputs(wildcards: Any) -> list[str]:
-            is_settled = job.stage.fingerprint in self._prepare_results_once()
+            is_settled = job.owner.fingerprint in self._prepare_results_once()
             files = [str(file) for file in job.needs]
             if is_settled and not self.snakemake.forcing_flags:
                 files = ignoring_times(files)
-            will_train = job.kind == "train" and (not is_settled or self.snakemake.forces_rule(job.rule))
-            if will_train and self.snakemake.is_main_process:
-                files += [*map(str, job.waits_for), self.check_marker]
+            will_run = job.spec.makes_result and (not is_settled or self.snakemake.forces_rule(job.rule))
+            if will_run and self.snakemake.is_main_process:
+                files += [*map(str, job.waits_for), *self._whole_stage_to_wait_for(job), self.check_marker]
             return files
 
         return inputs
 
-    def _training_jobs(self) -> list[Job]:
-        return [job for job in self.jobs if job.kind == "train"]
+    def _whole_stage_to_wait_for(self, job: Job) -> list[str]:
+        """A step of a stage waits for that stage, unless an earlier run has already trained it that far."""
+        stage = job.owner
+        if not isinstance(stage, Stage) or stage.whole_stage is None or stage.stops_at is None:
+            return []
+        whole = self.store.folder(stage.whole_stage)
+        stays_as_it_is = not self.snakemake.forcing_flags and self._prepare_results_once().issuperset(stage.built_on)
+        if stays_as_it_is and whole.record().attempts and (whole.record().step or -1) >= stage.stops_at:
+            return []
+        return [str(whole.checkpoint)]
+
+    def link_inputs(self, wildcards: Any) -> list[str]:
+        """The inputs of the rule that links a file for a user's own rule."""
+        self._prepare_results_once()
+        with without_traceback():
+            return self.files.inputs_of_link(wildcards.file)
+
+    def _main_jobs(self) -> list[Job]:
+        """Those that train a stage or run a task."""
+        return [job for job in self.jobs if job.spec.makes_result]
 
     def _prepare_results_once(self) -> set[str]:
         """Bring the stored results in line with the plan. Returns the fingerprints of the settled stages.
@@ -143,11 +168,12 @@ class Experiment:
             with without_traceback():
                 if self.snakemake.is_main_process:
                     self._prepare_results()
-                self._settled = invalidation.settled_stages(self.store, self.plan)
+                self._settled = invalidation.settled_results(self.store, self.plan)
         return self._settled
 
     def _prepare_results(self) -> None:
         invalidation.warn_of_changed_code(self.store, self.plan)
+        invalidation.warn_of_changed_evaluations(self.store, self.plan)
         warn_of_corrected_faults(self.store, self.plan)
         if not self.snakemake.executes:
             return
@@ -163,7 +189,7 @@ class Experiment:
             return
         os.environ[FORCING_FLAGS] = " and ".join(self.snakemake.forcing_flags)
         scheduled, forced = self.snakemake.scheduled_rules(), self.snakemake.forced_rules()
-        training = self._training_jobs()
+        training = [job for job in self.jobs if job.kind == "train"]
         with without_traceback():
             self._plan_in_use = mark_in_use(save_plan(self.store, self.plan))
             if self.snakemake.uses_conda:
@@ -171,13 +197,20 @@ class Experiment:
             for job in training:
                 if job.rule in scheduled:
                     protect_result(job.folder)
-            for job in training:
-                if job.rule in forced:
-                    invalidation.set_aside(self.store, job.stage, "is forced to train again", forced=True)
+            self._set_forced_aside(forced)
         forward_stop_signals()
-        if self.is_sweep:  # one variant's failure does not stop the rest
+        is_sweep = any(stage.values for stage in self.plan.stages)
+        if is_sweep or not self.plan.is_line:  # one variant's or branch's failure does not stop the rest
             self.snakemake.keep_going()
         self.snakemake.supervise_slurm_jobs(self.store, {job.rule: job.folder for job in training}, self.plan_file)
+
+    def _set_forced_aside(self, forced: set[str]) -> None:
+        steps = jobs_of_steps(self.jobs)
+        with_steps = forced | {job.rule for rule in forced for job in steps.get(rule, ())}
+        for job in self._main_jobs():
+            if job.rule in with_steps:
+                reason = "is forced to run again" if job.kind == "task" else "is forced to train again"
+                invalidation.set_aside(self.store, job.owner, reason, forced=True)
 
     def on_end(self, succeeded: bool) -> None:
         """After the last job: report what there is, and print the results or why the run stopped."""

@@ -6,3 +6,5 @@ PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE / "_workflow" if (PACKAGE / "_workflow").is_dir() else PACKAGE.parents[1]
 SNAKEFILE = str(ROOT / "Snakefile")
 JOB_SCRIPT = str(ROOT / "scripts" / "job.py")
+CPU_ENVIRONMENT = str(ROOT / "envs" / "cpu.yaml")
+CUDA_ENVIRONMENT = str(ROOT / "envs" / "cuda.yaml")

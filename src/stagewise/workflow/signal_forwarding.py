@@ -1,4 +1,4 @@
-"""Passes a stop signal that only Snakemake got on to the stages it is training."""
+"""Passes a stop signal that only Snakemake got on to the stages it is training, and the tasks it is running."""
 
 import signal
 from contextlib import suppress
@@ -16,11 +16,22 @@ def forward_stop_signals() -> None:
     def forward(number: int, frame: FrameType | None) -> None:
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
-                if {JOB_SCRIPT, "--kind=train"} <= set(child.cmdline()):
-                    child.terminate()
+                _stop(child)
         if callable(handler := previous[signal.Signals(number)]):
             handler(number, frame)
 
     with suppress(ValueError):  # Snakemake's API may run the workflow in a thread, which gets no signals
         for number in previous:
             signal.signal(number, forward)
+
+
+def _stop(process: psutil.Process) -> None:
+    words = set(process.cmdline())
+    if {JOB_SCRIPT, "--kind=train"} <= words:  # it passes the signal on to its ranks
+        process.terminate()
+    elif {JOB_SCRIPT, "--kind=task"} <= words:
+        started = process.children(recursive=True)
+        process.terminate()  # first, so that it cannot take a command's early end for success
+        for child in started:
+            with suppress(psutil.Error):
+                child.terminate()

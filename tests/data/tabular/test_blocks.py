@@ -163,7 +163,7 @@ def test_each_seed_has_a_fit_of_its_own_rows():
     made = plan(SEEDS)
     for job in jobs_of(STORE, made):
         if job.kind == "fit":
-            run_job("fit", job.stage)
+            run_job("fit", job.owner)
     for stage in made.stages:
         inputs = np.stack([sample[0] for sample in build_provider(stage.settings, "training")])
         (centre,) = Blocks.load(STORE.fitted_file(stage.blocks)).blocks[0].steps

@@ -9,10 +9,10 @@ from harness import OWN, config, evaluate, rows, stop_at, train, train_through
 STAGES = [{"name": "a", "steps": 6}, {"name": "b", "steps": 6, "optimizer": {"lr": 0.02}}]
 
 
-def scalars(tag):
+def scalars(tag, run="tensorboard"):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    events = EventAccumulator("results/toy/_loggers/tensorboard").Reload()
+    events = EventAccumulator(f"results/toy/_loggers/{run}").Reload()
     return [(event.step, pytest.approx(event.value)) for event in events.Scalars(tag)]
 
 
@@ -79,3 +79,11 @@ def test_a_logger_is_told_how_the_job_ended(trouble, status):
     with suppress(ValueError):
         train(config(loggers=["gadgets.Diary"]))
     assert Path("status").read_text() == status
+
+
+@pytest.mark.slow
+def test_each_branch_is_a_run_of_its_own_that_starts_with_its_parents_curve():
+    branches = [{"name": "b", "steps": 2}, {"name": "c", "parent": "a@4", "steps": 3, "optimizer": {"lr": 0.1}}]
+    train(config(stages=[STAGES[0], *branches], loggers="tensorboard"))
+    a, b, c = ([(row["step"], row["loss"]) for row in rows(f"results/toy/{stage}")] for stage in "abc")
+    assert [scalars("loss", f"{branch}/tensorboard") for branch in "abc"] == [a, a + b, a[:4] + c]

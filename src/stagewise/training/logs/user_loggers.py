@@ -1,4 +1,4 @@
-"""The user's loggers, to which a curriculum is one run across its stages and restarts."""
+"""The user's loggers, to which a line of stages without a fork is one run, across its stages and restarts."""
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,12 +31,13 @@ def _built_in_defaults(store: Store, stage: Stage, first_step: int, evaluation: 
 
     An evaluation may run beside the next stage, so it does not write into that run, but into one in its group.
     """
-    title = f"{stage.run}/{stage.variant}" if stage.variant else stage.run
+    group = f"{stage.run}/{stage.variant}" if stage.variant else stage.run
+    title = f"{group}/{stage.branch}" if stage.branch else group
     suffix = f"-{stage.name}-{evaluation}" if evaluation else ""
     tensorboard: dict[str, Any] = {"name": "tensorboard", "version": suffix.lstrip("-"), "default_hp_metric": False}
     if not evaluation:  # what an earlier attempt logged from here on is dropped, as it is logged again
         tensorboard["purge_step"] = min(first_step, _sent_until(store, stage)) + 1
-    wandb = {"project": stage.run, "name": title + suffix, "group": title, "id": stage.curriculum + suffix[:40]}
+    wandb = {"project": stage.run, "name": title + suffix, "group": group, "id": stage.curriculum + suffix[:40]}
     return {BUILT_IN_LOGGERS["tensorboard"]: tensorboard, BUILT_IN_LOGGERS["wandb"]: wandb}
 
 

@@ -6,11 +6,13 @@ from stagewise import hash_seeds
 from stagewise.checkpoints.checksums import verified_result
 from stagewise.errors import StagewiseError, carry_on
 from stagewise.plan.stages import Stage
+from stagewise.plan.tasks import Task
 from stagewise.plan.tracked_files import FileHasher
 from stagewise.store.folders import Store
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.fetching import open_fetched
+from stagewise.weights.sources.locating import open_local
 
 
 def open_input(store: Store, stage: Stage, source: str) -> CheckpointFile:
@@ -20,19 +22,21 @@ def open_input(store: Store, stage: Stage, source: str) -> CheckpointFile:
     located = stage.files[source]
     if located.path is None:
         return open_fetched(store.source(located.identity))
+    if located.is_result:
+        return open_local(located.path)
     checkpoint = open_checkpoint(Path(located.path))
     if FileHasher().files(checkpoint.files) != located.identity:
         raise StagewiseError(f"{located.path} has changed since this run began. To use it as it is now, {carry_on()}.")
     return checkpoint
 
 
-def hash_seed_of(store: Store, stage: Stage) -> str:
+def hash_seed_of(store: Store, result: Stage | Task) -> str:
     """The hash seed that the stage began with, or else that of its first weights, so labels keep their numbers."""
-    for fingerprint in (stage.fingerprint, *stage.built_on):
+    for fingerprint in (result.fingerprint, *result.built_on):
         if recorded := store.folder(fingerprint).record().hash_seed:
             return recorded
-    if stage.settings.continues:
-        recorded = raw_entry(open_input(store, stage, stage.settings.continues)).get("hash_seed")
+    if isinstance(result, Stage) and result.settings.continues:
+        recorded = raw_entry(open_input(store, result, result.settings.continues)).get("hash_seed")
         if isinstance(recorded, str) and recorded.isdigit():
             return recorded
     return hash_seeds.default()

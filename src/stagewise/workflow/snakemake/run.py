@@ -16,6 +16,9 @@ from snakemake.settings.types import DeploymentMethod
 from stagewise.errors import StagewiseError
 from stagewise.store.folders import StageFolder, Store
 
+Param = str | Callable[[Any], str]
+"""An entry of a rule's `params`."""
+
 _SUBMITTED_PLAN = "stagewise_plan"
 _OPTIONS_WITH_RULE_NAMES = ("targets", "until", "omit_from", "forcerun")
 
@@ -34,6 +37,13 @@ def without_traceback() -> Iterator[None]:
 def ignoring_times(files: Sequence[str]) -> list[str]:
     """Mark inputs so that their modification times trigger no rerun."""
     return [ancient(file) for file in files]
+
+
+def as_param(text: str) -> Param:
+    """Snakemake would read braces in text as wildcards. It leaves a function's result alone, but calls are slow."""
+    if "{" in text or "}" in text:
+        return lambda wildcards: text
+    return text
 
 
 class SnakemakeRun:
@@ -78,6 +88,11 @@ class SnakemakeRun:
     @property
     def uses_conda(self) -> bool:
         return DeploymentMethod.CONDA in self._workflow.deployment_settings.deployment_method
+
+    @property
+    def has_targets(self) -> bool:
+        """Whether the command line names any rule or file."""
+        return any(getattr(self._workflow.dag_settings, option) for option in _OPTIONS_WITH_RULE_NAMES)
 
     @property
     def forcing_flags(self) -> list[str]:
@@ -129,10 +144,15 @@ class SnakemakeRun:
 
     def expand_rule_names(self, groups: Mapping[str, Sequence[str]]) -> None:
         """Let a group's name on the command line stand for all of its rules."""
+        self.rewrite_targets(lambda name: groups.get(name, [name]))
+
+    def rewrite_targets(self, rewrite: Callable[[str], Sequence[str]], *, only_forced: bool = False) -> None:
+        """Replace each rule or file on the command line by the rules or files that it stands for."""
         settings = self._workflow.dag_settings
-        for option in _OPTIONS_WITH_RULE_NAMES:
+        options = ["forcerun"] if only_forced else _OPTIONS_WITH_RULE_NAMES
+        for option in options:
             names = getattr(settings, option)
-            setattr(settings, option, frozenset(rule for name in names for rule in groups.get(name, [name])))
+            setattr(settings, option, frozenset(target for name in names for target in rewrite(str(name))))
 
     def drop_rule_globals(self, rules: Collection[str]) -> None:
         """Remove the global that each rule leaves. Snakemake copies all globals for each job, in quadratic time."""

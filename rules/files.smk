@@ -1,0 +1,11 @@
+rule link_result_file:
+    """Give a rule of your own the file that it asks for with result_file."""
+    input:
+        experiment.link_inputs,
+    output:
+        experiment.files.links / "{file}",
+    localrule: True
+    params:
+        real_file=lambda wildcards: str(experiment.files.real_file(wildcards.file)),
+    shell:
+        "ls {params.real_file:q} > /dev/null && ln -sfr {params.real_file:q} {output:q}"

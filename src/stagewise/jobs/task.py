@@ -1,0 +1,131 @@
+"""Runs a task, unless it has succeeded already. Its files count only once all of them are safely there."""
+
+import json
+import logging
+import os
+import random
+import shutil
+import sys
+import time
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import yaml
+
+from stagewise.config.instantiate import build
+from stagewise.errors import StagewiseError
+from stagewise.job_context import TaskContext
+from stagewise.jobs.shell_commands import run_command
+from stagewise.jobs.task_metrics import collect_metrics
+from stagewise.plan.fingerprints import digest
+from stagewise.plan.tasks import Task
+from stagewise.plan.tracked_files import file_digest, refuse_changed_files
+from stagewise.store import atomic, provenance
+from stagewise.store.folders import StageFolder
+from stagewise.store.records import REVISION, TaskRecord
+from stagewise.store.task_folders import TaskFolder
+from stagewise.store.writers import sole_writer
+from stagewise.weights.sources.stage_inputs import hash_seed_of
+
+log = logging.getLogger(__name__)
+
+_LISTED_FILES = 1000
+
+
+def run_task(job: TaskContext) -> None:
+    paths = TaskFolder(job.folder)
+    with sole_writer(job.folder, job.task) as lock:
+        if paths.is_whole():
+            log.info("Finished already; there is nothing to run.")
+        else:
+            _attempt(job.folder, job.task, lock)
+        atomic.write_text(job.output, json.dumps({"metrics": paths.metrics()}, indent=2, ensure_ascii=False) + "\n")
+
+
+def _attempt(folder: StageFolder, task: Task, lock: int) -> None:
+    out, began = TaskFolder(folder).out, time.monotonic()
+    _prepare_folder(folder, task)
+    try:
+        refuse_changed_files(task)
+        if task.settings.run:
+            returned = _call_function(task, out.absolute())
+        else:
+            returned = None
+            run_command(task.command, lock)
+        refuse_changed_files(task)  # which it may have read at any time
+        _finish(folder, task, collect_metrics(out, returned), time.monotonic() - began)
+    except Exception as error:
+        cause = str(error) if isinstance(error, StagewiseError) else f"{type(error).__name__}: {error}"
+        with suppress(StagewiseError):  # the disk may be the cause
+            folder.update(state="failed", error=cause)
+        raise
+
+
+def _prepare_folder(folder: StageFolder, task: Task) -> None:
+    """Clear away what an earlier attempt left, and record this one."""
+    paths = TaskFolder(folder)
+    if folder.record().state == "done":
+        log.info("Some of its files are missing. The others are now in %s.", folder.set_aside())
+    paths.files.unlink(missing_ok=True)
+    folder.remove_derived_files()
+    with atomic.writing(paths.out):
+        if paths.out.exists():
+            shutil.rmtree(paths.out)
+        paths.out.mkdir(parents=True)
+    folder.rely_on(task.certain_aspects)
+    folder.update(
+        revision=REVISION,
+        state="running",
+        error=None,
+        attempts=folder.record().attempts + 1,
+        slurm_job=os.environ.get("SLURM_JOB_ID"),
+        hash_seed=hash_seed_of(folder.store, task),
+        built_on=folder.store.digests(task.built_on),
+    )
+    settings = {"task": task.name, **task.settings.model_dump(exclude_defaults=True)}
+    atomic.write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+
+def _call_function(task: Task, out: Path) -> object:
+    assert task.settings.run is not None
+    with chdir(Path.cwd()):  # the function may change it
+        try:
+            function = build({**task.settings.run, "_partial_": True})
+            _seed_generators()
+            return function(out=out)
+        except SystemExit as exit_request:  # as a script's main function ends
+            if exit_request.code not in (0, None):
+                raise StagewiseError(f"The function exited with {exit_request.code!r}.") from None
+            return None
+
+
+def _seed_generators() -> None:
+    """Let every attempt draw the same numbers, from those libraries that the function's module has imported."""
+    random.seed(0)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+
+
+def _finish(folder: StageFolder, task: Task, metrics: dict[str, float | None], seconds: float) -> None:
+    paths = TaskFolder(folder)
+    entries = sorted(paths.out.rglob("*"))
+    digests = {path.relative_to(paths.out).as_posix(): file_digest(path) for path in entries if path.is_file()}
+    with atomic.writing(paths.out):
+        for path in (*entries, paths.out):
+            if not path.is_symlink() and (path.is_file() or path.is_dir()):
+                atomic.sync(path)
+    record = TaskRecord(
+        files=list(digests)[:_LISTED_FILES], metrics=metrics, evaluations=task.evaluations_in_reach, seconds=seconds
+    )
+    atomic.symlink(paths.files, paths.out)
+    folder.update(
+        state="done",
+        weights=digest(digests),
+        task=record,
+        modules=provenance.user_modules() if task.settings.run else {},
+        commit=provenance.commit(),
+        packages=provenance.packages(),
+    )
+    log.info("Finished, with %d file(s).", len(digests))

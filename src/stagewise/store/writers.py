@@ -1,0 +1,36 @@
+"""Becoming the one writer of a stage's or a task's folder."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stagewise.errors import StagewiseError
+from stagewise.plan.results import Result
+from stagewise.store import atomic, locks
+from stagewise.store.folders import StageFolder
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def sole_writer(folder: StageFolder, result: Result) -> Iterator[int]:
+    """Hold the folder's lock, and yield its descriptor. A result that is outdated is set aside first."""
+    noun = result.KIND.lower()
+    announced: set[str] = set()
+
+    def announce(holder: str) -> None:
+        if holder not in announced:
+            announced.add(holder)
+            log.info("Waiting for the %s's other writer: %s.", noun, holder)
+
+    with locks.hold(folder.lock, announce) as lock:
+        atomic.refresh_listing(folder.path)
+        if folder.is_outdated():
+            moved_to = folder.set_aside()
+            log.info("What this %s was built on has changed. Its result is now in %s.", noun, moved_to)
+        if result.conflicts_with(folder.relied_on()):
+            raise StagewiseError(
+                f"Since this run began, another one has taken {folder.path} for other tracked files or another "
+                "schedule. Start the run again, and it gets a folder of its own."
+            )
+        yield lock

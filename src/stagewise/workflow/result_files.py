@@ -1,0 +1,131 @@
+"""Finds the job behind a readable path such as results/<name>/<stage>/model.safetensors.
+
+Such a path is a link, and no rule's output. So on the command line it is replaced by its job's rule, and a user's own
+rule gets a link that one more rule makes.
+"""
+
+import functools
+import os
+from collections import defaultdict
+from pathlib import Path
+
+from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.jobs.graph import Job
+from stagewise.plan.fingerprints import digest
+from stagewise.plan.stages import Plan
+from stagewise.plan.tasks import Task
+from stagewise.store import atomic
+from stagewise.store.folders import Store
+from stagewise.store.links import REPORT_FILES
+from stagewise.store.task_folders import TaskFolder
+
+# What a job writes into a stage's folder beside its output.
+_SIDE_FILES = {
+    "train": (
+        "attempts",
+        "blocks.json",
+        "checkpoints",
+        "config.yaml",
+        "init.json",
+        "metrics.csv",
+        "probe.pt",
+        "stage.json",
+        "train.log",
+    ),
+    "convert": ("huggingface",),
+}
+
+
+class ResultFiles:
+    """The files of a plan's stages and tasks, by their paths within results/<name>/."""
+
+    def __init__(self, store: Store, plan: Plan, jobs: list[Job], scratch: Path) -> None:
+        self.store = store
+        self.plan = plan
+        self.jobs = jobs
+        self.stamps = scratch / "inputs"
+        self.links = store.root / plan.name / "_inputs"
+
+    @functools.cached_property
+    def _jobs_by_key(self) -> dict[str, list[Job]]:
+        found = defaultdict(list)
+        for job in self.jobs:
+            for key in job.keys:
+                found[key].append(job)
+        return dict(found)
+
+    def _split(self, path: Path) -> tuple[str, Path] | None:
+        """The key of the stage or task that the path starts with, and the rest."""
+        for length in (1, 2):  # a variant's name may come first
+            key = "/".join(path.parts[:length])
+            if key in self._jobs_by_key:
+                return key, Path(*path.parts[length:])
+        return None
+
+    def _job_behind(self, key: str, file: Path) -> Job | None:
+        for job in self._jobs_by_key[key]:
+            if isinstance(job.owner, Task):  # whose own job comes first
+                return job
+            is_in_folder = not (job.spec.prepares_training or job.spec.holds_back_later_stages)
+            if is_in_folder and file.parts[0] in (job.output.name, *_SIDE_FILES.get(job.kind, ())):
+                return job
+        return None
+
+    def rules_for(self, target: str) -> list[str]:
+        """The rules that a path on the command line stands for. Any other target stays as it is."""
+        path, run_folder = Path(os.path.abspath(target)), (self.store.root / self.plan.name).absolute()  # noqa: PTH100
+        if not path.is_relative_to(run_folder):
+            return [target]
+        within = path.relative_to(run_folder)
+        if str(within) in REPORT_FILES:
+            return ["report"]
+        found = self._split(within)
+        if found is None:
+            return [target]
+        key, file = found
+        if not file.parts:
+            return [job.rule for job in self._jobs_by_key[key] if job.is_target]
+        job = self._job_behind(key, file)
+        return [job.rule] if job else [target]
+
+    def link_for(self, key: str, file: str) -> str:
+        """The input for a user's rule."""
+        self._resolve(f"{key}/{file}")
+        return str(self.links / key / file)
+
+    def _resolve(self, path: str) -> tuple[Job, Path]:
+        """The job that makes a file, and where the file really lies."""
+        found = self._split(Path(path))
+        if found is None:
+            wanted = path.rpartition("/")[0]
+            hint = did_you_mean(wanted, self._jobs_by_key) or f" There are: {some_of(self._jobs_by_key)}."
+            raise StagewiseError(f'result_file names "{wanted}", which is no stage or task of this run.{hint}')
+        key, file = found
+        job = self._job_behind(key, file) if file.parts else None
+        if job is None:
+            names = [job.output.name for job in self._jobs_by_key[key] if not job.spec.prepares_training]
+            raise StagewiseError(
+                f'result_file names "{file}", which no rule of {key} makes. They make: {some_of(names)}.'
+            )
+        if isinstance(job.owner, Task):
+            return job, TaskFolder(job.folder).files / file
+        if file.parts[0] == job.output.name:
+            return job, job.output.parent / file
+        return job, job.folder.path / file
+
+    def real_file(self, path: str) -> Path:
+        return self._resolve(path)[1]
+
+    def inputs_of_link(self, path: str) -> list[str]:
+        """The job's output, and a stamp that is new whenever the link must lead elsewhere.
+
+        After an edit is undone, the right file is older than what the user's rule has made of the other one.
+        """
+        job, real_file = self._resolve(path)
+        stamp = self.stamps / digest([self.plan.name, path]) / "stamp"
+        if not stamp.exists() or stamp.read_text(encoding="utf-8") != str(real_file):
+            atomic.write_text(stamp, str(real_file))
+        link = self.links / path
+        if link.is_symlink() and not link.exists():  # Snakemake would stop at a broken link
+            link.unlink()
+        return [str(job.output), str(stamp)]
