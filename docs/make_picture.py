@@ -15,7 +15,7 @@ from rich.terminal_theme import DEFAULT_TERMINAL_THEME
 from stagewise.cli.status_table import render
 from stagewise.plan.stages import Plan
 from stagewise.report.charts import HEIGHT, WIDTH
-from stagewise.report.page import figures
+from stagewise.report.figures import figures
 from stagewise.report.status import RunStatus
 from stagewise.store.folders import Store
 from stagewise.workflow.planning import read_plan
@@ -35,7 +35,7 @@ def curves_picture(plan: Plan, titles: list[str]) -> str:
     parts = []
     for number, title in enumerate(titles):
         chart, left = charts[title], number * WIDTH
-        legend = [(one.colour, f"— {one.label}") for one in chart.series]
+        legend = [(one.colour, f"{one.symbol or '—'} {one.label}") for one in chart.series]
         if chart.restarts:
             legend.append(("#b07c0a", "┊ restart"))
         keys = "".join(f'<tspan dx="14" font-size="11" fill="{ink}">{escape(text)}</tspan>' for ink, text in legend)
@@ -48,9 +48,7 @@ def status_picture(plan: Plan) -> str:
     run_status = RunStatus(Store(), plan)
     parts = []
     width = 0
-    lines = Console(file=io.StringIO(), width=120).render_lines(
-        render(plan.name, list(map(run_status.of, plan.stages)))
-    )
+    lines = Console(file=io.StringIO(), width=120).render_lines(render(run_status))
     for row, line in enumerate(lines):
         column = 0
         for text, style, _ in line:

@@ -81,7 +81,7 @@ def dag(
     config: Overrides = None,
 ) -> None:
     """Draw the jobs, coloured by state."""
-    from stagewise.report import dag
+    from stagewise.report import dag, dag_picture
     from stagewise.report.status import RunStatus
     from stagewise.store import atomic
     from stagewise.store.folders import Store
@@ -92,7 +92,9 @@ def dag(
             raise StagewiseError(f"{output} ends in neither .svg nor .mmd (Mermaid).")
         run_status = RunStatus(Store(), read_plan(Store(), configfile or [], config or []))
         if output:
-            atomic.write_text(output, dag.svg(run_status) if output.suffix == ".svg" else dag.mermaid(run_status))
+            atomic.write_text(
+                output, dag_picture.svg(run_status) if output.suffix == ".svg" else dag.mermaid(run_status)
+            )
         else:
             typer.echo(dag.mermaid(run_status), nl=False)
 

@@ -1,4 +1,4 @@
-"""`stagewise status`: the stages as a table, or as JSON."""
+"""`stagewise status`: the stages and tasks as tables, or as JSON."""
 
 import dataclasses
 import json
@@ -14,26 +14,29 @@ from rich.table import Table
 from rich.text import Text
 
 from stagewise.errors import StagewiseError
-from stagewise.report.status import RunStatus, StageStatus, metrics_text
+from stagewise.plan.tasks import Task
+from stagewise.report.stage_tree import TreeRow, tree_rows
+from stagewise.report.status import RunStatus, StageStatus, TaskStatus, metrics_text
 from stagewise.store.folders import Store
 from stagewise.terminal import duration_text
 from stagewise.workflow.planning import read_plan
 
 _STYLES = {"done": "green", "running": "blue", "interrupted": "yellow", "failed": "bold red", "waiting": "dim"}
 _SECONDS_BETWEEN_UPDATES = 2
+_MAX_EVALUATIONS = 6  # in a stage's row
 
 
 def show_status(files: Sequence[Path], overrides: Sequence[str], *, as_json: bool, watch: bool) -> None:
-    def read() -> tuple[str, list[StageStatus]]:
+    def show() -> Group | str:
         run_status = RunStatus(Store(), read_plan(Store(), files, overrides))
-        return run_status.plan.name, [run_status.of(stage) for stage in run_status.plan.stages]
+        return _json_text(run_status) if as_json else render(run_status)
 
-    def updates() -> Iterator[tuple[str, list[StageStatus]]]:
-        yield read()
+    def updates() -> Iterator[Group | str]:
+        yield show()
         while watch:
             time.sleep(_SECONDS_BETWEEN_UPDATES)
             with suppress(StagewiseError):  # a config that is being edited
-                yield read()
+                yield show()
 
     console = Console()
     if not console.is_terminal:
@@ -42,26 +45,38 @@ def show_status(files: Sequence[Path], overrides: Sequence[str], *, as_json: boo
         if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
                 for update in updates():
-                    live.update(render(*update), refresh=True)
-        for name, stages in updates():
+                    live.update(update, refresh=True)
+        for update in updates():
             if as_json:
-                print(json.dumps({"name": name, "stages": list(map(dataclasses.asdict, stages))}), flush=True)
+                print(update, flush=True)
             else:
-                console.print(render(name, stages))
+                console.print(update)
 
 
-def _cells(status: StageStatus) -> dict[str, Text | str]:
+def _json_text(run_status: RunStatus) -> str:
+    plan = run_status.plan
+    stages = [dataclasses.asdict(run_status.of(stage)) for stage in plan.stages]
+    tasks = [dataclasses.asdict(run_status.of_task(task)) for task in plan.tasks]
+    return json.dumps({"name": plan.name, "stages": stages, "tasks": tasks})
+
+
+def _cells(row: TreeRow, status: StageStatus) -> dict[str, Text | str]:
     """A stage's row, by column. The user's text goes in as `Text`, in which brackets are no markup."""
     latest = {name: value for name, value in status.latest.items() if name.partition("/")[0] != "lr"}
     final = {f"val_{name.removeprefix('val_')}": value for name, value in status.validation.items()}
     best = [*metrics_text(status.best["metrics"], 2), f"at step {status.best['step']:,}"] if status.best else []
+    shown = metrics_text(final or latest, 3)
+    further = [f"{label}: {', '.join(metrics_text(metrics, 2))}" for label, metrics in status.evaluations.items()]
+    further = further[-_MAX_EVALUATIONS:]
+    below = f"\n{row.lines_below}" * (max(len(shown), len(best), len(further), 1) - 1)
     return {
-        "stage": Text("/".join(filter(None, [status.variant, status.name])), "bold"),
+        "stage": Text.assemble((row.lines, "dim"), (row.stage.key, "bold"), (row.origin + below, "dim")),
         "state": Text(status.state, _STYLES[status.state]),
         "step": _steps_text(status),
         "steps/s": f"{status.speed:.3g}" if status.speed else "",
         "left": duration_text(status.seconds_left) if status.seconds_left else "",
-        "latest": Text("\n".join(metrics_text(final or latest, 3))),
+        "latest": Text("\n".join(shown)),
+        "evaluations": Text("\n".join(further)),
         "best": Text("\n".join(best)),
         "tries": str(status.attempts or ""),
         "Slurm job": status.slurm_job or "",
@@ -76,24 +91,51 @@ def _steps_text(status: StageStatus) -> str:
     return step
 
 
-def render(name: str, stages: Sequence[StageStatus]) -> Group:
-    """The table of a run, and below it a note on each failure, retraining and early end."""
-    rows = [_cells(status) for status in stages]
+def _task_cells(task: Task, status: TaskStatus) -> dict[str, Text | str]:
+    return {
+        "task": Text(task.key, "bold"),
+        "state": Text(status.state, _STYLES[status.state]),
+        "metrics": Text("\n".join(metrics_text(status.metrics))),
+        "took": duration_text(status.seconds) if status.seconds else "",
+        "tries": str(status.attempts or ""),
+        "Slurm job": status.slurm_job or "",
+    }
+
+
+def _table(rows: Sequence[dict[str, Text | str]]) -> Table:
+    """Columns that are empty throughout are left out."""
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
-        table.add_column(
-            column, justify="right" if column in ("step", "steps/s", "left", "tries") else "left", overflow="fold"
-        )
-    notes = []
-    for status, row in zip(stages, rows, strict=True):
+        is_number = column in ("step", "steps/s", "left", "took", "tries")
+        table.add_column(column, justify="right" if is_number else "left", overflow="fold")
+    for row in rows:
         table.add_row(*(row[column] for column in columns))
-        if status.error:
-            notes.append(Text.assemble(row["stage"], f" failed: {status.error}\n  Its log is {status.log}"))
-        if status.trains_again_because:
-            notes.append(Text.assemble(row["stage"], f" will train again: {'; '.join(status.trains_again_because)}"))
-        if status.ended_by not in (None, "its length"):
-            notes.append(Text.assemble(row["stage"], f" was ended by {status.ended_by}"))
+    return table
+
+
+def _notes(key: str, status: StageStatus | TaskStatus) -> Iterator[Text]:
+    name = Text(key, "bold")
+    if status.error:
+        yield Text.assemble(name, f" failed: {status.error}\n  Its log is {status.log}")
+    if isinstance(status, TaskStatus):
+        return
+    if status.trains_again_because:
+        yield Text.assemble(name, f" will train again: {'; '.join(status.trains_again_because)}")
+    if status.ended_by not in (None, "its length"):
+        yield Text.assemble(name, f" was ended by {status.ended_by}")
+
+
+def render(run_status: RunStatus) -> Group:
+    """The tree of a run's stages, its tasks, and below them a note on each failure, retraining and early end."""
+    plan = run_status.plan
+    stages = [(row, run_status.of(row.stage)) for row in tree_rows(plan.stages)]
+    tasks = [(task, run_status.of_task(task)) for task in plan.tasks]
+    parts: list[Text | Table] = [Text(f"results/{plan.name}/", "dim"), _table([_cells(*stage) for stage in stages])]
+    if tasks:
+        parts += [Text(), _table([_task_cells(*task) for task in tasks])]
+    notes = [note for row, status in stages for note in _notes(row.stage.key, status)]
+    notes += [note for task, status in tasks for note in _notes(task.key, status)]
     if notes:
-        notes.insert(0, Text())
-    return Group(Text(f"results/{name}/", "dim"), table, *notes)
+        parts += [Text(), *notes]
+    return Group(*parts)

@@ -7,12 +7,13 @@ from typing import Any
 from stagewise.config.schema.settings import Settings
 from stagewise.config.tree import TARGET
 from stagewise.plan.fingerprints import training_parts
+from stagewise.plan.results import key_of
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
 
 _LENGTH = ("until_step", "steps", "epochs")
-_NO_CHANGE = (*_LENGTH, "init", "zero", "continue", "require", "export", "handoff")
+_NO_CHANGE = (*_LENGTH, "init", "zero", "continue", "require", "export", "handoff", "average", "evaluations")
 _MAX_TEXT = 60
 
 
@@ -47,13 +48,16 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         yield f"{path}: {value_text(old)} -> {value_text(new)}"
 
 
-def changes_from_parent(stage: Stage, parent: Stage | None) -> list[str]:
-    """What the stage does otherwise than the one before it."""
+def changes_from_parent(stage: Stage, plan: Plan) -> list[str]:
+    """What the stage does otherwise than its parent."""
     settings, found = stage.settings, []
-    if parent is not None and stage.parent is not None:
-        if settings.handoff != "full":
+    if stage.parent_name:
+        parent = plan.stage(key_of(stage.values, stage.parent_name))
+        if settings.handoff != "full" and not settings.average:
             found.append(f"handoff: {settings.handoff}")
-        found += differences(_inherited(parent.settings), _inherited(settings))
+        found += differences(_inherited(parent), _inherited(stage))
+    if settings.average:
+        found.append(f"average of {', '.join(settings.average)}")
     if settings.continues:
         found.append(f"continues {settings.continues}")
     for init in settings.init:
@@ -61,9 +65,9 @@ def changes_from_parent(stage: Stage, parent: Stage | None) -> list[str]:
     return found + [f"zero: {', '.join(zero.keys)}" for zero in settings.zero]
 
 
-def _inherited(settings: Settings) -> dict[str, Any]:
+def _inherited(stage: Stage) -> dict[str, Any]:
     """The settings that pass from one stage to the next."""
-    return {key: value for key, value in settings.plain().items() if key not in _NO_CHANGE}
+    return {key: value for key, value in stage.settings.plain().items() if key not in _NO_CHANGE}
 
 
 def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
@@ -78,8 +82,12 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
     if before is None:
         return []
     found = list(differences(_deciding(before), _deciding(stage.settings)))
-    if linked.record().built_on.keys() != set(stage.built_on):
-        found.append("its parent changed")
+    built_on = linked.record().built_on.keys()
+    if built_on != set(stage.built_on):
+        same_start = built_on >= set(stage.starts_from)
+        found.append(
+            "a result that it uses has changed" if "training" in stage.uses and same_start else "its parent changed"
+        )
     return found or ["a tracked file or a source of init has changed"]
 
 
@@ -88,4 +96,7 @@ def _deciding(settings: Settings) -> dict[str, Any]:
     parts, plain = training_parts(settings), settings.plain()
     if parts.pop("validation", None) or "selection" in parts:
         parts.update({key: plain.get(key) for key in ("validation", "metrics", "score")}, selection=None)
-    return {**parts, **{key: plain.get(key) for key in (*_LENGTH, "init", "continue", "trainable", "frozen", "seed")}}
+    return {
+        **parts,
+        **{key: plain.get(key) for key in (*_LENGTH, "average", "init", "continue", "trainable", "frozen", "seed")},
+    }

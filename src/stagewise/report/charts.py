@@ -38,6 +38,7 @@ class Series:
     colour: str
     points: Sequence[Point]
     faint: bool = False
+    symbol: str = ""  # for the values of an evaluation: it stands at each point, and the line is dashed
 
 
 def thinned(steps: Sequence[int], values: Sequence[float], buckets: int) -> list[Point]:
@@ -114,13 +115,21 @@ def chart(title: str, series: Sequence[Series], stages: Sequence[Band], restarts
             f"<title>restart at step {step}</title></path>"
         )
     for one in series:
-        places = [(f"{x(step):.1f}", f"{y(value):.1f}") for step, value in one.points]
-        dots = places if len(places) == 1 or (len(places) <= 40 and not one.faint) else []
-        parts.append(
-            f'<g opacity="{0.45 if one.faint else 1}"><title>{escape(one.label)}</title><polyline fill="none" '
-            f'stroke="{one.colour}" stroke-width="1.6" stroke-linejoin="round" '
-            f'points="{" ".join(map(",".join, places))}"/>'
-            + "".join(f'<circle cx="{across}" cy="{down}" r="2.2" fill="{one.colour}"/>' for across, down in dots)
-            + "</g>"
-        )
+        parts.append(_line(one, [(f"{x(step):.1f}", f"{y(value):.1f}") for step, value in one.points]))
     return "".join([*parts, f'<path d="M{_LEFT} {floor}H{WIDTH - _RIGHT}" stroke="#9aa1ac"/></svg>'])
+
+
+def _line(series: Series, places: list[tuple[str, str]]) -> str:
+    dashes = ' stroke-dasharray="2 4"' if series.symbol else ""
+    parts = [
+        f'<g opacity="{0.45 if series.faint else 1}"><title>{escape(series.label)}</title><polyline fill="none" '
+        f'stroke="{series.colour}" stroke-width="1.6" stroke-linejoin="round"{dashes} '
+        f'points="{" ".join(map(",".join, places))}"/>'
+    ]
+    if series.symbol:
+        style = f'fill="{series.colour}" stroke="#fff" stroke-width="2" paint-order="stroke" font-size="12"'
+        centred = 'text-anchor="middle" dominant-baseline="central"'
+        parts += [f'<text x="{x}" y="{y}" {centred} {style}>{series.symbol}</text>' for x, y in places]
+    elif len(places) == 1 or (len(places) <= 40 and not series.faint):
+        parts += [f'<circle cx="{x}" cy="{y}" r="2.2" fill="{series.colour}"/>' for x, y in places]
+    return "".join([*parts, "</g>"])

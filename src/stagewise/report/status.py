@@ -1,4 +1,4 @@
-"""Where each stage and job of a plan stands."""
+"""Where each stage, task and job of a plan stands."""
 
 import functools
 import json
@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from stagewise import slurm
+from stagewise.config.result_references import Reference
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.plan.stages import Plan, Stage
+from stagewise.plan.tasks import Task
 from stagewise.report.changes import why_it_trains_again
 from stagewise.store import locks, submissions
 from stagewise.store.attempts import Attempt, attempts_at
-from stagewise.store.folders import StageFolder, Store
+from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
 from stagewise.store.plans import plans_in_use
+from stagewise.store.task_folders import is_finished
 
 Metrics = dict[str, float | None]
 
@@ -44,6 +47,23 @@ class StageStatus:
     error: str | None = None
     log: str | None = None
     trains_again_because: list[str] = field(default_factory=list)
+    parent: str | None = None  # such as base, or base@4000
+    evaluations: dict[str, Metrics] = field(default_factory=dict)  # the further ones, by name and step
+
+
+@dataclass
+class TaskStatus:
+    """One task's row in `stagewise status`. `--json` gives these fields."""
+
+    name: str
+    variant: str
+    state: str
+    metrics: Metrics = field(default_factory=dict)
+    attempts: int = 0
+    seconds: float = 0
+    slurm_job: str | None = None
+    error: str | None = None
+    log: str | None = None
 
 
 class RunStatus:
@@ -53,10 +73,12 @@ class RunStatus:
         self.store = store
         self.plan = plan
         self.jobs = jobs_of(store, plan)
-        self.failures: dict[str, tuple[Job, str]] = {}  # by fingerprint, the first job but training that failed
+        self.failures: dict[str, tuple[Job, str]] = {}  # by fingerprint, the first of its other jobs that failed
+        self.main_jobs = {job.owner.fingerprint: job for job in self.jobs if job.spec.makes_result}
         for job in self.jobs:
-            if job.kind != "train" and (error := job.error()):
-                self.failures.setdefault(job.stage.fingerprint, (job, error))
+            whole_stage = job.owner.whole_stage if isinstance(job.owner, Stage) else None
+            if (whole_stage or not job.spec.makes_result) and (error := job.error()):
+                self.failures.setdefault(whole_stage or job.owner.fingerprint, (job, error))
 
     @functools.cached_property
     def _queue(self) -> dict[str, slurm.QueuedJob]:
@@ -68,26 +90,26 @@ class RunStatus:
     def _has_live_run(self) -> bool:
         return bool(plans_in_use(self.store))
 
-    def training_state(self, stage: Stage) -> str:
-        """The state of the stage's training. It is running only while someone holds its lock."""
-        folder = self.store.folder(stage.fingerprint)
+    def result_state(self, result: Stage | Task) -> str:
+        """The state of a stage's training, or of a task. It is running only while someone holds its lock."""
+        folder = self.store.folder(result.fingerprint)
         recorded = folder.record().state
         if recorded == "done":
-            return "done" if folder.final_checkpoint() and not folder.is_outdated() else "waiting"
+            return "done" if is_finished(self.store, result) and not folder.is_outdated() else "waiting"
         if locks.is_held(folder.lock):
             return "running"
-        if self._queued_job(folder):
+        if self._queued_job(result):
             return "waiting"
         return "interrupted" if recorded == "running" else recorded
 
-    def _queued_job(self, folder: StageFolder) -> str | None:
-        """The id of the stage's training job, if Slurm holds it."""
-        submission = submissions.last_submission(self.store, folder.checkpoint)
+    def _queued_job(self, result: Stage | Task) -> str | None:
+        """The id of the job that makes the result, if Slurm holds it."""
+        submission = submissions.last_submission(self.store, self.main_jobs[result.fingerprint].output)
         return submission.number if submission and submission.state_in(self._queue) else None
 
     def job_state(self, job: Job) -> str:
-        training = self.training_state(job.stage)
-        if job.kind == "train":
+        training = self.result_state(job.owner)
+        if job.spec.makes_result:
             return training
         if job.spec.prepares_training:
             is_done = job.output.exists() or training == "done"
@@ -103,7 +125,7 @@ class RunStatus:
 
     def of(self, stage: Stage) -> StageStatus:
         folder = self.store.folder(stage.fingerprint)
-        record, state = folder.record(), self.training_state(stage)
+        record, state = folder.record(), self.result_state(stage)
         status = StageStatus(
             name=stage.name,
             variant=stage.variant,
@@ -114,14 +136,19 @@ class RunStatus:
             ended_by=record.ended_by,
             attempts=record.attempts,
             slurm_job=record.slurm_job,
+            parent=str(Reference(stage.parent_name, stage.parent_step)) if stage.parent_name else None,
         )
+        for label, request in stage.evaluation_requests.items():
+            is_current = state == "done" or request.step is not None
+            if is_current and (metrics := _stored_metrics(folder.further_evaluation(stage, request))):
+                status.evaluations[label] = metrics
         _add_progress(status, attempts_at(folder))
         if state == "done":
             status.end = status.step
             status.validation = _stored_metrics(folder.evaluation(stage, "validation"))
             status.test = _stored_metrics(folder.evaluation(stage, "test"))
         else:
-            status.slurm_job = self._queued_job(folder) or record.slurm_job
+            status.slurm_job = self._queued_job(stage) or record.slurm_job
             if not record.attempts or record.state == "done":
                 status.trains_again_because = why_it_trains_again(self.store, self.plan, stage)
         if state == "failed":
@@ -129,7 +156,26 @@ class RunStatus:
             status.log = str(stage_link(self.store, self.plan, stage) / folder.train_log.name)
         elif state != "running" and stage.fingerprint in self.failures:
             job, error = self.failures[stage.fingerprint]
-            status.state, status.error, status.log = "failed", f"{job.rule}: {error}", str(job.log)
+            status.state = "failed"
+            status.error = f"{job.rule}: {error}"
+            status.log = str(job.log)
+        return status
+
+    def of_task(self, task: Task) -> TaskStatus:
+        record, state = self.store.folder(task.fingerprint).record(), self.result_state(task)
+        slurm_job = self._queued_job(task) or record.slurm_job
+        status = TaskStatus(task.name, task.variant, state, attempts=record.attempts, slurm_job=slurm_job)
+        if state == "done" and record.task:
+            status.metrics = record.task.metrics
+            status.seconds = record.task.seconds
+        if state == "failed":
+            status.error = record.error
+            status.log = str(self.main_jobs[task.fingerprint].log)
+        elif state != "running" and task.fingerprint in self.failures:
+            job, error = self.failures[task.fingerprint]
+            status.state = "failed"
+            status.error = f"{job.rule}: {error}"
+            status.log = str(job.log)
         return status
 
 

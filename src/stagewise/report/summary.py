@@ -1,44 +1,64 @@
-"""summary.csv: a row for each stage of each variant, and the mean and spread over seeds."""
+"""summary.csv: a row for each stage and task of each variant, and the mean and spread over seeds."""
 
 import csv
 import io
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from stagewise.config.stage_configs import EVALUATION
 from stagewise.plan.stages import Stage
-from stagewise.report.status import StageStatus
+from stagewise.plan.tasks import Task
+from stagewise.report.stage_tree import tree_rows
+from stagewise.report.status import RunStatus, StageStatus
 from stagewise.store.metrics_table import as_text
 
 Row = dict[str, Any]
 SEED = "seed"
 
 
-def summary_rows(stages: Sequence[Stage], statuses: Sequence[StageStatus]) -> list[Row]:
-    swept = dict.fromkeys(key for stage in stages for key in stage.values)
+def summary_rows(run_status: RunStatus, statuses: Mapping[str, StageStatus]) -> list[Row]:
+    """`statuses` holds each stage's, by key. The stages come in the order of their tree, and then the tasks."""
+    plan = run_status.plan
+    swept = dict.fromkeys(key for stage in plan.stages for key in stage.values)
+    has_branches = any(stage.branch for stage in plan.stages)
     rows = []
     over_seeds: dict[tuple[Any, ...], list[Row]] = defaultdict(list)  # by all other labels, each seed's metrics
-    for stage, status in zip(stages, statuses, strict=True):
-        labels = {"stage": stage.name, **{_column_for(key): stage.values.get(key) for key in swept}}
-        metrics = {
-            f"{split}/{name.removeprefix('val_')}": value
-            for split, values in (("validation", status.validation), ("test", status.test))
-            for name, value in values.items()
-        }
-        rows.append({**labels, "state": status.state, "step": status.step, **metrics})
-        if SEED in stage.values and metrics:
+
+    def add(result: Stage | Task, columns: Row, metrics: Row) -> None:
+        labels = {"stage": result.name, **{_column_for(key): result.values.get(key) for key in swept}}
+        rows.append({**labels, **columns, **metrics})
+        if SEED in result.values and metrics:
             over_seeds[tuple({**labels, SEED: None}.items())].append(metrics)
+
+    for stage, _, _ in tree_rows(plan.stages):
+        status = statuses[stage.key]
+        parent = {"from": status.parent} if has_branches else {}
+        add(stage, {**parent, "state": status.state, "step": status.step}, metric_columns(status))
+    for task in plan.tasks:
+        task_status = run_status.of_task(task)
+        add(task, {"state": task_status.state}, {f"task/{name}": value for name, value in task_status.metrics.items()})
     for group, members in over_seeds.items():
         if len(members) > 1:
             rows += _statistics(dict(group), members)
     return rows
 
 
+def metric_columns(status: StageStatus) -> Row:
+    """All of a stage's evaluations, as validation/loss or evaluation-noisy/loss."""
+    further = {EVALUATION + label: metrics for label, metrics in status.evaluations.items()}
+    return {
+        f"{evaluation}/{name.removeprefix('val_')}": value
+        for evaluation, metrics in {"validation": status.validation, "test": status.test, **further}.items()
+        for name, value in metrics.items()
+    }
+
+
 def _column_for(swept_key: str) -> str:
     """A swept key's column, which keeps apart from the table's own."""
-    return f"{swept_key}=" if swept_key in ("stage", "state", "step") else swept_key
+    return f"{swept_key}=" if swept_key in ("stage", "from", "state", "step") else swept_key
 
 
 def _statistics(labels: Row, members: Sequence[Row]) -> Iterator[Row]:

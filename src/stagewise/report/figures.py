@@ -1,0 +1,201 @@
+"""The report's charts: each metric's curves through the stages, with the values of further evaluations on them."""
+
+import bisect
+import functools
+import json
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from stagewise.plan.stages import Stage
+from stagewise.report import charts
+from stagewise.store.attempts import attempts_at
+from stagewise.store.folders import StageFolder, Store
+from stagewise.store.metrics_table import read_rows
+
+MAX_CHARTS = 24
+_PALETTE = (
+    "#2563c9",
+    "#e0691b",
+    "#2b8a4b",
+    "#c9362c",
+    "#7c4dc4",
+    "#8a5a3c",
+    "#d0509c",
+    "#5b6472",
+    "#9a9a14",
+    "#1597ad",
+)
+_SYMBOLS = "◆■▲▼★✚"
+_NEUTRAL = "#566070"
+_POINTS = 450  # in a curve, over all its stages
+
+Curves = dict[str, list[charts.Point]]
+"""By metric."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One chart on the page."""
+
+    title: str
+    series: list[charts.Series]  # for its legend
+    svg: str
+    restarts: bool
+
+
+@dataclass(frozen=True)
+class _Line:
+    """Stages that follow each other without a fork, and so are one curve."""
+
+    label: str
+    stages: list[Stage]
+    ancestors: list[Stage]  # from its first stage's parent back to the root
+
+
+def figures(store: Store, variants: Sequence[Sequence[Stage]]) -> Iterator[Figure]:
+    """A chart for each metric: losses first, and learning rates last."""
+    lines = [line for stages in variants for line in _lines(stages)]
+    series = _series_by_title(store, lines)
+    _add_evaluations(store, lines, series)
+    restarts = _restarts([store.folder(stage.fingerprint) for stages in variants for stage in stages])
+    # Stages may end at other steps in other variants, and branches overlap.
+    bands = [] if variants[0][0].branch else _stage_bands(store, variants[0])
+    for title in sorted(series, key=lambda name: (_is_learning_rate(name), "loss" not in name))[:MAX_CHARTS]:
+        legend = [replace(one, colour=_NEUTRAL) if one.symbol and len(lines) > 1 else one for one in series[title]]
+        yield Figure(
+            title="learning rate" + title.removeprefix("lr") if _is_learning_rate(title) else title,
+            series=list({(one.label, one.symbol): one for one in legend}.values()),
+            svg=charts.chart(title, series[title], bands, restarts),
+            restarts=bool(restarts),
+        )
+
+
+def _is_learning_rate(name: str) -> bool:
+    return name.partition("/")[0] == "lr"
+
+
+def _lines(stages: Sequence[Stage]) -> Iterator[_Line]:
+    by_name = {stage.name: stage for stage in stages}
+    by_branch = defaultdict(list)
+    for stage in stages:
+        by_branch[stage.branch].append(stage)
+    for branch, members in by_branch.items():
+        ancestors = []
+        parent = members[0].parent_name
+        while parent:
+            ancestors.append(by_name[parent])
+            parent = by_name[parent].parent_name
+        yield _Line("/".join(filter(None, [members[0].variant, branch])), members, ancestors)
+
+
+def _read_metrics(file: Path) -> dict[str, tuple[Sequence[int], Sequence[float]]]:
+    """The finite values of each metric in a metrics.csv, with their steps."""
+    steps: dict[str, array[int]] = defaultdict(lambda: array("q"))
+    values: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    for row in read_rows(file.read_bytes() if file.exists() else b""):
+        step = int(row.pop("step"))
+        for name, text in row.items():
+            value = float(text)
+            if abs(value) < 1e300:
+                steps[name].append(step)
+                values[name].append(value)
+    return {name: (steps[name], values[name]) for name in steps if name != "epoch"}
+
+
+class _CurveReader:
+    """Reads each file once, as variants share stages and branches their parents."""
+
+    def __init__(self, store: Store) -> None:
+        self.metrics = functools.cache(lambda fingerprint: _read_metrics(store.folder(fingerprint).metrics))
+
+    def curves(self, stage: Stage, buckets: int) -> Curves:
+        return {name: charts.thinned(*columns, buckets) for name, columns in self.metrics(stage.fingerprint).items()}
+
+    def fork(self, line: _Line, metric: str) -> list[charts.Point]:
+        """The point at which the line leaves its parent's curve: the last one that they have in common."""
+        child, last_step = line.stages[0], math.inf
+        for parent in line.ancestors:
+            if child.settings.handoff == "none" or child.settings.average:
+                break
+            if child.parent_step is not None:
+                last_step = min(last_step, child.parent_step)
+            steps, values = self.metrics(parent.fingerprint).get(metric, ((), ()))
+            if count := bisect.bisect_right(steps, last_step):
+                return [(steps[count - 1], values[count - 1])]
+            child = parent
+        return []
+
+
+def _series_by_title(store: Store, lines: Sequence[_Line]) -> dict[str, list[charts.Series]]:
+    """One line shows a metric's training and validation curves together; several lines have a chart for each."""
+    reader = _CurveReader(store)
+    series = defaultdict(list)
+    for number, line in enumerate(lines):
+        joined: dict[tuple[str, int], list[charts.Point]] = defaultdict(list)  # by metric and model
+        model, buckets = 0, max(20, _POINTS // 2 // len(line.stages))
+        for stage in line.stages:
+            if stage.settings.handoff == "none":  # no curve leads from one model to another
+                model += 1
+            for name, points in reader.curves(stage, buckets).items():
+                joined[name, model] += points
+        for (name, model), points in joined.items():
+            if len(lines) > 1:
+                start = [] if model else reader.fork(line, name)
+                series[name].append(charts.Series(line.label, _colour(number), [*start, *points]))
+            elif name.startswith("val_"):
+                series[name.removeprefix("val_")].append(charts.Series(name, _PALETTE[1], points))
+            else:
+                series[name].append(charts.Series(name, _PALETTE[0], points, faint=(f"val_{name}", model) in joined))
+    return series
+
+
+def _colour(number: int) -> str:
+    return _PALETTE[number % len(_PALETTE)]
+
+
+def _add_evaluations(store: Store, lines: Sequence[_Line], series: dict[str, list[charts.Series]]) -> None:
+    """Each evaluation has a symbol. Its values go into the chart of the same metric's validation, if there is one."""
+    names = list(dict.fromkeys(name for line in lines for stage in line.stages for name in stage.settings.evaluations))
+    for number, line in enumerate(lines):
+        for (name, metric), points in _evaluated_points(store, line).items():
+            title = f"val_{metric}" if f"val_{metric}" in series else metric
+            colour = _colour(number if len(lines) > 1 else 2 + names.index(name))
+            symbol = _SYMBOLS[names.index(name) % len(_SYMBOLS)]
+            series.setdefault(title, []).append(charts.Series(name, colour, sorted(points), symbol=symbol))
+
+
+def _evaluated_points(store: Store, line: _Line) -> dict[tuple[str, str], list[charts.Point]]:
+    """By evaluation and metric."""
+    points = defaultdict(list)
+    for stage in line.stages:
+        for request in stage.evaluation_requests.values():
+            file = store.folder(stage.fingerprint).further_evaluation(stage, request)
+            stored = json.loads(file.read_bytes()) if file.exists() else {"metrics": {}}
+            for metric, value in stored["metrics"].items():
+                if value is not None and metric != "epoch":
+                    points[request.name, metric.removeprefix("val_").removeprefix("test_")].append(
+                        (stored["step"], value)
+                    )
+    return points
+
+
+def _restarts(folders: Sequence[StageFolder]) -> list[int]:
+    """The steps at which later attempts began."""
+    attempts = [attempt for folder in folders for attempt in attempts_at(folder)]
+    return sorted({attempt.first_step or 0 for attempt in attempts if attempt.number > 1 and attempt.step})
+
+
+def _stage_bands(store: Store, stages: Sequence[Stage]) -> list[charts.Band]:
+    bands, start = [], 0
+    for stage in stages:
+        record = store.folder(stage.fingerprint).record()
+        if record.step:
+            end = record.reached or record.step
+            if end > start:
+                bands.append(charts.Band(stage.name, start, end))
+            start = end
+    return bands
