@@ -22,6 +22,7 @@ _LAZY = {
     "Plateau": "stagewise.training.control.monitors",
     "SharedModule": "stagewise.training.model.shared_module",
     "Table": "stagewise.data.tabular.tables",
+    "Trained": "stagewise.evaluation.trained_module",
     "WarmupStableDecay": "stagewise.training.optim.schedules",
     "Weighted": "stagewise.data.combinators",
     "convert": "stagewise.weights.conversion",
