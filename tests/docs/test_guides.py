@@ -6,11 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import STORE, command, run_job, train
+from harness import command, run_all
 from running import CHECKOUT
 from stagewise.cli.projects import write_project
-from stagewise.jobs.graph import jobs_of
-from stagewise.workflow.planning import read_plan
 
 GUIDES = [path for path in sorted(CHECKOUT.glob("docs/guides/*.md")) if path.stem != "slurm"]  # tests/cluster has that
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md"), *CHECKOUT.glob("[ce]*/**/README.md")]
@@ -19,10 +17,7 @@ PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md"), *CHECKOUT.glob(
 def run_jobs_here(words):
     """What `snakemake` would run, in this process."""
     text = Path(words[words.index("--configfile") + 1]).read_text()
-    train(text + "debug: true\n" if "debug=true" in words else text)
-    for job in jobs_of(STORE, read_plan(STORE)):
-        if job.is_target and not job.output.exists():
-            run_job(job.kind, job.stage, job.argument)
+    run_all(text + "debug: true\n" if "debug=true" in words else text)
 
 
 @pytest.mark.slow
