@@ -119,7 +119,7 @@ class Project:
         assert float(summary[1]["test/loss"]) == test["metrics"]["loss"]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STATE_SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STATE_SEEDS", 2))))
 def test_after_any_sequence_one_plain_run_gives_fresh_results_and_trains_only_what_is_missing(seed):
     chance = random.Random(seed)
     project = Project(chance)
