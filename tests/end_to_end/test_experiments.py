@@ -16,7 +16,7 @@ import pytest
 import safetensors.torch
 
 import toys
-from harness import command, config, write
+from harness import command, config, run_all, write
 from running import BIN, CHECKOUT, ENVIRONMENT, make_project, snakemake
 from setups import TWO_STAGES
 
@@ -130,3 +130,17 @@ def test_the_world_model_runs_and_is_the_base_model_when_its_memory_is_grafted_o
 def test_the_other_examples_run(example, result, monkeypatch):
     in_debug_mode(example, monkeypatch)
     assert Path("results", result).exists()
+
+
+@pytest.mark.slow
+def test_the_scaling_example_runs(monkeypatch, project):
+    """In this process: tests/end_to_end/test_graphs.py has the same kinds of job under Snakemake."""
+    shutil.copytree(
+        CHECKOUT / "examples/scaling",
+        project,
+        ignore=shutil.ignore_patterns("results", ".snakemake"),
+        dirs_exist_ok=True,
+    )
+    monkeypatch.syspath_prepend(project)
+    run_all(Path("config/config.yaml").read_text() + "debug: true\n")
+    assert Path("results/scaling-debug/law/law.png").read_bytes().startswith(b"\x89PNG")
