@@ -9,6 +9,7 @@ from harness import SHARED, STORE, bits, config, elsewhere, plan, result, stop_a
 from setups import setup
 from stagewise.checkpoints import single_file
 from stagewise.errors import ConfigError
+from stagewise.store.records import record_in
 
 LEDGER = {"callbacks": [*SHARED["callbacks"], "toys.Ledger"]}
 DECAYING = {"scheduler": {"_target_": "stagewise.WarmupStableDecay", "decay": 0.9}}
@@ -137,3 +138,11 @@ def test_a_step_outside_a_stage_of_epochs_is_refused_once_that_is_known(step, me
 
 def test_debug_mode_takes_a_stages_end_for_any_step():
     assert train(config(debug=True, stages=[{**BASE, "steps": 5000}, branch(4000)])).record().step == 6
+
+
+def test_a_step_that_is_computed_later_has_the_hash_seed_of_its_stage(monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "5")
+    train(config(stages=[BASE]))
+    monkeypatch.delenv("PYTHONHASHSEED")
+    folder = train(config(stages=[BASE, branch(7)]))
+    assert (record_in(Path("results/toy/base@7")).hash_seed, folder.record().hash_seed) == ("5", "5")
