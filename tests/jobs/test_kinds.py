@@ -12,6 +12,7 @@ from running import BIN, CHECKOUT, ENVIRONMENT, make_project, snakemake
 from stagewise.jobs.kinds import KINDS, WHOLE_RUN
 
 
+@pytest.mark.slow  # it needs the extras
 @pytest.mark.parametrize("function", [*(kind.function for kind in KINDS.values()), *WHOLE_RUN.values()])
 def test_each_kind_names_a_function(function):
     assert callable(pkgutil.resolve_name(function))
