@@ -2,10 +2,7 @@
 
 import logging
 import os
-import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
@@ -16,6 +13,7 @@ from stagewise.checkpoints import checksums
 from stagewise.config.schema.settings import Settings
 from stagewise.errors import StagewiseError
 from stagewise.evaluation.restoring import RestoredStage, StageFiles, weights_precision
+from stagewise.imports import importing_from_working_directory
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import Store
 from stagewise.store.records import hash_seed_in, record_in
@@ -33,7 +31,7 @@ def load(folder: str | os.PathLike[str]) -> nn.Module:
 
     This builds the targets that the folder's config.yaml names, so use it on folders that you trust.
     """
-    with process_state_restored(), _importing_from_working_directory():
+    with process_state_restored(), importing_from_working_directory():
         stage, files = open_folder(Path(folder))
         warn_of_other_hash_seed(files.folder)
         precision = weights_precision(stage.settings.trainer.precision)
@@ -95,13 +93,3 @@ def restore_without_split(stage: Stage, files: StageFiles, precision: str, *, ne
         restored.set_up(with_data=False)
     restored.finish()
     return restored
-
-
-@contextmanager
-def _importing_from_working_directory() -> Iterator[None]:
-    here = str(Path.cwd())
-    sys.path.insert(0, here)
-    try:
-        yield
-    finally:
-        sys.path.remove(here)

@@ -4,8 +4,10 @@ import argparse
 import pkgutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from stagewise import hash_seeds
+from stagewise.imports import importing_libraries
 from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs.kinds import KINDS, WHOLE_RUN, kinds_of
 from stagewise.jobs.output_links import link_outputs
@@ -22,15 +24,16 @@ def main() -> None:
     with reporting_failure():
         store, plan = store_of(options.plan), load_plan(options.plan)
         if options.kind in WHOLE_RUN:
-            pkgutil.resolve_name(WHOLE_RUN[options.kind])(store, plan)
+            _import_function(WHOLE_RUN[options.kind])(store, plan)
             return
         owner = plan.result(options.stage)
         spec = kinds_of(owner)[options.kind]
         if spec.runs_user_code:  # this may start the script again, so it comes before the slow imports
             hash_seeds.restart_with(hash_seed_of(store, owner))
+        function = _import_function(spec.function)
         output = spec.output(store.folder(owner.fingerprint), owner, options.argument)
         if isinstance(owner, Task):
-            pkgutil.resolve_name(spec.function)(TaskContext(store, owner, output))
+            function(TaskContext(store, owner, output))
             return
         job = JobContext(
             store=store,
@@ -42,6 +45,11 @@ def main() -> None:
             slurm_job=options.slurm_job,
         )
         run_job(options.kind, job)
+
+
+def _import_function(name: str) -> Any:
+    with importing_libraries():
+        return pkgutil.resolve_name(name)
 
 
 def run_job(kind: str, job: JobContext) -> None:

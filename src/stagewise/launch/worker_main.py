@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from stagewise.imports import importing_libraries
 from stagewise.launch.signals import on_stop_signal, when_parent_dies
 from stagewise.store.plans import load_plan, store_of
 from stagewise.terminal import reporting_failure, start_logging
@@ -32,11 +33,11 @@ def main(plan: str, name: str) -> int:
 
 
 def _train(plan_file: Path, name: str, stop: StopRequest) -> None:
-    # These imports take seconds, in which a stop signal must already work.
-    import torch
+    with importing_libraries():  # which takes seconds, in which a stop signal must already work
+        import torch
 
-    from stagewise.training.parallel.process_group import ProcessGroup
-    from stagewise.training.runner import run_stage
+        from stagewise.training.parallel.process_group import ProcessGroup
+        from stagewise.training.runner import run_stage
 
     sys.path.insert(0, str(Path.cwd()))  # the user's modules
     stage = load_plan(plan_file).stage(name)
