@@ -20,6 +20,7 @@ OBJECT = {"type": ["object", "string"], "properties": {"_target_": {"description
 MAPPING_OF_OBJECTS = {"type": "object", "additionalProperties": {"anyOf": [OBJECT, *ALWAYS]}}
 SHORT_FORMS = {
     "callbacks": MAPPING_OF_OBJECTS,
+    "loggers": MAPPING_OF_OBJECTS,
     "resources.runtime": {"type": "string"},
     "version": {"type": "number"},
     "average": {"type": "array"},

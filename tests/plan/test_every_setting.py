@@ -92,6 +92,7 @@ COUNTS_IF_VALIDATION_STEERS = {
 }
 LEFT_OUT = {
     "vars": {"unused": 1},
+    "untracked": ["optimizer.lr"],
     "loader.micro_batch_size": 2,
     "loader.workers": 2,
     "loggers": "tensorboard",

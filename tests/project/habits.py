@@ -517,3 +517,17 @@ class Plain(pl.LightningModule):
 def in_eval_mode():
     """As from_pretrained leaves a model."""
     return toys.Net().eval()
+
+
+class CachedPoints(toys.Points):
+    def __init__(self, split, cache):
+        super().__init__(split)
+        Path(cache).mkdir(exist_ok=True)
+
+
+class FiledJournal(toys.Journal):
+    state_key = "Journal"
+
+    def __init__(self, file):
+        super().__init__()
+        self.file = file

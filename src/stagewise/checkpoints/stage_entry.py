@@ -103,6 +103,7 @@ class StageEntry:
     format: int
     stage: str  # its name
     config: dict[str, Any]  # its settings
+    counted_config: dict[str, Any] | None = None  # the same as its fingerprint counts them, if that differs
     conditions: Conditions
     hash_seed: str | None = None
 

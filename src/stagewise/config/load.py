@@ -13,6 +13,7 @@ from stagewise.config.stage_configs import OF_FIRST_STAGE, OF_LAST_STAGE, SHARED
 from stagewise.config.sweeps import Sweep
 from stagewise.config.task_configs import TaskConfig
 from stagewise.config.tree import Node, merge
+from stagewise.config.untracked import refuse_unset_keys, with_untracked_values
 from stagewise.config.variants import Variant, read_variant
 from stagewise.config.yaml_reader import read_file, read_text
 
@@ -73,6 +74,7 @@ def _config(root: Node) -> Config:
     for values, tree in sweep.variants(few=bool(debug.value)):
         refuse_unknown_keys(tree, TOP_LEVEL)  # which a sweep may have added
         variants.append(read_variant(values, tree, name_node))
+    refuse_unset_keys([stage.tree_as_named for variant in variants for stage in variant.stages])
     sweep.refuse_idle_keys([(variant.values, _swept_settings(variant)) for variant in variants])
     if debug.value:
         name = f"{name}-debug"
@@ -84,7 +86,8 @@ def _config(root: Node) -> Config:
 
 def _swept_settings(variant: Variant) -> list[object]:
     """All that a swept key can change."""
-    return [*(result.settings for result in variant.results), *(stage.parent for stage in variant.stages)]
+    tasks = [result.settings for result in variant.results if isinstance(result, TaskConfig)]
+    return [*tasks, *((with_untracked_values(stage.settings, {}), stage.parent) for stage in variant.stages)]
 
 
 def _shortened(result: StageConfig | TaskConfig) -> StageConfig | TaskConfig:

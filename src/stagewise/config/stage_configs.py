@@ -12,6 +12,7 @@ from stagewise.config.schema.messages import keys_of, refuse_unknown_keys, valid
 from stagewise.config.schema.settings import Length, Settings, Shared
 from stagewise.config.schema.value_types import EVALUATED
 from stagewise.config.tree import TARGET, Node, merge
+from stagewise.config.untracked import checked_keys
 from stagewise.errors import did_you_mean
 
 SHARED = keys_of(Shared)
@@ -34,6 +35,7 @@ class StageConfig:
     name: str
     settings: Settings
     tree: Node
+    tree_as_named: Node  # with named objects still under their names, and not in a list
     parent: Reference | None
     start: int | None  # unknown after a stage that counts epochs, or that may end elsewhere
     end: int | None
@@ -149,8 +151,12 @@ def _stage(entry: _Entry, tree: Node, parent: StageConfig | None, names: ResultN
         scope["until_step"] = tree.with_value(end)
     resolver = Resolver(tree.with_value(scope), names)
     tree = tree.with_value({key: resolver.resolve(node, (key,)) for key, node in tree.children() if key != "name"})
-    tree = _with_callback_list(tree)
+    as_named = tree
+    tree = _with_object_lists(as_named)
     settings = validate(Settings, tree)
+    if settings.untracked:
+        untracked = checked_keys(as_named, list(_named_objects(as_named, "callbacks")))
+        settings = settings.model_copy(update={"untracked": untracked})
     check_consistency(settings, tree, has_parent=parent is not None)
 
     sources = _sources(entry, settings, tree, names)
@@ -163,6 +169,7 @@ def _stage(entry: _Entry, tree: Node, parent: StageConfig | None, names: ResultN
         name=entry.name,
         settings=settings,
         tree=tree,
+        tree_as_named=as_named,
         parent=entry.parent,
         start=start,
         end=end,
@@ -204,16 +211,24 @@ def _length(tree: Node, parent: Reference | None, start: int | None, earliest_st
     return length
 
 
-def _with_callback_list(tree: Node) -> Node:
-    """Named callbacks run in the order of their names, as key order must not decide a result."""
-    named = tree.child("callbacks")
-    if named is None or not isinstance(named.value, dict):
-        return tree
-    if named.child(TARGET):
-        listed = [named]
-    else:
-        listed = [named.value[name] for name in sorted(named.value, key=str) if named.value[name].value is not None]
-    return tree.with_value({**tree.value, "callbacks": named.with_value(listed)})
+def _named_objects(tree: Node, section: str) -> dict[str, Node]:
+    """Those of a section that is a mapping, in the order of their names: key order must not decide a result."""
+    node = tree.child(section)
+    if node is None or not isinstance(node.value, dict):
+        return {}
+    if node.child(TARGET):
+        return {"": node}
+    return {str(name): node.value[name] for name in sorted(node.value, key=str) if node.value[name].value is not None}
+
+
+def _with_object_lists(tree: Node) -> Node:
+    """The tree with its callbacks and its loggers as lists."""
+    lists = {
+        section: node.with_value(list(_named_objects(tree, section).values()))
+        for section, node in tree.children()
+        if section in ("callbacks", "loggers") and isinstance(node.value, dict)
+    }
+    return tree.with_value({**tree.value, **lists})
 
 
 def _sources(entry: _Entry, settings: Settings, tree: Node, names: ResultNames) -> dict[str, tuple[Reference, Node]]:

@@ -75,7 +75,10 @@ class Sweep:
         """Refuse a swept key that changes nothing. Each of `variants` is its values and the resulting settings."""
         for key, node in self.axes.items():
             if len(node.value) > 1 and not _has_effect(self.short[key], variants):
-                raise node.error("has no effect, as a stage overrides it. Write stages.<name>.<key> instead.")
+                raise node.error(
+                    "has no effect, as a stage overrides it. Write stages.<name>.<key> instead. "
+                    "If `untracked` lists it, remove it there."
+                )
 
 
 def _has_effect(key: str, variants: Sequence[tuple[Values, Any]]) -> bool:

@@ -113,7 +113,7 @@ def _gate_file(folder: StageFolder, stage: Stage, argument: str) -> Path:
 
 
 def _predictions_file(folder: StageFolder, stage: Stage, split: str) -> Path:
-    return folder.output(f"predictions-{split}", stage.settings.split(as_split(split)), f"predictions-{split}.csv")
+    return folder.output(f"predictions-{split}", stage.counted.split(as_split(split)), f"predictions-{split}.csv")
 
 
 def _by_export_settings(label: str, file_name: str, *keys: str) -> Output:

@@ -116,6 +116,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         out_of_time=False,
         slurm_job=os.environ.get("SLURM_JOB_ID"),
         lineage=stage.lineage,
+        counted=stage.counted_settings.plain() if stage.counted_settings else None,
         built_on=store.digests(stage.built_on),
     )
     if stage.blocks and not folder.blocks.exists():

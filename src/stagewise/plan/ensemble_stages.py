@@ -38,31 +38,21 @@ def _other_values(stage: Stage, over: Node) -> dict[str, str]:
 
 def _ensemble_of(members: list[Stage], name: str, values: dict[str, str]) -> Stage:
     first = members[0]
-    template = first.settings
     sources = {f"{STAGE_SOURCE}{member.key}": member.fingerprint for member in members}
     init = [
         Init.model_validate({"from": source, "prefix": "", "into": f"members.{number}"})
         for number, source in enumerate(sources)
     ]
-    one_process = {"gpus": min(template.resources.gpus, 1), "nodes": 1, "processes": None}
-    settings = Settings(
-        **{key: getattr(template, key) for key in _FROM_FIRST_MEMBER},
-        model={TARGET: "stagewise.Ensemble", "members": [member.settings.model for member in members]},
-        evaluations={label: entry for label, entry in template.evaluations.items() if not entry.at},
-        steps=0,
-        init=init,
-        trainer=template.trainer.model_copy(update={"compile": False}),
-        validation=template.validation.model_copy(update=dict.fromkeys(template.validation.DURING_TRAINING)),
-        export=template.export.model_copy(update={"submodule": None, "publish": None}),
-        resources=template.resources.model_copy(update=one_process),
-    )
-    fingerprint = digest([training_parts(settings), list(sources.values())])
+    settings = _joined([member.settings for member in members], init)
+    counted = _joined([member.counted for member in members], init)
+    fingerprint = digest([training_parts(counted), list(sources.values())])
     return Stage(
         name=name,
         after=[member.key for member in members],
         uses=first.uses,
         values=values,
         settings=settings,
+        counted_settings=None if counted == settings else counted,
         fingerprint=fingerprint,
         lineage=fingerprint,
         sources=sources,
@@ -73,4 +63,20 @@ def _ensemble_of(members: list[Stage], name: str, values: dict[str, str]) -> Sta
         run=first.run,
         aspects={aspect: value for aspect, value in first.aspects.items() if aspect not in CERTAIN_ASPECTS},
         places=first.places,
+    )
+
+
+def _joined(members: list[Settings], init: list[Init]) -> Settings:
+    template = members[0]
+    one_process = {"gpus": min(template.resources.gpus, 1), "nodes": 1, "processes": None}
+    return Settings(
+        **{key: getattr(template, key) for key in _FROM_FIRST_MEMBER},
+        model={TARGET: "stagewise.Ensemble", "members": [member.model for member in members]},
+        evaluations={label: entry for label, entry in template.evaluations.items() if not entry.at},
+        steps=0,
+        init=init,
+        trainer=template.trainer.model_copy(update={"compile": False}),
+        validation=template.validation.model_copy(update=dict.fromkeys(template.validation.DURING_TRAINING)),
+        export=template.export.model_copy(update={"submodule": None, "publish": None}),
+        resources=template.resources.model_copy(update=one_process),
     )

@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 from stagewise.config.names import STAGE_SOURCE
 from stagewise.config.result_references import Reference, uses_in, with_folders
 from stagewise.config.schema.settings import Settings
 from stagewise.config.stage_configs import StageConfig
+from stagewise.config.untracked import values_at, with_untracked_values
 from stagewise.plan.fingerprints import blocks_identity, digest, optimizer_specs, training_parts, validation_identity
 from stagewise.plan.results import WHOLE_LENGTH, UsedResult
 from stagewise.plan.stages import LocatedSource, NeededStep, Stage, reads_length, scheduler_key
 from stagewise.plan.surroundings import PlannedResults, Surroundings, places_in
+from stagewise.plan.untracked_values import UntrackedValues
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,9 @@ class _BlocksOrigin:
 class StagePlanner:
     """Plans the stages of one config."""
 
-    def __init__(self, surroundings: Surroundings, ensembled_seeds: list[int]) -> None:
+    def __init__(self, surroundings: Surroundings, untracked: UntrackedValues, ensembled_seeds: list[int]) -> None:
         self.surroundings = surroundings
+        self.untracked = untracked
         self.ensembled_seeds = ensembled_seeds
 
     def stage(self, config: StageConfig, planned: PlannedResults, position: int) -> Stage:
@@ -36,26 +40,30 @@ class StagePlanner:
         sources = {source: planned.stage(reference).fingerprint for source, reference in config.sources.items()}
         files = self._outside_sources(config, settings)
         tracked = self.surroundings.tracked(settings.track, config.tree)
-        lineage = _lineage(settings, parent, sources, files, tracked)
 
         written_length = settings.model_dump(include={"until_step", "steps", "epochs"}, exclude_none=True)
         length = written_length
         if config.start is not None and config.end is not None:
             length = {"steps": config.end - config.start}
-        aspects = {"validation": validation_identity(settings), "length": digest(written_length)}
+        lineage_of = partial(_lineage, parent=parent, sources=sources, files=files, tracked=tracked)
+        counted = self.untracked.counted_settings(settings, parent.counted if parent else None, lineage_of, length)
+        lineage = lineage_of(counted)
+
+        aspects = {"validation": validation_identity(counted), "length": digest(written_length)}
         aspects.update(self.surroundings.track_aspect(settings.track, config.tree))
         if parent and settings.handoff == "full":
-            aspects["schedule"] = digest(_restarted(settings, config.length_readers, parent))
+            aspects["schedule"] = digest(_restarted(counted, config.length_readers, parent))
 
         continued = files[settings.continues].identity if settings.continues else None
         blocks = _blocks_origin(
-            settings, _first_member(config, planned) or parent, tracked, continued, self.ensembled_seeds
+            counted, _first_member(config, planned) or parent, tracked, continued, self.ensembled_seeds
         )
         fingerprint = self.surroundings.unclaimed(digest([lineage, length]), aspects)
         return Stage(
             name=config.name,
             values=planned.variant.values,
             settings=settings,
+            counted_settings=None if counted is settings else counted,
             fingerprint=fingerprint,
             position=position,
             after=planned.keys(config.references),
@@ -82,9 +90,14 @@ class StagePlanner:
         config, stage = planned.stage_configs[name], planned.stage(Reference(name))
         if not config.uses:
             return stage
-        return stage.model_copy(
-            update={"settings": _settings_with_folders(config, planned), "uses": _uses(config, planned)}
-        )
+        settings = _settings_with_folders(config, planned)
+        counted = with_untracked_values(settings, values_at(stage.counted.plain(), settings.untracked))
+        changes = {
+            "settings": settings,
+            "counted_settings": None if counted is settings else counted,
+            "uses": _uses(config, planned),
+        }
+        return stage.model_copy(update=changes)
 
     def _outside_sources(self, config: StageConfig, settings: Settings) -> dict[str, LocatedSource]:
         """The weights in `init` and `continue` that are named by a path or an address."""
@@ -177,7 +190,7 @@ def _lineage(
 
 def _restarted(settings: Settings, length_readers: list[str], parent: Stage) -> list[str]:
     """The settings that start afresh only because they refer to the stage's length; a number would carry on."""
-    before = optimizer_specs(parent.settings)
+    before = optimizer_specs(parent.counted)
     keys = [
         scheduler_key(name)
         for name, scope in optimizer_specs(settings).items()
@@ -185,7 +198,7 @@ def _restarted(settings: Settings, length_readers: list[str], parent: Stage) -> 
     ]
     if not optimizer_specs(settings):  # the model makes its own schedulers
         keys.append("model")
-    if any(spec in parent.settings.callbacks for spec in settings.callbacks):
+    if any(spec in parent.counted.callbacks for spec in settings.callbacks):
         keys.append("callbacks")
     return [key for key in keys if reads_length(length_readers, key)]
 
@@ -196,7 +209,7 @@ def _blocks_origin(
     """Weights go with the blocks that they were trained on, so other data alone does not fit them again."""
     if not settings.blocks:
         return _BlocksOrigin()
-    if parent and parent.settings.blocks == settings.blocks:
+    if parent and parent.counted.blocks == settings.blocks:
         return _BlocksOrigin(parent.blocks, parent=parent.fingerprint)
     identity = blocks_identity(settings, tracked)
     if continued:

@@ -57,6 +57,7 @@ class Stage(Result):
     KIND = "Stage"
 
     settings: Settings
+    counted_settings: Settings | None = None  # what `counted` gives, where that is not `settings`
     lineage: str  # shared by stages that differ only in their length
     earlier: list[str] = []  # the fingerprints of its ancestors, with its parent last
     parent_name: str | None = None
@@ -88,7 +89,6 @@ class Stage(Result):
         changes = {
             "name": f"{self.name}@{step}",
             "fingerprint": needed.fingerprint,
-            "settings": self.settings.model_copy(update=training_only),
             "aspects": {**self.aspects, WHOLE_LENGTH: self.fingerprint},
             "places": {**self.places, "stops_at": needed.named_at},
             "blocks_from": self.fingerprint if self.blocks else None,
@@ -99,7 +99,18 @@ class Stage(Result):
             "stops_at": step,
             "whole_stage": self.fingerprint,
         }
-        return self.model_copy(update=changes)
+        return self.with_settings(**training_only).model_copy(update=changes)
+
+    def with_settings(self, **sections: object) -> Stage:
+        """The same stage, with these sections replaced. Its fingerprint stays."""
+        counted = self.counted_settings and self.counted_settings.model_copy(update=sections)
+        settings = self.settings.model_copy(update=sections)
+        return self.model_copy(update={"settings": settings, "counted_settings": counted})
+
+    @property
+    def counted(self) -> Settings:
+        """The settings as fingerprints count them: with fixed stand-ins for the values that decide no result."""
+        return self.counted_settings or self.settings
 
     @property
     def parent(self) -> str | None:
@@ -144,11 +155,11 @@ class Stage(Result):
 
     def evaluation(self, split: Split) -> str:
         """The fingerprint of its evaluation on a split."""
-        return digest(evaluation_parts(self.settings, split))
+        return digest(evaluation_parts(self.counted, split))
 
     def further_evaluation(self, name: str) -> str:
         """The fingerprint of an entry of `evaluations`."""
-        split, settings = self.settings.evaluations[name].split, self.settings.for_evaluation(name)
+        split, settings = self.settings.evaluations[name].split, self.counted.for_evaluation(name)
         return digest([evaluation_parts(settings, split), settings.is_held_out(split)])
 
     def evaluated_fingerprint(self, request: EvaluationRequest) -> str:

@@ -79,5 +79,5 @@ def _file_identity(stage: Stage, file: str) -> str | None:
             return stage.further_evaluation(request.name)
     if file.startswith(_EXPORTED):
         export = stage.settings.export.model_dump(exclude={"publish", "private"}, exclude_defaults=True)
-        return digest([export, *(stage.settings.split(split) for split in stage.settings.export.predictions)])
+        return digest([export, *(stage.counted.split(split) for split in stage.settings.export.predictions)])
     return None

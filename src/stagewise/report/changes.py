@@ -6,6 +6,7 @@ from typing import Any
 
 from stagewise.config.schema.settings import Settings
 from stagewise.config.tree import TARGET
+from stagewise.config.untracked import with_untracked_values
 from stagewise.plan.fingerprints import training_parts
 from stagewise.plan.results import key_of
 from stagewise.plan.stages import Plan, Stage
@@ -67,7 +68,7 @@ def changes_from_parent(stage: Stage, plan: Plan) -> list[str]:
 
 def _inherited(stage: Stage) -> dict[str, Any]:
     """The settings that pass from one stage to the next."""
-    return {key: value for key, value in stage.settings.plain().items() if key not in _NO_CHANGE}
+    return {key: value for key, value in stage.counted.plain().items() if key not in _NO_CHANGE}
 
 
 def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
@@ -78,10 +79,11 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
     if not link.is_symlink() or link.resolve().name == stage.fingerprint:
         return []
     linked = store.folder(link.resolve().name)
-    before = linked.read_config()
-    if before is None:
+    counted = linked.read_counted()
+    if counted is None:
         return []
-    found = list(differences(_deciding(before), _deciding(stage.settings)))
+    before = Settings.model_validate({**counted, "untracked": stage.settings.untracked})
+    found = list(differences(_deciding(before), _deciding(stage.counted)))
     built_on = linked.record().built_on.keys()
     if built_on != set(stage.built_on):
         same_start = built_on >= set(stage.starts_from)
@@ -93,6 +95,7 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
 
 def _deciding(settings: Settings) -> dict[str, Any]:
     """The settings that decide a stage's weights, under the keys that the config has for them."""
+    settings = with_untracked_values(settings, {})
     parts, plain = training_parts(settings), settings.plain()
     if parts.pop("validation", None) or "selection" in parts:
         parts.update({key: plain.get(key) for key in ("validation", "metrics", "score")}, selection=None)

@@ -194,6 +194,13 @@ class StageFolder:
         except (OSError, ValueError, yaml.YAMLError):
             return None
 
+    def read_counted(self) -> dict[str, Any] | None:
+        """The settings that the fingerprint stands for, as plain values; None if they are not known."""
+        if counted := self.record().counted:
+            return counted
+        settings = self.read_config()
+        return settings.plain() if settings else None
+
     def update(self, **changes: Any) -> None:
         """Change fields of the record."""
         record = self.record().model_copy(update=changes)

@@ -27,7 +27,7 @@ class TaskRecord(BaseModel):
 class Record(BaseModel):
     """The contents of stage.json."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", ser_json_inf_nan="constants")
 
     format: int = FORMAT
     revision: int = 0  # of the release that began the stage
@@ -43,6 +43,7 @@ class Record(BaseModel):
     out_of_time: bool = False  # why it was interrupted
     forced: bool = False  # and so does not start from a shorter stage's checkpoint
     lineage: str | None = None
+    counted: dict[str, Any] | None = None  # the settings that the fingerprint stands for, if not those of config.yaml
     weights: str | None = None  # a digest of the final weights, or of a task's files
     built_on: dict[str, str] = {}  # fingerprint to digest of the weights that this stage started from
     relied_on: dict[str, str] = {}  # those of the stage's aspects that the result depends on

@@ -1,17 +1,35 @@
 """The plan for a config, in the light of the results and checkpoints on this machine."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from stagewise.config.load import load_config
+from stagewise.config.load import Config, load_config
 from stagewise.plan.planner import make_plan
 from stagewise.plan.stages import Plan
+from stagewise.plan.untracked_values import StoredStage
 from stagewise.store.folders import Store
 
 
 def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
-    config = load_config(files, overrides)
-    return make_plan(config, lambda fingerprint: store.folder(fingerprint).relied_on(), _locate, store.path)
+    return plan_in(store, load_config(files, overrides))
+
+
+def plan_in(store: Store, config: Config) -> Plan:
+    def relied_on(fingerprint: str) -> dict[str, str]:
+        return store.folder(fingerprint).relied_on()
+
+    return make_plan(config, relied_on, _locate, partial(_stored_stages, store), store.path)
+
+
+def _stored_stages(store: Store) -> list[StoredStage]:
+    stages = []
+    for folder in store.all_folders():
+        record = folder.record()
+        if record.lineage and (counted := folder.read_counted()):
+            is_done = record.state == "done"
+            stages.append(StoredStage(folder.fingerprint, record.lineage, is_done, list(record.built_on), counted))
+    return stages
 
 
 def _locate(source: str) -> str | tuple[Path, list[Path]]:

@@ -223,6 +223,7 @@ class Shared(Section):
     seed: Whole = 0
     version: str | None = None
     track: Texts = []
+    untracked: Texts = []
     vars: dict[str, Any] = {}
     model: Spec
     data: Annotated[dict[str, Any], BeforeValidator(as_spec), AfterValidator(check_splits)] | None = None

@@ -18,7 +18,7 @@ class CallbackState(StatePart):
     def __init__(self, context: StateContext, callbacks: list[Callback]) -> None:
         """`callbacks` are those of the config, in its order."""
         super().__init__(context)
-        pairs = list(zip(callbacks, context.stage.settings.callbacks, strict=True))
+        pairs = list(zip(callbacks, context.stage.counted.callbacks, strict=True))
         self.digests = {callback.state_key: digest(spec) for callback, spec in pairs}
         self.spanning = {callback.state_key for callback, spec in pairs if self._spans_stage(callback, spec)}
         self.swa: SwaAdapter | None = None

@@ -66,7 +66,7 @@ class DataState(StatePart):
         loop, providers = self.context.loop, self.providers
         return {
             "place": dataclasses.asdict(loop.position),
-            "data": data_identity(self.context.stage.settings),
+            "data": data_identity(self.context.stage.counted),
             "evidence": loop.data.signature(),
             "batch_size": loop.data.layout.batch_size,
             "table": dataclasses.asdict(providers.table) if providers.table else None,

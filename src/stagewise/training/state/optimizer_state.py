@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from stagewise.checkpoints.stage_entry import BuiltOptimizer
-from stagewise.plan.fingerprints import digest
+from stagewise.plan.fingerprints import digest, optimizer_specs
 from stagewise.plan.stages import scheduler_key
 from stagewise.training.lightning.internals import restore_precision_plugin
 from stagewise.training.model.shared_module import SharedModule, spans_stage
@@ -61,7 +61,9 @@ class OptimizerState(StatePart):
         module, trainer = self.context.module, self.context.trainer
         only_this_stage = f"from step {self.context.start_point.stage_start}"
         if isinstance(module, SharedModule):
-            return [digest(spec) + only_this_stage if spans_stage(spec) else digest(spec) for spec in module.schedules]
+            scopes = optimizer_specs(self.context.stage.counted).values()
+            specs = [scope["scheduler"] for scope in scopes if scope["scheduler"]]
+            return [digest(spec) + only_this_stage if spans_stage(spec) else digest(spec) for spec in specs]
         return [only_this_stage if trainer.own_steps_were_read else None for _ in trainer.lr_scheduler_configs]
 
     def _schedulers_given_the_length(self) -> list[int]:

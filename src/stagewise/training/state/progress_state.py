@@ -28,10 +28,12 @@ class ProgressState(StatePart):
 
     def save(self, checkpoint: dict[str, Any]) -> Fields:
         context = self.context
+        counted = context.stage.counted_settings
         length_was_read = self.length_matters or context.trainer.length_was_read
         return {
             "stage": context.stage.name,
             "config": context.stage.settings.plain(),
+            "counted_config": counted.plain() if counted else None,
             "conditions": context.conditions(),
             "hash_seed": context.folder.record().hash_seed,
             "start": context.start_point.stage_start,

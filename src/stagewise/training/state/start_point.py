@@ -1,7 +1,7 @@
 """What a stage starts from: its own checkpoint, a shorter stage's, its parent's, someone else's, or nothing."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from stagewise.checkpoints import checksums, retention, single_file
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.config.schema.settings import Settings
+from stagewise.config.untracked import with_untracked_values
 from stagewise.data.position import DataPosition
 from stagewise.data.tabular.tables import TableLayout
 from stagewise.errors import ConfigError
@@ -34,7 +35,7 @@ class StartPoint:
     # "resume" is the stage's own checkpoint. "full", "weights" and "none" are a hand-off from the stage before, and
     # "foreign" is a `continue` from a checkpoint that no stage has written.
     kind: Literal["fresh", "resume", "full", "weights", "none", "foreign"]
-    settings: Settings
+    settings: Settings  # as the fingerprint counts them
     step: int
     position: DataPosition
     stage_start: int  # the step at which the stage's first attempt began
@@ -70,7 +71,7 @@ class StartPoint:
 
     def changes(self, *sections: str) -> bool:
         """Whether this stage sets one of the sections otherwise than the stage before."""
-        before, now = self.saved.config, self.settings.plain()
+        before, now = self.saved.counted_config or self.saved.config, self.settings.plain()
         return not self.is_resume and any(digest(before.get(key)) != digest(now.get(key)) for key in sections)
 
     def span(self) -> StageSpan:
@@ -116,20 +117,33 @@ def find_start_point(folder: StageFolder, stage: Stage, process_group: ProcessGr
         return _without_own_format(folder.store, stage)
     checkpoint = decode(single_file.load(atomic.wait_until_visible(choice.path)))
     entry = StageEntry.read(checkpoint[ENTRY_KEY])
-    step, settings = checkpoint["global_step"], stage.settings
+    step, settings = checkpoint["global_step"], stage.counted
     if choice.is_own:
         position, start_position = DataPosition(**entry.place), DataPosition(**entry.start_place)
         return StartPoint("resume", settings, step, position, entry.start, start_position, checkpoint, entry)
     if stage.parent:  # whose result may be its best checkpoint, and not its last
         step = folder.store.folder(stage.parent).record().reached or step
+    elif entry.counted_config or stage.counted_settings:
+        entry = _counted_like(stage, entry)
     _check_length(stage, step)
     position = _position_after_handoff(settings, entry, step)
     return StartPoint(settings.handoff, settings, step, position, step, position, checkpoint, entry)
 
 
+def _counted_like(stage: Stage, entry: StageEntry) -> StageEntry:
+    """The entry of a checkpoint from another run, which may have counted the same settings with other stand-ins."""
+    untracked = stage.settings.untracked
+    before = with_untracked_values(Settings.model_validate({**entry.config, "untracked": untracked}), {})
+    now = with_untracked_values(stage.settings, {})
+    has_same_data = data_identity(before) == data_identity(now)
+    written, counted = now.plain(), stage.counted.plain()
+    config = {key: counted.get(key) if value == written.get(key) else value for key, value in before.plain().items()}
+    return replace(entry, counted_config=config, data=data_identity(stage.counted) if has_same_data else "")
+
+
 def _without_own_format(store: Store, stage: Stage) -> StartPoint:
     """The start of a run, or a checkpoint that no stage has written. Either way, the data begins an epoch."""
-    settings = stage.settings
+    settings = stage.counted
     step, epoch = 0, 0
     if settings.continues:
         step, epoch = step_and_epoch(open_input(store, stage, settings.continues))
