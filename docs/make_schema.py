@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from stagewise.config.load import TOP_LEVEL
+from stagewise.config.schema.sections import Compose
 from stagewise.config.schema.settings import Settings, TaskSettings
 from stagewise.config.stage_configs import STAGE_LEVEL
 
@@ -74,6 +75,7 @@ def keys(model: type[BaseModel], prefix: str, texts: dict[str, str]) -> dict[str
 def schema_text() -> str:
     texts = descriptions()
     shared = keys(Settings, "", texts)
+    shared["compose"] = {"description": texts["compose"], "anyOf": [*forms(Compose, "compose", texts), *ALWAYS]}
 
     def level(names: list[str], **own: dict[str, Any]) -> dict[str, Any]:
         properties = {name: {"$ref": f"#/definitions/{name}"} for name in names}

@@ -100,6 +100,8 @@ LEFT_OUT = {
     "trainer.accelerator": "cpu",
     "trainer.strategy": "zero",
     "trainer.log_every_steps": 7,
+    "trainer.detect_anomaly": True,
+    "trainer.profiler": "simple",
     "checkpoint.every_steps": 1,
     "checkpoint.every_epochs": 1,
     "checkpoint.every_minutes": 1,

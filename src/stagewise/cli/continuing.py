@@ -72,7 +72,7 @@ def _shared_settings(source: str, saved: dict[str, Any], base: Path | None) -> d
     if base:
         last = load_config([base]).stages[-1]
         settings = last.settings
-        if last.refers_to_results:  # only a plan knows their folders
+        if last.refers_to_results or last.has_run_values:  # only a plan knows their folders
             settings = [stage for stage in read_plan(Store(), [base]).stages if stage.name == last.name][-1].settings
         left_out = ["vars", "evaluations"]
     elif saved:

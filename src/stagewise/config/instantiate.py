@@ -13,7 +13,8 @@ from stagewise.config.tree import TARGET
 from stagewise.errors import ConfigError, did_you_mean
 from stagewise.nested import children, tree_map
 
-_SPECIAL = (TARGET, "_partial_", "_args_", "_recursive_")
+_SPECIAL = (TARGET, "_partial_", "_args_", "_recursive_", "_convert_")
+_CONVERSIONS = ("none", "partial", "object", "all")
 _BOOLEAN_WORDS = ("yes", "no", "on", "off", "true", "false")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -67,11 +68,12 @@ def build(spec: Mapping[str, Any], *first: Any, offered: Mapping[str, Any] | Non
     target = locate(spec[TARGET])
     offered = offered or {}
     recursive = spec.get("_recursive_", True)
+    conversion = spec.get("_convert_") or "none"
     arguments = {name: value for name, value in offered.items() if takes(target, name)}
     for name, value in spec.items():
         if name not in _SPECIAL:
-            arguments[name] = _argument(value, offered, recursive)
-    positional = [*first, *(_argument(value, offered, recursive) for value in spec.get("_args_", ()))]
+            arguments[name] = _argument(value, offered, recursive, conversion)
+    positional = [*first, *(_argument(value, offered, recursive, conversion) for value in spec.get("_args_", ()))]
     if spec.get("_partial_"):
         return functools.partial(target, *positional, **arguments)
     return target(*positional, **arguments)
@@ -106,17 +108,17 @@ def takes(target: Callable[..., Any], name: str) -> bool:
     return False
 
 
-def _argument(value: Any, offered: Mapping[str, Any], recursive: bool) -> Any:
+def _argument(value: Any, offered: Mapping[str, Any], recursive: bool, conversion: str) -> Any:
     """A value as the target gets it: specs are built, and a mapping becomes a DictConfig where it can."""
     if isinstance(value, list):
-        return [_argument(item, offered, recursive) for item in value]
+        return [_argument(item, offered, recursive, conversion) for item in value]
     if not isinstance(value, dict):
         return value
     if recursive and TARGET in value:
-        return build(value, offered=offered)
+        return build({"_convert_": conversion, **value}, offered=offered)
     config = DictConfig({}, flags={"allow_objects": True})
-    objects = {key: _argument(item, offered, recursive) for key, item in value.items()}
-    if any(_is_unfit_for_omegaconf(item) for item in objects.values()):
+    objects = {key: _argument(item, offered, recursive, conversion) for key, item in value.items()}
+    if conversion != "none" or any(_is_unfit_for_omegaconf(item) for item in objects.values()):
         return objects
     for key, item in objects.items():
         config[key] = tree_map(_escaped, item)
@@ -169,6 +171,8 @@ def problems(
     except ConfigError as error:
         yield SettingProblem((TARGET,), f"is wrong: {error}")
         return
+    if spec.get("_convert_") not in (None, *_CONVERSIONS):
+        yield SettingProblem(("_convert_",), f"is none of {', '.join(_CONVERSIONS)}.")
     parameters = _parameters(target)
     arguments = {name: value for name, value in spec.items() if name not in _SPECIAL}
     if parameters is not None:

@@ -3,26 +3,42 @@
 import itertools
 import os
 import re
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from stagewise.config.result_references import ResultNames
-from stagewise.config.tree import Node, dotted
+from stagewise.config.tree import BASE, Node, dotted, merge
 from stagewise.config.yaml_reader import MAX_DEPTH, MAX_TEXT, MAX_VALUES
 from stagewise.errors import did_you_mean
 
 _REFERENCE = re.compile(r"(?P<escaped>\\)?\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _ENVIRONMENT = "oc.env:"
 _RESULT = "result:"
+_COMPOSED = "composed"
 _MAX_CHAIN = 4 * MAX_DEPTH
 
 KeyPath = tuple[Any, ...]
 
 
+@dataclass(frozen=True)
+class Unresolved:
+    """In a composed config, a value that Hydra could not give."""
+
+    predicate: str
+
+
+class Composed(Protocol):
+    """What `${composed...}` starts at."""
+
+    def tree(self, asking: Node, key: str) -> Node: ...
+
+
 class Resolver:
     """Resolves references against one root. OmegaConf's resolver gives errors no line, and expansion no limit."""
 
-    def __init__(self, root: Node, results: ResultNames | None = None) -> None:
-        """Without `results`, `${result:...}` is refused."""
+    def __init__(self, root: Node, results: ResultNames | None = None, composed: Composed | None = None) -> None:
+        """Without `results`, `${result:...}` is refused, and likewise for `composed`."""
+        self.composed = composed
         self.root = root
         self.results = results
         self.has_found_results = False
@@ -49,6 +65,9 @@ class Resolver:
             self.open.pop()
 
     def value(self, node: Node, path: KeyPath) -> Any:
+        if isinstance(node.value, Unresolved):
+            raise node.error(node.value.predicate)
+        node = self.merged_into_base(node, path)
         if isinstance(node.value, dict | list):
             children = {key: self.resolve(child, (*path, key)) for key, child in node.children()}
             return children if isinstance(node.value, dict) else list(children.values())
@@ -58,6 +77,18 @@ class Resolver:
         if whole and not whole["escaped"]:
             return self.look_up(whole, node, path)
         return _REFERENCE.sub(lambda match: str(self.single_value(match, node, path)), node.value)
+
+    def merged_into_base(self, node: Node, path: KeyPath) -> Node:
+        """Apply a mapping's overrides to the composed part under its `<<`. What they replace need not resolve."""
+        base = node.child(BASE)
+        if base is None:
+            return node
+        if isinstance(base.value, str) and (match := _REFERENCE.fullmatch(base.value)):
+            base, _ = self.find(match, base, path)
+        if isinstance(base.value, Unresolved):
+            raise base.error(base.value.predicate)
+        overrides = node.with_value({key: child for key, child in node.children() if key != BASE})
+        return merge(self.merged_into_base(base, path), overrides, path)
 
     def single_value(self, match: re.Match[str], node: Node, path: KeyPath) -> Any:
         """What a reference within longer text stands for."""
@@ -95,22 +126,35 @@ class Resolver:
                 raise node.error(f"cannot hold {match[0]}, which is a folder.")
             self.has_found_results = True
             return self.results.find(name.removeprefix(_RESULT).strip(), node).marker
-        levels_up = len(name) - len(name.lstrip("."))  # ${.lr} is relative, and ${lr} starts at the root
-        found_path = path[:-levels_up] if levels_up else ()
-        found = self.root.nearest(*found_path)
-        for part in re.findall(r"[^.\[\]]+", name):
-            if isinstance(found.value, str):
-                found = self.resolve(found, found_path)
-            keys = {str(key): key for key, _ in found.children()}
-            if part not in keys:
-                remedy = did_you_mean(part, keys) or " Set it, or write \\${ for text."
-                scope = "at the top level" if path[:1] == ("tasks",) else "for this stage"
-                raise node.error(f'refers to {match[0]}, but "{part}" is not set {scope}.{remedy}')
-            found = found.nearest(keys[part])
-            found_path = (*found_path, keys[part])
+        found, found_path = self.find(match, node, path)
         if found_path in (("steps",), ("epochs",)):
             self.note_length_reader()
         return self.resolve(found, found_path).value
+
+    def find(self, match: re.Match[str], node: Node, path: KeyPath) -> tuple[Node, KeyPath]:
+        """The node that a reference to a key names, as it was written, and its path."""
+        name = match["name"].strip()
+        parts = re.findall(r"[^.\[\]]+", name)
+        levels_up = len(name) - len(name.lstrip("."))  # ${.lr} is relative, and ${lr} starts at the root
+        if levels_up:
+            parts = [*map(str, path[:-levels_up]), *parts]
+        found = self.root
+        found_path: KeyPath = ()
+        scope = "at the top level" if path[:1] == ("tasks",) else "for this stage"
+        if parts[:1] == [_COMPOSED] and self.composed:
+            found_path, parts, scope = (_COMPOSED,), parts[1:], "in the composed config"
+            found = self.composed.tree(node, dotted(parts))
+        for part in parts:
+            if isinstance(found.value, str | Unresolved):
+                found = self.resolve(found, found_path)
+            found = self.merged_into_base(found, found_path)
+            keys = {str(key): key for key, _ in found.children()}
+            if part not in keys:
+                remedy = did_you_mean(part, keys) or " Set it, or write \\${ for text."
+                raise node.error(f'refers to {match[0]}, but "{part}" is not set {scope}.{remedy}')
+            found = found.nearest(keys[part])
+            found_path = (*found_path, keys[part])
+        return found, found_path
 
     def note_length_reader(self) -> None:
         """Record the innermost key of the section being resolved, also if it reads the length through `vars`."""

@@ -1,10 +1,14 @@
 """Reads a config, and gives the checked settings of each of its stages and tasks."""
 
+import logging
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stagewise.config.composing.composer import Composer
+from stagewise.config.composing.compositions import Compositions, compose_sections
 from stagewise.config.debug_mode import with_debug_settings
 from stagewise.config.interpolation import Resolver
 from stagewise.config.names import checked_name, safe_run_name
@@ -20,7 +24,10 @@ from stagewise.config.yaml_reader import read_file, read_text
 DEFAULT_FILE = Path("config/config.yaml")
 MAX_STAGES = 200
 
-TOP_LEVEL = ["name", *SHARED, *OF_FIRST_STAGE, *OF_LAST_STAGE, "stages", "tasks", "sweep", "ensemble", "debug"]
+_OF_WHOLE_RUN = ("stages", "tasks", "sweep", "ensemble", "debug")
+TOP_LEVEL = ["name", "compose", *SHARED, *OF_FIRST_STAGE, *OF_LAST_STAGE, *_OF_WHOLE_RUN]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,12 @@ def load_config(files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Co
     root = trees[0]
     for tree in trees[1:]:
         root = merge(root, tree)
-    return _config(root)
+    with closing(Composer()) as composer:
+        compositions = Compositions(composer)
+        config = _config(root, compositions)
+    for warning in compositions.idle_overrides():
+        log.warning("%s", warning)
+    return config
 
 
 def _shown(file: Path) -> str:
@@ -58,13 +70,14 @@ def _shown(file: Path) -> str:
     return str(file) if relative.startswith("..") else relative
 
 
-def _config(root: Node) -> Config:
+def _config(root: Node, compositions: Compositions) -> Config:
     refuse_unknown_keys(root, TOP_LEVEL)
     _check_stage_list(root)
     name_node = root.child("name")
     if name_node is None or name_node.value is None:
         name_node = root.with_value("default")
-    name = checked_name(Resolver(root).resolve(name_node, ("name",)), safe_run_name)
+    resolver = Resolver(root, composed=compositions.of(compose_sections(root), root))
+    name = checked_name(resolver.resolve(name_node, ("name",)), safe_run_name)
     debug = root.child("debug") or root.with_value(False)
     if not isinstance(debug.value, bool | None):
         raise debug.error("should be true or false.")
@@ -73,7 +86,7 @@ def _config(root: Node) -> Config:
     variants = []
     for values, tree in sweep.variants(few=bool(debug.value)):
         refuse_unknown_keys(tree, TOP_LEVEL)  # which a sweep may have added
-        variants.append(read_variant(values, tree, name_node))
+        variants.append(read_variant(values, tree, name_node, compositions))
     refuse_unset_keys([stage.tree_as_named for variant in variants for stage in variant.stages])
     sweep.refuse_idle_keys([(variant.values, _swept_settings(variant)) for variant in variants])
     if debug.value:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stagewise.config.composing.compositions import Composition, Compositions, compose_sections
+from stagewise.config.composing.run_values import has_run_values
 from stagewise.config.interpolation import Resolver
 from stagewise.config.names import STAGE_SOURCE, safe_name
 from stagewise.config.ordering import in_dependency_order
@@ -19,7 +21,7 @@ SHARED = keys_of(Shared)
 # At the top level, these keys belong to one stage.
 OF_FIRST_STAGE = ("init", "zero", "continue")
 OF_LAST_STAGE = ("export",)
-STAGE_LEVEL = ["name", "parent", *(key for key in keys_of(Settings) if key != "debug")]
+STAGE_LEVEL = ["name", "parent", "compose", *(key for key in keys_of(Settings) if key != "debug")]
 EVALUATION = "evaluation-"
 """What stands before an evaluation's name, in its file's name and as a purpose in `StageConfig.uses`."""
 
@@ -43,6 +45,7 @@ class StageConfig:
     length_readers: list[str]  # the dotted keys that refer to the stage's length
     sources: dict[str, Reference]  # the stages behind `stage:<name>` in `init`, and in the same form those of `average`
     refers_to_results: bool  # anywhere, if only in `vars`
+    has_run_values: bool  # such as Hydra's output folder
     uses: dict[str, list[ResultUse]]  # by purpose: training, fit, validation, test, and each evaluation
     references: dict[Reference, Node]  # all that is needed to plan it, and where each is named
 
@@ -63,7 +66,7 @@ class _Entry:
     above: list[str]  # the names of the stages that are written above it
 
 
-def stage_configs(root: Node, run_name: Node, names: ResultNames) -> list[StageConfig]:
+def stage_configs(root: Node, run_name: Node, names: ResultNames, compositions: Compositions) -> list[StageConfig]:
     """The stages, each after its parent. Each inherits the shared settings of that one, and overrides some."""
     entries = _entries(root, names)
     parents = {
@@ -72,12 +75,16 @@ def stage_configs(root: Node, run_name: Node, names: ResultNames) -> list[StageC
     }
     top_level = _override(root.with_value({"name": run_name}), root)
     shared: dict[str, Node] = {}
+    composing: dict[str, list[Node]] = {}  # by stage, its `compose` section after those that it inherits
     stages: dict[str, StageConfig] = {}
     for name in in_dependency_order(parents):
         entry = entries[name]
         shared[name] = _override(shared[entry.parent.name] if entry.parent else top_level, entry.node)
         tree = entry.node.with_value({**shared[name].value, **_unshared(root, entry.node)})
-        stages[name] = _stage(entry, tree, stages[entry.parent.name] if entry.parent else None, names)
+        inherited = composing[entry.parent.name] if entry.parent else compose_sections(root)
+        composing[name] = inherited + compose_sections(entry.node)
+        parent = stages[entry.parent.name] if entry.parent else None
+        stages[name] = _stage(entry, tree, parent, names, compositions.of(composing[name], tree))
     return list(stages.values())
 
 
@@ -107,7 +114,7 @@ def _parent(root: Node, entry: Node, above: list[str], names: ResultNames) -> Re
 def _unshared(root: Node, entry: Node) -> dict[str, Node]:
     """The settings that belong to this stage alone."""
     entries = root.value["stages"].value
-    found = {key: node for key, node in entry.children() if key not in (*SHARED, "name", "parent")}
+    found = {key: node for key, node in entry.children() if key not in (*SHARED, "name", "parent", "compose")}
     if entry is entries[0]:
         found |= _from_top_level(root, entry, OF_FIRST_STAGE, "first")
     if entry is entries[-1]:
@@ -138,10 +145,12 @@ def _override(shared: Node, entry: Node) -> Node:
     return merge(shared.with_value(kept), entry.with_value(overrides))
 
 
-def _stage(entry: _Entry, tree: Node, parent: StageConfig | None, names: ResultNames) -> StageConfig:
+def _stage(
+    entry: _Entry, tree: Node, parent: StageConfig | None, names: ResultNames, composed: Composition
+) -> StageConfig:
     """`tree` holds all of the stage's settings."""
     start, earliest_start = _start(entry, tree, parent)
-    length = _length(tree, entry.parent, start, earliest_start)
+    length = _length(Resolver(tree, composed=composed), entry.parent, start, earliest_start)
     end = length.until_step
     if start is not None and length.steps is not None:
         end = start + length.steps
@@ -149,7 +158,7 @@ def _stage(entry: _Entry, tree: Node, parent: StageConfig | None, names: ResultN
     if start is not None and end is not None:  # both forms of the length can be referred to, whichever was written
         scope["steps"] = tree.with_value(end - start)
         scope["until_step"] = tree.with_value(end)
-    resolver = Resolver(tree.with_value(scope), names)
+    resolver = Resolver(tree.with_value(scope), names, composed)
     tree = tree.with_value({key: resolver.resolve(node, (key,)) for key, node in tree.children() if key != "name"})
     as_named = tree
     tree = _with_object_lists(as_named)
@@ -177,9 +186,20 @@ def _stage(entry: _Entry, tree: Node, parent: StageConfig | None, names: ResultN
         length_readers=sorted(resolver.length_readers),
         sources={source: reference for source, (reference, _) in sources.items()},
         refers_to_results=resolver.has_found_results,
+        has_run_values=bool(composed.referred) and _checked_run_values(tree),
         uses=uses,
         references=references,
     )
+
+
+def _checked_run_values(tree: Node) -> bool:
+    """Whether the stage has any. Files that it starts from cannot be named by them."""
+    for key in ("init", "continue", "track"):
+        if (node := tree.child(key)) and has_run_values(node.plain()):
+            raise node.error(
+                "names a file by the time or by Hydra's output folder, which are new in each run. Write its path."
+            )
+    return has_run_values(tree.plain())
 
 
 def _start(entry: _Entry, tree: Node, parent: StageConfig | None) -> tuple[int | None, int]:
@@ -193,8 +213,8 @@ def _start(entry: _Entry, tree: Node, parent: StageConfig | None) -> tuple[int |
     return start, 0
 
 
-def _length(tree: Node, parent: Reference | None, start: int | None, earliest_start: int) -> Length:
-    resolver = Resolver(tree)
+def _length(resolver: Resolver, parent: Reference | None, start: int | None, earliest_start: int) -> Length:
+    tree = resolver.root
     written = {key: resolver.resolve(node, (key,)) for key, node in tree.children() if key in _LENGTH}
     length = validate(Length, tree.with_value(written))
     given = list(length.model_dump(exclude_none=True))

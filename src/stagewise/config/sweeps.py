@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stagewise.config.names import safe_name
-from stagewise.config.tree import TARGET, Node, merge
+from stagewise.config.tree import BASE, TARGET, Node, is_composed, merge
 from stagewise.errors import did_you_mean
 
 MAX_STAGES = 20_000
@@ -98,6 +98,8 @@ def set_at_key(root: Node, key: str, value: Node) -> Node:
         if not parts:
             return merge(node, value, within_stage) if node else value
         part, rest = parts[0], parts[1:]
+        if node and is_composed(node):
+            return value.with_value({BASE: node, part: put(None, rest)})
         if node is None or not isinstance(node.value, dict | list):
             inherited = {TARGET: node} if node and isinstance(node.value, str) else {}
             return value.with_value({**inherited, part: put(None, rest)})

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from stagewise.config.composing.compositions import Compositions, compose_sections
 from stagewise.config.interpolation import Resolver
 from stagewise.config.result_references import OUT_MARKER, Reference, ResultNames, ResultUse, uses_in, where_used
 from stagewise.config.schema.consistency import refuse_tracked_results
@@ -40,7 +41,7 @@ def task_entries(root: Node) -> dict[str, Node]:
     return {str(name): entry for name, entry in section.children() if entry.value is not None}
 
 
-def task_config(root: Node, written_name: str, names: ResultNames) -> TaskConfig:
+def task_config(root: Node, written_name: str, names: ResultNames, compositions: Compositions) -> TaskConfig:
     """A task's references start at the config's top level."""
     key, entry = next((key, entry) for key, entry in root.value["tasks"].children() if str(key) == written_name)
     if not isinstance(entry.value, dict):
@@ -52,7 +53,7 @@ def task_config(root: Node, written_name: str, names: ResultNames) -> TaskConfig
     has_command = shell is not None and isinstance(shell.value, str)
     if has_command:
         scope["out"] = root.with_value(OUT_MARKER)
-    resolver = Resolver(root.with_value(scope), names)
+    resolver = Resolver(root.with_value(scope), names, compositions.of(compose_sections(root), root))
     tree = resolver.resolve(entry, ("tasks", key))
     settings = validate(TaskSettings, tree)
     refuse_tracked_results(settings.track, tree)

@@ -11,6 +11,9 @@ from stagewise.errors import ConfigError
 from stagewise.nested import children
 
 TARGET = "_target_"
+BASE = "<<"
+"""The key for what a mapping is merged into, where that is a part of `${composed}` and so is not known yet."""
+_COMPOSED = re.compile(r"\$\{ *composed([.\[][^{}]*)? *\}")
 # Where an object may be written as its target alone, as in `loss: torch.nn.MSELoss`.
 _SHORT_FORMS = re.compile(
     r"model|data|loss|optimizer|scheduler|loader\.collate|batch_transforms|monitors|loggers|callbacks\.[^.]+"
@@ -74,6 +77,10 @@ class Node:
 
 def merge(base: Node, override: Node, path: tuple[Any, ...] = ()) -> Node:
     """Mappings merge, unless they name different targets; everything else replaces. `path` leads to both."""
+    if isinstance(override.value, dict) and is_composed(override):
+        return override
+    if isinstance(override.value, dict) and is_composed(base):
+        return override.with_value({BASE: base, **override.value})
     if isinstance(base.value, str) and _adds_arguments(override, path):
         base = base.with_value({TARGET: base})
     if not (isinstance(base.value, dict) and isinstance(override.value, dict)):
@@ -85,6 +92,13 @@ def merge(base: Node, override: Node, path: tuple[Any, ...] = ()) -> Node:
     for key, child in override.value.items():
         merged[key] = merge(merged[key], child, (*path, key)) if key in merged else child
     return override.with_value(merged)
+
+
+def is_composed(node: Node) -> bool:
+    """Whether the node stands for a part of `${composed}`, with or without overrides."""
+    if isinstance(node.value, str):
+        return bool(_COMPOSED.fullmatch(node.value))
+    return isinstance(node.value, dict) and BASE in node.value
 
 
 def _adds_arguments(override: Node, path: tuple[Any, ...]) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from stagewise.config.composing.compositions import Compositions
 from stagewise.config.names import STAGE_SOURCE, checked_name, safe_name
 from stagewise.config.ordering import in_dependency_order
 from stagewise.config.result_references import Reference, ResultNames
@@ -24,10 +25,10 @@ class Variant:
         return [result for result in self.results if isinstance(result, StageConfig)]
 
 
-def read_variant(values: dict[str, str], root: Node, run_name: Node) -> Variant:
+def read_variant(values: dict[str, str], root: Node, run_name: Node, compositions: Compositions) -> Variant:
     names = _names(root)
-    stages = {stage.name: stage for stage in stage_configs(root, run_name, names)}
-    tasks = {names.tasks[written]: task_config(root, written, names) for written in names.tasks}
+    stages = {stage.name: stage for stage in stage_configs(root, run_name, names, compositions)}
+    tasks = {names.tasks[written]: task_config(root, written, names, compositions) for written in names.tasks}
     results: dict[str, StageConfig | TaskConfig] = {**stages, **tasks}
     order = in_dependency_order({name: _dependencies(result, stages) for name, result in results.items()})
 

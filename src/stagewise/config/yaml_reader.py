@@ -7,7 +7,7 @@ from typing import Any
 import webencodings
 import yaml
 
-from stagewise.config.tree import Node
+from stagewise.config.tree import BASE, Node, is_composed
 from stagewise.errors import ConfigError
 
 MAX_BYTES = 256 * 1024
@@ -176,11 +176,12 @@ class _TreeBuilder:
                 raise name.error("is a list or a mapping. Keys are plain words.")
             path = f"{key}.{name.value}" if key else str(name.value)
             value = self.node(next(self.events), path, depth + 1, name.location)
-            if name.value == "<<":
+            is_merged_later = isinstance(value.value, str) and is_composed(value)
+            if name.value == BASE and not is_merged_later:
                 parts = value.value if isinstance(value.value, list) else [value]
                 for part in parts:
                     if not isinstance(part.value, dict):
-                        raise value.error("can only merge mappings.")
+                        raise value.error("can only merge mappings, or one part of ${composed}.")
                     inherited = {**part.value, **inherited}
             elif name.value in written:
                 raise value.error(f"is repeated; it first stands at {written[name.value].location}. Keep one of them.")

@@ -122,6 +122,8 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
     if stage.blocks and not folder.blocks.exists():
         source = store.folder(stage.blocks_from).blocks if stage.blocks_from else store.fitted_file(stage.blocks)
         atomic.write_text(folder.blocks, atomic.wait_until_visible(source).read_text(encoding="utf-8"))
+    if stage.has_hydra_folder:
+        folder.hydra.mkdir(exist_ok=True)
     folder.write_config(stage)
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
+from stagewise.config.composing.run_values import HYDRA_FOLDER, with_run_values, with_stand_ins
 from stagewise.config.names import STAGE_SOURCE
 from stagewise.config.result_references import Reference, uses_in, with_folders
 from stagewise.config.schema.settings import Settings
@@ -35,7 +36,7 @@ class StagePlanner:
 
     def stage(self, config: StageConfig, planned: PlannedResults, position: int) -> Stage:
         """`planned` holds all that its training, validation and test need."""
-        settings = _settings_with_folders(config, planned)
+        settings = _settings_with_stand_ins(config, planned)
         parent = planned.stage(config.parent) if config.parent else None
         sources = {source: planned.stage(reference).fingerprint for source, reference in config.sources.items()}
         files = self._outside_sources(config, settings)
@@ -59,6 +60,8 @@ class StagePlanner:
             counted, _first_member(config, planned) or parent, tracked, continued, self.ensembled_seeds
         )
         fingerprint = self.surroundings.unclaimed(digest([lineage, length]), aspects)
+        if config.has_run_values:
+            settings = self._settings_with_run_values(config, planned, fingerprint)
         return Stage(
             name=config.name,
             values=planned.variant.values,
@@ -78,6 +81,7 @@ class StagePlanner:
             blocks_from=blocks.parent,
             fit_shared_with=blocks.other_seeds,
             length_readers=config.length_readers,
+            has_hydra_folder=config.has_run_values,
             start=config.start,
             needed_steps=self._needed_steps(config.name, planned, lineage, {**aspects, WHOLE_LENGTH: fingerprint}),
             evaluated_steps=planned.variant.evaluated_steps.get(config.name, {}),
@@ -90,14 +94,21 @@ class StagePlanner:
         config, stage = planned.stage_configs[name], planned.stage(Reference(name))
         if not config.uses:
             return stage
-        settings = _settings_with_folders(config, planned)
+        settings = _settings_with_stand_ins(config, planned)
         counted = with_untracked_values(settings, values_at(stage.counted.plain(), settings.untracked))
+        if config.has_run_values:
+            settings = self._settings_with_run_values(config, planned, stage.fingerprint)
         changes = {
             "settings": settings,
             "counted_settings": None if counted is settings else counted,
             "uses": _uses(config, planned),
         }
         return stage.model_copy(update=changes)
+
+    def _settings_with_run_values(self, config: StageConfig, planned: PlannedResults, fingerprint: str) -> Settings:
+        plain = _settings_with_folders(config, planned).model_dump(by_alias=True)
+        output_folder = self.surroundings.store_path / fingerprint / HYDRA_FOLDER
+        return Settings.model_validate(with_run_values(plain, str(output_folder)))
 
     def _outside_sources(self, config: StageConfig, settings: Settings) -> dict[str, LocatedSource]:
         """The weights in `init` and `continue` that are named by a path or an address."""
@@ -138,6 +149,14 @@ def _settings_with_folders(config: StageConfig, planned: PlannedResults) -> Sett
     plain = config.settings.model_dump(by_alias=True)
     filled = {**with_folders(plain, planned.folder), "vars": with_folders(plain["vars"], lambda reference: None)}
     return Settings.model_validate(filled)
+
+
+def _settings_with_stand_ins(config: StageConfig, planned: PlannedResults) -> Settings:
+    """The same, and with a fixed text for each value that Hydra makes up for a run."""
+    settings = _settings_with_folders(config, planned)
+    if not config.has_run_values:
+        return settings
+    return Settings.model_validate(with_stand_ins(settings.model_dump(by_alias=True)))
 
 
 def _uses(config: StageConfig, planned: PlannedResults) -> dict[str, list[UsedResult]]:

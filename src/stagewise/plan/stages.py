@@ -69,6 +69,7 @@ class Stage(Result):
     blocks_from: str | None = None  # the fingerprint of the stage that it takes them from
     fit_shared_with: list[int] = []  # the seeds of the other members of its ensemble, which take the same blocks
     length_readers: list[str] = []  # the dotted keys that refer to its length
+    has_hydra_folder: bool = False  # whether its settings may name `${hydra:runtime.output_dir}`
     start: int | None = None
     last: bool = False  # whether it has no child
     run: str = ""  # the config's name
@@ -85,8 +86,14 @@ class Stage(Result):
         """The same stage, stopped at a step. It keeps its length, which a schedule may read."""
         needed = self.needed_steps[step]
         unbounded = self.settings.stopping.model_copy(update={"max_minutes": None})
-        training_only = {"require": {}, "export": Export(), "evaluations": {}, "loggers": [], "stopping": unbounded}
-        changes = {
+        training_only: dict[str, object] = {
+            "require": {},
+            "export": Export(),
+            "evaluations": {},
+            "loggers": [],
+            "stopping": unbounded,
+        }
+        changes: dict[str, object] = {
             "name": f"{self.name}@{step}",
             "fingerprint": needed.fingerprint,
             "aspects": {**self.aspects, WHOLE_LENGTH: self.fingerprint},

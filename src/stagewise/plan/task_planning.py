@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from stagewise.config.composing.run_values import with_run_values, with_stand_ins
 from stagewise.config.result_references import OUT_MARKER, Reference, with_folders
 from stagewise.config.schema.settings import TaskSettings
 from stagewise.config.schema.value_types import EVALUATED
@@ -34,7 +35,7 @@ def plan_task(
         if use.reference in stages and (identity := _file_identity(stages[use.reference], use.file))
     }
     parts = {
-        "task": with_folders(settings.run or config.command, planned.folder),
+        "task": with_stand_ins(with_folders(settings.run or config.command, planned.folder)),
         "version": settings.version,
         "track": surroundings.tracked(settings.track, config.tree),
         "files": named_files,
@@ -46,7 +47,7 @@ def plan_task(
         return str(Path(str(planned.folder(reference))).absolute())
 
     def filled(value: Any) -> Any:
-        value = with_folders(value, absolute_folder)
+        value = with_run_values(with_folders(value, absolute_folder), out)
         return tree_map(lambda text: text.replace(OUT_MARKER, out) if isinstance(text, str) else text, value)
 
     return Task(

@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from stagewise.config.composing.run_values import HYDRA_FOLDER
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import EVALUATED, Split
 from stagewise.plan.fingerprints import digest
@@ -145,6 +146,14 @@ class StageFolder:
     @property
     def hugging_face(self) -> Path:
         return self.path / "huggingface"
+
+    @property
+    def hydra(self) -> Path:
+        return self.path / HYDRA_FOLDER
+
+    @property
+    def profile(self) -> Path:
+        return self.path / "profile"
 
     @property
     def load_reports(self) -> Path:

@@ -71,6 +71,10 @@ def _unknown_key(node: Node, key: Any, known: list[str]) -> str:
         remedy = " It belongs at the top level."
     elif node.key.startswith("tasks."):
         remedy = did_you_mean(key, known) or f" The keys here are: {', '.join(known)}. Arguments go under run."
+    elif key == "defaults":
+        remedy = " Leave Hydra's files as they are, and name them in a config of your own: compose: {folder: configs}."
+    elif node.key.rpartition(".")[0].endswith("compose"):
+        remedy = did_you_mean(key, known) or f" The keys here are: {', '.join(known)}."
     elif key in _KNOWN_AS:
         remedy = f" Did you mean {_KNOWN_AS[key]}?"
     elif key == "parent":

@@ -42,6 +42,15 @@ OutputPart = str | int | None
 """A key, field or position within the model's output or the batch's target."""
 
 
+class Compose(Section):
+    """A Hydra config tree, and how to compose it."""
+
+    folder: str | None = None
+    name: str | None = None
+    overrides: Texts = []
+    imports: Texts = []
+
+
 class Loss(Section):
     """One named term of the loss."""
 

@@ -81,6 +81,8 @@ class Trainer(Section):
     accelerator: Literal["auto", "cpu"] = "auto"
     strategy: Literal["ddp", "zero"] = "ddp"
     log_every_steps: Count = 50
+    detect_anomaly: bool = False
+    profiler: Literal["simple", "advanced", "pytorch"] | None = None
 
 
 class Modes(Section):

@@ -1,0 +1,150 @@
+"""From the `compose` sections of a stage and its ancestors to the tree that `${composed...}` starts at."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from stagewise.config.composing.composer import Composer
+from stagewise.config.composing.messages import Answer, Request, Value
+from stagewise.config.interpolation import Resolver, Unresolved
+from stagewise.config.schema.messages import keys_of, refuse_unknown_keys, validate
+from stagewise.config.schema.sections import Compose
+from stagewise.config.tree import Node, dotted
+
+_VARIABLE = re.compile(r"(?<!\\)\$\{vars\.[^{}]*\}")  # any other ${...} in an override is Hydra's
+
+
+def compose_sections(*levels: Node) -> list[Node]:
+    """The `compose` section of each of these that has one, checked."""
+    sections = [section for level in levels if (section := level.child("compose")) and section.value is not None]
+    for section in sections:
+        if isinstance(section.value, dict):
+            refuse_unknown_keys(section, keys_of(Compose))
+        validate(Compose, section)
+    return sections
+
+
+class Compositions:
+    """Those of one config."""
+
+    def __init__(self, composer: Composer) -> None:
+        self.composer = composer
+        self.all: list[Composition] = []
+
+    def of(self, sections: Sequence[Node], scope: Node) -> "Composition":
+        """`scope` holds the `vars` that the overrides may refer to."""
+        self.all.append(Composition(self.composer, sections, scope))
+        return self.all[-1]
+
+    def idle_overrides(self) -> list[str]:
+        """A warning for each override that reaches nothing in any stage or task."""
+        reaches: dict[str, bool] = {}
+        for composition in self.all:
+            for node, has_effect in composition.effects():
+                warning = (
+                    f'{node} is "{node.value}", which has no effect: nothing refers to that part of ${{composed}}. '
+                    "Refer to it, or use Stagewise's own key."
+                )
+                reaches[warning] = reaches.get(warning, False) or has_effect
+        return [warning for warning, has_effect in reaches.items() if not has_effect]
+
+
+class Composition:
+    """What one stage or task refers to. Hydra is asked only once something does."""
+
+    def __init__(self, composer: Composer, sections: Sequence[Node], scope: Node) -> None:
+        self.composer = composer
+        self.sections = sections
+        self.resolver = Resolver(scope)
+        self.overrides = self._listed("overrides")
+        self.referred: set[str] = set()  # dotted keys
+        self._answer: Answer | None = None
+        self._tree: Node | None = None
+
+    def tree(self, asking: Node, key: str) -> Node:
+        """The whole composed config, for the node that refers to `key` in it."""
+        self.referred.add(key)
+        if self._tree is None:
+            request = self._request(asking)
+            self._answer = answer = self.composer.answer(request)
+            if answer.config is None:
+                raise self.sections[-1].error(f"fails for {Path(request.folder, request.name)}: {answer.failure}")
+            locations = dict(answer.locations)
+            for node, overridden in zip(self.overrides, answer.overridden_keys, strict=True):
+                is_group = any(other.startswith(f"{overridden}.") for other in answer.locations)
+                if overridden and not is_group:
+                    locations[overridden] = node.location
+            self._tree = _node(answer.config, (), self.sections[-1].location, locations)
+        return self._tree
+
+    def effects(self) -> list[tuple[Node, bool]]:
+        """Each override, and whether it may reach something that was referred to."""
+        if self._answer is None:
+            return [(node, False) for node in self.overrides]
+        texts = self._answer.interpolations
+        return [
+            (node, key is None or self._is_referred(key) or any(_mentions(text, key) for text in texts))
+            for node, key in zip(self.overrides, self._answer.overridden_keys, strict=True)
+        ]
+
+    def _is_referred(self, key: str) -> bool:
+        return any(not other or _overlap(key, other) for other in self.referred)
+
+    def _request(self, asking: Node) -> Request:
+        folder, name = self._listed("folder"), self._listed("name")
+        if not folder:
+            raise asking.error("refers to ${composed}, which needs the config tree: add compose: {folder: configs}.")
+        path = str(self._resolved(folder[-1]))
+        if not Path(path).is_dir():
+            raise folder[-1].error(f'is "{path}", which is no folder. Paths start at the working directory.')
+        return Request(
+            folder=path,
+            name=str(self._resolved(name[-1])).removesuffix(".yaml") if name else "config",
+            overrides=tuple(self._with_variables(node) for node in self.overrides),
+            imports=tuple(dict.fromkeys(node.value for node in self._listed("imports"))),
+        )
+
+    def _listed(self, key: str) -> list[Node]:
+        """The entries under this key, section by section."""
+        nodes = [node for section in self.sections if (node := section.child(key)) and node.value is not None]
+        return [entry for node in nodes for entry in (node.value if isinstance(node.value, list) else [node])]
+
+    def _resolved(self, node: Node) -> Any:
+        return self.resolver.resolve(node, ("compose",)).plain()
+
+    def _with_variables(self, override: Node) -> str:
+        return _VARIABLE.sub(lambda match: _as_override(self._resolved(override.with_value(match[0]))), override.value)
+
+
+def _as_override(value: Any) -> str:
+    """A value in Hydra's grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_override, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
+    return "null" if value is None else str(value)
+
+
+def _overlap(key: str, other: str) -> bool:
+    """Whether one dotted key is the other, or holds it."""
+    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
+
+
+def _mentions(text: str, key: str) -> bool:
+    """Whether an interpolation in the text may read the key."""
+    names = re.findall(r"\$\{(?:oc\.[\w.]+:)?\s*([\w.]+)", text)
+    return any(name.lstrip(".") in key.split(".") if name.startswith(".") else _overlap(key, name) for name in names)
+
+
+def _node(value: Value, path: tuple[Any, ...], location: str, locations: dict[str, str]) -> Node:
+    key = dotted(path)
+    location = locations.get(key, location)
+    children = {name: _node(child, (*path, name), location, locations) for name, child in value.children}
+    if value.kind == "mapping":
+        return Node(children, location, key)
+    if value.kind == "list":
+        return Node(list(children.values()), location, key)
+    if value.kind == "error":
+        return Node(Unresolved(value.content), location, key)
+    return Node(value.content.replace("${", "\\${") if isinstance(value.content, str) else value.content, location, key)
