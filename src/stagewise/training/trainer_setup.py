@@ -1,10 +1,12 @@
 """Builds the trainer for a stage's training, and calls its `fit`."""
 
+import logging
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 
 from stagewise.config.schema.settings import Settings
 from stagewise.data.seeds import derive_seed, reseed
@@ -18,6 +20,10 @@ from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.notices import out_of_memory
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.providers import SplitProviders
+
+log = logging.getLogger(__name__)
+
+_PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 
 
 def build_training_trainer(
@@ -43,10 +49,24 @@ def build_training_trainer(
         gradient_clip_algorithm=section.gradient_clip_algorithm if section.gradient_clip_val else None,
         max_steps=span.max_steps,
         max_epochs=span.max_epochs,
+        detect_anomaly=section.detect_anomaly,
+        profiler=_profiler(section.profiler, folder) if section.profiler else None,
     )
     if settings.validation.during_training:
         trainer.check_val_every_n_epoch = None  # tells callbacks to act after each validation
     return trainer
+
+
+def _profiler(name: str, folder: StageFolder) -> Profiler:
+    log.info("The profiler's report will be in %s.", folder.profile)
+    profiler: Profiler = _PROFILERS[name](dirpath=folder.profile, filename=name)
+    return profiler
+
+
+def unscale_before_clipping(trainer: StageTrainer) -> None:
+    if trainer.gradient_clip_val:
+        for optimizer in trainer.optimizers:
+            leave_unscaling_to_scaler(optimizer)
 
 
 def fit(trainer: StageTrainer, loop: StageLoop, providers: SplitProviders) -> None:
