@@ -37,6 +37,7 @@ from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store.folders import Store
 from stagewise.training.lightning import outside_loops
 from stagewise.training.lightning.internals import call_on_load_checkpoint, restore_callbacks, restore_datamodule
+from stagewise.training.lightning.old_name import adopted_class
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks, build_trainer
 from stagewise.training.model import probe
 from stagewise.training.model.attributes import AttributeTracker
@@ -157,7 +158,7 @@ class RestoredStage:
         if spec is None or recorded is not None:
             return bool(recorded)
         target = locate(spec[TARGET])
-        return not isinstance(target, type) or issubclass(target, LightningDataModule)
+        return not isinstance(target, type) or issubclass(adopted_class(target), LightningDataModule)
 
     @property
     def _lacks_table_layout(self) -> bool:

@@ -18,6 +18,7 @@ from stagewise.plan.stages import Stage
 from stagewise.store.folders import Store
 from stagewise.store.records import hash_seed_in, record_in
 from stagewise.training.lightning.internals import overrides
+from stagewise.training.lightning.old_name import release
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.process_state import process_state_restored
 
@@ -35,7 +36,10 @@ def load(folder: str | os.PathLike[str]) -> nn.Module:
         stage, files = open_folder(Path(folder))
         warn_of_other_hash_seed(files.folder)
         precision = weights_precision(stage.settings.trainer.precision)
-        return restore_without_split(stage, files, precision, needs_batch_hooks=False).model
+        model = restore_without_split(stage, files, precision, needs_batch_hooks=False).model
+    for part in model.modules():
+        release(part)
+    return model
 
 
 def open_folder(folder: Path, weights_name: str = MODEL) -> tuple[Stage, StageFiles]:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import Dataset
@@ -23,7 +22,7 @@ from stagewise.plan.results import key_of
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.store.folders import Store
-from stagewise.training.model.building import FROM_BLOCKS, section_problems
+from stagewise.training.model.building import FROM_BLOCKS, keeps_own_steps, section_problems
 from stagewise.training.model.shared_module import STAGE_STEPS
 
 log = logging.getLogger(__name__)
@@ -99,15 +98,16 @@ def _evaluation_problems(settings: Settings) -> Iterator[SettingProblem]:
             path = ("evaluations", name, "metrics", metric)
             for problem in problems(metric_spec(entry), is_callable=True):
                 yield SettingProblem((*path, *problem.path), problem.predicate)
-            if _is_importable_class(settings.model, LightningModule):
+            if _is_lightning_module(settings):
                 yield SettingProblem(path, "would have no effect: a LightningModule logs its own metrics. Remove it.")
 
 
-def _is_importable_class(spec: dict[str, Any], base: type) -> bool:
+def _is_lightning_module(settings: Settings) -> bool:
     try:
-        return _is_class(spec, base)
+        target = locate(settings.model[TARGET])
     except ConfigError:  # which is reported for its own section
         return False
+    return isinstance(target, type) and keeps_own_steps(settings, target)
 
 
 def _task_problems(task: Task) -> Iterator[SettingProblem]:
@@ -157,7 +157,7 @@ def _role_problems(settings: Settings, parent: Settings | None) -> Iterator[Sett
     """Sections that do not fit the classes which others name. A function's result shows only when it is called."""
     if _is_class(settings.model, nn.Module):
         yield from section_problems(settings, locate(settings.model[TARGET]))  # type: ignore[arg-type]
-        if not _is_class(settings.model, LightningModule):
+        if not _is_lightning_module(settings):
             yield from _unknown_metrics(settings)
     if _is_class(settings.split("training"), Dataset) and settings.loader.batch_size is None:
         yield SettingProblem(("loader",), "has no batch_size. Add one, as in loader: {batch_size: 32}.")

@@ -22,6 +22,7 @@ from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.tables import TableLayout
 from stagewise.errors import StagewiseError
 from stagewise.training.lightning.internals import pretending_epoch, unwrap_combined_loader
+from stagewise.training.lightning.old_name import adopt
 from stagewise.training.parallel.process_group import ProcessGroup
 
 
@@ -52,7 +53,7 @@ class SplitProviders:
     def build_training(self, epoch: int) -> None:
         self.built_for = build_epoch(self.settings, epoch)
         if self.settings.data is not None:
-            self.provider = build_provider(self.settings, "training", self.built_for, self.blocks, self.table)
+            self.provider = adopt(build_provider(self.settings, "training", self.built_for, self.blocks, self.table))
             self.table = next((table.layout() for table in tables_in(self.provider)), None)
 
     def seed_next_setup(self, datamodule: LightningDataModule | None) -> None:
@@ -91,7 +92,7 @@ class SplitProviders:
         if self.settings.data is None or (serves_both and spec and not takes(locate(spec[TARGET]), "split")):
             return self.provider
         with self.process_group.rank_zero_first():
-            provider = build_provider(self.settings, split, blocks=self.blocks, table=self.table)
+            provider = adopt(build_provider(self.settings, split, blocks=self.blocks, table=self.table))
         # Lightning's documentation builds the validation set in setup("fit"), and so does most code.
         if isinstance(provider, LightningDataModule) and split != "test":
             provider.trainer = trainer

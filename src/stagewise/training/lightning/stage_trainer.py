@@ -24,10 +24,11 @@ from stagewise.config.schema.settings import Trainer as TrainerSettings
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import ConfigError
 from stagewise.plan.stages import Stage
+from stagewise.training.lightning.old_name import adopt, under_new_name
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.strategies import build_strategy
 
-LIGHTNING_LOGS = ("lightning.pytorch", "lightning.fabric")
+LIGHTNING_LOGS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 # Advice about things that Stagewise has taken over, or that users cannot act on.
 _NOISE = (
     ".*but have no `val_dataloader`",
@@ -41,6 +42,7 @@ _NOISE = (
     ".*This DataLoader will create",
     ".*`torch.jit.(script|interface)` is deprecated",
     ".*Seems like `optimizer.step..` has been overridden",
+    "Experiment logs directory .* exists and is not empty",  # a CSVLogger gets all rows again
     ".*callbacks used to create the checkpoint need to be provided",
 )
 # These modules read the stage's length without letting it change what is trained.
@@ -171,14 +173,14 @@ class StageTrainer(Trainer):
 
     def _note_reader(self) -> None:
         reader = sys._getframe(2).f_globals.get("__name__", "")  # the module that has asked the property
-        if not reader.startswith(_HARMLESS_READERS):
+        if not under_new_name(reader).startswith(_HARMLESS_READERS):
             self.length_was_read = True
 
 
 def build_callbacks(stage: Stage) -> list[Callback]:
     """The config's callbacks, built under a seed of their own."""
     reseed(derive_seed(stage.settings.seed, "callbacks"))
-    callbacks = [build(spec) for spec in stage.settings.callbacks]
+    callbacks = [adopt(build(spec)) for spec in stage.settings.callbacks]
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise ConfigError(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from stagewise.config.instantiate import build
 from stagewise.config.schema.sections import BUILT_IN_LOGGERS
@@ -18,6 +18,7 @@ from stagewise.store.links import logger_folder
 from stagewise.store.metrics_table import read_rows
 from stagewise.training.control.stop_request import Interrupted
 from stagewise.training.lightning.internals import started_wandb_run
+from stagewise.training.lightning.old_name import adopt, under_new_name
 
 
 def _sent_until(store: Store, stage: Stage) -> int:
@@ -47,10 +48,12 @@ def build_loggers(store: Store, stage: Stage, first_step: int = 0, evaluation: s
     loggers = []
     for index, spec in enumerate(stage.settings.loggers):
         folder.mkdir(parents=True, exist_ok=True)
-        offered = {"save_dir": str(folder)}
-        if spec[TARGET] not in defaults:
+        target, offered = under_new_name(spec[TARGET]), {"save_dir": str(folder)}
+        if target not in defaults:
             offered["version"] = stage.curriculum
-        logger = build({**defaults.get(spec[TARGET], {}), **spec}, offered=offered)
+        logger = adopt(build({**defaults.get(target, {}), **spec}, offered=offered))
+        if evaluation and isinstance(logger, CSVLogger):  # which would erase the rows of training
+            logger = adopt(build({**spec, "version": f"{logger.version}-{stage.name}-{evaluation}"}, offered=offered))
         if not isinstance(logger, Logger):
             raise ConfigError(f"{stage.where('loggers', index)} is a {type(logger).__name__}, no Lightning logger.")
         loggers.append(logger)
@@ -72,13 +75,16 @@ class UserLoggers:
         for logger in self.loggers:
             logger.log_hyperparams({self.stage.name: self.stage.settings.plain()})
         sent = _sent_until(self.folder.store, self.stage)
-        if sent >= step:
+        # A CSVLogger starts its file anew in each process.
+        has_until = [(logger, 0 if isinstance(logger, CSVLogger) else sent) for logger in self.loggers]
+        if all(last >= step for _, last in has_until):
             return
         for table in [*map(zlib.decompress, earlier), self.folder.metrics.read_bytes()]:
             for row in read_rows(table):
                 row_step = int(row.pop("step"))
-                if sent < row_step <= step:
-                    self.send(row_step, {name: float(value) for name, value in row.items()})
+                for logger, last in has_until:
+                    if last < row_step <= step:
+                        logger.log_metrics({name: float(value) for name, value in row.items()}, row_step)
 
     def send(self, step: int, row: Mapping[str, float]) -> None:
         for logger in self.loggers:

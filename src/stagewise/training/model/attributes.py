@@ -36,7 +36,7 @@ _REQUIRES_GRAD = ".requires_grad"  # follows a parameter's name, to save that fl
 # Their objects are saved in another way, or hold no state of the experiment.
 _INFRASTRUCTURE = {
     *("builtins", "functools", "logging", "threading", "multiprocessing", "concurrent", "queue", "_io", "pathlib"),
-    *("lightning", "pytorch_lightning", "torch", "numpy", "random", "omegaconf", "stagewise"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "torch", "numpy", "random", "omegaconf", "stagewise"),
     *("wandb", "tensorboard", "tqdm", "rich", "transformers", "tokenizers", "datasets", "pyarrow", "pandas"),
 }
 _DATA = (data.Dataset, data.DataLoader, data.Sampler, LightningDataModule)

@@ -1,6 +1,8 @@
 """Builds a stage's Lightning module: the user's own, or the shared one around the user's model."""
 
+import inspect
 import json
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +16,10 @@ from stagewise.data.tabular.blocks import Blocks
 from stagewise.errors import ConfigError
 from stagewise.plan.fingerprints import optimizer_specs, scheduler_spec
 from stagewise.plan.stages import Stage
+from stagewise.training.lightning.old_name import adopt, adopted_class
 from stagewise.training.model.shared_module import SharedModule
+
+log = logging.getLogger(__name__)
 
 FROM_BLOCKS = ("in_features", "out_features", "categories")
 _SHARED_ONLY = ("loss", "losses", "batch_transforms", "metrics", "optimizer", "optimizers", "scheduler")
@@ -36,8 +41,18 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
         raise ConfigError(f"{stage.where('model')} builds a {type(model).__name__}, which is no torch.nn.Module.")
     if problem := next(section_problems(settings, type(model)), None):
         raise ConfigError(f"{stage.where(*problem.path)} {problem.predicate}")
-    if isinstance(model, LightningModule):
+    if keeps_own_steps(settings, type(model)):
+        for part in model.modules():
+            adopt(part)
+        assert isinstance(model, LightningModule)
         return model
+    if issubclass(adopted_class(type(model)), LightningModule):
+        log.warning(
+            "%s is a LightningModule, but its steps, hooks and configure_optimizers are not used, as the config has "
+            "its own. To use them, remove: %s.",
+            type(model).__name__,
+            ", ".join(_shared_sections(settings)),
+        )
     return SharedModule(
         spec,
         settings.loss,
@@ -52,18 +67,38 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
     )
 
 
+def _shared_sections(settings: Settings) -> list[str]:
+    return [section for section in _SHARED_ONLY if getattr(settings, section)]
+
+
+def keeps_own_steps(settings: Settings, model_class: type) -> bool:
+    """Whether the model runs as a LightningModule.
+
+    The first release took one of `pytorch_lightning` for a plain module. A config that does so means what it did.
+    """
+    if issubclass(model_class, LightningModule):
+        return True
+    return issubclass(adopted_class(model_class), LightningModule) and not _shared_sections(settings)
+
+
 def section_problems(settings: Settings, model_class: type) -> Iterator[SettingProblem]:
     """Sections that this kind of model would ignore, or cannot do without."""
     name = model_class.__name__
-    if issubclass(model_class, LightningModule):
-        for section in _SHARED_ONLY:
-            if getattr(settings, section):
-                yield SettingProblem(
-                    (section,),
-                    f"would have no effect: {name} is a LightningModule, which keeps its own steps and "
-                    f"configure_optimizers. Pass the setting through its arguments, and write {section}: null.",
-                )
-        if settings.data is None and model_class.train_dataloader is LightningModule.train_dataloader:
+    if keeps_own_steps(settings, model_class):
+        module_class: Any = adopted_class(model_class)
+        for section in _shared_sections(settings):
+            yield SettingProblem(
+                (section,),
+                f"would have no effect: {name} is a LightningModule, which keeps its own steps and "
+                f"configure_optimizers. Pass the setting through its arguments, and write {section}: null.",
+            )
+        if "dataloader_iter" in inspect.signature(module_class.training_step).parameters:
+            yield SettingProblem(
+                ("model",),
+                f"is {name}, whose training_step takes dataloader_iter. Stagewise must know each step's samples to "
+                "resume exactly, so let it take a batch. For several at once, see stagewise.Combine.",
+            )
+        if settings.data is None and module_class.train_dataloader is LightningModule.train_dataloader:
             yield SettingProblem((), f"has no data, and {name} has no train_dataloader. Add a data section.")
         return
     for section, given in (("data", settings.data), ("optimizer", optimizer_specs(settings) or settings.steps == 0)):
