@@ -30,7 +30,7 @@ from stagewise.training.model.building import build_module, user_model
 from stagewise.training.model.freezing import freeze
 from stagewise.training.model.initialization import initialize_weights
 from stagewise.training.model.shared_module import SharedModule
-from stagewise.training.optim.ema import MovingAverage
+from stagewise.training.optim.ema import build_average
 from stagewise.training.optim.handoff import refuse_divided_closures
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.process_state import process_state_restored
@@ -88,7 +88,7 @@ class StageRunner:
         )
 
         self.finite_loss = FiniteLoss()
-        average = MovingAverage(settings.ema, user_model(self.module)) if settings.ema else None
+        average = build_average(stage, user_model(self.module))
         user_callbacks = build_callbacks(stage)
         callbacks: list[Callback] = [self.finite_loss]
         if average:
@@ -145,6 +145,7 @@ class StageRunner:
         """Restore the optimizers, set up validation, and tell the user what to expect."""
         if self.loop.data.layout.micro_batches > 1 and self.module.automatic_optimization:
             refuse_divided_closures(self.trainer)
+        trainer_setup.unscale_before_clipping(self.trainer)
         data_checks.compare_processes(self.loop.data, self.process_group)
         self.state.restore_after_optimizers()
         self.logs.begin(self.loop.step)

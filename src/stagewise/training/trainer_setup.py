@@ -15,6 +15,7 @@ from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.lightning.fit_loop import StageLoop
+from stagewise.training.lightning.internals import leave_unscaling_to_scaler
 from stagewise.training.lightning.stage_trainer import StageTrainer, TrainerHooks, build_trainer
 from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.notices import out_of_memory

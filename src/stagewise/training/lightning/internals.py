@@ -92,6 +92,12 @@ def step_through(trainer: Trainer, optimizer: Optimizer) -> None:
     strategy._lightning_optimizers = [LightningOptimizer._to_lightning_optimizer(optimizer, strategy)]
 
 
+def leave_unscaling_to_scaler(optimizer: Optimizer) -> None:
+    """A fused optimizer unscales gradients within its step, which is too late to clip them."""
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        vars(optimizer)["_step_supports_amp_scaling"] = False
+
+
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     """What Lightning would save, after all `on_save_checkpoint` hooks."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)

@@ -10,7 +10,9 @@ from torch.nn.parameter import is_lazy
 
 from stagewise.config.schema.sections import Ema
 from stagewise.errors import StagewiseError
+from stagewise.plan.stages import Stage
 from stagewise.training.lightning.internals import is_accumulating
+from stagewise.training.optim.schedule_free import ScheduleFreeAverage, is_schedule_free
 
 
 class MovingAverage(Callback):
@@ -21,6 +23,7 @@ class MovingAverage(Callback):
 
     def __init__(self, settings: Ema, model: nn.Module) -> None:
         self.settings = settings
+        self.is_used = settings.use
         self.model = model
         self.averages: dict[Tensor, Tensor] = {}  # by parameter
         self.trained: list[Tensor] = []  # the parameters' own values, during a validation
@@ -44,7 +47,7 @@ class MovingAverage(Callback):
 
     @torch.no_grad()
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.settings.use:
+        if not self.is_used:
             return
         for parameter, average in self.averages.items():
             self.trained.append(parameter.clone())
@@ -63,3 +66,13 @@ class MovingAverage(Callback):
             key: self.averages.get(value, value).detach() if isinstance(value, Tensor) else value
             for key, value in state.items()
         }
+
+
+Average = MovingAverage | ScheduleFreeAverage
+
+
+def build_average(stage: Stage, model: nn.Module) -> Average | None:
+    """What keeps a second set of weights to validate and export, if the stage has one."""
+    if is_schedule_free(stage):
+        return ScheduleFreeAverage(model)
+    return MovingAverage(stage.settings.ema, model) if stage.settings.ema else None

@@ -11,7 +11,7 @@ from stagewise.errors import some_of
 from stagewise.store.records import FORMAT
 from stagewise.training.control.selection import Selection
 from stagewise.training.lightning.internals import dump_checkpoint
-from stagewise.training.optim.ema import MovingAverage
+from stagewise.training.optim.ema import Average
 from stagewise.training.providers import SplitProviders
 from stagewise.training.state.attribute_state import StartAttributeState, TrainedAttributeState
 from stagewise.training.state.callback_state import CallbackState
@@ -35,7 +35,7 @@ class TrainingState:
         providers: SplitProviders,
         callbacks: list[Callback],
         selection: Selection,
-        average: MovingAverage | None,
+        average: Average | None,
     ) -> None:
         self.context = context
         self.weights = WeightState(context)

@@ -12,7 +12,7 @@ from stagewise.training.lightning.internals import call_on_load_checkpoint
 from stagewise.training.model.building import hugging_face_files_for, model_prefix, user_model
 from stagewise.training.model.initialization import reinitialize_lost_weights
 from stagewise.training.model.shared_module import SharedModule
-from stagewise.training.optim.ema import MovingAverage
+from stagewise.training.optim.ema import Average
 from stagewise.training.state import left_out
 from stagewise.training.state.parts import Fields, StateContext, StatePart
 from stagewise.weights.loading.matching import load_state, mismatched_keys, untied_pair
@@ -107,9 +107,9 @@ class WeightState(StatePart):
 
 
 class MovingAverageState(StatePart):
-    """The exponential moving average, which has an entry of its own in the checkpoint."""
+    """The average of the weights, which has an entry of its own in the checkpoint."""
 
-    def __init__(self, context: StateContext, average: MovingAverage | None) -> None:
+    def __init__(self, context: StateContext, average: Average | None) -> None:
         super().__init__(context)
         self.average = average
 
@@ -124,4 +124,4 @@ class MovingAverageState(StatePart):
         if self.average is None:
             return {"exports_ema": False}
         checkpoint[EMA_KEY] = self.average.weights()
-        return {"exports_ema": self.average.settings.use}
+        return {"exports_ema": self.average.is_used}
