@@ -531,3 +531,29 @@ class FiledJournal(toys.Journal):
     def __init__(self, file):
         super().__init__()
         self.file = file
+
+
+CALLS = []
+
+
+class Leaky(Witness):
+    """Depends on a global variable, which no checkpoint holds, or on its rank."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where = where
+
+    def training_step(self, batch, batch_idx):
+        CALLS.append(batch_idx)
+        factor = {"forward": len(CALLS), "update": 1, "rank": 1 + self.global_rank}[self.where]
+        return super().training_step(batch, batch_idx) * factor
+
+    def on_after_backward(self):
+        if self.where == "update":
+            for parameter in self.parameters():
+                parameter.grad /= len(CALLS)
+
+
+class ByWorker(Numbers):
+    def __getitem__(self, index):
+        return super().__getitem__(index) + (data.get_worker_info() is not None)

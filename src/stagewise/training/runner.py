@@ -16,7 +16,7 @@ from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder, Store
-from stagewise.training import notices, trainer_setup
+from stagewise.training import differences, notices, trainer_setup
 from stagewise.training.control.controller import Controller
 from stagewise.training.control.deadline import Deadline
 from stagewise.training.control.finite_checks import FiniteLoss
@@ -151,6 +151,7 @@ class StageRunner:
         self.logs.begin(self.loop.step)
         self.validates = set_up_validation(self.trainer, self.loop, self.providers)
         is_steered = self.validates and steers_by_validation(self.trainer)
+        differences.announce_differences(self.state.context, self.providers.provider, validates=self.validates)
         notices.announce_start(self.state.context, self.controller.span, steered_by_validation=is_steered)
         self.checkpointer.begin(steered_by_validation=is_steered)
 

@@ -69,6 +69,7 @@ class IndexedBatches:
         self.requests = _Requests()
         self.workers = Workers(self.loading, self.requests, workers, pin_memory=pin_memory, parts=source.parts)
         self.loaded: Iterator[Any] | None = None  # the micro-batches from the next one on
+        self.left_over = 0  # the last part's samples that fill no step, in the epoch that was last counted
 
     def note_change(self, *, within_epoch: bool) -> None:
         """Drop what was loaded ahead, and the workers with their copies, as a hook has changed the data."""
@@ -96,6 +97,7 @@ class IndexedBatches:
                     "Lower loader.batch_size."
                 )
             steps.append(samples // batch_size)
+            self.left_over = samples % batch_size
         return steps
 
     def rest_of_epoch(self, position: DataPosition) -> Iterator[StepBatches]:

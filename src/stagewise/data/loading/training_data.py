@@ -138,6 +138,12 @@ class TrainingData:
             "digests": self.trial.digests if self.trial and repeats else [],
         }
 
+    def samples_left_out(self) -> int:
+        """Those of the current epoch that fill no whole step. Of a stream, that is not known."""
+        if not isinstance(self.batches, IndexedBatches) or len(self.source.parts) > 1:
+            return 0
+        return self.batches.left_over
+
     def notices(self) -> Iterator[str]:
         """Where the promises cannot hold as they stand, or cost more than usual."""
         own_size = self.source.parts[0].batch_size
