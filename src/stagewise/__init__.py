@@ -29,6 +29,7 @@ _LAZY = {
     "load": "stagewise.evaluation.trained_model",
     "load_weights": "stagewise.weights.loading.loader",
     "read_weights": "stagewise.weights.loading.loader",
+    "run": "stagewise.debugging.foreground",
 }
 
 __all__ = ["StagewiseError", *_LAZY]

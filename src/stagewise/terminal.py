@@ -1,5 +1,6 @@
 """How a job talks to its user: plain lines, and one clear cause when it fails."""
 
+import bdb
 import logging
 import sys
 import sysconfig
@@ -22,7 +23,7 @@ _NOT_THE_USERS = (
 log = logging.getLogger("stagewise")
 
 
-class _LabelFormatter(logging.Formatter):
+class LabelFormatter(logging.Formatter):
     def __init__(self, label: str) -> None:
         super().__init__()
         self.label = label
@@ -35,7 +36,7 @@ class _LabelFormatter(logging.Formatter):
 def start_logging(label: str, level: int = logging.INFO) -> None:
     """Send the library's log to stderr, with the label before each line."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_LabelFormatter(label))
+    handler.setFormatter(LabelFormatter(label))
     log.handlers = [handler]
     log.propagate = False
     log.setLevel(level)
@@ -92,16 +93,27 @@ def reporting_failure() -> Iterator[None]:
     except StagewiseError as error:
         log.error("%s", error)
         sys.exit(1)
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and _is_library_code(frames.tb_frame.f_code.co_filename):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames or error.__traceback__)
-        lines = [line for line in str(error).splitlines() if line.strip()] or [""]
-        # An error from a loader's worker holds that worker's traceback, and so its cause comes last.
-        cause = lines[-1] if "DataLoader worker process" in lines[0] else f"{type(error).__name__}: {lines[0]}"
-        log.error("%s", cause)
+    except bdb.BdbQuit:
+        log.error("A job has no terminal for breakpoint(). To get a prompt, use: stagewise run STAGE")
         sys.exit(1)
+    except Exception as error:
+        print(users_traceback(error), end="", file=sys.stderr)
+        log.error("%s", cause_of(error))
+        sys.exit(1)
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from the first frame of the user's code below Stagewise's, or all of it if there is none."""
+    frames = error.__traceback__
+    while frames and _is_library_code(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
+
+
+def cause_of(error: BaseException) -> str:
+    lines = [line for line in str(error).splitlines() if line.strip()] or [""]
+    # An error from a loader's worker holds that worker's traceback, and so its cause comes last.
+    return lines[-1] if "DataLoader worker process" in lines[0] else f"{type(error).__name__}: {lines[0]}"
 
 
 def _is_library_code(file: str) -> bool:

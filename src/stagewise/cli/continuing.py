@@ -21,7 +21,7 @@ from stagewise.store.folders import Store
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.fetching import open_source
 from stagewise.weights.sources.locating import remote
-from stagewise.workflow.files import ROOT, SNAKEFILE
+from stagewise.workflow.files import workflow_options
 from stagewise.workflow.planning import read_plan
 
 
@@ -111,10 +111,7 @@ def _instructions(config: dict[str, Any], out: Path, step: int | None) -> str:
     """The command to run, after all that it would import: the config may come from a stranger's checkpoint."""
     nodes = read_text(_text(config), "").walk()
     targets = sorted({str(node.value) for path, node in nodes if path and _is_target(path, node)})
-    words = ["snakemake"]
-    if not Path("Snakefile").exists():
-        words += ["-s", SNAKEFILE, "--workflow-profile", str(ROOT / "profiles/default")]
-    command = shlex.join([*words, "--cores", "all", "--configfile", str(out)])
+    command = shlex.join(["snakemake", *workflow_options(), "--cores", "all", "--configfile", str(out)])
     at = f" from step {step}" if step is not None else ""
     listed = "".join(f"  {target}\n" for target in targets)
     return (

@@ -47,7 +47,9 @@ class ProgressDisplay:
     def show(self, text: str) -> None:
         """Print a line of output, above the bar if there is one."""
         with self.lock, suppress(OSError, ValueError):  # a closed terminal must not end training
-            if self.bar is None:
+            if not hasattr(sys.stderr, "buffer"):  # as in a notebook
+                sys.stderr.write(text)
+            elif self.bar is None:
                 sys.stderr.buffer.write(text.encode())
                 sys.stderr.buffer.flush()
             elif not _ROUTINE.match(text):  # the bar says the same

@@ -23,7 +23,10 @@ def when_parent_dies(action: Callable[[], None]) -> None:
 
 @contextmanager
 def on_stop_signal(action: Callable[[], None]) -> Iterator[None]:
-    """In here, SIGTERM and SIGINT call `action`."""
+    """In here, SIGTERM and SIGINT call `action`. Only the main thread can ask for that."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
 
     def handle(number: int, frame: FrameType | None) -> None:
         action()

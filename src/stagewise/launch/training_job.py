@@ -128,7 +128,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
 
 
 @contextmanager
-def _log_writer(folder: StageFolder, stage: Stage) -> Iterator[Callable[[str], None]]:
+def log_writer(folder: StageFolder, stage: Stage) -> Iterator[Callable[[str], None]]:
     """Yield a function that writes a line to the terminal, to the rule's log and to the log of all attempts."""
     folder.log("train").parent.mkdir(exist_ok=True)
     with (
@@ -144,6 +144,8 @@ def _log_writer(folder: StageFolder, stage: Stage) -> Iterator[Callable[[str], N
                     with suppress(OSError, ValueError):  # a full disk is reported where it matters
                         file.write(text.encode())
 
+        when = time.strftime("%Y-%m-%d %H:%M:%S")
+        write(f"[{stage.key}] Attempt {folder.record().attempts}, {when}, on {socket.gethostname()}.\n")
         yield write
 
 
@@ -167,13 +169,10 @@ def _commands(job: JobContext, port: int) -> list[commands.Command]:
 
 
 def _run_processes(job: JobContext, lock: int) -> Outcome:
-    key = job.stage.key
-    with _log_writer(job.folder, job.stage) as write, commands.reserved_port() as port:
-        when = time.strftime("%Y-%m-%d %H:%M:%S")
-        write(f"[{key}] Attempt {job.folder.record().attempts}, {when}, on {socket.gethostname()}.\n")
+    with log_writer(job.folder, job.stage) as write, commands.reserved_port() as port:
         processes = ChildProcesses.start(_commands(job, port), lock, write)
         with on_stop_signal(processes.ask_to_stop):
             outcome = processes.wait()
         if outcome.error and outcome.error not in processes.errors:
-            write(f"[{key}] {ERROR}{outcome.error}\n")
+            write(f"[{job.stage.key}] {ERROR}{outcome.error}\n")
         return outcome

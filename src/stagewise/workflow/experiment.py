@@ -20,18 +20,15 @@ from stagewise.store.folders import Store
 from stagewise.store.links import REPORT_FILES, report_folder
 from stagewise.store.plans import load_plan, mark_in_use, plan_file, save_plan, store_of
 from stagewise.terminal import start_logging
-from stagewise.weights.side_files import restore_side_files
 from stagewise.workflow.closing_lines import failure_lines, result_lines
 from stagewise.workflow.corrections import warn_of_corrected_faults
-from stagewise.workflow.files import CPU_ENVIRONMENT, CUDA_ENVIRONMENT, JOB_SCRIPT, PACKAGE
-from stagewise.workflow.planning import read_plan
+from stagewise.workflow.files import CPU_ENVIRONMENT, CUDA_ENVIRONMENT, JOB_SCRIPT, PACKAGE, SCRATCH
+from stagewise.workflow.planning import align_results, read_plan
 from stagewise.workflow.result_files import ResultFiles
 from stagewise.workflow.rule_names import jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
 from stagewise.workflow.snakemake.run import Param, SnakemakeRun, as_param, ignoring_times, without_traceback
 from stagewise.workflow.user_rules import offer_files
-
-_SCRATCH = Path(".snakemake/stagewise")
 
 
 def load_experiment(workflow: Any) -> "Experiment":
@@ -62,9 +59,9 @@ class Experiment:
         self.plan = plan
         self.plan_file = plan_file
         self.jobs = jobs_of(store, plan)
-        self.files = ResultFiles(store, plan, self.jobs, _SCRATCH)
+        self.files = ResultFiles(store, plan, self.jobs, SCRATCH)
         self.report_folder = report_folder(store, plan)
-        self.check_marker = str(_SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
+        self.check_marker = str(SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
         self.check_log = str(plan_file.with_suffix(".log"))
         self._settled: set[str] | None = None
         self._plan_in_use: BinaryIO | None = None  # stays open until the process ends
@@ -89,7 +86,7 @@ class Experiment:
         """The shell command of a job."""
         words = [sys.executable]
         if self.snakemake.uses_conda:  # the environment brings the dependencies, and this run the library
-            words = ["env", f"PYTHONPATH={(_SCRATCH / 'library').absolute()}", "python"]
+            words = ["env", f"PYTHONPATH={(SCRATCH / 'library').absolute()}", "python"]
         words += ["-P", "-u", JOB_SCRIPT, f"--kind={kind}", str(self.plan_file)]
         if job:
             words.append(job.owner.key)
@@ -178,9 +175,7 @@ class Experiment:
         if not self.snakemake.executes:
             return
         if not self.snakemake.only_touches:
-            invalidation.set_outdated_aside(self.store, self.plan)
-            restore_side_files(self.store, self.plan)
-            invalidation.remove_stale_files(self.store, self.plan)
+            align_results(self.store, self.plan)
         link_results(self.store, self.plan)
 
     def on_start(self) -> None:
@@ -193,7 +188,7 @@ class Experiment:
         with without_traceback():
             self._plan_in_use = mark_in_use(save_plan(self.store, self.plan))
             if self.snakemake.uses_conda:
-                atomic.symlink(_SCRATCH / "library" / PACKAGE.name, PACKAGE)
+                atomic.symlink(SCRATCH / "library" / PACKAGE.name, PACKAGE)
             for job in training:
                 if job.rule in scheduled:
                     protect_result(job.folder)

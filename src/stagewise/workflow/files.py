@@ -8,3 +8,11 @@ SNAKEFILE = str(ROOT / "Snakefile")
 JOB_SCRIPT = str(ROOT / "scripts" / "job.py")
 CPU_ENVIRONMENT = str(ROOT / "envs" / "cpu.yaml")
 CUDA_ENVIRONMENT = str(ROOT / "envs" / "cuda.yaml")
+SCRATCH = Path(".snakemake/stagewise")
+
+
+def workflow_options() -> list[str]:
+    """What `snakemake` needs to be told in a folder without a Snakefile."""
+    if Path("Snakefile").exists():
+        return []
+    return ["-s", SNAKEFILE, "--workflow-profile", str(ROOT / "profiles/default")]

@@ -8,7 +8,9 @@ from stagewise.config.load import Config, load_config
 from stagewise.plan.planner import make_plan
 from stagewise.plan.stages import Plan
 from stagewise.plan.untracked_values import StoredStage
+from stagewise.store import invalidation
 from stagewise.store.folders import Store
+from stagewise.weights.side_files import restore_side_files
 
 
 def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
@@ -20,6 +22,13 @@ def plan_in(store: Store, config: Config) -> Plan:
         return store.folder(fingerprint).relied_on()
 
     return make_plan(config, relied_on, _locate, partial(_stored_stages, store), store.path)
+
+
+def align_results(store: Store, plan: Plan) -> None:
+    """Before any job runs, move aside what no longer counts, and put back what was only deleted."""
+    invalidation.set_outdated_aside(store, plan)
+    restore_side_files(store, plan)
+    invalidation.remove_stale_files(store, plan)
 
 
 def _stored_stages(store: Store) -> list[StoredStage]:
