@@ -1,0 +1,150 @@
+"""Runs a shortened plan's jobs in a store of their own, each in a fork.
+
+The parent has imported the libraries and none of the user's code. So each fork starts at once, and as fresh as a job.
+"""
+
+import logging
+import multiprocessing
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+
+from stagewise.config.tree import TARGET
+from stagewise.debugging.tracing import StepTrace, Tracer, read_traces
+from stagewise.errors import StagewiseError
+from stagewise.job_context import JobContext, TaskContext
+from stagewise.jobs.command_line import run_job
+from stagewise.jobs.graph import Job, jobs_of
+from stagewise.launch.commands import GRACE_SECONDS, reserved_port
+from stagewise.launch.processes import Outcome
+from stagewise.launch.signals import on_stop_signal
+from stagewise.launch.training_job import attempt
+from stagewise.plan.stages import Plan, Stage
+from stagewise.plan.tasks import Task
+from stagewise.store.folders import Store
+from stagewise.terminal import ERROR, reporting_failure, start_logging
+from stagewise.training.control.stop_request import INTERRUPTED, Interrupted, StopRequest
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.runner import run_stage
+
+
+class FailedTrial(StagewiseError):
+    """A fork has ended with an error. The message is all that it printed."""
+
+    @property
+    def cause(self) -> str:
+        return str(self).rpartition(f"] {ERROR}")[2].strip()
+
+
+class Trials:
+    """The jobs of one plan, in a store that holds no real result."""
+
+    def __init__(self, store: Store, plan: Plan) -> None:
+        self.store = store
+        self.jobs: dict[Path, Job] = {job.output: job for job in jobs_of(store, plan)}
+        self.log_file = store.root / "last-trial.log"
+
+    def prepare(self, stage: Stage) -> None:
+        """Make all that the stage needs. Gates are left out, as a few steps would pass none."""
+        self._make_inputs(self.jobs[self.store.folder(stage.fingerprint).checkpoint])
+
+    def _make_inputs(self, job: Job) -> None:
+        for file in (*job.needs, *job.preparations):
+            if not file.exists():
+                self._make_inputs(self.jobs[file])
+                self._make(self.jobs[file])
+
+    def _make(self, job: Job) -> None:
+        if isinstance(job.owner, Task):
+            context = TaskContext(self.store, job.owner, job.output)
+            self.in_forks(job.rule, [lambda: pkgutil.resolve_name(job.spec.function)(context)])
+        elif job.kind == "train":
+            self._train(job.owner)
+        else:
+            run = partial(run_job, job.kind, JobContext(self.store, job.owner, job.output, job.argument))
+            self.in_forks(job.rule, [run])
+
+    def trace(self, stage: Stage, trial: str, stops: Sequence[int] = ()) -> list[list[StepTrace]]:
+        """Train the stage from its start in a folder of its own, and again after each of `stops`."""
+        name = f"{stage.fingerprint}-{trial}"
+        folder = self.store.root / "traces" / name
+        tracer = {TARGET: f"{Tracer.__module__}.{Tracer.__name__}", "folder": str(folder), "stops": list(stops)}
+        changes = {"fingerprint": name, "lineage": name, "milestones": [], "needed_steps": {}}
+        # Last in both lists, so that the user's own callbacks keep their places.
+        for field in ("settings", "counted_settings"):
+            if settings := getattr(stage, field):
+                changes[field] = settings.model_copy(update={"callbacks": [*settings.callbacks, tracer]})
+        for _ in range(len(stops) + 1):
+            self._train(stage.model_copy(update=changes))
+        return read_traces(folder)
+
+    def _train(self, stage: Stage) -> None:
+        def train(lock: int) -> Outcome:
+            with reserved_port() as port:
+                ranks = range(stage.settings.resources.world_size)
+                statuses = self.in_forks(
+                    stage.key, [partial(_train_rank, self.store, stage, rank, port) for rank in ranks]
+                )
+            return Outcome(interrupted=INTERRUPTED in statuses)
+
+        if self.store.folder(stage.fingerprint).record().state != "done":
+            attempt(self.store.folder(stage.fingerprint), stage, train)
+
+    def in_forks(self, label: str, functions: Sequence[Callable[[], object]]) -> list[int | None]:
+        """Call the functions side by side, and return their exit statuses."""
+        self.log_file.write_bytes(b"")
+        context = multiprocessing.get_context("fork")
+        forks = [context.Process(target=_as_a_job, args=(function, label, self.log_file)) for function in functions]
+        try:
+            for fork in forks:
+                fork.start()
+            wait([fork.sentinel for fork in forks])
+            for fork in forks:
+                has_failed = any(other.exitcode not in (None, 0, INTERRUPTED) for other in forks)
+                fork.join(GRACE_SECONDS if has_failed else None)
+        finally:
+            for fork in forks:
+                if fork.is_alive():
+                    fork.kill()
+        statuses = [fork.exitcode for fork in forks]
+        if any(status not in (0, INTERRUPTED) for status in statuses):
+            raise FailedTrial(self.output().strip() or f"{label} has ended with the status {statuses[0]}.")
+        return statuses
+
+    def output(self) -> str:
+        """What the last forks have printed."""
+        return self.log_file.read_text(errors="replace")
+
+
+def _as_a_job(function: Callable[[], object], label: str, log_file: Path) -> None:
+    output = log_file.open("a", encoding="utf-8", buffering=1)
+    os.dup2(output.fileno(), 1)
+    os.dup2(output.fileno(), 2)
+    sys.stdout = sys.stderr = output
+    sys.path.insert(0, str(Path.cwd()))
+    start_logging(label, logging.WARNING)
+    with reporting_failure():
+        function()
+
+
+def _train_rank(store: Store, stage: Stage, rank: int, port: int) -> None:
+    resources = stage.settings.resources
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0", MASTER_ADDR="127.0.0.1")
+    os.environ.update(
+        WORLD_SIZE=str(resources.per_node), LOCAL_WORLD_SIZE=str(resources.per_node), MASTER_PORT=str(port)
+    )
+    torch.set_num_threads(resources.threads or 1)
+    stop = StopRequest()
+    with on_stop_signal(stop.request):
+        try:
+            process_group = ProcessGroup.join(stage.settings)
+            run_stage(store, stage, process_group, stop)
+            process_group.leave()
+        except Interrupted:
+            sys.exit(INTERRUPTED)
