@@ -9,7 +9,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from stagewise import hash_seeds
 from stagewise.errors import StagewiseError
+from stagewise.imports import importing_libraries
 from stagewise.terminal import start_logging
 
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -44,18 +46,68 @@ def _command() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
+def _is_own_process(command: str) -> bool:
+    """False for a call from within another program, which must not be started again."""
+    return sys.argv[1:2] == [command]
+
+
 @app.callback()
 def main() -> None:
     """Train a PyTorch model in stages. Run `snakemake` to train; this command does the rest."""
 
 
 @app.command()
-def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the project.")]) -> None:
-    """Write a small project that runs as it is."""
+def init(
+    directory: Annotated[Path | None, typer.Argument(metavar="DIR", help="Where to write the project.")] = None,
+    from_hydra: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="A Hydra project, or its folder of configs, to start from.")
+    ] = None,
+) -> None:
+    """Write a small project that runs as it is, or a first config for a Hydra project."""
+    from stagewise.cli.hydra_import import import_project
     from stagewise.cli.projects import write_project
 
     with _command():
-        typer.echo(write_project(directory))
+        if from_hydra:
+            typer.echo(import_project(from_hydra, directory))
+        elif directory:
+            typer.echo(write_project(directory))
+        else:
+            raise typer.BadParameter("Name the folder to write the project to.", param_hint="DIR")
+
+
+@app.command(cls=_WithLists)
+def run(
+    stage: Annotated[str, typer.Argument(help="Its name; in a sweep, such as seed=0/base.")],
+    configfile: ConfigFile = None,
+    config: Overrides = None,
+) -> None:
+    """Train one stage in this process, where breakpoint() works. Snakemake first makes what it needs."""
+    from stagewise.debugging.foreground import run_stage_here
+
+    with _command():
+        typer.echo(run_stage_here(stage, configfile or [], config or [], may_restart=_is_own_process("run")))
+
+
+@app.command(cls=_WithLists)
+def verify(
+    stage: Annotated[str | None, typer.Argument(help="Default: each stage.")] = None,
+    steps: Annotated[int, typer.Option(min=2, help="How many steps of a stage to try.")] = 12,
+    configfile: ConfigFile = None,
+    config: Overrides = None,
+) -> None:
+    """Try whether restarts, workers and processes change what your code trains. No result is touched."""
+    if _is_own_process("verify"):
+        hash_seeds.restart_with(hash_seeds.default())
+    with importing_libraries():
+        from stagewise.debugging import verifying
+
+    has_fault = False
+    with _command():
+        for finding in verifying.verify(stage, configfile or [], config or [], steps):
+            typer.echo(finding.text)
+            has_fault |= finding.is_fault
+    raise typer.Exit(1 if has_fault else 0)
 
 
 @app.command(cls=_WithLists)
@@ -168,10 +220,9 @@ def predict(
     with _command():
         if output and output.resolve() == inputs.resolve():
             raise StagewiseError(f"{output} is the input. Choose another name.")
-        from stagewise import hash_seeds
         from stagewise.store.records import hash_seed_in
 
-        if sys.argv[1:2] == ["predict"]:  # and not a call from within another program
+        if _is_own_process("predict"):
             hash_seeds.restart_with(hash_seed_in(model if model.is_dir() else model.parent))
         from stagewise.evaluation.predictions import predict_file, write_table
         from stagewise.store import atomic
