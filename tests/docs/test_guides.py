@@ -1,5 +1,6 @@
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,14 +17,19 @@ PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md"), *CHECKOUT.glob(
 
 def run_jobs_here(words):
     """What `snakemake` would run, in this process."""
-    text = Path(words[words.index("--configfile") + 1]).read_text()
+    file = words[words.index("--configfile") + 1] if "--configfile" in words else "config/config.yaml"
+    text = Path(file).read_text()
     run_all(text + "debug: true\n" if "debug=true" in words else text)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
 def test_a_guides_files_and_commands_work_in_a_new_project(guide, project, monkeypatch, caplog):
-    write_project(project)
+    if guide.stem == "hydra":
+        left_out = shutil.ignore_patterns("config", "results", "outputs", ".snakemake")
+        shutil.copytree(CHECKOUT / "examples/hydra", project, ignore=left_out, dirs_exist_ok=True)
+    else:
+        write_project(project)
     monkeypatch.syspath_prepend(project)
     for language, text in re.findall(r"```(\w+)\n(.*?)```", guide.read_text(), re.DOTALL):
         if named := re.match(r"# (\S+\.(py|yaml))\n", text):
