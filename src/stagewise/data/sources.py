@@ -12,7 +12,8 @@ from torch.utils import data
 
 from stagewise.data import orders
 from stagewise.data.combinators import MODES, Combine, Mix, Weighted
-from stagewise.errors import StagewiseError
+from stagewise.data.hugging_face import is_hugging_face_splits, is_hugging_face_table
+from stagewise.errors import StagewiseError, some_of
 from stagewise.nested import tree_map
 
 
@@ -102,6 +103,12 @@ def as_source(provided: Any, *, shuffle: bool, from_loader_method: bool = False)
         source.mode = provided.mode
         provided = provided.datasets
 
+    if is_hugging_face_splits(provided) and shuffle:
+        raise StagewiseError(
+            f"The training data holds a dataset's splits: {some_of(provided)}. Choose one of them, as with "
+            "load_dataset's `split`. To train on a batch of each, give them to stagewise.Combine one by one."
+        )
+
     def add(item: Any) -> Any:
         """Add the parts within `item`, and return it with their numbers in their place."""
         if _is_collection(item) and isinstance(item, Mapping):
@@ -126,9 +133,9 @@ def _is_collection(item: Any) -> bool:
     if isinstance(item, data.Dataset) or not isinstance(item, Mapping | list | tuple) or not item:
         return False
     first = next(iter(item.values() if isinstance(item, Mapping) else item))
-    return isinstance(first, data.Dataset | data.DataLoader | Mix | Weighted) or (
-        isinstance(first, Mapping | list | tuple) and _is_collection(first)
-    )
+    if isinstance(first, data.Dataset | data.DataLoader | Mix | Weighted) or is_hugging_face_table(first):
+        return True
+    return isinstance(first, Mapping | list | tuple) and _is_collection(first)
 
 
 def _part(item: Any, shuffle: bool, from_loader_method: bool) -> DataPart:
@@ -239,6 +246,10 @@ def _weighted_part(weighted: Weighted, shuffle: bool) -> DataPart:
     dataset, weights = weighted.dataset, weighted.weights
     if is_stream(dataset):
         raise StagewiseError("Weighted needs a dataset with __len__ and __getitem__, not a stream.")
+    if isinstance(weights, str) and is_hugging_face_table(dataset) and weights in dataset.column_names:
+        column = weights
+        weights = dataset.with_format(None)[column]
+        dataset = dataset.remove_columns(column)  # a collator would pass it on to the model
     if not shuffle:
         return DataPart(dataset, orders.InOrder(dataset))
     if isinstance(weights, str):

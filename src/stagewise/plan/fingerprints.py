@@ -77,14 +77,14 @@ def blocks_identity(settings: Settings, tracked: list[str]) -> str:
 
 def data_identity(settings: Settings) -> str:
     """While this stays the same, a stage continues at its parent's position in the data."""
-    loader = _non_default(settings.loader, "rebuild_every_epochs")
+    loader = _non_default(settings.loader, "rebuild_every_epochs", "stream_shards")
     provider = settings.split("training") or settings.model
     return digest([provider, settings.seed, loader, settings.loader.shuffle is not False, *_holdout(settings)])
 
 
 def training_parts(settings: Settings) -> dict[str, Any]:
     """All that decides a stage's weights, apart from its length, its parent and the files it tracks."""
-    loader = _non_default(settings.loader, "batch_size", "collate", "rebuild_every_epochs")
+    loader = _non_default(settings.loader, "batch_size", "collate", "rebuild_every_epochs", "stream_shards")
     if settings.loader.shuffle is False:
         loader["shuffle"] = False
     trainer = _non_default(

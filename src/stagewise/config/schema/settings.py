@@ -42,6 +42,7 @@ from stagewise.config.schema.value_types import (
 from stagewise.config.tree import TARGET
 from stagewise.errors import did_you_mean
 
+MAX_STREAM_SHARDS = 4096
 # Near misses that Snakemake would accept as resources of its own, and that would then do nothing.
 _MISTAKEN_RESOURCES = {
     "gpu": "gpus",
@@ -67,6 +68,7 @@ class Loader(Section):
     shuffle: bool | None = None
     collate: Spec | None = None
     rebuild_every_epochs: Count | None = None
+    stream_shards: Annotated[Count, Field(le=MAX_STREAM_SHARDS)] | None = None
 
 
 class Trainer(Section):

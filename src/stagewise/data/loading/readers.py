@@ -10,9 +10,10 @@ from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from stagewise.data import orders
+from stagewise.data.hugging_face import shuffle_buffers
 from stagewise.data.loading.workers import unchanged
 from stagewise.data.seeds import derive_seed
-from stagewise.data.sources import DataPart, MixedStreams, is_stream, set_epoch
+from stagewise.data.sources import DataPart, DataSource, MixedStreams, is_stream, set_epoch
 from stagewise.errors import StagewiseError
 
 
@@ -33,14 +34,9 @@ def reader_for(part: DataPart, key: int) -> Reader:
     return StreamReader(part.dataset) if part.order is None else IndexReader(part, part.order, key)
 
 
-def _shuffles_in_a_buffer(dataset: Any) -> bool:
-    """Whether it is a shuffled stream of Hugging Face's, whose state leaves out the samples in its buffer."""
-    links = [vars(dataset).get("_ex_iterable")] if hasattr(dataset, "__dict__") else []
-    for link in links:  # grows on the way
-        if "BufferShuffled" in type(link).__name__:
-            return True
-        links += filter(None, [getattr(link, "ex_iterable", None), *getattr(link, "ex_iterables", ())])
-    return False
+def reader_of_source(source: DataSource, key: int) -> Reader:
+    readers = [reader_for(part, derive_seed(key, number)) for number, part in enumerate(source.parts)]
+    return readers[0] if len(readers) == 1 else ZipReader(readers, source.mode != "min_size")
 
 
 class StreamReader:
@@ -49,7 +45,7 @@ class StreamReader:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         has_state = isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict")
-        self.stateful = has_state and not _shuffles_in_a_buffer(dataset)
+        self.stateful = has_state and not shuffle_buffers(dataset)
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
         set_epoch(self.dataset, epoch)

@@ -8,17 +8,27 @@ from typing import Any, Protocol
 
 from stagewise.checkpoints.stage_entry import DataSignature
 from stagewise.config.schema.settings import Settings
+from stagewise.data.hugging_face import shuffle_seeds
 from stagewise.data.loading.indexed import IndexedBatches
+from stagewise.data.loading.sharded import Gather, ShardedBatches
 from stagewise.data.loading.streamed import StreamedBatches
 from stagewise.data.loading.trials import try_samples
 from stagewise.data.loading.workers import iterate_within
 from stagewise.data.position import DataPosition, StepBatches, batch_layout
 from stagewise.data.seeds import derive_seed, private_generators
-from stagewise.data.sources import DataSource
+from stagewise.data.shards import ShardLayout
+from stagewise.data.sources import DataSource, member_datasets
 from stagewise.data.splits import worker_count
 from stagewise.errors import some_of
 
 _INEXACT = "An exact resume cannot be promised"
+_REPLAY = (
+    "The training stream has no state_dict, so a resume replays it up to its place. (That of a shuffled Hugging Face "
+    "stream leaves its buffer out, and counts as none without loader.stream_shards.) That is exact only if the stream "
+    "repeats itself. Add state_dict and load_state_dict to resume at once."
+)
+
+Batches = IndexedBatches | StreamedBatches | ShardedBatches
 
 
 class ProcessContext(Protocol):
@@ -28,6 +38,8 @@ class ProcessContext(Protocol):
     accelerator: str
 
     def as_single_process(self) -> AbstractContextManager[None]: ...
+
+    def gather(self, value: Any) -> list[Any]: ...
 
 
 class ChangeWatcher(Protocol):
@@ -88,10 +100,17 @@ class TrainingData:
         if self.watcher:
             self.watcher.follow(self.source)
 
-    def _batches(self) -> IndexedBatches | StreamedBatches:
-        kind = StreamedBatches if any(part.order is None for part in self.source.parts) else IndexedBatches
+    def _batches(self) -> Batches:
         workers, pin_memory = worker_count(self.settings, self.source), self.processes.accelerator == "cuda"
-        return kind(self.source, self.layout, self.key, workers, pin_memory)
+        with self.processes.as_single_process():
+            return self._batches_of(self.source, workers, pin_memory, self.processes.gather)
+
+    def _batches_of(self, source: DataSource, workers: int, pin_memory: bool, gather: Gather) -> Batches:
+        if all(part.order is not None for part in source.parts):
+            return IndexedBatches(source, self.layout, self.key, workers, pin_memory)
+        if shards := self.settings.loader.stream_shards:
+            return ShardedBatches(source, ShardLayout(self.layout, shards), self.key, workers, pin_memory, gather)
+        return StreamedBatches(source, self.layout, self.key, workers, pin_memory)
 
     @contextmanager
     def _loading(self, *, within_epoch: bool) -> Iterator[None]:
@@ -123,20 +142,25 @@ class TrainingData:
             self.enter(position.epoch)
         loading = partial(self._loading, within_epoch=True)
         steps = self.batches.rest_of_epoch(position)
-        if isinstance(self.batches, StreamedBatches):  # which loads a step at once
+        if not isinstance(self.batches, IndexedBatches):  # a stream loads a step at once
             yield from iterate_within(loading, steps)
             return
         for step in iterate_within(self.processes.as_single_process, steps):
             yield StepBatches(iterate_within(loading, step.micro_batches), step.ends_epoch, step.position_after)
 
+    def position_to_save(self, position: DataPosition) -> DataPosition:
+        """All processes call this, as each knows only where its own shards stand."""
+        return self.batches.whole_position(position) if isinstance(self.batches, ShardedBatches) else position
+
     def signature(self) -> DataSignature:
         """What tells this data from other data, for a checkpoint or for the other processes."""
-        repeats = self.trial and self.trial.samples_repeat and self.trial.order_repeats
-        return {
-            "generation": build_epoch(self.settings, self.epoch),
-            "sizes": self.sizes,
-            "digests": self.trial.digests if self.trial and repeats else [],
-        }
+        digests = []
+        if self.trial and self.trial.samples_repeat and self.trial.order_repeats:
+            digests = self.trial.digests
+        if isinstance(self.batches, ShardedBatches):  # the processes have no samples in common to compare
+            streams = [member for part in self.source.parts for member in member_datasets(part.dataset)]
+            digests = [seed for stream in streams for seed in shuffle_seeds(stream)]
+        return {"generation": build_epoch(self.settings, self.epoch), "sizes": self.sizes, "digests": digests}
 
     def samples_left_out(self) -> int:
         """Those of the current epoch that fill no whole step. Of a stream, that is not known."""
@@ -153,15 +177,23 @@ class TrainingData:
             yield f"loader.batch_size ({self.layout.batch_size}) replaces the DataLoader's own ({own_size})."
         if isinstance(self.batches, IndexedBatches):
             yield from self._notices_of_randomness()
-            return
-        if not self.batches.reader.stateful:
-            yield (
-                "The training stream has no state_dict, so a resume replays it up to its place. (That of a shuffled "
-                "Hugging Face stream leaves its buffer out, and counts as none.) That is exact only if the stream "
-                "repeats itself. Add state_dict and load_state_dict to resume at once."
-            )
-        if worker_count(self.settings, self.source) > 1:
-            yield "The training stream is read by one worker: its order would depend on the number of more."
+        elif isinstance(self.batches, ShardedBatches):
+            yield from self._notices_of_shards(self.batches)
+        else:
+            if not self.batches.reader.stateful:
+                yield _REPLAY
+            if worker_count(self.settings, self.source) > 1:
+                yield "The training stream is read by one worker. To read it with more, set loader.stream_shards."
+
+    def _notices_of_shards(self, batches: ShardedBatches) -> Iterator[str]:
+        if not batches.has_state:
+            yield _REPLAY
+        own, shards = len(batches.own_shards), batches.layout.shards
+        remedy = "Let both batch_size and stream_shards be multiples of the processes times their workers."
+        if own * self.layout.processes > shards:
+            yield f"Each process reads {own} of the stream's {shards} shards, which is more than its share. {remedy}"
+        elif batches.count < worker_count(self.settings, self.source):
+            yield f"The training stream is read by {batches.count} worker(s) in each process. {remedy}"
 
     def _notices_of_randomness(self) -> Iterator[str]:
         remedy = "Draw from the global generators of torch, NumPy or Python, or seed it from the index."
@@ -202,7 +234,7 @@ class TrainingData:
 
     def _one_epoch(self) -> Iterator[Any]:
         source = self.source_for(build_epoch(self.settings, self.epoch))
-        batches = type(self.batches)(source, self.layout, self.key, 0, False)
+        batches = self._batches_of(source, 0, False, lambda value: [value])
         try:
             for step in batches.rest_of_epoch(DataPosition.start_of(self.epoch, origin=0)):
                 yield from step.micro_batches

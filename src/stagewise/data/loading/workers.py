@@ -46,10 +46,15 @@ def iterate_within(context: Callable[[], AbstractContextManager[None]], items: I
         yield item
 
 
-def run_worker_inits(parts: Sequence[DataPart], worker_id: int = 0) -> None:
-    """Call each part's `worker_init_fn`, for which `get_worker_info().dataset` is that part's dataset."""
+def run_worker_inits(parts: Sequence[DataPart], worker_id: int = 0, *, alone: bool = False) -> None:
+    """Call each part's `worker_init_fn`, for which `get_worker_info().dataset` is that part's dataset.
+
+    `alone` hides the other workers, from code that would divide a stream among them.
+    """
     info = torch_worker.get_worker_info()
     count, seed = (info.num_workers, info.seed) if info else (1, 0)
+    if alone:
+        worker_id, count = 0, 1
     for part in reversed(parts):  # the first part's stays
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=worker_id, num_workers=count, seed=seed, dataset=part.dataset
@@ -95,6 +100,7 @@ class Workers:
         *,
         pin_memory: bool,
         parts: Sequence[DataPart],
+        each_alone: bool = False,
     ) -> None:
         self.dataset = dataset
         self.keys = keys
@@ -109,7 +115,7 @@ class Workers:
                 num_workers=count,
                 collate_fn=unchanged,
                 pin_memory=pin_memory,
-                worker_init_fn=functools.partial(run_worker_inits, parts),
+                worker_init_fn=functools.partial(run_worker_inits, parts, alone=each_alone),
                 persistent_workers=True,
                 generator=torch.Generator(),  # or starting an epoch would draw from the global one
             )

@@ -12,7 +12,7 @@ from stagewise.training.state.start_point import StartPoint
 
 log = logging.getLogger(__name__)
 
-_SAME_DATA = "Each must build all of it, whatever its rank: Stagewise takes each one's share."
+_SAME_DATA = "Each must build all of it, whatever its rank and with a fixed seed: Stagewise takes each one's share."
 
 
 def _other_sizes(before: DataSignature, now: DataSignature) -> str | None:
@@ -41,7 +41,7 @@ def compare_processes(data: TrainingData, process_group: ProcessGroup) -> None:
 
 def compare_streams(position: DataPosition, process_group: ProcessGroup) -> None:
     """Warn if the processes have read different samples from a stream in their first step."""
-    if position.stream is not None:
+    if position.stream is not None and "following" in position.stream:  # of shards, each reads others
         first, *others = process_group.gather(position.stream["following"])
         if any(other != first for other in others):
             log.warning("The processes read different samples from the training stream. %s", _SAME_DATA)

@@ -65,7 +65,7 @@ class DataState(StatePart):
     def save(self, checkpoint: dict[str, Any]) -> Fields:
         loop, providers = self.context.loop, self.providers
         return {
-            "place": dataclasses.asdict(loop.position),
+            "place": dataclasses.asdict(loop.data.position_to_save(loop.position)),
             "data": data_identity(self.context.stage.counted),
             "evidence": loop.data.signature(),
             "batch_size": loop.data.layout.batch_size,

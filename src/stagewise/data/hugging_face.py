@@ -1,0 +1,38 @@
+"""What Stagewise must know of the `datasets` library. It is imported only where the user's code has done so.
+
+A stream of that library is a chain of links, each of which reads from the next.
+"""
+
+import copy
+import sys
+from typing import Any
+
+
+def _is_instance(value: Any, class_name: str) -> bool:
+    library_class = getattr(sys.modules.get("datasets"), class_name, None)  # a module of the user's may have that name
+    return isinstance(library_class, type) and isinstance(value, library_class)
+
+
+def is_hugging_face_table(dataset: Any) -> bool:
+    return _is_instance(dataset, "Dataset")
+
+
+def is_hugging_face_stream(dataset: Any) -> bool:
+    return _is_instance(dataset, "IterableDataset")
+
+
+def is_hugging_face_splits(value: Any) -> bool:
+    return _is_instance(value, "DatasetDict") or _is_instance(value, "IterableDatasetDict")
+
+
+def shuffle_buffers(dataset: Any) -> list[Any]:
+    """The links that shuffle in a buffer. The stream's state leaves out the samples in those."""
+    links = [dataset._ex_iterable] if is_hugging_face_stream(dataset) else []
+    for link in links:  # grows on the way
+        links += filter(None, [getattr(link, "ex_iterable", None), *getattr(link, "ex_iterables", ())])
+    return [link for link in links if "BufferShuffled" in type(link).__name__]
+
+
+def shuffle_seeds(dataset: Any) -> list[int]:
+    """A number for each `shuffle` of the stream, which is the same whenever its seed is."""
+    return [int(copy.deepcopy(link.generator).integers(1 << 63)) for link in shuffle_buffers(dataset)]

@@ -1,0 +1,184 @@
+"""Training batches from a stream's shards, each of which only the process that needs it reads, in one of its workers.
+
+Each shard goes through epochs of its own, and has its own position. The stage's epoch ends once all shards have
+ended theirs.
+"""
+
+import itertools
+import logging
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypedDict, cast
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from stagewise.data.loading.readers import reader_of_source
+from stagewise.data.loading.stream_steps import Step, Steps, StreamPosition
+from stagewise.data.loading.streamed import collate_rows, refuse_unequal_parts
+from stagewise.data.loading.workers import Workers, one_thread
+from stagewise.data.position import DataPosition, StepBatches
+from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.shards import ShardLayout, shard_of_source
+from stagewise.data.sources import DataSource, MixedStreams
+from stagewise.nested import tree_map
+
+log = logging.getLogger(__name__)
+
+Gather = Callable[[Any], list[Any]]
+"""From a value of this process to those of all."""
+
+
+class ShardPosition(TypedDict):
+    stream: StreamPosition
+    epochs_done: int
+
+
+class ShardedPosition(TypedDict):
+    """Where all shards stand after a step. Checkpoints store these keys."""
+
+    turn: int  # the steps taken from them so far
+    shards: dict[int, ShardPosition]  # during training, only those of this process
+
+
+def _saved(position: DataPosition) -> ShardedPosition:
+    return cast(ShardedPosition, position.stream or {"turn": 0, "shards": {}})
+
+
+def _packed(samples: list[Any], epoch: int, samples_read: int) -> bytes:
+    """Samples as bytes. As tensors, each would hold a file open on its way from the worker."""
+    return pickle.dumps(tree_map(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, samples))
+
+
+class _LaneSteps:
+    """For a turn and a worker's number, the next samples of each lane that this worker reads."""
+
+    def __init__(self, layout: ShardLayout, shards: Mapping[int, Steps], workers: int) -> None:
+        self.layout = layout
+        self.shards = shards
+        self.lanes = [layout.local_lanes()[worker::workers] for worker in range(workers)]
+        self.running: dict[int, Iterator[Step]] = {}  # by shard
+        self.worker: int | None = None
+
+    def __getitem__(self, key: tuple[int, int]) -> dict[int, Step]:
+        """By shard."""
+        turn, worker = key
+        assert self.worker in (None, worker)  # PyTorch deals the keys out to its workers in turn
+        self.worker = worker
+        steps = {}
+        for lane in self.lanes[worker]:
+            shards = self.layout.shards_of(lane)
+            shard = shards[turn % len(shards)]
+            if shard not in self.running:
+                self.running[shard] = iter(self.shards[shard])
+            steps[shard] = next(self.running[shard])
+        return steps
+
+
+class ShardedBatches:
+    """Gets a step's samples from the workers, and collates them in this process, as a micro-batch may need several."""
+
+    def __init__(
+        self, source: DataSource, layout: ShardLayout, key: int, workers: int, pins_memory: bool, gather: Gather
+    ) -> None:
+        refuse_unequal_parts(source, layout.batch)
+        self.source = source
+        self.layout = layout
+        self.key = key
+        self.count = min(workers, len(layout.local_lanes()))  # of workers
+        self.pins_memory = pins_memory
+        self.gather = gather
+        self.own_shards = [shard for lane in layout.local_lanes() for shard in layout.shards_of(lane)]
+        self.has_state = reader_of_source(shard_of_source(source, layout.shards, self.own_shards[0]), key).stateful
+        self.workers: Workers | None = None
+        self.items: Iterator[dict[int, Step]] = iter(())
+        self.has_warned = False
+
+    def steps_in(self, epoch: int) -> int | None:
+        dataset, layout = self.source.parts[0].dataset, self.layout
+        if len(self.source.parts) > 1 or not (isinstance(dataset, MixedStreams) and dataset.samples_per_epoch):
+            return None
+        steps_of_shard = dataset.samples_per_epoch // layout.shards // layout.samples_per_lane
+        return steps_of_shard * len(layout.shards_of(0)) or None
+
+    def note_change(self, *, within_epoch: bool) -> None:
+        """Divide the stream anew and read on, as after a resume: a hook has changed it, and not its shards."""
+        self.close()
+
+    def renew_workers(self) -> None:
+        """Does nothing. The workers hold the shards' positions, and so stay."""
+
+    def rest_of_epoch(self, position: DataPosition) -> Iterator[StepBatches]:
+        while True:
+            if self.workers is None:
+                self._start(position)
+            steps: dict[int, Step] = {}
+            for _ in range(self.count or 1):
+                steps.update(next(self.items))
+            before = _saved(position)
+            shards = {shard: saved for shard, saved in before["shards"].items() if shard in self.own_shards}
+            for shard, step in steps.items():
+                epochs_done = step.position_after["epoch"] + step.ends_epoch
+                shards[shard] = ShardPosition(stream=step.position_after, epochs_done=epochs_done)
+                if step.position_after["epoch"] > position.epoch:
+                    self._warn_of_short_shard(shard)
+            is_done = all(
+                shard in shards and shards[shard]["epochs_done"] > position.epoch for shard in self.own_shards
+            )
+            ends_epoch = all(self.gather(is_done))
+            after = ShardedPosition(turn=before["turn"] + 1, shards=shards)
+            position = replace(position, step=position.step + 1, stream=dict(after))
+            yield StepBatches(iter(self._micro_batches(steps, before["turn"])), ends_epoch, position)
+            if ends_epoch:
+                return
+
+    def _start(self, position: DataPosition) -> None:
+        saved, workers = _saved(position), self.count or 1
+        shards = {shard: self._steps_of(shard, position) for shard in self.own_shards}
+        keys = ((turn, worker) for turn in itertools.count(saved["turn"]) for worker in range(workers))
+        parts = [part for steps in shards.values() for part in steps.source.parts]
+        lane_steps = _LaneSteps(self.layout, shards, workers)
+        self.workers = Workers(lane_steps, keys, self.count, pin_memory=False, parts=parts, each_alone=True)
+        self.items = iter(self.workers)
+
+    def _steps_of(self, shard: int, position: DataPosition) -> Steps:
+        source, key = shard_of_source(self.source, self.layout.shards, shard), derive_seed(self.key, "shard", shard)
+        start = replace(position, stream=None)
+        if saved := _saved(position)["shards"].get(shard):
+            start = replace(position, epoch=saved["stream"]["epoch"], stream=dict(saved["stream"]))
+        steps = Steps(source, reader_of_source(source, key), self.layout.samples_per_lane, key, start, _packed)
+        steps.check_state()
+        return steps
+
+    def _micro_batches(self, steps: Mapping[int, Step], turn: int) -> list[Any]:
+        by_lane = {shard % self.layout.lanes: pickle.loads(step.data) for shard, step in steps.items()}
+        batches = []
+        for micro in self.layout.batch.local_micro_batches:
+            reseed(derive_seed(self.key, "collate", turn, micro))
+            with one_thread():
+                batch = collate_rows(self.source, [by_lane[lane][place] for lane, place in self.layout.places(micro)])
+            batches.append(pin_memory(batch) if self.pins_memory else batch)
+        return batches
+
+    def _warn_of_short_shard(self, shard: int) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            log.warning(
+                "Shard %d of the training stream has run out before others, and starts again. So its samples come "
+                "more often than theirs. Shards of equal size avoid that.",
+                shard,
+            )
+
+    def whole_position(self, position: DataPosition) -> DataPosition:
+        """The position with the shards of all processes, which must all call this."""
+        if position.stream is None:
+            return position
+        saved = _saved(position)
+        shards = {shard: place for found in self.gather(saved["shards"]) for shard, place in found.items()}
+        return replace(position, stream={"turn": saved["turn"], "shards": dict(sorted(shards.items()))})
+
+    def close(self) -> None:
+        if self.workers is not None:
+            self.workers.close()
+            self.workers = None

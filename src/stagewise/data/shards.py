@@ -1,0 +1,91 @@
+"""Divides training data that holds a stream into shards, and a step's samples among those."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils.data import Subset
+
+from stagewise.data import orders
+from stagewise.data.hugging_face import is_hugging_face_stream, shuffle_buffers
+from stagewise.data.position import BatchLayout
+from stagewise.data.sources import DataPart, DataSource, MixedStreams, is_stream
+from stagewise.errors import StagewiseError
+
+
+@dataclass(frozen=True)
+class ShardLayout:
+    """A step takes equally many samples from each lane. A lane holds one shard, or several that take turns.
+
+    The step's samples so depend on nothing but the batch size and the number of shards. Lanes are put together in
+    groups that fill whole micro-batches, and micro-batches are taken from the groups in turn. As they are also dealt
+    out to the processes in turn, each process needs the same few lanes in every step.
+    """
+
+    batch: BatchLayout
+    shards: int
+
+    @property
+    def lanes(self) -> int:
+        return math.gcd(self.batch.batch_size, self.shards)
+
+    @property
+    def samples_per_lane(self) -> int:
+        return self.batch.batch_size // self.lanes
+
+    def shards_of(self, lane: int) -> range:
+        return range(lane, self.shards, self.lanes)
+
+    def places(self, micro: int) -> list[tuple[int, int]]:
+        """For each sample of a micro-batch: its lane, and its place among that lane's samples in the step."""
+        size = self.batch.micro_batch_size
+        group_size = math.lcm(size, self.samples_per_lane)
+        piece, group = divmod(micro, self.batch.batch_size // group_size)
+        start = group * group_size + piece * size
+        return [divmod(slot, self.samples_per_lane) for slot in range(start, start + size)]
+
+    def local_lanes(self) -> list[int]:
+        """The lanes that this process reads."""
+        return sorted({lane for micro in self.batch.local_micro_batches for lane, _ in self.places(micro)})
+
+
+def shard_of_source(source: DataSource, count: int, index: int) -> DataSource:
+    return replace(source, parts=[_shard_of_part(part, count, index) for part in source.parts])
+
+
+def _shard_of_part(part: DataPart, count: int, index: int) -> DataPart:
+    if part.order is None:
+        return replace(part, dataset=_shard(part.dataset, count, index))
+    if not isinstance(part.order, orders.Shuffled | orders.InOrder):
+        raise StagewiseError("loader.stream_shards cannot divide a dataset with weights or a sampler of its own.")
+    dataset = _shard(part.dataset, count, index)
+    return replace(part, dataset=dataset, order=type(part.order)(dataset))
+
+
+def _shard(dataset: Any, count: int, index: int) -> Any:
+    if isinstance(dataset, MixedStreams):
+        members = [_shard(member, count, index) for member in dataset.members]
+        return MixedStreams(members, dataset.weights, dataset.samples_per_epoch and dataset.samples_per_epoch // count)
+    if not is_stream(dataset):
+        return Subset(dataset, range(index, len(dataset), count))
+    if is_hugging_face_stream(dataset):
+        return _shard_of_hugging_face_stream(dataset, count, index)
+    if not hasattr(dataset, "shard"):
+        raise StagewiseError(
+            f"loader.stream_shards is {count}, but {type(dataset).__name__} cannot be divided. Give it a method "
+            "shard(num_shards, index) that returns such a part of it, or write stream_shards: null."
+        )
+    return dataset.shard(num_shards=count, index=index)
+
+
+def _shard_of_hugging_face_stream(stream: Any, count: int, index: int) -> Any:
+    if shuffle_buffers(stream):
+        from stagewise.data.shuffle_windows import with_windows  # which imports `datasets`
+
+        stream = with_windows(stream)
+    if stream.num_shards < count:
+        raise StagewiseError(
+            f"loader.stream_shards is {count}, but the stream has only {stream.num_shards} file(s) to divide. Lower "
+            "it, or give the stream more: with more files, with reshard(), or with to_iterable_dataset(num_shards=)."
+        )
+    return stream.shard(num_shards=count, index=index)
