@@ -36,7 +36,7 @@ test-cluster: install
 test-gpu: install
 	$(BIN)/pytest -m gpu
 
-bench: demo
+bench: install-all demo
 	$(BIN)/python -m benchmarks $(ONLY)
 
 lint: install-all

@@ -9,10 +9,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import files, resuming, saving, steps, workflow
+from benchmarks import files, resuming, saving, steps, streams, workflow
 from benchmarks.measuring import DEVICE
 
-SUITES = {"steps": steps, "saving": saving, "files": files, "resuming": resuming, "workflow": workflow}
+SUITES = {
+    "steps": steps,
+    "streams": streams,
+    "saving": saving,
+    "files": files,
+    "resuming": resuming,
+    "workflow": workflow,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("only", nargs="*", help=f"any of: {', '.join(SUITES)}")
