@@ -140,6 +140,7 @@ class StageEntry:
     blocks: str | None  # the text of blocks.json
     has_datamodule: bool | None = None
     has_batch_hooks: bool | None = None
+    tokens: int | None = None  # seen so far, also in the stages before
 
     processes: list[ProcessState]  # by rank
 

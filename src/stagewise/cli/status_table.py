@@ -16,7 +16,7 @@ from rich.text import Text
 from stagewise.errors import StagewiseError
 from stagewise.plan.tasks import Task
 from stagewise.report.stage_tree import TreeRow, tree_rows
-from stagewise.report.status import RunStatus, StageStatus, TaskStatus, metrics_text
+from stagewise.report.status import RunStatus, StageStatus, TaskStatus, metrics_text, usage_text
 from stagewise.store.folders import Store
 from stagewise.terminal import duration_text
 from stagewise.workflow.planning import read_plan
@@ -63,18 +63,21 @@ def _json_text(run_status: RunStatus) -> str:
 def _cells(row: TreeRow, status: StageStatus) -> dict[str, Text | str]:
     """A stage's row, by column. The user's text goes in as `Text`, in which brackets are no markup."""
     latest = {name: value for name, value in status.latest.items() if name.partition("/")[0] != "lr"}
+    if usage := usage_text(status):
+        latest = {name: value for name, value in latest.items() if name not in ("tokens", "grad_norm")}
     final = {f"val_{name.removeprefix('val_')}": value for name, value in status.validation.items()}
     best = [*metrics_text(status.best["metrics"], 2), f"at step {status.best['step']:,}"] if status.best else []
     shown = metrics_text(final or latest, 3)
     further = [f"{label}: {', '.join(metrics_text(metrics, 2))}" for label, metrics in status.evaluations.items()]
     further = further[-_MAX_EVALUATIONS:]
-    below = f"\n{row.lines_below}" * (max(len(shown), len(best), len(further), 1) - 1)
+    below = f"\n{row.lines_below}" * (max(len(shown), len(best), len(further), len(usage), 1) - 1)
     return {
         "stage": Text.assemble((row.lines, "dim"), (row.stage.key, "bold"), (row.origin + below, "dim")),
         "state": Text(status.state, _STYLES[status.state]),
         "step": _steps_text(status),
         "steps/s": f"{status.speed:.3g}" if status.speed else "",
         "left": duration_text(status.seconds_left) if status.seconds_left else "",
+        "tokens": "\n".join(usage),
         "latest": Text("\n".join(shown)),
         "evaluations": Text("\n".join(further)),
         "best": Text("\n".join(best)),

@@ -14,7 +14,7 @@ from stagewise.report import dag_picture
 from stagewise.report.changes import changes_from_parent
 from stagewise.report.figures import figures
 from stagewise.report.stage_tree import TreeRow, tree_rows
-from stagewise.report.status import RunStatus, StageStatus, metrics_text
+from stagewise.report.status import RunStatus, StageStatus, metrics_text, usage_text
 from stagewise.report.summary import Row, columns_of, metric_columns, summary_rows, summary_text
 from stagewise.store import atomic
 from stagewise.store.folders import Store
@@ -50,7 +50,7 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
     stage_rows = [row for row in rows if row["stage"] not in task_names]
     of_steps = {EVALUATION + label for stage in plan.stages for label in _labels_of_steps(stage)}
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(duration=duration_text, metrics=metrics_text)
+    environment.filters.update(duration=duration_text, metrics=metrics_text, usage=usage_text)
     page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         name=plan.name,
         variants=len(variants),
@@ -70,6 +70,7 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
         ],
         charts=list(figures(store, variants[:MAX_VARIANTS])),
         stages=list(_details(store, plan, shown, statuses)),
+        has_tokens=any(usage_text(statuses[stage.key]) for stage in shown),
         dag=dag_picture.svg(run_status, MAX_JOBS),
     )
     atomic.write_text(folder / "summary.csv", summary_text(rows))

@@ -49,6 +49,10 @@ class StageStatus:
     trains_again_because: list[str] = field(default_factory=list)
     parent: str | None = None  # such as base, or base@4000
     evaluations: dict[str, Metrics] = field(default_factory=dict)  # the further ones, by name and step
+    # Only of a stage that trains on tokens:
+    tokens: int | None = None
+    tokens_per_second: float | None = None
+    peak_memory_mb: float | None = None
 
 
 @dataclass
@@ -187,6 +191,9 @@ def _add_progress(status: StageStatus, attempts: list[Attempt]) -> None:
     if last is None:
         return
     status.speed = last.speed
+    status.tokens = last.tokens
+    status.tokens_per_second = last.tokens_per_second
+    status.peak_memory_mb = last.peak_memory_mb
     status.end = last.end or status.end
     status.latest = {name: value if math.isfinite(value) else None for name, value in last.metrics.items()}
     if status.state == "running":
@@ -204,6 +211,19 @@ def _planned_end(stage: Stage) -> int | None:
     if stage.settings.steps is None or stage.start is None:
         return stage.settings.until_step
     return stage.start + stage.settings.steps
+
+
+def usage_text(status: StageStatus) -> list[str]:
+    """What is watched of a stage that trains on tokens; empty for any other."""
+    if status.peak_memory_mb is None:
+        return []
+    figures = [
+        ("{:,} seen", status.tokens),
+        ("{:,.0f} a second", status.tokens_per_second),
+        ("grad_norm {:.3g}", status.latest.get("grad_norm")),
+        ("peak {:,.0f} MB", status.peak_memory_mb),
+    ]
+    return [layout.format(value) for layout, value in figures if value is not None]
 
 
 def metrics_text(metrics: Metrics, limit: int = 6) -> list[str]:

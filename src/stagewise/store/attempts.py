@@ -21,6 +21,9 @@ class Attempt(BaseModel):
     end: int | None = None
     speed: float | None = None  # steps a second
     metrics: dict[str, float] = {}
+    tokens: int | None = None  # seen so far, also in earlier attempts and stages
+    tokens_per_second: float | None = None
+    peak_memory_mb: float | None = None
 
 
 def save_attempt(folder: StageFolder, attempt: Attempt) -> None:

@@ -24,6 +24,7 @@ from stagewise.training.control.selection import Selection
 from stagewise.training.control.stop_request import StopRequest
 from stagewise.training.lightning.fit_loop import StageLoop
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks
+from stagewise.training.logs.gradient_norm import GradientNorm
 from stagewise.training.logs.stage_logs import StageLogs
 from stagewise.training.model import modes
 from stagewise.training.model.building import build_module, user_model
@@ -90,7 +91,8 @@ class StageRunner:
         self.finite_loss = FiniteLoss()
         average = build_average(stage, user_model(self.module))
         user_callbacks = build_callbacks(stage)
-        callbacks: list[Callback] = [self.finite_loss]
+        self.gradient_norm = GradientNorm(self.logs_tokens)
+        callbacks: list[Callback] = [self.finite_loss, self.gradient_norm]
         if average:
             callbacks.append(average)
         if settings.monitors:
@@ -186,12 +188,18 @@ class StageRunner:
         return iter(loaded)
 
     def around_micro_batch(self, batch: Any) -> AbstractContextManager[None]:
-        """Record the inputs of the stage's first micro-batch, for the probe."""
+        """Count its tokens, and record the inputs of the stage's first micro-batch for the probe."""
+        self.state.tokens.count(batch)
         modes.keep_in_eval(self.kept_in_eval)
         probe = self.checkpointer.probe
         if probe is None or probe.has_inputs:
             return nullcontext()
         return probe.recording(batch, self.loop.data.layout.micro_batch_size)
+
+    def logs_tokens(self) -> bool:
+        """Whether the step that is under way gets a row with its tokens and its gradient's norm."""
+        is_due = (self.loop.step + 1) % self.stage.settings.trainer.log_every_steps == 0
+        return is_due and bool(self.state.tokens.in_batches)
 
     def between_steps(self) -> None:
         """Judge the step's validation, write its row, and save or stop if that is due."""
@@ -200,6 +208,9 @@ class StageRunner:
         if validated and self.controller.judge_validation(step, position, self.trainer.callback_metrics):
             self.trainer.should_stop = True
         end = self.controller.span.expected_end(step, position, self.loop.steps_per_epoch)
+        has_row = step % self.stage.settings.trainer.log_every_steps == 0
+        if usage := self.state.tokens.usage(is_due=has_row or self.controller.span.is_over(step, position)):
+            self.logs.log_usage(usage, self.gradient_norm.take(), has_row=has_row)
         self.logs.end_step(step, self.stage.stops_at or end, show=validated or self.is_over())
         if self.is_over():
             return

@@ -98,6 +98,12 @@ def leave_unscaling_to_scaler(optimizer: Optimizer) -> None:
         vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
+def gradient_scale(trainer: Trainer, optimizer: Optimizer) -> float:
+    """The factor that is still in the gradients before the optimizer's step, if a fused one takes it out itself."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return float(scaler.get_scale()) if scaler and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
+
+
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     """What Lightning would save, after all `on_save_checkpoint` hooks."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)

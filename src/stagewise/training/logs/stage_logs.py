@@ -11,7 +11,7 @@ from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
 from stagewise.store.metrics_table import MetricsTable
 from stagewise.training.logs.metrics_logger import MetricsLogger, MetricsWriter, SavedCurves
-from stagewise.training.logs.progress_reports import Moment
+from stagewise.training.logs.progress_reports import Moment, Usage
 from stagewise.training.logs.user_loggers import UserLoggers, build_loggers, closing_loggers
 
 
@@ -63,6 +63,14 @@ class StageLogs:
         """`rates` has one for each parameter group; None where the optimizer finds its own."""
         names = ["lr"] if len(rates) == 1 else [f"lr/{number}" for number in range(len(rates))]
         self.logger.log_metrics({name: rate for name, rate in zip(names, rates, strict=True) if rate is not None})
+
+    def log_usage(self, usage: Usage, gradient_norm: float | None, *, has_row: bool) -> None:
+        """Speed and memory get no column, as they differ from run to run. The user's own columns keep their names."""
+        if self.writer:
+            self.writer.progress.usage = usage
+        for name, value in (("tokens", usage.tokens), ("grad_norm", gradient_norm)):
+            if has_row and value is not None:
+                self.logger.row.setdefault(name, value)
 
     def end_step(self, step: int, end: int | None, *, show: bool) -> None:
         """Write all that the step has logged as its row. `show` asks for a progress line now."""

@@ -19,6 +19,7 @@ from stagewise.training.state.data_state import DataState
 from stagewise.training.state.optimizer_state import GradientState, OptimizerState, WarmupState
 from stagewise.training.state.parts import Fields, StateContext, StatePart
 from stagewise.training.state.progress_state import LoggedValueState, ProgressState
+from stagewise.training.state.token_state import TokenState
 from stagewise.training.state.weight_state import MovingAverageState, WeightState
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class TrainingState:
     ) -> None:
         self.context = context
         self.weights = WeightState(context)
+        self.tokens = TokenState(context)
         self.data = DataState(context, providers)
         self.callbacks = CallbackState(context, callbacks)
         self.warmup = WarmupState(context)
@@ -47,6 +49,7 @@ class TrainingState:
             StartAttributeState(context),
             self.weights,
             self.data,
+            self.tokens,
             self.callbacks,
             OptimizerState(context, self.callbacks),
             self.warmup,

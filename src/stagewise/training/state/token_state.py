@@ -1,0 +1,76 @@
+"""Counts the tokens that training has seen, where the batches hold any."""
+
+import resource
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from stagewise.training.logs.progress_reports import Usage
+from stagewise.training.state.parts import Fields, StateContext, StatePart
+
+_TOKENS, _MASK = "input_ids", "attention_mask"
+
+
+def tokens_in(batch: Any) -> int | None:
+    """Those under keys that end with `input_ids`, but for padding. None if the batch has no such key."""
+    counts: list[int | None] = []
+    if isinstance(batch, list | tuple):
+        counts = [tokens_in(part) for part in batch]
+    elif isinstance(batch, Mapping):
+        for key, value in batch.items():
+            if isinstance(key, str) and key.endswith(_TOKENS) and torch.is_tensor(value):
+                mask = batch.get(key.removesuffix(_TOKENS) + _MASK)
+                if isinstance(mask, torch.Tensor) and mask.shape == value.shape:
+                    counts.append(int(mask.count_nonzero()))
+                else:
+                    counts.append(value.numel())
+            else:
+                counts.append(tokens_in(value))
+    found = [count for count in counts if count is not None]
+    return sum(found) if found else None
+
+
+class TokenState(StatePart):
+    """Each process counts its own batches. They add their counts up only for a row or a checkpoint."""
+
+    def __init__(self, context: StateContext) -> None:
+        super().__init__(context)
+        start_point = context.start_point
+        self.at_start: int | None = 0  # of this attempt; None after a checkpoint of a release that did not count
+        if start_point.is_resume:
+            self.at_start = start_point.saved.tokens
+        elif start_point.entry and start_point.kind != "none":
+            self.at_start = start_point.saved.tokens or 0
+        self.first_step = start_point.step
+        self.own = 0  # in this attempt and this process
+        self.in_batches: bool | None = None  # known from the first batch on
+
+    def count(self, batch: Any) -> None:
+        if self.in_batches is not False:
+            tokens = tokens_in(batch)
+            self.own += tokens or 0
+            self.in_batches = self.in_batches or tokens is not None
+
+    def usage(self, *, is_due: bool) -> Usage | None:
+        """After a step; None if it is not due, or there are no tokens. All processes call this."""
+        process_group, steps = self.context.process_group, self.context.loop.step - self.first_step
+        if steps == 1:
+            self.in_batches = any(process_group.gather(self.in_batches))
+        if not (self.in_batches and (is_due or steps == 1)):
+            return None
+        counts, peaks = zip(*process_group.gather((self.own, self._peak_memory())), strict=True)
+        return Usage(self._total(sum(counts)), sum(counts) / steps, max(peaks) / 1e6)
+
+    def _peak_memory(self) -> int:
+        """In bytes: of the tensors on the GPU, or else of the whole process."""
+        device = self.context.module.device
+        if device.type == "cuda":
+            return torch.cuda.max_memory_allocated(device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def _total(self, in_attempt: int) -> int | None:
+        return None if self.at_start is None else self.at_start + in_attempt
+
+    def save(self, checkpoint: dict[str, Any]) -> Fields:
+        return {"tokens": self._total(sum(self.context.process_group.gather(self.own)))}
