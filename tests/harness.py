@@ -77,7 +77,7 @@ def run_job(kind, owner, argument=""):
     if isinstance(owner, Task):
         spec = TASK_KINDS[kind]
         output = spec.output(STORE.folder(owner.fingerprint), owner, argument)
-        pkgutil.resolve_name(spec.function)(TaskContext(STORE, owner, output))
+        pkgutil.resolve_name(spec.function)(TaskContext(STORE, owner, output, argument))
     else:
         command_line.run_job(kind, job_of(kind, owner, argument))
 

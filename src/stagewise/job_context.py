@@ -32,6 +32,7 @@ class TaskContext:
     store: Store
     task: Task
     output: Path
+    argument: str = ""
 
     @property
     def folder(self) -> StageFolder:

@@ -9,12 +9,14 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from stagewise.config.hub_repositories import with_pinned_folder
 from stagewise.config.tree import TARGET
 from stagewise.errors import ConfigError, did_you_mean
 from stagewise.nested import children, tree_map
 
 _SPECIAL = (TARGET, "_partial_", "_args_", "_recursive_", "_convert_")
 _CONVERSIONS = ("none", "partial", "object", "all")
+_LANGUAGE_EXTRA = ("datasets", "peft", "transformers")
 _BOOLEAN_WORDS = ("yes", "no", "on", "off", "true", "false")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -43,6 +45,8 @@ def locate(target: str) -> Callable[..., Any]:
         hint = ""
         if isinstance(error, ModuleNotFoundError) and error.name == first == "sklearn":
             hint = " In your clone, run: pip install '.[tables]'"
+        elif isinstance(error, ModuleNotFoundError) and error.name == first and first in _LANGUAGE_EXTRA:
+            hint = " In your clone, run: pip install '.[language]'"
         elif isinstance(error, ModuleNotFoundError) and error.name == first:
             hint = " Modules are looked for in the working directory and among the installed packages."
         raise ConfigError(f"{target} cannot be imported: {type(error).__name__}: {error}.{hint}") from None
@@ -65,6 +69,7 @@ def _submodule(parent: Any, name: str, target: str) -> Any:
 
 def build(spec: Mapping[str, Any], *first: Any, offered: Mapping[str, Any] | None = None) -> Any:
     """Call the target. It gets each of `offered` that it names as a parameter and the spec leaves open."""
+    spec = with_pinned_folder(spec)
     target = locate(spec[TARGET])
     offered = offered or {}
     recursive = spec.get("_recursive_", True)

@@ -27,7 +27,7 @@ EVALUATION = "evaluation-"
 
 _LENGTH = keys_of(Length)
 _NO_PARENT = "none"
-_NOT_FOR_TRAINING = ("vars", "data", "metrics", "evaluations")
+_NOT_FOR_TRAINING = ("vars", "data", "metrics", "evaluations", "export")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class StageConfig:
     sources: dict[str, Reference]  # the stages behind `stage:<name>` in `init`, and in the same form those of `average`
     refers_to_results: bool  # anywhere, if only in `vars`
     has_run_values: bool  # such as Hydra's output folder
-    uses: dict[str, list[ResultUse]]  # by purpose: training, fit, validation, test, and each evaluation
+    uses: dict[str, list[ResultUse]]  # by purpose: training, fit, validation, test, export, and each evaluation
     references: dict[Reference, Node]  # all that is needed to plan it, and where each is named
 
     @property
@@ -172,7 +172,7 @@ def _stage(
     uses = _uses(settings) if resolver.has_found_results else {}
     references = {entry.parent: entry.node.nearest("parent")} if entry.parent else {}
     references.update(sources.values())
-    for purpose in ("training", *EVALUATED):
+    for purpose in ("training", *EVALUATED, "export"):
         references.update({use.reference: where_used(tree, use.reference) for use in uses.get(purpose, ())})
     return StageConfig(
         name=entry.name,
@@ -279,6 +279,7 @@ def _uses(settings: Settings) -> dict[str, list[ResultUse]]:
     read: dict[str, object] = {
         "training": [others, settings.split("training")],
         "fit": [others.get("blocks"), others.get("continue"), settings.split("training")],
+        "export": settings.export.tokenizer,
     }
     for split in EVALUATED:
         read[split] = [settings.split(split), settings.metrics]

@@ -62,7 +62,7 @@ class Trials:
 
     def _make(self, job: Job) -> None:
         if isinstance(job.owner, Task):
-            context = TaskContext(self.store, job.owner, job.output)
+            context = TaskContext(self.store, job.owner, job.output, job.argument)
             self.in_forks(job.rule, [lambda: pkgutil.resolve_name(job.spec.function)(context)])
         elif job.kind == "train":
             self._train(job.owner)

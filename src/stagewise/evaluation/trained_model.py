@@ -10,6 +10,7 @@ from torch import nn
 
 from stagewise import hash_seeds
 from stagewise.checkpoints import checksums
+from stagewise.config.hub_repositories import using_pins
 from stagewise.config.schema.settings import Settings
 from stagewise.errors import StagewiseError
 from stagewise.evaluation.restoring import RestoredStage, StageFiles, weights_precision
@@ -84,6 +85,18 @@ def warn_of_other_hash_seed(folder: Path) -> None:
 
 def restore_without_split(stage: Stage, files: StageFiles, precision: str, *, needs_batch_hooks: bool) -> RestoredStage:
     """Bring the stage back without reading a split. Data is touched only if `setup` or the batch hooks may need it."""
+    with using_pins(_store_around(files.folder).pinned_folder):
+        return _restore(stage, files, precision, needs_batch_hooks)
+
+
+def _store_around(folder: Path) -> Store:
+    """The store that holds the folder; for one that was copied out, that of the working directory."""
+    real = folder.resolve()
+    store = Store(real.parent.parent)
+    return store if store.path == real.parent else Store()
+
+
+def _restore(stage: Stage, files: StageFiles, precision: str, needs_batch_hooks: bool) -> RestoredStage:
     restored = RestoredStage(stage, files, ProcessGroup(), precision)
     may_have_hooks = restored.may_have_datamodule if files.has_batch_hooks is None else files.has_batch_hooks
     hooks_need_data = needs_batch_hooks and may_have_hooks

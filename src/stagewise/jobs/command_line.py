@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stagewise import hash_seeds
+from stagewise.config.hub_repositories import using_pins
 from stagewise.imports import importing_libraries
 from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs.kinds import KINDS, WHOLE_RUN, kinds_of
@@ -33,7 +34,7 @@ def main() -> None:
         function = _import_function(spec.function)
         output = spec.output(store.folder(owner.fingerprint), owner, options.argument)
         if isinstance(owner, Task):
-            function(TaskContext(store, owner, output))
+            function(TaskContext(store, owner, output, options.argument))
             return
         job = JobContext(
             store=store,
@@ -55,7 +56,8 @@ def _import_function(name: str) -> Any:
 def run_job(kind: str, job: JobContext) -> None:
     """Call the kind's function in this process, and link what it has written."""
     spec = KINDS[kind]
-    pkgutil.resolve_name(spec.function)(job)
+    with using_pins(job.store.pinned_folder):
+        pkgutil.resolve_name(spec.function)(job)
     if spec.linked_arguments or spec.link_pattern:
         link_outputs(job.folder, job.stage)
 

@@ -88,7 +88,7 @@ def jobs_of(store: Store, plan: Plan) -> list[Job]:
         gates = list(dict.fromkeys(gate for key in owner.after for gate in gates_through[key]))
         owned = jobs_by_key[owner.key] = list(_jobs_of_result(store.folder(owner.fingerprint), owner, gates))
         if isinstance(owner, Task):
-            _add_files_of_stages(owned[0], owner, jobs_by_key)
+            _add_files_of_stages(next(job for job in owned if job.spec.makes_result), owner, jobs_by_key)
         for job in owned:
             if job.output in jobs:
                 _merge_into(jobs[job.output], job)

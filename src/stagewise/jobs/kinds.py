@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from stagewise.config.hub_repositories import repositories_in, tokenizer_repository
 from stagewise.config.schema.settings import Resources
 from stagewise.config.schema.value_types import SPLITS, as_split
 from stagewise.config.stage_configs import EVALUATION
@@ -24,7 +25,7 @@ Output = Callable[[StageFolder, Stage, str], Path]
 Inputs = Callable[[StageFolder, Stage, str], list[Path]]
 """From the same to what it reads."""
 
-_CONVERSION_KEYS = ("dtype", "submodule", "shard_mb")
+_CONVERSION_KEYS = ("dtype", "submodule", "shard_mb", "tokenizer")
 
 
 def one_job_if(condition: Callable[[Owner], object]) -> Callable[[Owner], Sequence[str]]:
@@ -71,7 +72,18 @@ class JobKind(Generic[Owner]):
 
 
 def _remote_sources(stage: Stage) -> list[str]:
-    return [located.identity for located in stage.files.values() if located.path is None]
+    weights = [located.identity for located in stage.files.values() if located.path is None]
+    return list(dict.fromkeys([*weights, *stage.repositories, *_tokenizer_repository(stage)]))
+
+
+def _tokenizer_repository(stage: Stage) -> list[str]:
+    tokenizer = stage.settings.export.tokenizer
+    repository = tokenizer_repository(tokenizer) if tokenizer else None
+    return [repository.address] if repository else []
+
+
+def _fetched(folder: StageFolder, addresses: list[str]) -> list[Path]:
+    return [folder.store.source(address).fetched for address in addresses]
 
 
 def _used_results(folder: StageFolder, stage: Stage, *purposes: str) -> list[Path]:
@@ -81,7 +93,7 @@ def _used_results(folder: StageFolder, stage: Stage, *purposes: str) -> list[Pat
 
 
 def _inputs_of_fit(folder: StageFolder, stage: Stage, _: str) -> list[Path]:
-    inputs = _used_results(folder, stage, "fit")
+    inputs = [*_used_results(folder, stage, "fit"), *_fetched(folder, stage.repositories)]
     located = stage.files.get(stage.settings.continues or "")
     if located and located.path is None:  # the checkpoint of `continue` may bring its fitted blocks along
         inputs.append(folder.store.source(located.identity).fetched)
@@ -93,11 +105,16 @@ def _inputs_of_training(folder: StageFolder, stage: Stage, _: str) -> list[Path]
     return [*checkpoints, *_used_results(folder, stage, "training")]
 
 
+def _inputs_of_conversion(folder: StageFolder, stage: Stage, _: str) -> list[Path]:
+    return [folder.checkpoint, *_fetched(folder, _tokenizer_repository(stage)), *_used_results(folder, stage, "export")]
+
+
 def _restored_for(split: str | None = None) -> Inputs:
     """For a kind that brings the model back, and reads this split or the one in its argument."""
 
     def inputs(folder: StageFolder, stage: Stage, argument: str) -> list[Path]:
-        return [folder.model, *_used_results(folder, stage, "training", "validation", split or argument)]
+        used = _used_results(folder, stage, "training", "validation", split or argument)
+        return [folder.model, *used, *_fetched(folder, stage.repositories)]
 
     return inputs
 
@@ -105,7 +122,8 @@ def _restored_for(split: str | None = None) -> Inputs:
 def _inputs_of_evaluation(folder: StageFolder, stage: Stage, label: str) -> list[Path]:
     request = stage.evaluation_requests[label]
     model = folder.store.folder(stage.evaluated_fingerprint(request)).model
-    return [model, *_used_results(folder, stage, "training", EVALUATION + request.name)]
+    used = _used_results(folder, stage, "training", EVALUATION + request.name)
+    return [model, *used, *_fetched(folder, stage.repositories)]
 
 
 def _gate_file(folder: StageFolder, stage: Stage, argument: str) -> Path:
@@ -127,16 +145,20 @@ def _by_export_settings(label: str, file_name: str, *keys: str) -> Output:
     return output
 
 
+def _fetching(sources: Callable[[Owner], Sequence[str]]) -> JobKind[Owner]:
+    return JobKind(
+        summary="Download weights or a tokenizer, and pin them.",
+        function="stagewise.weights.sources.fetching:fetch_source",
+        output=lambda folder, owner, source: folder.store.source(source).fetched,
+        arguments=sources,
+        is_target=lambda owner: False,
+        prepares_training=True,
+    )
+
+
 # A kind comes after those whose outputs it reads. Kinds' names are part of rules' names, and so are public.
 KINDS: dict[str, JobKind[Stage]] = {
-    "fetch": JobKind(
-        summary="Download weights, and pin them.",
-        function="stagewise.weights.sources.fetching:fetch_source",
-        output=lambda folder, stage, source: folder.store.source(source).fetched,
-        arguments=_remote_sources,
-        is_target=lambda stage: False,
-        prepares_training=True,
-    ),
+    "fetch": _fetching(_remote_sources),
     "fit": JobKind(
         summary="Fit the data blocks on the training split.",
         function="stagewise.jobs.fit:fit_blocks",
@@ -161,7 +183,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         summary="Write a stage's weights as safetensors.",
         function="stagewise.weights.conversion:convert_stage",
         output=lambda folder, stage, _: folder.model,
-        inputs=outputs_of("train"),
+        inputs=_inputs_of_conversion,
         is_target=lambda stage: stage.stops_at is None,
         resources=for_conversion,
     ),
@@ -211,7 +233,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         summary="Write the weights in another dtype, in shards, or those of one submodule.",
         function="stagewise.weights.conversion:export_stage",
         output=_by_export_settings("export", "export", *_CONVERSION_KEYS),
-        inputs=outputs_of("train"),
+        inputs=_inputs_of_conversion,
         arguments=one_job_if(lambda stage: stage.settings.export.converts),
         resources=for_conversion,
         output_is_folder=True,
@@ -248,7 +270,13 @@ KINDS: dict[str, JobKind[Stage]] = {
     ),
 }
 
+
+def _repositories_of_task(task: Task) -> list[str]:
+    return list(dict.fromkeys(repository.address for repository in repositories_in(task.settings.run)))
+
+
 TASK_KINDS: dict[str, JobKind[Task]] = {
+    "fetch": _fetching(_repositories_of_task),
     "task": JobKind(
         summary="Run a function or a command of the config's `tasks`.",
         function="stagewise.jobs.task:run_task",

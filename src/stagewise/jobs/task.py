@@ -12,6 +12,7 @@ from pathlib import Path
 
 import yaml
 
+from stagewise.config.hub_repositories import using_pins
 from stagewise.config.instantiate import build
 from stagewise.errors import StagewiseError
 from stagewise.job_context import TaskContext
@@ -48,7 +49,8 @@ def _attempt(folder: StageFolder, task: Task, lock: int) -> None:
     try:
         refuse_changed_files(task)
         if task.settings.run:
-            returned = _call_function(task, out.absolute())
+            with using_pins(folder.store.pinned_folder):
+                returned = _call_function(task, out.absolute())
         else:
             returned = None
             run_command(task.command, lock)

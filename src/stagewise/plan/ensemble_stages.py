@@ -77,6 +77,6 @@ def _joined(members: list[Settings], init: list[Init]) -> Settings:
         init=init,
         trainer=template.trainer.model_copy(update={"compile": False}),
         validation=template.validation.model_copy(update=dict.fromkeys(template.validation.DURING_TRAINING)),
-        export=template.export.model_copy(update={"submodule": None, "publish": None}),
+        export=template.export.model_copy(update={"submodule": None, "tokenizer": None, "publish": None}),
         resources=template.resources.model_copy(update=one_process),
     )

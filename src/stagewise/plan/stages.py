@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, ConfigDict
 
+from stagewise.config.hub_repositories import repositories_in
 from stagewise.config.schema.sections import Export
 from stagewise.config.schema.settings import Checkpoint, Settings
 from stagewise.config.schema.value_types import Split
@@ -14,6 +15,10 @@ from stagewise.config.stage_configs import EVALUATION
 from stagewise.plan.fingerprints import digest, evaluation_parts
 from stagewise.plan.results import WHOLE_LENGTH, Result, UsedResult
 from stagewise.plan.tasks import Task
+
+# In a folder of PEFT's
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class LocatedSource(BaseModel):
@@ -23,6 +28,7 @@ class LocatedSource(BaseModel):
 
     identity: str  # a digest of the contents, or the address that they are fetched from
     path: str | None = None  # if they are local
+    adapter_config: str | None = None  # a digest of that file, if they are a local adapter
     is_result: bool = False  # of a task or stage of this run, and so not there yet; the identity is then the path
 
 
@@ -63,7 +69,7 @@ class Stage(Result):
     parent_name: str | None = None
     parent_step: int | None = None  # if it starts from that step of its parent, and not from its result
     sources: dict[str, str] = {}  # the fingerprints behind `stage:<name>`, for `init` and `average`
-    uses: dict[str, list[UsedResult]] = {}  # by purpose: training, fit, validation, test, and each evaluation
+    uses: dict[str, list[UsedResult]] = {}  # by purpose: training, fit, validation, test, export, each evaluation
     files: dict[str, LocatedSource] = {}  # the other sources of `init` and `continue`
     blocks: str | None = None  # the identity of its fitted blocks
     blocks_from: str | None = None  # the fingerprint of the stage that it takes them from
@@ -151,6 +157,15 @@ class Stage(Result):
             else:
                 requests.append(EvaluationRequest(name))
         return {request.label: request for request in requests}
+
+    @property
+    def repositories(self) -> list[str]:
+        """The addresses of the Hub repositories that its settings give to `from_pretrained`."""
+        settings = self.settings
+        specs: list[object] = [settings.model, settings.data, settings.loader.collate, settings.loss, settings.metrics]
+        specs += [settings.batch_transforms, settings.callbacks, [term.loss for term in settings.losses.values()]]
+        specs += [[evaluation.data, evaluation.metrics] for evaluation in settings.evaluations.values()]
+        return sorted({repository.address for repository in repositories_in(specs)})
 
     @property
     def fits_blocks(self) -> bool:

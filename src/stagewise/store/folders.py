@@ -62,6 +62,11 @@ class Store:
     def source(self, address: str) -> SourceFolder:
         return SourceFolder(self.path / "sources" / digest(address))
 
+    def pinned_folder(self, address: str) -> Path | None:
+        """Where the files of a source lie, if it has been fetched."""
+        source = self.source(address)
+        return source.files if source.is_whole() else None
+
     def fitted_file(self, identity: str) -> Path:
         return self.path / "fitted" / identity / "blocks.json"
 
@@ -71,7 +76,7 @@ class Store:
 
 @dataclass(frozen=True)
 class SourceFolder:
-    """Weights that were downloaded, and what they are pinned to."""
+    """Files that were downloaded, and what they are pinned to."""
 
     path: Path
 
@@ -91,6 +96,10 @@ class SourceFolder:
     def pin(self) -> dict[str, Any]:
         """The files' names, with their commit or checksum; empty before the first download."""
         return json.loads(self.pin_file.read_bytes()) if self.pin_file.exists() else {}
+
+    def is_whole(self) -> bool:
+        pin = self.pin()
+        return bool(pin) and all((self.files / name).exists() for name in pin["files"])
 
 
 @dataclass(frozen=True)

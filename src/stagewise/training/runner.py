@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback
 from torch import nn
 
+from stagewise.config.hub_repositories import using_pins
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import DataPosition
 from stagewise.data.seeds import derive_seed, reseed
@@ -54,7 +55,7 @@ def run_stage(
     seconds_left: float = math.inf,
 ) -> None:
     """Train the stage to its end, or raise Interrupted with its state saved. The caller holds the stage's lock."""
-    with process_state_restored():
+    with process_state_restored(), using_pins(store.pinned_folder):
         StageRunner(store.folder(stage.fingerprint), stage, process_group, stop, clock, seconds_left).train()
 
 

@@ -32,7 +32,7 @@ _SIDE_FILES = {
         "stage.json",
         "train.log",
     ),
-    "convert": ("huggingface",),
+    "convert": ("adapter", "huggingface"),
 }
 
 
@@ -64,7 +64,7 @@ class ResultFiles:
 
     def _job_behind(self, key: str, file: Path) -> Job | None:
         for job in self._jobs_by_key[key]:
-            if isinstance(job.owner, Task):  # whose own job comes first
+            if isinstance(job.owner, Task) and job.spec.makes_result:
                 return job
             is_in_folder = not (job.spec.prepares_training or job.spec.holds_back_later_stages)
             if is_in_folder and file.parts[0] in (job.output.name, *_SIDE_FILES.get(job.kind, ())):

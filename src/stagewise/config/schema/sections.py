@@ -177,6 +177,7 @@ class Export(Section):
     dtype: FloatType | None = None
     submodule: str | None = None
     shard_mb: Positive | None = None
+    tokenizer: Annotated[str, Field(min_length=1)] | None = None
     publish: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = None
     private: bool = True
 

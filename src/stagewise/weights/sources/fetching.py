@@ -3,34 +3,38 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from stagewise.config.hub_repositories import Repository
 from stagewise.errors import StagewiseError, some_of
-from stagewise.job_context import JobContext
+from stagewise.job_context import JobContext, TaskContext
+from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
 from stagewise.plan.tracked_files import file_digest
 from stagewise.store import atomic, locks
 from stagewise.store.folders import SourceFolder
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint, shard_names
 from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 from stagewise.weights.sources import downloads
+from stagewise.weights.sources.hub_errors import explaining_hub_errors
 from stagewise.weights.sources.locating import SUFFIXES, USUAL_NAMES, HubFile, open_local, remote
+from stagewise.weights.sources.repositories import download_repository
 
 log = logging.getLogger(__name__)
 
 
-def fetch_source(job: JobContext) -> None:
+def fetch_source(job: JobContext | TaskContext) -> None:
     """Download into the store, so that compute nodes need neither the network nor the Hub's cache."""
     source, folder = job.argument, job.store.source(job.argument)
     with locks.hold(folder.path / "lock", lambda holder: None):
         pin = folder.pin()
-        if not (pin and all((folder.files / name).exists() for name in pin["files"])):
-            pin = _download(source, folder)
+        if not folder.is_whole():
+            repository = Repository.at(source)
+            pin = download_repository(repository, job.store) if repository else _download(source, folder)
             atomic.write_text(folder.pin_file, json.dumps(pin, indent=2) + "\n")
-        log.info("%s is pinned to %s.", source, pin.get("commit") or f"SHA-256 {pin['sha256']}")
+        log.info("%s is pinned to %s.", pin["source"], pin.get("commit") or f"SHA-256 {pin['sha256']}")
         atomic.write_text(folder.fetched, "")
 
 
@@ -85,20 +89,24 @@ def _from_url(url: str, path: Path, pinned: str | None = None) -> str:
 
 
 def _from_hub(where: HubFile, commit: str | None = None, name: str | None = None) -> tuple[str, list[Path]]:
-    """The commit, and the files in the Hub's cache: a single one, or an index and its shards."""
+    """The commit, and the files in the Hub's cache: a single one, an index and shards, or an adapter's two."""
     import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError
 
     def download(file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(where.repo, file, revision=commit or where.revision))
 
-    with _hub_errors(where):
+    with explaining_hub_errors(where):
         file = where.file
         if file is None or not file.endswith((*SUFFIXES, ".index.json")):
             file = _weights_file(where, commit or where.revision, name)
         first = download(file)
         commit = first.parents[file.count("/")].name
-        shards = shard_names(first) if file.endswith(".index.json") else []
-        files = [first, *(download(Path(file).with_name(shard).as_posix()) for shard in shards)]
+        beside = shard_names(first) if file.endswith(".index.json") else []
+        files = [first, *(download(Path(file).with_name(name).as_posix()) for name in beside)]
+        if first.name in ADAPTER_FILES:
+            with suppress(EntryNotFoundError):
+                files.append(download(Path(file).with_name(ADAPTER_CONFIG).as_posix()))
     open_checkpoint(first)
     return commit, files
 
@@ -132,34 +140,3 @@ def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str
         found = some_of(file for file in listed if file.endswith(SUFFIXES)) or "none"
         raise StagewiseError(f"{where} names no single file of weights. The repository's are: {found}.")
     return weights[0]
-
-
-@contextmanager
-def _hub_errors(where: HubFile) -> Iterator[None]:
-    """Turn the Hub library's exceptions into errors with a remedy."""
-    from huggingface_hub import errors
-
-    causes: list[tuple[Any, str]] = [
-        (
-            errors.GatedRepoError,
-            f"{where.repo} is gated. Accept its terms on its page, then log in with `hf auth login` or set HF_TOKEN",
-        ),
-        (errors.RevisionNotFoundError, f'{where.repo} has no revision "{where.revision}"'),
-        (
-            errors.RepositoryNotFoundError,
-            f"the Hub has no repository {where.repo}, or it is private and needs `hf auth login`",
-        ),
-        (
-            (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled),
-            "it is not in the cache, and the Hub cannot be reached or HF_HUB_OFFLINE is set",
-        ),
-        (errors.EntryNotFoundError, f"{where.repo} has no file {where.file}"),
-    ]
-    try:
-        yield
-    except StagewiseError:
-        raise
-    except Exception as error:
-        cause = next((text for kind, text in causes if isinstance(error, kind)), str(error).strip().split("\n")[0])
-        local = f" No local file {where.repo}/{where.file} exists either." if where.file and not where.revision else ""
-        raise StagewiseError(f"{where} could not be fetched: {cause.rstrip('.')}.{local}") from None

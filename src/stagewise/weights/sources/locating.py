@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from stagewise.checkpoints import checksums
 from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.plan.stages import ADAPTER_FILES
 from stagewise.weights.formats import deepspeed
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 from stagewise.weights.formats.distributed import is_distributed
@@ -17,7 +18,10 @@ log = logging.getLogger(__name__)
 
 SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 # What stands for a model's whole folder or repository, the best first.
-USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+USUAL_NAMES = (
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *ADAPTER_FILES,
+)
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _HUB = re.compile(rf"hf://{_REPO}(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<file>.*))?")

@@ -1,0 +1,72 @@
+"""Downloads the files of a Hub repository that `from_pretrained` reads."""
+
+import dataclasses
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from stagewise.config.hub_repositories import Repository
+from stagewise.errors import StagewiseError
+from stagewise.store import atomic
+from stagewise.store.folders import SourceFolder, Store
+from stagewise.weights.sources.hub_errors import explaining_hub_errors
+from stagewise.weights.sources.locating import HubFile
+
+# Configs, vocabularies and chat templates
+_SMALL_FILES = (".codes", ".jinja", ".json", ".model", ".spm", ".tiktoken", ".tokenizer", ".txt", ".vocab")
+_TEMPLATE_FOLDER = "additional_chat_templates"
+# The first of these that matches a file counts, as repositories often hold their weights in several formats.
+_WEIGHTS = ("model.safetensors", "model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
+
+
+def download_repository(repository: Repository, store: Store) -> dict[str, Any]:
+    """Download the commit that the repository is pinned to, or else the newest. Returns the pin."""
+    import huggingface_hub
+
+    folder = store.source(repository.address)
+    # So that a model and its tokenizer are of one commit, whichever was fetched first
+    other = store.source(dataclasses.replace(repository, with_weights=not repository.with_weights).address)
+    revision = folder.pin().get("commit") or other.pin().get("commit") or repository.revision
+    where = HubFile(repository.name, repository.revision, None)
+    with explaining_hub_errors(where):
+        names = _needed(_listed(repository.name, revision), repository.with_weights)
+        if not names:
+            raise StagewiseError(f"{where} holds no files that from_pretrained reads.")
+        for name in names:
+            file = Path(huggingface_hub.hf_hub_download(repository.name, name, revision=revision))
+            revision = file.parents[name.count("/")].name
+            atomic.hard_link(file.resolve(), folder.files / name)
+    return {"source": str(where), "repository": repository.name, "commit": revision, "files": names}
+
+
+def _listed(repository: str, revision: str | None) -> list[str]:
+    """The repository's files; without a network, those that the Hub's cache holds."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.list_repo_files(repository, revision=revision)
+    except Exception as error:
+        if getattr(error, "response", None) is not None:
+            raise
+        for name in ("config.json", "tokenizer_config.json"):
+            if isinstance(file := huggingface_hub.try_to_load_from_cache(repository, name, revision=revision), str):
+                snapshot = Path(file).parent
+                return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+        raise
+
+
+def _needed(listed: list[str], with_weights: bool) -> list[str]:
+    names = sorted(name for name in listed if name.rpartition("/")[0] in ("", _TEMPLATE_FOLDER))
+    small = [name for name in names if name.endswith(_SMALL_FILES) and not name.endswith(".index.json")]
+    if not with_weights:
+        return small
+    for pattern in _WEIGHTS:
+        if weights := [name for name in names if fnmatchcase(name, pattern)]:
+            return [*small, *weights, *(name for name in names if fnmatchcase(name, f"{pattern}.index.json"))]
+    return small
+
+
+def pin_behind(folder: str) -> dict[str, Any]:
+    """The pin, if `from_pretrained` has got this folder in place of a repository."""
+    source = SourceFolder(Path(folder).parent)
+    return source.pin() if source.files == Path(folder) else {}
