@@ -43,3 +43,12 @@ def some_of(items: Iterable[object], limit: int = 8) -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+@contextmanager
+def errors_about(subject: str) -> Iterator[None]:
+    """An error in here says what is wrong, and gets the words that say with what."""
+    try:
+        yield
+    except StagewiseError as error:
+        raise StagewiseError(f"{subject} {error}") from None

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from stagewise.checkpoints import frozen_weights
 from stagewise.checkpoints.checksums import COMMENT_LENGTH, NO_COMMENT, label
 from stagewise.store import atomic
 
@@ -49,4 +50,5 @@ def save(checkpoint: dict[str, Any], path: Path, *, keep: bool = False) -> None:
 def load(path: Path) -> dict[str, Any]:
     """Open a verified checkpoint. Tensors are read from the file as they are used."""
     checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    frozen_weights.fill_in(checkpoint, path, load)
     return checkpoint

@@ -15,6 +15,8 @@ from stagewise.store.records import FORMAT
 ENTRY_KEY = "stagewise"
 EMA_KEY = "ema_state_dict"
 """The entry beside it that holds the moving average of the weights."""
+MERGED_KEY = "merged_state_dict"
+"""The entry of a stage's result that holds the model's weights with its adapters merged in, under plain keys."""
 
 
 class SavedAttribute(TypedDict):
@@ -44,6 +46,22 @@ class SavedLeftOut(TypedDict):
     values: dict[str, Any]  # of those that differ from what the constructor makes
     exported: list[str]  # those of `values` that go into model.safetensors
     as_built: dict[str, Any]  # of the others, a few values each
+
+
+class SavedPretrained(TypedDict):
+    """A part of the model that `from_pretrained` can open."""
+
+    files: dict[str, str]  # those that it needs beside the weights
+    model_class: str | None  # as module:name; None unless it is of transformers
+    origin: str  # the folder or repository that it was built from; may be empty
+    has_adapter: bool
+
+
+class SavedAdapter(TypedDict):
+    """What goes into a folder of PEFT's."""
+
+    config: str  # the text of adapter_config.json
+    weights: dict[str, Any]
 
 
 class DataSignature(TypedDict):
@@ -119,7 +137,9 @@ class StageEntry:
 
     # The model
     model_prefix: str  # what stands before the keys of the user's model in the state dict
-    hugging_face: dict[str, str]  # the files that from_pretrained needs beside the weights
+    hugging_face: dict[str, str]  # the `files` of `pretrained` for the whole model, as earlier releases read them
+    pretrained: dict[str, SavedPretrained] = field(default_factory=dict)  # by the path that each has without adapters
+    adapters: dict[str, SavedAdapter] = field(default_factory=dict)  # by the same; only in the stage's result
     exports_ema: bool
     left_out: SavedLeftOut | None = None
     start_attributes: SavedAttributes = field(default_factory=dict)  # set by the hooks that start a fit

@@ -140,9 +140,16 @@ def _override(shared: Node, entry: Node) -> Node:
     if len(scopes) == 2 and all(overrides[key].value is not None for key in scopes):
         raise overrides["frozen"].error("stands beside trainable. Give one: each implies the other.")
     # Either key replaces both, so that nothing stays frozen from an earlier stage by accident.
-    replaced = ("trainable", "frozen") if scopes else ()
+    # So does an adapter that comes or goes.
+    switches_adapter = "adapter" in overrides and _has_adapter(entry) != _has_adapter(shared)
+    replaced = ("trainable", "frozen") if scopes or switches_adapter else ()
     kept = {key: node for key, node in shared.children() if key not in replaced}
     return merge(shared.with_value(kept), entry.with_value(overrides))
+
+
+def _has_adapter(settings: Node) -> bool:
+    node = settings.child("adapter")
+    return node is not None and node.value is not None
 
 
 def _stage(

@@ -40,6 +40,7 @@ from stagewise.training.lightning.internals import call_on_load_checkpoint, rest
 from stagewise.training.lightning.old_name import adopted_class
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks, build_trainer
 from stagewise.training.model import probe
+from stagewise.training.model.adapters import add_adapter
 from stagewise.training.model.attributes import AttributeTracker
 from stagewise.training.model.building import build_module, user_model
 from stagewise.training.model.initialization import reinitialize_lost_weights
@@ -203,6 +204,7 @@ class RestoredStage:
         checkpoint = decode(single_file.load(self.files.checkpoint))
         entry = StageEntry.read(checkpoint[ENTRY_KEY])
         outside_loops.restore_counters(self.trainer, checkpoint)
+        add_adapter(self.model, self.stage)
         self._load_weights(checkpoint, entry)
         self.module.to(device)
         self._load_datamodule(checkpoint, entry)
@@ -230,7 +232,7 @@ class RestoredStage:
     def _exported(self, checkpoint: dict[str, Any], prefix: str) -> dict[str, Any]:
         """The result's weights, under the module's keys."""
         path = self.files.weights
-        if path is None:
+        if path is None or self.stage.settings.adapter:  # that file holds the adapter merged
             return result_weights(checkpoint)
         try:
             return {prefix + key: tensor for key, tensor in load_file(path).items() if not extra_state.is_within(key)}

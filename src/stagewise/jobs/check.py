@@ -57,6 +57,7 @@ def _object_problems(stage: Stage) -> Iterator[SettingProblem]:
                 yield SettingProblem((*path, *problem.path), problem.predicate)
 
     yield from under(("model",), settings.model, offered=FROM_BLOCKS if settings.blocks else ())
+    yield from under(("adapter",), settings.adapter)
     for name, scope in optimizer_specs(settings).items():
         path = ("optimizers", name) if name else ()
         yield from under((*path, "optimizer"), _without(scope["optimizer"], "groups"), supplied=1)

@@ -202,6 +202,9 @@ def _lineage(
         parts["init"] = [
             {**init.model_dump(exclude_defaults=True), "source": identities[init.source]} for init in settings.init
         ]
+        located = [files[init.source] for init in settings.init if init.source in files and not init.names_keys]
+        if adapter_configs := [source.adapter_config for source in located if source.adapter_config]:
+            parts["adapter_configs"] = adapter_configs
     if settings.track:
         parts["track"] = tracked
     return digest(parts)

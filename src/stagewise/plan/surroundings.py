@@ -11,7 +11,7 @@ from stagewise.config.variants import Variant
 from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.results import CERTAIN_ASPECTS, WHOLE_LENGTH, UsedResult
-from stagewise.plan.stages import LocatedSource, Stage
+from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES, LocatedSource, Stage
 from stagewise.plan.tasks import FILES, Task
 from stagewise.plan.tracked_files import FileHasher
 
@@ -62,7 +62,9 @@ class Surroundings:
         if isinstance(found, str):
             return LocatedSource(identity=found)
         checkpoint, files = found
-        return LocatedSource(identity=self.hasher.files(files), path=str(checkpoint))
+        config = checkpoint.with_name(ADAPTER_CONFIG) if checkpoint.name in ADAPTER_FILES else None
+        adapter_config = self.hasher.files([config]) if config and config.exists() else None
+        return LocatedSource(identity=self.hasher.files(files), path=str(checkpoint), adapter_config=adapter_config)
 
     def tracked(self, patterns: list[str], tree: Node) -> list[str]:
         """The digests of all that `track` lists."""

@@ -113,9 +113,13 @@ def _resume_checkpoints(folder: StageFolder, linked: set[Path]) -> Iterator[Left
     record = folder.record()
     if folder.final_checkpoint():
         kept = {folder.checkpoint_at(step) for step in (record.step or 0, *record.kept)}
-        for path in sorted(folder.checkpoints.glob("step-*")):
-            if path not in kept and path.resolve() not in linked:
-                yield Leftover(path, f"resume checkpoint{_description(folder.path)}, which is finished", folder.lock)
+        checkpoints = sorted(folder.checkpoints.glob("step-*"))
+        unneeded = [path for path in checkpoints if path not in kept and path.resolve() not in linked]
+        only_result_stays = set(checkpoints) <= {folder.checkpoint_at(record.step or 0), *unneeded}
+        if only_result_stays and folder.frozen_weights.exists():
+            unneeded.append(folder.frozen_weights)
+        for path in unneeded:
+            yield Leftover(path, f"resume checkpoint{_description(folder.path)}, which is finished", folder.lock)
 
 
 def sizes(found: list[Leftover]) -> list[int]:

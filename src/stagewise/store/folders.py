@@ -22,6 +22,8 @@ from stagewise.plan.stages import EvaluationRequest, Stage
 from stagewise.store import atomic
 from stagewise.store.records import Record, record_in
 
+FROZEN_WEIGHTS = "frozen.ckpt"
+
 
 @dataclass(frozen=True)
 class Store:
@@ -157,6 +159,19 @@ class StageFolder:
         return self.path / "huggingface"
 
     @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def conversion_stamp(self) -> Path:
+        """Says for which settings huggingface/ and adapter/ were written, and what they hold."""
+        return self.path / ".conversion.json"
+
+    @property
+    def frozen_weights(self) -> Path:
+        return self.path / FROZEN_WEIGHTS
+
+    @property
     def hydra(self) -> Path:
         return self.path / HYDRA_FOLDER
 
@@ -242,8 +257,15 @@ class StageFolder:
 
     def remove_derived_files(self) -> None:
         """Remove what other rules made of an earlier final checkpoint."""
+        self.remove_conversion()
+        for folder in (self.path / "evaluations", self.path / "outputs"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def remove_conversion(self) -> None:
+        """Remove all that the rule `convert` writes."""
         self.model.unlink(missing_ok=True)
-        for folder in (self.hugging_face, self.path / "evaluations", self.path / "outputs"):
+        self.conversion_stamp.unlink(missing_ok=True)
+        for folder in (self.hugging_face, self.adapter):
             shutil.rmtree(folder, ignore_errors=True)
 
     def final_checkpoint(self) -> Path | None:

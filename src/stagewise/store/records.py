@@ -48,7 +48,7 @@ class Record(BaseModel):
     built_on: dict[str, str] = {}  # fingerprint to digest of the weights that this stage started from
     relied_on: dict[str, str] = {}  # those of the stage's aspects that the result depends on
     hash_seed: str | None = None  # PYTHONHASHSEED, which decides the order of a set of strings
-    hugging_face: bool = False  # whether its conversion writes huggingface/
+    hugging_face: bool = False  # whether its model has parts of Hugging Face's, or an adapter
     modules: dict[str, str] = {}  # the user's source files, path to digest
     commit: str | None = None
     packages: dict[str, str] = {}

@@ -28,6 +28,7 @@ from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callb
 from stagewise.training.logs.gradient_norm import GradientNorm
 from stagewise.training.logs.stage_logs import StageLogs
 from stagewise.training.model import modes
+from stagewise.training.model.adapters import add_adapter
 from stagewise.training.model.building import build_module, user_model
 from stagewise.training.model.freezing import freeze
 from stagewise.training.model.initialization import initialize_weights
@@ -117,7 +118,7 @@ class StageRunner:
             self.checkpointer.finish()
 
     def after_setup(self) -> None:
-        """Give the model its weights, freeze what is not to train, and build the loaders."""
+        """Give the model its weights and its adapter, freeze what is not to train, and build the loaders."""
         stage, model = self.stage, user_model(self.module)
         self.state.restore_after_setup()
         if not self.start_point.is_resume:
@@ -125,6 +126,9 @@ class StageRunner:
             report = initialize_weights(folder.store, stage, model, self.state.weights.inherited, foreign=is_foreign)
             if report and self.process_group.rank == 0:
                 report.save(folder.load_reports)
+        if stage.settings.adapter:
+            add_adapter(model, stage)
+            self.state.start_attributes.take_model_as_built()
         self.kept_in_eval = freeze(model, stage) + modes.apply_modes(model, stage.settings)
         self.checkpointer.note_first_weights()
         self.state.data.build_loaders()

@@ -202,6 +202,11 @@ class Init(Section):
     def _from_source_alone(cls, value: Any) -> Any:
         return {"from": value} if isinstance(value, str) else value
 
+    @property
+    def names_keys(self) -> bool:
+        """Whether it says itself how the source's keys fit the model's, so that no adapter's are translated."""
+        return bool(self.rename) or self.prefix is not None or self.key is not None
+
 
 class Zero(Section):
     """Tensors to clear at the stage's start."""
@@ -249,6 +254,7 @@ class Shared(Section):
     holdout: Holdout = Field(default_factory=Holdout)
     loggers: Loggers = []
     callbacks: list[Spec] = []
+    adapter: Spec | None = None
     trainable: Texts | None = None
     frozen: Texts | None = None
     modes: Modes = Field(default_factory=Modes)

@@ -1,7 +1,6 @@
 """Builds a stage's Lightning module: the user's own, or the shared one around the user's model."""
 
 import inspect
-import json
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -113,18 +112,6 @@ def section_problems(settings: Settings, model_class: type) -> Iterator[SettingP
 def model_prefix(module: LightningModule) -> str:
     """What stands before the user's own keys in the module's state dict."""
     return "model." if isinstance(module, SharedModule) else ""
-
-
-def hugging_face_files_for(model: nn.Module) -> dict[str, str]:
-    """What `from_pretrained` needs beside the weights, if the model is of that kind."""
-    config: Any = getattr(model, "config", None)
-    if not (hasattr(model, "save_pretrained") and hasattr(config, "to_json_string")):
-        return {}
-    described = {**json.loads(config.to_json_string()), "architectures": [type(model).__name__]}
-    files = {"config.json": json.dumps(described, indent=2)}
-    if generation := getattr(model, "generation_config", None):
-        files["generation_config.json"] = generation.to_json_string()
-    return files
 
 
 def user_model(module: LightningModule) -> nn.Module:

@@ -15,9 +15,13 @@ log = logging.getLogger(__name__)
 def freeze(model: nn.Module, stage: Stage) -> list[nn.Module]:
     """Set which parameters train. Returns the frozen modules that must not update their running statistics."""
     section = "trainable" if stage.settings.trainable is not None else "frozen"
-    if getattr(stage.settings, section) is None:
+    if getattr(stage.settings, section) is None and not stage.settings.adapter:
         return []
     named = _named_tensors(model, stage, section)
+    if stage.settings.adapter:  # `trainable` adds to its weights, and `frozen` takes from them
+        of_adapter = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+        named = of_adapter | named if section == "trainable" else of_adapter - named
+        section = "trainable"
     for parameter in model.parameters():
         if section == "trainable":
             can_train = parameter.is_floating_point() or parameter.is_complex()
@@ -38,7 +42,7 @@ def freeze(model: nn.Module, stage: Stage) -> list[nn.Module]:
 
 def _named_tensors(model: nn.Module, stage: Stage, section: str) -> set[int]:
     """The ids of the tensors that the section's patterns name. A tied one is named if any of its names is."""
-    state, patterns = model.state_dict(keep_vars=True), getattr(stage.settings, section)
+    state, patterns = model.state_dict(keep_vars=True), getattr(stage.settings, section) or []
     for index, pattern in enumerate(patterns):
         if problem := unmatched(list(state), pattern):
             raise ConfigError(f"{stage.where(section, index)} {problem}")

@@ -14,13 +14,16 @@ from stagewise.checkpoints import single_file
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.config.schema.settings import Init
-from stagewise.errors import some_of
+from stagewise.errors import errors_about, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import Store
+from stagewise.training.model.adapters import adapter_config, add_adapter
 from stagewise.training.model.ensemble import Ensemble
 from stagewise.training.model.saved_attributes import restore_attributes
-from stagewise.weights.loading.loader import prepare_load
+from stagewise.weights.loading.adapter_folders import differing_settings, saved_config
+from stagewise.weights.loading.adapter_layers import follow_new_base
+from stagewise.weights.loading.loader import load_source
 from stagewise.weights.loading.soups import load_average
 from stagewise.weights.loading.zeroing import parts_to_zero
 from stagewise.weights.sources.stage_inputs import open_input
@@ -52,17 +55,19 @@ def initialize_weights(
     sources = [(init, stage.where("init", index)) for index, init in enumerate(settings.init)]
     if foreign:
         sources.insert(0, (Init.model_validate(settings.continues), stage.where("continue")))
-    if not (sources or settings.zero):
-        return None
     loads = [_load(store, stage, model, init, where) for init, where in sources]
     loaded = {*inherited, *(key for load in loads for key in load["loaded"])}
-    return InitReport(loads, _zero(stage, model, loaded))
+    follow_new_base(model, loaded)
+    return InitReport(loads, _zero(stage, model, loaded)) if sources or settings.zero else None
 
 
 def _load(store: Store, stage: Stage, model: nn.Module, init: Init, where: str) -> dict[str, Any]:
     checkpoint = open_input(store, stage, init.source)
-    report, values = prepare_load(model, checkpoint, init, where)
-    model.load_state_dict(values, strict=False)
+    with errors_about(where):
+        saved_adapter = saved_config(checkpoint, init) if stage.settings.adapter else None
+    if saved_adapter and not differing_settings(saved_adapter, adapter_config(stage)):  # the stage trains it on
+        add_adapter(model, stage)
+    report = load_source(model, checkpoint, init, where)
     if isinstance(model, Ensemble) and init.source in stage.sources and init.into:  # a member is more than weights
         entry = StageEntry.read(decode(single_file.load(checkpoint.path)[ENTRY_KEY]))
         member = model.get_submodule(init.into)

@@ -45,6 +45,8 @@ def adopt_checkpoint(folder: StageFolder, stage: Stage) -> Path | None:
             folder.update(revision=other.record().revision, modules=other.record().modules)
             if (other.path / probe.FILE_NAME).exists():  # there may be no step left in which to record its inputs
                 atomic.hard_link(other.path / probe.FILE_NAME, folder.path / probe.FILE_NAME)
+            if other.frozen_weights.exists():
+                atomic.hard_link(other.frozen_weights, folder.frozen_weights)
             atomic.hard_link(path, folder.checkpoint_at(step))
             return folder.checkpoint_at(step)
     return None

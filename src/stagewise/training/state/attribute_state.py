@@ -19,6 +19,10 @@ class StartAttributeState(StatePart):
         self.set_at_start: SavedAttributes = {}
 
     def restore_after_setup(self) -> None:
+        self.take_model_as_built()
+
+    def take_model_as_built(self) -> None:
+        """Nothing that has happened so far counts as a hook's doing."""
         self.tracker = AttributeTracker.of_model(self.context.module)
 
     def note_start(self) -> None:
@@ -56,7 +60,7 @@ class TrainedAttributeState(StatePart):
         if not start_point.continues:
             return
         set_by_config = []  # the kinds of attribute that this stage's settings decide anew
-        if start_point.changes("trainable", "frozen"):
+        if start_point.changes("trainable", "frozen", "adapter"):
             set_by_config.append(is_requires_grad)
         if start_point.changes("modes"):
             set_by_config.append(is_mode)
@@ -64,7 +68,7 @@ class TrainedAttributeState(StatePart):
             path: {name: entry for name, entry in entries.items() if not any(kind(name) for kind in set_by_config)}
             for path, entries in self.context.saved_for_process.attributes.items()
         }
-        has_other_parts = start_point.changes("model", "loss", "losses", "batch_transforms")
+        has_other_parts = start_point.changes("model", "adapter", "loss", "losses", "batch_transforms")
         self.tracker.restore(attributes, self.context.module.device, other_model=has_other_parts)
 
     def save_for_process(self) -> Fields:

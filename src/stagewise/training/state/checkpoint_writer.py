@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from stagewise.checkpoints import checksums, retention, single_file
+from stagewise.checkpoints.frozen_file import FrozenFile
 from stagewise.checkpoints.snapshots import Snapshots
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import weights_digest
@@ -25,7 +26,10 @@ from stagewise.training.control.cadence import is_milestone
 from stagewise.training.control.finite_checks import check_weights, count_infinities
 from stagewise.training.control.monitors import ValidationResult
 from stagewise.training.logs.metrics_logger import MetricsWriter
+from stagewise.training.model.building import user_model
+from stagewise.training.state.adapter_state import with_merged_adapters
 from stagewise.training.state.adoption import rely_on_length
+from stagewise.weights.loading.adapter_layers import adapter_layers
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,7 @@ class CheckpointWriter:
         self.stage = stage
         self.metrics = metrics
         self.infinities: dict[str, int] = {}  # for each weight, how many of its values may be infinite
+        self.frozen: FrozenFile | None = None  # only under an adapter
         self.snapshots = Snapshots()
         self.thread = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
@@ -55,6 +60,10 @@ class CheckpointWriter:
     def note_first_weights(self, module: LightningModule) -> None:
         """No checkpoint is written in which more values than now are not finite."""
         self.infinities = count_infinities(module)
+        if adapter_layers(module):
+            state = module.state_dict(keep_vars=True)
+            keys = {key for key, value in state.items() if not getattr(value, "requires_grad", False)}
+            self.frozen = FrozenFile(self.folder.frozen_weights, keys)
 
     def begin(self, step: int, aspects: list[str], resumed: bool) -> None:
         """Record the code in use, and the names of the stage's `aspects` that its result turns out to depend on."""
@@ -105,6 +114,8 @@ class CheckpointWriter:
         check_weights(checkpoint["state_dict"], self.infinities, step)
         tables = details.curves.result()
         checkpoint[ENTRY_KEY]["curves"] = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in tables]
+        if self.frozen:
+            checkpoint = self.frozen.without_frozen(checkpoint)
         single_file.save(checkpoint, self.folder.checkpoint_at(step), keep=is_milestone(settings, step))
         found = retention.seals(self.folder.checkpoints)
         kept = sorted(seal.step for seal in found.values() if seal.keep or seal.step in details.keep)
@@ -114,7 +125,7 @@ class CheckpointWriter:
                 path.unlink()
         self.longest_write = max(self.longest_write, time.monotonic() - began)
 
-    def finish(self, reached: int, best: int | None, ended_by: str, in_memory: dict[str, Any]) -> int:
+    def finish(self, reached: int, best: int | None, ended_by: str, module: LightningModule) -> int:
         """Record the checkpoint of the step `best`, or else of the last, as the result. Returns its step."""
         step = reached if best is None else best
         if step != reached:
@@ -123,7 +134,10 @@ class CheckpointWriter:
             with atomic.replacing(self.folder.metrics_copy) as temporary:
                 temporary.write_bytes(zlib.compress(self.folder.metrics.read_bytes(), 1))
         checkpoint = single_file.load(self.folder.checkpoint_at(step))
-        saved = checkpoint["state_dict"]
+        if self.frozen:
+            self._complete(checkpoint, module)
+        saved, in_memory = checkpoint["state_dict"], module.state_dict()
+        entry = StageEntry.read(checkpoint[ENTRY_KEY])
         weights = weights_digest(saved)
         if step == reached and weights != weights_digest({key: in_memory.get(key) for key in saved}):
             log.warning(
@@ -140,10 +154,18 @@ class CheckpointWriter:
             ended_by=ended_by,
             weights=weights,
             modules=modules,
-            hugging_face=bool(StageEntry.read(checkpoint[ENTRY_KEY]).hugging_face),
+            hugging_face=bool(entry.hugging_face or entry.pretrained or self.frozen),
             error=None,
         )
         return step
+
+    def _complete(self, checkpoint: dict[str, Any], module: LightningModule) -> None:
+        """Write the result of a stage with an adapter again, so that it needs no other file."""
+        path = self.folder.checkpoint_at(checkpoint["global_step"])
+        whole = with_merged_adapters(checkpoint, user_model(module), self.stage)
+        single_file.save(whole, path, keep=checksums.read_seal(path).keep)
+        if list(retention.seals(self.folder.checkpoints)) == [path]:
+            self.folder.frozen_weights.unlink(missing_ok=True)
 
     def problem_with_best(self, step: int) -> str | None:
         """Why the checkpoint of the best step cannot be the result, if it cannot."""

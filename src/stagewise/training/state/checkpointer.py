@@ -89,7 +89,7 @@ class Checkpointer:
             reason = "a callback"
         reached, best = context.loop.step, self.controller.best_step()
         refuse_step_beyond(context.stage, reached)
-        chosen = self.writer.finish(reached, best, reason or "its length", context.module.state_dict())
+        chosen = self.writer.finish(reached, best, reason or "its length", context.module)
         message = f"Finished at step {reached}, ended by {reason}." if reason else f"Finished at step {reached}."
         if context.stage.settings.select == "best":
             message += f" Its result is the best checkpoint, of step {chosen}."

@@ -45,6 +45,9 @@ class OptimizerState(StatePart):
 
     def _hand_over(self) -> None:
         trainer, start_point = self.context.trainer, self.context.start_point
+        if start_point.changes_adapter:  # a fresh one has the names of the one before
+            for saved in start_point.checkpoint["optimizer_states"]:
+                saved["state"] = {}
         handoff.hand_over(
             trainer,
             start_point.checkpoint,
@@ -117,7 +120,7 @@ class GradientState(StatePart):
 
     def restore_after_start(self) -> None:
         start_point = self.context.start_point
-        if not start_point.continues:
+        if not start_point.continues or start_point.changes_adapter:
             return
         for name, parameter in self.context.module.named_parameters():
             if name in start_point.saved.gradients and parameter.requires_grad:

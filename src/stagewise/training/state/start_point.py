@@ -74,6 +74,16 @@ class StartPoint:
         before, now = self.saved.counted_config or self.saved.config, self.settings.plain()
         return not self.is_resume and any(digest(before.get(key)) != digest(now.get(key)) for key in sections)
 
+    @property
+    def changes_adapter(self) -> bool:
+        """Whether this stage drops the `adapter` of the stage before, or starts a fresh one. Dropout may differ."""
+        before, now = (self.saved.counted_config or self.saved.config).get("adapter"), self.settings.adapter
+        if self.is_resume or not (before or now):
+            return False
+        if self.kind == "none" or self.settings.average:
+            return True
+        return _without_dropout(before or {}) != _without_dropout(now or {})
+
     def span(self) -> StageSpan:
         return StageSpan.of(self.settings, self.stage_start, self.stage_start_position)
 
@@ -100,6 +110,10 @@ class StartPoint:
     def release(self) -> None:
         """Let go of the checkpoint, and so of its file, once all is restored."""
         self.checkpoint, self.entry = {}, None
+
+
+def _without_dropout(adapter: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in adapter.items() if "dropout" not in key}
 
 
 @dataclass(frozen=True)

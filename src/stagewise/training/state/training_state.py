@@ -13,6 +13,7 @@ from stagewise.training.control.selection import Selection
 from stagewise.training.lightning.internals import dump_checkpoint
 from stagewise.training.optim.ema import Average
 from stagewise.training.providers import SplitProviders
+from stagewise.training.state.adapter_state import AdapterState
 from stagewise.training.state.attribute_state import StartAttributeState, TrainedAttributeState
 from stagewise.training.state.callback_state import CallbackState
 from stagewise.training.state.data_state import DataState
@@ -39,6 +40,7 @@ class TrainingState:
         average: Average | None,
     ) -> None:
         self.context = context
+        self.start_attributes = StartAttributeState(context)
         self.weights = WeightState(context)
         self.tokens = TokenState(context)
         self.data = DataState(context, providers)
@@ -46,7 +48,8 @@ class TrainingState:
         self.warmup = WarmupState(context)
         # In the order of restoring. Attributes come after weights, whose loading may set some.
         self.parts: list[StatePart] = [
-            StartAttributeState(context),
+            AdapterState(context),
+            self.start_attributes,
             self.weights,
             self.data,
             self.tokens,

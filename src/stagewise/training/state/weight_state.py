@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
-from stagewise.checkpoints.stage_entry import EMA_KEY
+from stagewise.checkpoints.stage_entry import EMA_KEY, MERGED_KEY
 from stagewise.checkpoints.state_dicts import submodule_state
 from stagewise.errors import StagewiseError, some_of
 from stagewise.training.lightning.internals import call_on_load_checkpoint
-from stagewise.training.model.building import hugging_face_files_for, model_prefix, user_model
+from stagewise.training.model.building import model_prefix, user_model
 from stagewise.training.model.initialization import reinitialize_lost_weights
+from stagewise.training.model.pretrained_parts import pretrained_parts
 from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.optim.ema import Average
 from stagewise.training.state import left_out
+from stagewise.training.state.adapter_state import weights_to_inherit
 from stagewise.training.state.parts import Fields, StateContext, StatePart
 from stagewise.weights.loading.matching import load_state, mismatched_keys, untied_pair
 
@@ -61,6 +63,7 @@ class WeightState(StatePart):
     def _inherit_model_weights(self) -> None:
         model, start_point = user_model(self.context.module), self.context.start_point
         weights = submodule_state(start_point.checkpoint["state_dict"], start_point.saved.model_prefix)
+        weights = weights_to_inherit(model, weights, start_point.checkpoint.get(MERGED_KEY))
         found = load_state(model, weights)
         if found.other_shape or (weights and not found.loaded):
             difference = some_of(found.other_shape) or "no weight has kept its name"
@@ -91,7 +94,8 @@ class WeightState(StatePart):
         start_point = self.context.start_point
         if not start_point.continues:
             return
-        starts_otherwise = start_point.changes("model", "loss", "losses") or self.context.initializes_weights
+        has_other_parts = start_point.changes("model", "loss", "losses") or start_point.changes_adapter
+        starts_otherwise = has_other_parts or self.context.initializes_weights
         if start_point.is_resume or not starts_otherwise:
             # Lightning's weight averaging keeps the weights in training under a key of its own.
             weights = start_point.checkpoint.get("current_model_state", start_point.checkpoint["state_dict"])
@@ -99,10 +103,12 @@ class WeightState(StatePart):
 
     def save(self, checkpoint: dict[str, Any]) -> Fields:
         module = self.context.module
+        pretrained = pretrained_parts(user_model(module))
         return {
             "model_prefix": model_prefix(module),
             "left_out": self.left_out.dump(checkpoint["state_dict"]),
-            "hugging_face": hugging_face_files_for(user_model(module)),
+            "hugging_face": dict(pretrained[""]["files"]) if "" in pretrained else {},
+            "pretrained": pretrained,
         }
 
 
@@ -115,8 +121,10 @@ class MovingAverageState(StatePart):
 
     def restore_after_start(self) -> None:
         start_point = self.context.start_point
-        # Weights that `init` or `zero` has just set start a new average.
-        goes_on = start_point.is_resume or (start_point.continues and not self.context.initializes_weights)
+        # Weights that `init`, `zero` or `adapter` has just set start a new average.
+        goes_on = start_point.is_resume or (
+            start_point.continues and not (self.context.initializes_weights or start_point.changes_adapter)
+        )
         if self.average:
             self.average.start(start_point.checkpoint.get(EMA_KEY, {}) if goes_on else {})
 

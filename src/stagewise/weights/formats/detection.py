@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stagewise.checkpoints import frozen_weights
 from stagewise.errors import StagewiseError, some_of
 from stagewise.weights.formats import torch_archives
 from stagewise.weights.formats.distributed import files_beside, read_distributed
@@ -60,7 +61,9 @@ def open_checkpoint(path: Path) -> CheckpointFile:
         with path.open("rb") as file:
             head = file.read(256)
         if head.startswith(torch_archives.ZIP_MAGIC):
-            return CheckpointFile(path, "PyTorch zip", simplified(torch_archives.read_zip(path)), [path])
+            content = simplified(torch_archives.read_zip(path))
+            others = frozen_weights.fill_in(content, path, lambda file: open_checkpoint(file).content)
+            return CheckpointFile(path, "PyTorch zip", content, [path, *others])
         if torch_archives.LEGACY_MAGIC in head[:32]:
             return CheckpointFile(path, "PyTorch legacy", simplified(torch_archives.read_legacy(path)), [path])
         if head[8:9] == b"{" and head[4:8] == bytes(4):  # a length of eight bytes, and then JSON

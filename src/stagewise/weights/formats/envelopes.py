@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY
+from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY, MERGED_KEY
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.weights.formats import deepspeed, extra_state
 from stagewise.weights.formats.detection import CheckpointFile
@@ -65,6 +65,8 @@ def _may_name_weights(key: Any) -> bool:
 def _envelope(checkpoint: CheckpointFile) -> str:
     """Choose the envelope where the user has named none."""
     if entry := raw_entry(checkpoint):
+        if MERGED_KEY in checkpoint.content and entry["config"].get("adapter"):  # `model` builds it without
+            return MERGED_KEY
         return EMA_KEY if entry.get("exports_ema") else "state_dict"
     if not _holds_tensors(checkpoint.content):
         raise StagewiseError(f"{checkpoint.path} holds no named tensors.")

@@ -10,14 +10,15 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from stagewise.checkpoints.codec import decode
+from stagewise.checkpoints.stage_entry import MERGED_KEY
 from stagewise.config.schema.settings import Init
-from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.errors import StagewiseError, did_you_mean, errors_about, some_of
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import unwrapped, weights_in, without_wrappers
+from stagewise.weights.formats.envelopes import Weights, raw_entry, unwrapped, weights_in, without_wrappers
 from stagewise.weights.formats.stored_tensors import StoredTensor
 from stagewise.weights.formats.tensor_reader import read_all, read_tensor
-from stagewise.weights.loading import quantized
+from stagewise.weights.loading import adapter_folders, adapter_layers, quantized
 from stagewise.weights.loading.matching import matching_keys, storage_identity, unmatched
 from stagewise.weights.loading.parametrizations import older_names
 from stagewise.weights.loading.prefixes import best_prefixes, renamed
@@ -61,25 +62,46 @@ def read_weights(source: str | os.PathLike[str], key: str | None = None) -> dict
 def load_weights(model: nn.Module, source: str | os.PathLike[str], **options: Any) -> LoadReport:
     """Load a source into the model. `options` are the keys of an entry of `init`."""
     init = Init.model_validate({"from": str(source), **options})
-    report, values = prepare_load(model, open_source(source), init, str(source))
+    report = load_source(model, open_source(source), init, str(source))
+    adapter_layers.follow_new_base(model, report.loaded)
+    return report
+
+
+def load_source(model: nn.Module, checkpoint: CheckpointFile, init: Init, where: str) -> LoadReport:
+    """An error starts with `where`."""
+    with errors_about(where):
+        if config := adapter_folders.saved_config(checkpoint, init):
+            loaded = adapter_folders.load_adapter(model, checkpoint, config, init.into)
+            return LoadReport(init.source, "", "", "", loaded)
+    report, values = _prepare_load(model, checkpoint, init, where)
     model.load_state_dict(values, strict=False)
     return report
 
 
-def prepare_load(
+def _weights_for(model: nn.Module, checkpoint: CheckpointFile, init: Init) -> Weights:
+    """A model without an adapter takes the merged weights of a stage that has one."""
+    has_merged = raw_entry(checkpoint) and MERGED_KEY in checkpoint.content
+    if has_merged and not init.names_keys and not adapter_layers.adapter_layers(model):
+        return weights_in(checkpoint, MERGED_KEY)
+    return weights_in(checkpoint, init.key)
+
+
+def _prepare_load(
     model: nn.Module, checkpoint: CheckpointFile, init: Init, where: str
 ) -> tuple[LoadReport, dict[str, Any]]:
-    """The report, and the values for `load_state_dict`. An error starts with `where`."""
-    weights = weights_in(checkpoint, init.key)
+    """The report, and the values for `load_state_dict`."""
+    weights = _weights_for(model, checkpoint, init)
     state = model.state_dict(keep_vars=True)
     model_tensors = {
         key: value for key, value in state.items() if torch.is_tensor(value) and not extra_state.is_within(key)
     }
     entries = {name: tensor for name, tensor in weights.tensors.items() if not extra_state.is_within(name)}
     entries.update(weights.extra_states)
-    try:
+    with errors_about(where):
         target = _names_within(model, model_tensors, init.into)
         names = renamed(list(entries), init.rename)
+        if adapter_layers.adapter_layers(model) and not adapter_layers.has_adapter_layers(names):
+            target = _plain_names(model, target, init.into)
         source = {plain: entries[names[key]] for plain, key in unwrapped(names).items()}
         states = {name: source.pop(name) for name in list(source) if extra_state.is_within(name)}
         # weight_norm's tensors have two sets of names. Where the sides differ, both take the older one.
@@ -92,8 +114,16 @@ def prepare_load(
         chosen_states = _choose_states(states, list(filter(extra_state.is_within, state)), init, report)
         _refuse_unfilled(report, list(target.values()), state, init)
         return report, {**_read(chosen, model_tensors), **decode(read_all(chosen_states))}
-    except StagewiseError as error:
-        raise StagewiseError(f"{where} {error}") from None
+
+
+def _plain_names(model: nn.Module, target: Mapping[str, str], into: str) -> dict[str, str]:
+    """The same for a source without adapters: by the names that the model would have without its own."""
+    prefix, keys = adapter_layers.plain_path(model, into), set(target.values())
+    return {
+        without_wrappers(plain.removeprefix(f"{prefix}.")): key
+        for plain, key in adapter_layers.plain_keys(model).items()
+        if key in keys
+    }
 
 
 def _names_within(model: nn.Module, model_tensors: Mapping[str, torch.Tensor], into: str) -> dict[str, str]:

@@ -1,0 +1,95 @@
+"""Applies `adapter`, and makes the merged weights and PEFT's files of a trained one."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from stagewise.checkpoints.stage_entry import SavedAdapter
+from stagewise.checkpoints.state_dicts import submodule_state
+from stagewise.config.instantiate import build
+from stagewise.data.seeds import derive_seed, generators_restored, reseed
+from stagewise.errors import StagewiseError, errors_about, some_of
+from stagewise.plan.stages import Stage
+from stagewise.weights.loading import adapter_folders
+from stagewise.weights.loading.adapter_layers import adapted_parts, adapter_layers, merged_layer, plain_keys, plain_path
+from stagewise.weights.sources.repositories import pin_behind
+
+log = logging.getLogger(__name__)
+
+
+def adapter_config(stage: Stage) -> Any:
+    assert stage.settings.adapter is not None
+    return build({"_convert_": "all", **stage.settings.adapter})
+
+
+def refuse_second_adapter(model: nn.Module, stage: Stage) -> None:
+    if stage.settings.adapter and adapter_layers(model):
+        raise StagewiseError(f"{stage.where('adapter')} is set, but `model` builds one of its own. Remove either.")
+
+
+def add_adapter(model: nn.Module, stage: Stage) -> None:
+    """Put the stage's adapter into the model and freeze all else, unless it has none or that is done."""
+    if not stage.settings.adapter or adapter_layers(model):
+        return
+    model.requires_grad_(False)
+    with generators_restored(), errors_about(stage.where("adapter")):
+        reseed(derive_seed(stage.settings.seed, "adapter"))
+        adapter_folders.add_adapter_layers(adapter_folders.part_to_adapt(model), adapter_config(stage))
+        try:  # now, and not after the last step
+            merged_layer(next(iter(adapter_layers(model).values())), {})
+        except (NotImplementedError, ValueError) as error:
+            raise StagewiseError(f"cannot be merged into the model's weights: {error}") from None
+
+
+def warn_of_other_training(model: nn.Module) -> None:
+    """Name the weights that train beside an adapter, within the part that it belongs to."""
+    for part in adapted_parts(model).values():
+        state = part.state_dict(keep_vars=True)
+        if keys := [plain for plain, key in plain_keys(part).items() if getattr(state[key], "requires_grad", False)]:
+            log.warning(
+                "These weights train beside the adapter, so adapter/ alone may not give the trained model: %s. "
+                "To have them in it, list their modules in its modules_to_save.",
+                some_of(keys, 4),
+            )
+
+
+def merged_weights(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """By plain key, the model's `weights` with its adapters merged in. What they lack is taken from the model."""
+    state = {**model.state_dict(), **weights}
+    merged = {plain: state[key] for plain, key in plain_keys(model).items()}
+    for path, layer in adapter_layers(model).items():
+        own = merged_layer(layer, submodule_state(weights, f"{path}."))
+        merged.update({f"{plain_path(model, path)}.{key}": value for key, value in own.items()})
+    return merged
+
+
+def saved_adapters(model: nn.Module, weights: Mapping[str, Any], stage: Stage) -> dict[str, SavedAdapter]:
+    """By plain path, the adapter in use in each part that has just one."""
+    import peft
+
+    found = {}
+    for path, part in adapted_parts(model).items():
+        names = {name for layer in adapter_layers(part).values() for name in layer.active_adapters}
+        if len(names) == 1:
+            (name,) = names
+            state = {**part.state_dict(), **submodule_state(weights, f"{path}." if path else "")}
+            own = peft.get_peft_model_state_dict(part, state, adapter_name=name, save_embedding_layers=False)
+            found[plain_path(model, path)] = SavedAdapter(
+                config=_config_text(part.peft_config[name], stage),
+                weights={adapter_folders.KEY_PREFIX + key: value for key, value in own.items()},
+            )
+    return found
+
+
+def _config_text(config: Any, stage: Stage) -> str:
+    """It names its base model only if the stage has trained on that one's own weights."""
+    settings, base = stage.settings, config.base_model_name_or_path
+    described = {**config.to_dict(), "inference_mode": True}
+    if stage.parent or settings.init or settings.average or settings.zero or settings.continues:
+        described.update(base_model_name_or_path=None, revision=None)
+    elif base and (pin := pin_behind(base)):
+        described.update(base_model_name_or_path=pin["repository"], revision=pin["commit"])
+    return json.dumps(described, indent=2, sort_keys=True, default=sorted)

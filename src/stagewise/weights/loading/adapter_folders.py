@@ -1,0 +1,153 @@
+"""Loads a folder of PEFT's: into the model's adapter if it has one, and else into its weights."""
+
+import json
+import logging
+from typing import Any
+
+from torch import nn
+
+from stagewise.config.schema.settings import Init
+from stagewise.errors import StagewiseError, needs_extra, some_of
+from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
+from stagewise.weights.formats.detection import CheckpointFile
+from stagewise.weights.formats.envelopes import weights_in
+from stagewise.weights.formats.tensor_reader import read_tensor
+from stagewise.weights.loading.adapter_layers import adapted_parts, adapter_layers, is_peft_wrapper, plain_keys
+
+log = logging.getLogger(__name__)
+
+KEY_PREFIX = "base_model.model."
+"""What stands before each key in such a folder."""
+# These do not decide what the weights mean, or show in their keys.
+_INCIDENTAL = {
+    *("auto_mapping", "base_model_name_or_path", "exclude_modules", "fan_in_fan_out", "inference_mode"),
+    *("modules_to_save", "peft_version", "revision", "target_modules", "task_type"),
+}
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether the module is a model of Hugging Face's."""
+    if is_peft_wrapper(module) or not hasattr(type(module), "save_pretrained"):
+        return False
+    return hasattr(getattr(module, "config", None), "to_json_string")
+
+
+def part_to_adapt(model: nn.Module) -> nn.Module:
+    """The one model of Hugging Face's within the model, so that the adapter also fits that alone; or else the whole."""
+    paths = [path for path, module in model.named_modules() if is_pretrained(module)]
+    if paths and all(path.startswith(f"{paths[0]}.") for path in paths[1:]):
+        return model.get_submodule(paths[0])
+    return model
+
+
+def add_adapter_layers(part: nn.Module, config: Any) -> Any:
+    """Change the part in place. Returns the PeftModel around it."""
+    import peft
+
+    if not isinstance(config, peft.PeftConfig):
+        raise StagewiseError(f"is a {type(config).__name__}, which is no config of PEFT's, such as peft.LoraConfig.")
+    config.base_model_name_or_path = None
+    try:
+        wrapper = None if config.is_prompt_learning else peft.get_peft_model(part, config)
+    except ValueError as error:
+        raise StagewiseError(f"does not fit the model: {str(error).splitlines()[0]}") from None
+    is_invoked_by_tokens = bool(getattr(config, "alora_invocation_tokens", None))
+    if wrapper is None or "forward" in vars(type(wrapper.base_model)) or is_invoked_by_tokens:
+        raise StagewiseError(
+            "is of a kind that works only through a PeftModel's own forward. Let `model` name a function that "
+            "returns peft.get_peft_model(...)."
+        )
+    return wrapper
+
+
+def saved_config(checkpoint: CheckpointFile, init: Init) -> Any:
+    """PEFT's config of the source; None unless that is an adapter."""
+    file = checkpoint.path.with_name(ADAPTER_CONFIG) if checkpoint.path.name in ADAPTER_FILES else None
+    if init.names_keys or file is None or not file.exists():
+        return None
+    with needs_extra("is an adapter, which", "language"):
+        import peft
+    try:
+        return peft.PeftConfig.from_peft_type(**json.loads(file.read_bytes()))
+    except (KeyError, TypeError, ValueError) as error:
+        raise StagewiseError(f"has an {ADAPTER_CONFIG} that PEFT cannot read: {error}") from None
+
+
+def differing_settings(first: Any, second: Any) -> list[str]:
+    """Those by which two configs give the same weights another meaning."""
+    old, new = first.to_dict(), second.to_dict()
+    return [
+        name
+        for name in sorted(old.keys() - _INCIDENTAL)
+        if old[name] != new.get(name) and "dropout" not in name and not name.startswith("init_")
+    ]
+
+
+def load_adapter(model: nn.Module, checkpoint: CheckpointFile, config: Any, into: str) -> list[str]:
+    """Returns the model's keys that have changed."""
+    try:
+        within = model.get_submodule(into)
+    except AttributeError:
+        raise StagewiseError(f'has into: "{into}", which is no part of the model.') from None
+    weights = {key: read_tensor(tensor) for key, tensor in weights_in(checkpoint).tensors.items()}
+    parts = adapted_parts(within)
+    if len(parts) > 1:
+        raise StagewiseError(f"is an adapter, and the model has several: {some_of(parts)}. Choose one with `into`.")
+    if parts:
+        (part,) = parts.values()
+        name = next(iter(part.peft_config))
+        if differing := differing_settings(config, part.peft_config[name]):
+            raise StagewiseError(f"is an adapter that differs from the model's own in {some_of(differing)}.")
+        _fill(part, name, weights)
+        return _keys_of(model, part, set(part.state_dict()) - set(plain_keys(part).values()))
+    return _keys_of(model, part_to_adapt(within), _merge(part_to_adapt(within), config, weights))
+
+
+def _keys_of(model: nn.Module, part: nn.Module, keys: set[str]) -> list[str]:
+    path = next(path for path, module in model.named_modules() if module is part)
+    return [f"{path}.{key}".lstrip(".") for key in part.state_dict() if key in keys]
+
+
+def _fill(part: Any, name: str, weights: dict[str, Any]) -> None:
+    import peft
+
+    given = {key.removeprefix(KEY_PREFIX): value for key, value in weights.items()}
+    expected = peft.get_peft_model_state_dict(part, adapter_name=name, save_embedding_layers=False)
+    if missing := [key for key in expected if key not in given]:
+        raise StagewiseError(f"is an adapter that does not fill {some_of(missing, 4)}.")
+    if other := [key for key in expected if expected[key].shape != given[key].shape]:
+        raise StagewiseError(f"is an adapter for a model of other sizes, as {some_of(other, 4)} show.")
+    if unused := [key for key in given if key not in expected and key not in part.state_dict()]:
+        raise StagewiseError(f"is an adapter for more than the model has: {some_of(unused, 4)}.")
+    peft.set_peft_model_state_dict(part, given, adapter_name=name)
+
+
+def _merge(part: nn.Module, config: Any, weights: dict[str, Any]) -> set[str]:
+    """Returns the part's keys that have changed."""
+    trains = {name: parameter.requires_grad for name, parameter in part.named_parameters(remove_duplicate=False)}
+    wrapper = add_adapter_layers(part, config)
+    layers = tuple(f"{path}." for path in adapter_layers(part))
+    try:
+        _fill(part, "default", weights)
+        _refuse_tied_layers(part, layers)
+    except StagewiseError:
+        wrapper.unload()
+        raise
+    else:
+        wrapper.merge_and_unload()
+    finally:
+        for name, parameter in part.named_parameters(remove_duplicate=False):
+            parameter.requires_grad = trains[name]
+    log.info("The adapter is merged into the model's weights. To train it on, give the stage an equal `adapter`.")
+    return {key for key in part.state_dict() if key.startswith(layers)}
+
+
+def _refuse_tied_layers(part: nn.Module, layers: tuple[str, ...]) -> None:
+    first_names: dict[int, str] = {}
+    for name, parameter in part.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(id(parameter), name)
+        if first != name and (first.startswith(layers) or name.startswith(layers)):
+            raise StagewiseError(
+                f"is an adapter that cannot be merged, as the model ties {first} and {name}. Give the stage an equal "
+                "`adapter`."
+            )
