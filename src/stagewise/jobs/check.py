@@ -3,12 +3,14 @@
 import importlib.util
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import Dataset
 
+from stagewise.config.hub_repositories import tokenizer_repository
 from stagewise.config.instantiate import SettingProblem, locate, problems, takes
 from stagewise.config.schema.sections import BUILT_IN_LOGGERS, metric_spec
 from stagewise.config.schema.settings import Settings
@@ -24,6 +26,7 @@ from stagewise.plan.tasks import Task
 from stagewise.store.folders import Store
 from stagewise.training.model.building import FROM_BLOCKS, keeps_own_steps, section_problems
 from stagewise.training.model.shared_module import STAGE_STEPS
+from stagewise.weights.pretrained_folders import holds_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +78,7 @@ def _object_problems(stage: Stage) -> Iterator[SettingProblem]:
     for index, spec in enumerate(settings.loggers):
         yield from under(("loggers", index), spec, offered=("save_dir", "version"))
     yield from _missing_extras(settings)
+    yield from _missing_tokenizer(stage)
     yield from under(("loader", "collate"), settings.loader.collate, is_callable=True)
     for name, spec in settings.metrics.items():
         yield from under(("metrics", name), metric_spec(spec), is_callable=True)
@@ -132,9 +136,20 @@ def _missing_extras(settings: Settings) -> Iterator[SettingProblem]:
     needs += [(("loggers",), name, name) for name, target in BUILT_IN_LOGGERS.items() if target in targets]
     if settings.export.onnx:
         needs += [(("export", "onnx"), name, "onnx") for name in ("onnxscript", "onnxruntime")]
+    if settings.export.tokenizer:
+        needs.append((("export", "tokenizer"), "transformers", "language"))
     for path, module, extra in needs:
         if importlib.util.find_spec(module) is None:
             yield SettingProblem(path, f"needs {module}. In your clone, run: pip install '.[{extra}]'")
+
+
+def _missing_tokenizer(stage: Stage) -> Iterator[SettingProblem]:
+    """That of a task or of the Hub is not here yet."""
+    tokenizer = stage.settings.export.tokenizer
+    if not tokenizer or "export" in stage.uses or tokenizer_repository(tokenizer):
+        return
+    if not holds_tokenizer(Path(tokenizer).expanduser()):
+        yield SettingProblem(("export", "tokenizer"), f"is {tokenizer}, which is no folder with a tokenizer.")
 
 
 def _unknown_metrics(settings: Settings) -> Iterator[SettingProblem]:

@@ -25,13 +25,12 @@ def publish_stage(job: JobContext) -> None:
     api = HfApi()
     try:
         api.create_repo(settings.publish, private=settings.private, exist_ok=True)
-        names = {file.name for file in files}
         stale = [
-            name for name in api.list_repo_files(settings.publish) if _MODEL_FILES.fullmatch(name) and name not in names
+            name for name in api.list_repo_files(settings.publish) if _MODEL_FILES.fullmatch(name) and name not in files
         ]
         commit = api.create_commit(
             settings.publish,
-            [*(CommitOperationAdd(file.name, file) for file in files), *map(CommitOperationDelete, stale)],
+            [*(CommitOperationAdd(name, file) for name, file in files.items()), *map(CommitOperationDelete, stale)],
             commit_message=f"Stage {stage.name} at step {folder.record().step}",
         )
     except Exception as error:
@@ -39,16 +38,20 @@ def publish_stage(job: JobContext) -> None:
         raise StagewiseError(
             f"{settings.publish} could not be published: {cause} It needs a token that may write: `hf auth login`."
         ) from None
-    record = {"repo": settings.publish, "commit": commit.oid, "files": [file.name for file in files]}
+    record = {"repo": settings.publish, "commit": commit.oid, "files": list(files)}
     atomic.write_text(job.output, json.dumps(record, indent=2) + "\n")
     log.info("Published %s.", commit.commit_url)
 
 
-def _files_to_upload(job: JobContext) -> list[Path]:
-    """The export if there is one, else the Hugging Face folder, else the weights and the fitted blocks."""
+def _files_to_upload(job: JobContext) -> dict[str, Path]:
+    """By name: the export if there is one, else the Hugging Face folder, else the weights and the fitted blocks."""
     folder = job.folder
     if job.stage.settings.export.converts:
-        return sorted(KINDS["export"].output(folder, job.stage, "").glob("[!.]*"))
+        return _files_in(KINDS["export"].output(folder, job.stage, ""))
     if folder.hugging_face.is_dir():
-        return sorted(folder.hugging_face.glob("[!.]*"))
-    return [file for file in (folder.model, folder.blocks) if file.exists()]
+        return _files_in(folder.hugging_face)
+    return {file.name: file for file in (folder.model, folder.blocks) if file.exists()}
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    return {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("[!.]*")) if file.is_file()}

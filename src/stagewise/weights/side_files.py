@@ -15,31 +15,32 @@ from stagewise.weights.formats.stored_tensors import StoredTensor
 
 log = logging.getLogger(__name__)
 
-_HUGGING_FACE = ("config.json", "generation_config.json")
+
+def _conversion_settings(stage: Stage) -> dict[str, str | None]:
+    return stage.settings.export.model_dump(include={"submodule", "tokenizer"})
 
 
-def hugging_face_files(checkpoint: CheckpointFile, dtype: str | None) -> dict[str, str]:
-    """What `from_pretrained` needs beside the weights."""
-    saved = raw_entry(checkpoint).get("hugging_face") or {}
-    files = {name: saved[name] for name in _HUGGING_FACE if isinstance(saved.get(name), str)}
-    if files and dtype:
-        files["config.json"] = json.dumps({**json.loads(files["config.json"]), "dtype": dtype}, indent=2)
-    return files
+def stamp_conversion(folder: StageFolder, stage: Stage) -> None:
+    """Note what the rule `convert` has written beside its output."""
+    files = sorted(file for made in (folder.hugging_face, folder.adapter) for file in made.glob("*"))
+    if files or folder.record().hugging_face:
+        names = [file.relative_to(folder.path).as_posix() for file in files]
+        atomic.write_text(folder.conversion_stamp, json.dumps({"export": _conversion_settings(stage), "files": names}))
 
 
-def write_hugging_face(folder: StageFolder, checkpoint: CheckpointFile) -> bool:
-    """Write huggingface/ beside a converted model. False if the model is none of Hugging Face's."""
-    files = hugging_face_files(checkpoint, None)
-    for name, text in files.items():
-        atomic.write_text(folder.hugging_face / name, text)
-    if files:
-        atomic.hard_link(folder.model, folder.hugging_face / folder.model.name)
-    return bool(files)
+def _is_conversion_current(folder: StageFolder, stage: Stage) -> bool:
+    if folder.conversion_stamp.exists():
+        stamp = json.loads(folder.conversion_stamp.read_bytes())
+        is_whole = all((folder.path / name).exists() for name in stamp["files"])
+        return is_whole and stamp["export"] == _conversion_settings(stage)
+    is_whole = all((folder.hugging_face / name).exists() for name in ("config.json", folder.model.name))
+    return (is_whole or not folder.record().hugging_face) and not stage.settings.export.tokenizer
 
 
 def restore_side_files(store: Store, plan: Plan) -> None:
-    """Write what the plan's finished stages lack again, from their checkpoints."""
-    for stage in plan.trained:
+    """Write what the plan's finished stages lack again from their checkpoints, or have their rule do so."""
+    # Of variants that share a stage, the first one's settings count.
+    for stage in {stage.fingerprint: stage for stage in reversed(plan.trained)}.values():
         folder = store.folder(stage.fingerprint)
         result = folder.final_checkpoint()
         if result and checksums.is_sealed(result):
@@ -52,17 +53,15 @@ def _restore(folder: StageFolder, stage: Stage) -> None:
     if not folder.config.exists():
         folder.write_config(stage)
     lacks_blocks = stage.blocks and not folder.blocks.exists()
-    has_hugging_face = all((folder.hugging_face / name).exists() for name in ("config.json", folder.model.name))
-    lacks_hugging_face = not has_hugging_face and folder.record().hugging_face and folder.model.exists()
-    if folder.metrics.exists() and not (lacks_blocks or lacks_hugging_face):
+    if folder.model.exists() and not _is_conversion_current(folder, stage):
+        folder.model.unlink()
+    if folder.metrics.exists() and not lacks_blocks:
         return
     checkpoint = open_checkpoint(checksums.verified_result(folder))
     if not folder.metrics.exists():
         atomic.write_text(folder.metrics, zlib.decompress(_packed_metrics(folder, checkpoint)).decode())
     if lacks_blocks:
         atomic.write_text(folder.blocks, raw_entry(checkpoint)["blocks"])
-    if lacks_hugging_face:
-        write_hugging_face(folder, checkpoint)
 
 
 def _packed_metrics(folder: StageFolder, checkpoint: CheckpointFile) -> bytes:

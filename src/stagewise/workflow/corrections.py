@@ -7,6 +7,7 @@ import json
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from stagewise.config.schema.value_types import EVALUATED
@@ -16,6 +17,8 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.metrics_table import read_rows
 from stagewise.store.records import revision_mark
+from stagewise.weights.formats.detection import open_checkpoint
+from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,13 @@ _RULES = {"validation": "validate", "test": "test"}
 
 
 def warn_of_corrected_faults(store: Store, plan: Plan) -> None:
+    for stage in {stage.fingerprint: stage for stage in plan.stages}.values():
+        if _exports_unmerged_adapter(store.folder(stage.fingerprint)):
+            log.warning(
+                'huggingface/ of stage "%s" opens with random weights, as the release that wrote it did not merge the '
+                "adapter. Add a stage with steps: 0 after it, whose huggingface/ is right.",
+                stage.key,
+            )
     old_stages = [stage for stage in plan.stages if _is_of_first_release(store.folder(stage.fingerprint))]
     for stage in {stage.fingerprint: stage for stage in old_stages}.values():
         folder = store.folder(stage.fingerprint)
@@ -34,6 +44,15 @@ def warn_of_corrected_faults(store: Store, plan: Plan) -> None:
         if splits and (faults := list(_evaluation_faults(folder, stage, has_old_validation="validation" in splits))):
             rules = [f"{_RULES[split]}_{stage.name}" for split in splits]
             _warn(f'The {" and ".join(splits)} of stage "{stage.key}"', faults, rules)
+
+
+def _exports_unmerged_adapter(folder: StageFolder) -> bool:
+    weights = folder.hugging_face / folder.model.name
+    if not weights.exists() or folder.conversion_stamp.exists():
+        return False
+    with suppress(UnreadableCheckpoint):
+        return any(".base_layer." in key for key in open_checkpoint(weights).content)
+    return False
 
 
 def _is_of_first_release(folder: StageFolder) -> bool:

@@ -1,0 +1,133 @@
+"""Completes a folder of weights for `from_pretrained`, and opens it to see that it gives the trained model."""
+
+import json
+import logging
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stagewise.checkpoints.stage_entry import MERGED_KEY, SavedPretrained
+from stagewise.config.hub_repositories import tokenizer_repository
+from stagewise.errors import StagewiseError, some_of
+from stagewise.imports import importing_libraries
+from stagewise.job_context import JobContext
+from stagewise.store import atomic
+from stagewise.weights.formats.detection import CheckpointFile
+from stagewise.weights.formats.envelopes import raw_entry, weights_in
+from stagewise.weights.sources.locating import open_local
+
+log = logging.getLogger(__name__)
+
+_FILES = ("config.json", "generation_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
+
+
+class DoesNotOpen(StagewiseError):
+    """`from_pretrained` fails on a folder, or gives another model than was trained."""
+
+
+@dataclass(frozen=True)
+class PretrainedPart:
+    """A model of Hugging Face's in a stage's checkpoint."""
+
+    path: str  # within the user's model; empty for the whole
+    saved: SavedPretrained
+
+    @property
+    def envelope(self) -> str | None:
+        """The one that holds its weights under the keys which `from_pretrained` knows; None for the usual one."""
+        return MERGED_KEY if self.saved["has_adapter"] else None
+
+    def write_configs(self, folder: Path, dtype: str | None) -> None:
+        files = {name: self.saved["files"][name] for name in _FILES if name in self.saved["files"]}
+        if dtype:
+            files["config.json"] = json.dumps({**json.loads(files["config.json"]), "dtype": dtype}, indent=2)
+        for name, text in files.items():
+            atomic.write_text(folder / name, text)
+
+
+def pretrained_part(checkpoint: CheckpointFile, submodule: str | None) -> PretrainedPart | None:
+    """None if that part of the model is none of Hugging Face's, or has an adapter that is not merged."""
+    entry, path = raw_entry(checkpoint), (submodule or "").rstrip(".")
+    parts = entry.get("pretrained")
+    if parts is None and entry.get("hugging_face"):  # of a release that described only the whole model
+        has_adapter = any(".base_layer." in key for key in checkpoint.content["state_dict"])
+        parts = {"": SavedPretrained(files=entry["hugging_face"], model_class=None, origin="", has_adapter=has_adapter)}
+    saved = (parts or {}).get(path)
+    if saved is None or (saved["has_adapter"] and MERGED_KEY not in checkpoint.content):
+        return None
+    return PretrainedPart(path, saved)
+
+
+def holds_tokenizer(folder: Path) -> bool:
+    """AutoTokenizer cannot tell: of a config alone, it makes a tokenizer without a vocabulary."""
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def finish_folder(folder: Path, part: PretrainedPart, job: JobContext) -> None:
+    """Open a folder that has its weights and configs, and add the tokenizer."""
+    named = job.stage.settings.export.tokenizer
+    if part.saved["model_class"] is None and not named:
+        return
+    with importing_libraries():
+        import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    model = _open_model(folder, part)
+    if named:
+        repository = tokenizer_repository(named)
+        source = job.store.source(repository.address).files if repository else Path(named).expanduser()
+        if problem := _add_tokenizer(folder, source, model):
+            raise StagewiseError(f"{job.stage.where('export', 'tokenizer')} is {named}, which {problem}.")
+    elif (origin := part.saved["origin"]) and holds_tokenizer(Path(origin)):
+        if problem := _add_tokenizer(folder, Path(origin), model):
+            log.warning("The tokenizer that came with the model is left out: it %s.", problem)
+    elif model.main_input_name == "input_ids":
+        log.info("The folder has no tokenizer. To add one, set export.tokenizer.")
+
+
+def _open_model(folder: Path, part: PretrainedPart) -> Any:
+    import torch
+
+    from stagewise.weights.formats.tensor_reader import read_tensor
+
+    (architecture,) = json.loads(part.saved["files"]["config.json"])["architectures"]
+    try:
+        model_class = pkgutil.resolve_name(part.saved["model_class"] or f"transformers:{architecture}")
+        model, found = model_class.from_pretrained(folder, output_loading_info=True, ignore_mismatched_sizes=True)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DoesNotOpen(f"from_pretrained cannot open the model: {type(error).__name__}: {cause}") from None
+    written = weights_in(open_local(folder), "").tensors
+    wrong = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+    for key, tensor in model.state_dict().items():
+        if key in written and not torch.equal(read_tensor(written[key]).to(tensor.dtype), tensor):
+            wrong.add(key)
+    if wrong:
+        raise DoesNotOpen(
+            f"from_pretrained opens the model with other weights than it was trained to: {some_of(sorted(wrong), 4)}. "
+            "Its layers are not those that its config describes."
+        )
+    if unused := sorted(found["unexpected_keys"]):
+        log.warning("%s.from_pretrained leaves out these weights: %s.", model_class.__name__, some_of(unused, 4))
+    return model
+
+
+def _add_tokenizer(folder: Path, source: Path, model: Any) -> str | None:
+    """Returns what is wrong with the source, if anything is."""
+    from transformers import AutoTokenizer
+
+    if not holds_tokenizer(source):
+        return "holds no tokenizer"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source)
+    except Exception as error:
+        return f"AutoTokenizer cannot open: {str(error).strip().splitlines()[0].rstrip('.')}"
+    rows = getattr(model.config.get_text_config(), "vocab_size", None)
+    if rows and len(tokenizer) > rows:
+        return f"has {len(tokenizer):,} tokens, while the model knows {rows:,}"
+    tokenizer.save_pretrained(folder)
+    if AutoTokenizer.from_pretrained(folder).get_vocab() != tokenizer.get_vocab():
+        raise StagewiseError(f"The tokenizer of {source} has another vocabulary once it is saved beside the model.")
+    return None
