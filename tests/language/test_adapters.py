@@ -1,0 +1,241 @@
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+
+import stagewise
+import tuning
+from harness import STORE, command, launch, load, plan, result, stop_at, train, train_through, uninterrupted
+from language_harness import BATCH, LORA, assert_same_answers, folders, language, logits, opened
+from stagewise.errors import StagewiseError
+
+pytestmark = pytest.mark.slow
+BASE = {"name": "base", "steps": 6}
+
+
+def tuned(name="tuned", steps=6, **settings):
+    return {"name": name, "steps": steps, "adapter": {**LORA, **settings}}
+
+
+def validation_loss(folder):
+    return json.loads((folder.path / "validation.json").read_text())["metrics"]["loss"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_a_fresh_adapter_changes_no_output(settings):
+    base, fresh = folders(language(BASE, tuned(steps=0, **settings)))
+    assert any("lora_A" in key for key in load(fresh.path)["state_dict"])
+    assert_same_answers(stagewise.load(fresh.path), stagewise.load(base.path))
+    assert not torch.allclose(logits(stagewise.load(base.path)), logits(tuning.llama()), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("sections", "settings"),
+    [
+        ({}, {}),
+        ({"ema": {"decay": 0.5}}, {"use_dora": True, "modules_to_save": ["norm"]}),
+        ({"model": {"_target_": "tuning.llama", "tie_word_embeddings": True}}, {"target_modules": ["embed_tokens"]}),
+    ],
+)
+def test_only_the_adapter_trains_and_each_export_gives_the_trained_model(sections, settings):
+    base, adapted = folders(language(BASE, tuned(**settings), **sections))
+    trained = stagewise.load(adapted.path)
+    assert not torch.allclose(logits(trained), logits(opened(base.hugging_face)), atol=0.01)
+    assert_same_answers(opened(adapted.hugging_face), trained)
+    assert validation_loss(adapted) == pytest.approx(opened(adapted.hugging_face)(**BATCH).loss.item(), rel=1e-5)
+    start = opened(base.hugging_face)
+    stagewise.load_weights(start, base.checkpoint, key="state_dict")  # not the average
+    assert_same_answers(peft.PeftModel.from_pretrained(start, adapted.adapter), trained)
+
+
+def test_an_adapter_trains_as_in_a_loop_with_peft_itself():
+    sections = {"adapter": LORA, "loader": {"shuffle": False}}
+    fresh, trained = folders(language({"name": "fresh", "steps": 0}, {"name": "trained", "steps": 6}, **sections))
+    model = peft.PeftModel.from_pretrained(tuning.llama(), fresh.adapter, is_trainable=True)
+    optimizer, rows = torch.optim.AdamW(model.parameters(), lr=0.01), list(tuning.rows())
+    for start in range(0, 24, 4):
+        optimizer.zero_grad()
+        model(**tuning.padding()(rows[start : start + 4])).loss.backward()
+        optimizer.step()
+    assert torch.equal(logits(stagewise.load(trained.path)), logits(model))
+
+
+@pytest.mark.parametrize("sections", [{"adapter": {**LORA, "lora_dropout": 0.2}}, {"model": "tuning.wrapped"}])
+def test_an_adapter_resumes_exactly_and_carries_on_into_later_stages(sections):
+    sections = {**sections, "checkpoint": {"every_steps": 2}, "ema": {"decay": 0.9}}
+    whole = uninterrupted(language({"name": "a", "steps": 12}, **sections))
+    stages = {"name": "a", "steps": 5}, {"name": "b", "steps": 7}
+    troubles = "on_train_batch_start 3 crash", "on_train_batch_start 8 SIGTERM"
+    found = result(train_through(language(*stages, **sections), *troubles).path)
+    for part in ("state_dict", "optimizer_states", "ema_state_dict"):
+        assert found[part] == whole[part]
+    assert found["rows"] == whole["rows"][5:]
+
+
+def test_an_adapter_resumes_exactly_on_two_processes():
+    settings = language(tuned(), resources={"processes": 2})
+    whole = uninterrupted(settings, launch)
+    Path("trouble").write_text("on_train_batch_start 2 SIGTERM")
+    assert launch(settings).record().state == "interrupted"
+    assert result(launch(settings).path) == whole
+    assert whole["rows"][-1]["tokens"] == BATCH["attention_mask"].sum()
+
+
+@pytest.mark.parametrize("adapter", [None, {**LORA, "lora_alpha": 2}])
+def test_an_adapter_that_is_dropped_or_changed_is_merged_first(adapter):
+    after = {"name": "after", "steps": 0, "adapter": adapter}
+    adapted, merged, last = folders(language(tuned(), after, {"name": "last", "steps": 1}))
+    assert_same_answers(stagewise.load(merged.path), stagewise.load(adapted.path))
+    assert not load(merged.path)["optimizer_states"][0]["state"]
+    trains = len(load(last.path)["optimizer_states"][0]["state"])
+    assert trains == (4 if adapter else len(list(tuning.llama().parameters())))
+
+
+def test_an_adapter_replaces_what_the_stage_before_froze_and_trainable_adds_to_it():
+    top = {**BASE, "trainable": ["lm_head.*"]}
+    _, alone, both = folders(language(top, tuned(), {"name": "both", "steps": 1, "trainable": ["model.norm.*"]}))
+    assert [len(load(folder.path)["optimizer_states"][0]["state"]) for folder in (alone, both)] == [4, 5]
+
+
+def test_a_soup_and_an_init_take_the_merged_weights():
+    soup = {"name": "soup", "steps": 0, "average": ["tuned"]}
+    copy = {"name": "copy", "parent": "none", "steps": 0, "init": "stage:tuned"}
+    adapted, *others = folders(language(tuned(), soup, copy))
+    for other in others:
+        assert_same_answers(stagewise.load(other.path), stagewise.load(adapted.path))
+
+
+def wide(**sections):
+    model = {"_target_": "tuning.llama", "width": 256}
+    return language({"name": "a", "steps": 8}, model=model, adapter=LORA, checkpoint={"every_steps": 2}, **sections)
+
+
+def test_resume_checkpoints_do_not_repeat_the_base_and_the_result_stands_alone():
+    folder = stop_at(wide(ema={"decay": 0.5}), 4)
+    adapter_and_moments = 3 * 4 * (4 * 2 * 256)
+    assert folder.frozen_weights.stat().st_size > 2e6
+    for checkpoint in folder.checkpoints.iterdir():
+        assert checkpoint.stat().st_size <= 1.2 * adapter_and_moments + 1e5
+    assert "lm_head.weight" in command("inspect", folder.checkpoint_at(4))
+    assert torch.equal(
+        stagewise.read_weights(folder.checkpoint_at(4))["lm_head.weight"], tuning.llama(256).lm_head.weight
+    )
+    train(wide(ema={"decay": 0.5}))
+    command("clean", "--delete")
+    assert not folder.frozen_weights.exists()
+    assert logits(stagewise.load(folder.path)).isfinite().all()
+
+
+def test_a_longer_stage_and_a_step_go_on_from_small_checkpoints(caplog):
+    settings = wide()
+    settings["checkpoint"]["keep_last"] = 9
+    train(settings)
+    settings["stages"] += [{"name": "b", "parent": "a@5", "steps": 3}]
+    branch = train(settings)
+    assert "trained the same steps up to 4" in caplog.text
+    assert (
+        result(branch.path)["state_dict"]
+        == result(STORE.folder(plan(settings).stages[0].fingerprint).path)["state_dict"]
+    )
+
+
+def test_a_damaged_base_is_named_and_nothing_is_lost():
+    folder = stop_at(wide(), 4)
+    whole = folder.frozen_weights.read_bytes()
+    folder.frozen_weights.write_bytes(whole[:5000] + b"?" + whole[5001:])
+    with pytest.raises(StagewiseError, match="frozen.ckpt, which holds the frozen weights"):
+        train(wide())
+    folder.frozen_weights.write_bytes(whole)
+    assert result(train(wide()).path) == uninterrupted(wide())
+
+
+@pytest.mark.parametrize("model", ["tuning.wrapped", "tuning.with_added_adapter"])
+def test_a_model_that_the_user_wraps_takes_over_exports_and_hands_back(model):
+    stages = [{"name": "wrapped", "steps": 0, "model": model}, {"name": "tuned", "steps": 6}]
+    copy = {"name": "copy", "parent": "none", "steps": 0, "init": "stage:tuned"}
+    back = {"name": "back", "steps": 0, "model": "tuning.llama"}
+    base, fresh, adapted, *plain = folders(language(BASE, *stages, back, copy))
+    assert validation_loss(fresh) == validation_loss(base) > validation_loss(adapted)
+    trained = stagewise.load(adapted.path)
+    assert_same_answers(opened(adapted.hugging_face), trained)
+    assert_same_answers(peft.PeftModel.from_pretrained(opened(base.hugging_face), adapted.adapter), trained)
+    for folder in plain:
+        assert_same_answers(stagewise.load(folder.path), trained)
+
+
+def test_plain_weights_load_into_a_wrapped_model_and_its_copied_modules():
+    (base,) = folders(language(BASE))
+    model = tuning.wrapped(modules_to_save=["lm_head"])
+    stagewise.load_weights(model, base.model)
+    assert_same_answers(model, opened(base.hugging_face))
+    with pytest.raises(StagewiseError, match="was made for the weights that the model is built with"):
+        stagewise.load_weights(tuning.wrapped(use_dora=True), base.model)
+
+
+@pytest.fixture
+def theirs():
+    model = tuning.wrapped(init_lora_weights=False)
+    model.save_pretrained("theirs")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("sections", "has_adapter"),
+    [
+        ({}, False),
+        ({"adapter": LORA}, True),
+        ({"adapter": {**LORA, "r": 3}}, True),
+        ({"model": "tuning.wrapped"}, True),
+        ({"model": "tuning.with_added_adapter"}, True),
+    ],
+)
+def test_a_folder_of_pefts_is_a_source(theirs, sections, has_adapter):
+    (folder,) = folders(language({"name": "a", "steps": 0}, init="theirs", **sections))
+    assert_same_answers(stagewise.load(folder.path), theirs)
+    assert folder.adapter.exists() == has_adapter
+    if sections.get("adapter") == LORA:
+        assert_same_answers(peft.PeftModel.from_pretrained(tuning.llama(), folder.adapter), theirs)
+
+
+def test_an_adapter_comes_from_the_hub_with_its_config(theirs, hub):
+    hub.commit("org/adapter", {"training_args.bin": b"", **{f.name: f.read_bytes() for f in Path("theirs").iterdir()}})
+    shutil.rmtree("theirs")
+    assert_same_answers(
+        stagewise.load(train(language({"name": "a", "steps": 0}, init="hf://org/adapter")).path), theirs
+    )
+
+
+def test_an_adapters_config_is_part_of_the_fingerprint(theirs):
+    before, file = plan(language(init="theirs")).stages[0].fingerprint, Path("theirs/adapter_config.json")
+    file.write_text(json.dumps({**json.loads(file.read_text()), "lora_alpha": 1}))
+    assert plan(language(init="theirs")).stages[0].fingerprint != before
+
+
+def test_within_a_users_module_the_adapter_belongs_to_the_language_model(caplog):
+    settings = language(model="tuning.Scorer", optimizer=None, adapter=LORA, trainable=["head.*"])
+    settings["data"]["splits"]["validation"] = None
+    (folder,) = folders(settings)
+    trained = stagewise.load(folder.path)
+    assert not torch.equal(trained.head.weight, tuning.Scorer().head.weight)
+    assert_same_answers(opened(folder.hugging_face), trained.body)
+    assert_same_answers(peft.PeftModel.from_pretrained(tuning.llama(), folder.adapter), trained.body)
+    assert "train beside the adapter" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"adapter": {**LORA, "target_modules": ["query"]}}, r"config.yaml:\d+: adapter does not fit the model.*query"),
+        ({"adapter": "torch.nn.Identity"}, "adapter is a Identity, which is no config of PEFT's"),
+        ({"adapter": {"_target_": "peft.PromptTuningConfig", "num_virtual_tokens": 2}}, "peft.get_peft_model"),
+        ({"adapter": LORA, "model": "tuning.wrapped"}, "`model` builds one of its own"),
+        ({"init": "theirs", "model": {"_target_": "tuning.wrapped", "lora_alpha": 1}}, "differs .* in lora_alpha"),
+        ({"init": "theirs", "model": {"_target_": "tuning.llama", "width": 12}}, "for a model of other sizes"),
+    ],
+)
+def test_an_adapter_that_cannot_work_is_refused(theirs, sections, message):
+    with pytest.raises(StagewiseError, match=message):
+        train(language(**sections))

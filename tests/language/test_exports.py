@@ -1,0 +1,147 @@
+import json
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+
+import stagewise
+import tuning
+from harness import STORE, plan, run_all, run_job, train
+from language_harness import LORA, assert_same_answers, folders, language, logits, opened
+from stagewise.errors import ConfigError, StagewiseError
+from stagewise.jobs.check import check_plan
+from stagewise.jobs.graph import jobs_of
+from stagewise.workflow.corrections import warn_of_corrected_faults
+from stagewise.workflow.planning import align_results
+
+pytestmark = pytest.mark.slow
+
+
+def from_hub(loader, name="org/tiny"):
+    return {"_target_": f"transformers.{loader}.from_pretrained", "pretrained_model_name_or_path": name}
+
+
+def files_of(model):
+    model.save_pretrained("upload")
+    tuning.tokenizer().save_pretrained("upload")
+    return {**{file.name: file.read_bytes() for file in Path("upload").iterdir()}, "tf_model.h5": b"unread"}
+
+
+def completion(folder):
+    generate = transformers.pipeline("text-generation", str(folder))
+    return generate("a b c", do_sample=False, max_new_tokens=4)[0]["generated_text"]
+
+
+def test_a_pipeline_runs_on_the_export_and_another_tokenizer_only_converts_again():
+    tuning.tokenizer().save_pretrained("lower")
+    tuning.tokenizer([word if "<" in word else word.upper() for word in tuning.WORDS]).save_pretrained("upper")
+    (folder,) = folders(language(export={"tokenizer": "lower"}))
+    tokens = stagewise.load(folder.path).generate(torch.tensor([[2, 3, 4]]), do_sample=False, max_new_tokens=4)
+    assert completion(folder.hugging_face) == "a b c" + tuning.tokenizer().decode(tokens[0, 3:])
+    for _ in range(2):  # the second time, after a loss
+        align_results(STORE, plan(language(export={"tokenizer": "upper"})))
+        assert run_all(language(export={"tokenizer": "upper"})) == ["convert_a"]
+        assert "A" in transformers.AutoTokenizer.from_pretrained(folder.hugging_face).get_vocab()
+        align_results(STORE, plan(language(export={"tokenizer": "upper"})))
+        assert folder.model.exists()
+        (folder.hugging_face / "tokenizer.json").unlink()
+
+
+def test_a_submodule_opens_from_both_folders():
+    tuning.tokenizer().save_pretrained("words")
+    export = {"submodule": "body", "tokenizer": "words", "dtype": "float64", "shard_mb": 0.003}
+    settings = language(model="tuning.Scorer", optimizer=None, export=export)
+    settings["data"]["splits"]["validation"] = None
+    (folder,) = folders(settings)
+    assert len(list((folder.path / "export").glob("*.safetensors"))) > 1
+    for made in (folder.hugging_face, folder.path / "export"):
+        assert_same_answers(opened(made).float(), stagewise.load(folder.path).body)
+        assert completion(made).startswith("a b c")
+
+
+def test_a_hub_model_and_its_tokenizer_are_pinned_and_then_need_no_network(hub, monkeypatch):
+    commit = hub.commit("org/tiny", files_of(tuning.llama()))
+    collate = {"_target_": "transformers.DataCollatorForSeq2Seq", "tokenizer": from_hub("AutoTokenizer")}
+    settings = language(model=from_hub("AutoModelForCausalLM"), loader={"collate": collate}, adapter=LORA)
+    settings["tasks"] = {
+        "words": {"run": {"_target_": "tuning.save_vocabulary", "tokenizer": from_hub("AutoTokenizer")}}
+    }
+    settings["stages"].append({"name": "b", "steps": 1, "export": {"tokenizer": "${result:words}"}})
+    fetches = [job for job in jobs_of(STORE, plan(settings)) if job.kind == "fetch"]
+    assert [job.spec.is_local for job in fetches] == [True, True]
+    for job in fetches:
+        run_job("fetch", job.owner, job.argument)
+        hub.commit("org/tiny", files_of(tuning.llama(width=12)))
+    assert not list(STORE.path.rglob("*.h5"))
+    hub.commits.clear()
+    shutil.rmtree("hub-cache")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    first, second = folders(settings)
+    assert stagewise.load(first.path).config.hidden_size == 8
+    for folder in (first, second):
+        assert completion(folder.hugging_face).startswith("a b c")
+    saved = json.loads((first.adapter / "adapter_config.json").read_text())
+    assert (saved["base_model_name_or_path"], saved["revision"]) == ("org/tiny", commit)
+    assert "_store" not in (first.hugging_face / "config.json").read_text()
+
+
+def test_without_a_network_the_hubs_cache_is_pinned(hub, monkeypatch):
+    hub.commit("org/tiny", files_of(tuning.llama()))
+    for name in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download("org/tiny", name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    folder = train(language({"name": "a", "steps": 0}, model=from_hub("AutoModelForCausalLM")))
+    assert torch.equal(logits(stagewise.load(folder.path)), logits(tuning.llama()))
+
+
+def test_a_tokenizer_of_the_hub_is_fetched_and_published(hub):
+    hub.commit("org/tiny", files_of(tuning.llama()))
+    settings = language(export={"tokenizer": "org/tiny", "publish": "org/mine"})
+    assert run_all(settings)[:2] == ["fetch_a", "train_a"]
+    assert not list(STORE.path.glob("sources/*/files/*.safetensors"))
+    run_job("publish", plan(settings).stages[0])
+    assert completion("org/mine").startswith("a b c")
+
+
+def test_a_folder_that_would_open_with_other_weights_is_not_written(caplog):
+    (folder,) = folders(language(model="tuning.with_more_layers"))
+    assert "The stage gets no huggingface/" in caplog.text
+    assert folder.model.exists()
+    assert not folder.hugging_face.exists()
+    align_results(STORE, plan(language(model="tuning.with_more_layers")))
+    assert folder.model.exists()
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"model": "tuning.with_more_layers"}, "other weights than it was trained to: lm_head.weight"),
+        ({"model": "tuning.Scorer", "optimizer": None}, "Name such a part of it as export.submodule: body"),
+        ({"export": {"tokenizer": "many"}}, "is many, which has 18 tokens, while the model knows 16"),
+    ],
+)
+def test_an_export_that_was_asked_for_and_cannot_be_right_fails(sections, message):
+    tuning.tokenizer().save_pretrained("words")
+    tuning.tokenizer([*tuning.WORDS, "y", "z"]).save_pretrained("many")
+    with pytest.raises(StagewiseError, match=message):
+        run_all(language(**{"export": {"tokenizer": "words"}, **sections}))
+
+
+def test_a_folder_without_a_tokenizer_is_refused_before_training():
+    tuning.llama().save_pretrained("model")
+    with pytest.raises(ConfigError, match="export.tokenizer is model, which is no folder with a tokenizer"):
+        check_plan(STORE, plan(language(export={"tokenizer": "model"})))
+
+
+def test_an_unmerged_export_of_an_earlier_release_is_named(caplog):
+    settings = language(model="tuning.wrapped")
+    (folder,) = folders(settings)
+    warn_of_corrected_faults(STORE, plan(settings))
+    assert "random weights" not in caplog.text
+    folder.conversion_stamp.unlink()
+    shutil.copy(folder.model, folder.hugging_face / "model.safetensors")
+    warn_of_corrected_faults(STORE, plan(settings))
+    assert 'huggingface/ of stage "a" opens with random weights' in caplog.text
