@@ -13,6 +13,7 @@ from stagewise.cli.projects import write_project
 
 GUIDES = [path for path in sorted(CHECKOUT.glob("docs/guides/*.md")) if path.stem != "slurm"]  # tests/cluster has that
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md"), *CHECKOUT.glob("[ce]*/**/README.md")]
+SAID_OF_ANY_GPT2 = "`loss_type=None` was set in the config"  # by transformers
 
 
 def run_jobs_here(words):
@@ -43,7 +44,8 @@ def test_a_guides_files_and_commands_work_in_a_new_project(guide, project, monke
                 else:
                     subprocess.run([sys.executable, *words], check=True)
     assert list(Path("results").glob("*/**/validation.json"))
-    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [message for message in warnings if not message.startswith(SAID_OF_ANY_GPT2)] == []
 
 
 def anchors(page):
