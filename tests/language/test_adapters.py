@@ -14,6 +14,7 @@ from stagewise.errors import StagewiseError
 
 pytestmark = pytest.mark.slow
 BASE = {"name": "base", "steps": 6}
+VERA = {"r": 2, "target_modules": ["q_proj"]}
 
 
 def tuned(name="tuned", steps=6, **settings):
@@ -166,6 +167,25 @@ def test_a_model_that_the_user_wraps_takes_over_exports_and_hands_back(model):
         assert_same_answers(stagewise.load(folder.path), trained)
 
 
+def test_an_adapter_with_weights_on_its_wrapper_is_exported_merged(caplog):
+    (folder,) = folders(language(model={"_target_": "tuning.with_vera", **VERA}))
+    assert_same_answers(opened(folder.hugging_face), stagewise.load(folder.path))
+    assert not folder.adapter.exists()
+    assert "gets no adapter/" in caplog.text
+
+
+def test_biases_that_the_adapter_saves_are_not_warned_of(caplog):
+    (folder,) = folders(language(tuned(bias="all"), model={"_target_": "tuning.llama", "attention_bias": True}))
+    reopened = peft.PeftModel.from_pretrained(tuning.llama(attention_bias=True), folder.adapter)
+    assert_same_answers(reopened, stagewise.load(folder.path))
+    assert "train beside the adapter" not in caplog.text
+
+
+def test_other_weights_that_train_beside_the_adapter_are_named(caplog):
+    train(language(adapter=LORA, trainable=["lm_head.*"]))
+    assert "may not give the trained model: lm_head.weight." in caplog.text
+
+
 def test_plain_weights_load_into_a_wrapped_model_and_its_copied_modules():
     (base,) = folders(language(BASE))
     model = tuning.wrapped(modules_to_save=["lm_head"])
@@ -231,6 +251,7 @@ def test_within_a_users_module_the_adapter_belongs_to_the_language_model(caplog)
         ({"adapter": {**LORA, "target_modules": ["query"]}}, r"config.yaml:\d+: adapter does not fit the model.*query"),
         ({"adapter": "torch.nn.Identity"}, "adapter is a Identity, which is no config of PEFT's"),
         ({"adapter": {"_target_": "peft.PromptTuningConfig", "num_virtual_tokens": 2}}, "peft.get_peft_model"),
+        ({"adapter": {"_target_": "peft.VeraConfig", **VERA}}, "peft.get_peft_model"),
         ({"adapter": LORA, "model": "tuning.wrapped"}, "`model` builds one of its own"),
         ({"init": "theirs", "model": {"_target_": "tuning.wrapped", "lora_alpha": 1}}, "differs .* in lora_alpha"),
         ({"init": "theirs", "model": {"_target_": "tuning.llama", "width": 12}}, "for a model of other sizes"),

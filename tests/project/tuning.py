@@ -28,6 +28,10 @@ def wrapped(**settings):
     return peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", **{**LORA, **settings}))
 
 
+def with_vera(**settings):
+    return peft.get_peft_model(llama(), peft.VeraConfig(**settings))
+
+
 def with_added_adapter():
     model = llama()
     model.add_adapter(peft.LoraConfig(**LORA))

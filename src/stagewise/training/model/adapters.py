@@ -48,7 +48,9 @@ def warn_of_other_training(model: nn.Module) -> None:
     """Name the weights that train beside an adapter, within the part that it belongs to."""
     for part in adapted_parts(model).values():
         state = part.state_dict(keep_vars=True)
-        if keys := [plain for plain, key in plain_keys(part).items() if getattr(state[key], "requires_grad", False)]:
+        saved = {key for name in part.peft_config for key in adapter_folders.adapter_weights(part, name) or ()}
+        unsaved = {plain: state[key] for plain, key in plain_keys(part).items() if key not in saved}
+        if keys := [plain for plain, weight in unsaved.items() if getattr(weight, "requires_grad", False)]:
             log.warning(
                 "These weights train beside the adapter, so adapter/ alone may not give the trained model: %s. "
                 "To have them in it, list their modules in its modules_to_save.",
@@ -68,15 +70,16 @@ def merged_weights(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, An
 
 def saved_adapters(model: nn.Module, weights: Mapping[str, Any], stage: Stage) -> dict[str, SavedAdapter]:
     """By plain path, the adapter in use in each part that has just one."""
-    import peft
-
     found = {}
     for path, part in adapted_parts(model).items():
         names = {name for layer in adapter_layers(part).values() for name in layer.active_adapters}
         if len(names) == 1:
             (name,) = names
             state = {**part.state_dict(), **submodule_state(weights, f"{path}." if path else "")}
-            own = peft.get_peft_model_state_dict(part, state, adapter_name=name, save_embedding_layers=False)
+            own = adapter_folders.adapter_weights(part, name, state)
+            if own is None:
+                log.warning("The stage gets no adapter/, as this kind keeps weights outside the model's layers.")
+                continue
             found[plain_path(model, path)] = SavedAdapter(
                 config=_config_text(part.peft_config[name], stage),
                 weights={adapter_folders.KEY_PREFIX + key: value for key, value in own.items()},

@@ -52,12 +52,23 @@ def add_adapter_layers(part: nn.Module, config: Any) -> Any:
     except ValueError as error:
         raise StagewiseError(f"does not fit the model: {str(error).splitlines()[0]}") from None
     is_invoked_by_tokens = bool(getattr(config, "alora_invocation_tokens", None))
-    if wrapper is None or "forward" in vars(type(wrapper.base_model)) or is_invoked_by_tokens:
+    has_own_forward = wrapper is None or "forward" in vars(type(wrapper.base_model))
+    if has_own_forward or is_invoked_by_tokens or adapter_weights(part, "default") is None:
         raise StagewiseError(
-            "is of a kind that works only through a PeftModel's own forward. Let `model` name a function that "
-            "returns peft.get_peft_model(...)."
+            "is of a kind that works only within a PeftModel. Let `model` name a function that returns "
+            "peft.get_peft_model(...)."
         )
     return wrapper
+
+
+def adapter_weights(part: nn.Module, name: str, state: dict[str, Any] | None = None) -> dict[str, Any] | None:
+    """What PEFT saves of the part's adapter. None for a kind that keeps some of that on its PeftModel, as VeRA does."""
+    import peft
+
+    try:
+        return dict(peft.get_peft_model_state_dict(part, state, adapter_name=name, save_embedding_layers=False))
+    except ValueError:
+        return None
 
 
 def saved_config(checkpoint: CheckpointFile, init: Init) -> Any:
@@ -112,7 +123,9 @@ def _fill(part: Any, name: str, weights: dict[str, Any]) -> None:
     import peft
 
     given = {key.removeprefix(KEY_PREFIX): value for key, value in weights.items()}
-    expected = peft.get_peft_model_state_dict(part, adapter_name=name, save_embedding_layers=False)
+    expected = adapter_weights(part, name)
+    if expected is None:
+        raise StagewiseError("is of a kind that only PEFT can load. Let `model` call peft.PeftModel.from_pretrained.")
     if missing := [key for key in expected if key not in given]:
         raise StagewiseError(f"is an adapter that does not fill {some_of(missing, 4)}.")
     if other := [key for key in expected if expected[key].shape != given[key].shape]:
