@@ -27,7 +27,7 @@ def _decoded(row: dict[str, int], seconds: float) -> dict[str, Any]:
     began = time.process_time()
     while time.process_time() - began < seconds:
         pass
-    with Path(f"decoded-{os.environ.get('RANK', 0)}").open("ab") as file:
+    with Path(f"decoded-{os.environ.get('LOCAL_RANK', 0)}").open("ab") as file:  # data code sees RANK as 0
         file.write(b".")
     return {"inputs": [float(row["number"] % 7)] * 32}
 
