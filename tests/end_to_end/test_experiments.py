@@ -1,6 +1,7 @@
 import csv
 import fcntl
 import json
+import math
 import os
 import pty
 import re
@@ -16,7 +17,7 @@ import pytest
 import safetensors.torch
 
 import toys
-from harness import command, config, run_all, write
+from harness import command, config, rows, run_all, write
 from running import BIN, CHECKOUT, ENVIRONMENT, make_project, snakemake
 from setups import TWO_STAGES
 
@@ -100,10 +101,27 @@ def test_the_tutorial_works_word_for_word():
     assert "warning" not in done.stdout.lower()
 
 
-def in_debug_mode(example, monkeypatch):
+def in_debug_mode(example, monkeypatch, *overrides):
     shutil.copytree(CHECKOUT / "examples" / example, example, ignore=shutil.ignore_patterns("results", ".snakemake"))
     monkeypatch.chdir(example)
-    return snakemake("-s", CHECKOUT / "Snakefile", "--config", "debug=true")
+    return snakemake("-s", CHECKOUT / "Snakefile", "--config", "debug=true", *overrides)
+
+
+@pytest.mark.slow
+def test_the_language_model_example_runs_with_a_tiny_model_and_a_tokenizer_from_the_hub(monkeypatch, project):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained("tiny")
+    tokenizer.save_pretrained("tiny")
+    run = in_debug_mode(
+        "language-model", monkeypatch, f"vars={{model: {project}/tiny, vocabulary: distilbert/distilgpt2}}"
+    )
+    assert "hf://distilbert/distilgpt2 is pinned to" in run.output
+    results = Path("results/language-model-debug")
+    assert len((results / "compare/answers.txt").read_text().splitlines()) == 8
+    assert rows(results / "prefer")[0]["loss"] == pytest.approx(math.log(2))  # the reference is where it starts
 
 
 @pytest.mark.slow
@@ -123,7 +141,6 @@ def test_the_world_model_runs_and_is_the_base_model_when_its_memory_is_grafted_o
     ("example", "result"),
     [
         ("fashion-mnist", "fashion-mnist-debug/full/model.onnx"),
-        ("gpt2", "gpt2-debug/whole/huggingface/config.json"),
         ("tabular", "penguins-debug/ensemble/predictions-test.csv"),
     ],
 )
