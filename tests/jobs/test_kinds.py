@@ -27,7 +27,9 @@ def test_the_new_kind_of_rule_in_contributing_takes_one_entry_and_one_function(m
     function, entry = re.findall(r"```python\n(.*?)```", (CHECKOUT / "CONTRIBUTING.md").read_text(), re.DOTALL)
     (fork / "src/stagewise/jobs/checksum.py").write_text(function)
     kinds = fork / "src/stagewise/jobs/kinds.py"
-    kinds.write_text(kinds.read_text().replace("}\n\nTASK_KINDS", f"{entry}}}\n\nTASK_KINDS"))
+    source = kinds.read_text()
+    end_of_table = source.index("\n}\n", source.index("\nKINDS:"))
+    kinds.write_text(f"{source[:end_of_table]}\n{entry}{source[end_of_table:]}")
     monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", str(fork / "src"))
 
     make_project(config(data={"_target_": "toys.Points", "splits": {"validation": None, "test": None}}))
