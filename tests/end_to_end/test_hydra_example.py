@@ -41,7 +41,7 @@ def test_the_project_is_verified_and_runs_in_stages_through_a_kill(project, monk
     with_workers = text.replace("imports: [train]", "imports: [train], overrides: [data.num_workers=1]")
     assert "train_loose" not in run_all(with_workers)
     assert second.record().attempts == 2
-    assert json.loads(Path("results/spirals/cool/test.json").read_text())["test/accuracy"] > 0.95
+    assert json.loads(Path("results/spirals/cool/test.json").read_text())["metrics"]["test/accuracy"] > 0.95
     killed = result("results/spirals/cool")
     with elsewhere("uninterrupted"):
         copy_example()
