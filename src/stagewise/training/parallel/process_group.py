@@ -1,11 +1,12 @@
 """The processes that train one stage together, and how they agree without waiting for each other."""
 
 import os
+import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -106,8 +107,10 @@ class ProcessGroup:
         if size == 1:
             return cls(accelerator)
         backend = "nccl" if accelerator == "cuda" else "gloo"
-        distributed.init_process_group(backend, store=_meet(rank, size), rank=rank, world_size=size, timeout=SILENCE)
-        cpu_group = distributed.new_group(backend="gloo", timeout=SILENCE)
+        store = _meet(rank, size)
+        with _patient_threads() if backend == "gloo" else nullcontext():
+            distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=SILENCE)
+        cpu_group = _new_cpu_group(SILENCE)
         solo_group, _ = distributed.new_subgroups(1, backend="gloo")
         return cls(
             accelerator, rank, size, per_node, _solo_group=solo_group, _cpu_group=cpu_group, _votes=_Votes(cpu_group)
@@ -167,6 +170,30 @@ class ProcessGroup:
             distributed.all_gather_object(values, value, group=self._cpu_group)
         return values
 
+    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
+        """The same for equally many numbers on each process, in one exchange and not two."""
+        rows = torch.empty(self.size, len(numbers), dtype=torch.float64)
+        own = torch.tensor(numbers, dtype=torch.float64).repeat(self.size, 1)
+        distributed.all_to_all_single(rows, own, group=self._cpu_group)
+        return rows.tolist()
+
+    def from_rank(self, rank: int, make: Callable[[], Value]) -> Value:
+        """What `make` gives on that process."""
+        box: list[Any] = [make() if rank == self.rank else None]
+        if self.size > 1:
+            distributed.broadcast_object_list(box, rank, group=self._cpu_group)
+        value: Value = box[0]
+        return value
+
+    def with_own_channel(self, timeout: timedelta = SILENCE) -> "ProcessGroup":
+        """The same processes, for exchanges that need not keep in step with all others. All processes call this."""
+        return replace(self, _cpu_group=_new_cpu_group(timeout), _votes=None)
+
+    @property
+    def channel(self) -> Any:
+        """PyTorch's group behind `gather`."""
+        return self._cpu_group
+
     def barrier(self) -> None:
         self.gather(None)
 
@@ -174,6 +201,27 @@ class ProcessGroup:
         if self.size > 1:
             self.barrier()
             distributed.destroy_process_group()
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start in here do not take the core from another when they wake up.
+
+    Gloo's would take it from the thread whose lock they need, and then spin for the rest of their turn.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _new_cpu_group(timeout: timedelta) -> Any:
+    with _patient_threads():
+        return distributed.new_group(backend="gloo", timeout=timeout)
 
 
 def _meet(rank: int, size: int) -> TCPStore:
