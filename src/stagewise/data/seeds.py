@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,17 +28,36 @@ def reseed(seed: int) -> None:
         torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
 
 
+@dataclass(frozen=True)
+class GeneratorStates:
+    """The states of the global generators. Torch's are arrays, which are quicker to send than tensors."""
+
+    python: Any
+    numpy: Any
+    cpu: np.ndarray
+    gpu: np.ndarray | None
+
+    @classmethod
+    def now(cls) -> "GeneratorStates":
+        gpu = torch.cuda.get_rng_state().numpy() if torch.cuda.is_initialized() else None
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state().numpy(), gpu)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(torch.from_numpy(self.cpu))
+        if self.gpu is not None:
+            torch.cuda.set_rng_state(torch.from_numpy(self.gpu))
+
+
 @contextmanager
 def generators_restored() -> Iterator[None]:
     """What is drawn from the global generators in here, or seeded, leaves no trace."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    states = GeneratorStates.now()
     try:
-        with torch.random.fork_rng(devices):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        states.restore()
 
 
 def generator_states(owner: Any) -> list[str]:
