@@ -22,6 +22,7 @@ from stagewise.config.schema.sections import (
 )
 from stagewise.config.schema.value_types import (
     Count,
+    GradientSum,
     OptimizerSpec,
     Positive,
     Precision,
@@ -81,7 +82,11 @@ class Trainer(Section):
     deterministic: bool = False
     compile: bool = False
     accelerator: Literal["auto", "cpu"] = "auto"
-    strategy: Literal["ddp", "zero"] = "ddp"
+    strategy: Literal["ddp", "zero", "fsdp"] = "ddp"
+    gradient_sum: GradientSum | None = None
+    shard: Texts | None = None
+    recompute: Texts = []
+    build_on_disk: bool = False
     log_every_steps: Count = 50
     detect_anomaly: bool = False
     profiler: Literal["simple", "advanced", "pytorch"] | None = None
@@ -300,6 +305,11 @@ class Settings(Shared, Length):
     def may_end_elsewhere(self) -> bool:
         """Whether the stage may end at another step than its length says."""
         return bool(self.monitors or self.stopping.max_minutes)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether several processes divide the weights among them."""
+        return self.trainer.strategy == "fsdp" and self.resources.world_size > 1
 
     def is_held_out(self, name: Split) -> bool:
         return name != "training" and getattr(self.holdout, name) is not None

@@ -10,6 +10,7 @@ from stagewise.config.tree import TARGET
 from stagewise.errors import did_you_mean
 
 Split = Literal["training", "validation", "test"]
+GradientSum = Literal["ordered", "fastest"]
 SPLITS: tuple[Split, ...] = ("training", "validation", "test")
 
 EVALUATED: tuple[Split, ...] = ("validation", "test")
