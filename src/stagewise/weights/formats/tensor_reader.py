@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,6 +29,20 @@ def read_tensor(stored: StoredTensor) -> torch.Tensor:
     tensor = data.view(dtype).as_strided(stored.shape, stored.stride)
     tensor = tensor.conj_physical() if "conj" in stored.flips else tensor
     return -tensor if "neg" in stored.flips else tensor
+
+
+def read_rows(stored: StoredTensor, start: int, stop: int) -> torch.Tensor:
+    """Read `tensor[start:stop]`, and no more."""
+    shape = (stop - start, *stored.shape[1:])
+    if stored.blob:
+        return read_tensor(replace(stored, shape=shape, offset=stored.offset + start * stored.stride[0]))
+    rows = torch.empty(shape, dtype=getattr(torch, stored.dtype))
+    for (first, *corner), chunk in stored.chunks:
+        begin, end = max(start, first), min(stop, first + chunk.shape[0])
+        if begin < end:
+            others = (slice(at, at + size) for at, size in zip(corner, chunk.shape[1:], strict=True))
+            rows[begin - start : end - start, *others] = read_rows(chunk, begin - first, end - first)
+    return rows
 
 
 def read_all(content: Any) -> Any:

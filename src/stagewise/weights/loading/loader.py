@@ -1,7 +1,7 @@
 """Loads a source into a model: first decides and reads everything, and only then changes a weight."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from stagewise.errors import StagewiseError, did_you_mean, errors_about, some_of
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.detection import CheckpointFile
 from stagewise.weights.formats.envelopes import Weights, raw_entry, unwrapped, weights_in, without_wrappers
+from stagewise.weights.formats.lazy_tensors import LazyTensor
 from stagewise.weights.formats.stored_tensors import StoredTensor
 from stagewise.weights.formats.tensor_reader import read_all, read_tensor
 from stagewise.weights.loading import adapter_folders, adapter_layers, quantized
@@ -23,6 +24,8 @@ from stagewise.weights.loading.matching import matching_keys, storage_identity, 
 from stagewise.weights.loading.parametrizations import older_names
 from stagewise.weights.loading.prefixes import best_prefixes, renamed
 from stagewise.weights.sources.fetching import open_source
+
+Reader = Callable[[StoredTensor], torch.Tensor]
 
 
 @dataclass
@@ -67,13 +70,15 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], **options: An
     return report
 
 
-def load_source(model: nn.Module, checkpoint: CheckpointFile, init: Init, where: str) -> LoadReport:
-    """An error starts with `where`."""
+def load_source(
+    model: nn.Module, checkpoint: CheckpointFile, init: Init, where: str, *, piecewise: bool = False
+) -> LoadReport:
+    """An error starts with `where`. `piecewise` reads each tensor only as it is loaded, which takes less memory."""
     with errors_about(where):
         if config := adapter_folders.saved_config(checkpoint, init):
             loaded = adapter_folders.load_adapter(model, checkpoint, config, init.into)
             return LoadReport(init.source, "", "", "", loaded)
-    report, values = _prepare_load(model, checkpoint, init, where)
+    report, values = _prepare_load(model, checkpoint, init, where, LazyTensor if piecewise else read_tensor)
     model.load_state_dict(values, strict=False)
     return report
 
@@ -87,7 +92,7 @@ def _weights_for(model: nn.Module, checkpoint: CheckpointFile, init: Init) -> We
 
 
 def _prepare_load(
-    model: nn.Module, checkpoint: CheckpointFile, init: Init, where: str
+    model: nn.Module, checkpoint: CheckpointFile, init: Init, where: str, read: Reader
 ) -> tuple[LoadReport, dict[str, Any]]:
     """The report, and the values for `load_state_dict`."""
     weights = _weights_for(model, checkpoint, init)
@@ -113,7 +118,7 @@ def _prepare_load(
         chosen = _choose_tensors(source, target, model_tensors, (old, new), init, report, weights.outside)
         chosen_states = _choose_states(states, list(filter(extra_state.is_within, state)), init, report)
         _refuse_unfilled(report, list(target.values()), state, init)
-        return report, {**_read(chosen, model_tensors), **decode(read_all(chosen_states))}
+        return report, {**_read(chosen, model_tensors, read), **decode(read_all(chosen_states))}
 
 
 def _plain_names(model: nn.Module, target: Mapping[str, str], into: str) -> dict[str, str]:
@@ -269,14 +274,17 @@ def _refuse_unfilled(report: LoadReport, target: Sequence[str], state: Mapping[s
         raise StagewiseError(f"does not fill {some_of(unfilled)}. {remedy}")
 
 
-def _read(chosen: Mapping[str, StoredTensor], model_tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _read(
+    chosen: Mapping[str, StoredTensor], model_tensors: Mapping[str, torch.Tensor], read: Reader
+) -> dict[str, torch.Tensor]:
     """Read the tensors from their files. Of keys that the model ties, the first one stands for all."""
     values: dict[str, torch.Tensor] = {}
     first: dict[Any, str] = {}
     for key, stored in chosen.items():
-        twin = first.setdefault(storage_identity(model_tensors[key]), key)
+        twin, dtype = first.setdefault(storage_identity(model_tensors[key]), key), model_tensors[key].dtype
         if twin == key:
-            values[key] = read_tensor(stored).to(model_tensors[key].dtype)
-        elif stored != chosen[twin] and not torch.equal(values[twin], read_tensor(stored).to(model_tensors[key].dtype)):
+            value = read(stored)
+            values[key] = value if isinstance(value, LazyTensor) else value.to(dtype)
+        elif stored != chosen[twin] and not torch.equal(values[twin].to(dtype), read_tensor(stored).to(dtype)):
             raise StagewiseError(f"holds other values for {twin} and {key}, which the model ties. Ignore one of them.")
     return values

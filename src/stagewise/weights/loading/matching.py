@@ -9,6 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from stagewise.errors import did_you_mean, some_of
+from stagewise.weights.formats.lazy_tensors import LazyTensor
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ def mismatched_keys(found: Match, *, strict: bool) -> list[str]:
 
 def storage_identity(tensor: torch.Tensor) -> Any:
     """Equal for tensors that are tied."""
+    if isinstance(tensor, LazyTensor):
+        return tensor.stored
+    if hasattr(tensor, "device_mesh"):  # a process's share, which may have no rows
+        return id(tensor._local_tensor.untyped_storage()), tensor.shape  # type: ignore[attr-defined]  # noqa: SLF001
     if is_lazy(tensor) or tensor.is_sparse or tensor.is_meta or not tensor.numel():
         return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride()

@@ -53,7 +53,11 @@ def load_average(store: Store, stage: Stage, model: nn.Module) -> list[str]:
     if difference := _difference("this model", shapes, first.name, first_shapes):
         raise ConfigError(f"{stage.where('average')} does not fit the stage's own model: {difference}. {_REMEDY}")
 
-    values = {key: _mean(key, members, stage).to(state[key].dtype) for key in shapes}
+    values: dict[str, torch.Tensor] = {}
+    for key in shapes:
+        values[key] = _mean(key, members, stage).to(state[key].dtype)
+        if stage.settings.is_sharded and not is_lazy(state[key]):  # so that there is no second set of weights
+            values[key] = state[key].detach().copy_(values[key])
     heaviest = max(members, key=lambda member: member.share)
     if heaviest.weights.extra_states:
         log.warning(
