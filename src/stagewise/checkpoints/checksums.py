@@ -2,20 +2,25 @@
 
 A file from `torch.save` is a zip archive. The seal is the archive's comment, so every reader of
 checkpoints ignores it, and no second file can get out of step with the first.
+
+A folder of shares has a file that lists the checksums of the others, and ends with a seal of the same form.
 """
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
+from stagewise.plan.tracked_files import file_digest
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 
 _SEAL = re.compile(rb"(stagewise 1 step=(\d{19}) keep=([01]) sha256=)([0-9a-f]{64})")
 NO_COMMENT = b"\0\0"  # the last field of a zip archive is the length of its comment
 _BLOCK = 1 << 22
+_LISTING = "checksums"
 
 
 def label(step: int, keep: bool) -> bytes:
@@ -39,7 +44,34 @@ class Seal:
     checksum: str
 
 
+def seal_folder(folder: Path, step: int, keep: bool, digests: Mapping[str, str]) -> None:
+    """`digests` holds the SHA-256 of each of its files, by name."""
+    listing = "".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items())).encode()
+    checksum = hashlib.sha256(listing + NO_COMMENT + label(step, keep)).hexdigest()
+    with atomic.replacing(folder / _LISTING) as temporary:
+        temporary.write_bytes(listing + COMMENT_LENGTH + label(step, keep) + checksum.encode())
+
+
+def _listing_of(folder: Path) -> Path:
+    if not (folder / _LISTING).exists():
+        raise DamagedCheckpoint(f"{folder} is not whole: it lacks its checksums.")
+    return folder / _LISTING
+
+
+def _verify_folder(folder: Path) -> Seal:
+    seal = verify(_listing_of(folder))
+    for line in _listing_of(folder).read_bytes()[: -_SEAL_LENGTH - 2].decode().splitlines():
+        digest, _, name = line.partition("  ")
+        if not (folder / name).is_file():
+            raise DamagedCheckpoint(f"{folder} is not whole: it lacks {name}.")
+        if file_digest(folder / name) != digest:
+            raise DamagedCheckpoint(f"{folder} is damaged: {name} does not match its checksum.")
+    return seal
+
+
 def read_seal(path: Path) -> Seal:
+    if path.is_dir():
+        return read_seal(_listing_of(path))
     with path.open("rb") as file:
         file.seek(max(0, file.seek(0, 2) - _SEAL_LENGTH - 2))
         tail = file.read()
@@ -50,6 +82,8 @@ def read_seal(path: Path) -> Seal:
 
 
 def verify(path: Path) -> Seal:
+    if path.is_dir():
+        return _verify_folder(path)
     seal = read_seal(path)
     checksum = hashlib.sha256()
     left = path.stat().st_size - _SEAL_LENGTH - 2
@@ -65,7 +99,7 @@ def verify(path: Path) -> Seal:
 
 def is_sealed(path: Path) -> bool:
     try:
-        return path.is_file() and bool(read_seal(path))
+        return path.exists() and bool(read_seal(path))
     except DamagedCheckpoint:
         return False
 

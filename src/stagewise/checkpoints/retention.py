@@ -1,8 +1,8 @@
 """A folder of checkpoints: which one to continue from, and which ones may go."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stagewise.checkpoints import checksums
@@ -37,7 +37,8 @@ def newest(folder: Path) -> Path | None:
             continue
         for passed_over, reason in damaged.items():
             log.warning("%s Passing over it.", reason)
-            passed_over.replace(passed_over.with_suffix(".damaged"))
+            atomic.remove(passed_over.with_suffix(".damaged"))
+            passed_over.rename(passed_over.with_suffix(".damaged"))
         return path
     if damaged:
         raise StagewiseError(
@@ -46,6 +47,17 @@ def newest(folder: Path) -> Path | None:
             + f"\nRestore one from a backup. To start the stage again, remove {folder} or use --forcerun."
         )
     return None
+
+
+@contextmanager
+def making_way(path: Path, *, for_folder: bool) -> Iterator[None]:
+    """Around putting a checkpoint at `path`. Only a file replaces a file at once; any other stays valid beside it."""
+    earlier = path.with_suffix(".earlier.ckpt")
+    if path.is_dir() or (for_folder and path.exists()):
+        atomic.remove(earlier)
+        path.rename(earlier)
+    yield
+    atomic.remove(earlier)
 
 
 def expendable(found: Mapping[Path, Seal], keep_last: int) -> list[Path]:
@@ -58,6 +70,6 @@ def protect_result(folder: StageFolder) -> None:
     """Give a result its second name before Snakemake removes checkpoint.ckpt, which may be the only one left."""
     if folder.restore_result_names() or not checksums.is_sealed(folder.checkpoint):
         return
-    second_name = folder.checkpoint_at(checksums.read_seal(folder.checkpoint).step)  # its record is lost
+    second_name = folder.result_at(checksums.read_seal(folder.checkpoint).step)  # its record is lost
     if not second_name.exists():
         atomic.hard_link(folder.checkpoint, second_name)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,12 +35,14 @@ class _HashingWriter:
         pass
 
 
-def save(checkpoint: dict[str, Any], path: Path, *, keep: bool = False) -> None:
+def save(
+    checkpoint: dict[str, Any], path: Path, *, keep: bool = False, write: Callable[[Any, Any], None] | None = None
+) -> None:
     """Write the file whole or not at all. Its zip comment holds the step, `keep` and the checksum."""
     start = label(checkpoint["global_step"], keep)
     with atomic.replacing(path) as temporary, temporary.open("wb") as file:
         writer = _HashingWriter(file)
-        torch.save(checkpoint, writer)  # type: ignore[arg-type]
+        (write or torch.save)(checkpoint, writer)  # type: ignore[arg-type]
         if writer.error:
             raise writer.error
         writer.hash.update(start)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
+from stagewise.config.schema.value_types import GradientSum
 from stagewise.errors import StagewiseError
 from stagewise.store.records import FORMAT
 
@@ -124,6 +125,7 @@ class StageEntry:
     counted_config: dict[str, Any] | None = None  # the same as its fingerprint counts them, if that differs
     conditions: Conditions
     hash_seed: str | None = None
+    gradient_sum: GradientSum | None = None
 
     # Progress
     start: int  # the step at which the stage began
@@ -175,6 +177,13 @@ class StageEntry:
     def plain(self) -> dict[str, Any]:
         """As a checkpoint holds it. The tensors are not copied."""
         return {**vars(self), "processes": [dict(vars(state)) for state in self.processes]}
+
+    def sum_in_use(self) -> GradientSum | None:
+        """Before the field was added, several processes used DDP's sum. One process had made no choice."""
+        return self.gradient_sum or ("fastest" if self.conditions["processes"] > 1 else None)
+
+    def has_bits_of_one_process(self) -> bool:
+        return self.conditions["processes"] == 1 or self.gradient_sum == "ordered"
 
     def state_of_rank(self, rank: int) -> ProcessState:
         """A process that the checkpoint does not know gets the state of the first."""

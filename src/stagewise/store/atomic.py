@@ -21,6 +21,11 @@ def _temporary_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
 
 
+def shared_temporary_name(path: Path) -> Path:
+    """One that all of a stage's processes arrive at."""
+    return path.with_name(f".{path.name}{_PARTIAL}")
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -94,6 +99,24 @@ def hard_link(source: Path, path: Path) -> None:
             shutil.copyfile(source, temporary)
 
 
+def hard_link_all(source: Path, path: Path) -> None:
+    """The same for a file or for a folder of files."""
+    if not source.is_dir():
+        hard_link(source, path)
+        return
+    with new_folder(path) as temporary:
+        for file in source.iterdir():
+            hard_link(file, temporary / file.name)
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder, if it is there. A folder loses its name first, so none is left half full."""
+    if path.is_dir():
+        shutil.rmtree(path.rename(_temporary_name(path)))
+    else:
+        path.unlink(missing_ok=True)
+
+
 def symlink(link: Path, target: Path) -> None:
     """Make `link` a relative link to `target`."""
     relative = Path(os.path.relpath(target.parent.resolve() / target.name, link.parent.resolve()))
@@ -128,4 +151,7 @@ def wait_until_visible(path: Path) -> Path:
 def remove_partial_files(folder: Path) -> None:
     """What killed writers left. Only the holder of the folder's lock may call this."""
     for path in folder.glob(f".*{_PARTIAL}"):
-        path.unlink(missing_ok=True)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

@@ -212,6 +212,11 @@ class StageFolder:
     def checkpoint_at(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.ckpt"
 
+    def result_at(self, step: int) -> Path:
+        """The second name of a result of that step. Under fsdp, it lies within the folder of the step's shares."""
+        path = self.checkpoint_at(step)
+        return path / self.checkpoint.name if path.is_dir() else path
+
     def record(self) -> Record:
         return record_in(self.path)
 
@@ -276,14 +281,14 @@ class StageFolder:
         record = self.record()
         if record.state != "done" or record.step is None:
             return None
-        return next((path for path in (self.checkpoint, self.checkpoint_at(record.step)) if path.exists()), None)
+        return next((path for path in (self.checkpoint, self.result_at(record.step)) if path.exists()), None)
 
     def restore_result_names(self) -> bool:
         """Give a finished stage's result both of its names. False if there is no such result."""
         final, step = self.final_checkpoint(), self.record().step
         if final is None or step is None:
             return False
-        for name in (self.checkpoint_at(step), self.checkpoint):
+        for name in (self.result_at(step), self.checkpoint):
             if not name.exists():
                 atomic.hard_link(final, name)
         return True

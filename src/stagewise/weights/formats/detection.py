@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stagewise.checkpoints import frozen_weights
+from stagewise.checkpoints import checksums, frozen_weights, outlines
 from stagewise.errors import StagewiseError, some_of
+from stagewise.nested import tree_map
 from stagewise.weights.formats import torch_archives
-from stagewise.weights.formats.distributed import files_beside, read_distributed
+from stagewise.weights.formats.distributed import files_beside, read_by_name, read_distributed
 from stagewise.weights.formats.safetensors_reader import read_safetensors
 from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 from stagewise.weights.formats.unpickling import ModuleEntries, simplified
@@ -55,6 +56,8 @@ def _is_count(value: Any) -> bool:
 def open_checkpoint(path: Path) -> CheckpointFile:
     """`path` is a file, the index of shards, or the folder of a distributed checkpoint."""
     with _reporting_damage(path):
+        if (path / outlines.OUTLINE).exists():
+            return _open_stage_shares(path)
         if path.is_dir():
             content, files = read_distributed(path)
             return CheckpointFile(path, "torch.distributed.checkpoint", content, files)
@@ -74,10 +77,21 @@ def open_checkpoint(path: Path) -> CheckpointFile:
     raise UnreadableCheckpoint(f"{path} {_describe_other_file(head)}")
 
 
+def _open_stage_shares(folder: Path) -> CheckpointFile:
+    checksums.read_seal(folder)
+    shares, files = read_by_name(folder)
+    outline = simplified(torch_archives.read_zip(folder / outlines.OUTLINE))
+    content = tree_map(lambda value: shares[name] if (name := outlines.name_of_share(value)) else value, outline)
+    others = frozen_weights.fill_in(content, folder, lambda file: open_checkpoint(file).content)
+    return CheckpointFile(folder, "torch.distributed.checkpoint", content, [folder / outlines.OUTLINE, *files, *others])
+
+
 @contextmanager
 def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
+    except checksums.DamagedCheckpoint as error:
+        raise UnreadableCheckpoint(str(error)) from None
     except StagewiseError:
         raise
     except (FileNotFoundError, PermissionError) as error:

@@ -38,9 +38,30 @@ def read_distributed(folder: Path) -> tuple[Any, list[Path]]:
     return _read_indexed(folder) if (folder / _INDEX).exists() else _read_shares(folder)
 
 
+def _described(folder: Path) -> Any:
+    return unpickle(io.BytesIO((folder / _INDEX).read_bytes())).state
+
+
 def _read_indexed(folder: Path) -> tuple[Any, list[Path]]:
+    described = _described(folder)
+    by_name, files = _entries(folder, described)
+    content: dict[str, Any] = {}
+    for name, value in by_name.items():
+        *outer, last = (described.get("planner_data") or {}).get(name, [name])
+        container = content
+        for outer_key in outer:
+            container = container.setdefault(outer_key, {})
+        container[last] = value
+    return simplified(content), files
+
+
+def read_by_name(folder: Path) -> tuple[dict[str, Any], list[Path]]:
+    """Of a folder with an index: the entries under their dotted names, and the files."""
+    return _entries(folder, _described(folder))
+
+
+def _entries(folder: Path, described: Any) -> tuple[dict[str, Any], list[Path]]:
     index = folder / _INDEX
-    described = unpickle(io.BytesIO(index.read_bytes())).state
     locations = [(key.state, location.state) for key, location in described["storage_data"].items()]
     files = files_beside(index, sorted({location["relative_path"] for _, location in locations}))
     safetensors_at = functools.cache(read_safetensors)  # all of a file's tensors share one header
@@ -60,12 +81,8 @@ def _read_indexed(folder: Path) -> tuple[Any, list[Path]]:
         value = parts[name][0][1]
         if entry.kind.endswith(".TensorStorageMetadata") and len(parts[name]) > 1:
             value = _joined(name, parts[name], tuple(entry.state["size"]))
-        *outer, last = (described.get("planner_data") or {}).get(name, [name])
-        container = content
-        for outer_key in outer:
-            container = container.setdefault(outer_key, {})
-        container[last] = value
-    return simplified(content), [index, *files]
+        content[name] = value
+    return content, [index, *files]
 
 
 def _starts_zip(path: Path, offset: int) -> bool:
