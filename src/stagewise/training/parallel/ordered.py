@@ -1,0 +1,159 @@
+"""Trains on several processes with the bits of one. A round is one micro-batch on each process."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torchmetrics import Metric, MetricCollection
+from typing_extensions import override
+
+from stagewise.data.seeds import GeneratorStates
+from stagewise.errors import StagewiseError, some_of
+from stagewise.training.parallel.buckets import OrderedBuckets, sparse_parameters
+from stagewise.training.parallel.mutable_state import MutableState
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.parallel.running_statistics import RunningStatistics, copy_from_first_rank
+
+log = logging.getLogger(__name__)
+
+OTHER_BITS = "The same bits on another number of processes cannot be promised"
+
+
+class OrderedStrategy(DDPStrategy):
+    """Lightning's strategy for several processes, with the ordered sum in the place of PyTorch's DDP."""
+
+    gradients: OrderedBuckets  # these two from `configure_ddp` on
+    statistics: RunningStatistics
+    overlaps = True  # whether buckets leave while the backward pass runs
+
+    def __init__(self, process_group: ProcessGroup, *, has_user_hooks: bool) -> None:
+        """`has_user_hooks` says whether any code of the user's runs around the forward pass."""
+        super().__init__()
+        self.process_group = process_group
+        self.has_user_hooks = has_user_hooks
+        self.is_first_round = self.is_last_round = True
+        self.rescales: Sequence[float] = []  # see `add_in_order`; the shared module sets them for its round
+        self.rounds = 0
+        self.named_changes: set[str] = set()
+
+    @property
+    def module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    def whole_parameters(self) -> Iterator[nn.Parameter]:
+        """Those that each process holds all of."""
+        return self.module.parameters()
+
+    def run_model(self, function: Callable[[], Any]) -> Any:
+        """Call a function that uses the model's weights, outside of a step. All processes do so together."""
+        return function()
+
+    def reasons_for_other_bits(self) -> Iterator[str]:
+        """Those that only the strategy knows."""
+        yield from ()
+
+    def refuse_lazy_parameters(self) -> None:
+        if lazy := [name for name, parameter in self.module.named_parameters() if is_lazy(parameter)]:
+            raise StagewiseError(
+                f"{some_of(lazy, 4)} has no shape until the first step, so several processes cannot agree on its "
+                "values. Give the layer its sizes, or call it once in the model's constructor."
+            )
+
+    @override
+    def configure_ddp(self) -> None:
+        self.refuse_lazy_parameters()
+        for parameter in self.whole_parameters():
+            copy_from_first_rank([parameter])
+        copy_from_first_rank(list(self.module.buffers()))
+        sparse = sparse_parameters(self.module)
+        self.gradients = OrderedBuckets(self.whole_parameters, sparse, self.process_group, overlaps=self.overlaps)
+        self.statistics = RunningStatistics(self.module, self.process_group)
+
+    def begin_round(self, *, is_first: bool, is_last: bool) -> None:
+        """Before any hook of a micro-batch."""
+        self.is_first_round, self.is_last_round = is_first, is_last
+        self.rounds += 1
+        if not is_first:
+            self.gradients.clear_sent()
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.rescales = [1.0] * self.process_group.size
+        if self.is_first_round:  # as DDP does, so that a checkpoint of the first rank holds those of all
+            statistics = set(self.statistics.buffers())
+            copy_from_first_rank([buffer for buffer in self.module.buffers() if buffer not in statistics])
+        with self._watching_state(), self.statistics.recording():
+            output = self.forward_pass(lambda: super(OrderedStrategy, self).training_step(*args, **kwargs))
+        if not self.module.automatic_optimization:
+            self.statistics.pass_on()
+        return output
+
+    def forward_pass(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    @contextmanager
+    def _watching_state(self) -> Iterator[None]:
+        """Name what the forward pass changes. That takes time, so only rounds 1, 2, 4, 8 and so on are watched."""
+        if self.rounds.bit_count() > 1 or self.process_group.rank or not self.module.automatic_optimization:
+            yield
+            return
+        norms = set(self.statistics.norms)
+
+        def leave_out(value: Any) -> bool:
+            return isinstance(value, Metric | MetricCollection) or (isinstance(value, nn.Module) and value in norms)
+
+        state = MutableState({type(self.module).__name__: self.module}, leave_out=leave_out)
+        yield
+        changes = [name.removeprefix("SharedModule.") for name in state.changes()]
+        read_too = self.statistics.updated & self.statistics.read
+        changes += [f"{name}.running_mean" for name, part in self.module.named_modules() if part in read_too]
+        if new := [name for name in changes if name not in self.named_changes]:
+            self.named_changes.update(new)
+            log.warning(
+                "%s: a forward pass changes %s, and each process sees only its own micro-batches. That matters for "
+                "whatever reads it later.",
+                OTHER_BITS,
+                some_of(new, 4),
+            )
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if self.module.automatic_optimization:
+            with self.statistics.recording():  # the user's own checkpointing runs layers again
+                loss = super().backward(closure_loss, optimizer, *args, **kwargs)
+            self.statistics.pass_on()
+            if self.is_last_round and self._may_draw_after_backward():
+                self._take_last_ranks_generators()
+            return loss
+        return super().backward(closure_loss / self.process_group.size, optimizer, *args, **kwargs)
+
+    @override
+    def setup_precision_plugin(self) -> None:
+        """Sum within the plugin's backward pass, so that `on_after_backward` sees the sum."""
+        super().setup_precision_plugin()
+        plain_backward = self.precision_plugin.backward
+
+        def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            self.backward_pass(loss, lambda prepared: plain_backward(prepared, *args, **kwargs))
+
+        vars(self.precision_plugin)["backward"] = backward
+
+    def backward_pass(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
+        if self.is_first_round:
+            self.gradients.begin_step()
+        with self.gradients.summing(self.rescales, is_last=self.is_last_round):
+            backward(loss)
+
+    def _may_draw_after_backward(self) -> bool:
+        optimizers = [getattr(optimizer, "optim", optimizer) for optimizer in self.optimizers]
+        return self.has_user_hooks or not all(type(one).__module__.startswith("torch.optim") for one in optimizers)
+
+    def _take_last_ranks_generators(self) -> None:
+        """Noise that an optimizer or a hook adds follows the step's last micro-batch, and is the same everywhere."""
+        self.process_group.from_rank(self.process_group.size - 1, GeneratorStates.now).restore()
