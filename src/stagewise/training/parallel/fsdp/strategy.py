@@ -1,0 +1,186 @@
+"""Lightning's strategy for a sharded model, and what its optimizers and its clipping need."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging, WeightAveraging
+from torch import Tensor, distributed, nn, optim
+from torch.distributed.tensor.experimental import implicit_replication
+from typing_extensions import override
+
+from stagewise.errors import StagewiseError
+from stagewise.nested import tree_map
+from stagewise.training.parallel.fsdp.sharded_model import STALE_PARAMETER, ShardedModel
+from stagewise.training.parallel.ordered import OrderedStrategy
+from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.parallel.shares import divided_like, is_sharded, local, total_norm
+from stagewise.weights.formats.lazy_tensors import LazyTensor
+
+# Each of their operations gives an element the same bits wherever in a tensor it stands.
+_EXACT_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.RAdam, optim.NAdam)
+_HOOKS_ON_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step")
+
+
+class ShardedStrategy(OrderedStrategy):
+    """`shard` must be called once the model has its weights, and before Lightning builds the optimizers."""
+
+    sharded: ShardedModel
+    overlaps = False  # a bucket that is ready later on one process would get between FSDP's exchanges
+
+    def __init__(self, process_group: ProcessGroup, *, has_user_hooks: bool, is_ordered: bool) -> None:
+        super().__init__(process_group, has_user_hooks=has_user_hooks)
+        self.is_ordered = is_ordered
+
+    def shard(self, blocks: dict[str, nn.Module]) -> None:
+        if not self.module.automatic_optimization:
+            raise StagewiseError("fsdp cannot shard a module that optimizes by hand. Use trainer.strategy: zero.")
+        for callback in self.module.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Checkpoint | StochasticWeightAveraging | WeightAveraging):
+                instead = "`checkpoint`" if isinstance(callback, Checkpoint) else "`ema`"
+                raise StagewiseError(
+                    f"{type(callback).__name__} needs the whole model, which no process has under fsdp. "
+                    f"Use the section {instead} instead, or trainer.strategy: zero."
+                )
+        self.refuse_lazy_parameters()
+        self.sharded = ShardedModel(self.module, blocks, self.process_group, is_ordered=self.is_ordered)
+        self.module.register_load_state_dict_pre_hook(_divide_weights)
+
+    @override
+    def whole_parameters(self) -> Iterator[nn.Parameter]:
+        return (parameter for parameter in self.module.parameters() if parameter in self.sharded.kept_whole)
+
+    @override
+    def run_model(self, function: Callable[[], Any]) -> Any:
+        return self.sharded.run(function)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run_model(lambda: super(ShardedStrategy, self).validation_step(*args, **kwargs))
+
+    @override
+    def forward_pass(self, function: Callable[[], Any]) -> Any:
+        return self.sharded.forward_pass(function)
+
+    @override
+    def backward_pass(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
+        def with_shares(loss: Tensor) -> None:
+            self.sharded.backward_pass(loss, backward, is_first=self.is_first_round, is_last=self.is_last_round)
+
+        self.sharded.sum_settings.rescales = self.rescales
+        super().backward_pass(loss, with_shares)
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            if any(hasattr(one, "is_replaced") for group in optimizer.param_groups for one in group["params"]):
+                raise StagewiseError(STALE_PARAMETER)
+            optimizer.register_load_state_dict_pre_hook(_divide_optimizer_state)
+
+    @override
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        """Once the closure has run, shares and whole parameters may meet in one operation."""
+        with ExitStack() as mixing:
+
+            def closure_then_mix() -> Any:
+                loss = closure()
+                mixing.enter_context(implicit_replication())
+                return loss
+
+            try:
+                return super().optimizer_step(optimizer, closure_then_mix, *args, **kwargs)
+            finally:  # also where the step has failed for that very reason
+                if self.rounds == self.module.trainer.accumulate_grad_batches:
+                    for stepped in self.optimizers:
+                        _refuse_state_of_other_shapes(stepped)
+
+    @override
+    def setup_precision_plugin(self) -> None:
+        super().setup_precision_plugin()
+        vars(self.precision_plugin).update(clip_grad_by_norm=self._clip_by_norm, clip_grad_by_value=_clip_by_value)
+        if scaler := getattr(self.precision_plugin, "scaler", None):
+            vars(scaler)["_unscale_grads_"] = partial(_unscale_shares, scaler._unscale_grads_)
+
+    @torch.no_grad()
+    def _clip_by_norm(self, optimizer: optim.Optimizer, limit: float) -> None:
+        if gradients := _gradients(optimizer):
+            factor = (limit / (total_norm(gradients, exact=self.is_ordered) + 1e-6)).clamp(max=1.0)
+            torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
+
+    @override
+    def reasons_for_other_bits(self) -> Iterator[str]:
+        for optimizer in self.optimizers:
+            name = type(optimizer).__name__
+            if any(group.get("fused") for group in optimizer.param_groups):
+                yield f"a fused {name} rounds otherwise on shares than on whole tensors. Leave out `fused`."
+            elif type(optimizer) not in _EXACT_OPTIMIZERS:
+                yield f"{name} may round otherwise on shares than on whole tensors."
+        if any(share.requires_grad and share.element_size() < 4 for share in self.sharded.shares):
+            yield "weights of 16 bits are rounded otherwise in shares. Use mixed precision."
+        if hooks := [hook for hook in _HOOKS_ON_GRADIENTS if _defines(self.module, hook)]:
+            yield f"if {hooks[0]} sums over weights or gradients, their shares round otherwise."
+
+    @override
+    def teardown(self) -> None:
+        """Lightning's would move the model to the CPU, where its mesh is not."""
+        self.precision_plugin.teardown()
+
+
+def _defines(module: LightningModule, hook: str) -> bool:
+    return getattr(type(module), hook) is not getattr(LightningModule, hook)
+
+
+def _gradients(optimizer: optim.Optimizer) -> list[Tensor]:
+    return [one.grad for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+
+
+def _unscale_shares(unscale: Any, optimizer: optim.Optimizer, *args: Any) -> Any:
+    """The gradient scaler cannot take shares and whole gradients together. An overflow anywhere skips the step."""
+    owners = [local(gradient) for gradient in _gradients(optimizer)]
+    for owner in owners:
+        owner.grad = owner.detach()
+    overflows = unscale(SimpleNamespace(param_groups=[{"params": owners}]), *args)
+    for overflow in overflows.values():
+        distributed.all_reduce(overflow, distributed.ReduceOp.MAX)
+    return overflows
+
+
+def _clip_by_value(optimizer: optim.Optimizer, limit: float) -> None:
+    for gradient in _gradients(optimizer):
+        local(gradient).clamp_(-limit, limit)
+
+
+def _refuse_state_of_other_shapes(optimizer: optim.Optimizer) -> None:
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if is_sharded(value) and value.ndim and value.shape != parameter.shape:
+                raise StagewiseError(
+                    f"{type(optimizer).__name__}'s {key} has another shape than its parameter, so fsdp cannot divide "
+                    "it. Use trainer.strategy: zero."
+                )
+
+
+def _divide_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets `load_state_dict` take whole tensors."""
+    for name, parameter in module.named_parameters(prefix.rstrip("."), remove_duplicate=False):
+        if isinstance(value := state.get(name), Tensor) and value.shape == parameter.shape:
+            state[name] = divided_like(parameter, value)
+
+
+def _divide_optimizer_state(optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """The same for an optimizer. Of the file, only this process's rows are read."""
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    parameters = dict(zip(numbers, (one for group in optimizer.param_groups for one in group["params"]), strict=False))
+
+    def divided(parameter: Any, value: Any) -> Any:
+        if isinstance(value, Tensor) and is_sharded(parameter) and value.shape == parameter.shape:
+            return divided_like(parameter, value)
+        return value.read() if isinstance(value, LazyTensor) else value
+
+    state = {key: tree_map(partial(divided, parameters.get(key)), value) for key, value in saved["state"].items()}
+    return {**saved, "state": state}
