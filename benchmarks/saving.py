@@ -54,7 +54,7 @@ class Race(StageRunner):
 
         def ours() -> float:
             blocked = seconds(lambda: self.checkpointer.save(wait=False))
-            self.checkpointer.writer.settle(wait=True)
+            self.checkpointer.writes.settle(wait=True)
             return blocked
 
         self.first = ours()

@@ -29,6 +29,7 @@ REVIEWED = {
     "StepLoop._should_check_val_epoch": "123f3003",
     "StepLoop._num_ready_batches_reached": "d51c5219",
     "StepLoop._broadcast_sigterm_tensor": "d4e504c3",
+    "StepLoop._update_learning_rates": "26ac8752",
     "StageLoop.setup_data": "77855202",
     "StageLoop.run": "32914184",
     "StageLoop._warn_if_modules_in_eval_mode": "f887dac1",
@@ -63,7 +64,8 @@ def overridden_in_lightning():
             if not inspect.isclass(cls) or cls.__module__ != module.__name__:
                 continue
             for name, attribute in vars(cls).items():
-                if getattr(function_of(attribute), "__override__", False):
+                is_ours = name in vars(cls.__base__) and cls.__base__.__module__.startswith("stagewise")
+                if getattr(function_of(attribute), "__override__", False) and not is_ours:
                     found[f"{cls.__name__}.{name}"] = inspect.getattr_static(cls.__base__, name, None)
     return found
 

@@ -60,7 +60,7 @@ def calls(monkeypatch):
 
     monkeypatch.setattr(toys.Net, "forward", spy)
     monkeypatch.setattr(
-        "stagewise.training.model.probe.ProbeRecorder.answer", lambda *_: None
+        "stagewise.training.state.checkpointer.Checkpointer._answer_probe", lambda *_: None
     )  # its passes are no evaluation
     return seen
 

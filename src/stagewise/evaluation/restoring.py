@@ -44,11 +44,16 @@ from stagewise.training.model.adapters import add_adapter
 from stagewise.training.model.attributes import AttributeTracker
 from stagewise.training.model.building import build_module, user_model
 from stagewise.training.model.initialization import reinitialize_lost_weights
+from stagewise.training.model.memory import building_memory
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.providers import SplitProviders
 from stagewise.training.state import left_out
+from stagewise.training.state.checkpoint_files import load_checkpoint
 from stagewise.weights.formats import extra_state
+from stagewise.weights.formats.detection import open_checkpoint
+from stagewise.weights.formats.lazy_tensors import LazyTensor
+from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 from stagewise.weights.loading.loader import load_weights
 from stagewise.weights.loading.matching import load_state, mismatched_keys
 
@@ -201,11 +206,12 @@ class RestoredStage:
             load_weights(self.model, self.files.weights, prefix="")
             return
         device = self.trainer.strategy.root_device
-        checkpoint = decode(single_file.load(self.files.checkpoint))
+        checkpoint = decode(load_checkpoint(self.files.checkpoint, lazily=self.stage.settings.is_sharded))
         entry = StageEntry.read(checkpoint[ENTRY_KEY])
         outside_loops.restore_counters(self.trainer, checkpoint)
-        add_adapter(self.model, self.stage)
-        self._load_weights(checkpoint, entry)
+        with building_memory(self.stage.settings):
+            add_adapter(self.model, self.stage)
+            self._load_weights(checkpoint, entry)
         self.module.to(device)
         self._load_datamodule(checkpoint, entry)
         restore_callbacks(self.trainer, checkpoint)
@@ -235,8 +241,12 @@ class RestoredStage:
         if path is None or self.stage.settings.adapter:  # that file holds the adapter merged
             return result_weights(checkpoint)
         try:
-            return {prefix + key: tensor for key, tensor in load_file(path).items() if not extra_state.is_within(key)}
-        except SafetensorError as error:
+            if self.stage.settings.is_sharded:  # one tensor at a time, beside the model
+                tensors = {key: LazyTensor(stored) for key, stored in open_checkpoint(path).content.items()}
+            else:
+                tensors = load_file(path)  # type: ignore[assignment]
+            return {prefix + key: tensor for key, tensor in tensors.items() if not extra_state.is_within(key)}
+        except (SafetensorError, UnreadableCheckpoint) as error:
             raise StagewiseError(f"{path} is damaged ({error}). Remove it, and it is converted again.") from None
 
     def _load_datamodule(self, checkpoint: dict[str, Any], entry: StageEntry) -> None:

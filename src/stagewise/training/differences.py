@@ -48,8 +48,6 @@ def _of_validation(context: StateContext, provider: Any, validates: bool) -> Ite
     module = context.module
     if validates:
         yield "No sanity check runs before the first step."
-        if context.process_group.size > 1:
-            yield "Each process validates the whole split, so that every sample counts once."
         return
     lacks_loader = isinstance(provider, LightningModule | LightningDataModule) and not overrides(
         provider, "val_dataloader"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch.callbacks import Timer
+from torch import nn
 
 from stagewise.config.schema.batch_sizes import smaller_micro_batch
 from stagewise.config.schema.settings import Settings
@@ -14,6 +15,7 @@ from stagewise.errors import carry_on, some_of
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.control.stop_request import Interrupted, OutOfTime
 from stagewise.training.lightning.stage_trainer import StageTrainer
+from stagewise.training.parallel.ordered import OTHER_BITS, OrderedStrategy
 from stagewise.training.state.parts import StateContext
 
 log = logging.getLogger(__name__)
@@ -25,7 +27,9 @@ def announce_start(context: StateContext, span: StageSpan, *, steered_by_validat
     start_point, settings = context.start_point, context.stage.settings
     messages = [*context.loop.data.notices(), *_inexactness(context.trainer, settings, steered_by_validation)]
     if start_point.is_resume:
-        messages += _changed_conditions(start_point.saved.conditions, context.conditions())
+        messages += _changed_conditions(context.changed_conditions())
+    if context.process_group.size > 1:
+        messages += [f"{OTHER_BITS}: {reason}" for reason in _dependence_on_processes(context)]
     for message in messages:
         log.warning("%s", message)
     goal = f"the end of {settings.epochs} epoch(s)" if span.end is None else f"step {span.end}"
@@ -55,16 +59,35 @@ def _inexactness(trainer: StageTrainer, settings: Settings, steered_by_validatio
         yield f"{_INEXACT} on a GPU without trainer.deterministic: the last bits may differ."
 
 
-def _changed_conditions(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    changed = [key for key in now if key in before and before[key] != now[key]]
+def _changed_conditions(changed: Mapping[str, tuple[Any, Any]]) -> Iterator[str]:
     if changed:
-        changes = "; ".join(f"{key} was {before[key]} and is {now[key]}" for key in changed)
+        changes = "; ".join(f"{key} was {before} and is {now}" for key, (before, now) in changed.items())
         yield f"Since the checkpoint, {changes}. Steps see the same samples, but the bits will differ."
+
+
+def _dependence_on_processes(context: StateContext) -> Iterator[str]:
+    """Why another number of processes would give other bits. State that a forward pass changes shows only later."""
+    settings, module, layout = context.stage.settings, context.module, context.loop.data.layout
+    if context.gradient_sum == "fastest":
+        if not settings.trainer.gradient_sum:
+            yield "the gradients are summed in the fastest order. For the same bits, set trainer.gradient_sum: ordered."
+        return
+    if not module.automatic_optimization:
+        yield "the module optimizes by hand, so each process takes one micro-batch, whatever their number."
+    elif not (settings.loader.micro_batch_size or context.loop.data.source.parts[0].prebatched):
+        yield f"without loader.micro_batch_size, their number decides it. It is {layout.micro_batch_size} here."
+    if synchronized := [name for name, part in module.named_modules() if isinstance(part, nn.SyncBatchNorm)]:
+        yield f"SyncBatchNorm takes its statistics over one micro-batch of each process, in {some_of(synchronized, 4)}."
+    strategy = context.trainer.strategy
+    assert isinstance(strategy, OrderedStrategy)
+    if settings.trainer.compile and (strategy.statistics.norms or settings.trainer.strategy == "fsdp"):
+        yield "with trainer.compile, the graph is cut at each BatchNorm, and under fsdp at each block."
+    yield from strategy.reasons_for_other_bits()
 
 
 def out_of_memory(error: Exception, layout: BatchLayout | None) -> str:
     """The first two sentences of PyTorch's error, and what to change."""
-    remedy = "Use a lower trainer.precision, trainer.strategy: zero, or a GPU with more memory."
+    remedy = "Use trainer.recompute, trainer.strategy: fsdp, a lower trainer.precision, or a GPU with more memory."
     if layout and layout.micro_batch_size > 1:
         size = smaller_micro_batch(layout.batch_size // layout.processes, layout.micro_batch_size // 2 + 1)
         remedy = (

@@ -32,10 +32,15 @@ from stagewise.training.model.adapters import add_adapter
 from stagewise.training.model.building import build_module, user_model
 from stagewise.training.model.freezing import freeze
 from stagewise.training.model.initialization import initialize_weights
+from stagewise.training.model.large_models import apply_recompute, blocks_to_shard
+from stagewise.training.model.memory import building_memory, give_back_freed_memory
 from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.optim.ema import build_average
 from stagewise.training.optim.handoff import refuse_divided_closures
+from stagewise.training.parallel.gradient_sums import choose_gradient_sum
+from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.parallel.strategies import build_strategy
 from stagewise.training.process_state import process_state_restored
 from stagewise.training.providers import SplitProviders
 from stagewise.training.state import data_checks
@@ -77,12 +82,19 @@ class StageRunner:
         self.stage = stage
         self.process_group = process_group
         deadline = Deadline(clock() + seconds_left, clock())
+        if settings.is_sharded:
+            give_back_freed_memory()
         self.start_point = start = find_start_point(folder, stage, process_group)
-        selection = Selection(settings, process_group, start.selection())
-        self.controller = Controller(stage, start.span(), selection, process_group, stop, deadline, clock)
-
         blocks = Blocks.load(folder.blocks) if stage.blocks else None
         self.module = build_module(stage, blocks)
+        resumed = start.saved if start.is_resume else None
+        gradient_sum = choose_gradient_sum(settings.trainer, process_group.accelerator, resumed)
+        has_user_hooks = bool(settings.callbacks) or not isinstance(self.module, SharedModule)
+        strategy = build_strategy(settings.trainer, process_group, gradient_sum, has_user_hooks=has_user_hooks)
+        in_order = isinstance(strategy, OrderedStrategy) and self.module.automatic_optimization
+        selection = Selection(settings, process_group, start.selection(), in_order=in_order)
+        self.controller = Controller(stage, start.span(), selection, process_group, stop, deadline, clock)
+
         self.providers = SplitProviders(settings, self.module, blocks, process_group, start.table_layout())
         with process_group.rank_zero_first():
             self.providers.build_training(start.position.epoch)
@@ -100,12 +112,13 @@ class StageRunner:
         if settings.monitors:
             callbacks.append(selection)
         hooks = TrainerHooks(self.after_setup, self.count_own_steps, self.logs.module_logger)
+        callbacks += user_callbacks
         self.trainer = trainer_setup.build_training_trainer(
-            folder, settings, process_group, self.controller.span, hooks, callbacks + user_callbacks, self.logs.logger
+            folder, settings, process_group, self.controller.span, hooks, callbacks, self.logs.logger, strategy
         )
         self.loop = StageLoop(self.trainer, self, settings.seed, start.step, start.position)
 
-        context = StateContext(folder, stage, start, process_group, self.module, self.trainer, self.loop)
+        context = StateContext(folder, stage, start, process_group, self.module, self.trainer, self.loop, gradient_sum)
         self.state = TrainingState(context, self.providers, user_callbacks, selection, average)
         self.checkpointer = Checkpointer(self.state, self.controller, self.logs.writer)
         self.kept_in_eval: list[nn.Module] = []  # whatever a hook does
@@ -118,7 +131,20 @@ class StageRunner:
             self.checkpointer.finish()
 
     def after_setup(self) -> None:
-        """Give the model its weights and its adapter, freeze what is not to train, and build the loaders."""
+        """Give the model its weights, freeze what is not to train, shard it, and build the loaders."""
+        stage, model = self.stage, user_model(self.module)
+        with building_memory(stage.settings):
+            self._load_weights()
+            self.kept_in_eval = freeze(model, stage) + modes.apply_modes(model, stage.settings)
+            self.checkpointer.note_first_weights()
+        apply_recompute(self.module, stage)
+        if stage.settings.is_sharded:
+            self.trainer.strategy.shard(blocks_to_shard(self.module, stage))  # type: ignore[attr-defined]
+        self.state.data.build_loaders()
+        trainer_setup.refuse_indivisible_steps(stage, self.module, self.trainer)
+        reseed(derive_seed(stage.settings.seed, "optimizers"))  # Lightning builds them next
+
+    def _load_weights(self) -> None:
         stage, model = self.stage, user_model(self.module)
         self.state.restore_after_setup()
         if not self.start_point.is_resume:
@@ -129,11 +155,6 @@ class StageRunner:
         if stage.settings.adapter:
             add_adapter(model, stage)
             self.state.start_attributes.take_model_as_built()
-        self.kept_in_eval = freeze(model, stage) + modes.apply_modes(model, stage.settings)
-        self.checkpointer.note_first_weights()
-        self.state.data.build_loaders()
-        trainer_setup.refuse_indivisible_steps(stage, self.module, self.trainer)
-        reseed(derive_seed(stage.settings.seed, "optimizers"))  # Lightning builds them next
 
     def build_training_data(self) -> TrainingData:
         source_for = partial(self.providers.training_source, self.trainer)

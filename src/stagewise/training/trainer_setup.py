@@ -1,12 +1,14 @@
 """Builds the trainer for a stage's training, and calls its `fit`."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
+from lightning.pytorch.strategies import Strategy
 
 from stagewise.config.schema.settings import Settings
 from stagewise.data.seeds import derive_seed, reseed
@@ -17,6 +19,7 @@ from stagewise.training.control.cadence import StageSpan
 from stagewise.training.lightning.fit_loop import StageLoop
 from stagewise.training.lightning.internals import leave_unscaling_to_scaler
 from stagewise.training.lightning.stage_trainer import StageTrainer, TrainerHooks, build_trainer
+from stagewise.training.model.memory import building_memory
 from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.notices import out_of_memory
 from stagewise.training.parallel.process_group import ProcessGroup
@@ -35,6 +38,7 @@ def build_training_trainer(
     hooks: TrainerHooks,
     callbacks: list[Callback],
     logger: Logger,
+    strategy: Strategy | str,
 ) -> StageTrainer:
     section = settings.trainer
     trainer = build_trainer(
@@ -44,6 +48,7 @@ def build_training_trainer(
         precision=section.precision,
         callbacks=callbacks,
         logger=logger,
+        strategy=strategy,
         default_root_dir=folder.path,
         log_every_n_steps=section.log_every_steps,
         gradient_clip_val=section.gradient_clip_val,
@@ -53,6 +58,7 @@ def build_training_trainer(
         detect_anomaly=section.detect_anomaly,
         profiler=_profiler(section.profiler, folder) if section.profiler else None,
     )
+    vars(trainer.strategy)["model_sharded_context"] = partial(building_memory, settings)  # around `configure_model`
     if settings.validation.during_training:
         trainer.check_val_every_n_epoch = None  # tells callbacks to act after each validation
     return trainer

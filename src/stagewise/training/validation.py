@@ -64,18 +64,13 @@ def build_evaluation_data(
 
 
 def evaluation_sets(providers: SplitProviders, provider: Any, split: Split, limit: int | None) -> EvaluationSets:
-    """The sets for an evaluation loop. For the shared module, each process takes its share of their batches."""
+    """The sets for an evaluation loop."""
     module, process_group = providers.module, providers.process_group
 
     def build() -> list[EvaluationData]:
         sets = build_evaluation_data(provider, providers.settings, split, process_group, limit)
         if isinstance(module, SharedModule):
-            has_enough = all(len(data.numbers or ()) >= process_group.size for data in sets.values())
-            is_divided = process_group.size > 1 and has_enough
-            module.expect_sets(list(sets), is_divided=is_divided)
-            if is_divided:
-                for data in sets.values():
-                    data.keep_share(process_group.rank, process_group.size)
+            module.expect_sets(list(sets))
         return list(sets.values())
 
     return EvaluationSets(provider, build)
@@ -112,5 +107,5 @@ def set_up_validation(trainer: StageTrainer, loop: StageLoop, providers: SplitPr
             raise StagewiseError(f"This stage is to validate during training, but {reason}.")
         return False  # so what a user's module watches is a metric of training
     sets = evaluation_sets(providers, provider, "validation", settings.validation.limit_batches)
-    loop.validate_with(sets, providers.process_group, settings.validation.precision)
+    loop.validate_with(sets, providers.process_group, settings)
     return True

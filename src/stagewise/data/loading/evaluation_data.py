@@ -80,8 +80,9 @@ class EvaluationData:
         self.counted = part.by_index_list or not part.prebatched
         self.key = key
         self.limit = limit
-        self.sizes: list[int | None] = []
-        self.numbers: list[int] | None = None  # of the batches to load; None for a stream
+        self.sizes: dict[int, int | None] = {}  # by the number of the batch
+        self.numbers: list[int] | None = None  # of all batches; None for a stream
+        self.wanted: list[int] = []  # of those that the workers are to load
         if part.order is None:
             stream = _StreamedBatches(part, self.batch_size, key)
             self.workers = Workers(stream, None, 0, pin_memory=pin_memory, parts=[part])
@@ -89,12 +90,7 @@ class EvaluationData:
             count = math.ceil(part.order.size(key, 0) / self.batch_size)
             self.numbers = list(range(count)[:limit])
             batches = _IndexedBatches(part, self.batch_size, key)
-            self.workers = Workers(batches, self.numbers, workers, pin_memory=pin_memory, parts=[part])
-
-    def keep_share(self, rank: int, processes: int) -> None:
-        """Whole batches are dealt out, so no sample is repeated to even out the shares."""
-        assert self.numbers is not None
-        self.numbers[:] = self.numbers[rank::processes]
+            self.workers = Workers(batches, self.wanted, workers, pin_memory=pin_memory, parts=[part])
 
     def __len__(self) -> int:
         if self.numbers is None:
@@ -102,14 +98,35 @@ class EvaluationData:
         return len(self.numbers)
 
     def __iter__(self) -> Iterator[Any]:
-        self.sizes = []
+        return (batch for _, batch in self._numbered(self.numbers))
+
+    def share(self, rank: int, processes: int, evenly: bool) -> Iterator[tuple[int, Any, bool]]:
+        """One process's batches, each with its number and whether it counts.
+
+        `evenly` gives all processes equally many: a short share ends with the set's last batch, which does not count.
+        """
+        if self.numbers is None:  # each process reads all of a stream
+            number, batch = -1, None
+            for number, batch in self._numbered(None):
+                if number % processes == rank:
+                    yield number, batch, True
+            if evenly and number >= 0 and number % processes < rank:
+                yield number, batch, False
+            return
+        own = self.numbers[rank::processes]
+        filler = self.numbers[-1:] if evenly and len(own) * processes < len(self.numbers) else []
+        for position, (number, batch) in enumerate(self._numbered(own + filler)):
+            yield number, batch, position < len(own)
+
+    def _numbered(self, numbers: list[int] | None) -> Iterator[tuple[int, Any]]:
+        self.sizes = {}
+        self.wanted[:] = numbers or ()
         self.workers.close()  # new workers see the dataset as it is now, as they would after a resume
-        numbers = itertools.count() if self.numbers is None else self.numbers
         batches = iterate_within(self.as_single_process, itertools.islice(self.workers, self.limit))
-        for (batch, size), number in zip(batches, numbers, strict=False):
-            self.sizes.append(size if self.counted else None)
+        for (batch, size), number in zip(batches, itertools.count() if numbers is None else numbers, strict=False):
+            self.sizes[number] = size if self.counted else None
             reseed(derive_seed(self.key, "model", number))
-            yield batch
+            yield number, batch
 
     def close(self) -> None:
         self.workers.close()

@@ -54,7 +54,7 @@ def count_infinities(module: LightningModule) -> dict[str, int]:
     return {
         name: _tolerated_count(tensor)
         for name, tensor in (*module.named_parameters(), *statistics)
-        if tensor.is_floating_point() and tensor.dtype.itemsize > 1
+        if _is_checked(tensor)
     }
 
 
@@ -71,9 +71,17 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     return is_lazy(tensor) or bool(tensor.detach().sum().isfinite())
 
 
-def check_weights(state: Mapping[str, Any], infinities: Mapping[str, int], step: int) -> None:
-    """Raise if a weight in `state` has more values that are not finite than `infinities` allows it."""
-    weights = {name: state[name] for name in infinities if isinstance(state.get(name), torch.Tensor)}
-    suspect = {name: value for name, value in weights.items() if not _is_finite(value)}
-    if broken := [name for name, value in suspect.items() if (~value.isfinite()).sum() > infinities[name]]:
+def count_non_finite(state: Mapping[str, Any]) -> dict[str, int]:
+    """For each weight that may have such values."""
+    weights = {name: value for name, value in state.items() if isinstance(value, torch.Tensor) and _is_checked(value)}
+    return {name: int((~value.isfinite()).sum()) for name, value in weights.items() if not _is_finite(value)}
+
+
+def _is_checked(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype.itemsize > 1
+
+
+def check_weights(counts: Mapping[str, int], infinities: Mapping[str, int], step: int) -> None:
+    """Raise if a weight has more values that are not finite than `infinities` allows it."""
+    if broken := [name for name, allowed in infinities.items() if counts.get(name, 0) > allowed]:
         raise StagewiseError(f"After step {step}, weights are not finite: {some_of(broken)}. {_REMEDY}")

@@ -20,8 +20,12 @@ from stagewise.training.parallel.process_group import ProcessGroup
 class Selection(Callback):
     """A stage's validations so far, and what its monitors have made of them. It is a callback to see the loss."""
 
-    def __init__(self, settings: Settings, process_group: ProcessGroup, saved: Mapping[str, Any]) -> None:
-        """`saved` is what `dump` gave, or any part of it."""
+    def __init__(
+        self, settings: Settings, process_group: ProcessGroup, saved: Mapping[str, Any], *, in_order: bool
+    ) -> None:
+        """`saved` is what `dump` gave, or any part of it. `in_order` adds all processes' losses up as one would."""
+        self.in_order = in_order
+        self.unjoined_losses: list[Tensor] = []  # of this process's micro-batches
         self.settings = settings
         self.process_group = process_group
         self.monitors = [build_callable(spec) for spec in settings.monitors]
@@ -42,9 +46,19 @@ class Selection(Callback):
             "ended_by": self.ended_by,
             "extended_to": self.extended_to,
             "seconds": self.seconds,
-            "loss_totals": self.process_group.gather(float(self.loss_total)),
+            "loss_totals": self._loss_totals(),
             "loss_steps": self.loss_steps,
         }
+
+    def _loss_totals(self) -> list[float]:
+        """Totals whose mean is the training loss so far. All processes call this."""
+        if not self.in_order:
+            return self.process_group.gather(float(self.loss_total))
+        own, self.unjoined_losses = [float(loss) for loss in self.unjoined_losses], []
+        for losses_of_round in zip(*self.process_group.gather(own), strict=True):
+            for loss in losses_of_round:
+                self.loss_total += loss
+        return [self.loss_total]
 
     def add_seconds(self, seconds: float) -> None:
         self.seconds += seconds
@@ -55,7 +69,10 @@ class Selection(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):  # Lightning has divided it by the accumulation
-            self.loss_total = self.loss_total + loss.detach().double().mean()
+            if self.in_order:
+                self.unjoined_losses.append(loss.detach().double().mean())
+            else:
+                self.loss_total = self.loss_total + loss.detach().double().mean()
             if not is_accumulating(trainer):
                 self.loss_steps += 1
 
@@ -73,7 +90,7 @@ class Selection(Callback):
 
     def _take_training_loss(self) -> float | None:
         """The mean over all processes and all steps since the last call."""
-        totals, steps = self.process_group.gather(float(self.loss_total)), self.loss_steps
+        totals, steps = self._loss_totals(), self.loss_steps
         self.loss_total, self.loss_steps = 0.0, 0
         return sum(totals) / len(totals) / steps if steps else None
 

@@ -17,6 +17,7 @@ from stagewise.config.schema.value_types import Split
 from stagewise.data.loading.evaluation_data import EvaluationData
 from stagewise.training.lightning.internals import batch_hooks_of, replaced
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.parallel.running_statistics import copy_from_first_rank
 
 _WITH_32_BIT_WEIGHTS = ("32-true", "bf16-mixed", "16-mixed")
 
@@ -67,22 +68,20 @@ class EvaluationLoop(_EvaluationLoop):
     def run(self) -> Any:
         module = self.trainer.lightning_module
         if self.process_group.size > 1:
-            for buffer in module.buffers():  # as DDP would at the next step
-                torch.distributed.broadcast(buffer, 0)
+            copy_from_first_rank(list(module.buffers()))  # as the next step would
         with (
             self._without_other_processes(),
             self._validation_precision(),
             batch_hooks_of(self.source.provider, self.trainer),
         ):
-            return super().run()
+            return self.run_batches()
+
+    def run_batches(self) -> Any:
+        return super().run()
 
     @contextmanager
     def _without_other_processes(self) -> Iterator[None]:
-        """Let each process act as if there were no other.
-
-        A user's module then sees every sample exactly once, however it sums or gathers. The shared module
-        divides the batches and adds the results up itself.
-        """
+        """Let each process act as if there were no other. Each ends with all samples, so none may add another's."""
         strategy, module = self.trainer.strategy, self.trainer.lightning_module
         with ExitStack() as patches:
             if self.process_group.size > 1:

@@ -7,23 +7,28 @@ the position in the data say it all, and the only moment to save is between two 
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.utilities import CombinedLoader
 from typing_extensions import override
 
+from stagewise.config.schema.settings import Settings
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import BatchLayout, DataPosition, StepBatches
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
+from stagewise.training.lightning.divided_evaluation import DividedEvaluationLoop
 from stagewise.training.lightning.evaluation_loop import EvaluationLoop, EvaluationSets
-from stagewise.training.lightning.internals import apply_batch_hooks
+from stagewise.training.lightning.internals import apply_batch_hooks, replaced
+from stagewise.training.lightning.joined_metrics import JoinedMetrics
 from stagewise.training.lightning.logged_values import LoggedValues
+from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
 
 
@@ -65,12 +70,26 @@ class _OneBatch:
         return self.batch, 0, 0
 
 
+class _DividedByAll:
+    """Stands in for Lightning's class of a step's result, which divides the loss by one process's micro-batches."""
+
+    def __init__(self, processes: int) -> None:
+        self.processes = processes
+
+    def from_training_step_output(self, output: Any, normalize: int) -> ClosureResult:
+        return ClosureResult.from_training_step_output(output, normalize * self.processes)
+
+
 class StepLoop(_TrainingEpochLoop):
     """Runs one micro-batch at a time, and validates when it is told to."""
 
     def __init__(self, trainer: Trainer, max_steps: int) -> None:
         super().__init__(trainer, max_steps=max_steps)
-        self.logged = LoggedValues()
+        self.ordered = trainer.strategy if isinstance(trainer.strategy, OrderedStrategy) else None
+        if self.ordered:
+            vars(self.automatic_optimization)["output_result_cls"] = _DividedByAll(self.ordered.process_group.size)
+        self.logged = LoggedValues(joins_processes=self.ordered is not None and self.ordered.has_user_hooks)
+        self.metrics: JoinedMetrics | None = None  # from the first round on, if processes join them
         self._results = self.logged
         self.validates = False  # after the current micro-batch
 
@@ -85,7 +104,8 @@ class StepLoop(_TrainingEpochLoop):
         fetcher: Any = _OneBatch(batch, ends_epoch)
         self.validates = validates
         try:
-            self.advance(fetcher)
+            with self._round(self.ordered) if self.ordered else nullcontext():
+                self.advance(fetcher)
         except StopIteration:
             raise StagewiseError(
                 "on_train_batch_start returned -1, but a stage cannot skip the rest of an epoch."
@@ -99,6 +119,43 @@ class StepLoop(_TrainingEpochLoop):
         self.on_advance_end(fetcher)
         for parameter, gradient in gradients:
             parameter.grad = gradient
+
+    @contextmanager
+    def _round(self, strategy: OrderedStrategy) -> Iterator[None]:
+        """In a step's last round, join what the processes have logged before Lightning reads it."""
+        rounds, connector = self.trainer.accumulate_grad_batches, self.trainer._logger_connector
+        number = self.batch_progress.current.ready % rounds
+        strategy.begin_round(is_first=number == 0, is_last=number == rounds - 1)
+        if not self.logged.joins_processes:
+            yield
+            return
+        self.logged.begin_round()
+        self.metrics = metrics = self.metrics or JoinedMetrics(strategy.module, strategy.process_group)
+        end_batch = connector.on_batch_end
+
+        def join_and_end_batch() -> None:
+            if strategy.is_last_round:
+                self._join(strategy, metrics)
+            end_batch()
+
+        with metrics.noting_round(), replaced(connector, "on_batch_end", join_and_end_batch):
+            yield
+
+    def _join(self, strategy: OrderedStrategy, metrics: JoinedMetrics) -> None:
+        own = list(zip(metrics.take_rounds(), self.logged.take_rounds(), strict=True))
+        for by_rank in zip(*strategy.process_group.gather(own), strict=True):
+            for updates, calls in by_rank:
+                metrics.apply(updates)
+                for call in calls:
+                    call.make(self.logged, strategy.module)
+
+    @override
+    def _update_learning_rates(self, interval: str, update_plateau_schedulers: bool) -> None:
+        """Lightning counts a scheduler's frequency in micro-batches, which must be those of all processes."""
+        current = self.batch_progress.current
+        counted = current.ready * self.ordered.process_group.size if self.ordered else current.ready
+        with replaced(current, "ready", counted):
+            super()._update_learning_rates(interval, update_plateau_schedulers)
 
     @override
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
@@ -165,9 +222,13 @@ class StageLoop(_FitLoop):
         """Call the hooks that start an epoch before the next step, although the epoch is under way."""
         self._repeats_start_hooks = True
 
-    def validate_with(self, sets: EvaluationSets, process_group: ProcessGroup, precision: str | None) -> None:
+    def validate_with(self, sets: EvaluationSets, process_group: ProcessGroup, settings: Settings) -> None:
         """Set up validation during training."""
-        self.epoch_loop.val_loop = EvaluationLoop(self.epoch_loop.val_loop, process_group, sets, precision)
+        arguments = (self.epoch_loop.val_loop, process_group, sets, settings.validation.precision)
+        if process_group.size == 1:
+            self.epoch_loop.val_loop = EvaluationLoop(*arguments)
+        else:
+            self.epoch_loop.val_loop = DividedEvaluationLoop(*arguments, in_lockstep=settings.is_sharded)
         self.trainer.validating = True
         self.epoch_loop.val_loop.setup_data()
         self.trainer.training = True
@@ -214,7 +275,8 @@ class StageLoop(_FitLoop):
                 if self.events.is_over():
                     return
         reseed(derive_seed(self.seed, "epoch end", self.step))
-        self.on_advance_end()
+        with self.epoch_loop.metrics.unsynced() if self.epoch_loop.metrics else nullcontext():
+            self.on_advance_end()
         self.logged.forget_restored_sums()
         self.position = self.position.next_epoch()
         self.events.between_steps()

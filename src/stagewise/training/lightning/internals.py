@@ -27,6 +27,7 @@ FRAMEWORK_ATTRIBUTES = {
     *(name for name in vars(LightningModule()) if name != "training"),
     *(HPARAMS_ATTRIBUTE, "_hparams_initial", "trainer"),
     *("setup", "log", "log_dict", "forward", "training_step", "validation_step"),  # when they are wrapped
+    *("_is_fsdp_managed_module", "_fsdp_use_orig_params"),
 }
 """The attributes of a module or a data module that Lightning sets, and that hold none of the user's state."""
 
@@ -105,8 +106,14 @@ def gradient_scale(trainer: Trainer, optimizer: Optimizer) -> float:
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
-    """What Lightning would save, after all `on_save_checkpoint` hooks."""
-    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    """What Lightning would save, after all `on_save_checkpoint` hooks. Under `zero`, of this process's state only."""
+    whole_state = trainer.strategy.optimizer_state
+
+    def own_state(optimizer: Any) -> Any:
+        return optimizer.own_state_dict() if hasattr(optimizer, "own_state_dict") else whole_state(optimizer)
+
+    with replaced(trainer.strategy, "optimizer_state", own_state):
+        return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def call_on_load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:

@@ -14,6 +14,8 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
 )
 from typing_extensions import override
 
+from stagewise.training.lightning.joined_logs import HOOKS_OF_A_MICRO_BATCH, UNSYNCED, LogCall
+
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
 
 
@@ -23,8 +25,12 @@ class LoggedValues(_ResultCollection):
     Lightning would repeat a step's value in every later row of its epoch. Here it goes into the next row only.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, joins_processes: bool) -> None:
+        """With `joins_processes`, calls are noted, so that all processes' can be made again after each step."""
         super().__init__(training=True)
+        self.joins_processes = joins_processes
+        self.rounds: list[list[LogCall]] = []  # what this process has logged in the step so far
+        self.sums_before_step: dict[str, dict[str, torch.Tensor]] = {}
         self.restored_sums: dict[str, dict[str, torch.Tensor]] = {}
         self.restored_keys: set[str] = set()  # entries that the module has not logged again yet
         self.unwritten: set[str] = set()  # entries that were logged since the last row
@@ -64,7 +70,8 @@ class LoggedValues(_ResultCollection):
         module = trainer.lightning_module
         for key, saved in entries.items():
             meta = _Metadata(**saved["options"], reduce_fx=saved["reduce_fx"])
-            meta.sync = _Sync(trainer.strategy.reduce, saved["sync_dist"], saved["rank_zero_only"])
+            reduce = UNSYNCED if self._is_joined(meta.fx) else trainer.strategy.reduce
+            meta.sync = _Sync(reduce, saved["sync_dist"] and not self._is_joined(meta.fx), saved["rank_zero_only"])
             entry = _ResultMetric(meta, saved["is_tensor"])
             if not entry.is_tensor:
                 entry.value = dict(module.named_modules()).get(meta.metric_attribute)
@@ -80,17 +87,37 @@ class LoggedValues(_ResultCollection):
         if entries:  # or Lightning takes the next batch for the epoch's first, and clears them
             trainer._logger_connector._first_loop_iter = False
 
+    def _is_joined(self, hook: str) -> bool:
+        return self.joins_processes and hook in HOOKS_OF_A_MICRO_BATCH
+
+    def begin_round(self) -> None:
+        self.rounds.append([])
+
+    def take_rounds(self) -> list[list[LogCall]]:
+        """Return this process's calls in the step, and take them out of the sums."""
+        for key, sums in self.sums_before_step.items():
+            vars(self[key]).update(sums)
+        rounds, self.rounds, self.sums_before_step = self.rounds, [], {}
+        return rounds
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @override
-    def log(self, fx: str, name: str, *args: Any, **kwargs: Any) -> None:
+    def log(self, fx: str, name: str, value: Any, *args: Any, **options: Any) -> None:
         key = f"{fx}.{name}"
+        if self._is_joined(fx):
+            options.update(sync_dist=False, sync_dist_fn=UNSYNCED, sync_dist_group=None)
+            if self.rounds:
+                self.rounds[-1].append(LogCall.of(self, fx, name, value, options))
         try:
-            super().log(fx, name, *args, **kwargs)
+            super().log(fx, name, value, *args, **options)
         except MisconfigurationException:
             if key not in self.restored_keys:
                 raise
-            del self[key]  # the code logs it with other options than it did
-            super().log(fx, name, *args, **kwargs)
+            restored = self.pop(key)  # the code logs it with other options than it did
+            reduces_alike = restored.meta.reduce_fx is _Metadata(fx, name, reduce_fx=options["reduce_fx"]).reduce_fx
+            if restored.is_tensor and restored.meta.on_epoch and reduces_alike:
+                self.restored_sums[key] = _sums_of(restored)
+            super().log(fx, name, value, *args, **options)
         self.restored_keys.discard(key)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -98,6 +125,8 @@ class LoggedValues(_ResultCollection):
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
         for name, total in self.restored_sums.pop(key, {}).items():
             setattr(self[key], name, total.to(value.device, copy=True))
+        if self.rounds and self._is_joined(self[key].meta.fx):
+            self.sums_before_step.setdefault(key, _sums_of(self[key]))
         super().update_metrics(key, value, batch_size)
         self.unwritten.add(key)
 
@@ -108,3 +137,7 @@ class LoggedValues(_ResultCollection):
             fresh = {self._forked_name(self[key], on_step)[1] for key in self.unwritten}
             metrics["log"] = {name: value for name, value in metrics["log"].items() if name in fresh}
         return metrics
+
+
+def _sums_of(entry: _ResultMetric) -> dict[str, torch.Tensor]:
+    return {name: getattr(entry, name) for name in entry._defaults}

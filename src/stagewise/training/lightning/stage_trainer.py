@@ -26,7 +26,6 @@ from stagewise.errors import ConfigError
 from stagewise.plan.stages import Stage
 from stagewise.training.lightning.old_name import adopt, under_new_name
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.parallel.strategies import build_strategy
 
 LIGHTNING_LOGS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 # Advice about things that Stagewise has taken over, or that users cannot act on.
@@ -216,7 +215,6 @@ def build_trainer(
         accelerator=process_group.accelerator,
         devices=process_group.per_node,
         num_nodes=process_group.size // process_group.per_node,
-        strategy=build_strategy(settings, process_group),
         plugins=plugins,
         callbacks=callbacks,
         deterministic=settings.deterministic,

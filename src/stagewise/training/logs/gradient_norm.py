@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
 from stagewise.training.lightning.internals import gradient_scale
+from stagewise.training.parallel.shares import total_norm
 
 
 class GradientNorm(Callback):
@@ -20,7 +20,7 @@ class GradientNorm(Callback):
         if self.is_due():
             gradients = [parameter.grad for parameter in pl_module.parameters() if parameter.grad is not None]
             dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-            self.value = float(torch.nn.utils.get_total_norm(dense)) / gradient_scale(trainer, optimizer)
+            self.value = float(total_norm(dense)) / gradient_scale(trainer, optimizer)
 
     def take(self) -> float | None:
         value, self.value = self.value, None

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from stagewise.config.instantiate import build_callable
@@ -49,18 +49,12 @@ class _Total:
 class EvaluationMetrics:
     """Adds up the batches of one evaluation, so that its results are those of each set as one batch."""
 
-    def __init__(
-        self, metrics: Mapping[str, dict[str, Any]], sets: Sequence[str], device: torch.device, is_divided: bool
-    ) -> None:
-        """`is_divided` says that other processes see the other batches."""
+    def __init__(self, metrics: Mapping[str, dict[str, Any]], sets: Sequence[str], device: torch.device) -> None:
         self.sets = sets
-        self.is_divided = is_divided
         self.losses: dict[tuple[int | None, str], _Total] = {}  # by set and name; None stands for all sets
         self.means: dict[str, _Total] = {}  # of the metrics that are plain functions
         self.parts = {name: {} if TARGET in entry else entry for name, entry in metrics.items()}
-        self.metrics = [
-            {name: _build_metric(entry, device, is_divided) for name, entry in metrics.items()} for _ in sets
-        ]
+        self.metrics = [{name: _build_metric(entry, device) for name, entry in metrics.items()} for _ in sets]
 
     def add(
         self, set_index: int, losses: Mapping[str, Term], whole: Prediction, default: Prediction, samples: int
@@ -83,21 +77,28 @@ class EvaluationMetrics:
                     Term(mean, calls.reduction_of(mean)), samples
                 )
 
-    def _over_processes(self, totals: Mapping[Any, _Total]) -> dict[Any, Tensor]:
-        local = {key: replace(total, sum=total.sum.cpu()) for key, total in totals.items()}
-        shares: list[Any] = [local]
-        if self.is_divided:
-            shares = [None] * distributed.get_world_size()
-            distributed.all_gather_object(shares, local)
-        return {key: sum((share[key] for share in shares), _Total()).value() for key in totals}
+    def stateful_metrics(self) -> list[Metric]:
+        return [part for metrics in self.metrics for metric in metrics.values() for part in _metrics_within(metric)]
+
+    def take_totals(self) -> Any:
+        """Return the sums so far, and start again from none."""
+        taken = _on_cpu(self.losses), _on_cpu(self.means)
+        self.losses, self.means = {}, {}
+        return taken
+
+    def add_totals(self, taken: Any) -> None:
+        own: tuple[dict[Any, _Total], ...] = self.losses, self.means
+        for totals, added in zip(own, taken, strict=True):
+            for key, total in added.items():
+                totals[key] = totals.get(key, _Total()) + total
 
     def results(self, with_total: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Each loss and metric as one number, by name. `with_total` adds the loss to its terms."""
-        terms, values = self._over_processes(self.losses), {}
+        terms, values = {key: total.value() for key, total in _on_cpu(self.losses).items()}, {}
         for scope in dict.fromkeys(scope for scope, _ in terms):
             losses = with_total({name: value for (of_set, name), value in terms.items() if of_set == scope})
             values.update({name if scope is None else self._name(name, scope): losses[name] for name in losses})
-        values.update(self._over_processes(self.means))
+        values.update({key: total.value() for key, total in _on_cpu(self.means).items()})
         for set_index, metrics in enumerate(self.metrics):
             for name, metric in metrics.items():
                 if isinstance(metric, Metric):
@@ -108,12 +109,20 @@ class EvaluationMetrics:
         return f"{metric}/{self.sets[set_index]}" if len(self.sets) > 1 else metric
 
 
-def _build_metric(entry: dict[str, Any], device: torch.device, is_divided: bool) -> Any:
+def _on_cpu(totals: Mapping[Any, _Total]) -> dict[Any, _Total]:
+    return {key: replace(total, sum=total.sum.cpu()) for key, total in totals.items()}
+
+
+def _metrics_within(metric: Any) -> list[Metric]:
+    return [part for part in metric.modules() if isinstance(part, Metric)] if isinstance(metric, nn.Module) else []
+
+
+def _build_metric(entry: dict[str, Any], device: torch.device) -> Any:
     metric = build_callable(metric_spec(entry))
     if isinstance(metric, nn.Module):
         metric.to(device)
-    if isinstance(metric, Metric):
-        metric.sync_on_compute = metric._to_sync = is_divided  # noqa: SLF001
+    for part in _metrics_within(metric):  # each process ends with all batches
+        part.sync_on_compute = part._to_sync = False  # noqa: SLF001
     return metric
 
 

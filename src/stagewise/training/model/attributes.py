@@ -24,6 +24,7 @@ from stagewise.errors import StagewiseError
 from stagewise.nested import children
 from stagewise.training.lightning.internals import FRAMEWORK_ATTRIBUTES, HPARAMS_ATTRIBUTE
 from stagewise.training.model.plain_values import PlainValues, Stamp, fields_of
+from stagewise.training.parallel.mutable_state import LIBRARIES
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,7 @@ _REQUIRES_GRAD = ".requires_grad"  # follows a parameter's name, to save that fl
 # Their objects are saved in another way, or hold no state of the experiment.
 _INFRASTRUCTURE = {
     *("builtins", "functools", "logging", "threading", "multiprocessing", "concurrent", "queue", "_io", "pathlib"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "torch", "numpy", "random", "omegaconf", "stagewise"),
-    *("wandb", "tensorboard", "tqdm", "rich", "transformers", "tokenizers", "datasets", "pyarrow", "pandas"),
+    *("random", *LIBRARIES),
 }
 _DATA = (data.Dataset, data.DataLoader, data.Sampler, LightningDataModule)
 _ABSENT = Stamp("absent", can_be_saved=True)
@@ -51,6 +51,10 @@ def is_requires_grad(name: str) -> bool:
     return name.endswith(_REQUIRES_GRAD)
 
 
+def _is_frameworks(name: str) -> bool:
+    return name in FRAMEWORK_ATTRIBUTES or name.startswith("__composable_api")  # the second is FSDP's
+
+
 def attributes_of(owner: Any) -> dict[str, Any]:
     """An object's attributes by name, without those that PyTorch or Lightning has set."""
     if isinstance(owner, DictConfig):
@@ -59,7 +63,7 @@ def attributes_of(owner: Any) -> dict[str, Any]:
         return dict(owner)
     if not isinstance(owner, nn.Module | LightningDataModule):
         return fields_of(owner)
-    found = {name: value for name, value in vars(owner).items() if name not in FRAMEWORK_ATTRIBUTES}
+    found = {name: value for name, value in vars(owner).items() if not _is_frameworks(name)}
     if isinstance(owner, LightningModule | LightningDataModule):
         found["hparams"] = owner.hparams
     return found

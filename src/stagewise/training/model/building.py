@@ -16,6 +16,7 @@ from stagewise.errors import ConfigError
 from stagewise.plan.fingerprints import optimizer_specs, scheduler_spec
 from stagewise.plan.stages import Stage
 from stagewise.training.lightning.old_name import adopt, adopted_class
+from stagewise.training.model.memory import building_memory
 from stagewise.training.model.shared_module import SharedModule
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
     settings = stage.settings
     reseed(settings.seed)
     spec = _model_spec(settings, blocks)
-    model = build(spec)
+    with building_memory(settings):
+        model = build(spec)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"{stage.where('model')} builds a {type(model).__name__}, which is no torch.nn.Module.")
     if problem := next(section_problems(settings, type(model)), None):

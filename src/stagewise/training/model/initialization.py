@@ -67,7 +67,7 @@ def _load(store: Store, stage: Stage, model: nn.Module, init: Init, where: str) 
         saved_adapter = saved_config(checkpoint, init) if stage.settings.adapter else None
     if saved_adapter and not differing_settings(saved_adapter, adapter_config(stage)):  # the stage trains it on
         add_adapter(model, stage)
-    report = load_source(model, checkpoint, init, where)
+    report = load_source(model, checkpoint, init, where, piecewise=stage.settings.is_sharded)
     if isinstance(model, Ensemble) and init.source in stage.sources and init.into:  # a member is more than weights
         entry = StageEntry.read(decode(single_file.load(checkpoint.path)[ENTRY_KEY]))
         member = model.get_submodule(init.into)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from stagewise.store import atomic
 from stagewise.training.lightning.internals import pretending_to_validate, replaced
 from stagewise.training.model.call_recorder import Call, CallRecorder
 from stagewise.training.model.side_effects import without_side_effects
+from stagewise.training.parallel.ordered import OrderedStrategy
+from stagewise.training.parallel.shares import divided_like, is_sharded, local
 from stagewise.weights.loading.matching import storage_identity
 
 log = logging.getLogger(__name__)
@@ -93,18 +96,29 @@ class ProbeRecorder:
         self.probe = Probe(recorder.calls, blank)
         self.probe.save(self.path)
 
-    def answer(self, step: int, weights: Mapping[str, Any]) -> None:
-        """Record the answers with the result's `weights`, which may be an average or whatever a hook has saved."""
-        if self.probe is None:
-            return
-        module = self.trainer.lightning_module
-        answers: list[Answer | None] = [None] * len(self.probe.calls)
-        with _evaluating(module, self.settings.precision), _with_weights(module, weights):
-            for number, call in enumerate(self.probe.calls):
-                with suppress(Exception):  # it may work only in training mode, or with a whole batch
-                    answers[number] = _answer(module, call, seed=0)
-        self.probe = dataclasses.replace(self.probe, step=step, device=module.device.type, answers=answers)
+    @property
+    def calls(self) -> list[Call] | None:
+        return self.probe.calls if self.probe else None
+
+    def save_answers(self, step: int, answers: list[Answer | None]) -> None:
+        assert self.probe is not None
+        device = self.trainer.lightning_module.device.type
+        self.probe = dataclasses.replace(self.probe, step=step, device=device, answers=answers)
         self.probe.save(self.path)
+
+
+def answers_to(
+    calls: list[Call], trainer: Trainer, weights: Mapping[str, Any], settings: TrainerSettings
+) -> list[Answer | None]:
+    """The answers with the result's `weights`, which may be an average or whatever a hook has saved."""
+    module, strategy = trainer.lightning_module, trainer.strategy
+    answers: list[Answer | None] = [None] * len(calls)
+    with _evaluating(module, settings.precision), _with_weights(module, weights):
+        for number, call in enumerate(calls):
+            answer = partial(_answer, module, call, seed=0)
+            with suppress(Exception):  # it may work only in training mode, or with a whole batch
+                answers[number] = strategy.run_model(answer) if isinstance(strategy, OrderedStrategy) else answer()
+    return answers
 
 
 def _blank(batch: Any) -> Any:
@@ -234,7 +248,7 @@ def _uncompiled() -> AbstractContextManager[Any]:
 @contextmanager
 def _with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterator[None]:
     """In here, the module has these weights."""
-    swapped = []
+    swapped, overwritten = [], []
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         saved = weights.get(name)
         if (
@@ -243,10 +257,16 @@ def _with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterat
             and storage_identity(saved) != storage_identity(tensor)
             and saved.shape == tensor.shape
         ):
-            swapped.append((tensor, tensor.data))
-            tensor.data = saved.to(tensor)
+            if is_sharded(tensor):  # FSDP gathers from the memory that it knows
+                overwritten.append((local(tensor), local(tensor).clone()))
+                local(tensor).copy_(local(divided_like(tensor, saved)))
+            else:
+                swapped.append((tensor, tensor.data))
+                tensor.data = saved.to(tensor)
     try:
         yield
     finally:
+        for rows, trained in overwritten:
+            rows.copy_(trained)
         for tensor, trained in swapped:
             tensor.data = trained

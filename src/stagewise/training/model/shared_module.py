@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,9 +22,11 @@ from stagewise.training.lightning.internals import evaluation_batch_size, is_fit
 from stagewise.training.losses.evaluation_metrics import EvaluationMetrics, Prediction
 from stagewise.training.losses.objectives import Losses, describe, loss_term, warn_unless_a_mean
 from stagewise.training.losses.reductions import Reduction, Term, counted_term, watch_losses
-from stagewise.training.losses.step_weights import Counts, StepWeights, counts_of, scaled
+from stagewise.training.losses.step_loss import StepLoss
+from stagewise.training.losses.step_weights import Counts, StepWeights, counts_of
 from stagewise.training.model.side_effects import without_side_effects
 from stagewise.training.optim.optimizer_building import JointOptimizer, build_optimizers
+from stagewise.training.parallel.ordered import OrderedStrategy
 
 ObjectSpec = dict[str, Any]
 STAGE_STEPS = "stage_steps"
@@ -60,15 +63,14 @@ class _Transient:
     """
 
     def __init__(self) -> None:
-        self.weights: StepWeights | None = None
+        self.loss: StepLoss | None = None  # of the step that is under way
         self.planned: Counts | None = None  # from `count_ahead`
-        self.losses: dict[str, Tensor] = {}  # weighted, and summed over the step's micro-batches so far
         self.input_observer: Callable[[Any], None] | None = None
         self.schedule_of: dict[int, ObjectSpec] = {}  # by the id of the scheduler
         self.micro_batches_seen = 0
         self.counting_needs_outputs = True
         self.set_names = [""]  # of the evaluation sets
-        self.sets_are_divided = False  # whether each process sees only its share of them
+        self.metrics: EvaluationMetrics | None = None  # of the evaluation that is under way
 
 
 class SharedModule(LightningModule):
@@ -105,7 +107,6 @@ class SharedModule(LightningModule):
         self.watches_loss = any(str(spec["monitor"]).startswith("loss") for spec in self.schedules)
         self.log_every_step = log_every_step
         self._transient = _Transient()
-        self._metrics: EvaluationMetrics | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -163,7 +164,16 @@ class SharedModule(LightningModule):
     @property
     def counts_ahead(self) -> bool:
         """Whether a step needs `count_ahead`. Several terms share one gradient, which no later factor can mend."""
-        return isinstance(self.loss, Losses) and len(self.loss.terms) > 1 and self.trainer.accumulate_grad_batches > 1
+        return isinstance(self.loss, Losses) and len(self.loss.terms) > 1 and self._passes > 1
+
+    @property
+    def _ordered(self) -> OrderedStrategy | None:
+        return self.trainer.strategy if isinstance(self.trainer.strategy, OrderedStrategy) else None
+
+    @property
+    def _passes(self) -> int:
+        """The micro-batches of a step that this process weighs: under the ordered sum those of all, else its own."""
+        return self.trainer.accumulate_grad_batches * (self.trainer.world_size if self._ordered else 1)
 
     def count_ahead(self, micro_batches: Iterable[Any]) -> None:
         """Count each term's items in this process's share of the next step."""
@@ -176,59 +186,63 @@ class SharedModule(LightningModule):
                 known = self.loss.known_reductions(target, weights)
                 reductions = {name: reduction or Reduction() for name, reduction in known.items()}
                 if None in known.values() and self._transient.counting_needs_outputs:
-                    found = self._forward_and_loss(batch, counts=True).reductions()
+                    found = self._reductions_by_forward_pass(batch)
                     needs_outputs |= found != reductions
                     reductions = found
                 planned.update(counts_of(reductions))
+        if ordered := self._ordered:
+            by_rank = ordered.process_group.gather_numbers([*planned.values(), needs_outputs])
+            *counts, needing = map(sum, zip(*by_rank, strict=True))
+            planned, needs_outputs = Counter(dict(zip(planned, counts, strict=True))), bool(needing)
         self._transient.planned = dict(planned)
         self._transient.counting_needs_outputs = needs_outputs
 
+    def _reductions_by_forward_pass(self, batch: Any) -> dict[str, Reduction]:
+        forward_pass = partial(self._forward_and_loss, batch, counts=True)
+        forward: _Forward = self._ordered.run_model(forward_pass) if self._ordered else forward_pass()
+        return forward.reductions()
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        trainer, step = self.trainer, self._transient
-        passes = trainer.accumulate_grad_batches
-        is_divided = passes * trainer.world_size > 1
-        is_last = (batch_idx + 1) % passes == 0
-        if batch_idx % passes == 0:
-            step.weights = StepWeights(passes, trainer.world_size, self._sum_over_processes, step.planned)
-            step.losses = {}
+        trainer, ordered = self.trainer, self._ordered
+        rounds = trainer.accumulate_grad_batches
+        is_divided = rounds * trainer.world_size > 1
+        is_last = (batch_idx + 1) % rounds == 0
+        if batch_idx % rounds == 0:
+            processes = 1 if ordered else trainer.world_size
+            weights = StepWeights(self._passes, processes, self._sum_over_processes, self._transient.planned)
+            self._transient.loss = StepLoss(weights if is_divided else None, self._with_total)
         forward = self._forward_and_loss(self._transformed(batch), counts=is_divided)
         if is_divided:
             self._check_losses_are_means(forward)
-            losses, correction = self._weighted(forward, is_last)
+        step_loss = self._transient.loss
+        assert step_loss is not None
+        if ordered:
+            loss, ordered.rescales = step_loss.add_round(forward.terms, ordered.process_group, is_last=is_last)
         else:
-            losses, correction = self._with_total({name: term.value for name, term in forward.terms.items()}), None
-        step.losses = {name: loss.detach().float() + step.losses.get(name, 0) for name, loss in losses.items()}
+            loss, rescale = step_loss.add(forward.terms, is_last=is_last)
+            self._rescale_gradients(rescale)
         if is_last:
-            self._log_losses(passes)
-        return losses["loss"] if correction is None else losses["loss"] + correction
+            self._log_losses(step_loss.totals)
+        return loss
 
-    def _log_losses(self, passes: int) -> None:
-        """Log the step's losses. Processes exchange theirs only where a row or a scheduler needs the mean."""
+    def _rescale_gradients(self, factor: float) -> None:
+        if factor != 1:
+            for parameter in self.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)
+
+    def _log_losses(self, totals: Mapping[str, Tensor]) -> None:
+        """Log the step's losses. Under DDP, they are exchanged only where a row or a scheduler needs the mean."""
         has_row = (self.global_step + 1) % self.trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
-        for name, total in self._transient.losses.items():
-            if has_row or self.watches_loss:
-                self.log(name, self.trainer.strategy.reduce(total / passes))
-            elif self.log_every_step:
-                self.log(name, total / passes)
-
-    def _weighted(self, forward: _Forward, is_last: bool) -> tuple[dict[str, Tensor], Tensor | None]:
-        """The losses with their share of the step, and what that changes in the losses of earlier micro-batches."""
-        step = self._transient
-        assert step.weights is not None
-        weighting = step.weights.weigh(forward.reductions(), is_last=is_last)
-        weighted = {name: scaled(term.value, weighting.factors[name]) for name, term in forward.terms.items()}
-        losses = self._with_total(weighted)
-        if weighting.rescale == 1:
-            return losses, None
-        for parameter in self.parameters():
-            if parameter.grad is not None:
-                parameter.grad.mul_(weighting.rescale)
-        correction = step.losses["loss"] * (weighting.rescale - 1)
-        step.losses = {name: loss * weighting.rescale for name, loss in step.losses.items()}
-        return losses, correction
+        is_needed = has_row or self.watches_loss
+        for name, total in totals.items():
+            if is_needed and not self._ordered:
+                self.log(name, self.trainer.strategy.reduce(total / self._passes))
+            elif is_needed or self.log_every_step:
+                self.log(name, total / self._passes)
 
     def _sum_over_processes(self, counts: Counts) -> Counts:
-        if self.trainer.world_size == 1:
+        if self.trainer.world_size == 1 or self._ordered:
             return counts
         local = torch.tensor(list(counts.values()), dtype=torch.float64, device=self.device)
         return dict(zip(counts, self.trainer.strategy.reduce(local, reduce_op="sum").tolist(), strict=True))
@@ -307,17 +321,19 @@ class SharedModule(LightningModule):
                 raise StagewiseError(f'scheduler.monitor is "{monitor}", which is no metric.{hint}')
             self.lr_scheduler_step(config.scheduler, metrics.get(monitor))
 
-    def expect_sets(self, names: list[str], *, is_divided: bool) -> None:
-        """Learn the evaluation sets' names, and whether each process sees only its share of their batches."""
+    def expect_sets(self, names: list[str]) -> None:
+        """Learn the evaluation sets' names."""
         self._transient.set_names = names
-        self._transient.sets_are_divided = is_divided
 
     def on_validation_epoch_start(self) -> None:
-        names, is_divided = self._transient.set_names, self._transient.sets_are_divided
-        self._metrics = EvaluationMetrics(self.hparams["metrics"] or {}, names, self.device, is_divided)
+        names = self._transient.set_names
+        self._transient.metrics = EvaluationMetrics(self.hparams["metrics"] or {}, names, self.device)
+
+    def running_evaluation(self) -> EvaluationMetrics:
+        assert self._transient.metrics is not None
+        return self._transient.metrics
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        assert self._metrics is not None
         forward = self._forward_and_loss(batch, counts=True)
         whole = Prediction(forward.output, forward.target)
         if isinstance(self.loss, Losses):
@@ -328,11 +344,12 @@ class SharedModule(LightningModule):
             )
         else:
             default = whole
-        self._metrics.add(dataloader_idx, forward.terms, whole, default, evaluation_batch_size(self.trainer) or 1)
+        samples = evaluation_batch_size(self.trainer) or 1
+        self.running_evaluation().add(dataloader_idx, forward.terms, whole, default, samples)
 
     def on_validation_epoch_end(self) -> None:
-        assert self._metrics is not None
-        values, self._metrics = self._metrics.results(self._with_total), None
+        values = self.running_evaluation().results(self._with_total)
+        self._transient.metrics = None
         prefix = VALIDATION_PREFIX if is_fitting(self.trainer) else ""
         self.log_dict({prefix + name: value for name, value in values.items()})
 

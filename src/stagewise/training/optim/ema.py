@@ -13,6 +13,7 @@ from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Stage
 from stagewise.training.lightning.internals import is_accumulating
 from stagewise.training.optim.schedule_free import ScheduleFreeAverage, is_schedule_free
+from stagewise.training.parallel.shares import divided_like, local
 
 
 class MovingAverage(Callback):
@@ -33,7 +34,7 @@ class MovingAverage(Callback):
         for name, parameter in self.model.named_parameters():
             if is_lazy(parameter):
                 raise StagewiseError(f"ema cannot average {name}, which has no shape until the first step.")
-            value = saved.get(name, parameter).detach()
+            value = divided_like(parameter, saved.get(name, parameter).detach())
             is_frozen = not parameter.requires_grad and torch.equal(value.to(parameter), parameter)
             if parameter.is_floating_point() and not is_frozen:
                 dtype = torch.promote_types(parameter.dtype, torch.float32)  # a small update vanishes in 16 bits
@@ -42,8 +43,8 @@ class MovingAverage(Callback):
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self.averages and not is_accumulating(trainer):
-            current = [parameter.to(average.dtype) for parameter, average in self.averages.items()]
-            torch._foreach_lerp_(list(self.averages.values()), current, 1 - self.settings.decay)
+            current = [local(parameter).to(average.dtype) for parameter, average in self.averages.items()]
+            torch._foreach_lerp_(list(map(local, self.averages.values())), current, 1 - self.settings.decay)
 
     @torch.no_grad()
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

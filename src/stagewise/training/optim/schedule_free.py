@@ -26,7 +26,7 @@ def is_schedule_free(stage: Stage) -> bool:
         return False
     if settings.ema:
         raise ConfigError(f"{stage.where('ema')} would average what a schedule-free optimizer has averaged. Remove it.")
-    if settings.trainer.strategy == "zero":
+    if settings.trainer.strategy == "zero" or settings.is_sharded:
         raise ConfigError(f"{stage.where('trainer', 'strategy')} cannot shard a schedule-free optimizer. Use ddp.")
     return True
 

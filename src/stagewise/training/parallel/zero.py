@@ -8,6 +8,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.optim.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
+from stagewise.training.parallel.ordered import OrderedStrategy
+
 
 class ShardedOptimizer(ZeroRedundancyOptimizer):
     """PyTorch's ZeRO with the state dict of the plain optimizer, so that a checkpoint fits any strategy and count."""
@@ -33,6 +35,14 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         self._sync_param_groups(self.param_groups, self.optim.param_groups)  # type: ignore[attr-defined]
         self.optim.load_state_dict({**self.optim.state_dict(), "state": state})
 
+    def own_state_dict(self) -> dict[str, Any]:
+        """The plain optimizer's state dict, with only this process's share of its state. It takes no exchange."""
+        saved = Optimizer.state_dict(self)
+        numbers = [number for group in saved["param_groups"] for number in group["params"]]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        pairs = zip(numbers, parameters, strict=True)
+        return {**saved, "state": {number: self.optim.state[one] for number, one in pairs if one in self.optim.state}}
+
 
 class ZeroStrategy(DDPStrategy):
     """DDP, with each optimizer replaced by a sharded one."""
@@ -46,3 +56,7 @@ class ZeroStrategy(DDPStrategy):
             waiting += getattr(scheduler, "_schedulers", ())  # the parts of a chained one
             scheduler.optimizer = sharded[id(scheduler.optimizer)]
         self.optimizers = list(sharded.values())
+
+
+class OrderedZeroStrategy(OrderedStrategy, ZeroStrategy):
+    """The same with the ordered sum."""

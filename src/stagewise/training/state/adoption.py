@@ -6,7 +6,7 @@ A stage that is made longer so goes on from the shorter one's end, and `base@400
 import logging
 from pathlib import Path
 
-from stagewise.checkpoints import checksums, retention, single_file
+from stagewise.checkpoints import checksums, retention
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.data.position import DataPosition
@@ -17,6 +17,7 @@ from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.model import probe
+from stagewise.training.state.checkpoint_files import load_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def adopt_checkpoint(folder: StageFolder, stage: Stage) -> Path | None:
     for step, path, other in sorted(offers, key=lambda offer: -offer[0]):
         try:
             checksums.verify(path)
-            entry = StageEntry.read(decode(single_file.load(path)[ENTRY_KEY]))
+            entry = StageEntry.read(decode(load_checkpoint(path, lazily=True)[ENTRY_KEY]))
         except (checksums.DamagedCheckpoint, FileNotFoundError):
             continue
         span = StageSpan.of(stage.settings, entry.start, DataPosition(**entry.start_place))
@@ -47,7 +48,7 @@ def adopt_checkpoint(folder: StageFolder, stage: Stage) -> Path | None:
                 atomic.hard_link(other.path / probe.FILE_NAME, folder.path / probe.FILE_NAME)
             if other.frozen_weights.exists():
                 atomic.hard_link(other.frozen_weights, folder.frozen_weights)
-            atomic.hard_link(path, folder.checkpoint_at(step))
+            atomic.hard_link_all(path, folder.checkpoint_at(step))
             return folder.checkpoint_at(step)
     return None
 

@@ -29,8 +29,8 @@ class StartAttributeState(StatePart):
         """A tensor that a start hook computes, such as a copy of the first weights, keeps its first value."""
         assert self.tracker is not None
         start_point = self.context.start_point
-        # Under other conditions, such as on more processes, it may rightly differ.
-        if start_point.is_resume and start_point.saved.conditions == self.context.conditions():
+        # Under other conditions, such as on another device, it may rightly differ.
+        if start_point.is_resume and not self.context.changed_conditions():
             tensors = {
                 path: {name: entry for name, entry in entries.items() if _holds_tensor(entry["value"])}
                 for path, entries in start_point.saved.start_attributes.items()

@@ -5,16 +5,16 @@ import logging
 import math
 import time
 import zlib
-from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningModule
 
 from stagewise.checkpoints import checksums, retention, single_file
 from stagewise.checkpoints.frozen_file import FrozenFile
-from stagewise.checkpoints.snapshots import Snapshots
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import weights_digest
 from stagewise.errors import StagewiseError, carry_on, some_of
@@ -23,13 +23,18 @@ from stagewise.plan.stages import Stage
 from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
 from stagewise.training.control.cadence import is_milestone
-from stagewise.training.control.finite_checks import check_weights, count_infinities
+from stagewise.training.control.finite_checks import check_weights, count_infinities, count_non_finite
 from stagewise.training.control.monitors import ValidationResult
 from stagewise.training.logs.metrics_logger import MetricsWriter
 from stagewise.training.model.building import user_model
+from stagewise.training.parallel.shares import divided_like, is_sharded, local, replace_shares
 from stagewise.training.state.adapter_state import with_merged_adapters
 from stagewise.training.state.adoption import rely_on_length
+from stagewise.training.state.checkpoint_files import join_shares, load_checkpoint
 from stagewise.weights.loading.adapter_layers import adapter_layers
+
+if TYPE_CHECKING:
+    from stagewise.training.state.share_writer import ShareWriter
 
 log = logging.getLogger(__name__)
 
@@ -44,23 +49,23 @@ class _Details:
 
 
 class CheckpointWriter:
-    """The first process's side of saving: one write at a time, in a thread of its own."""
+    """The first process's side of saving."""
 
-    def __init__(self, folder: StageFolder, stage: Stage, metrics: MetricsWriter) -> None:
+    def __init__(self, folder: StageFolder, stage: Stage, metrics: MetricsWriter, shares: "ShareWriter | None") -> None:
+        self.shares = shares
         self.folder = folder
         self.stage = stage
         self.metrics = metrics
         self.infinities: dict[str, int] = {}  # for each weight, how many of its values may be infinite
-        self.frozen: FrozenFile | None = None  # only under an adapter
-        self.snapshots = Snapshots()
-        self.thread = ThreadPoolExecutor(1)
-        self.writing: Future[None] | None = None
+        self.has_adapter = False
+        self.frozen: FrozenFile | None = None  # only under an adapter, and not under fsdp
         self.longest_write = 0.0  # in seconds
 
     def note_first_weights(self, module: LightningModule) -> None:
         """No checkpoint is written in which more values than now are not finite."""
         self.infinities = count_infinities(module)
-        if adapter_layers(module):
+        self.has_adapter = bool(adapter_layers(module))
+        if self.has_adapter and not self.stage.settings.is_sharded:
             state = module.state_dict(keep_vars=True)
             keys = {key for key, value in state.items() if not getattr(value, "requires_grad", False)}
             self.frozen = FrozenFile(self.folder.frozen_weights, keys)
@@ -86,43 +91,36 @@ class CheckpointWriter:
             packages=provenance.packages(),
         )
 
-    def save(
-        self, checkpoint: dict[str, Any], keep: Collection[int], best: ValidationResult | None, *, wait: bool
-    ) -> None:
-        """`keep` holds the steps of the best checkpoints, which retention spares."""
-        details = _Details(self.metrics.sync(checkpoint["global_step"]), keep, best)
-        self.settle(wait=True)
-        if wait:  # training stands still, so it needs no copy
-            self._write(checkpoint, details)
-        else:
-            self.writing = self.thread.submit(self._write, self.snapshots.take(checkpoint), details)
-
-    def close(self) -> None:
-        self.thread.shutdown()
-
-    def settle(self, *, wait: bool) -> None:
-        """Raise what the write in the background has raised, if it has ended. `wait` lets it end first."""
-        if self.writing is not None and (wait or self.writing.done()):
-            writing, self.writing = self.writing, None
-            writing.result()
+    def prepare(
+        self, step: int, keep: Collection[int], best: ValidationResult | None
+    ) -> Callable[[dict[str, Any]], None]:
+        """The function that writes this step's checkpoint. `keep` holds the steps of the best ones, which stay."""
+        return partial(self._write, details=_Details(self.metrics.sync(step), keep, best))
 
     def _write(self, checkpoint: dict[str, Any], details: _Details) -> None:
         began = time.monotonic()
         step, settings = checkpoint["global_step"], self.stage.checkpointing
         if checkpoint[ENTRY_KEY]["length_was_read"]:
             rely_on_length(self.folder, self.stage)
-        check_weights(checkpoint["state_dict"], self.infinities, step)
+        check = partial(check_weights, infinities=self.infinities, step=step)
+        state = checkpoint["state_dict"]
+        check(count_non_finite({name: state.get(name) for name in self.infinities}))
         tables = details.curves.result()
         checkpoint[ENTRY_KEY]["curves"] = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in tables]
         if self.frozen:
             checkpoint = self.frozen.without_frozen(checkpoint)
-        single_file.save(checkpoint, self.folder.checkpoint_at(step), keep=is_milestone(settings, step))
+        path, keep = self.folder.checkpoint_at(step), is_milestone(settings, step)
+        if self.shares:
+            self.shares.write(checkpoint, path, keep=keep, check=check)
+        else:
+            with retention.making_way(path, for_folder=False):
+                single_file.save(checkpoint, path, keep=keep)
         found = retention.seals(self.folder.checkpoints)
         kept = sorted(seal.step for seal in found.values() if seal.keep or seal.step in details.keep)
         self.folder.update(step=step, best=_plain(details.best), kept=kept)
         for path in retention.expendable(found, settings.keep_last):
             if found[path].step not in details.keep:
-                path.unlink()
+                atomic.remove(path)
         self.longest_write = max(self.longest_write, time.monotonic() - began)
 
     def finish(self, reached: int, best: int | None, ended_by: str, module: LightningModule) -> int:
@@ -133,13 +131,15 @@ class CheckpointWriter:
                 raise StagewiseError(problem)
             with atomic.replacing(self.folder.metrics_copy) as temporary:
                 temporary.write_bytes(zlib.compress(self.folder.metrics.read_bytes(), 1))
-        checkpoint = single_file.load(self.folder.checkpoint_at(step))
-        if self.frozen:
-            self._complete(checkpoint, module)
-        saved, in_memory = checkpoint["state_dict"], module.state_dict()
+        if self.folder.checkpoint_at(step).is_dir():
+            join_shares(self.folder.checkpoint_at(step), self.folder.result_at(step))
+        checkpoint = load_checkpoint(self.folder.result_at(step), lazily=self.stage.settings.is_sharded)
         entry = StageEntry.read(checkpoint[ENTRY_KEY])
-        weights = weights_digest(saved)
-        if step == reached and weights != weights_digest({key: in_memory.get(key) for key in saved}):
+        weights = weights_digest(checkpoint["state_dict"])
+        is_as_saved = step != reached or _has_weights(module, checkpoint["state_dict"])
+        if self.has_adapter:
+            self._complete(step, module)
+        if not is_as_saved:
             log.warning(
                 "A hook has changed the weights after the last step. The result holds them as they were before, "
                 "so that a later stage can continue. To change what is saved, use on_save_checkpoint."
@@ -154,14 +154,16 @@ class CheckpointWriter:
             ended_by=ended_by,
             weights=weights,
             modules=modules,
-            hugging_face=bool(entry.hugging_face or entry.pretrained or self.frozen),
+            hugging_face=bool(entry.hugging_face or entry.pretrained or self.has_adapter),
             error=None,
         )
         return step
 
-    def _complete(self, checkpoint: dict[str, Any], module: LightningModule) -> None:
+    def _complete(self, step: int, module: LightningModule) -> None:
         """Write the result of a stage with an adapter again, so that it needs no other file."""
-        path = self.folder.checkpoint_at(checkpoint["global_step"])
+        path = self.folder.result_at(step)
+        checkpoint = single_file.load(path)
+        replace_shares(module, checkpoint["state_dict"])
         whole = with_merged_adapters(checkpoint, user_model(module), self.stage)
         single_file.save(whole, path, keep=checksums.read_seal(path).keep)
         if list(retention.seals(self.folder.checkpoints)) == [path]:
@@ -179,6 +181,18 @@ class CheckpointWriter:
                 f"Then {carry_on()}."
             )
         return None
+
+
+def _has_weights(module: LightningModule, saved: Mapping[str, Any]) -> bool:
+    """Whether the module holds these weights, or under fsdp its shares of them."""
+    in_memory = module.state_dict()
+    for key, value in saved.items():
+        held = in_memory.get(key)
+        if is_sharded(held) and held.shape == value.shape:  # type: ignore[union-attr]
+            value, held = local(divided_like(held, value)), local(held)
+        if weights_digest({key: value}) != weights_digest({key: held}):
+            return False
+    return True
 
 
 def _plain(best: ValidationResult | None) -> dict[str, Any] | None:

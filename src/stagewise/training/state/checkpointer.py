@@ -1,17 +1,24 @@
 """Takes a stage's checkpoints on all processes, and makes one of them its result."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from stagewise.checkpoints.state_dicts import result_weights
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.training.control.controller import Controller
 from stagewise.training.logs.metrics_logger import MetricsWriter
-from stagewise.training.model.probe import ProbeRecorder
+from stagewise.training.model.probe import ProbeRecorder, answers_to
 from stagewise.training.state.adoption import refuse_step_beyond
+from stagewise.training.state.background import BackgroundWrites
 from stagewise.training.state.checkpoint_writer import CheckpointWriter
+from stagewise.training.state.parts import StateContext
 from stagewise.training.state.training_state import TrainingState
+
+if TYPE_CHECKING:
+    from stagewise.training.state.share_writer import ShareWriter
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +32,11 @@ class Checkpointer:
         self.controller = controller
         self.writer: CheckpointWriter | None = None
         self.probe: ProbeRecorder | None = None
+        self.writes = BackgroundWrites()
+        self.shares = _share_writer(self.context)
         if metrics is not None:
             folder, stage = self.context.folder, self.context.stage
-            self.writer = CheckpointWriter(folder, stage, metrics)
+            self.writer = CheckpointWriter(folder, stage, metrics, self.shares)
             self.probe = ProbeRecorder(folder.path, self.context.trainer, stage.settings.trainer)
 
     def note_first_weights(self) -> None:
@@ -51,25 +60,39 @@ class Checkpointer:
         self.writer.begin(self.context.loop.step, aspects, start_point.is_resume)
 
     def raise_failed_write(self) -> None:
-        if self.writer:
-            self.writer.settle(wait=False)
+        self.writes.settle(wait=False)
 
     def save(self, *, wait: bool, is_last: bool = False) -> None:
         """Without `wait`, this returns once the state is copied, and the file is written in the background."""
         controller, step = self.controller, self.context.loop.step
         began = controller.clock()
         checkpoint = self.state.checkpoint()
+        own_part = self.shares.own_part(checkpoint) if self.shares else checkpoint
         if self.writer:
             best = next(iter(controller.selection.ranked()), None)
-            self.writer.save(checkpoint, controller.steps_to_keep(), best, wait=wait)
+            self.writes.submit(self.writer.prepare(step, controller.steps_to_keep(), best), own_part, wait=wait)
+        elif self.shares:
+            write = partial(self.shares.write, path=self.context.folder.checkpoint_at(step), keep=False)
+            self.writes.submit(write, own_part, wait=wait)
         best_step = controller.best_step()
-        may_be_result = is_last if best_step is None else best_step == step
-        if self.probe and may_be_result:
-            with self.context.process_group.as_single_process():
-                self.probe.answer(step, result_weights(checkpoint))
+        if is_last if best_step is None else best_step == step:
+            self._answer_probe(step, result_weights(checkpoint))
         if wait:
             self.context.process_group.barrier()  # none leaves before the file is safe
         controller.note_save(began, waited=wait, longest_write=self.writer.longest_write if self.writer else 0)
+
+    def _answer_probe(self, step: int, weights: Mapping[str, Any]) -> None:
+        """For a checkpoint that may be the result. Under fsdp, the model runs only on all processes together."""
+        context, recorder = self.context, self.probe
+        calls = recorder.calls if recorder else None
+        if context.stage.settings.is_sharded:
+            calls = context.process_group.from_rank(0, lambda: calls)
+        if calls is None:
+            return
+        with context.process_group.as_single_process():
+            answers = answers_to(calls, context.trainer, weights, context.stage.settings.trainer)
+        if recorder:
+            recorder.save_answers(step, answers)
 
     @contextmanager
     def closing(self) -> Iterator[None]:
@@ -77,8 +100,7 @@ class Checkpointer:
         try:
             yield
         finally:
-            if self.writer:
-                self.writer.close()
+            self.writes.close()
 
     def finish(self) -> None:
         """Record the stage as done, with its last or its best checkpoint as the result."""
@@ -94,3 +116,12 @@ class Checkpointer:
         if context.stage.settings.select == "best":
             message += f" Its result is the best checkpoint, of step {chosen}."
         log.info("%s", message)
+
+
+def _share_writer(context: StateContext) -> "ShareWriter | None":
+    strategy = context.stage.settings.trainer.strategy
+    if strategy == "ddp" or context.process_group.size == 1:
+        return None
+    from stagewise.training.state.share_writer import ShareWriter  # slow to import
+
+    return ShareWriter(context.process_group, is_fsdp=strategy == "fsdp")

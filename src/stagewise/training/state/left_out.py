@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from stagewise.checkpoints.stage_entry import SavedLeftOut, StageEntry
 from stagewise.errors import StagewiseError, some_of
+from stagewise.training.parallel.shares import whole
 from stagewise.weights.loading.matching import storage_identity
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def _sample(tensor: Tensor, count: int) -> Tensor:
     """Up to `count` of a tensor's values, evenly spread; none of a tensor that has no floats to read."""
     if is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided or not tensor.is_floating_point():
         return torch.empty(0)
-    flat = tensor.detach().reshape(-1)
+    flat = whole(tensor).detach().reshape(-1)
     return flat[:: len(flat) // count + 1].to("cpu", torch.float32, copy=True)
 
 

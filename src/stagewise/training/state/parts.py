@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from stagewise.checkpoints.stage_entry import Conditions, ProcessState
+from stagewise.config.schema.value_types import GradientSum
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
 from stagewise.training.lightning.fit_loop import StageLoop
@@ -29,6 +30,7 @@ class StateContext:
     module: LightningModule
     trainer: StageTrainer
     loop: StageLoop
+    gradient_sum: GradientSum
 
     @property
     def saved_for_process(self) -> ProcessState:
@@ -49,6 +51,17 @@ class StateContext:
             micro_batch_size=self.loop.data.layout.micro_batch_size,
             compile=self.stage.settings.trainer.compile,
         )
+
+    def changed_conditions(self) -> dict[str, tuple[Any, Any]]:
+        """On a resume, what changes the bits from here on: each with its value in the checkpoint, and now."""
+        saved = self.start_point.saved
+        before: dict[str, Any] = dict(saved.conditions)
+        now: dict[str, Any] = dict(self.conditions())
+        if saved.has_bits_of_one_process() and (self.process_group.size == 1 or self.gradient_sum == "ordered"):
+            del now["processes"]
+        elif before["processes"] == now["processes"]:
+            before["gradient_sum"], now["gradient_sum"] = saved.sum_in_use(), self.gradient_sum
+        return {key: (before[key], now[key]) for key in now if key in before and before[key] != now[key]}
 
 
 class StatePart:

@@ -36,6 +36,7 @@ class ProgressState(StatePart):
             "counted_config": counted.plain() if counted else None,
             "conditions": context.conditions(),
             "hash_seed": context.folder.record().hash_seed,
+            "gradient_sum": context.gradient_sum,
             "start": context.start_point.stage_start,
             "start_place": dataclasses.asdict(context.start_point.stage_start_position),
             "limits": context.trainer.limits(),
@@ -55,6 +56,8 @@ class LoggedValueState(StatePart):
         saved = context.saved_for_process
         if context.loop.position.step:  # in the middle of an epoch
             is_new_rank = context.process_group.rank >= len(start_point.saved.processes)
+            if start_point.saved.has_bits_of_one_process():  # each rank has saved the sums of all
+                is_new_rank = context.process_group.rank > 0 and not context.loop.logged.joins_processes
             is_other_model = start_point.changes("model")
             sums = {} if is_new_rank else saved.epoch_sums
             context.loop.logged.restore(sums, {} if is_other_model else saved.logged, context.trainer)

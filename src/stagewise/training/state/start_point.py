@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from stagewise.checkpoints import checksums, retention, single_file
+from stagewise.checkpoints import checksums, retention
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.config.schema.settings import Settings
@@ -22,6 +22,7 @@ from stagewise.training.logs.metrics_logger import SavedCurves
 from stagewise.training.optim.foreign import step_and_epoch
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.state.adoption import adopt_checkpoint, refuse_step_beyond
+from stagewise.training.state.checkpoint_files import load_checkpoint
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.stage_inputs import open_input
 
@@ -129,7 +130,7 @@ def find_start_point(folder: StageFolder, stage: Stage, process_group: ProcessGr
     choice = process_group.gather(_choose(folder, stage) if process_group.rank == 0 else _Choice(None))[0]
     if choice.path is None:
         return _without_own_format(folder.store, stage)
-    checkpoint = decode(single_file.load(atomic.wait_until_visible(choice.path)))
+    checkpoint = decode(load_checkpoint(atomic.wait_until_visible(choice.path), lazily=stage.settings.is_sharded))
     entry = StageEntry.read(checkpoint[ENTRY_KEY])
     step, settings = checkpoint["global_step"], stage.counted
     if choice.is_own:
