@@ -20,7 +20,17 @@ def test_exact_code_passes_each_trial_in_each_stage():
     output = verified(config(stages=stages), ok=True)
     assert output.count("With a restart after step 3 and 9 of 12: the same bits.") == 2
     assert output.count("With 2 workers in place of 0: the same bits.") == 2
-    assert output.count("On two processes: the same batches") == 2
+    assert output.count("On two processes: the same batches, and the same bits.") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trainer", "finding"),
+    [({"strategy": "fsdp"}, "the same bits."), ({"gradient_sum": "fastest"}, "the same first step but for rounding.")],
+)
+def test_two_processes_are_tried_as_the_config_has_them(trainer, finding):
+    output = verified(config(trainer=trainer), "--steps", 4, ok=True)
+    assert f"On two processes: the same batches, and {finding}" in output
 
 
 def test_what_one_process_cannot_mirror_is_not_tried():

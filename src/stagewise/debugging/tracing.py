@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from pydantic import BaseModel
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stagewise.checkpoints.state_dicts import weights_digest
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.splits import worker_count
 from stagewise.training.lightning.internals import is_accumulating
+from stagewise.training.parallel.ordered import OrderedStrategy
+from stagewise.training.parallel.shares import whole
 
 _MAX_DEPTH = 6
 
@@ -63,19 +65,20 @@ class Tracer(Callback):
         trace.batches[layout.local_micro_batches[len(trace.batches)]] = digest
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self.trace.losses.append(repr(loss.detach().double().sum().item()))
+        processes = 1 if isinstance(trainer.strategy, OrderedStrategy) else trainer.world_size  # DDP divides later
+        self.trace.losses.append(repr(loss.detach().double().sum().item() / processes))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         for name, parameter in pl_module.named_parameters():
             if parameter.grad is not None and self.trace.step == 1:
-                self.trace.gradient_norms[name] = repr(parameter.grad.to_dense().abs().double().norm().item())
+                self.trace.gradient_norms[name] = repr(whole(parameter.grad).to_dense().abs().double().norm().item())
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if is_accumulating(trainer):
             return
         tensors = [*pl_module.named_parameters(), *pl_module.named_buffers()]
         self.trace.weights = {
-            name: weights_digest({name: tensor}) for name, tensor in tensors if not torch.nn.parameter.is_lazy(tensor)
+            name: weights_digest({name: whole(tensor)}) for name, tensor in tensors if not is_lazy(tensor)
         }
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._file(trainer).open("a", encoding="utf-8") as file:
@@ -122,7 +125,7 @@ def first_difference(
         if _batches(one) != _batches(other):
             return Difference(step=step, arose_in="data", detail="the batch is another")
         if tolerance is None:
-            difference = _difference_in_bits(one[0], other[0])
+            difference = _difference_in_bits(_as_one_process(one), _as_one_process(other))
         else:
             difference = _difference_beyond_rounding(one, other, tolerance) if step == 1 else None
         if difference:
@@ -137,6 +140,12 @@ def _batches(ranks: list[StepTrace]) -> dict[int, str]:
     return {number: digest for trace in ranks for number, digest in trace.batches.items()}
 
 
+def _as_one_process(ranks: list[StepTrace]) -> StepTrace:
+    """The first rank's trace, with the losses of all in the order of their micro-batches."""
+    losses = [loss for of_round in zip(*(trace.losses for trace in ranks), strict=False) for loss in of_round]
+    return ranks[0].model_copy(update={"losses": losses})
+
+
 def _difference_in_bits(one: StepTrace, other: StepTrace) -> Difference | None:
     if one.losses != other.losses:
         detail = f"the same batch gives the loss {', '.join(other.losses)}, and not {', '.join(one.losses)}"
@@ -148,9 +157,7 @@ def _difference_in_bits(one: StepTrace, other: StepTrace) -> Difference | None:
 
 
 def _difference_beyond_rounding(one: list[StepTrace], other: list[StepTrace], tolerance: float) -> Difference | None:
-    expected, found = (
-        sum(float(loss) for trace in ranks for loss in trace.losses) / len(ranks) for ranks in (one, other)
-    )
+    expected, found = (sum(float(loss) for trace in ranks for loss in trace.losses) for ranks in (one, other))
     if abs(expected - found) > tolerance * max(1, abs(expected)):
         detail = f"the same batch gives the loss {found:.6g}, and not {expected:.6g}"
         return Difference(step=1, arose_in="forward", detail=detail)

@@ -22,6 +22,7 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.store import atomic
 from stagewise.store.folders import Store
 from stagewise.store.task_folders import is_finished
+from stagewise.training.parallel.gradient_sums import choose_gradient_sum
 from stagewise.workflow.files import SCRATCH
 from stagewise.workflow.planning import plan_in
 
@@ -149,6 +150,9 @@ def _on_two_processes(trials: Trials, stage: Stage, first: StepTrace) -> Finding
         found = trials.trace(alone.with_settings(resources=resources), "two-processes")
     except FailedTrial as failure:
         return Finding(f"{title}: FAILS. {failure.cause}", is_fault=True)
+    accelerator = "cuda" if settings.resources.gpus and settings.trainer.accelerator != "cpu" else "cpu"
+    if choose_gradient_sum(settings.trainer, accelerator, None) == "ordered":
+        return _verdict(title, first_difference(expected, found), "the same batches, and the same bits")
     is_rough = "16" in settings.trainer.precision or settings.trainer.matmul_precision != "highest"
     difference = first_difference(expected, found, _ROUNDING_IN_16_BITS if is_rough else _ROUNDING)
     return _verdict(title, difference, "the same batches, and the same first step but for rounding")
