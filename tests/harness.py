@@ -12,6 +12,7 @@ import torch
 import yaml
 from typer.testing import CliRunner
 
+import forks
 import toys
 from stagewise.cli.main import app
 from stagewise.job_context import JobContext, TaskContext
@@ -152,6 +153,20 @@ def launch(settings):
         if run_training_job(made, stage):
             break
     return STORE.folder(made.stages[-1].fingerprint)
+
+
+def train_on(processes, settings, **trainer):
+    """Train every unfinished stage on so many processes. They are forks, which start at once."""
+    chosen = config(settings, resources={"processes": processes}, trainer=trainer)
+    made = plan(chosen)
+    link_results(STORE, made)
+    for stage in made.trained:
+        prepare(stage)
+        folder = STORE.folder(stage.fingerprint)
+        attempt(folder, stage, lambda lock, stage=stage: forks.train(stage))
+        if folder.record().state != "done":
+            break
+    return folder
 
 
 def train_through(settings, *troubles):

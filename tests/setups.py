@@ -106,7 +106,7 @@ TWO_STAGES = setup(
     stages=[{"name": "a", "steps": 6}, {"name": "b", "steps": 6, "data": {"noise": 0.2}}],
 )
 
-# Without BatchNorm, and so the same on any number of processes.
+# It trains on the CPU, whatever its resources.
 PORTABLE = setup(
     "step schedule",
     model={"_target_": "toys.WithUnused", "norm": False},

@@ -5,11 +5,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 
-from harness import config, elsewhere, launch, load, result, rows, train, uninterrupted, write
+from harness import bits, config, elsewhere, launch, load, result, rows, train, uninterrupted, write
 from running import make_project, snakemake, started, wait_for
 from setups import PORTABLE
+from tower_setups import TOWERS, assert_same
 
 pytestmark = pytest.mark.cluster
 
@@ -83,8 +83,24 @@ def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_rer
     assert "gres/gpu=1" in by_rule["validate_a"]["ReqTRES"]
     with elsewhere("alone"):
         alone = train(PORTABLE).path.absolute()
-    torch.testing.assert_close(load("results/toy/b")["state_dict"], load(alone)["state_dict"], atol=1e-5, rtol=0)
-    assert rows("results/toy/b") == [pytest.approx(row, abs=1e-5) for row in rows(alone)[6:]]
+    assert bits(load("results/toy/b")["state_dict"]) == bits(load(alone)["state_dict"])
+    assert rows("results/toy/b") == rows(alone)[6:]
+
+
+def test_a_sharded_stage_moves_from_two_nodes_to_one_with_the_bits_of_one_process():
+    chosen = config(TOWERS["masked, clipped and averaged"], callbacks=["toys.Saboteur", "toys.Census"])
+    sharded = config(chosen, trainer={"strategy": "fsdp"})
+    set_up(config(sharded, resources={"nodes": 2}))
+    Path("trouble").write_text("on_train_batch_start 3 SIGKILL 1")
+    snakemake(*TRAIN, "--retries", "0", ok=False)
+    shares = Path(f"results/toy/a/checkpoints/step-{record()['step']:08d}.ckpt")
+    assert sorted(path.name for path in shares.glob("*.distcp")) == ["__0_0.distcp", "__1_0.distcp"]
+    write(config(sharded, resources={"processes": 2}))
+    snakemake(*TRAIN)
+
+    assert [job["NNodes"] for job in jobs().values()] == ["2", "1"]
+    assert "Resuming at step" in log()
+    assert_same(result("results/toy/a"), uninterrupted(chosen))
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import launch, result, train_through, uninterrupted
+from harness import config, launch, result, train_through, uninterrupted
 from setups import SETUPS, setup
+from tower_setups import TOWERS, assert_same, kill_after
 
 pytestmark = pytest.mark.gpu
 
@@ -17,7 +18,7 @@ def test_a_kill_after_every_step_changes_no_bit(name):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-@pytest.mark.parametrize(("gpus", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "zero")])
+@pytest.mark.parametrize(("gpus", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "zero"), (2, "fsdp")])
 def test_a_real_kill_with_workers_changes_no_bit(precision, gpus, strategy):
     if gpus > max(torch.cuda.device_count(), 1):
         pytest.skip("needs two GPUs")
@@ -27,3 +28,41 @@ def test_a_real_kill_with_workers_changes_no_bit(precision, gpus, strategy):
     assert launch(chosen).record().state == "failed"
     found = result(launch(chosen).path)
     assert found == uninterrupted(chosen, launch)
+
+
+def on_gpus(name, gpus, **trainer):
+    if gpus > torch.cuda.device_count():
+        pytest.skip(f"needs {gpus} GPUs")
+    return config(TOWERS[name], resources={"gpus": gpus}, trainer={"deterministic": True, **trainer})
+
+
+@pytest.mark.parametrize("name", TOWERS)
+@pytest.mark.parametrize(
+    "hardware",
+    [
+        [(2, "fsdp"), (1, "ddp"), (2, "zero")],
+        [(2, "ddp"), (2, "fsdp"), (2, "fsdp")],
+        [(4, "fsdp"), (3, "zero"), (4, "ddp")],
+        [(6, "fsdp"), (3, "ddp"), (6, "zero")],
+    ],
+    ids=str,
+)
+def test_counts_strategies_and_cuts_change_no_bit(name, hardware):
+    attempts = [on_gpus(name, gpus, strategy=strategy) for gpus, strategy in hardware]
+    for cut, chosen in zip((2, 4), attempts, strict=False):
+        kill_after(cut)
+        assert launch(chosen).record().state == "failed"
+    assert_same(result(launch(attempts[-1]).path), uninterrupted(on_gpus(name, 1), launch))
+
+
+def test_the_fastest_sum_gives_other_bits_on_three_gpus():
+    name = "masked, clipped and averaged"
+    found = result(launch(on_gpus(name, 3, gradient_sum="fastest")).path)
+    assert found["state_dict"] != uninterrupted(on_gpus(name, 1), launch)["state_dict"]
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_recomputing_changes_no_bit(name):
+    blocks = "net.blocks.*" if name == "a LightningModule" else "blocks.*"
+    found = result(train_through(on_gpus(name, 1, recompute=blocks)).path)
+    assert_same(found, uninterrupted(on_gpus(name, 1)))

@@ -8,7 +8,22 @@ import torch
 
 import stagewise
 import tuning
-from harness import STORE, command, launch, load, plan, result, stop_at, train, train_through, uninterrupted
+from harness import (
+    STORE,
+    bits,
+    command,
+    config,
+    elsewhere,
+    launch,
+    load,
+    plan,
+    result,
+    stop_at,
+    train,
+    train_on,
+    train_through,
+    uninterrupted,
+)
 from language_harness import BATCH, LORA, assert_same_answers, folders, language, logits, opened
 from stagewise.errors import StagewiseError
 
@@ -83,6 +98,21 @@ def test_an_adapter_resumes_exactly_on_two_processes():
     assert launch(settings).record().state == "interrupted"
     assert result(launch(settings).path) == whole
     assert whole["rows"][-1]["tokens"] == BATCH["attention_mask"].sum()
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero"])
+def test_an_adapter_on_shares_has_the_bits_of_one_process_and_is_merged(strategy):
+    settings = language(tuned(), loader={"micro_batch_size": 2}, checkpoint={"every_steps": 1})
+    Path("trouble").write_text("on_train_batch_start 2 SIGTERM")
+    trainer = {"strategy": strategy, "recompute": "model.layers.*"}
+    assert train_on(2, settings, **trainer).record().state == "interrupted"
+    folder = train_on(2, settings, **trainer)
+    with elsewhere("alone"):
+        alone = folders(settings)[0].path.absolute()
+    assert result(folder.path) == result(alone)
+    assert bits(load(folder.path)["merged_state_dict"]) == bits(load(alone)["merged_state_dict"])
+    folders(config(settings, resources={"processes": 2}, trainer=trainer))
+    assert_same_answers(opened(folder.hugging_face), stagewise.load(alone))
 
 
 @pytest.mark.parametrize("adapter", [None, {**LORA, "lora_alpha": 2}])

@@ -5,11 +5,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 
 from harness import (
     OWN,
     STORE,
+    bits,
     command,
     config,
     elsewhere,
@@ -33,11 +33,11 @@ from stagewise.store.plans import save_plan
 TWO = {"processes": 2}
 
 
-def assert_close_to_one_process(folder, settings):
+def assert_like_one_process(folder, settings):
     with elsewhere("alone"):
         alone = train(config(settings, resources=None)).path.absolute()
-    torch.testing.assert_close(load(folder.path)["state_dict"], load(alone)["state_dict"], atol=1e-5, rtol=0)
-    assert rows(folder.path) == [pytest.approx(row, abs=1e-5) for row in rows(alone)]
+    assert bits(load(folder.path)["state_dict"]) == bits(load(alone)["state_dict"])
+    assert rows(folder.path) == rows(alone)
 
 
 def test_the_process_count_may_change_at_a_restart():
@@ -45,7 +45,7 @@ def test_the_process_count_may_change_at_a_restart():
     Path("trouble").write_text("on_train_batch_start 6 SIGTERM 1")
     folder = launch(config(PORTABLE, resources=TWO))
     assert (folder.record().state, folder.record().step) == ("interrupted", 8)
-    assert_close_to_one_process(train(PORTABLE), PORTABLE)
+    assert_like_one_process(train(PORTABLE), PORTABLE)
 
 
 @pytest.mark.slow
@@ -70,9 +70,9 @@ def test_sharded_state_resumes_on_any_process_count_and_hands_over():
     folder = launch(config(chosen, resources=TWO))
     shares = [int(line.split()[-1]) for line in Path("census").read_text().splitlines() if line.startswith("9 ")]
     assert (len(shares), sum(shares)) == (2, 4)
-    assert_close_to_one_process(folder, chosen)
+    assert_like_one_process(folder, chosen)
     longer = config(chosen, stages=[*chosen["stages"], {"name": "c", "steps": 3}])
-    assert_close_to_one_process(train(longer), longer)
+    assert_like_one_process(train(longer), longer)
 
 
 @pytest.mark.slow
@@ -95,7 +95,7 @@ def test_monitors_ema_mixup_and_two_optimizers_give_the_same_on_two_processes(st
     chosen["monitors"].update(patience=1, min_delta=9)
     folder = launch(config(chosen, resources=TWO))
     assert folder.record().step == 5
-    assert_close_to_one_process(folder, chosen)
+    assert_like_one_process(folder, chosen)
 
 
 @pytest.mark.slow
