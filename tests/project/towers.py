@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -19,7 +20,8 @@ WORDS, LENGTH = 23, 5
 class Sentences(data.Dataset):
     """Some have no label at all."""
 
-    def __init__(self, split="training", masked=True):
+    def __init__(self, split="training", masked=True, seconds=0):
+        self.seconds = seconds  # that a sample takes
         generator = torch.Generator().manual_seed(len(split))
         count = 72 if split == "training" else 13
         self.tokens = torch.randint(WORDS, (count, LENGTH), generator=generator)
@@ -30,6 +32,7 @@ class Sentences(data.Dataset):
         return len(self.tokens)
 
     def __getitem__(self, index):
+        time.sleep(self.seconds)
         return self.tokens[index], self.labels[index]
 
 

@@ -1,6 +1,6 @@
 """Writes a checkpoint as a folder, to which each process adds its shares with torch.distributed.checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -44,13 +44,21 @@ def _write_item(name: str, share: Share) -> WriteItem:
     return WriteItem(MetadataIndex(name, corner), WriteItemType.SHARD, tensor_data=described)
 
 
-def write_shares(shares: Mapping[str, Share], folder: Path, channel: Any) -> None:
-    """All processes of `channel` call this. An error in one of them is raised in all."""
-    try:
-        dcp.save({}, checkpoint_id=folder, planner=_SharePlanner(shares), process_group=channel)  # type: ignore[attr-defined]
-    except dcp.CheckpointException as failure:  # type: ignore[attr-defined]
-        error, _ = next(iter(failure.failures.values()))
-        raise error from None
+def write_shares(shares: Mapping[str, Share], folder: Path, rank: int, gather: Callable[[Any], list[Any]]) -> None:
+    """All processes call this.
+
+    These are the steps of `dcp.save`. That function asks PyTorch's default group for its rank, which says 0 in
+    every process while the user's data code runs, and so cannot work in the background.
+    """
+    planner, writer = _SharePlanner(shares), dcp.FileSystemWriter(folder)  # type: ignore[attr-defined]
+    planner.set_up_planner({}, is_coordinator=rank == 0)
+    writer.set_up_storage_writer(rank == 0)
+    plan = writer.prepare_local_plan(planner.create_local_plan())
+    with_file_name = writer.prepare_global_plan([plan] * (rank + 1))[rank]
+    plans, results = zip(*gather((plan, writer.write_data(with_file_name, planner).wait())), strict=True)
+    if rank == 0:
+        _, metadata = planner.create_global_plan(list(plans))
+        writer.finish(metadata, list(results))
 
 
 def files_of_rank(folder: Path, rank: int) -> list[Path]:

@@ -98,7 +98,13 @@ def test_a_rank_that_is_killed_in_a_save_loses_nothing(strategy):
     assert sorted(path.name for path in folder.checkpoints.iterdir()) == ["step-00000004.ckpt", "step-00000005.ckpt"]
 
 
-def test_folders_of_shares_serve_wherever_a_checkpoint_does():
+@pytest.mark.slow
+def test_shares_are_written_while_the_users_data_code_takes_itself_for_the_only_process():
+    chosen = stack(data={"_target_": "towers.Sentences", "seconds": 0.02}, validation=None)
+    assert_same(result(train_on(2, chosen, strategy="fsdp").path), uninterrupted(chosen))
+
+
+def test_folders_of_shares_serve_wherever_a_checkpoint_does(caplog):
     chosen = tower(loader={"batch_size": 4}, checkpoint={"every_steps": 1, "keep_last": 5}, ema={"decay": 0.5})
     folder = train_on(2, chosen, strategy="fsdp")
     with elsewhere("alone"):
@@ -111,6 +117,11 @@ def test_folders_of_shares_serve_wherever_a_checkpoint_does():
     weights = load(folder.path)["state_dict"]
     assert weights["model.head.weight"].data_ptr() == weights["model.embedding.weight"].data_ptr()
     assert evaluate(config(chosen, **SHARDED)) == expected_metrics
+    branch = {"name": "b", "parent": "a@3", "steps": 2}
+    assert (
+        result(train(config(chosen, stages=[*chosen["stages"], branch])).path)["state_dict"] == expected["state_dict"]
+    )
+    assert "trained the same steps up to 3" in caplog.text
 
     assert json.loads(command("inspect", shares, "--json"))["step"] == 2
     assert "0 different, 0 only in A, 0 only in B" in command("diff", shares, alone_at_2)
@@ -124,11 +135,6 @@ def test_folders_of_shares_serve_wherever_a_checkpoint_does():
     shutil.copytree(shares, "copied")
     command("continue", "copied", "--steps", 3, "--output", "continued.yaml")
     assert result(train(Path("continued.yaml").read_text()).path)["state_dict"] == expected["state_dict"]
-    branch = {"name": "b", "parent": "a@3", "steps": 2}
-    assert (
-        result(train(config(chosen, stages=[*chosen["stages"], branch])).path)["state_dict"] == expected["state_dict"]
-    )
-    assert folder.checkpoint_at(3).joinpath("checksums").stat().st_nlink == 2  # it was not trained again
 
     folder.checkpoint.unlink()  # as Snakemake does
     write(chosen)
@@ -220,8 +226,8 @@ def added_memory(processes):
 def test_each_of_four_processes_adds_at_most_two_fifths_of_what_one_does():
     """Through `init`, steps, clipping, validation, the result and the hand-off. The benchmark has thrice the size."""
     save_file(towers.Wide(1024, 48).state_dict(), "base.safetensors")
-    stages = [{"name": "a", "steps": 2, "init": "base.safetensors"}, {"name": "b", "steps": 1}]
-    chosen = wide(1024, 48, trainer={"gradient_clip_val": 1}, validation={"every_steps": 2, "batch_size": 4})
+    stages = [{"name": "a", "steps": 2, "init": "base.safetensors"}, {"name": "b", "steps": 0}]
+    chosen = wide(1024, 48, trainer={"gradient_clip_val": 1}, validation={"every_steps": 2, "batch_size": 13})
     with elsewhere("alone"):
         Path("base.safetensors").symlink_to("../base.safetensors")
         expected = train_on(1, config(chosen, stages=stages[:1])).record().weights

@@ -189,11 +189,6 @@ class ProcessGroup:
         """The same processes, for exchanges that need not keep in step with all others. All processes call this."""
         return replace(self, _cpu_group=_new_cpu_group(timeout), _votes=None)
 
-    @property
-    def channel(self) -> Any:
-        """PyTorch's group behind `gather`."""
-        return self._cpu_group
-
     def barrier(self) -> None:
         self.gather(None)
 

@@ -83,7 +83,7 @@ class ShareWriter:
             self._join_optimizer_states(outline)
         temporary = atomic.shared_temporary_name(path)
         with atomic.writing(path):
-            share_folders.write_shares(shares, temporary, self.process_group.channel)
+            share_folders.write_shares(shares, temporary, self.process_group.rank, self.process_group.gather)
             files = share_folders.files_of_rank(temporary, self.process_group.rank) if self.is_fsdp else []
             by_rank = self.process_group.gather({file.name: file_digest(file) for file in files})
             if self.process_group.rank == 0:
