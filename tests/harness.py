@@ -129,7 +129,9 @@ def run_all(settings):
             return
         for file in (*job.needs, *job.waits_for):
             make(jobs[file])
-        if job.kind == "train":
+        if job.kind == "train" and job.owner.settings.resources.world_size > 1:
+            attempt(job.folder, job.owner, lambda lock: forks.train(job.owner))
+        elif job.kind == "train":
             train_here(job.owner)
         else:
             run_job(job.kind, job.owner, job.argument)

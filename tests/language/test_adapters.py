@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -14,7 +15,6 @@ from harness import (
     command,
     config,
     elsewhere,
-    launch,
     load,
     plan,
     result,
@@ -92,17 +92,17 @@ def test_an_adapter_resumes_exactly_and_carries_on_into_later_stages(sections):
 
 
 def test_an_adapter_resumes_exactly_on_two_processes():
-    settings = language(tuned(), resources={"processes": 2})
-    whole = uninterrupted(settings, launch)
+    settings, on_two = language(tuned()), partial(train_on, 2)
+    whole = uninterrupted(settings, on_two)
     Path("trouble").write_text("on_train_batch_start 2 SIGTERM")
-    assert launch(settings).record().state == "interrupted"
-    assert result(launch(settings).path) == whole
+    assert on_two(settings).record().state == "interrupted"
+    assert result(on_two(settings).path) == whole
     assert whole["rows"][-1]["tokens"] == BATCH["attention_mask"].sum()
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero"])
 def test_an_adapter_on_shares_has_the_bits_of_one_process_and_is_merged(strategy):
-    settings = language(tuned(), loader={"micro_batch_size": 2}, checkpoint={"every_steps": 1})
+    settings = language(tuned(), loader={"micro_batch_size": 2}, callbacks=["toys.Saboteur"])
     Path("trouble").write_text("on_train_batch_start 2 SIGTERM")
     trainer = {"strategy": strategy, "recompute": "model.layers.*"}
     assert train_on(2, settings, **trainer).record().state == "interrupted"

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from harness import (
     run_training_job,
     stop_at,
     train,
+    train_on,
     uninterrupted,
 )
 from running import ENVIRONMENT
@@ -50,13 +52,13 @@ def test_the_process_count_may_change_at_a_restart():
 
 @pytest.mark.slow
 def test_quick_steps_vote_seldom_and_all_ranks_still_stop_together():
-    chosen = config(PORTABLE, stages=[{"name": "a", "steps": 60}], resources=TWO)
+    chosen, on_two = config(PORTABLE, stages=[{"name": "a", "steps": 60}], checkpoint=None), partial(train_on, 2)
     Path("trouble").write_text("on_train_batch_start 30 SIGTERM 1")
-    record = launch(chosen).record()
+    record = on_two(chosen).record()
     assert record.state == "interrupted"
     assert 32 <= record.step <= 40
-    found = result(launch(chosen).path)
-    assert found == uninterrupted(chosen, launch)
+    found = result(on_two(chosen).path)
+    assert found == uninterrupted(chosen)
 
 
 @pytest.mark.slow
@@ -67,7 +69,7 @@ def test_sharded_state_resumes_on_any_process_count_and_hands_over():
         stages=[{"name": "a", "steps": 9}, {"name": "b", "steps": 3, "optimizer": {"lr": 0.02}, "frozen": ["head.*"]}],
     )
     stop_at({**chosen, "stages": chosen["stages"][:1]}, 3)
-    folder = launch(config(chosen, resources=TWO))
+    folder = train_on(2, chosen)
     shares = [int(line.split()[-1]) for line in Path("census").read_text().splitlines() if line.startswith("9 ")]
     assert (len(shares), sum(shares)) == (2, 4)
     assert_like_one_process(folder, chosen)
@@ -76,24 +78,24 @@ def test_sharded_state_resumes_on_any_process_count_and_hands_over():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "zero"])
-def test_a_rank_that_dies_is_named_and_changes_no_bit(strategy):
-    chosen = setup("own plateau", resources=TWO, loader={"micro_batch_size": 2}, trainer={"strategy": strategy})
+@pytest.mark.parametrize("trainer", [{"gradient_sum": "fastest"}, {"strategy": "zero"}])
+def test_a_rank_that_dies_is_named_and_changes_no_bit(trainer):
+    chosen = setup("own plateau", resources=TWO, loader={"micro_batch_size": 2}, trainer=trainer)
     Path("trouble").write_text("on_train_batch_end 7 SIGKILL 1")
     assert launch(chosen).record().error.startswith("Rank 1 was killed by SIGKILL")
-    found = result(launch(chosen).path)
+    found = result(train_on(2, chosen).path)
     assert {row["val_samples"] for row in found["rows"] if "val_samples" in row} == {11}
-    assert found == uninterrupted(chosen, launch)
+    assert found == uninterrupted(chosen, partial(train_on, 2))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "zero"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
 def test_monitors_ema_mixup_and_two_optimizers_give_the_same_on_two_processes(strategy):
     chosen = setup(
         "experiment", model=PORTABLE["model"], loader={"micro_batch_size": 2}, trainer={"strategy": strategy}
     )
     chosen["monitors"].update(patience=1, min_delta=9)
-    folder = launch(config(chosen, resources=TWO))
+    folder = train_on(2, chosen)
     assert folder.record().step == 5
     assert_like_one_process(folder, chosen)
 

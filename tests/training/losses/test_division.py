@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import labelled
 import stagewise
-from harness import config, evaluate, launch, load, rows, train
+from harness import config, evaluate, load, rows, train, train_on
 from stagewise import StagewiseError
 from stagewise.config.instantiate import build
 
@@ -122,11 +122,17 @@ def test_a_step_and_an_evaluation_are_those_of_the_whole_batch(name, micro_batch
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "micro_batch_size", "trainer"),
-    [("Hugging Face", 1, {}), ("class weights", 4, {"strategy": "zero"}), ("two terms, one with a count", 2, {})],
+    [
+        ("Hugging Face", 1, {"strategy": "fsdp", "gradient_sum": "fastest"}),
+        ("class weights", 4, {"strategy": "zero", "gradient_sum": "fastest"}),
+        ("ignored labels", 1, {"gradient_sum": "fastest"}),
+        ("two terms, one with a count", 2, {"gradient_sum": "fastest"}),
+        ("two terms, one with a count", 4, {"strategy": "fsdp"}),
+    ],
 )
 def test_so_they_are_on_two_processes(name, micro_batch_size, trainer):
-    sections = {"resources": {"processes": 2}, "validation": {"every_steps": 2}, "trainer": trainer}
-    folder = launch(settings(name, loader={"micro_batch_size": micro_batch_size}, **sections))
+    sections = {"validation": {"every_steps": 2}, "trainer": trainer}
+    folder = train_on(2, settings(name, loader={"micro_batch_size": micro_batch_size}, **sections))
     assert_like_the_whole_batch(name, folder)
     assert rows(folder.path)[-1]["val_loss"] == pytest.approx(by_hand(name)[0][-1], rel=1e-6)
 
