@@ -9,11 +9,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import files, resuming, saving, steps, streams, workflow
+from benchmarks import files, memory, processes, resuming, saving, steps, streams, workflow
 from benchmarks.measuring import DEVICE
 
 SUITES = {
     "steps": steps,
+    "processes": processes,
+    "memory": memory,
     "streams": streams,
     "saving": saving,
     "files": files,

@@ -1,5 +1,6 @@
 """Interleaved rounds, and their ratios."""
 
+import math
 import os
 import statistics
 import subprocess
@@ -36,13 +37,30 @@ def interleaved(contestants: Mapping[str, Callable[[], Any]], rounds: int) -> di
 
 
 def ratio_row(
-    what: str, beside: str, ours: Sequence[float], theirs: Sequence[float], unit: str, target: str = ""
+    what: str,
+    beside: str,
+    ours: Sequence[float],
+    theirs: Sequence[float],
+    unit: str,
+    target: str = "",
+    *,
+    confidence: bool = False,
 ) -> Row:
-    """`target` is like "≥ 0.95" or "≤ 2"."""
+    """`target` is like "≥ 0.95" or "≤ 2". `confidence` gives the median's 95% interval, and not the range."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     median = statistics.median(ratios)
     figures = f"{_short(statistics.median(ours))}, {_short(statistics.median(theirs))} {unit}"
-    return what, beside, f"{median:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})", figures, verdict(median, target)
+    low, high = _interval_of_median(ratios) if confidence else (min(ratios), max(ratios))
+    spread = f"{'95%: ' if confidence else ''}{low:.2f} to {high:.2f}"
+    return what, beside, f"{median:.2f}x ({spread})", figures, verdict(median, target)
+
+
+def _interval_of_median(values: Sequence[float]) -> tuple[float, float]:
+    """By the sign test, which assumes no distribution. It needs at least six values."""
+    count, left_out = len(values), 0
+    while sum(math.comb(count, below) for below in range(left_out + 2)) / 2**count <= 0.025:
+        left_out += 1
+    return sorted(values)[left_out], sorted(values)[-1 - left_out]
 
 
 def _short(value: float) -> str:

@@ -1,9 +1,7 @@
 """Steps a second."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +9,8 @@ import lightning.pytorch as pl
 import torch
 
 from benchmarks import by_hand
-from benchmarks.measuring import BIN, CHECKOUT, DEVICE, Row, interleaved, plan_of, ratio_row, run, runner_for
+from benchmarks.measuring import DEVICE, Row, interleaved, plan_of, ratio_row, runner_for
 from benchmarks.subjects import Timed, points
-from stagewise.job_context import JobContext
-from stagewise.launch.training_job import train_stage
-from stagewise.store.folders import Store
-from stagewise.store.plans import save_plan
 
 MLP_STEPS, TRANSFORMER_STEPS = 1000, 80
 _seeds = itertools.count()
@@ -34,27 +28,16 @@ def _config(kind: str, steps: int, **sections: Any) -> dict[str, Any]:
     }
 
 
-def _transformer(**sections: Any) -> dict[str, Any]:
+def transformer(steps: int, passes: int = 1) -> dict[str, Any]:
+    """`passes` is the number of micro-batches that each process takes in a step."""
     data = {"_target_": "examples.demo.text.HelpText", "context": by_hand.CONTEXT}
     defaults = {"data": data, "loader": {"batch_size": by_hand.BATCH_SIZE}, "trainer": {"gradient_clip_val": 1}}
-    return _config("transformer", TRANSFORMER_STEPS, **defaults, **sections)
+    return _config("transformer", steps * passes, **defaults, stages=[{"name": "a", "steps": steps}])
 
 
 def _here(config: dict[str, Any]) -> None:
     (stage,) = plan_of(config).stages
     runner_for(stage).train()
-
-
-def _on_two() -> None:
-    os.environ["PYTHONPATH"] = str(CHECKOUT)
-    plan = plan_of(_transformer(resources={"gpus": 2} if torch.cuda.device_count() >= 2 else {"processes": 2}))
-    store, stage = Store(), plan.stages[0]
-    job = JobContext(
-        store, stage, store.folder(stage.fingerprint).checkpoint, plan_file=save_plan(store, plan), threads=2
-    )
-    with Path("log").open("w") as log, redirect_stderr(log):
-        if train_stage(job):
-            raise RuntimeError(Path("log").read_text())
 
 
 class Stock(pl.LightningModule):
@@ -90,8 +73,5 @@ def rows() -> Iterator[Row]:
     mlp = {"data": "benchmarks.subjects.points", "loader": {"batch_size": 32}}
     speeds = _race(lambda: _here(_config("mlp", MLP_STEPS, **mlp)), _stock, 15)
     yield ratio_row("Steps a second, a small MLP", "stock Lightning", *speeds, "steps/s", "≥ 1.0")
-    speeds = _race(lambda: _here(_transformer()), lambda: by_hand.train(TRANSFORMER_STEPS, DEVICE), 25)
+    speeds = _race(lambda: _here(transformer(TRANSFORMER_STEPS)), lambda: by_hand.train(TRANSFORMER_STEPS, DEVICE), 25)
     yield ratio_row("Steps a second, the demo's transformer", "a hand-written loop", *speeds, "steps/s", "≥ 0.95")
-    two = (BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "benchmarks.by_hand")
-    speeds = _race(_on_two, lambda: run(*two, TRANSFORMER_STEPS), 11)
-    yield ratio_row("The same on 2 processes", "a hand-written DDP loop", *speeds, "steps/s", "≥ 0.95")

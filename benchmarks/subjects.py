@@ -1,5 +1,6 @@
 """The models and data that are measured. Each model keeps its own time, so that all loops are timed alike."""
 
+import atexit
 import os
 import time
 from pathlib import Path
@@ -43,6 +44,28 @@ class Large(nn.Module):
 
     def forward(self, batch: object) -> Tensor:
         return torch.stack([weight.mean() for weight in self.weights]).sum()
+
+
+def _peak_memory() -> int:
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
+class Deep(nn.Module):
+    """151 million parameters. At its end, each process that builds it notes how much memory it has added since."""
+
+    def __init__(self, label: str | None = None) -> None:
+        super().__init__()
+        before, job = _peak_memory(), os.environ.get("RANK", "evaluation")
+        if label:
+            atexit.register(lambda: Path(f"added-{label}-{job}").write_text(str(_peak_memory() - before)))
+        self.stem, self.head = nn.Linear(32, 2048), nn.Linear(2048, 10)
+        self.layers = nn.ModuleList(nn.Linear(2048, 2048) for _ in range(36))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden = self.stem(inputs)
+        for layer in self.layers:
+            hidden = hidden + layer(hidden).tanh()
+        return self.head(hidden)
 
 
 class Endless(Dataset[tuple[Tensor, int]]):
