@@ -29,6 +29,7 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.store import invalidation
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
+from stagewise.store.locks import Descriptors
 from stagewise.store.plans import mark_in_use, save_plan
 from stagewise.terminal import cause_of, users_traceback
 from stagewise.training.control.stop_request import Interrupted, StopRequest
@@ -155,7 +156,7 @@ def _train_and_convert(store: Store, plan: Plan, stage: Stage, plan_file: Path) 
             run_job("convert", JobContext(store, stage, folder.model))
 
 
-def _train_here(job: JobContext, lock: int) -> Outcome:
+def _train_here(job: JobContext, lock: Descriptors) -> Outcome:
     from stagewise.training.parallel.process_group import ProcessGroup
     from stagewise.training.runner import run_stage
 

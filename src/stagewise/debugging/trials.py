@@ -28,6 +28,7 @@ from stagewise.launch.training_job import attempt
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.store.folders import Store
+from stagewise.store.locks import Descriptors
 from stagewise.terminal import ERROR, reporting_failure, start_logging
 from stagewise.training.control.stop_request import INTERRUPTED, Interrupted, StopRequest
 from stagewise.training.parallel.process_group import ProcessGroup
@@ -85,7 +86,7 @@ class Trials:
         return read_traces(folder)
 
     def _train(self, stage: Stage) -> None:
-        def train(lock: int) -> Outcome:
+        def train(lock: Descriptors) -> Outcome:
             with reserved_port() as port:
                 ranks = range(stage.settings.resources.world_size)
                 statuses = self.in_forks(

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
+from stagewise.store.locks import Descriptors
 
 
-def run_command(pieces: Sequence[str], lock: int) -> None:
+def run_command(pieces: Sequence[str], lock: Descriptors) -> None:
     """`pieces` are the user's text and the values, in turn. The command holds `lock` for as long as it lives."""
     script = pieces[0]
     variables = {}
@@ -29,7 +30,7 @@ def run_command(pieces: Sequence[str], lock: int) -> None:
         ["bash", "-euo", "pipefail", "-c", script],
         env={**os.environ, **variables, "PATH": search_path},
         stdin=subprocess.DEVNULL,
-        pass_fds=[lock],
+        pass_fds=lock,
     ).returncode
     if status < 0:
         raise StagewiseError(f"The command was killed by {signal.Signals(-status).name}.")

@@ -23,6 +23,7 @@ from stagewise.plan.tasks import Task
 from stagewise.plan.tracked_files import file_digest, refuse_changed_files
 from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
+from stagewise.store.locks import Descriptors
 from stagewise.store.records import REVISION, TaskRecord
 from stagewise.store.task_folders import TaskFolder
 from stagewise.store.writers import sole_writer
@@ -43,7 +44,7 @@ def run_task(job: TaskContext) -> None:
         atomic.write_text(job.output, json.dumps({"metrics": paths.metrics()}, indent=2, ensure_ascii=False) + "\n")
 
 
-def _attempt(folder: StageFolder, task: Task, lock: int) -> None:
+def _attempt(folder: StageFolder, task: Task, lock: Descriptors) -> None:
     out, began = TaskFolder(folder).out, time.monotonic()
     _prepare_folder(folder, task)
     try:

@@ -38,7 +38,7 @@ def main(plan: str, name: str, threads: str, *nodes: str) -> int:
         _refuse_other_nodes(here, nodes)
         count = load_plan(wait_until_visible(Path(plan))).stage(name).settings.resources.per_node
         ranks = commands.ranks([plan, name], count, int(threads), {}, nodes.index(here), len(nodes))
-        processes = ChildProcesses.start(ranks, None, _write)
+        processes = ChildProcesses.start(ranks, (), _write)
         # Slurm kills a job's script at once, and gives only its steps time to save.
         when_parent_dies(processes.ask_to_stop)
         with on_stop_signal(processes.ask_to_stop):

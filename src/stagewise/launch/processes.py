@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import IO, Self
 
 from stagewise.launch.commands import GRACE_SECONDS, Command
+from stagewise.store.locks import Descriptors
 from stagewise.terminal import ERROR
 from stagewise.training.control.stop_request import INTERRUPTED, OUT_OF_TIME
 
@@ -42,7 +43,7 @@ class ChildProcesses:
         self.errors: list[str] = []  # the causes that the processes have printed
 
     @classmethod
-    def start(cls, commands: Sequence[Command], lock: int | None, write: Callable[[str], None]) -> Self:
+    def start(cls, commands: Sequence[Command], lock: Descriptors, write: Callable[[str], None]) -> Self:
         """Start the commands. They inherit `lock`, so that it is held for as long as any of them lives."""
         processes = cls(commands, write)
         for command in commands:
@@ -52,7 +53,7 @@ class ChildProcesses:
                 stdin=subprocess.PIPE,  # closes when this process dies, which tells the child
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[] if lock is None else [lock],
+                pass_fds=lock,
             )
             reader = threading.Thread(target=processes._copy, args=[process.stdout], daemon=True)
             reader.start()

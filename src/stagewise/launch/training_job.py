@@ -20,6 +20,7 @@ from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
+from stagewise.store.locks import Descriptors
 from stagewise.store.records import REVISION
 from stagewise.store.writers import sole_writer
 from stagewise.terminal import ERROR
@@ -59,8 +60,8 @@ def _requeue(slurm_job: str) -> None:
         log.info("%s. Snakemake submits a new job instead.", error)
 
 
-def attempt(folder: StageFolder, stage: Stage, train: Callable[[int], Outcome]) -> Outcome:
-    """Take the stage's lock, and call `train` with its descriptor unless the stage is finished."""
+def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Outcome]) -> Outcome:
+    """Take the stage's lock, and call `train` with its descriptors unless the stage is finished."""
     with sole_writer(folder, stage) as lock:
         if folder.restore_result_names():
             log.info("Finished already; there is nothing to train.")
@@ -168,7 +169,7 @@ def _commands(job: JobContext, port: int) -> list[commands.Command]:
     return commands.ranks(arguments, resources.world_size, job.threads, environment)
 
 
-def _run_processes(job: JobContext, lock: int) -> Outcome:
+def _run_processes(job: JobContext, lock: Descriptors) -> Outcome:
     with log_writer(job.folder, job.stage) as write, commands.reserved_port() as port:
         processes = ChildProcesses.start(_commands(job, port), lock, write)
         with on_stop_signal(processes.ask_to_stop):

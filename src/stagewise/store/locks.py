@@ -1,58 +1,81 @@
-"""One writer for each stage. The kernel releases the lock when its holder dies."""
+"""One writer for each stage. The kernel releases the lock when its holder dies.
 
+A holder takes two locks. GPFS keeps `flock` to one machine, and spans them only with fcntl's; the first release knew
+only `flock`. They are on two files, as NFS makes one of the other, and a holder would then wait for itself.
+"""
+
+import errno
 import fcntl
 import os
 import socket
+import struct
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
 
+Descriptors = tuple[int, ...]
+"""Those of a held lock. Child processes that inherit them hold it too."""
+
 _POLL_SECONDS = 0.5
+_TAKEN = (errno.EAGAIN, errno.EACCES)
+
+
+def _flock(descriptor: int, exclusive: bool) -> None:
+    fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+
+
+def _fcntl_lock(descriptor: int, exclusive: bool) -> None:
+    """Of the whole file. Like `flock`, this kind belongs to the descriptor and not to the process. It is Linux's."""
+    if hasattr(fcntl, "F_OFD_SETLK"):
+        kind = fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
+
+
+def _parts(path: Path) -> list[tuple[Path, Callable[[int, bool], None]]]:
+    return [(path, _flock), (path.with_name(f"{path.name}.fcntl"), _fcntl_lock)]
 
 
 @contextmanager
-def hold(path: Path, while_waiting: Callable[[str], None]) -> Iterator[int]:
-    """Hold the lock, and yield its descriptor: child processes that inherit it hold the lock too.
-
-    `while_waiting` is called again and again with a description of the holder, and may raise.
-    """
+def hold(path: Path, while_waiting: Callable[[str], None]) -> Iterator[Descriptors]:
+    """`while_waiting` is called again and again with a description of the holder, and may raise."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        while not _try_lock(descriptor, path):
-            while_waiting(os.pread(descriptor, 1000, 0).decode(errors="replace").strip() or "another process")
-            time.sleep(_POLL_SECONDS)
+    with ExitStack() as closing:
+        descriptors: list[int] = []
+        for file, lock in _parts(path):
+            descriptors.append(os.open(file, os.O_RDWR | os.O_CREAT, 0o666))
+            closing.callback(os.close, descriptors[-1])
+            while not _try_lock(lock, descriptors[-1], file):
+                while_waiting(os.pread(descriptors[0], 1000, 0).decode(errors="replace").strip() or "another process")
+                time.sleep(_POLL_SECONDS)
         with suppress(OSError):  # a full disk is reported where it matters
-            os.ftruncate(descriptor, 0)
-            os.pwrite(descriptor, _describe_this_process().encode(), 0)
-            os.fsync(descriptor)
-        yield descriptor
-    finally:
-        os.close(descriptor)
+            os.ftruncate(descriptors[0], 0)
+            os.pwrite(descriptors[0], _describe_this_process().encode(), 0)
+            os.fsync(descriptors[0])
+        yield tuple(descriptors)
 
 
 def is_held(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        return False
+    for file, lock in _parts(path):
+        with suppress(OSError), file.open("rb") as opened:
+            try:
+                lock(opened.fileno(), False)
+            except OSError as error:
+                if error.errno in _TAKEN:
+                    return True
     return False
 
 
-def _try_lock(descriptor: int, path: Path) -> bool:
+def _try_lock(lock: Callable[[int, bool], None], descriptor: int, path: Path) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        lock(descriptor, True)
     except OSError as error:
+        if error.errno in _TAKEN:
+            return False
         raise StagewiseError(
-            f"{path} cannot be locked: {error.strerror}. Results need a file system with flock; "
+            f"{path} cannot be locked: {error.strerror}. Results need a file system with locks; "
             "on Lustre, that is the mount option flock."
         ) from None
     return True

@@ -13,8 +13,8 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def sole_writer(folder: StageFolder, result: Result) -> Iterator[int]:
-    """Hold the folder's lock, and yield its descriptor. A result that is outdated is set aside first."""
+def sole_writer(folder: StageFolder, result: Result) -> Iterator[locks.Descriptors]:
+    """Hold the folder's lock, and yield its descriptors. A result that is outdated is set aside first."""
     noun = result.KIND.lower()
     announced: set[str] = set()
 
