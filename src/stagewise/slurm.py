@@ -11,6 +11,9 @@ from stagewise.errors import StagewiseError
 EVICTED = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY", *EVICTED)
 
+_WAITING = ("PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
+_ITS_TURN = ("None", "Priority", "Resources", "BeginTime", "Prolog", "Cleaning")
+_GIVEN_UP = ("JobHoldMaxRequeue", "launch failed requeued held")
 _TIMEOUT_SECONDS = 120
 
 
@@ -24,6 +27,17 @@ class QueuedJob:
 
     name: str
     state: str
+    reason: str = "None"  # for which it waits
+
+    @property
+    def is_held_by_slurm(self) -> bool:
+        """Whether Slurm has given up on it, after too many requeues or a launch that failed."""
+        return self.state not in ENDED and self.reason in _GIVEN_UP
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether it waits for something else than its turn."""
+        return self.state in _WAITING and self.reason not in _ITS_TURN
 
 
 def _run_command(*command: str) -> str:
@@ -39,10 +53,18 @@ def _run_command(*command: str) -> str:
 def queue() -> dict[str, QueuedJob]:
     """The user's jobs by id, with those that have ended in the last few minutes."""
     lines = _run_command(
-        "squeue", "--noheader", "--all", "--states=all", f"--user={getpass.getuser()}", "--format=%i %T %j"
+        "squeue", "--noheader", "--all", "--states=all", f"--user={getpass.getuser()}", "--format=%i|%T|%r|%j"
     )
-    rows = (line.split(" ", 2) for line in lines.splitlines())
-    return {row[0]: QueuedJob(row[2], row[1]) for row in rows if len(row) == 3}
+    rows = (line.split("|", 3) for line in lines.splitlines())
+    return {row[0]: QueuedJob(row[3], row[1], row[2]) for row in rows if len(row) == 4}
+
+
+def was_preempted(job: str) -> bool:
+    """With a grace time, such a job ends by itself, and its state does not tell."""
+    try:
+        return bool(re.search(r"\bPreemptTime=\d", _run_command("scontrol", "show", "job", job)))
+    except SlurmError:
+        return False
 
 
 def recorded_state(job: str) -> str | None:
@@ -75,6 +97,10 @@ def read_duration(text: str) -> int | None:
 
 def nodes(job: str) -> list[str]:
     return _run_command("scontrol", "show", "hostnames", _field(job, "%N")).split()
+
+
+def cancel(job: str) -> None:
+    _run_command("scancel", job)
 
 
 def requeue(job: str) -> None:

@@ -3,12 +3,16 @@
 import inspect
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import snakemake_executor_plugin_slurm as slurm_plugin
+import snakemake_executor_plugin_slurm_jobstep as jobstep_plugin
 from snakemake.scheduling.job_scheduler import JobScheduler
 from snakemake_executor_plugin_slurm import Executor
 
 from running import snakemake
+from stagewise.workflow.snakemake.slurm_plugins import accept_any_gpu_model
 
 SNAKEFILE = """
 import json
@@ -78,6 +82,21 @@ def test_the_adapter_answers_as_the_command_line_asked():
 def test_the_slurm_plugin_has_the_methods_that_are_supervised(method, parameters):
     found = list(inspect.signature(getattr(Executor, method)).parameters)
     assert found[1 : 1 + len(parameters)] == parameters
+
+
+def test_the_plugins_still_need_their_mending(monkeypatch):
+    job = SimpleNamespace(resources=Resources(gres="gpu:a100-80gb:2"))
+    with pytest.raises(Exception, match="Invalid GRES format"):
+        slurm_plugin.set_gres_string(job)
+    monkeypatch.setattr(slurm_plugin, "set_gres_string", slurm_plugin.set_gres_string)  # so that it is put back
+    accept_any_gpu_model()
+    assert slurm_plugin.set_gres_string(job) == " --gres=gpu:a100-80gb:2"
+    assert "SLURM_CONF" not in inspect.getsource(jobstep_plugin)
+    assert "= subprocess.Popen(" in inspect.getsource(jobstep_plugin)
+
+
+class Resources(dict):
+    __getattr__ = dict.get
 
 
 def test_the_scheduler_and_the_plugin_have_the_attributes_that_the_supervisor_reads():

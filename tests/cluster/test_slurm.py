@@ -1,7 +1,10 @@
 """The literal command, beside the real cluster that slurm-sandbox starts."""
 
 import json
+import os
+import signal
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -26,7 +29,7 @@ def jobs():
     fields = ["JobID", "Comment", "WorkDir", "State", "NNodes", "ReqTRES", "Timelimit", "Partition"]
     lines = ask("sacct", "-nXP", "--format", ",".join(fields)).splitlines()
     found = [dict(zip(fields, line.split("|"), strict=True)) for line in lines]
-    return {job["JobID"]: job for job in found if job["WorkDir"] == str(Path.cwd()) and job["Partition"] == "main"}
+    return {job["JobID"]: job for job in found if job["WorkDir"] == str(Path.cwd()) and job["Partition"] != "urgent"}
 
 
 def record(stage="a"):
@@ -63,6 +66,7 @@ def empty_queue():
 
 def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_reruns_alone():
     first = {"name": "a", "steps": 6, "resources": {"gpus": 2, "threads": 2, "mem_mb": 3000, "runtime": "1h"}}
+    first["resources"]["gpu_model"] = "a100-80gb"
     second = {"name": "b", "steps": 6, "resources": {"gpus": 1, "nodes": 2, "threads": 1}}
     chosen = config(PORTABLE, stages=[first, second])
     set_up(chosen)
@@ -126,6 +130,50 @@ def test_a_stage_outlasts_its_time_limit_and_a_preemption_with_no_step_lost(reso
     assert (record()["attempts"], len(jobs())) == (3, submissions)
     found = result("results/toy/a")
     assert found == uninterrupted(chosen, launch)
+
+
+@contextmanager
+def stopped(daemon):
+    """One of the sandbox's own daemons. Afterwards, it is started again with its state."""
+    os.kill(int(Path(os.environ["SLURM_SANDBOX_DIR"], f"{daemon}.pid").read_text()), signal.SIGTERM)
+    question = ["sacct", "-n"] if daemon == "slurmdbd" else ["scontrol", "ping"]
+    wait_for(lambda: not answers(question))
+    try:
+        yield
+    finally:
+        subprocess.run([daemon], check=True)
+        wait_for(lambda: answers(question))
+
+
+def answers(question):
+    done = subprocess.run(question, capture_output=True, text=True)
+    return done.returncode == 0 and "DOWN" not in done.stdout
+
+
+def test_a_stage_outlasts_a_hold_a_preemption_with_grace_time_and_an_outage_with_no_retry():
+    stages = [{"name": "a", "steps": 200}]
+    chosen = config(PORTABLE, checkpoint=None, resources={"slurm_partition": "graceful"}, stages=stages)
+    set_up(chosen)
+    Path("slow").write_text("0.25")
+    ask("scontrol", "update", "PartitionName=graceful", "State=DOWN")
+    with started(*TRAIN, "--retries", "0", "--slurm-status-attempts", "1") as run:
+        run.wait_for(lambda: ask("squeue", "-h", "-o", "%i"))
+        first = ask("squeue", "-h", "-o", "%i")
+        ask("scontrol", "hold", first)
+        ask("scontrol", "update", "PartitionName=graceful", "State=UP")
+        run.wait_for(lambda: f"cannot start: JobHeldAdmin. To let it run: scontrol release {first}" in run.output)
+        ask("scontrol", "release", first)
+        run.wait_for(lambda: is_training(1) and len(rows("results/toy/a")) > 2)
+        preempt()
+        run.wait_for(lambda: is_training(2))
+        with stopped("slurmdbd"):
+            with stopped("slurmctld"):
+                run.wait_for(lambda: "Slurm does not answer" in run.output)
+            Path("slow").unlink()
+            run.wait()
+    assert record()["attempts"] == 2
+    found = result("results/toy/a")
+    assert found == uninterrupted(chosen)
 
 
 def test_a_killed_snakemake_follows_its_old_job_which_an_edit_does_not_reach():

@@ -4,6 +4,7 @@ The plugin knows one answer to a job that ends unfinished, a retry, and nothing 
 """
 
 import logging
+import math
 import os
 import time
 from collections import deque
@@ -18,14 +19,18 @@ from stagewise import slurm
 from stagewise.errors import StagewiseError
 from stagewise.store import atomic, submissions
 from stagewise.store.folders import StageFolder, Store
+from stagewise.workflow.snakemake.slurm_plugins import accept_any_gpu_model
 
 log = logging.getLogger(__name__)
 
 _LOG_LINES = 25
+_SECONDS_BETWEEN_REMINDERS = 600
+_SECONDS_BETWEEN_TRIES = 5
+_OTHER_CLUSTER = ("cluster", "clusters", "slurm_cluster")  # the resources that send a job where squeue does not look
 
 
 class SlurmSupervisor:
-    """Stands between Snakemake's scheduler and four methods of the plugin's executor."""
+    """Stands between Snakemake's scheduler and five methods of the plugin's executor."""
 
     def __init__(self, scheduler: Any, store: Store, training: Mapping[str, StageFolder], plan_file: Path) -> None:
         """`training` holds the folder of each training rule."""
@@ -38,7 +43,9 @@ class SlurmSupervisor:
         self.plugin_submitted = self.executor.report_job_submission
         self.plugin_check = self.executor.check_active_jobs
         self.plugin_failed = self.executor.report_job_error
-        self.followed: set[str] = set()  # the ids of jobs that an earlier run submitted
+        self.plugin_succeeded = self.executor.report_job_success
+        self.reported: set[str] = set()  # the ids of jobs whose end Snakemake has been told
+        self.said: dict[str, float] = {}  # when each warning was last given
         self.steps: dict[str, int] = {}  # by rule, the saved step when its job was submitted
 
     def install(self) -> None:
@@ -47,6 +54,26 @@ class SlurmSupervisor:
         self.executor.report_job_submission = self.submitted
         self.executor.check_active_jobs = self.check
         self.executor.report_job_error = self.failed
+        self.executor.report_job_success = self.succeeded
+        accept_any_gpu_model()
+
+    def _remind(self, message: str) -> None:
+        if time.monotonic() - self.said.get(message, -math.inf) > _SECONDS_BETWEEN_REMINDERS:
+            self.said[message] = time.monotonic()
+            log.warning("%s", message)
+
+    def _queue(self) -> dict[str, slurm.QueuedJob] | None:
+        try:
+            return slurm.queue()
+        except slurm.SlurmError as error:
+            self._remind(f"Slurm does not answer, so the run waits for it. Running jobs go on. {error}")
+            return None
+
+    def _queue_once_it_answers(self) -> dict[str, slurm.QueuedJob]:
+        """Submitting during an outage would fail, and use up a retry."""
+        while (queue := self._queue()) is None:
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+        return queue
 
     def submit(self, job: Any) -> None:
         """Submit a job, unless an earlier run's is still at it or its stage is finished."""
@@ -55,7 +82,6 @@ class SlurmSupervisor:
                 self.steps[job.name] = folder.record().step or 0
             if earlier := self._earlier_job(job):
                 log.info("Slurm job %s of an earlier run is still at %s. Following it.", earlier, job.name)
-                self.followed.add(earlier)
                 self.plugin_submitted(SubmittedJobInfo(job, earlier, {"slurm_logfile": None}))
             elif folder and not folder.is_outdated() and folder.restore_result_names():
                 self.scheduler.finish_callback(job)
@@ -67,10 +93,12 @@ class SlurmSupervisor:
     def _earlier_job(self, job: Any) -> str | None:
         """The id of a job for the same output that Slurm still holds."""
         submission = submissions.last_submission(self.store, Path(job.output[0]))
-        while submission and (state := submission.state_in(slurm.queue())):
+        queue = self._queue_once_it_answers()
+        while submission and (state := submission.state_in(queue)):
             if state != "COMPLETING":
                 return submission.number
             time.sleep(2)  # it may still be saving, and may or may not come back
+            queue = self._queue_once_it_answers()
         return None
 
     def submitted(self, info: Any) -> None:
@@ -83,48 +111,86 @@ class SlurmSupervisor:
     async def check(self, active: list[Any]) -> AsyncIterator[Any]:
         """Yield the jobs that are still active, and report those that have ended.
 
-        The plugin would wait for ever for a job that is another run's, cancelled, or evicted and not requeued.
+        The plugin asks only the accounting. It would wait for ever while that is down, and for a job that is another
+        run's, cancelled, held, or evicted and not requeued. So the queue decides of all that the plugin leaves open.
         """
-        waiting = [info async for info in self.plugin_check(active)]
-        queue = None
-        with suppress(slurm.SlurmError):  # the next round asks again
-            queue = slurm.queue() if waiting else {}
+        async for _ in self.plugin_check(active):
+            pass
+        waiting = [info for info in active if info.external_jobid not in self.reported]
+        queue = self._queue() if waiting else None
         for info in waiting:
-            number = info.external_jobid
-            state = None if queue is None else _state(number, queue)
-            if number in self.followed and queue is not None and state in (None, *slurm.ENDED):
-                if state == "COMPLETED" or (state is None and all(map(os.path.exists, info.job.output))):
-                    self.executor.report_job_success(info)
-                else:
-                    self.failed(info, f"Slurm job {number} has ended as {state or 'unfinished'}. ")
-            elif state in ("CANCELLED", *slurm.EVICTED):
-                self.failed(info, f"Slurm job {number} has ended as {state}. ")
-            else:
+            is_elsewhere = any(info.job.resources.get(key) for key in _OTHER_CLUSTER)
+            if queue is not None and not is_elsewhere:
+                self._judge(info, queue.get(info.external_jobid))
+            if info.external_jobid not in self.reported:
                 yield info
+
+    def _judge(self, info: Any, queued: slurm.QueuedJob | None) -> None:
+        """Report the job if it has ended. One that has left the queue has."""
+        number, rule = info.external_jobid, info.job.name
+        if queued and queued.is_held_by_slurm:
+            self._replace_held(info, queued.reason)
+        elif queued and queued.is_stuck:
+            advice = f" To let it run: scontrol release {number}" if "Held" in queued.reason else ""
+            self._remind(f"Slurm job {number} of {rule} cannot start: {queued.reason}.{advice}")
+        elif queued is None or queued.state in slurm.ENDED:
+            state = queued.state if queued else slurm.recorded_state(number)
+            if state == "COMPLETED" or (state not in slurm.ENDED and all(map(os.path.exists, info.job.output))):
+                self.succeeded(info)
+            else:
+                self.failed(
+                    info, f"Slurm job {number} has ended as {state if state in slurm.ENDED else 'unfinished'}. "
+                )
+
+    def _replace_held(self, info: Any, reason: str) -> None:
+        """Submit it anew. That costs a retry only if it has saved no progress, as the next may fare no better."""
+        number = info.external_jobid
+        with suppress(slurm.SlurmError):  # the next round tries again
+            slurm.cancel(number)
+            self.reported.add(number)
+            if self._has_progressed(info.job):
+                self._submit_again(info.job, f"Slurm has held job {number} ({reason}).")
+            else:
+                self.plugin_failed(info, f"Slurm has held job {number} ({reason}), so it was cancelled. ")
+
+    def _has_progressed(self, job: Any) -> bool:
+        if (folder := self.training.get(job.name)) is None:
+            return False
+        atomic.refresh_listing(folder.path)
+        return (folder.record().step or 0) > self.steps[job.name]
+
+    def _submit_again(self, job: Any, reason: str) -> None:
+        """Without using up a retry."""
+        job.rule.restart_times += 1
+        log.info("%s Submitting %s again.", reason, job.name)
+        self.scheduler.error_callback(job)
+
+    def succeeded(self, info: Any) -> None:
+        self.reported.add(info.external_jobid)
+        self.plugin_succeeded(info)
 
     def failed(self, info: Any, msg: str | None = None, **details: Any) -> None:
         """Decide whether a job that ended unfinished is submitted again, and whether that uses up a retry."""
         job, number = info.job, info.external_jobid
+        self.reported.add(number)
         if number is None or job.is_group():
             self.plugin_failed(info, msg, **details)
             return
         state, progressed, out_of_time = None, False, False
         with suppress(StagewiseError):
-            state = _state(number, slurm.queue())
+            state = _state(number, self._queue_once_it_answers())
+            progressed = self._has_progressed(job)
             if folder := self.training.get(job.name):
-                atomic.refresh_listing(folder.path)
                 record = folder.record()
-                progressed = (record.step or 0) > self.steps[job.name]
                 out_of_time = record.state == "interrupted" and record.out_of_time
         cancelled = state == "CANCELLED" or "'CANCELLED'" in (msg or "")
         timed_out = state == "TIMEOUT" or "'TIMEOUT'" in (msg or "")
-        if cancelled:
+        is_evicted = state in slurm.EVICTED or slurm.was_preempted(number)
+        if cancelled and not is_evicted:
             job.rule.restart_times = 0
             log.info("Slurm job %s was cancelled, so %s is not submitted again.", number, job.name)
-        elif state in slurm.EVICTED or (progressed and (timed_out or out_of_time)):
-            job.rule.restart_times += 1
-            log.info("Slurm job %s had to leave, and was not requeued. Submitting %s again.", number, job.name)
-            self.scheduler.error_callback(job)
+        elif is_evicted or (progressed and (timed_out or out_of_time)):
+            self._submit_again(job, f"Slurm job {number} had to leave, and was not requeued.")
             return
         elif timed_out:
             log.error("%s reached its time limit with no progress saved. Raise resources.runtime.", job.name)
