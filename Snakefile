@@ -32,15 +32,3 @@ include: "rules/report.smk"
 # For rules of your own:
 #   link_result_file          the input that stagewise.workflow.result_file names
 include: "rules/files.smk"
-
-
-onstart:
-    experiment.on_start()
-
-
-onsuccess:
-    experiment.on_end(succeeded=True)
-
-
-onerror:
-    experiment.on_end(succeeded=False)

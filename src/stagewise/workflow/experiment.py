@@ -28,6 +28,7 @@ from stagewise.workflow.result_files import ResultFiles
 from stagewise.workflow.rule_names import jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
 from stagewise.workflow.snakemake.run import Param, SnakemakeRun, as_param, ignoring_times, without_traceback
+from stagewise.workflow.snakemake.slurm_plugins import keep_slurm_conf_in_steps
 from stagewise.workflow.user_rules import offer_files
 
 
@@ -39,6 +40,7 @@ def load_experiment(workflow: Any) -> "Experiment":
     snakemake = SnakemakeRun(workflow)
     with without_traceback():
         if submitted := snakemake.submitted_plan:
+            keep_slurm_conf_in_steps()
             experiment = Experiment(snakemake, store_of(submitted), load_plan(submitted), submitted)
         else:
             store = Store()
@@ -64,10 +66,12 @@ class Experiment:
         self.check_marker = str(SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
         self.check_log = str(plan_file.with_suffix(".log"))
         self._settled: set[str] | None = None
+        self._has_ended = False
         self._plan_in_use: BinaryIO | None = None  # stays open until the process ends
 
     def prepare_rules(self) -> None:
-        """Turn the names and paths on the command line into rules, and keep planning quick."""
+        """Turn the names and paths on the command line into rules, keep planning quick, and add the hooks."""
+        self.snakemake.add_hooks(self.on_start, self.on_end)
         if self.snakemake.has_targets:
             self.snakemake.expand_rule_names(rule_groups(self.jobs))
             self.snakemake.rewrite_targets(self.files.rules_for)
@@ -180,7 +184,7 @@ class Experiment:
 
     def on_start(self) -> None:
         """Before the first job: save the plan, and guard the results that Snakemake is about to remove."""
-        if self.snakemake.only_touches:  # no job runs
+        if self.snakemake.only_touches or self._plan_in_use:  # a Snakefile of an earlier release calls this too
             return
         os.environ[FORCING_FLAGS] = " and ".join(self.snakemake.forcing_flags)
         scheduled, forced = self.snakemake.scheduled_rules(), self.snakemake.forced_rules()
@@ -209,8 +213,9 @@ class Experiment:
 
     def on_end(self, succeeded: bool) -> None:
         """After the last job: report what there is, and print the results or why the run stopped."""
-        if self.snakemake.only_touches:
+        if self.snakemake.only_touches or self._has_ended:
             return
+        self._has_ended = True
         with without_traceback():
             Path(self.check_marker).unlink(missing_ok=True)
             invalidation.set_outdated_aside(self.store, self.plan)

@@ -5,7 +5,7 @@ Snakemake promises none of the attributes that are used here. tests/adapters fai
 
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,7 @@ class SnakemakeRun:
 
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
+        self._names: dict[str, str] = {}  # by our name of a rule, the one that a user's `use rule ... as` gives it
 
     @property
     def config_files(self) -> Sequence[Path]:
@@ -103,11 +104,15 @@ class SnakemakeRun:
 
     def forces_rule(self, rule: str) -> bool:
         settings = self._workflow.dag_settings
-        return bool(settings.forceall or rule in settings.forcerun)
+        return bool(settings.forceall or self._names.get(rule, rule) in settings.forcerun)
+
+    def _our_names(self, rules: Iterable[str]) -> set[str]:
+        ours = {theirs: name for name, theirs in self._names.items()}
+        return {ours.get(rule, rule) for rule in rules}
 
     def scheduled_rules(self) -> set[str]:
         """The rules whose jobs are about to run."""
-        return {job.rule.name for job in self._workflow.dag.needrun_jobs()}
+        return self._our_names(job.rule.name for job in self._workflow.dag.needrun_jobs())
 
     def forced_rules(self) -> set[str]:
         """The scheduled rules that the user has forced, by name or by output.
@@ -118,15 +123,39 @@ class SnakemakeRun:
         named = {os.path.normpath(file) for file in settings.forcerun}
         if settings.forcetargets:
             named |= {os.path.normpath(file) for file in settings.targets}
-        return {
+        return self._our_names(
             job.rule.name
             for job in dag.needrun_jobs()
             if dag.reason(job).forced and (job.rule in dag.forcerules or any(str(file) in named for file in job.output))
-        }
+        )
 
     def describe_rule(self, rule: str, text: str) -> None:
         """Set a rule's docstring, which Snakemake's syntax takes only as a literal."""
-        self._workflow.get_rule(rule).docstring = text
+        if name := self._workflow.modifier.avail_rulename(rule):  # a user's `use rule` may rename it, or leave it out
+            self._names[rule] = name
+            self._workflow.get_rule(name).docstring = text
+
+    def add_hooks(self, on_start: Callable[[], None], on_end: Callable[[bool], None]) -> None:
+        """Call these ahead of the Snakefile's own hooks, and also under --no-hooks. `on_end` learns of success.
+
+        The Snakefile must have been read, as a later `onstart:` replaces an earlier one.
+        """
+        workflow, settings = self._workflow, self._workflow.execution_settings
+        if settings is None or not self.is_main_process:
+            return
+        runs_users_hooks, settings.no_hooks = not settings.no_hooks, False
+
+        def joined(ours: Callable[[], None], users: Callable[[Any], None]) -> Callable[[Any], None]:
+            def hook(log: Any) -> None:
+                ours()
+                if runs_users_hooks:
+                    users(log)
+
+            return hook
+
+        workflow._onstart = joined(on_start, workflow._onstart)
+        workflow._onsuccess = joined(lambda: on_end(True), workflow._onsuccess)
+        workflow._onerror = joined(lambda: on_end(False), workflow._onerror)
 
     def keep_going(self) -> None:
         """Let independent jobs go on after a failure, as --keep-going does."""
@@ -164,4 +193,5 @@ class SnakemakeRun:
         if self._workflow.executor_plugin.name == "slurm":
             from stagewise.workflow.snakemake.slurm_executor import SlurmSupervisor
 
-            SlurmSupervisor(self._workflow.scheduler, store, training, plan_file).install()
+            by_name = {self._names.get(rule, rule): folder for rule, folder in training.items()}
+            SlurmSupervisor(self._workflow.scheduler, store, by_name, plan_file).install()
