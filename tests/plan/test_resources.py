@@ -1,7 +1,7 @@
 from stagewise.config.schema.settings import Resources
 from stagewise.plan import resources
 
-ASKED = Resources(gpus=4, nodes=2, threads=16, runtime="2h", mem_mb=9, gpu_model="a100", slurm_partition="gpu")
+ASKED = Resources(gpus=4, nodes=2, threads=16, runtime="2h", mem_mb=36, gpu_model="a100", slurm_partition="gpu")
 
 
 def test_training_takes_the_gpus_of_each_node():
@@ -15,3 +15,15 @@ def test_evaluation_takes_one_gpu_and_conversion_none():
         4, {**common, "gres": "gpu:a100:1", "slurm_partition": "gpu"}
     )
     assert resources.for_conversion(ASKED) == resources.ResourceRequest(1, common)
+
+
+def test_small_jobs_take_no_whole_node_and_conversion_no_gpu_qos():
+    asked = Resources(gpus=8, qos="gpu", slurm_extra="--exclusive --mail-type=END")
+    assert resources.for_training(asked).resources["slurm_extra"] == "--exclusive --mail-type=END"
+    assert resources.for_evaluation(asked).resources == {
+        "gres": "gpu:1",
+        "qos": "gpu",
+        "slurm_extra": "--mail-type=END",
+    }
+    assert resources.for_conversion(asked).resources == {}
+    assert resources.for_conversion(Resources(qos="long", slurm_extra="--exclusive=user")).resources == {"qos": "long"}

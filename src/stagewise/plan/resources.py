@@ -1,11 +1,14 @@
 """What each kind of job asks Snakemake for."""
 
+import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from stagewise.config.schema.settings import Resources
 
-_GPU_ONLY = ("gpu_model", "gres", "constraint", "cpus_per_gpu", "slurm_partition", "slurm_extra")
+_GPU_ONLY = ("gpu_model", "gres", "constraint", "cpus_per_gpu", "slurm_partition", "slurm_extra", "qos")
+_EXCLUSIVE = re.compile(r"--exclusive(=\w+)?(?!\S)")
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,23 @@ def for_task(resources: Resources) -> ResourceRequest:
     return ResourceRequest(resources.threads or 1, _with_gpus(resources, resources.gpus))
 
 
+def _share_of_one_process(asked: dict[str, Any], resources: Resources) -> dict[str, Any]:
+    share = dict(asked)
+    if resources.mem_mb:
+        share["mem_mb"] = math.ceil(resources.mem_mb / resources.per_node)
+    if extra := _EXCLUSIVE.sub("", str(share.pop("slurm_extra", ""))).strip():
+        share["slurm_extra"] = extra
+    return share
+
+
 def for_evaluation(resources: Resources) -> ResourceRequest:
     """One process, with one process's share of the node."""
-    return ResourceRequest(max(1, (resources.threads or 1) // resources.per_node), _with_gpus(resources, 1))
+    threads = max(1, (resources.threads or 1) // resources.per_node)
+    return ResourceRequest(threads, _share_of_one_process(_with_gpus(resources, 1), resources))
 
 
 def for_conversion(resources: Resources) -> ResourceRequest:
     """No GPU, and nothing that would send the job to a GPU's queue."""
     dropped = _GPU_ONLY if resources.gpus else ()
-    return ResourceRequest(1, {key: value for key, value in _passed_on(resources).items() if key not in dropped})
+    asked = {key: value for key, value in _passed_on(resources).items() if key not in dropped}
+    return ResourceRequest(1, _share_of_one_process(asked, resources))
