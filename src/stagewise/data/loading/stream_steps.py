@@ -33,12 +33,23 @@ class StreamPosition(TypedDict):
     read_ahead: NotRequired[int]  # the samples that had been read beyond the step when that digest was taken
 
 
+class _Untouched:
+    """PyTorch's loader rebuilds the containers that it passes on, and some versions make lists of tuples."""
+
+    def __init__(self, position: StreamPosition) -> None:
+        self.position = position
+
+
 class Step(NamedTuple):
     """What a stream gives to one step, as a worker hands it over."""
 
     data: Any
     ends_epoch: bool
-    position_after: StreamPosition
+    after: _Untouched
+
+    @property
+    def position_after(self) -> StreamPosition:
+        return self.after.position
 
 
 Prepare = Callable[[list[Any], int, int], Any]
@@ -158,7 +169,7 @@ class Steps(IterableDataset[Step]):
                 generators=self._generators(),
                 read_ahead=size,
             )
-            yield Step(data, len(step) < size, after)
+            yield Step(data, len(step) < size, _Untouched(after))
 
 
 def _digests(step: list[Any]) -> list[int]:
