@@ -10,6 +10,7 @@ import habits
 import stagewise
 import toys
 from harness import OWN, config, result, rows, stop_at, train, train_through, uninterrupted
+from stagewise.training.model.attributes import AttributeTracker
 
 CUTS = ["on_train_batch_start 2 SIGTERM", "on_train_batch_start 6 SIGTERM"]
 
@@ -147,3 +148,19 @@ def test_lazy_layers_resume_exactly_and_are_handed_on(caplog):
 def test_a_scripted_module_resumes_exactly():
     chosen = config(model="gadgets.TorchScript")
     assert result(train_through(chosen, *CUTS).path) == uninterrupted(chosen)
+
+
+def test_what_was_saved_on_the_cpu_comes_back_on_the_device_of_the_module():
+    def build():
+        module = torch.nn.Linear(2, 2)
+        module.register_buffer("seen", torch.zeros(1), persistent=False)
+        module.last, module.kept_on_cpu = None, torch.zeros(1)
+        return module
+
+    trained = build()
+    tracker = AttributeTracker.of_model(trained)
+    trained.seen, trained.last, trained.kept_on_cpu = torch.ones(2), torch.ones(3), torch.ones(4)
+    moved = build().to("meta")
+    AttributeTracker.of_model(moved).restore(tracker.changes(), torch.device("meta"), from_cpu=True)
+    found = [(len(tensor), tensor.device.type) for tensor in (moved.seen, moved.last, moved.kept_on_cpu)]
+    assert found == [(2, "meta"), (3, "meta"), (4, "cpu")]

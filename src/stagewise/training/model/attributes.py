@@ -186,23 +186,30 @@ class AttributeTracker:
         stamp = self.stamps_at_start.get(path, {}).get(name, _ABSENT)
         return stamp.text if stamp.can_be_saved else None
 
-    def restore(self, saved: SavedAttributes, device: torch.device, *, other_model: bool = False) -> None:
-        """Put saved attributes back. One that the model's new arguments have changed stays as they set it."""
+    def restore(
+        self, saved: SavedAttributes, device: torch.device, *, other_model: bool = False, from_cpu: bool = False
+    ) -> None:
+        """Put saved attributes back. One that the model's new arguments have changed stays as they set it.
+
+        `from_cpu` says that the model ran on the CPU, so that its tensors do not tell where they belong.
+        """
         owners = self.owners()
         for path in saved.keys() & owners.keys():
             current = self._attributes(path, owners[path])
             for name, entry in saved[path].items():
                 if other_model and entry["at_start"] != self._stored_stamp(path, name):
                     continue
+                now = current.get(name)
+                is_on_device = entry["on_device"]
+                if from_cpu:
+                    is_on_device = self.values.is_on_device(now) or not isinstance(now, torch.Tensor)
                 try:
-                    value = self.values.unpacked(
-                        entry["value"], device if entry["on_device"] else "cpu", current.get(name)
-                    )
+                    value = self.values.unpacked(entry["value"], device if is_on_device else "cpu", now)
                 except StagewiseError as error:
                     log.warning("%s.%s cannot be brought back: %s.", type(owners[path]).__name__, name, error)
                     continue
                 is_parameter = name in getattr(owners[path], "_parameters", ())
-                if not ((entry.get("in_place") or is_parameter) and _fill(current.get(name), value)):
+                if not ((entry.get("in_place") or is_parameter) and _fill(now, value)):
                     _assign(owners[path], name, value)
 
     def _report(self, name: str) -> None:

@@ -19,7 +19,7 @@ def restore_attributes(model: nn.Module, entry: StageEntry, device: torch.device
     for saved in (entry.start_attributes, entry.processes[0].attributes):
         chosen = {path: attributes for path, attributes in _within(saved, within).items() if path not in metrics}
         if chosen:
-            AttributeTracker.of_model(model).restore(chosen, device)
+            AttributeTracker.of_model(model).restore(chosen, device, from_cpu=entry.conditions["device"] == "cpu")
     if entry.unsaved_attributes:
         names = some_of(entry.unsaved_attributes)
         log.warning("%s changed in training and could not be saved, so it is as built here.", names)

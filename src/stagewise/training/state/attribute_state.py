@@ -69,7 +69,8 @@ class TrainedAttributeState(StatePart):
             for path, entries in self.context.saved_for_process.attributes.items()
         }
         has_other_parts = start_point.changes("model", "adapter", "loss", "losses", "batch_transforms")
-        self.tracker.restore(attributes, self.context.module.device, other_model=has_other_parts)
+        from_cpu = start_point.saved.conditions["device"] == "cpu"
+        self.tracker.restore(attributes, self.context.module.device, other_model=has_other_parts, from_cpu=from_cpu)
 
     def save_for_process(self) -> Fields:
         return {"attributes": self.tracker.changes()}
