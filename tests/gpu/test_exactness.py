@@ -5,6 +5,7 @@ import torch
 
 from harness import config, launch, result, train_through, uninterrupted
 from setups import SETUPS, setup
+from stagewise.checkpoints.snapshots import Snapshots
 from tower_setups import TOWERS, assert_same, kill_after
 
 pytestmark = pytest.mark.gpu
@@ -66,3 +67,11 @@ def test_recomputing_changes_no_bit(name):
     blocks = "net.blocks.*" if name == "a LightningModule" else "blocks.*"
     found = result(train_through(on_gpus(name, 1, recompute=blocks)).path)
     assert_same(found, uninterrupted(on_gpus(name, 1)))
+
+
+def test_a_snapshot_is_pinned_and_takes_no_more_than_its_size():
+    tensor = torch.randn(5 << 20, device="cuda")
+    copy = Snapshots().take({"weight": tensor})["weight"]
+    assert copy.is_pinned()
+    assert torch.equal(copy, tensor.cpu())
+    assert copy.untyped_storage().nbytes() == tensor.nbytes
