@@ -123,12 +123,17 @@ class StageRunner:
         self.checkpointer = Checkpointer(self.state, self.controller, self.logs.writer)
         self.kept_in_eval: list[nn.Module] = []  # whatever a hook does
         self.validates = False
+        self.stops_together = False
 
     def train(self) -> None:
-        with self.logs.closing():
-            with self.checkpointer.closing():
-                trainer_setup.fit(self.trainer, self.loop, self.providers)
-            self.checkpointer.finish()
+        try:
+            with self.logs.closing():
+                with self.checkpointer.closing():
+                    trainer_setup.fit(self.trainer, self.loop, self.providers)
+                self.checkpointer.finish()
+        finally:
+            if self.stops_together:  # srun soon kills all nodes once one has left, and a logger may be slow to close
+                self.process_group.barrier()
 
     def after_setup(self) -> None:
         """Give the model its weights, freeze what is not to train, shard it, and build the loaders."""
@@ -249,6 +254,7 @@ class StageRunner:
             self.checkpointer.save(wait=decision.waits_for_save)
         if decision.interruption:
             notices.announce_stop(step, decision.interruption)
+            self.stops_together = True
             raise decision.interruption
 
     def before_end(self) -> None:
