@@ -7,7 +7,7 @@ which stands in for it in older checkpoints.
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 from stagewise.config.schema.value_types import GradientSum
 from stagewise.errors import StagewiseError
@@ -78,6 +78,7 @@ class Conditions(TypedDict):
 
     torch: str
     device: str
+    gpu: NotRequired[str]  # its model
     processes: int
     threads: int
     micro_batch_size: int

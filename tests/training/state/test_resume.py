@@ -172,3 +172,11 @@ def test_the_clock_decides_nothing_but_when_to_save_and_validate():
 def test_a_deleted_metrics_table_comes_back_on_a_resume():
     stop_at(config(), 7).metrics.unlink()
     assert result(train(config()).path) == uninterrupted(config())
+
+
+def test_a_resume_on_another_model_of_gpu_warns(monkeypatch, caplog):
+    monkeypatch.setattr("stagewise.training.parallel.process_group.ProcessGroup.gpu_model", lambda _: "A100")
+    stop_at(config(), 3)
+    monkeypatch.setattr("stagewise.training.parallel.process_group.ProcessGroup.gpu_model", lambda _: "H100")
+    train(config())
+    assert "gpu was A100 and is H100. Steps see the same samples, but the bits will differ" in caplog.text

@@ -116,6 +116,9 @@ class ProcessGroup:
             accelerator, rank, size, per_node, _solo_group=solo_group, _cpu_group=cpu_group, _votes=_Votes(cpu_group)
         )
 
+    def gpu_model(self) -> str | None:
+        return torch.cuda.get_device_name() if self.accelerator == "cuda" else None
+
     def as_single_process(self) -> AbstractContextManager[None]:
         """In here, the trainer, torch.distributed and the environment say that this is rank 0 of 1.
 

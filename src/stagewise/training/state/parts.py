@@ -43,7 +43,7 @@ class StateContext:
         return bool(settings.average or settings.init or settings.zero)
 
     def conditions(self) -> Conditions:
-        return Conditions(
+        conditions = Conditions(
             torch=str(torch.__version__),
             device=self.process_group.accelerator,
             processes=self.process_group.size,
@@ -51,6 +51,9 @@ class StateContext:
             micro_batch_size=self.loop.data.layout.micro_batch_size,
             compile=self.stage.settings.trainer.compile,
         )
+        if gpu := self.process_group.gpu_model():
+            conditions["gpu"] = gpu
+        return conditions
 
     def changed_conditions(self) -> dict[str, tuple[Any, Any]]:
         """On a resume, what changes the bits from here on: each with its value in the checkpoint, and now."""
