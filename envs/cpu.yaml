@@ -21,6 +21,8 @@ dependencies:
   - tqdm >=4.60
   - typing_extensions >=4.4
   - webencodings >=0.5
+  - tensorboard
+  - wandb
   # For tables and ONNX. Add what your own code imports.
   - onnx >=1.17
   - onnxruntime >=1.20

@@ -1,4 +1,5 @@
 # For `snakemake --software-deployment-method conda`. Stagewise itself comes from the run that starts the job.
+# On a login node without a GPU, set CONDA_OVERRIDE_CUDA to the nodes' version of CUDA, or this cannot be solved.
 channels:
   - conda-forge
   - nodefaults
@@ -21,6 +22,8 @@ dependencies:
   - tqdm >=4.60
   - typing_extensions >=4.4
   - webencodings >=0.5
+  - tensorboard
+  - wandb
   # For tables and ONNX. Add what your own code imports.
   - onnx >=1.17
   - onnxruntime >=1.20
