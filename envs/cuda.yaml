@@ -14,9 +14,11 @@ dependencies:
   - numpy >=1.26
   - omegaconf >=2.3
   - psutil >=5.9
+  - pyarrow >=15
   - pydantic >=2.9
   - pyyaml >=6
   - safetensors >=0.5
+  - threadpoolctl >=3.1
   - torchdata >=0.11
   - torchmetrics >=1.6
   - tqdm >=4.60
@@ -28,5 +30,4 @@ dependencies:
   - onnx >=1.17
   - onnxruntime >=1.20
   - onnxscript >=0.3
-  - pyarrow >=15
   - scikit-learn >=1.5

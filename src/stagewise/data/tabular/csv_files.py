@@ -16,7 +16,12 @@ _ENCODINGS = ["utf-8", "windows-1252", "latin-1"]  # tried in this order, unless
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # how .xlsx, .xls and .gz start
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
+_HEAD_BYTES = 1 << 16
 _NUMBER_OR_EMPTY = re.compile(r"[-+]?[\d.,]*(e[-+]?\d+)?")
+
+
+_Row = tuple[int, list[str]]
+"""The line on which a row starts, and its cells."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,50 @@ class Cells:
     delimiter: str
 
 
+@dataclass(frozen=True)
+class Head:
+    """How a large file in UTF-8 begins."""
+
+    names: list[str]  # empty for an index
+    line: int  # of the header
+    start: int  # the byte after that line
+    delimiter: str
+    rows: list[list[str]]  # the first ones below it
+
+
+def read_head(path: Path, delimiter: str | None) -> Head | None:
+    """What `read_csv` would find of the whole file. None for a small one, and if only that can tell."""
+    with path.open("rb") as file:
+        lines = file.readlines(_HEAD_BYTES) + list(itertools.islice(file, 2 * _SAMPLE_ROWS))
+        if not file.read(1):
+            return None
+    data = b"".join(lines)
+    if data.count(b"\r") != data.count(b"\r\n"):
+        return None
+    try:
+        data.decode()
+        delimiter, rows = _delimiter_and_rows(path, data, delimiter)
+        (line, header), body = _header_and_body(path, rows, delimiter)
+    except (UnicodeDecodeError, StagewiseError):
+        return None
+    is_regular = header[-1] and body[0][0] == line + 1 and all(len(cells) == len(header) for _, cells in body)
+    if len(rows) < _SAMPLE_ROWS or not is_regular or not delimiter.isascii() or delimiter in ' "':
+        return None
+    return Head(header, line, sum(map(len, lines[:line])), delimiter, [cells for _, cells in body[:_SAMPLE_ROWS]])
+
+
 def read_csv(path: Path, data: bytes, delimiter: str | None) -> Cells:
     """Find the delimiter and the header, and refuse rows that do not fit them."""
+    delimiter, rows = _delimiter_and_rows(path, data, delimiter)
+    (_, header), body = _header_and_body(path, rows, delimiter)
+    width = _width(header)
+    body = [(number, cells) for number, cells in body if cells[:width] != header[:width]]  # files joined end to end
+    # A column without a name is an index, as pandas and R write it.
+    columns = {name: [cells[at] for _, cells in body] for at, name in enumerate(header) if name}
+    return Cells(columns, [number for number, _ in body], delimiter)
+
+
+def _delimiter_and_rows(path: Path, data: bytes, delimiter: str | None) -> tuple[str, list[_Row]]:
     if data.startswith(_ARCHIVES):
         raise StagewiseError(f"{path} is a workbook or an archive. Save the table as CSV or Parquet.")
     text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
@@ -40,7 +87,14 @@ def read_csv(path: Path, data: bytes, delimiter: str | None) -> Cells:
         delimiter = delimiter or hint[1]
         text = text[hint.end() :]
     delimiter = delimiter or max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate))
-    rows = _rows(path, text, delimiter)
+    return delimiter, _rows(path, text, delimiter)
+
+
+def _width(header: list[str]) -> int:
+    return max(at for at, name in enumerate(header) if name) + 1
+
+
+def _header_and_body(path: Path, rows: list[_Row], delimiter: str) -> tuple[_Row, list[_Row]]:
     if not rows:
         raise StagewiseError(f"{path} is empty.")
     first = _header_position([cells for _, cells in rows[:_SAMPLE_ROWS]])
@@ -48,7 +102,7 @@ def read_csv(path: Path, data: bytes, delimiter: str | None) -> Cells:
     body = rows[first + 1 :]
     if all(map(_NUMBER_OR_EMPTY.fullmatch, header)):
         raise StagewiseError(f"{path}:{line}: this row holds numbers, not the names of the columns. Add a header.")
-    width = max(at for at, name in enumerate(header) if name) + 1
+    width = _width(header)
     for number, cells in body:
         if len(cells) < width or any(cells[width:]):
             raise StagewiseError(
@@ -59,10 +113,7 @@ def read_csv(path: Path, data: bytes, delimiter: str | None) -> Cells:
         raise StagewiseError(f"{path} has a header, but no rows.")
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise StagewiseError(f'{path}:{line}: two columns are named "{repeated[0]}". Rename one.')
-    body = [(number, cells) for number, cells in body if cells[:width] != header[:width]]  # files joined end to end
-    # A column without a name is an index, as pandas and R write it.
-    columns = {name: [cells[at] for _, cells in body] for at, name in enumerate(header) if name}
-    return Cells(columns, [number for number, _ in body], delimiter)
+    return rows[first], body
 
 
 def _header_position(rows: list[list[str]]) -> int:
@@ -97,8 +148,8 @@ def _regularity(text: str, delimiter: str) -> tuple[int, bool]:
     return max(widths.values(), default=0), wins_tie
 
 
-def _rows(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """The rows that are not empty, each with the line on which it starts."""
+def _rows(path: Path, text: str, delimiter: str) -> list[_Row]:
+    """Those that are not empty."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows = []
     line = 1
