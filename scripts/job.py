@@ -3,6 +3,13 @@
 The other files here are links to this one. A run that an earlier release started calls them, without --kind.
 """
 
-from stagewise.jobs.command_line import main
+import pkgutil
+import sys
 
-main()
+from stagewise.forking.stand_in import run_in_fork
+
+MAIN = "stagewise.jobs.command_line:main"
+
+if "--kind=task" not in sys.argv:  # a task imports what it likes, and may set the libraries up first
+    run_in_fork(MAIN)
+pkgutil.resolve_name(MAIN)()

@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from hub import local_hub
+from stagewise.forking.starting import start_server
 
 settings.register_profile(
     "seeded",
@@ -16,6 +17,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_configure():
+    """One fork server for all runs, where each would start its own. tests/forking tries that."""
+    of_pytest = ["CURRENT_TEST", "VERSION", "XDIST_TESTRUNUID", "XDIST_WORKER", "XDIST_WORKER_COUNT"]
+    set_by_training = ["CUBLAS_WORKSPACE_CONFIG", "CRC32C_SW_MODE"]
+    several_processes = ["stagewise.training.parallel.fsdp.strategy", "stagewise.training.state.share_writer"]
+    start_server(["PATH", *set_by_training, *(f"PYTEST_{name}" for name in of_pytest)], several_processes)
 
 
 @pytest.fixture(autouse=True)

@@ -15,8 +15,7 @@ from stagewise.cli.projects import write_project
 
 CHECKOUT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
-# Threads that spin while they wait would starve the test that runs beside them.
-ENVIRONMENT = {**os.environ, "OMP_WAIT_POLICY": "PASSIVE", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+ENVIRONMENT = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 PATIENCE = 400  # seconds after which a test counts as hung
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from stagewise import hash_seeds
+from stagewise import hash_seeds, threads
 from stagewise.config.hub_repositories import using_pins
 from stagewise.imports import importing_libraries
 from stagewise.job_context import JobContext, TaskContext
@@ -50,7 +50,9 @@ def main() -> None:
 
 def _import_function(name: str) -> Any:
     with importing_libraries():
-        return pkgutil.resolve_name(name)
+        function = pkgutil.resolve_name(name)
+    threads.resize_pools()
+    return function
 
 
 def run_job(kind: str, job: JobContext) -> None:

@@ -1,1 +1,1 @@
-"""Starts and supervises a stage's processes. Only worker_main imports torch."""
+"""Starts and supervises a stage's processes. Only a worker imports torch."""

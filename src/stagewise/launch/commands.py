@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from stagewise import hash_seeds, slurm
 from stagewise.errors import StagewiseError
+from stagewise.threads import variables as thread_variables
 from stagewise.training.logs import progress_reports
 
 GRACE_SECONDS = 10
 """How long the other processes get, after one has failed, to say what they know."""
 
 _PYTHON = (sys.executable, "-P", "-u", "-m")
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def ranks(
     common = {
         hash_seeds.VARIABLE: hash_seeds.default(),
         **environment,
-        **dict.fromkeys(_THREAD_VARIABLES, str(max(1, threads // count))),
+        **thread_variables(max(1, threads // count)),
         "WORLD_SIZE": str(count * nodes),
         "LOCAL_WORLD_SIZE": str(count),
         "NODE_RANK": str(node),

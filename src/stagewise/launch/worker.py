@@ -1,4 +1,4 @@
-"""One training process: python -m stagewise.launch.worker_main PLAN STAGE. The launcher starts these."""
+"""One training process. The launcher starts these."""
 
 import logging
 import math
@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from stagewise import threads
 from stagewise.imports import importing_libraries
 from stagewise.launch.signals import on_stop_signal, when_parent_dies
 from stagewise.store.plans import load_plan, store_of
@@ -15,8 +16,9 @@ from stagewise.training.control import deadline
 from stagewise.training.control.stop_request import Interrupted, StopRequest
 
 
-def main(plan: str, name: str) -> int:
+def main() -> int:
     """Returns the exit status."""
+    plan, name = sys.argv[1:]
     rank = int(os.environ["RANK"])
     if rank == 0:
         start_logging(name)
@@ -34,21 +36,15 @@ def main(plan: str, name: str) -> int:
 
 def _train(plan_file: Path, name: str, stop: StopRequest) -> None:
     with importing_libraries():  # which takes seconds, in which a stop signal must already work
-        import torch
-
         from stagewise.training.parallel.process_group import ProcessGroup
         from stagewise.training.runner import run_stage
 
     sys.path.insert(0, str(Path.cwd()))  # the user's modules
     stage = load_plan(plan_file).stage(name)
-    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    threads.resize_pools()
     process_group = ProcessGroup.join(stage.settings)
     seconds_left = math.inf
     if process_group.rank == 0 and deadline.VARIABLE in os.environ:
         seconds_left = float(os.environ[deadline.VARIABLE]) - time.time()
     run_stage(store_of(plan_file), stage, process_group, stop, seconds_left=seconds_left)
     process_group.leave()
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))

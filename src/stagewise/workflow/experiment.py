@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from stagewise.checkpoints.retention import protect_result
 from stagewise.errors import FORCING_FLAGS
+from stagewise.forking.starting import start_server
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.jobs.output_links import link_results
 from stagewise.plan.stages import Plan, Stage
@@ -145,7 +146,8 @@ class Experiment:
             return []
         whole = self.store.folder(stage.whole_stage)
         stays_as_it_is = not self.snakemake.forcing_flags and self._prepare_results_once().issuperset(stage.built_on)
-        if stays_as_it_is and whole.record().attempts and (whole.record().step or -1) >= stage.stops_at:
+        has_passed = (whole.record().step or -1) >= stage.stops_at and not stage.settings.recovery  # it may go back
+        if stays_as_it_is and whole.record().attempts and has_passed:
             return []
         return [str(whole.checkpoint)]
 
@@ -187,6 +189,8 @@ class Experiment:
         if self.snakemake.only_touches or self._plan_in_use:  # a Snakefile of an earlier release calls this too
             return
         os.environ[FORCING_FLAGS] = " and ".join(self.snakemake.forcing_flags)
+        if self.snakemake.runs_jobs_here and not self.snakemake.uses_conda:
+            start_server()
         scheduled, forced = self.snakemake.scheduled_rules(), self.snakemake.forced_rules()
         training = [job for job in self.jobs if job.kind == "train"]
         with without_traceback():

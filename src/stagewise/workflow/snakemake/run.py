@@ -83,6 +83,10 @@ class SnakemakeRun:
         return self._workflow.executor_plugin is not None and not self._workflow.dryrun
 
     @property
+    def runs_jobs_here(self) -> bool:
+        return bool(self._workflow.executor_plugin.name == "local")
+
+    @property
     def only_touches(self) -> bool:
         return bool(self._workflow.touch)
 

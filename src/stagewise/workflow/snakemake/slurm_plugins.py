@@ -28,7 +28,7 @@ def keep_slurm_conf_in_steps() -> None:
         return
     import snakemake_executor_plugin_slurm_jobstep as plugin
 
-    def start(*args: Any, env: dict[str, str], **options: Any) -> Any:
-        return subprocess.Popen(*args, env={**env, _SLURM_CONF: os.environ[_SLURM_CONF]}, **options)
+    def start(command: str, *, env: dict[str, str], **options: Any) -> Any:
+        return subprocess.Popen(command, env={**env, _SLURM_CONF: os.environ[_SLURM_CONF]}, **options)
 
     plugin.subprocess = SimpleNamespace(**{**vars(subprocess), "Popen": start})

@@ -1,0 +1,143 @@
+"""The server: python -m stagewise.forking.server SOCKET UNREAD_VARIABLES MODULE...
+
+For each command it forks a keeper, which forks the job, reports how that has ended, and kills it if the command dies.
+"""
+
+import importlib
+import json
+import os
+import pkgutil
+import select
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from stagewise import hash_seeds, threads
+from stagewise.forking import protocol
+from stagewise.imports import importing_libraries
+
+# What Snakemake, its shell and the launcher set for each job. A difference in any other variable rules a fork out.
+_SET_FOR_EACH_JOB = {
+    *threads.variables(1),
+    *("GOTO_NUM_THREADS", "NUMEXPR_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
+    *("TMPDIR", "TMP", "TEMP", "TEMPDIR", "PWD", "OLDPWD", "SHLVL", "_"),
+    *("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    hash_seeds.VARIABLE,
+}
+_OWN_PREFIX = "STAGEWISE_"
+_READ_AT_IMPORT = ("STAGEWISE_ARRIVAL_SECONDS", "STAGEWISE_SILENCE_SECONDS")
+
+
+class Server:
+    """Imports the libraries. It runs none of the user's code, and no computation that would start threads."""
+
+    def __init__(self, unread: Collection[str], libraries: Collection[str]) -> None:
+        self.unread = {*_SET_FOR_EACH_JOB, *unread}
+        self.environment = dict(os.environ)
+        with importing_libraries():
+            for name in libraries:
+                importlib.import_module(name)
+        self.set_by_libraries = {name: text for name, text in os.environ.items() if text != self.environment.get(name)}
+
+    def _read_at_import(self, environment: Mapping[str, str]) -> dict[str, str]:
+        return {
+            name: value
+            for name, value in environment.items()
+            if name not in self.unread and (name in _READ_AT_IMPORT or not name.startswith(_OWN_PREFIX))
+        }
+
+    def can_stand_for(self, request: Mapping[str, Any]) -> bool:
+        """Whether a fork is as a fresh process would be after its imports."""
+        import torch
+
+        asked, seed = request["environment"], self.environment[hash_seeds.VARIABLE]
+        # A fork's own commands have inherited what the libraries have set.
+        found, expected = ({**one, **self.set_by_libraries} for one in (asked, self.environment))
+        return (
+            request["executable"] == sys.executable
+            and asked.get(hash_seeds.VARIABLE, seed) == seed
+            and self._read_at_import(found) == self._read_at_import(expected)
+            and not torch.cuda._is_in_bad_fork()  # noqa: SLF001
+        )
+
+    def serve(self, listener: socket.socket) -> str:
+        """Returns only in a job's fork, with the name of its function."""
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+            connection, _ = listener.accept()
+            with connection:
+                if protocol.is_same_user(connection) and os.fork() == 0:
+                    listener.close()
+                    return self._fork_job(connection)
+        os._exit(0)
+
+    def _fork_job(self, connection: socket.socket) -> str:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        _, files, _, _ = socket.recv_fds(connection, 1, protocol.MAX_FILES)
+        request = json.loads(connection.recv(protocol.receive_number(connection) or 0, socket.MSG_WAITALL))
+        if not self.can_stand_for(request):
+            os._exit(0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if job := os.fork():
+            for file in files:
+                os.close(file)
+            _keep(job, connection)
+        self._become(request, files)
+        return str(request["function"])
+
+    def _become(self, request: Mapping[str, Any], files: list[int]) -> None:
+        """Take over all by which the command's process differs from this one."""
+        import numpy as np
+        from lightning.pytorch.utilities import rank_zero_only
+
+        for standard, file in enumerate(files[:3]):
+            os.dup2(file, standard)
+            os.close(file)
+        os.chdir(request["folder"])
+        os.environ.clear()
+        os.environ.update({**self.set_by_libraries, **request["environment"]})
+        sys.argv, sys.orig_argv = request["argv"], request["orig_argv"]
+        importlib.invalidate_caches()
+        tempfile.tempdir = None
+        np.random.seed()
+        vars(rank_zero_only)["rank"] = int(os.environ.get("RANK", 0))
+        threads.resize_pools()
+
+
+def _keep(job: int, connection: socket.socket) -> NoReturn:
+    def kill_without_command() -> None:
+        protocol.receive_number(connection)
+        os.kill(job, signal.SIGKILL)
+
+    _ignore_stop_signals()
+    with suppress(OSError):
+        protocol.send_number(connection, job)
+    threading.Thread(target=kill_without_command, daemon=True).start()
+    ended = os.waitid(os.P_PID, job, os.WEXITED | os.WNOWAIT)  # its id stays taken, so no signal reaches another
+    assert ended is not None
+    with suppress(OSError):
+        protocol.send_number(connection, ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+    os._exit(0)
+
+
+def _ignore_stop_signals() -> None:
+    """A terminal sends them to all processes of the run."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def main(descriptor: str, unread: str, *libraries: str) -> Any:
+    _ignore_stop_signals()
+    listener = socket.socket(fileno=int(descriptor))
+    function = Server(unread.split(","), libraries).serve(listener)
+    return pkgutil.resolve_name(function)()
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

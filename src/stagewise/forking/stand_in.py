@@ -1,0 +1,75 @@
+"""A command's side: asks the server for a fork, and stands in for it."""
+
+import json
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+from stagewise.forking import protocol
+
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def run_in_fork(function: str) -> None:
+    """Have a fork call "module:function", and end this process as that one ends. Returns only if there is no fork."""
+    if protocol.ADDRESS not in os.environ:
+        return
+    files = _inherited_files()
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(protocol.socket_address(os.environ[protocol.ADDRESS]))
+            fork = _ask(connection, function, files) if protocol.is_same_user(connection) else None
+        except OSError:  # the run has ended, or this is another machine
+            return
+        if fork is not None:
+            _stand_in_for(fork, connection)
+
+
+def _inherited_files() -> list[int]:
+    """The standard streams, and the locks that a launcher has passed on."""
+    files = []
+    for name in os.listdir("/proc/self/fd"):  # noqa: PTH208 (pathlib is slow to import)
+        with suppress(OSError):  # that of the listing itself
+            if os.get_inheritable(int(name)):
+                files.append(int(name))
+    return sorted(files)
+
+
+def _ask(connection: socket.socket, function: str, files: list[int]) -> int | None:
+    """Returns the fork's process id, once the server has imported the libraries."""
+    if files[:3] != [0, 1, 2] or len(files) > protocol.MAX_FILES:
+        return None
+    request = {
+        "function": function,
+        "argv": sys.argv,
+        "orig_argv": sys.orig_argv,
+        "executable": sys.executable,
+        "folder": os.getcwd(),  # noqa: PTH109
+        "environment": dict(os.environ),
+    }
+    data = json.dumps(request).encode()
+    socket.send_fds(connection, [b"\0"], files)
+    protocol.send_number(connection, len(data))
+    connection.sendall(data)
+    return protocol.receive_number(connection)
+
+
+def _stand_in_for(fork: int, connection: socket.socket) -> NoReturn:
+    def pass_on(number: int, frame: object = None) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(fork, number)
+
+    for number in _PASSED_ON:
+        signal.signal(number, pass_on)
+    status = protocol.receive_number(connection)
+    if status is None:  # its keeper was killed
+        pass_on(signal.SIGKILL)
+        status = -signal.SIGKILL
+    if status < 0:
+        if status != -signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)

@@ -1,0 +1,57 @@
+"""A run's side: starts the server, and tells the jobs where it is."""
+
+import atexit
+import os
+import socket
+import subprocess
+import sys
+import uuid
+from collections.abc import Sequence
+
+from stagewise import hash_seeds, threads
+from stagewise.forking import protocol
+
+SWITCH = "STAGEWISE_FORK"
+"""With this variable at 0, every job starts afresh."""
+
+_LIBRARIES = (
+    "stagewise.jobs.command_line",
+    "stagewise.jobs.check",
+    "stagewise.launch.training_job",
+    "stagewise.training.runner",
+    "stagewise.evaluation.measuring",
+    "stagewise.weights.conversion",
+    "threadpoolctl",
+    "torch._dynamo",  # which each optimizer imports
+)
+
+
+def start_server(unread: Sequence[str] = (), libraries: Sequence[str] = ()) -> None:
+    """Returns at once, unless there is one already. The server ends with this process.
+
+    `unread` names further variables that no library reads when it is imported, and `libraries` further modules.
+    """
+    if sys.platform != "linux" or os.environ.get(SWITCH) == "0" or protocol.ADDRESS in os.environ:
+        return
+    name = f"stagewise-{uuid.uuid4().hex}"
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(protocol.socket_address(name))
+        listener.listen(socket.SOMAXCONN)
+        arguments = [str(listener.fileno()), ",".join(unread), *_LIBRARIES, *libraries]
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "stagewise.forking.server", *arguments],
+            env={**os.environ, **threads.variables(1), hash_seeds.VARIABLE: hash_seeds.default()},
+            stdin=subprocess.PIPE,  # closes when this process dies, which tells the server
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,  # a job that starts afresh meets the same error, and shows it
+            pass_fds=[listener.fileno()],
+        )
+    atexit.register(_end, server, os.getpid())
+    os.environ[protocol.ADDRESS] = name
+
+
+def _end(server: subprocess.Popen[bytes], parent: int) -> None:
+    """Jobs that are still running do not need it."""
+    if os.getpid() == parent:
+        server.kill()
+        server.communicate()

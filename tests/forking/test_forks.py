@@ -1,0 +1,104 @@
+"""The server that a run starts for itself."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import config, elsewhere, result
+from running import ENVIRONMENT, make_project, snakemake, started, wait_for
+from stagewise.forking.protocol import ADDRESS
+
+WITNESS = """
+import json, os, sys
+import lightning, numpy, psutil, threadpoolctl, torch
+
+EDITION = {edition}
+leaked = hasattr(torch, "seen_by_witness")
+torch.seen_by_witness = True
+
+
+class Witness(lightning.Callback):
+    def __init__(self):
+        blas = {{pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}}
+        rank = lightning.pytorch.utilities.rank_zero_only.rank
+        seen = [EDITION, leaked, torch.get_num_threads(), sorted(blas), rank, hash("text"), os.environ.get("TMPDIR")]
+        with open("witnessed", "a") as file:
+            print(json.dumps(["stagewise.forking.server" in psutil.Process().cmdline(), *seen]), file=file)
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_shared_server(monkeypatch):
+    monkeypatch.delitem(ENVIRONMENT, ADDRESS)
+
+
+def set_up(edition=1, **sections):
+    make_project(config(callbacks=["witness.Witness", "toys.Saboteur"], **sections))
+    Path("witness.py").write_text(WITNESS.format(edition=edition))
+
+
+def witnessed():
+    return sorted(json.loads(line) for line in Path("witnessed").read_text().splitlines())
+
+
+def alive_in(run):
+    def belongs(process):
+        try:
+            return os.getsid(process.pid) == run.process.pid and process.status() != psutil.STATUS_ZOMBIE
+        except (ProcessLookupError, psutil.Error):
+            return False
+
+    return list(filter(belongs, psutil.process_iter()))
+
+
+@pytest.mark.slow
+def test_a_fork_is_as_a_fresh_process_and_gives_the_same_bits(monkeypatch):
+    stages = [
+        {"name": "a", "steps": 4, "resources": {"threads": 2}},
+        {"name": "b", "steps": 4, "resources": {"processes": 2}},
+    ]
+    found = {}
+    for switch in "01":
+        monkeypatch.setitem(ENVIRONMENT, "STAGEWISE_FORK", switch)
+        with elsewhere(switch):
+            set_up(model={"_target_": "toys.Net", "width": 2048}, loader={"micro_batch_size": 4}, stages=stages)
+            snakemake("test_b")
+            assert {line[0] for line in witnessed()} == {switch == "1"}
+            metrics = json.loads(Path("results/toy/b/test.json").read_text())["metrics"]
+            found[switch] = [line[1:] for line in witnessed()], result("results/toy/b"), metrics
+    assert found["1"] == found["0"]
+    assert {tuple(line[1:5:3]) for line in found["1"][0]} == {(False, 0), (False, 1)}
+
+
+def test_forks_see_edits_die_with_their_command_and_leave_no_process_behind():
+    set_up(checkpoint={"every_steps": 2})
+    Path("trouble").write_text("on_train_batch_start 3 wait\non_train_batch_start 7 wait")
+    with started("train_a", "--retries", "1") as run:
+        run.wait_for(lambda: Path("waiting").exists() and Path("waiting").read_text())
+        fork = psutil.Process(int(Path("waiting").read_text()))
+        Path("witness.py").write_text(WITNESS.format(edition=22))
+        (command,) = [one for one in alive_in(run) if "stagewise.launch.worker_main" in one.cmdline()]
+        command.kill()
+        run.wait_for(lambda: Path("waiting").read_text() not in ("", str(fork.pid)))
+        assert fork not in alive_in(run)
+        run.process.send_signal(signal.SIGTERM)
+        run.wait_for(lambda: "Stopping after this step" in run.output)
+        Path("waiting").unlink()
+        run.wait(ok=False)
+        wait_for(lambda: not alive_in(run))
+    assert "The trainer was killed by SIGKILL" in run.output
+    assert "Stopped at step 8, and saved" in run.output
+    assert [line[:3] for line in witnessed()] == [[True, 1, False], [True, 22, False]]
+
+
+@pytest.mark.slow
+def test_a_job_with_another_environment_starts_afresh():
+    set_up()
+    with Path("Snakefile").open("a") as file:
+        file.write('\nshell.prefix("export ATEN_CPU_CAPABILITY=default; ")\n')
+    snakemake("train_a")
+    assert [line[0] for line in witnessed()] == [False]
