@@ -79,6 +79,8 @@ COUNTS = {
     "zero.at": 1,
     "zero.dim": 1,
     "zero.if_not_loaded": True,
+    "skip.at": 2,
+    "skip.steps": 2,
     "continue": "a.pt",
     "debug": True,
 }
@@ -97,6 +99,10 @@ LEFT_OUT = {
     "untracked": ["optimizer.lr"],
     "loader.micro_batch_size": 2,
     "loader.workers": 2,
+    "recovery.spike": 6,
+    "recovery.back_steps": 1,
+    "recovery.skip_steps": 1,
+    "recovery.limit": 1,
     "export.tokenizer": "org/repo",
     "loggers": "tensorboard",
     "trainer.compile": True,
@@ -152,6 +158,7 @@ STARTS = {
     "trainer": ({"gradient_clip_val": 1}, {}),
     "init": ({"from": "a.pt"}, {}),
     "zero": ({"keys": "a", "chunks": 2, "at": 0}, {}),
+    "skip": ({"at": 1, "steps": 1}, {"steps": 5}),
     "export": ({"onnx": True}, {}),
 }
 NAMED_ENTRIES = ("losses", "optimizers", "score", "blocks", "evaluations")

@@ -22,5 +22,7 @@ def with_debug_settings(settings: Settings) -> Settings:
             "trainer": settings.trainer.model_copy(update={"log_every_steps": 1}),
             "export": settings.export.model_copy(update={"publish": None}),
             "loggers": [],
+            "skip": [],
+            "recovery": None,
         }
     )

@@ -9,7 +9,7 @@ from stagewise.config.interpolation import Resolver
 from stagewise.config.names import STAGE_SOURCE, safe_name
 from stagewise.config.ordering import in_dependency_order
 from stagewise.config.result_references import Reference, ResultNames, ResultUse, uses_in, where_used
-from stagewise.config.schema.consistency import check_consistency
+from stagewise.config.schema.consistency import check_consistency, check_skips
 from stagewise.config.schema.messages import keys_of, refuse_unknown_keys, validate
 from stagewise.config.schema.settings import Length, Settings, Shared
 from stagewise.config.schema.value_types import EVALUATED
@@ -174,6 +174,7 @@ def _stage(
         untracked = checked_keys(as_named, list(_named_objects(as_named, "callbacks")))
         settings = settings.model_copy(update={"untracked": untracked})
     check_consistency(settings, tree, has_parent=parent is not None)
+    check_skips(settings, tree, start or 0, end)
 
     sources = _sources(entry, settings, tree, names)
     uses = _uses(settings) if resolver.has_found_results else {}

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from stagewise.config.sweeps import variant_name
 from stagewise.config.tree import dotted
+from stagewise.plan.rollbacks import recovers_otherwise
 
 CERTAIN_ASPECTS = ("track", "schedule")
 """The aspects that a result always depends on. The released fingerprints leave them out, and cannot change."""
@@ -70,7 +71,8 @@ class Result(BaseModel):
     def conflicts_with(self, relied_on: Mapping[str, str]) -> bool:
         """Whether a stored result that relied on these aspects certainly is not this one."""
         names = [name for name in (*CERTAIN_ASPECTS, WHOLE_LENGTH) if name in self.aspects and name in relied_on]
-        return any(relied_on[name] != self.aspects[name] for name in names)
+        differs = any(relied_on[name] != self.aspects[name] for name in names)
+        return differs or recovers_otherwise(relied_on, self.aspects)
 
     def where(self, *path: Any) -> str:
         """The file, line and key of a setting, or of the nearest one around it."""

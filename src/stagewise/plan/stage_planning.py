@@ -12,6 +12,7 @@ from stagewise.config.stage_configs import StageConfig
 from stagewise.config.untracked import values_at, with_untracked_values
 from stagewise.plan.fingerprints import blocks_identity, digest, optimizer_specs, training_parts, validation_identity
 from stagewise.plan.results import WHOLE_LENGTH, UsedResult
+from stagewise.plan.rollbacks import RECOVERY, skipped_steps
 from stagewise.plan.stages import LocatedSource, NeededStep, Stage, reads_length, scheduler_key
 from stagewise.plan.surroundings import PlannedResults, Surroundings, places_in
 from stagewise.plan.untracked_values import UntrackedValues
@@ -46,12 +47,15 @@ class StagePlanner:
         length = written_length
         if config.start is not None and config.end is not None:
             length = {"steps": config.end - config.start}
+        length = {**length, **_skips(settings)}
         lineage_of = partial(_lineage, parent=parent, sources=sources, files=files, tracked=tracked)
         counted = self.untracked.counted_settings(settings, parent.counted if parent else None, lineage_of, length)
         lineage = lineage_of(counted)
 
         aspects = {"validation": validation_identity(counted), "length": digest(written_length)}
         aspects.update(self.surroundings.track_aspect(settings.track, config.tree))
+        if settings.recovery:
+            aspects[RECOVERY] = settings.recovery.model_dump_json()
         if parent and settings.handoff == "full":
             aspects["schedule"] = digest(_restarted(counted, config.length_readers, parent))
 
@@ -83,7 +87,7 @@ class StagePlanner:
             length_readers=config.length_readers,
             has_hydra_folder=config.has_run_values,
             start=config.start,
-            needed_steps=self._needed_steps(config.name, planned, lineage, {**aspects, WHOLE_LENGTH: fingerprint}),
+            needed_steps=self._needed_steps(config, planned, lineage, {**aspects, WHOLE_LENGTH: fingerprint}),
             evaluated_steps=planned.variant.evaluated_steps.get(config.name, {}),
             aspects=aspects,
             places=places_in(config.tree),
@@ -125,21 +129,29 @@ class StagePlanner:
         return files
 
     def _needed_steps(
-        self, name: str, planned: PlannedResults, lineage: str, aspects: dict[str, str]
+        self, config: StageConfig, planned: PlannedResults, lineage: str, aspects: dict[str, str]
     ) -> dict[int, NeededStep]:
         """The state at a step does not depend on the stage's length, unless that turns out to be read."""
         named = {
             reference.step: node
             for reference, node in planned.variant.needed_steps.items()
-            if reference.name == name and reference.step is not None
+            if reference.name == config.name and reference.step is not None
         }
         return {
             step: NeededStep(
-                fingerprint=self.surroundings.unclaimed(digest([lineage, {"at": step}]), aspects),
+                fingerprint=self.surroundings.unclaimed(
+                    digest([lineage, {"at": step, **_skips(config.settings, step)}]), aspects
+                ),
                 named_at=str(named[step]),
             )
             for step in sorted(named)
         }
+
+
+def _skips(settings: Settings, before: int | None = None) -> dict[str, dict[int, int]]:
+    """They count beside the length and not in the lineage, as stages that differ in them share their first steps."""
+    skipped = skipped_steps(settings.skip, before)
+    return {"skip": skipped} if skipped else {}
 
 
 def _settings_with_folders(config: StageConfig, planned: PlannedResults) -> Settings:
@@ -184,7 +196,7 @@ def _lineage(
     files: dict[str, LocatedSource],
     tracked: list[str],
 ) -> str:
-    """A digest of all that decides a stage's weights, but for its length."""
+    """A digest of all that decides a stage's weights, but for its length and the data that it skips."""
     parts = training_parts(settings)
     if parent:
         parts["parent"] = parent.fingerprint

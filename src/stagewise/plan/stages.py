@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, ConfigDict
 
 from stagewise.config.hub_repositories import repositories_in
-from stagewise.config.schema.sections import Export
+from stagewise.config.schema.sections import Export, Recovery
 from stagewise.config.schema.settings import Checkpoint, Settings
 from stagewise.config.schema.value_types import Split
 from stagewise.config.stage_configs import EVALUATION
@@ -64,7 +64,7 @@ class Stage(Result):
 
     settings: Settings
     counted_settings: Settings | None = None  # what `counted` gives, where that is not `settings`
-    lineage: str  # shared by stages that differ only in their length
+    lineage: str  # shared by stages that differ only in their length and their skips
     earlier: list[str] = []  # the fingerprints of its ancestors, with its parent last
     parent_name: str | None = None
     parent_step: int | None = None  # if it starts from that step of its parent, and not from its result
@@ -146,6 +146,11 @@ class Stage(Result):
         """The `checkpoint` section, with the steps that others need as milestones."""
         section = self.settings.checkpoint
         return section.model_copy(update={"milestones": [*section.milestones, *self.milestones]})
+
+    @property
+    def recovery(self) -> Recovery | None:
+        """None for a step of a stage, which follows the rollbacks of the whole."""
+        return self.settings.recovery if self.stops_at is None else None
 
     @property
     def evaluation_requests(self) -> dict[str, EvaluationRequest]:

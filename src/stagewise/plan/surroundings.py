@@ -11,6 +11,7 @@ from stagewise.config.variants import Variant
 from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.results import CERTAIN_ASPECTS, WHOLE_LENGTH, UsedResult
+from stagewise.plan.rollbacks import RECOVERY, recovers_otherwise
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES, LocatedSource, Stage
 from stagewise.plan.tasks import FILES, Task
 from stagewise.plan.tracked_files import FileHasher
@@ -39,6 +40,7 @@ class Surroundings:
         self.contents = functools.cache(self.hasher.contents)
         self.arrangement = functools.cache(self.hasher.arrangement)
         self.claims: dict[str, dict[str, str]] = {}  # by fingerprint, what this plan's own results may rely on
+        self.recoveries: dict[str, str | None] = {}  # and the `recovery` with which it would make them
 
     def unclaimed(self, fingerprint: str, aspects: dict[str, str]) -> str:
         """Step aside from a result that depended on an aspect which is now set differently.
@@ -47,12 +49,24 @@ class Surroundings:
         """
         while True:
             claimed = {**self.claims.get(fingerprint, {}), **self.relied_on(fingerprint)}
+            claimed.pop(RECOVERY, None)
             differing = {name: aspects[name] for name, value in claimed.items() if aspects.get(name, value) != value}
+            differing.update(self._other_recovery(fingerprint, aspects))
             if not differing:
+                self.recoveries[fingerprint] = aspects.get(RECOVERY)
                 names = (*CERTAIN_ASPECTS, WHOLE_LENGTH)
                 self.claims[fingerprint] = {name: aspects[name] for name in names if name in aspects}
                 return fingerprint
             fingerprint = digest([fingerprint, differing])
+
+    def _other_recovery(self, fingerprint: str, aspects: dict[str, str]) -> dict[str, str]:
+        """A stored result leads all settings aside to the same next folder, so that those which agree share it."""
+        recovery = aspects.get(RECOVERY)
+        if self.recoveries.get(fingerprint, recovery) != recovery:  # what either will do is not known yet
+            return {RECOVERY: recovery or "none"}
+        if recovers_otherwise(self.relied_on(fingerprint), aspects):
+            return {RECOVERY: "other" if recovery else "none"}
+        return {}
 
     def located(self, source: str, node: Node) -> LocatedSource:
         try:

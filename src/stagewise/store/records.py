@@ -7,7 +7,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from stagewise import hash_seeds
+from stagewise.config.schema.sections import Skip
 from stagewise.errors import StagewiseError
+from stagewise.plan.rollbacks import Rollback
 
 FORMAT = 1
 """The version of the format of stage folders and checkpoints."""
@@ -37,6 +39,9 @@ class Record(BaseModel):
     kept: list[int] = []  # the steps of milestones and of the best checkpoints
     ended_by: str | None = None
     best: dict[str, Any] | None = None  # a validation's step, score and metrics
+    rollbacks: list[Rollback] = []
+    skipped: list[Skip] = []  # by those rollbacks
+    bad_samples: list[list[Any]] | None = None  # by dataset, the indices of the step at which `recovery` gave up
     error: str | None = None
     attempts: int = 0
     slurm_job: str | None = None

@@ -30,7 +30,7 @@ def sole_writer(folder: StageFolder, result: Result) -> Iterator[locks.Descripto
             log.info("What this %s was built on has changed. Its result is now in %s.", noun, moved_to)
         if result.conflicts_with(folder.relied_on()):
             raise StagewiseError(
-                f"Since this run began, another one has taken {folder.path} for other tracked files or another "
-                "schedule. Start the run again, and it gets a folder of its own."
+                f"Since this run began, another one has taken {folder.path} for other tracked files, another "
+                "schedule or other rollbacks. Start the run again, and it gets a folder of its own."
             )
         yield lock

@@ -82,6 +82,20 @@ def _check_start(settings: Settings, tree: Node, *, has_parent: bool) -> None:
         raise tree.nearest("handoff").error("is full, but an average starts with a fresh optimizer. Remove it.")
 
 
+def check_skips(settings: Settings, tree: Node, earliest_start: int, end: int | None) -> None:
+    for index, skip in enumerate(settings.skip):
+        if problem := skip_problem(skip.at, earliest_start, None if settings.monitors else end):
+            raise tree.nearest("skip", index, "at").error(problem)
+
+
+def skip_problem(at: int, start: int, end: int | None = None) -> str | None:
+    if at < start:
+        return f"is {at}, which is before the stage's start at step {start}. Steps count from the start of the run."
+    if end is not None and at >= end:
+        return f"is {at}, but the stage ends at step {end}, so nothing would be skipped. Remove it."
+    return None
+
+
 def refuse_tracked_results(patterns: list[str], tree: Node) -> None:
     if any(uses_in(patterns)):
         raise tree.nearest("track").error("lists a result, which counts wherever it is used. Remove it here.")

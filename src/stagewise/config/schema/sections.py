@@ -35,6 +35,7 @@ BUILT_IN_LOGGERS = {
     "wandb": "lightning.pytorch.loggers.WandbLogger",
 }
 MAX_EVALUATED_STEPS = 200
+MAX_SKIPPED_STEPS = 1_000_000
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _BOUND = re.compile(r"\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 
@@ -116,6 +117,25 @@ class Stopping(Section):
 
     min_steps: Whole = 0
     max_minutes: Positive | None = None
+
+
+SkippedSteps = Annotated[Count, Field(le=MAX_SKIPPED_STEPS)]
+
+
+class Skip(Section):
+    """Data that a stage passes over."""
+
+    at: Whole
+    steps: SkippedSteps
+
+
+class Recovery(Section):
+    """What a stage does when its loss blows up."""
+
+    spike: Positive | None = None
+    back_steps: Whole = 100
+    skip_steps: SkippedSteps = 200
+    limit: Whole = 3
 
 
 class Block(Section):

@@ -15,9 +15,11 @@ from stagewise.config.schema.sections import (
     Loss,
     Metric,
     NamedOptimizer,
+    Recovery,
     Require,
     ScoreTerm,
     Shares,
+    Skip,
     Stopping,
 )
 from stagewise.config.schema.value_types import (
@@ -255,6 +257,7 @@ class Shared(Section):
     select: Literal["last", "best"] = "last"
     monitors: Specs = []
     stopping: Stopping = Field(default_factory=Stopping)
+    recovery: Recovery | None = None
     blocks: Annotated[dict[str, Block], BeforeValidator(without_nulls)] = {}
     holdout: Holdout = Field(default_factory=Holdout)
     loggers: Loggers = []
@@ -286,6 +289,7 @@ class Settings(Shared, Length):
     average: Shares = {}
     init: Annotated[list[Init], BeforeValidator(as_entries)] = []
     zero: Annotated[list[Zero], BeforeValidator(as_entries)] = []
+    skip: Annotated[list[Skip], BeforeValidator(as_entries)] = []
     continues: str | None = Field(default=None, alias="continue")
     require: Require = {}
     export: Export = Field(default_factory=Export)
