@@ -125,12 +125,15 @@ def _notes(key: str, status: StageStatus | TaskStatus) -> Iterator[Text]:
         return
     if status.trains_again_because:
         yield Text.assemble(name, f" will train again: {'; '.join(status.trains_again_because)}")
+    for rollback in status.rollbacks:
+        what = "went back to step {at:,} and skipped the data of {steps:,} step(s), as {cause}"
+        yield Text.assemble(name, f" {what.format(**rollback)}")
     if status.ended_by not in (None, "its length"):
         yield Text.assemble(name, f" was ended by {status.ended_by}")
 
 
 def render(run_status: RunStatus) -> Group:
-    """The tree of a run's stages, its tasks, and below them a note on each failure, retraining and early end."""
+    """The tree of a run's stages, its tasks, and below them a note on each failure, retraining, rollback and end."""
     plan = run_status.plan
     stages = [(row, run_status.of(row.stage)) for row in tree_rows(plan.stages)]
     tasks = [(task, run_status.of_task(task)) for task in plan.tasks]

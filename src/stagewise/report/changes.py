@@ -9,12 +9,13 @@ from stagewise.config.tree import TARGET
 from stagewise.config.untracked import with_untracked_values
 from stagewise.plan.fingerprints import training_parts
 from stagewise.plan.results import key_of
+from stagewise.plan.rollbacks import recovers_otherwise
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
 
 _LENGTH = ("until_step", "steps", "epochs")
-_NO_CHANGE = (*_LENGTH, "init", "zero", "continue", "require", "export", "handoff", "average", "evaluations")
+_NO_CHANGE = (*_LENGTH, "init", "zero", "skip", "continue", "require", "export", "handoff", "average", "evaluations")
 _MAX_TEXT = 60
 
 
@@ -63,6 +64,7 @@ def changes_from_parent(stage: Stage, plan: Plan) -> list[str]:
         found.append(f"continues {settings.continues}")
     for init in settings.init:
         found.append(f"init: {init.source} into {init.into}" if init.into else f"init: {init.source}")
+    found += [f"skip: {skip.steps} step(s) at {skip.at}" for skip in settings.skip]
     return found + [f"zero: {', '.join(zero.keys)}" for zero in settings.zero]
 
 
@@ -84,6 +86,8 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
         return []
     before = Settings.model_validate({**counted, "untracked": stage.settings.untracked})
     found = list(differences(_deciding(before), _deciding(stage.counted)))
+    if recovers_otherwise(linked.relied_on(), stage.aspects):
+        found += differences(counted.get("recovery"), stage.counted.plain().get("recovery"), "recovery")
     built_on = linked.record().built_on.keys()
     if built_on != set(stage.built_on):
         same_start = built_on >= set(stage.starts_from)
@@ -101,5 +105,8 @@ def _deciding(settings: Settings) -> dict[str, Any]:
         parts.update({key: plain.get(key) for key in ("validation", "metrics", "score")}, selection=None)
     return {
         **parts,
-        **{key: plain.get(key) for key in (*_LENGTH, "average", "init", "continue", "trainable", "frozen", "seed")},
+        **{
+            key: plain.get(key)
+            for key in (*_LENGTH, "skip", "average", "init", "continue", "trainable", "frozen", "seed")
+        },
     }

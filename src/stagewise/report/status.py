@@ -49,6 +49,7 @@ class StageStatus:
     trains_again_because: list[str] = field(default_factory=list)
     parent: str | None = None  # such as base, or base@4000
     evaluations: dict[str, Metrics] = field(default_factory=dict)  # the further ones, by name and step
+    rollbacks: list[dict[str, Any]] = field(default_factory=list)  # each with `step`, `at`, `steps` and `cause`
     # Only of a stage that trains on tokens:
     tokens: int | None = None
     tokens_per_second: float | None = None
@@ -141,6 +142,10 @@ class RunStatus:
             attempts=record.attempts,
             slurm_job=record.slurm_job,
             parent=str(Reference(stage.parent_name, stage.parent_step)) if stage.parent_name else None,
+            rollbacks=[
+                {**rollback.model_dump(include={"step", "at", "steps"}), "cause": rollback.cause}
+                for rollback in record.rollbacks
+            ],
         )
         for label, request in stage.evaluation_requests.items():
             is_current = state == "done" or request.step is not None
