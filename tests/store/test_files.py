@@ -57,3 +57,15 @@ def test_a_record_that_cannot_be_read_is_named(text, message):
     atomic.write_text(folder.path / "stage.json", text)
     with pytest.raises(StagewiseError, match=message):
         folder.record()
+
+
+@pytest.mark.parametrize("damage", [b"", b"9\0\0\0", b"1\0\0,0.5\n\0\0\n7,", b"x" * 200_000])
+@pytest.mark.parametrize("edit", [None, "step;loss\r\n1;0,5\r\n"])
+def test_a_long_metrics_table_is_cut_from_its_end_and_its_copy_stands_in_for_an_edited_one(damage, edit):
+    lines = ["step,loss\n", *(f"{step},{1 / step}\n" for step in range(1, 20_000))]
+    for name in ("m.csv", ".m.csv"):
+        Path(name).write_bytes("".join(lines).encode() + damage)
+    if edit:
+        Path("m.csv").write_text(edit)
+    MetricsTable.open(Path("m.csv"), 9_000).add(9_001, {"loss": 1 / 9_001})
+    assert Path("m.csv").read_text() == "".join(lines[:9_002])

@@ -138,7 +138,7 @@ class StageFolder:
 
     @property
     def metrics_copy(self) -> Path:
-        """A compressed copy of metrics.csv, for a result that is a best checkpoint and so lacks the later rows."""
+        """The compressed copy of metrics.csv that earlier releases kept beside a result that is a best checkpoint."""
         return self.path / ".metrics.csv.z"
 
     @property

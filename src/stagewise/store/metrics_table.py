@@ -1,62 +1,128 @@
-"""metrics.csv: one row for each step that logged something."""
+"""metrics.csv: one row for each step that logged something. A hidden copy stands in if the file is lost or changed."""
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Mapping
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from stagewise.store import atomic
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_BLOCK_BYTES = 1 << 16
+
+
+def hidden_copy(path: Path) -> Path:
+    return path.with_name(f".{path.name}")
+
+
+def stored_table(path: Path) -> bytes:
+    """An earlier release kept no copy."""
+    return next((file.read_bytes() for file in (hidden_copy(path), path) if file.exists()), b"")
 
 
 class MetricsTable:
-    """Appends to the file, and writes it anew when a row brings a new column."""
+    """Appends to both files, and writes them anew when a row brings a new column. All else takes constant time."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.copy = hidden_copy(path)
         self.columns = ["step"]
 
     @classmethod
     def open(cls, path: Path, until_step: int) -> Self:
         """Open the table, and drop the rows after `until_step`, as those steps will be trained again."""
         table = cls(path)
-        table._rewrite([row for row in table._rows() if int(row["step"]) <= until_step])
+        if not table.copy.exists():
+            table.start_with([stored_table(path)], until_step)
+            return table
+        with atomic.writing(path):
+            for file in filter(Path.exists, (table.copy, path)):
+                _cut_after(file, until_step)
+        if not (path.exists() and _outline(path) == _outline(table.copy)):
+            table._show_copy()
+        with table.copy.open(encoding="utf-8", newline="") as lines:
+            table.columns = next(csv.reader(lines), [])
+        if table.columns[:1] != ["step"]:
+            table.start_with([], until_step)
         return table
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         row = {"step": str(step), **{as_text(name): repr(value) for name, value in values.items()}}
         if row.keys() - set(self.columns):
-            self._rewrite([*self._rows(), row])
-            return
-        with atomic.writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
-            csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
+            self._rewrite([*dict.fromkeys([*self.columns, *row])], read_rows(self.copy.read_bytes()))
+        for path in (self.copy, self.path):
+            with atomic.writing(path), path.open("a", encoding="utf-8", newline="") as file:
+                csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
 
     def sync(self) -> None:
-        with atomic.writing(self.path):
-            atomic.sync(self.path)
+        for path in (self.copy, self.path):
+            with atomic.writing(path):
+                atomic.sync(path)
 
-    def _rows(self) -> list[dict[str, str]]:
-        return list(read_rows(self.path.read_bytes() if self.path.exists() else b""))
+    def start_with(self, tables: Sequence[bytes], until_step: int) -> None:
+        """Replace all rows by those of these tables, up to a step."""
 
-    def start_with(self, tables: Iterable[bytes]) -> None:
-        """Replace all rows by those of these tables."""
-        self._rewrite([row for table in tables for row in read_rows(table)])
+        def rows() -> Iterator[dict[str, str]]:
+            return (row for table in tables for row in read_rows(table) if int(row["step"]) <= until_step)
 
-    def _rewrite(self, rows: list[dict[str, str]]) -> None:
-        self.columns = list(dict.fromkeys(["step", *(name for row in rows for name in row)]))
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-        atomic.write_text(self.path, text.getvalue())
+        self._rewrite(list({"step": None} | {name: None for row in rows() for name in row}), rows())
+
+    def _rewrite(self, columns: list[str], rows: Iterable[dict[str, str]]) -> None:
+        self.columns = columns
+        with atomic.replacing(self.copy) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
+        self._show_copy()
+
+    def _show_copy(self) -> None:
+        with atomic.replacing(self.path) as temporary:
+            shutil.copyfile(self.copy, temporary)
+
+
+def _lines_backwards(path: Path) -> Iterator[tuple[bytes, int]]:
+    """Each line that has its end, with the offset after it."""
+    with path.open("rb") as file:
+        start = end = file.seek(0, os.SEEK_END)
+        unread = b""
+        while start:
+            size = min(start, _BLOCK_BYTES)
+            start = file.seek(start - size)
+            lines = io.BytesIO(file.read(size) + unread).readlines()
+            unread = lines.pop(0) if start else b""
+            for line in reversed(lines):
+                if line.endswith(b"\n"):
+                    yield line, end
+                end -= len(line)
+
+
+def _cut_after(path: Path, step: int) -> None:
+    """After a power cut, the rows since the last checkpoint may be anything."""
+    kept = 0
+    for line, end in _lines_backwards(path):
+        first = line.partition(b",")[0].strip()
+        if b"\0" not in line and (first == b"step" or (first.isdigit() and int(first) <= step)):
+            kept = end
+            break
+    if kept < path.stat().st_size:
+        os.truncate(path, kept)
+
+
+def _outline(path: Path) -> tuple[int, bytes, bytes]:
+    """The file's size, its start and its end."""
+    with path.open("rb") as file:
+        start, size = file.read(_BLOCK_BYTES), file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _BLOCK_BYTES))
+        return size, start, file.read()
 
 
 def read_rows(table: bytes) -> Iterator[dict[str, str]]:
     """The rows of a table, each without its empty cells. A last line that a kill has cut is left out."""
-    whole_lines = table[: table.rfind(b"\n") + 1].replace(b"\0", b"").decode(errors="replace")
-    rows = csv.reader(io.StringIO(whole_lines, newline=""))
+    whole_lines = (line for line in io.BytesIO(table) if line.endswith(b"\n"))
+    rows = csv.reader(line.replace(b"\0", b"").decode(errors="replace") for line in whole_lines)
     names = next(rows, [])
     for row in rows:
         if row and row[0].isdigit():

@@ -9,6 +9,7 @@ from stagewise.checkpoints import checksums
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
+from stagewise.store.metrics_table import stored_table
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.formats.stored_tensors import StoredTensor
@@ -59,7 +60,8 @@ def _restore(folder: StageFolder, stage: Stage) -> None:
         return
     checkpoint = open_checkpoint(checksums.verified_result(folder))
     if not folder.metrics.exists():
-        atomic.write_text(folder.metrics, zlib.decompress(_packed_metrics(folder, checkpoint)).decode())
+        table = stored_table(folder.metrics) or zlib.decompress(_packed_metrics(folder, checkpoint))
+        atomic.write_text(folder.metrics, table.decode())
     if lacks_blocks:
         atomic.write_text(folder.blocks, raw_entry(checkpoint)["blocks"])
 
