@@ -1,7 +1,7 @@
 """A folder of checkpoints: which one to continue from, and which ones may go."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -25,11 +25,13 @@ def seals(folder: Path, pattern: str = _PATTERN) -> dict[Path, Seal]:
     return dict(sorted(found.items(), key=lambda item: -item[1].step))
 
 
-def newest(folder: Path) -> Path | None:
+def newest(folder: Path, without: Collection[Path] = ()) -> Path | None:
     """The highest step that is whole. Damaged files on the way are named, and renamed to *.damaged."""
     with_seal = seals(folder)
     damaged: dict[Path, str] = {}
     for path in [*(path for path in sorted(folder.glob(_PATTERN)) if path not in with_seal), *with_seal]:
+        if path in without:
+            continue
         try:
             checksums.verify(path)
         except DamagedCheckpoint as error:

@@ -56,7 +56,7 @@ def _new_buffer(like: Tensor) -> Tensor:
     if not like.is_cuda or like.nbytes < _SMALL_BYTES:
         return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
     buffer = torch.empty_like(like, device="cpu")
-    storage, runtime = buffer.untyped_storage(), torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    storage, runtime = buffer.untyped_storage(), torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0))
     weakref.finalize(buffer, lambda: runtime.cudaHostUnregister(storage.data_ptr()))  # the storage lives until then
     return buffer

@@ -136,7 +136,10 @@ class StageEntry:
     ended_by_callback: bool
     limits: Limits | None = None
     selection: dict[str, Any]  # the validations so far, and what the monitors have decided
-    curves: list[Any] = field(default_factory=list)  # each stage's metrics.csv so far, compressed, as a tensor
+    curves: list[Any] = field(default_factory=list)  # in a result, each stage's metrics.csv, compressed, as a tensor
+    skipped: dict[int, int] = field(default_factory=dict)  # by step, how many steps' data it has passed over there
+    rollbacks: list[dict[str, Any]] = field(default_factory=list)
+    losses: dict[str, Any] = field(default_factory=dict)  # the recent ones, and how far any has risen above those
 
     # The model
     model_prefix: str  # what stands before the keys of the user's model in the state dict

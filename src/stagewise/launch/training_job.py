@@ -113,6 +113,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         hash_seed=hash_seed_of(store, stage),
         state="running",
         error=None,
+        bad_samples=None,
         attempts=attempts,
         out_of_time=False,
         slurm_job=os.environ.get("SLURM_JOB_ID"),

@@ -1,9 +1,10 @@
 """Trains one stage, in one of its processes. This file is the order of a stage's events, and the work is elsewhere."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -20,9 +21,9 @@ from stagewise.store.folders import StageFolder, Store
 from stagewise.training import differences, notices, trainer_setup
 from stagewise.training.control.controller import Controller
 from stagewise.training.control.deadline import Deadline
-from stagewise.training.control.finite_checks import FiniteLoss
+from stagewise.training.control.loss_watch import BadLoss, LossWatch
 from stagewise.training.control.selection import Selection
-from stagewise.training.control.stop_request import StopRequest
+from stagewise.training.control.stop_request import RolledBack, StopRequest
 from stagewise.training.lightning.fit_loop import StageLoop
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks
 from stagewise.training.logs.gradient_norm import GradientNorm
@@ -43,8 +44,10 @@ from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.strategies import build_strategy
 from stagewise.training.process_state import process_state_restored
 from stagewise.training.providers import SplitProviders
+from stagewise.training.rolling_back import roll_back
 from stagewise.training.state import data_checks
 from stagewise.training.state.checkpointer import Checkpointer
+from stagewise.training.state.curves import open_curves
 from stagewise.training.state.parts import StateContext
 from stagewise.training.state.start_point import find_start_point
 from stagewise.training.state.training_state import TrainingState
@@ -61,8 +64,12 @@ def run_stage(
     seconds_left: float = math.inf,
 ) -> None:
     """Train the stage to its end, or raise Interrupted with its state saved. The caller holds the stage's lock."""
-    with process_state_restored(), using_pins(store.pinned_folder):
-        StageRunner(store.folder(stage.fingerprint), stage, process_group, stop, clock, seconds_left).train()
+    folder, time_limit = store.folder(stage.fingerprint), clock() + seconds_left
+    while True:
+        with suppress(RolledBack), process_state_restored(), using_pins(store.pinned_folder):
+            StageRunner(folder, stage, process_group, stop, clock, time_limit).train()
+            return
+        gc.collect()  # so that the device does not hold two models
 
 
 class StageRunner:
@@ -75,13 +82,13 @@ class StageRunner:
         process_group: ProcessGroup,
         stop: StopRequest,
         clock: Callable[[], float] = time.monotonic,
-        seconds_left: float = math.inf,
+        time_limit: float = math.inf,
     ) -> None:
-        """Find where the stage starts, and build its parts."""
+        """Find where the stage starts, and build its parts. `time_limit` is a time of the `clock`."""
         settings = stage.settings
         self.stage = stage
         self.process_group = process_group
-        deadline = Deadline(clock() + seconds_left, clock())
+        deadline = Deadline(time_limit, clock())
         if settings.is_sharded:
             give_back_freed_memory()
         self.start_point = start = find_start_point(folder, stage, process_group)
@@ -98,15 +105,15 @@ class StageRunner:
         self.providers = SplitProviders(settings, self.module, blocks, process_group, start.table_layout())
         with process_group.rank_zero_first():
             self.providers.build_training(start.position.epoch)
-        self.logs = StageLogs.open(
-            folder, stage, start.step, start.curves(), writes=process_group.rank == 0, clock=clock
-        )
+        curves = open_curves(folder, stage, start) if process_group.rank == 0 else None
+        self.logs = StageLogs.open(folder, stage, start.step, curves, clock)
 
-        self.finite_loss = FiniteLoss()
+        saved_losses = resumed.losses if resumed else {}
+        self.loss_watch = LossWatch(stage.recovery, process_group, saved_losses, in_order=in_order)
         average = build_average(stage, user_model(self.module))
         user_callbacks = build_callbacks(stage)
         self.gradient_norm = GradientNorm(self.logs_tokens)
-        callbacks: list[Callback] = [self.finite_loss, self.gradient_norm]
+        callbacks: list[Callback] = [self.loss_watch, self.gradient_norm]
         if average:
             callbacks.append(average)
         if settings.monitors:
@@ -119,7 +126,7 @@ class StageRunner:
         self.loop = StageLoop(self.trainer, self, settings.seed, start.step, start.position)
 
         context = StateContext(folder, stage, start, process_group, self.module, self.trainer, self.loop, gradient_sum)
-        self.state = TrainingState(context, self.providers, user_callbacks, selection, average)
+        self.state = TrainingState(context, self.providers, user_callbacks, selection, average, self.loss_watch)
         self.checkpointer = Checkpointer(self.state, self.controller, self.logs.writer)
         self.kept_in_eval: list[nn.Module] = []  # whatever a hook does
         self.validates = False
@@ -128,8 +135,12 @@ class StageRunner:
     def train(self) -> None:
         try:
             with self.logs.closing():
-                with self.checkpointer.closing():
-                    trainer_setup.fit(self.trainer, self.loop, self.providers)
+                try:
+                    with self.checkpointer.closing():
+                        trainer_setup.fit(self.trainer, self.loop, self.providers)
+                except BadLoss as bad:
+                    self.checkpointer.raise_failed_write()
+                    roll_back(self.state.context, bad, self.loss_watch.highest)
                 self.checkpointer.finish()
         finally:
             if self.stops_together:  # srun soon kills all nodes once one has left, and a logger may be slow to close
@@ -198,17 +209,26 @@ class StageRunner:
     def is_over(self) -> bool:
         return self.trainer.should_stop or self.controller.is_over(self.loop.step, self.loop.position)
 
+    def skip_is_due(self) -> bool:
+        return self.state.skips.is_due()
+
+    def before_skip(self) -> int:
+        self._check_losses()
+        return self.state.skips.take()
+
     def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
         """Log the learning rates if a row is due. Returns whether to validate after the step."""
         step = self.loop.step + 1
         if self.loop.step == self.start_point.step:
             data_checks.compare_streams(position_after, self.process_group)
-        if step % self.stage.settings.trainer.log_every_steps == 0:
-            self.finite_loss.check_loss(self.trainer)
+        has_row = step % self.stage.settings.trainer.log_every_steps == 0
+        if has_row:
+            self.loss_watch.finite_loss.check_loss(self.trainer)
             self.logs.log_learning_rates(self.state.warmup.warmup.rates(self.trainer.optimizers))
-        if not self.validates:
-            return False
-        return self.controller.plan_validation(step, position_after, ends_epoch, self.loop.data.steps_per_epoch)
+        epoch_steps = self.loop.data.steps_per_epoch
+        validates = self.validates and self.controller.plan_validation(step, position_after, ends_epoch, epoch_steps)
+        self.loss_watch.begin_step(step, self.loop.position, waits_anyway=has_row or validates or ends_epoch)
+        return validates
 
     def before_micro_batches(self, micro_batches: Iterator[Any]) -> Iterator[Any]:
         """Let the shared module count the step's items first, if its losses need that."""
@@ -250,17 +270,22 @@ class StageRunner:
         if decision.ends_stage:
             self.trainer.should_stop = True
         if decision.saves:
-            self.finite_loss.check_loss(self.trainer)
+            self._check_losses()
             self.checkpointer.save(wait=decision.waits_for_save)
         if decision.interruption:
             notices.announce_stop(step, decision.interruption)
             self.stops_together = True
             raise decision.interruption
 
+    def _check_losses(self) -> None:
+        """Raise if a step so far was bad. On a GPU, this waits for the device."""
+        self.loss_watch.finite_loss.check_loss(self.trainer)
+        self.loss_watch.read()
+
     def before_end(self) -> None:
         """Save the result. It is the state after the last step, so that a longer stage would pass through it."""
+        self._check_losses()
         stops_early = not (self.trainer.should_stop or self.controller.span.is_over(self.loop.step, self.loop.position))
         if (swa := self.state.callbacks.swa) and not stops_early:
             take_swa_average(swa, self.stage.settings, self.loop.data, self.kept_in_eval)
-        self.finite_loss.check_loss(self.trainer)
         self.checkpointer.save(wait=True, is_last=True)

@@ -180,3 +180,9 @@ def test_a_resume_on_another_model_of_gpu_warns(monkeypatch, caplog):
     monkeypatch.setattr("stagewise.training.parallel.process_group.ProcessGroup.gpu_model", lambda _: "H100")
     train(config())
     assert "gpu was A100 and is H100. Steps see the same samples, but the bits will differ" in caplog.text
+
+
+def test_only_a_result_holds_the_curves():
+    folder = train(config(checkpoint={"every_steps": 5}, stages=[{"name": "a", "steps": 2}, {"name": "b", "steps": 6}]))
+    files = [folder.checkpoint_at(5), folder.checkpoint]
+    assert [len(torch.load(file)["stagewise"]["curves"]) for file in files] == [0, 2]

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch.utils.data import Subset
+
 from stagewise.data.loading.workers import Workers
 from stagewise.data.orders import DrawnBySampler, Order, Sampled
 from stagewise.data.position import BatchLayout, DataPosition, StepBatches, part_batch_sizes
+from stagewise.data.prepared import Prepared
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.sources import DataSource, set_epoch
+from stagewise.data.tabular.tables import Table
 from stagewise.errors import StagewiseError
 
 
@@ -44,6 +48,18 @@ class _Loading:
             for part, indices in zip(self.source.parts, request.indices, strict=True)
         ]
         return self.source.assemble(batches)
+
+
+def _in_users_dataset(dataset: Any, indices: list[Any]) -> list[Any]:
+    """A `holdout` or a `random_split` numbers its share anew."""
+    if isinstance(dataset, Subset):
+        return _in_users_dataset(dataset.dataset, [dataset.indices[index] for index in indices])
+    if isinstance(dataset, Table):
+        return [f"line {line}" for line in dataset.lines[indices]]
+    if isinstance(dataset, Prepared):
+        return _in_users_dataset(dataset.dataset, indices)
+    plain = [index.tolist() if hasattr(index, "tolist") else index for index in indices]
+    return [index if isinstance(index, int) else str(index) for index in plain]
 
 
 class _Requests:
@@ -119,15 +135,29 @@ class IndexedBatches:
     def _requests(self, position: DataPosition, steps: int, steps_of_parts: list[int]) -> Iterator[BatchRequest]:
         for step in range(position.step, steps):
             for micro in self.layout.local_micro_batches:
-                indices: list[list[Any] | None] = []
-                for number, order in enumerate(self.orders):
-                    cycle, step_in_cycle = divmod(step, steps_of_parts[number])
-                    count = self.sizes[number] // self.layout.micro_batches
-                    start = step_in_cycle * self.sizes[number] + micro * count
-                    has_run_out = cycle > 0 and self.source.mode == "max_size"
-                    key = derive_seed(self.key, number, cycle)
-                    indices.append(None if has_run_out else order.take(key, position.epoch, start, start + count))
+                indices = self._indices(position.epoch, step, micro, steps_of_parts)
                 yield BatchRequest(position.epoch, derive_seed(self.key, "load", position.epoch, step, micro), indices)
+
+    def _indices(self, epoch: int, step: int, micro: int, steps_of_parts: list[int]) -> list[list[Any] | None]:
+        indices: list[list[Any] | None] = []
+        for number, order in enumerate(self.orders):
+            cycle, step_in_cycle = divmod(step, steps_of_parts[number])
+            count = self.sizes[number] // self.layout.micro_batches
+            start = step_in_cycle * self.sizes[number] + micro * count
+            has_run_out = cycle > 0 and self.source.mode == "max_size"
+            key = derive_seed(self.key, number, cycle)
+            indices.append(None if has_run_out else order.take(key, epoch, start, start + count))
+        return indices
+
+    def indices_at(self, position: DataPosition) -> list[list[Any]]:
+        """For each part, those of all processes in one step, as plain values."""
+        steps_of_parts = self._steps_of_parts(position.epoch)
+        micro_batches = range(self.layout.micro_batches)
+        by_micro = [self._indices(position.epoch, position.step, micro, steps_of_parts) for micro in micro_batches]
+        return [
+            [index for indices in of_micros for index in _in_users_dataset(part.dataset, indices or [])]
+            for part, *of_micros in zip(self.source.parts, *by_micro, strict=True)
+        ]
 
     def close(self) -> None:
         self.workers.close()

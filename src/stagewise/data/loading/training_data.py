@@ -148,6 +148,13 @@ class TrainingData:
         for step in iterate_within(self.processes.as_single_process, steps):
             yield StepBatches(iterate_within(loading, step.micro_batches), step.ends_epoch, step.position_after)
 
+    def indices_at(self, position: DataPosition) -> list[list[Any]] | None:
+        """By dataset, the indices of the step that starts there, in the current epoch. A stream has none."""
+        if not isinstance(self.batches, IndexedBatches):
+            return None
+        with self.processes.as_single_process():
+            return self.batches.indices_at(position)
+
     def position_to_save(self, position: DataPosition) -> DataPosition:
         """All processes call this, as each knows only where its own shards stand."""
         return self.batches.whole_position(position) if isinstance(self.batches, ShardedBatches) else position

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parameter import is_lazy
 
 from stagewise.errors import StagewiseError, some_of
@@ -14,10 +14,13 @@ from stagewise.training.lightning.internals import is_accumulating
 # A gradient scaler skips a step that overflows. So many in a row mean that no scale will help.
 _TOLERATED_WITH_SCALER = 100
 _STATISTICS = ("running_mean", "running_var")
-_REMEDY = "The last checkpoint is untouched. Check the data, lower the learning rate or set trainer.gradient_clip_val."
+REMEDY = (
+    "The last checkpoint is untouched. Check the data, lower the learning rate or set trainer.gradient_clip_val. "
+    "`recovery` goes back and skips that data by itself."
+)
 
 
-class FiniteLoss(Callback):
+class FiniteLoss:
     """Counts the micro-batches in a row whose loss is NaN or infinite."""
 
     def __init__(self) -> None:
@@ -25,10 +28,7 @@ class FiniteLoss(Callback):
         self.streak: Any = 0
         self.longest: Any = 0
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if not isinstance(loss, torch.Tensor):
-            return
+    def add(self, loss: torch.Tensor, trainer: Trainer) -> None:
         if loss.is_cpu and loss.numel() == 1:
             self.streak = 0 if math.isfinite(loss.item()) else self.streak + 1
             self.longest = self.streak
@@ -45,7 +45,7 @@ class FiniteLoss(Callback):
         if self.longest > tolerated:
             step = trainer.global_step + 1 if is_accumulating(trainer) else trainer.global_step
             when = "at" if isinstance(self.longest, int) else "at or shortly before"
-            raise StagewiseError(f"The loss is not finite (NaN or infinite) {when} step {step}. {_REMEDY}")
+            raise StagewiseError(f"The loss is not finite (NaN or infinite) {when} step {step}. {REMEDY}")
 
 
 def count_infinities(module: LightningModule) -> dict[str, int]:
@@ -81,7 +81,7 @@ def _is_checked(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype.itemsize > 1
 
 
-def check_weights(counts: Mapping[str, int], infinities: Mapping[str, int], step: int) -> None:
-    """Raise if a weight has more values that are not finite than `infinities` allows it."""
-    if broken := [name for name, allowed in infinities.items() if counts.get(name, 0) > allowed]:
-        raise StagewiseError(f"After step {step}, weights are not finite: {some_of(broken)}. {_REMEDY}")
+def weights_problem(counts: Mapping[str, int], infinities: Mapping[str, int], step: int) -> str | None:
+    """For weights that have more values that are not finite than `infinities` allows them."""
+    broken = [name for name, allowed in infinities.items() if counts.get(name, 0) > allowed]
+    return f"After step {step}, weights are not finite: {some_of(broken)}." if broken else None

@@ -107,10 +107,11 @@ class Selection(Callback):
 
     def steps_to_keep(self, start: int) -> list[int]:
         """The steps after `start` whose checkpoints `keep_best` or `select: best` need, the best first."""
-        count = self.settings.checkpoint.keep_best
-        if self.settings.select == "best":
-            count = max(count, 1)
-        return [entry.step for entry in self.ranked(start)[:count]] if count else []
+        return [entry.step for entry in self.ranked(start)[: self.count_to_keep]] if self.count_to_keep else []
+
+    @property
+    def count_to_keep(self) -> int:
+        return max(self.settings.checkpoint.keep_best, 1 if self.settings.select == "best" else 0)
 
     def consult_monitors(self, step: int, start: int, at_end: bool) -> None:
         """Let the monitors set `ended_by` or `extended_to`. A reason to end wins."""

@@ -21,6 +21,10 @@ class OutOfTime(Interrupted):
     status = OUT_OF_TIME
 
 
+class RolledBack(Interrupted):
+    """Training was stopped at a bad loss, and is to go on from an earlier step. `run_stage` sees to that."""
+
+
 class StopRequest:
     """Takes a stop signal. Until training has begun there is nothing to save, so it then acts at once."""
 

@@ -44,6 +44,11 @@ class StageEvents(Protocol):
 
     def is_over(self) -> bool: ...
 
+    def skip_is_due(self) -> bool: ...
+
+    def before_skip(self) -> int:
+        """Returns how many steps' data to pass over."""
+
     def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
         """Returns whether to validate after the step."""
 
@@ -256,12 +261,15 @@ class StageLoop(_FitLoop):
         self.on_run_start()
         self.events.after_start()
         while not self.events.is_over():
-            self._run_epoch()
+            if self.events.skip_is_due():
+                self._skip(self.events.before_skip())
+            else:
+                self._run_epoch()
         self.events.before_end()
         self.on_run_end()
 
     def _run_epoch(self) -> None:
-        """Train to the end of the epoch, or of the stage if that comes first."""
+        """Train to the end of the epoch, or to that of the stage or to a skip if that comes first."""
         self._enter_epoch()
         if self.position.step == 0 or self._repeats_start_hooks:
             self._call_epoch_start_hooks()
@@ -272,14 +280,28 @@ class StageLoop(_FitLoop):
             self.position = batches.position_after
             if not batches.ends_epoch:
                 self.events.between_steps()
-                if self.events.is_over():
+                if self.events.is_over() or self.events.skip_is_due():
                     return
-        reseed(derive_seed(self.seed, "epoch end", self.step))
-        with self.epoch_loop.metrics.unsynced() if self.epoch_loop.metrics else nullcontext():
-            self.on_advance_end()
-        self.logged.forget_restored_sums()
+        self._call_epoch_end_hooks()
         self.position = self.position.next_epoch()
         self.events.between_steps()
+
+    def _skip(self, count: int) -> None:
+        """Pass over the data of so many steps. Hooks and schedulers see only the epochs in which a step is trained."""
+        has_begun = self.position.step > 0 and not self._repeats_start_hooks
+        while count and not self.events.is_over():
+            self._enter_epoch()
+            for batches in self.data.rest_of_epoch(self.position):
+                self.position, count = batches.position_after, count - 1
+                if not batches.ends_epoch and (not count or self.events.is_over()):
+                    break
+            else:
+                if has_begun:
+                    self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+                    self._call_epoch_end_hooks()
+                self.position, has_begun = self.position.next_epoch(), False
+        self._repeats_start_hooks = self.position.step > 0 and not has_begun
+        self._set_counters()
 
     def _run_step(self, batches: StepBatches, validates: bool) -> None:
         layout = self.data.layout
@@ -305,6 +327,12 @@ class StageLoop(_FitLoop):
         if self._repeats_start_hooks:  # which have set the counters to the epoch's start
             self._set_counters()
             self._repeats_start_hooks = False
+
+    def _call_epoch_end_hooks(self) -> None:
+        reseed(derive_seed(self.seed, "epoch end", self.step))
+        with self.epoch_loop.metrics.unsynced() if self.epoch_loop.metrics else nullcontext():
+            self.on_advance_end()
+        self.logged.forget_restored_sums()
 
     def _set_counters(self) -> None:
         """Set Lightning's counters as they would stand had this process trained all steps so far."""

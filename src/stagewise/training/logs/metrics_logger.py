@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class SavedCurves:
-    """The copies of metrics.csv that a checkpoint holds, each compressed."""
+class Curves:
+    """This stage's metrics.csv, and those of the stages before it."""
 
-    earlier: list[bytes]  # of the stages before this one
-    current: bytes | None = None  # of this stage, on a resume
+    table: MetricsTable
+    earlier: Callable[[], list[bytes]]  # each compressed
 
 
 class MetricsLogger(Logger):
@@ -72,10 +72,9 @@ class MetricsLogger(Logger):
 class MetricsWriter:
     """Writes the rows to metrics.csv and to the user's loggers. Only the first process has one."""
 
-    def __init__(self, table: MetricsTable, earlier: list[bytes], loggers: UserLoggers, first_step: int) -> None:
-        """`earlier` holds the compressed tables of the stages before."""
-        self.table = table
-        self.earlier = earlier
+    def __init__(self, curves: Curves, loggers: UserLoggers, first_step: int) -> None:
+        self.table = curves.table
+        self.earlier = curves.earlier
         self.loggers = loggers
         self.progress = ProgressReporter(first_step)
         self.thread = ThreadPoolExecutor(1)  # so that no step waits for the disk
@@ -100,17 +99,17 @@ class MetricsWriter:
         except Exception as error:
             self.failure = error
 
-    def sync(self, step: int) -> Future[list[bytes]]:
-        """The compressed tables of all stages so far, once this one's is on disk."""
+    def sync(self, step: int, *, with_curves: bool) -> Future[list[bytes]]:
+        """Done once the table is on disk. `with_curves`, it gives the compressed tables of all stages so far."""
         self.loggers.flush()
-        return self.thread.submit(self._sync_and_compress, step)
+        return self.thread.submit(self._sync, step, with_curves)
 
-    def _sync_and_compress(self, step: int) -> list[bytes]:
+    def _sync(self, step: int, with_curves: bool) -> list[bytes]:
         if self.failure:
             raise self.failure
         self.table.sync()
         self.loggers.note_sent(step)
-        return [*self.earlier, zlib.compress(self.table.path.read_bytes(), 1)]
+        return [*self.earlier(), zlib.compress(self.table.copy.read_bytes(), 1)] if with_curves else []
 
     def close(self) -> None:
         self.thread.shutdown()

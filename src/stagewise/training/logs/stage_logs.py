@@ -1,6 +1,5 @@
 """All that one process of a stage logs, from the trainer's logger to the files."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -9,8 +8,7 @@ from lightning.pytorch.loggers import Logger
 
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
-from stagewise.store.metrics_table import MetricsTable
-from stagewise.training.logs.metrics_logger import MetricsLogger, MetricsWriter, SavedCurves
+from stagewise.training.logs.metrics_logger import Curves, MetricsLogger, MetricsWriter
 from stagewise.training.logs.progress_reports import Moment, Usage
 from stagewise.training.logs.user_loggers import UserLoggers, build_loggers, closing_loggers
 
@@ -32,22 +30,12 @@ class StageLogs:
         folder: StageFolder,
         stage: Stage,
         step: int,
-        curves: SavedCurves,
-        *,
-        writes: bool,
+        curves: Curves | None,
         clock: Callable[[], float],
     ) -> Self:
-        """Build the user's loggers, and set metrics.csv back to `step`."""
+        """Build the user's loggers. Only the first process has `curves`."""
         user_loggers = build_loggers(folder.store, stage, step)
-        if not writes:
-            return cls(folder, user_loggers, None, clock)
-        table, earlier = MetricsTable.open(folder.metrics, step), curves.earlier
-        if curves.current:  # whatever has become of the file
-            table.start_with([zlib.decompress(curves.current)])
-        elif stage.settings.continues:  # no folder holds the earlier rows but this one
-            table.start_with(map(zlib.decompress, earlier))
-            earlier = []
-        writer = MetricsWriter(table, earlier, UserLoggers(folder, stage, user_loggers), step)
+        writer = MetricsWriter(curves, UserLoggers(folder, stage, user_loggers), step) if curves else None
         return cls(folder, user_loggers, writer, clock)
 
     @property

@@ -1,7 +1,7 @@
 """The user's loggers, to which a line of stages without a fork is one run, across its stages and restarts."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,7 +68,7 @@ class UserLoggers:
         self.stage = stage
         self.loggers = loggers
 
-    def catch_up(self, step: int, earlier: Sequence[bytes]) -> None:
+    def catch_up(self, step: int, earlier: Callable[[], list[bytes]]) -> None:
         """Send the config, and the rows that the run lacks, such as those of a stage which another run trained."""
         if not self.loggers:
             return
@@ -79,7 +79,7 @@ class UserLoggers:
         has_until = [(logger, 0 if isinstance(logger, CSVLogger) else sent) for logger in self.loggers]
         if all(last >= step for _, last in has_until):
             return
-        for table in [*map(zlib.decompress, earlier), self.folder.metrics.read_bytes()]:
+        for table in [*map(zlib.decompress, earlier()), self.folder.metrics.read_bytes()]:
             for row in read_rows(table):
                 row_step = int(row.pop("step"))
                 for logger, last in has_until:

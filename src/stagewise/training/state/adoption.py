@@ -1,29 +1,34 @@
-"""Takes over a checkpoint of another folder whose stage trained the same steps, but was to end elsewhere.
+"""Takes over a checkpoint of another folder whose stage trained the same steps, but was to end or to skip elsewhere.
 
 A stage that is made longer so goes on from the shorter one's end, and `base@4000` from base's nearest checkpoint.
 """
 
 import logging
+import zlib
 from pathlib import Path
 
 from stagewise.checkpoints import checksums, retention
-from stagewise.checkpoints.codec import decode
-from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
+from stagewise.checkpoints.stage_entry import StageEntry
+from stagewise.config.schema.messages import keys_of
+from stagewise.config.schema.settings import Length
 from stagewise.data.position import DataPosition
 from stagewise.errors import ConfigError, StagewiseError
 from stagewise.plan.results import WHOLE_LENGTH
+from stagewise.plan.rollbacks import RECOVERY, Rollback
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
+from stagewise.store.metrics_table import MetricsTable, stored_table
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.model import probe
-from stagewise.training.state.checkpoint_files import load_checkpoint
+from stagewise.training.state.checkpoint_files import load_entry
+from stagewise.training.state.histories import rollbacks_through
 
 log = logging.getLogger(__name__)
 
 
-def adopt_checkpoint(folder: StageFolder, stage: Stage) -> Path | None:
-    """Link the furthest such checkpoint into the folder, and return it."""
+def adopt_checkpoint(folder: StageFolder, stage: Stage, known: list[Rollback]) -> tuple[Path, list[Rollback]] | None:
+    """Link the furthest such checkpoint into the folder. Returns it, and the rollbacks `known` with its own."""
     offers = [
         (seal.step, path, other)
         for other in folder.store.all_folders()
@@ -34,23 +39,57 @@ def adopt_checkpoint(folder: StageFolder, stage: Stage) -> Path | None:
     for step, path, other in sorted(offers, key=lambda offer: -offer[0]):
         try:
             checksums.verify(path)
-            entry = StageEntry.read(decode(load_checkpoint(path, lazily=True)[ENTRY_KEY]))
+            entry = load_entry(path)
         except (checksums.DamagedCheckpoint, FileNotFoundError):
             continue
-        span = StageSpan.of(stage.settings, entry.start, DataPosition(**entry.start_place))
-        has_same_length = stage.whole_stage in (other.fingerprint, other.record().relied_on.get(WHOLE_LENGTH, ""))
-        if (has_same_length or not entry.length_was_read) and span.includes(step, DataPosition(**entry.place)):
+        rollbacks = rollbacks_through(entry, step, stage, known)
+        if (
+            rollbacks is not None
+            and _is_within_length(other, stage, entry, step)
+            and not lacks_best(other, stage, entry)
+        ):
             log.info("%s trained the same steps up to %d; that result stays as it is.", other.path, step)
-            if entry.length_was_read:
-                rely_on_length(folder, stage)
-            folder.update(revision=other.record().revision, modules=other.record().modules)
-            if (other.path / probe.FILE_NAME).exists():  # there may be no step left in which to record its inputs
-                atomic.hard_link(other.path / probe.FILE_NAME, folder.path / probe.FILE_NAME)
-            if other.frozen_weights.exists():
-                atomic.hard_link(other.frozen_weights, folder.frozen_weights)
+            _link_what_goes_with_it(other, folder, stage, entry, step)
             atomic.hard_link_all(path, folder.checkpoint_at(step))
-            return folder.checkpoint_at(step)
+            return folder.checkpoint_at(step), rollbacks
     return None
+
+
+def _is_within_length(other: StageFolder, stage: Stage, entry: StageEntry, step: int) -> bool:
+    span = StageSpan.of(stage.settings, entry.start, DataPosition(**entry.start_place))
+    has_same_length = stage.whole_stage in (other.fingerprint, other.record().relied_on.get(WHOLE_LENGTH, ""))
+    has_same_length |= all(entry.config.get(key) == getattr(stage.settings, key) for key in keys_of(Length))
+    span = span.extended(entry.selection.get("extended_to"))
+    return (has_same_length or not entry.length_was_read) and span.includes(step, DataPosition(**entry.place))
+
+
+def _best_step(stage: Stage, entry: StageEntry) -> int | None:
+    """The step whose checkpoint would be the result, if no later one were better."""
+    if stage.settings.select != "best" or stage.stops_at is not None:
+        return None
+    own = [found for found in entry.selection["validations"] if found["step"] > entry.start]
+    return max(own, key=lambda found: found["score"])["step"] if own else None
+
+
+def lacks_best(folder: StageFolder, stage: Stage, entry: StageEntry) -> bool:
+    best = _best_step(stage, entry)
+    return best is not None and not folder.checkpoint_at(best).exists()
+
+
+def _link_what_goes_with_it(
+    other: StageFolder, folder: StageFolder, stage: Stage, entry: StageEntry, step: int
+) -> None:
+    if entry.length_was_read:
+        rely_on_length(folder, stage)
+    folder.update(revision=other.record().revision, modules=other.record().modules)
+    if (other.path / probe.FILE_NAME).exists():  # there may be no step left in which to record its inputs
+        atomic.hard_link(other.path / probe.FILE_NAME, folder.path / probe.FILE_NAME)
+    own_rows = zlib.decompress(entry.curves[-1].numpy().tobytes()) if entry.curves else stored_table(other.metrics)
+    MetricsTable(folder.metrics).start_with([own_rows], step)
+    if other.frozen_weights.exists():
+        atomic.hard_link(other.frozen_weights, folder.frozen_weights)
+    if (best := _best_step(stage, entry)) is not None and best != step:
+        atomic.hard_link_all(other.checkpoint_at(best), folder.checkpoint_at(best))
 
 
 def _checkpoints_of(folder: StageFolder) -> dict[Path, checksums.Seal]:
@@ -67,7 +106,7 @@ def _trained_alike(other: StageFolder, folder: StageFolder, stage: Stage) -> boo
         return False
     if other.fingerprint == stage.whole_stage:  # its checkpoints are what is asked for, whatever the code is now
         return True
-    certain = {name: value for name, value in record.relied_on.items() if name != WHOLE_LENGTH}
+    certain = {name: value for name, value in record.relied_on.items() if name not in (WHOLE_LENGTH, RECOVERY)}
     return (
         not folder.record().forced
         and record.relied_on.get("validation") in (None, stage.aspects["validation"])

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from stagewise.checkpoints import checksums, frozen_weights, single_file
+from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.outlines import OUTLINE, name_of_share
-from stagewise.checkpoints.stage_entry import EMA_KEY, MERGED_KEY
+from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY, MERGED_KEY, StageEntry
 from stagewise.nested import tree_map
 from stagewise.weights.formats.detection import open_checkpoint
 from stagewise.weights.formats.distributed import read_by_name
@@ -37,6 +38,10 @@ def load_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
         for key in checkpoint.keys() & _LARGE_ENTRIES:
             checkpoint[key] = _with_lazy_tensors(checkpoint[key], stored[key], make_tensor)
     return checkpoint
+
+
+def load_entry(path: Path) -> StageEntry:
+    return StageEntry.read(decode(load_checkpoint(path, lazily=True)[ENTRY_KEY]))
 
 
 def _filled_outline(folder: Path, make_tensor: Any) -> dict[str, Any]:

@@ -4,8 +4,7 @@ import dataclasses
 import logging
 import math
 import time
-import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,11 +18,12 @@ from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import weights_digest
 from stagewise.errors import StagewiseError, carry_on, some_of
 from stagewise.plan.results import WHOLE_LENGTH
+from stagewise.plan.rollbacks import RECOVERY
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
 from stagewise.training.control.cadence import is_milestone
-from stagewise.training.control.finite_checks import check_weights, count_infinities, count_non_finite
+from stagewise.training.control.finite_checks import REMEDY, count_infinities, count_non_finite, weights_problem
 from stagewise.training.control.monitors import ValidationResult
 from stagewise.training.logs.metrics_logger import MetricsWriter
 from stagewise.training.model.building import user_model
@@ -31,6 +31,8 @@ from stagewise.training.parallel.shares import divided_like, is_sharded, local, 
 from stagewise.training.state.adapter_state import with_merged_adapters
 from stagewise.training.state.adoption import rely_on_length
 from stagewise.training.state.checkpoint_files import join_shares, load_checkpoint
+from stagewise.training.state.histories import record_history, saved_history
+from stagewise.training.state.keeping import Keeping
 from stagewise.weights.loading.adapter_layers import adapter_layers
 
 if TYPE_CHECKING:
@@ -44,8 +46,9 @@ class _Details:
     """What goes with one checkpoint."""
 
     curves: Future[list[bytes]]  # done once metrics.csv is safe up to the step
-    keep: Collection[int]  # the steps of the best checkpoints
+    keeping: Keeping
     best: ValidationResult | None
+    is_last: bool
 
 
 class CheckpointWriter:
@@ -81,9 +84,10 @@ class CheckpointWriter:
                 "The release that began this stage did not record %s. If that code has changed, use --forcerun.",
                 some_of(sorted(unrecorded)),
             )
-        if resumed and WHOLE_LENGTH in self.folder.record().relied_on:
-            aspects = [*aspects, WHOLE_LENGTH]
-        self.folder.rely_on({**{name: self.stage.aspects[name] for name in aspects}, **self.stage.certain_aspects})
+        relied_on = self.folder.record().relied_on
+        lasting = {name: relied_on[name] for name in (WHOLE_LENGTH, RECOVERY) if name in relied_on}
+        turned_out = {name: self.stage.aspects[name] for name in aspects}
+        self.folder.rely_on({**lasting, **turned_out, **self.stage.certain_aspects})
         self.folder.update(
             step=step,
             modules={**provenance.user_modules(), **earlier},
@@ -92,45 +96,65 @@ class CheckpointWriter:
         )
 
     def prepare(
-        self, step: int, keep: Collection[int], best: ValidationResult | None
+        self, keeping: Keeping, best: ValidationResult | None, *, is_last: bool
     ) -> Callable[[dict[str, Any]], None]:
-        """The function that writes this step's checkpoint. `keep` holds the steps of the best ones, which stay."""
-        return partial(self._write, details=_Details(self.metrics.sync(step), keep, best))
+        """The function that writes this step's checkpoint."""
+        is_selected = self.stage.settings.select == "best" and keeping.best(keeping.step)[:1] == [keeping.step]
+        curves = self.metrics.sync(keeping.step, with_curves=is_last or is_selected)
+        return partial(self._write, details=_Details(curves, keeping, best, is_last))
 
     def _write(self, checkpoint: dict[str, Any], details: _Details) -> None:
         began = time.monotonic()
         step, settings = checkpoint["global_step"], self.stage.checkpointing
         if checkpoint[ENTRY_KEY]["length_was_read"]:
             rely_on_length(self.folder, self.stage)
-        check = partial(check_weights, infinities=self.infinities, step=step)
-        state = checkpoint["state_dict"]
-        check(count_non_finite({name: state.get(name) for name in self.infinities}))
+        if self.stage.recovery:
+            entry = checkpoint[ENTRY_KEY]
+            record_history(self.folder, saved_history(entry["rollbacks"], entry["losses"]))
+        whole = count_non_finite({name: checkpoint["state_dict"].get(name) for name in self.infinities})
+
+        def is_sound(in_shares: Mapping[str, int]) -> bool:
+            return self._has_finite_weights({**whole, **in_shares}, step, is_last=details.is_last)
+
         tables = details.curves.result()
         checkpoint[ENTRY_KEY]["curves"] = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in tables]
         if self.frozen:
             checkpoint = self.frozen.without_frozen(checkpoint)
         path, keep = self.folder.checkpoint_at(step), is_milestone(settings, step)
         if self.shares:
-            self.shares.write(checkpoint, path, keep=keep, check=check)
-        else:
+            self.shares.write(checkpoint, path, keep=keep, check=is_sound)
+        elif is_sound({}):
             with retention.making_way(path, for_folder=False):
                 single_file.save(checkpoint, path, keep=keep)
-        found = retention.seals(self.folder.checkpoints)
-        kept = sorted(seal.step for seal in found.values() if seal.keep or seal.step in details.keep)
-        self.folder.update(step=step, best=_plain(details.best), kept=kept)
-        for path in retention.expendable(found, settings.keep_last):
-            if found[path].step not in details.keep:
-                atomic.remove(path)
+        if path.exists():
+            self._record_and_prune(step, details)
         self.longest_write = max(self.longest_write, time.monotonic() - began)
+
+    def _has_finite_weights(self, counts: Mapping[str, int], step: int, *, is_last: bool) -> bool:
+        """With `recovery`, the next loss will show it. That must not depend on when checkpoints are saved."""
+        problem = weights_problem(counts, self.infinities, step)
+        if problem and (is_last or not self.stage.recovery):
+            raise StagewiseError(f"{problem} {REMEDY}")
+        if problem:
+            log.warning("%s They are not saved.", problem)
+        return problem is None
+
+    def _record_and_prune(self, step: int, details: _Details) -> None:
+        found, best = retention.seals(self.folder.checkpoints), details.keeping.best(step)
+        kept = sorted(seal.step for seal in found.values() if seal.keep or seal.step in best)
+        self.folder.update(step=step, best=_plain(details.best), kept=kept)
+        expendable = retention.expendable(found, self.stage.checkpointing.keep_last)
+        staying = [seal.step for path, seal in found.items() if path not in expendable]
+        needed = details.keeping.steps([seal.step for seal in found.values()], staying)
+        for path in expendable:
+            if found[path].step not in needed:
+                atomic.remove(path)
 
     def finish(self, reached: int, best: int | None, ended_by: str, module: LightningModule) -> int:
         """Record the checkpoint of the step `best`, or else of the last, as the result. Returns its step."""
         step = reached if best is None else best
-        if step != reached:
-            if problem := self.problem_with_best(step):
-                raise StagewiseError(problem)
-            with atomic.replacing(self.folder.metrics_copy) as temporary:
-                temporary.write_bytes(zlib.compress(self.folder.metrics.read_bytes(), 1))
+        if step != reached and (problem := self.problem_with_best(step)):
+            raise StagewiseError(problem)
         if self.folder.checkpoint_at(step).is_dir():
             join_shares(self.folder.checkpoint_at(step), self.folder.result_at(step))
         checkpoint = load_checkpoint(self.folder.result_at(step), lazily=self.stage.settings.is_sharded)

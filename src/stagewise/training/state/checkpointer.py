@@ -14,6 +14,7 @@ from stagewise.training.model.probe import ProbeRecorder, answers_to
 from stagewise.training.state.adoption import refuse_step_beyond
 from stagewise.training.state.background import BackgroundWrites
 from stagewise.training.state.checkpoint_writer import CheckpointWriter
+from stagewise.training.state.keeping import Keeping
 from stagewise.training.state.parts import StateContext
 from stagewise.training.state.training_state import TrainingState
 
@@ -70,7 +71,7 @@ class Checkpointer:
         own_part = self.shares.own_part(checkpoint) if self.shares else checkpoint
         if self.writer:
             best = next(iter(controller.selection.ranked()), None)
-            self.writes.submit(self.writer.prepare(step, controller.steps_to_keep(), best), own_part, wait=wait)
+            self.writes.submit(self.writer.prepare(self._keeping(), best, is_last=is_last), own_part, wait=wait)
         elif self.shares:
             write = partial(self.shares.write, path=self.context.folder.checkpoint_at(step), keep=False)
             self.writes.submit(write, own_part, wait=wait)
@@ -80,6 +81,12 @@ class Checkpointer:
         if wait:
             self.context.process_group.barrier()  # none leaves before the file is safe
         controller.note_save(began, waited=wait, longest_write=self.writer.longest_write if self.writer else 0)
+
+    def _keeping(self) -> Keeping:
+        context, selection = self.context, self.controller.selection
+        ranked = [validation.step for validation in selection.ranked(self.controller.span.start)]
+        rollbacks = context.start_point.rollbacks
+        return Keeping(context.loop.step, ranked, selection.count_to_keep, context.stage.recovery, rollbacks)
 
     def _answer_probe(self, step: int, weights: Mapping[str, Any]) -> None:
         """For a checkpoint that may be the result. Under fsdp, the model runs only on all processes together."""

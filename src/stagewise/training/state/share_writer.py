@@ -70,15 +70,18 @@ class ShareWriter:
         return place[0] == "optimizer_states" and place[2] == "state" and value.ndim > 0
 
     def write(
-        self, part: dict[str, Any], path: Path, *, keep: bool, check: Callable[[Mapping[str, int]], None] | None = None
+        self, part: dict[str, Any], path: Path, *, keep: bool, check: Callable[[Mapping[str, int]], bool] | None = None
     ) -> None:
-        """All processes call this. First, `check` gets the count of values that are not finite in each weight."""
+        """All processes call this.
+
+        The first one's `check` gets the count of values that are not finite in each weight, and says whether to write.
+        """
         outline = {key: value for key, value in part.items() if key != _SHARES}
         shares: dict[str, Share] = part[_SHARES]
         weights = {one["place"][1]: one["tensor"] for one in shares.values() if one["place"][0] == "state_dict"}
         counts = self.process_group.gather(count_non_finite(weights))
-        if check:
-            check(sum(map(Counter, counts), Counter()))
+        if not self.process_group.from_rank(0, lambda: check is None or check(sum(map(Counter, counts), Counter()))):
+            return
         if not self.is_fsdp:
             self._join_optimizer_states(outline)
         temporary = atomic.shared_temporary_name(path)

@@ -1,32 +1,27 @@
 """What a stage starts from: its own checkpoint, a shorter stage's, its parent's, someone else's, or nothing."""
 
-import logging
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Literal
 
-from stagewise.checkpoints import checksums, retention
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
+from stagewise.config.schema.consistency import skip_problem
 from stagewise.config.schema.settings import Settings
 from stagewise.config.untracked import with_untracked_values
 from stagewise.data.position import DataPosition
 from stagewise.data.tabular.tables import TableLayout
 from stagewise.errors import ConfigError
 from stagewise.plan.fingerprints import data_identity, digest
+from stagewise.plan.rollbacks import Rollback
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
 from stagewise.training.control.cadence import StageSpan
-from stagewise.training.logs.metrics_logger import SavedCurves
 from stagewise.training.optim.foreign import step_and_epoch
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.state.adoption import adopt_checkpoint, refuse_step_beyond
 from stagewise.training.state.checkpoint_files import load_checkpoint
-from stagewise.weights.formats.envelopes import raw_entry
+from stagewise.training.state.choosing import Choice, choose
 from stagewise.weights.sources.stage_inputs import open_input
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,6 +38,7 @@ class StartPoint:
     stage_start_position: DataPosition
     checkpoint: dict[str, Any] = field(default_factory=dict)
     entry: StageEntry | None = None
+    rollbacks: list[Rollback] = field(default_factory=list)  # also those to later steps
 
     @property
     def saved(self) -> StageEntry:
@@ -88,12 +84,6 @@ class StartPoint:
     def span(self) -> StageSpan:
         return StageSpan.of(self.settings, self.stage_start, self.stage_start_position)
 
-    def curves(self) -> SavedCurves:
-        tables = [table.numpy().tobytes() for table in self.entry.curves] if self.entry else []
-        if self.is_resume and tables:
-            return SavedCurves(earlier=tables[:-1], current=tables[-1])
-        return SavedCurves(earlier=tables)
-
     def selection(self) -> dict[str, Any]:
         """The saved state of `Selection`. Each stage has its own best score, but `continue` keeps the checkpoint's."""
         if self.is_resume:
@@ -117,17 +107,13 @@ def _without_dropout(adapter: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in adapter.items() if "dropout" not in key}
 
 
-@dataclass(frozen=True)
-class _Choice:
-    """The checkpoint to start from, and whether this stage wrote it."""
-
-    path: Path | None  # of a verified checkpoint
-    is_own: bool = False
-
-
 def find_start_point(folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> StartPoint:
     """The first process chooses the checkpoint, and all open it."""
-    choice = process_group.gather(_choose(folder, stage) if process_group.rank == 0 else _Choice(None))[0]
+    choice = process_group.from_rank(0, lambda: choose(folder, stage))
+    return replace(_opened(folder, stage, choice), rollbacks=choice.rollbacks)
+
+
+def _opened(folder: StageFolder, stage: Stage, choice: Choice) -> StartPoint:
     if choice.path is None:
         return _without_own_format(folder.store, stage)
     checkpoint = decode(load_checkpoint(atomic.wait_until_visible(choice.path), lazily=stage.settings.is_sharded))
@@ -184,25 +170,12 @@ def _check_length(stage: Stage, step: int) -> None:
             f"{stage.where('stops_at')} needs {stage.name}, but that stage starts at step {step}. "
             "Steps count from the start of the run. Name a later one, or the stage that holds this one."
         )
+    for index, skip in enumerate(stage.settings.skip):
+        if problem := skip_problem(skip.at, step):
+            raise ConfigError(f"{stage.where('skip', index, 'at')} {problem}")
     until = stage.settings.until_step
     if until is not None and until < step:
         raise ConfigError(
             f"{stage.where('until_step')} is {until}, but the stage before has reached step {step}. "
             f"until_step counts from the start of the run; for that many more, write steps: {until}."
         )
-
-
-def _choose(folder: StageFolder, stage: Stage) -> _Choice:
-    if stage.whole_stage:
-        refuse_step_beyond(stage, folder.store.folder(stage.whole_stage).record().reached)
-    newest = retention.newest(folder.checkpoints) or adopt_checkpoint(folder, stage)
-    if newest is not None:
-        return _Choice(newest, is_own=True)
-    if stage.settings.continues:
-        continued = open_input(folder.store, stage, stage.settings.continues)
-        if raw_entry(continued):
-            checksums.verify(continued.path)
-            return _Choice(continued.path)
-    if stage.parent:
-        return _Choice(checksums.verified_result(folder.store.folder(stage.parent)))
-    return _Choice(None)

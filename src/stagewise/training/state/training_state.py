@@ -9,6 +9,7 @@ from stagewise.checkpoints.codec import encode, encode_hyperparameters
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, ProcessState, StageEntry
 from stagewise.errors import some_of
 from stagewise.store.records import FORMAT
+from stagewise.training.control.loss_watch import LossWatch
 from stagewise.training.control.selection import Selection
 from stagewise.training.lightning.internals import dump_checkpoint
 from stagewise.training.optim.ema import Average
@@ -20,6 +21,7 @@ from stagewise.training.state.data_state import DataState
 from stagewise.training.state.optimizer_state import GradientState, OptimizerState, WarmupState
 from stagewise.training.state.parts import Fields, StateContext, StatePart
 from stagewise.training.state.progress_state import LoggedValueState, ProgressState
+from stagewise.training.state.skip_state import SkipState
 from stagewise.training.state.token_state import TokenState
 from stagewise.training.state.weight_state import MovingAverageState, WeightState
 
@@ -38,6 +40,7 @@ class TrainingState:
         callbacks: list[Callback],
         selection: Selection,
         average: Average | None,
+        loss_watch: LossWatch,
     ) -> None:
         self.context = context
         self.start_attributes = StartAttributeState(context)
@@ -46,6 +49,7 @@ class TrainingState:
         self.data = DataState(context, providers)
         self.callbacks = CallbackState(context, callbacks)
         self.warmup = WarmupState(context)
+        self.skips = SkipState(context, loss_watch)
         # In the order of restoring. Attributes come after weights, whose loading may set some.
         self.parts: list[StatePart] = [
             AdapterState(context),
@@ -61,6 +65,7 @@ class TrainingState:
             GradientState(context),
             ProgressState(context, selection),
             MovingAverageState(context, average),
+            self.skips,
         ]
         self.objects_left_out: set[str] = set()  # the hyperparameters that the log has named
 

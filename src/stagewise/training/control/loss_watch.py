@@ -1,0 +1,107 @@
+"""Follows the loss of each step, and finds the first that is not finite or far above the recent ones."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from stagewise.config.schema.sections import Recovery
+from stagewise.data.position import DataPosition
+from stagewise.plan.rollbacks import is_alarm
+from stagewise.training.control.finite_checks import FiniteLoss
+from stagewise.training.lightning.internals import is_accumulating
+from stagewise.training.parallel.process_group import ProcessGroup
+
+# These three decide results, and so never change.
+RECENT_STEPS = 100
+_FEWEST_STEPS = 10
+_SMALLEST_DEVIATION = 0.01  # as a share of the mean, so that a flat curve has no spikes
+
+
+class BadLoss(BaseException):
+    """Raised on all processes together. It passes through the user's `except Exception`."""
+
+    def __init__(self, step: int, position: DataPosition, loss: float | None, deviations: float | None) -> None:
+        self.step = step
+        self.position = position  # before the step
+        self.loss = loss
+        self.deviations = deviations
+
+
+def deviations_above(loss: float, recent: Sequence[float]) -> float:
+    """In standard deviations; 0 while too few losses are known."""
+    if len(recent) < _FEWEST_STEPS:
+        return 0
+    mean = math.fsum(recent) / len(recent)
+    deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent) - 1)
+    deviation = max(deviation, _SMALLEST_DEVIATION * abs(mean))
+    return (loss - mean) / deviation if deviation else 0
+
+
+@dataclass
+class _Step:
+    number: int
+    position: DataPosition
+    losses: list[torch.Tensor] = field(default_factory=list)  # of this process's micro-batches, on their device
+
+
+class LossWatch(Callback):
+    """Without `recovery`, a loss that is not finite ends the stage, and the others are only remembered.
+
+    On a GPU, losses are read in bulk, where the device is waited for anyway. That finds the same step, only later.
+    """
+
+    def __init__(
+        self, recovery: Recovery | None, process_group: ProcessGroup, saved: Mapping[str, Any], *, in_order: bool
+    ) -> None:
+        """`saved` is what `dump` gave, or empty. `in_order` says that each loss is divided among all processes."""
+        self.recovery = recovery
+        self.process_group = process_group
+        self.divisor = 1 if in_order else process_group.size
+        self.finite_loss = FiniteLoss()
+        self.recent: deque[float] = deque(saved.get("recent", ()), maxlen=RECENT_STEPS)
+        self.highest: float = saved.get("highest", 0)
+        self.unread: deque[_Step] = deque(maxlen=None if recovery else RECENT_STEPS)
+        self.reads_after_step = False
+
+    def begin_step(self, step: int, position: DataPosition, *, waits_anyway: bool) -> None:
+        self.unread.append(_Step(step, position))
+        self.reads_after_step = self.recovery is not None and (waits_anyway or self.process_group.accelerator == "cpu")
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor):
+            self.unread[-1].losses.append(loss.detach() if loss.ndim == 0 else loss.detach().double().mean())
+            if self.recovery is None:
+                self.finite_loss.add(loss, trainer)
+        if self.reads_after_step and not is_accumulating(trainer):
+            self.read()
+
+    def read(self) -> None:
+        """Take in the steps since the last call, and raise BadLoss for the first bad one. All processes call this."""
+        steps = list(self.unread)
+        self.unread.clear()
+        own = [[float(loss) for loss in step.losses] for step in steps]
+        for step, *by_rank in zip(steps, *self.process_group.gather(own), strict=True):
+            if losses := [loss for of_rank in by_rank for loss in of_rank]:
+                self._judge(step, losses)
+
+    def _judge(self, step: _Step, losses: list[float]) -> None:
+        if not all(map(math.isfinite, losses)):
+            if self.recovery:
+                raise BadLoss(step.number, step.position, None, None)
+            return
+        loss = math.fsum(losses) / self.divisor  # which is exact, and so the same in any order
+        if self.recovery:
+            deviations = deviations_above(loss, self.recent)
+            if is_alarm(self.recovery, deviations):
+                raise BadLoss(step.number, step.position, loss, deviations)
+            self.highest = max(self.highest, deviations)
+        self.recent.append(loss)
+
+    def dump(self) -> dict[str, Any]:
+        return {"recent": list(self.recent), "highest": self.highest}
