@@ -67,6 +67,10 @@ def was_preempted(job: str) -> bool:
         return False
 
 
+def may_be_requeued(job: str) -> bool:
+    return bool(re.search(r"\bRequeue=1", _run_command("scontrol", "show", "job", job)))
+
+
 def recorded_state(job: str) -> str | None:
     """What the accounting knows of a job that has left the queue."""
     try:

@@ -111,6 +111,23 @@ def verify(
 
 
 @app.command(cls=_WithLists)
+def doctor(
+    stage: Annotated[str | None, typer.Argument(help="Default: the one that asks for most.")] = None,
+    profile: Annotated[str | None, typer.Option(help="As for snakemake, such as slurm. Default: this machine.")] = None,
+    configfile: ConfigFile = None,
+    config: Overrides = None,
+) -> None:
+    """Try a site before the first real run, with one short job of a stage's shape. Nothing is trained."""
+    from stagewise.doctor.command import examine
+
+    with _command():
+        verdicts = examine(stage, profile, configfile or [], config or [])
+    for verdict in verdicts:
+        typer.echo(str(verdict))
+    raise typer.Exit(1 if any(verdict.problem for verdict in verdicts) else 0)
+
+
+@app.command(cls=_WithLists)
 def status(
     as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Update every 2 seconds, until Ctrl-C.")] = False,

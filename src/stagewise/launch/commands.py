@@ -15,6 +15,8 @@ from stagewise.training.logs import progress_reports
 GRACE_SECONDS = 10
 """How long the other processes get, after one has failed, to say what they know."""
 
+WORKER = "stagewise.launch.worker_main"
+
 _PYTHON = (sys.executable, "-P", "-u", "-m")
 
 
@@ -37,7 +39,13 @@ def reserved_port() -> Iterator[int]:
 
 
 def ranks(
-    arguments: Sequence[str], count: int, threads: int, environment: dict[str, str], node: int = 0, nodes: int = 1
+    arguments: Sequence[str],
+    count: int,
+    threads: int,
+    environment: dict[str, str],
+    node: int = 0,
+    nodes: int = 1,
+    program: str = WORKER,
 ) -> list[Command]:
     """The commands for one node's `count` training processes, which share its `threads`."""
     common = {
@@ -52,14 +60,16 @@ def ranks(
     return [
         Command(
             f"Rank {node * count + local}" if count * nodes > 1 else "The trainer",
-            [*_PYTHON, "stagewise.launch.worker_main", *arguments],
+            [*_PYTHON, program, *arguments],
             {**common, "RANK": str(node * count + local), "LOCAL_RANK": str(local)},
         )
         for local in range(count)
     ]
 
 
-def on_each_node(job: str, arguments: Sequence[str], nodes: int, threads: int, environment: dict[str, str]) -> Command:
+def on_each_node(
+    job: str, arguments: Sequence[str], nodes: int, threads: int, environment: dict[str, str], program: str = WORKER
+) -> Command:
     """The srun command that starts each node's ranks. This node gets rank 0, as it has reserved the port."""
     names = sorted(slurm.nodes(job), key=lambda name: name != os.environ.get("SLURMD_NODENAME"))
     if len(names) != nodes:
@@ -78,5 +88,5 @@ def on_each_node(job: str, arguments: Sequence[str], nodes: int, threads: int, e
         "--kill-on-bad-exit=0",
         f"--wait={2 * GRACE_SECONDS}",
     ]
-    program = [*_PYTHON, "stagewise.launch.node_main", *arguments, str(threads), *names]
-    return Command("srun", [*step, *program], {**environment, "MASTER_ADDR": socket.gethostname()})
+    on_node = [*_PYTHON, "stagewise.launch.node_main", f"--program={program}", *arguments, str(threads), *names]
+    return Command("srun", [*step, *on_node], {**environment, "MASTER_ADDR": socket.gethostname()})

@@ -1,5 +1,6 @@
 """One node of a job that has several: python -m stagewise.launch.node_main PLAN STAGE THREADS NODE..."""
 
+import argparse
 import os
 import socket
 import sys
@@ -30,14 +31,14 @@ def _refuse_other_nodes(here: str, nodes: Sequence[str]) -> None:
         )
 
 
-def main(plan: str, name: str, threads: str, *nodes: str) -> int:
+def main(plan: str, name: str, threads: int, nodes: list[str], program: str) -> int:
     """Start this node's ranks, and return their joint exit status."""
     here = os.environ.get("SLURMD_NODENAME", socket.gethostname())
     start_logging(f"{name}, {here}")
     with reporting_failure():
         _refuse_other_nodes(here, nodes)
         count = load_plan(wait_until_visible(Path(plan))).stage(name).settings.resources.per_node
-        ranks = commands.ranks([plan, name], count, int(threads), {}, nodes.index(here), len(nodes))
+        ranks = commands.ranks([plan, name], count, threads, {}, nodes.index(here), len(nodes), program)
         processes = ChildProcesses.start(ranks, (), _write)
         # Slurm kills a job's script at once, and gives only its steps time to save.
         when_parent_dies(processes.ask_to_stop)
@@ -51,4 +52,10 @@ def main(plan: str, name: str, threads: str, *nodes: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("plan")
+    parser.add_argument("name")
+    parser.add_argument("threads", type=int)
+    parser.add_argument("nodes", nargs="+")
+    parser.add_argument("--program", default=commands.WORKER)
+    sys.exit(main(**vars(parser.parse_args())))

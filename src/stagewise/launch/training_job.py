@@ -151,7 +151,8 @@ def log_writer(folder: StageFolder, stage: Stage) -> Iterator[Callable[[str], No
         yield write
 
 
-def _commands(job: JobContext, port: int) -> list[commands.Command]:
+def rank_commands(job: JobContext, port: int, program: str = commands.WORKER) -> list[commands.Command]:
+    """What starts the module `program` once for each of the stage's processes."""
     resources, arguments = job.stage.settings.resources, [str(job.plan_file), job.stage.key]
     environment = {
         "MASTER_ADDR": "127.0.0.1",
@@ -164,15 +165,15 @@ def _commands(job: JobContext, port: int) -> list[commands.Command]:
     except slurm.SlurmError as error:
         log.warning("%s. With the time limit unknown, the stage saves only when Slurm signals it.", error)
     if job.slurm_job and resources.nodes > 1:
-        return [commands.on_each_node(job.slurm_job, arguments, resources.nodes, job.threads, environment)]
+        return [commands.on_each_node(job.slurm_job, arguments, resources.nodes, job.threads, environment, program)]
     if resources.nodes > 1:
         log.info("Outside Slurm, the processes of all %d nodes run on this machine.", resources.nodes)
-    return commands.ranks(arguments, resources.world_size, job.threads, environment)
+    return commands.ranks(arguments, resources.world_size, job.threads, environment, program=program)
 
 
 def _run_processes(job: JobContext, lock: Descriptors) -> Outcome:
     with log_writer(job.folder, job.stage) as write, commands.reserved_port() as port:
-        processes = ChildProcesses.start(_commands(job, port), lock, write)
+        processes = ChildProcesses.start(rank_commands(job, port), lock, write)
         with on_stop_signal(processes.ask_to_stop):
             outcome = processes.wait()
         if outcome.error and outcome.error not in processes.errors:

@@ -1,0 +1,36 @@
+"""What rules/doctor.smk is written with."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from stagewise.doctor.findings import Trial
+from stagewise.plan.resources import for_training
+from stagewise.store.plans import load_plan
+from stagewise.terminal import start_logging
+from stagewise.workflow.snakemake.run import SnakemakeRun, as_param
+from stagewise.workflow.snakemake.slurm_plugins import keep_slurm_conf_in_steps
+
+_MINUTES = 10
+
+
+class TrialRule:
+    """Asks for what the stage's training would, but for less time."""
+
+    def __init__(self, workflow: Any, plan_file: str) -> None:
+        start_logging("stagewise")
+        self.snakemake = SnakemakeRun(workflow)
+        self.trial = Trial(Path(plan_file))
+        resources = load_plan(self.trial.plan_file).stages[0].settings.resources
+        runtime = min(resources.runtime or _MINUTES, _MINUTES)
+        self.request = for_training(resources.model_copy(update={"runtime": runtime}))
+        self.command = as_param(shlex.join([sys.executable, "-P", "-u", "-m", "stagewise.doctor.job", plan_file]))
+        self.slurm_job = ""
+        if not self.snakemake.is_main_process:
+            self.slurm_job = os.environ.get("SLURM_JOB_ID", "")
+            keep_slurm_conf_in_steps()
+
+    def on_start(self) -> None:
+        self.snakemake.supervise_slurm_jobs(self.trial.store, {}, {}, self.trial.plan_file)
