@@ -205,7 +205,9 @@ class Experiment:
         is_sweep = any(stage.values for stage in self.plan.stages)
         if is_sweep or not self.plan.is_line:  # one variant's or branch's failure does not stop the rest
             self.snakemake.keep_going()
-        self.snakemake.supervise_slurm_jobs(self.store, {job.rule: job.folder for job in training}, self.plan_file)
+        converting = {job.rule: job.folder for job in self.jobs if job.kind == "convert"}
+        folders = {job.rule: job.folder for job in training}
+        self.snakemake.supervise_slurm_jobs(self.store, folders, converting, self.plan_file)
 
     def _set_forced_aside(self, forced: set[str]) -> None:
         steps = jobs_of_steps(self.jobs)

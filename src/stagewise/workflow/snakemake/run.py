@@ -192,10 +192,15 @@ class SnakemakeRun:
         for rule in rules:
             self._workflow.globals.pop(f"__{rule}", None)
 
-    def supervise_slurm_jobs(self, store: Store, training: Mapping[str, StageFolder], plan_file: Path) -> None:
-        """Does nothing with another executor. `training` holds the folder of each training rule."""
+    def supervise_slurm_jobs(
+        self, store: Store, training: Mapping[str, StageFolder], converting: Mapping[str, StageFolder], plan_file: Path
+    ) -> None:
+        """Does nothing with another executor. `training` and `converting` hold the folder of each such rule."""
         if self._workflow.executor_plugin.name == "slurm":
             from stagewise.workflow.snakemake.slurm_executor import SlurmSupervisor
 
-            by_name = {self._names.get(rule, rule): folder for rule, folder in training.items()}
-            SlurmSupervisor(self._workflow.scheduler, store, by_name, plan_file).install()
+            training, converting = (
+                {self._names.get(rule, rule): folder for rule, folder in folders.items()}
+                for folders in (training, converting)
+            )
+            SlurmSupervisor(self._workflow.scheduler, store, training, converting, plan_file).install()

@@ -26,17 +26,26 @@ log = logging.getLogger(__name__)
 _LOG_LINES = 25
 _SECONDS_BETWEEN_REMINDERS = 600
 _SECONDS_BETWEEN_TRIES = 5
+_CONVERTED_HERE_BYTES = float(os.environ.get("STAGEWISE_CONVERT_HERE_GB", 20)) * 1e9
 _OTHER_CLUSTER = ("cluster", "clusters", "slurm_cluster")  # the resources that send a job where squeue does not look
 
 
 class SlurmSupervisor:
     """Stands between Snakemake's scheduler and five methods of the plugin's executor."""
 
-    def __init__(self, scheduler: Any, store: Store, training: Mapping[str, StageFolder], plan_file: Path) -> None:
-        """`training` holds the folder of each training rule."""
+    def __init__(
+        self,
+        scheduler: Any,
+        store: Store,
+        training: Mapping[str, StageFolder],
+        converting: Mapping[str, StageFolder],
+        plan_file: Path,
+    ) -> None:
+        """`training` and `converting` hold the folder of each such rule."""
         self.scheduler = scheduler
         self.store = store
         self.training = training
+        self.converting = converting
         self.plan_file = plan_file
         self.executor = scheduler._executor
         self.plugin_submit = self.executor.run_job
@@ -85,10 +94,18 @@ class SlurmSupervisor:
                 self.plugin_submitted(SubmittedJobInfo(job, earlier, {"slurm_logfile": None}))
             elif folder and not folder.is_outdated() and folder.restore_result_names():
                 self.scheduler.finish_callback(job)
+            elif self._is_quicker_than_the_queue(job):
+                self.scheduler._local_executor.run_jobs([job])
             else:
                 self.plugin_submit(job)
         except (StagewiseError, OSError) as error:
             self.plugin_failed(SubmittedJobInfo(job), str(error))
+
+    def _is_quicker_than_the_queue(self, job: Any) -> bool:
+        """A conversion copies the weights out of a checkpoint, with next to no memory."""
+        folder = self.converting.get(job.name)
+        result = folder.final_checkpoint() if folder else None
+        return result is not None and result.stat().st_size < _CONVERTED_HERE_BYTES
 
     def _earlier_job(self, job: Any) -> str | None:
         """The id of a job for the same output that Slurm still holds."""
