@@ -1,27 +1,21 @@
 """The literal command, beside the real cluster that slurm-sandbox starts."""
 
 import json
-import os
-import signal
+import re
 import subprocess
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from harness import bits, config, elsewhere, launch, load, result, rows, train, uninterrupted, write
-from running import make_project, snakemake, started, wait_for
+from running import BIN, ENVIRONMENT, snakemake, started, wait_for
+from sandbox import SLURM, ask, preempt, set_up, stopped
 from setups import PORTABLE
 from tower_setups import TOWERS, assert_same
 
 pytestmark = pytest.mark.cluster
 
-SLURM = ("--profile", "slurm")
 TRAIN = (*SLURM, "--until", "train_a")
-
-
-def ask(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 
 def jobs():
@@ -46,17 +40,6 @@ def is_training(attempt):
     return record().get("attempts") == attempt and log().count(", to step ") >= attempt
 
 
-def preempt():
-    ask("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true")
-
-
-def set_up(settings):
-    make_project(settings)
-    profile = Path("slurm/config.yaml")
-    text = profile.read_text().replace("# slurm_partition: gpu", "slurm_partition: main")
-    profile.write_text(text.replace("status-checks: 10", "status-checks: 1") + "seconds-between-status-checks: 1\n")
-
-
 @pytest.fixture(autouse=True)
 def empty_queue():
     yield
@@ -64,7 +47,7 @@ def empty_queue():
         ask("scancel", *own)
 
 
-def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_reruns_alone():
+def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_reruns_alone(monkeypatch):
     first = {"name": "a", "steps": 6, "resources": {"gpus": 2, "threads": 2, "mem_mb": 3000, "runtime": "1h"}}
     first["resources"]["gpu_model"] = "a100-80gb"
     second = {"name": "b", "steps": 6, "resources": {"gpus": 1, "nodes": 2, "threads": 1}}
@@ -73,6 +56,7 @@ def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_rer
     Path("trouble").write_text("on_train_batch_start 9 SIGKILL 1")
     failed = snakemake(*SLURM, "--retries", "0", ok=False)
     assert 'Stage "b" failed: Rank 1 was killed by SIGKILL' in failed.output
+    monkeypatch.setitem(ENVIRONMENT, "STAGEWISE_CONVERT_HERE_GB", "0")
     assert snakemake(*SLURM).jobs == {"train_b", "convert_b", "validate_b", "test_b"}
 
     census = {tuple(line.split()[:2]): line.split()[2:4] for line in Path("census").read_text().splitlines()}
@@ -80,10 +64,10 @@ def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_rer
     assert census["6", "0"][1] == "0,1"
     assert sorted([census["12", "0"], census["12", "1"]]) == [["n1", "0"], ["n2", "0"]]
     by_rule = {job["Comment"].removeprefix("rule_"): job for job in jobs().values()}
-    assert set(by_rule) == {"train_a", "train_b", "convert_a", "convert_b", "validate_a", "validate_b", "test_b"}
+    assert set(by_rule) == {"train_a", "train_b", "convert_b", "validate_a", "validate_b", "test_b"}
     assert by_rule["train_a"]["ReqTRES"] == "billing=2,cpu=2,gres/gpu=2,mem=3000M,node=1"
     assert (by_rule["train_a"]["Timelimit"], by_rule["train_b"]["NNodes"]) == ("01:00:00", "2")
-    assert "gpu" not in by_rule["convert_a"]["ReqTRES"]
+    assert "gpu" not in by_rule["convert_b"]["ReqTRES"]
     assert "gres/gpu=1" in by_rule["validate_a"]["ReqTRES"]
     with elsewhere("alone"):
         alone = train(PORTABLE).path.absolute()
@@ -132,24 +116,6 @@ def test_a_stage_outlasts_its_time_limit_and_a_preemption_with_no_step_lost(reso
     assert found == uninterrupted(chosen, launch)
 
 
-@contextmanager
-def stopped(daemon):
-    """One of the sandbox's own daemons. Afterwards, it is started again with its state."""
-    os.kill(int(Path(os.environ["SLURM_SANDBOX_DIR"], f"{daemon}.pid").read_text()), signal.SIGTERM)
-    question = ["sacct", "-n"] if daemon == "slurmdbd" else ["scontrol", "ping"]
-    wait_for(lambda: not answers(question))
-    try:
-        yield
-    finally:
-        subprocess.run([daemon], check=True)
-        wait_for(lambda: answers(question))
-
-
-def answers(question):
-    done = subprocess.run(question, capture_output=True, text=True)
-    return done.returncode == 0 and "DOWN" not in done.stdout
-
-
 def test_a_stage_outlasts_a_hold_a_preemption_with_grace_time_and_an_outage_with_no_retry():
     stages = [{"name": "a", "steps": 200}]
     chosen = config(PORTABLE, checkpoint=None, resources={"slurm_partition": "graceful"}, stages=stages)
@@ -174,6 +140,44 @@ def test_a_stage_outlasts_a_hold_a_preemption_with_grace_time_and_an_outage_with
     assert record()["attempts"] == 2
     found = result("results/toy/a")
     assert found == uninterrupted(chosen)
+
+
+def test_a_stage_outlasts_a_failed_node_with_no_retry():
+    chosen = config(PORTABLE, resources={"slurm_extra": "--no-requeue"})
+    set_up(chosen)
+    Path("trouble").write_text("on_train_batch_start 5 wait")
+    with started(*TRAIN, "--retries", "0") as run:
+        run.wait_for(Path("waiting").exists)
+        node = ask("squeue", "-h", "-o", "%N")
+        ask("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+        try:
+            Path("waiting").unlink()
+            Path("slow").write_text("0.5")
+            run.wait()
+        finally:
+            ask("scontrol", "update", f"NodeName={node}", "State=RESUME")
+    assert "had to leave, and was not requeued. Submitting train_a again" in run.output
+    assert [job["State"] for job in jobs().values()] == ["NODE_FAIL", "COMPLETED"]
+    found = result("results/toy/a")
+    assert found == uninterrupted(chosen)
+
+
+def doctor():
+    done = subprocess.run([BIN / "stagewise", "doctor", *SLURM], capture_output=True, text=True, env=ENVIRONMENT)
+    assert done.returncode == ("FAILED" in done.stdout), done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_doctor_tries_two_nodes_with_one_job_and_names_each_remedy():
+    set_up(config(PORTABLE, resources={"nodes": 2, "gpus": 1}, trainer={"accelerator": "auto"}))
+    said = doctor()
+    assert said.count("ok  ") == 5, said
+    assert re.search(r"FAILED  Each process has its GPU.\s+rank 0 on n., rank 1 on n.: .*\s+Remedy: Check res", said)
+    assert [(job["NNodes"], job["Timelimit"]) for job in jobs().values()] == [("2", "00:10:00")]
+    write(config(PORTABLE, resources={"slurm_extra": "--no-requeue"}))
+    assert re.search(r"FAILED  The job can read its time limit, and may be requeued.\s+the job: .*Requeue=0", doctor())
+    write(config(PORTABLE, resources={"slurm_partition": "none"}))
+    assert re.search(r"FAILED  The job is accepted.*invalid partition", doctor(), re.DOTALL)
 
 
 def test_a_killed_snakemake_follows_its_old_job_which_an_edit_does_not_reach():
