@@ -1,0 +1,121 @@
+"""Runs the workflow once on the sandbox's Slurm, and disturbs it whenever it has made some progress."""
+
+import os
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from harness import elsewhere, write
+from running import Run, make_project, snakemake
+from sandbox import SLURM, preempt, set_up, stopped
+from soak import subject
+
+STEPS = 40
+_SECONDS_OF_A_STEP = 0.3
+_SECONDS_WITHOUT_PROGRESS = 900
+
+
+def _processes_with(word):
+    """Those of this run. The sandbox shows no process from outside it."""
+    found = []
+    for process in psutil.process_iter(["cmdline"]):
+        with suppress(psutil.Error):
+            if word in (process.info["cmdline"] or []) and process.cwd() == os.fspath(Path.cwd()):
+                found.append(process)
+    return found
+
+
+def _rows_written():
+    return sum(file.stat().st_size for file in Path("results/_store").glob("*/metrics.csv"))
+
+
+class Disturbances:
+    """Each returns whether it has struck."""
+
+    def __init__(self, draw):
+        self.draw = draw
+        self.processes = 2
+        self.run = self.start()
+
+    def start(self):
+        write(subject.settings(STEPS, self.processes))
+        return Run(*SLURM, "--retries", "100", "--slurm-status-attempts", "1")
+
+    def _kill(self, word):
+        if victims := _processes_with(word):
+            with suppress(psutil.NoSuchProcess):
+                self.draw.choice(victims).kill()
+                return True
+        return False
+
+    def killed_rank(self):
+        return self._kill("stagewise.launch.worker_main")
+
+    def killed_trainer(self):
+        return self._kill("--kind=train")
+
+    def killed_snakemake(self):
+        self.run.signal_all(signal.SIGKILL)
+        self.run.process.wait()
+        self.run = self.start()
+        return True
+
+    def other_process_count(self):
+        """Ctrl-C cancels the jobs, and the next command submits them in their new shape."""
+        self.run.signal_all(signal.SIGINT)
+        self.run.process.wait()
+        self.processes = self.draw.choice([count for count in (1, 2, 4) if count != self.processes])
+        self.run = self.start()
+        return True
+
+    def preemption(self):
+        preempt()
+        return True
+
+    def accounting_outage(self):
+        with stopped("slurmdbd"):
+            time.sleep(self.draw.uniform(3, 10))
+        return True
+
+    def controller_outage(self):
+        with stopped("slurmctld"):
+            time.sleep(self.draw.uniform(3, 10))
+        return True
+
+
+KINDS = [name for name in vars(Disturbances) if not name.startswith("_") and name != "start"]
+
+
+def soak(wanted, seed):
+    with elsewhere("undisturbed"):
+        make_project(subject.settings(STEPS, 1))
+        snakemake()
+        expected = subject.outcome()
+    draw, counts, waiting = random.Random(seed), Counter(), []
+    with elsewhere("disturbed"):
+        set_up(subject.settings(STEPS, 2))
+        Path("slow").write_text(str(_SECONDS_OF_A_STEP))
+        disturbances = Disturbances(draw)
+        written, progressed = 0, time.monotonic()
+        try:
+            while disturbances.run.process.poll() is None:
+                assert time.monotonic() - progressed < _SECONDS_WITHOUT_PROGRESS, disturbances.run.output
+                time.sleep(draw.uniform(0.5, 3))
+                if counts.total() >= wanted:
+                    Path("slow").unlink(missing_ok=True)
+                elif _rows_written() != written:
+                    waiting = waiting or draw.sample(KINDS, len(KINDS))
+                    if getattr(disturbances, waiting[-1])():
+                        print(time.strftime("%H:%M:%S"), waiting[-1], flush=True)
+                        counts[waiting.pop().replace("_", " "), ""] += 1
+                    written, progressed = _rows_written(), time.monotonic()
+            disturbances.run.wait()
+        finally:
+            disturbances.run.signal_all()
+        subject.compare(subject.outcome(), expected)
+    return counts
