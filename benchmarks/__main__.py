@@ -9,14 +9,29 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import files, memory, processes, resuming, saving, steps, streams, workflow
+from benchmarks import (
+    crowding,
+    files,
+    memory,
+    processes,
+    resuming,
+    saving,
+    short_runs,
+    steps,
+    streams,
+    tables,
+    workflow,
+)
 from benchmarks.measuring import DEVICE
 
 SUITES = {
+    "short": short_runs,
     "steps": steps,
+    "crowding": crowding,
     "processes": processes,
     "memory": memory,
     "streams": streams,
+    "tables": tables,
     "saving": saving,
     "files": files,
     "resuming": resuming,

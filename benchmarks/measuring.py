@@ -22,6 +22,7 @@ from stagewise.workflow.planning import read_plan
 
 CHECKOUT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(CHECKOUT)}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 Row = tuple[str, str, str, str, str]
@@ -81,8 +82,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def run(*words: object, cwd: Path | None = None) -> str:
-    environment = {**os.environ, "PYTHONPATH": str(CHECKOUT)}
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, cwd=cwd, env=environment)
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, cwd=cwd, env=ENVIRONMENT)
     if done.returncode:
         raise RuntimeError(done.stdout + done.stderr)
     return done.stdout + done.stderr

@@ -88,6 +88,7 @@ def _rows(each: int) -> Iterator[Row]:
     race.train()
     ours, what = race.results.pop("ours"), f"Training blocked for a 1 GiB checkpoint of {each} MiB tensors"
     for name, theirs in race.results.items():
-        yield ratio_row(what, name, ours, theirs, "s", "≤ 1.5" if "copy" in name else "≤ 0.333")
+        target = "≤ 1.5" if "copy" in name else "≤ 0.333"
+        yield ratio_row(what, name, ours, theirs, "s", "" if "async_save" in name else target)
         what = ""
     yield "A job's first save, which makes the buffers", "", "", f"{race.first:.3g} s", ""

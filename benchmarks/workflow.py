@@ -67,5 +67,5 @@ def rows() -> Iterator[Row]:
     yield ratio_row(what, "a one-rule Snakefile", *interleaved(idle, 9).values(), "s", "≤ 1.3")
     small, large = _sweep(1000), _sweep(10_000)
     yield ratio_row("Dry run of a 1,000-job sweep", "a plain Snakefile", *small.values(), "s", "≤ 2")
-    yield ratio_row("Dry run of a 10,000-job sweep", "a plain Snakefile", *large.values(), "s")
+    yield ratio_row("Dry run of a 10,000-job sweep", "a plain Snakefile", *large.values(), "s", "≤ 1.5")
     yield ratio_row("", "its own 1,000 jobs", large["ours"], small["ours"][:3], "s", "≤ 10")
