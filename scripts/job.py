@@ -3,13 +3,16 @@
 The other files here are links to this one. A run that an earlier release started calls them, without --kind.
 """
 
+import os
 import pkgutil
 import sys
 
+from stagewise import threads
 from stagewise.forking.stand_in import run_in_fork
 
 MAIN = "stagewise.jobs.command_line:main"
 
 if "--kind=task" not in sys.argv:  # a task imports what it likes, and may set the libraries up first
+    os.environ.update(threads.waiting())
     run_in_fork(MAIN)
 pkgutil.resolve_name(MAIN)()

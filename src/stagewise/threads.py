@@ -8,10 +8,14 @@ _COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _SPINS = {"GOMP_SPINCOUNT": "10000"}
 
 
+def waiting() -> dict[str, str]:
+    """The variables to set before torch is imported. What the user has said about waiting stays."""
+    return {} if "OMP_WAIT_POLICY" in os.environ or _SPINS.keys() & os.environ.keys() else _SPINS
+
+
 def variables(count: int) -> dict[str, str]:
-    """For the environment of a new process. What the user has said about waiting stays."""
-    is_set = "OMP_WAIT_POLICY" in os.environ or _SPINS.keys() & os.environ.keys()
-    return {**dict.fromkeys(_COUNTS, str(count)), **({} if is_set else _SPINS)}
+    """For the environment of a new process."""
+    return {**dict.fromkeys(_COUNTS, str(count)), **waiting()}
 
 
 def resize_pools() -> None:

@@ -1,5 +1,6 @@
 """Which code a stage was trained with."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -22,7 +23,7 @@ def user_modules() -> dict[str, str]:
     modules = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or name.partition(".")[0] in _NOT_THE_USERS or is_installed(file):
+        if not isinstance(file, str) or is_installed(file) or name.partition(".")[0] in _NOT_THE_USERS:
             continue
         path = Path(os.path.abspath(file))  # noqa: PTH100 (Path.resolve would follow links)
         is_generated = not path.is_relative_to(here) and (name.startswith("_") or path.suffix != ".py")
@@ -33,6 +34,7 @@ def user_modules() -> dict[str, str]:
     return dict(sorted(modules.items()))
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_STANDARD_LIBRARY)
 
@@ -49,6 +51,7 @@ def commit() -> str | None:
     return None
 
 
+@functools.cache
 def packages() -> dict[str, str]:
     versions = {"python": sys.version.split()[0]}
     for name in _PACKAGES:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 TABLE = "stagewise.Table"
 GAPS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A")
+_ROWS_IN_CACHE = 2048  # a whole column at a time would touch all of a large matrix for each
 
 
 @dataclass(frozen=True)
@@ -146,13 +147,18 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         if problem := self.describe_text(numeric):
             raise StagewiseError(problem)
         matrix = np.empty((len(self), len(names)), dtype=np.float64 if len(numeric) == len(names) else object)
-        for at, asked in enumerate(names):
-            name = self.column(asked)
-            if kinds[asked] == "number":
-                matrix[:, at] = self.columns[name].numbers(self.decimals[name])
-            else:
-                matrix[:, at] = [np.nan if cell is None else cell for cell in self.columns[name].cells]
+        columns = [self._values(self.column(name), kinds[name]) for name in names]
+        for start in range(0, len(self), _ROWS_IN_CACHE):
+            rows = slice(start, start + _ROWS_IN_CACHE)
+            for at, values in enumerate(columns):
+                matrix[rows, at] = values[rows]
         return matrix
+
+    def _values(self, name: str, kind: str) -> NDArray[Any]:
+        column = self.columns[name]
+        if kind == "number":
+            return column.numbers(self.decimals[name])
+        return np.where(column.gaps(), np.nan, column.cells)
 
     def targets(self, kinds: Mapping[str, str]) -> NDArray[Any]:
         if not self.target_names:

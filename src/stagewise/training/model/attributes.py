@@ -202,7 +202,7 @@ class AttributeTracker:
                 now = current.get(name)
                 is_on_device = entry["on_device"]
                 if from_cpu:
-                    is_on_device = self.values.is_on_device(now) or not isinstance(now, torch.Tensor)
+                    is_on_device = not (isinstance(now, torch.Tensor) and now.is_cpu)
                 try:
                     value = self.values.unpacked(entry["value"], device if is_on_device else "cpu", now)
                 except StagewiseError as error:
