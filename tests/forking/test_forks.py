@@ -19,6 +19,7 @@ import lightning, numpy, psutil, threadpoolctl, torch
 EDITION = {edition}
 leaked = hasattr(torch, "seen_by_witness")
 torch.seen_by_witness = True
+NEVER_CLOSED = open("witnessed", "a")
 
 
 class Witness(lightning.Callback):
@@ -26,8 +27,8 @@ class Witness(lightning.Callback):
         blas = {{pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}}
         rank = lightning.pytorch.utilities.rank_zero_only.rank
         seen = [EDITION, leaked, torch.get_num_threads(), sorted(blas), rank, hash("text"), os.environ.get("TMPDIR")]
-        with open("witnessed", "a") as file:
-            print(json.dumps(["stagewise.forking.server" in psutil.Process().cmdline(), *seen]), file=file)
+        is_fork = "stagewise.forking.server" in psutil.Process().cmdline()
+        print(json.dumps([is_fork, *seen]), file=NEVER_CLOSED, flush=EDITION == 1)
 """
 
 

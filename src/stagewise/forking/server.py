@@ -19,7 +19,9 @@ from typing import Any, NoReturn
 
 from stagewise import hash_seeds, threads
 from stagewise.forking import protocol
+from stagewise.forking.exiting import call_and_exit
 from stagewise.imports import importing_libraries
+from stagewise.store import provenance
 
 # What Snakemake, its shell and the launcher set for each job. A difference in any other variable rules a fork out.
 _SET_FOR_EACH_JOB = {
@@ -42,6 +44,7 @@ class Server:
         with importing_libraries():
             for name in libraries:
                 importlib.import_module(name)
+            provenance.packages()  # which are remembered
         self.set_by_libraries = {name: text for name, text in os.environ.items() if text != self.environment.get(name)}
 
     def _read_at_import(self, environment: Mapping[str, str]) -> dict[str, str]:
@@ -132,12 +135,12 @@ def _ignore_stop_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def main(descriptor: str, unread: str, *libraries: str) -> Any:
+def main(descriptor: str, unread: str, *libraries: str) -> NoReturn:
     _ignore_stop_signals()
     listener = socket.socket(fileno=int(descriptor))
     function = Server(unread.split(","), libraries).serve(listener)
-    return pkgutil.resolve_name(function)()
+    call_and_exit(pkgutil.resolve_name(function))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main(*sys.argv[1:])

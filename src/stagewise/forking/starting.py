@@ -21,6 +21,7 @@ _LIBRARIES = (
     "stagewise.training.runner",
     "stagewise.evaluation.measuring",
     "stagewise.weights.conversion",
+    "stagewise.report.page",
     "threadpoolctl",
     "torch._dynamo",  # which each optimizer imports
 )
