@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import pytest
 import snakemake_executor_plugin_slurm as slurm_plugin
 import snakemake_executor_plugin_slurm_jobstep as jobstep_plugin
+from snakemake.io import IOFile
 from snakemake.scheduling.job_scheduler import JobScheduler
 from snakemake_executor_plugin_slurm import Executor
 
 from running import snakemake
+from stagewise.workflow.snakemake import shortcuts
 from stagewise.workflow.snakemake.slurm_plugins import accept_any_gpu_model
 
 SNAKEFILE = """
@@ -103,3 +105,11 @@ def test_the_scheduler_and_the_plugin_have_the_attributes_that_the_supervisor_re
     scheduler = inspect.getsource(JobScheduler)
     assert [name for name in ("_executor", "finish_callback", "error_callback") if name not in scheduler] == []
     assert "self.run_uuid" in inspect.getsource(Executor)
+
+
+@pytest.mark.parametrize("pattern", ["a/b.c+", "a/{name}.c+"])
+@pytest.mark.parametrize("target", ["a/b.c+", "a/bxc+", "a/b.c+/d"])
+def test_the_shortcut_matches_outputs_as_snakemake_does(pattern, target):
+    output = IOFile(pattern, rule=SimpleNamespace(wildcard_constraints={}))
+    found, expected = (match(output, target) for match in (shortcuts._match, shortcuts._match_pattern))
+    assert (found and found.groupdict()) == (expected and expected.groupdict())

@@ -1,5 +1,6 @@
 """The plan as the Snakefile sees it: each rule's inputs and command, and the hooks around the run."""
 
+import atexit
 import gc
 import os
 import shlex
@@ -29,6 +30,7 @@ from stagewise.workflow.result_files import ResultFiles
 from stagewise.workflow.rule_names import jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
 from stagewise.workflow.snakemake.run import Param, SnakemakeRun, as_param, ignoring_times, without_traceback
+from stagewise.workflow.snakemake.shortcuts import take_shortcuts
 from stagewise.workflow.snakemake.slurm_plugins import keep_slurm_conf_in_steps
 from stagewise.workflow.user_rules import offer_files
 
@@ -37,7 +39,9 @@ def load_experiment(workflow: Any) -> "Experiment":
     """Plan the run that Snakemake's `workflow` was started for."""
     start_logging("stagewise")
     # Nearly all objects of a large run last to its end. At its usual pace, the collector takes a sixth of a dry run.
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
+    take_shortcuts()
     snakemake = SnakemakeRun(workflow)
     with without_traceback():
         if submitted := snakemake.submitted_plan:
