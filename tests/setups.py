@@ -1,5 +1,7 @@
 """Every kind of model, schedule and data for which a cut must change nothing."""
 
+import pytest
+
 from harness import ACCURACY, OWN, SHARED, config, scheduler
 
 EVERYTHING = {
@@ -114,3 +116,9 @@ PORTABLE = setup(
     callbacks=["toys.Saboteur", "toys.Slow", "toys.Census"],
     trainer={"accelerator": "cpu"},
 )
+
+
+def quick_and_slow(names):
+    """As a test's parameters. One of each family is in `make test`, and the others are in `make test-slow`."""
+    quick = ("step schedule", "two optimizers with a gradient scaler", "own plateau", "mix of streams", "data module")
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]

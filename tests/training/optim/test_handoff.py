@@ -10,7 +10,7 @@ import torch
 import stagewise
 import toys
 from harness import OWN, SHARED, bits, config, elsewhere, journal, load, result, rows, scheduler, train, uninterrupted
-from setups import PLATEAU, SETUPS, setup
+from setups import PLATEAU, SETUPS, quick_and_slow, setup
 from stagewise import StagewiseError
 
 
@@ -23,7 +23,7 @@ def rates(stage):
 
 
 # These two take something from the stage's own length: a schedule, and a validation at its end.
-@pytest.mark.parametrize("name", [name for name in SETUPS if name not in ("own one-cycle", "experiment")])
+@pytest.mark.parametrize("name", quick_and_slow(name for name in SETUPS if name not in ("own one-cycle", "experiment")))
 def test_cutting_a_stage_at_every_step_changes_no_bit(name):
     cut = result(train(setup(name, stages=stages(*[{"steps": 1}] * 12))).path)
     cut["rows"] = [row for stage in "abcdefghijkl" for row in rows(f"results/toy/{stage}")]

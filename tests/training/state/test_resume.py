@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import toys
 from harness import OWN, config, elsewhere, journal, result, rows, stop_at, train, train_through, uninterrupted
-from setups import EVERYTHING, SETUPS, setup
+from setups import EVERYTHING, SETUPS, quick_and_slow, setup
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("name", quick_and_slow(SETUPS))
 def test_a_kill_after_every_single_step_changes_no_bit(name):
     kills = [f"on_train_batch_start {step} crash" for step in range(1, 12)]
     assert result(train_through(setup(name), *kills).path) == uninterrupted(setup(name))
@@ -40,6 +40,7 @@ def test_every_kind_of_cut_changes_no_bit(name, troubles):
     assert result(train_through(setup(name), *troubles).path) == uninterrupted(setup(name))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     name=st.sampled_from(sorted(SETUPS)),
