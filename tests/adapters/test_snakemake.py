@@ -104,7 +104,8 @@ class Resources(dict):
 def test_the_scheduler_and_the_plugin_have_the_attributes_that_the_supervisor_reads():
     scheduler = inspect.getsource(JobScheduler)
     assert [name for name in ("_executor", "finish_callback", "error_callback") if name not in scheduler] == []
-    assert "self.run_uuid" in inspect.getsource(Executor)
+    names = ("self.run_uuid", "self.next_seconds_between_status_checks", "init_seconds_before_status_checks")
+    assert [name for name in names if name not in inspect.getsource(Executor)] == []
 
 
 @pytest.mark.parametrize("pattern", ["a/b.c+", "a/{name}.c+"])

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _LOG_LINES = 25
 _SECONDS_BETWEEN_REMINDERS = 600
 _SECONDS_BETWEEN_TRIES = 5
+_PAUSE_AS_SHARE_OF_AGE = 0.1
 _CONVERTED_HERE_BYTES = float(os.environ.get("STAGEWISE_CONVERT_HERE_GB", 20)) * 1e9
 _OTHER_CLUSTER = ("cluster", "clusters", "slurm_cluster")  # the resources that send a job where squeue does not look
 
@@ -56,6 +57,7 @@ class SlurmSupervisor:
         self.reported: set[str] = set()  # the ids of jobs whose end Snakemake has been told
         self.said: dict[str, float] = {}  # when each warning was last given
         self.steps: dict[str, int] = {}  # by rule, the saved step when its job was submitted
+        self.last_submitted = time.monotonic()
 
     def install(self) -> None:
         """From here on, the executor's methods are this object's."""
@@ -120,6 +122,7 @@ class SlurmSupervisor:
 
     def submitted(self, info: Any) -> None:
         """Note the job's id, by which a later run finds it."""
+        self.last_submitted = time.monotonic()
         submission = submissions.Submission(info.external_jobid, self.executor.run_uuid, str(self.plan_file))
         with suppress(StagewiseError):  # the stage's lock still keeps a second job out
             submissions.save_submission(self.store, Path(info.job.output[0]), submission)
@@ -133,6 +136,7 @@ class SlurmSupervisor:
         """
         async for _ in self.plugin_check(active):
             pass
+        self._shorten_pause()
         waiting = [info for info in active if info.external_jobid not in self.reported]
         queue = self._queue() if waiting else None
         for info in waiting:
@@ -141,6 +145,14 @@ class SlurmSupervisor:
                 self._judge(info, queue.get(info.external_jobid))
             if info.external_jobid not in self.reported:
                 yield info
+
+    def _shorten_pause(self) -> None:
+        """The plugin's pause grows by 10 s with each check, which can double the time of a short job."""
+        shortest = self.executor.workflow.executor_settings.init_seconds_before_status_checks
+        longest = max(shortest, _PAUSE_AS_SHARE_OF_AGE * (time.monotonic() - self.last_submitted))
+        self.executor.next_seconds_between_status_checks = min(
+            self.executor.next_seconds_between_status_checks, longest
+        )
 
     def _judge(self, info: Any, queued: slurm.QueuedJob | None) -> None:
         """Report the job if it has ended. One that has left the queue has."""
