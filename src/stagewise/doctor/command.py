@@ -93,13 +93,14 @@ def _run_snakemake(trial: Trial, profile: str | None) -> list[str]:
 
 def _verdicts(trial: Trial, stage: Stage, output: list[str]) -> Iterator[Verdict]:
     found = trial.findings()
-    if not (found or trial.log.exists()):
+    log_lines = trial.log.read_text(errors="replace").splitlines(keepends=True) if trial.log.exists() else []
+    if not (found or log_lines):  # Snakemake makes an empty log for a job that was refused
         yield _why_nothing_ran(output)
         return
     ranks = sum(finding.claim == findings.PROJECT.claim for finding in found)
     if ranks < stage.settings.resources.world_size:
         said = f"{ranks} of {stage.settings.resources.world_size} process(es) have started. The job's log ends with:"
-        ending = _ending(trial.log.read_text(errors="replace").splitlines(keepends=True))
+        ending = _ending(log_lines)
         yield Verdict(findings.PROJECT if "chdir" in ending else findings.ENVIRONMENT, f"{said}\n{ending}")
         found = [finding for finding in found if finding.problem]
     for check in findings.CHECKS:
