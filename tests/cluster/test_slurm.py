@@ -18,12 +18,17 @@ pytestmark = pytest.mark.cluster
 TRAIN = (*SLURM, "--until", "train_a")
 
 
-def jobs():
-    """This test's Slurm jobs, by id."""
+def accounted_jobs():
     fields = ["JobID", "Comment", "WorkDir", "State", "NNodes", "ReqTRES", "Timelimit", "Partition"]
     lines = ask("sacct", "-nXP", "--format", ",".join(fields)).splitlines()
     found = [dict(zip(fields, line.split("|"), strict=True)) for line in lines]
     return {job["JobID"]: job for job in found if job["WorkDir"] == str(Path.cwd()) and job["Partition"] != "urgent"}
+
+
+def jobs():
+    """This test's Slurm jobs by id, once the accounting has heard of their ends."""
+    wait_for(lambda: all(job["State"] != "RUNNING" for job in accounted_jobs().values()))
+    return accounted_jobs()
 
 
 def record(stage="a"):
@@ -155,7 +160,7 @@ def test_a_stage_outlasts_a_failed_node_with_no_retry():
             Path("slow").write_text("0.5")
             run.wait()
         finally:
-            ask("scontrol", "update", f"NodeName={node}", "State=RESUME")
+            subprocess.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"])  # refused if it is back already
     assert "had to leave, and was not requeued. Submitting train_a again" in run.output
     assert [job["State"] for job in jobs().values()] == ["NODE_FAIL", "COMPLETED"]
     found = result("results/toy/a")
