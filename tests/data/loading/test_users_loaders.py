@@ -35,7 +35,7 @@ def test_loaders_that_shard_or_size_themselves_by_rank_lose_no_sample():
     launch(on_two_processes("sampler", stages=stages, validation={"every_epochs": 1}))
     assert [len(step) for step in seen()] == [8] * 16
     assert [sorted(all_seen()[start : start + 32]) for start in range(0, 128, 32)] == [list(range(32))] * 4
-    assert sorted(seen("seen in fit")[0]) == sorted([*range(32)] * 8)  # each process validates all of it
+    assert sorted(seen("seen in fit")[0]) == sorted([*range(32)] * 4)  # once in each validation
 
 
 @pytest.mark.slow
