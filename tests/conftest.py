@@ -23,8 +23,9 @@ def pytest_configure():
     """One fork server for all runs, where each would start its own. tests/forking tries that."""
     of_pytest = ["CURRENT_TEST", "VERSION", "XDIST_TESTRUNUID", "XDIST_WORKER", "XDIST_WORKER_COUNT"]
     set_by_training = ["CUBLAS_WORKSPACE_CONFIG", "CRC32C_SW_MODE"]
-    several_processes = ["stagewise.training.parallel.fsdp.strategy", "stagewise.training.state.share_writer"]
-    start_server(["PATH", *set_by_training, *(f"PYTEST_{name}" for name in of_pytest)], several_processes)
+    set_by_readline = ["COLUMNS", "LINES"]
+    unread = ["PATH", *set_by_training, *set_by_readline, *(f"PYTEST_{name}" for name in of_pytest)]
+    start_server(unread, ["stagewise.training.parallel.fsdp.strategy", "stagewise.training.state.share_writer"])
 
 
 @pytest.fixture(autouse=True)

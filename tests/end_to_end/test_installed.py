@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from running import CHECKOUT, ENVIRONMENT, snakemake
+from stagewise.forking.protocol import ADDRESS
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +30,8 @@ def copy_of_checkout():
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_package_writes_a_project_that_runs(origin):
+def test_an_installed_package_writes_a_project_that_runs(origin, monkeypatch):
+    monkeypatch.delitem(ENVIRONMENT, ADDRESS)  # the tests' fork server is of another environment
     source = copy_of_checkout()
     # The new environment borrows this one's dependencies, but not its editable Stagewise.
     venv.create("environment", symlinks=True)
