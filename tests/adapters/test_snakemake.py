@@ -111,6 +111,6 @@ def test_the_scheduler_and_the_plugin_have_the_attributes_that_the_supervisor_re
 @pytest.mark.parametrize("pattern", ["a/b.c+", "a/{name}.c+"])
 @pytest.mark.parametrize("target", ["a/b.c+", "a/bxc+", "a/b.c+/d"])
 def test_the_shortcut_matches_outputs_as_snakemake_does(pattern, target):
-    output = IOFile(pattern, rule=SimpleNamespace(wildcard_constraints={}))
+    output = IOFile(pattern, rule=SimpleNamespace(wildcard_constraints={}, pathvars=SimpleNamespace(apply=str)))
     found, expected = (match(output, target) for match in (shortcuts._match, shortcuts._match_pattern))
     assert (found and found.groupdict()) == (expected and expected.groupdict())
