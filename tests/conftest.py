@@ -1,8 +1,11 @@
+import functools
+import gc
 import logging
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from lightning.fabric.utilities import registry
 
 from hub import local_hub
 from stagewise.forking.starting import start_server
@@ -17,15 +20,21 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+registry.entry_points = functools.cache(registry.entry_points)  # each Trainer reads those of all packages
 
 
 def pytest_configure():
     """One fork server for all runs, where each would start its own. tests/forking tries that."""
     of_pytest = ["CURRENT_TEST", "VERSION", "XDIST_TESTRUNUID", "XDIST_WORKER", "XDIST_WORKER_COUNT"]
     set_by_training = ["CUBLAS_WORKSPACE_CONFIG", "CRC32C_SW_MODE"]
-    set_by_readline = ["COLUMNS", "LINES"]
-    unread = ["PATH", *set_by_training, *set_by_readline, *(f"PYTEST_{name}" for name in of_pytest)]
+    set_by_imports = ["COLUMNS", "LINES", "KMP_INIT_AT_FORK"]  # of readline and scikit-learn
+    unread = ["PATH", *set_by_training, *set_by_imports, *(f"PYTEST_{name}" for name in of_pytest)]
     start_server(unread, ["stagewise.training.parallel.fsdp.strategy", "stagewise.training.state.share_writer"])
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
