@@ -5,7 +5,7 @@ import sys
 
 _COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # OpenMP's threads spin for milliseconds by default. Beside a busy process, that starves the thread they wait for.
-_SPINS = {"GOMP_SPINCOUNT": "10000"}
+_SPINS = {"GOMP_SPINCOUNT": "100"}
 
 
 def waiting() -> dict[str, str]:
