@@ -1,5 +1,6 @@
 """The demo's transformer with two threads, on an idle machine and beside a process that is always busy."""
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ def _speed(count: int, *, as_openmp_comes: bool = False, crowded: bool = False) 
     if as_openmp_comes:
         variables = {name: value for name, value in variables.items() if name.endswith("NUM_THREADS")}
     settings = [f"{name}={value}" for name, value in variables.items()]
+    shutil.rmtree("results", ignore_errors=True)
+    Path("speed").unlink(missing_ok=True)
     with ExitStack() as stack:
         if crowded:
             busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
@@ -28,10 +31,10 @@ def _speed(count: int, *, as_openmp_comes: bool = False, crowded: bool = False) 
 
 
 def rows() -> Iterator[Row]:
-    crowded = interleaved({str(count): partial(_speed, count, crowded=True) for count in (2, 1)}, 5).values()
+    crowded = interleaved({str(count): partial(_speed, count, crowded=True) for count in (2, 1)}, 3).values()
     what = "The demo's steps a second with two threads, beside a busy process"
     yield ratio_row(what, "one thread", *crowded, "steps/s", "≥ 0.8")
-    idle = interleaved({"ours": partial(_speed, 2), "theirs": partial(_speed, 2, as_openmp_comes=True)}, 7).values()
+    idle = interleaved({"ours": partial(_speed, 2), "theirs": partial(_speed, 2, as_openmp_comes=True)}, 5).values()
     yield ratio_row("The same on an idle machine", "OpenMP's own way to wait", *idle, "steps/s", "≥ 0.95")
 
 

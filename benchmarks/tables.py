@@ -39,6 +39,7 @@ def rows() -> Iterator[Row]:
         "ours": partial(_read, "small.csv"),
         "arrow": partial(csv.read_csv, "small.csv", csv.ReadOptions(use_threads=False)),
         "large": partial(_read, "large.csv"),
+        "arrow's large": partial(csv.read_csv, "large.csv", csv.ReadOptions(use_threads=False)),
         "parquet": partial(_read, "small.parquet"),
         "arrow's parquet": partial(parquet.read_table, "small.parquet", use_threads=False),
     }
@@ -49,6 +50,7 @@ def rows() -> Iterator[Row]:
     figures = f"{added:.0f}, {array:.0f} MB"
     yield "Memory that it adds", "the array", f"{added / array:.2f}x", figures, verdict(added / array, "≤ 3")
     yield ratio_row("The same at 20 million", "its own 2 million", times["large"], times["ours"], "s", "≤ 10")
+    yield ratio_row("", "`read_csv` of those", times["large"], times["arrow's large"], "s", "≤ 3")
     yield ratio_row("The 2 million as Parquet", "`read_table`", times["parquet"], times["arrow's parquet"], "s")
 
 
