@@ -92,6 +92,13 @@ def test_regular_numbers_never_become_strings_beside_text_and_gaps(delimiter, de
     assert table.lines.tolist() == list(range(2, ROWS + 2))
 
 
+def test_late_lines_that_end_in_a_carriage_return_alone_are_all_read():
+    lines = [f"{number},{number / 2}" + ("\n" if number < 600 else "\r") for number in range(ROWS)]
+    Path("a.csv").write_bytes(("a,b\n" + "".join(lines)).encode())
+    table = Table("a.csv")
+    assert table.matrix(table.names, table.kinds).tolist() == [[number, number / 2] for number in range(ROWS)]
+
+
 def test_the_numbers_of_a_parquet_file_never_become_strings(monkeypatch):
     columns = {"whole": [1, None, -999], "single": pa.array([0.1, float("nan"), 3], pa.float32())}
     parquet.write_table(pa.table(columns), "a.parquet")

@@ -21,7 +21,7 @@ _BLOCK_BYTES = 1 << 20
 _BLOCK_BYTES_FOR_A_COLUMN = 1 << 12
 _PLAIN = {mark: re.compile(rf"-?(0|[1-9][0-9]*)([{mark}][0-9]*)?([eE][-+]?[0-9]+)?") for mark in ".,"}
 _READ_OTHERWISE = re.compile('["\n\r\0\x1a\ufeff]')
-_ZERO, _NINE, _MINUS, _PLUS, _POINT, _COMMA = b"09-+.,"
+_ZERO, _NINE, _MINUS, _PLUS, _POINT, _COMMA, _NEWLINE = b"09-+.,\n"
 
 
 class _Irregular(Exception):
@@ -32,9 +32,11 @@ def read_regular(
     path: Path, head: Head, gaps: Collection[str], read_text: Callable[[str], TextColumn]
 ) -> Columns | None:
     """None if the rows are not regular. `read_text` gives a column of numbers as text, should that be needed."""
-    reader = _Reader(head, gaps)
+    blocks = partial(_blocks, path, head.start, max(_BLOCK_BYTES, _BLOCK_BYTES_FOR_A_COLUMN * len(head.names)))
+    newlines = sum(int(np.count_nonzero(np.frombuffer(block, np.uint8) == _NEWLINE)) for block in blocks())
+    reader = _Reader(head, gaps, newlines + 1)
     try:
-        for block in _blocks(path, head.start, max(_BLOCK_BYTES, _BLOCK_BYTES_FOR_A_COLUMN * len(head.names))):
+        for block in blocks():
             reader.add(block)
         return reader.columns(read_text)
     except (_Irregular, pa.ArrowException, UnicodeDecodeError):
@@ -51,7 +53,7 @@ def _blocks(path: Path, start: int, size: int) -> Iterator[bytes]:
 class _Reader:
     """The first rows say which columns hold numbers, and with which mark."""
 
-    def __init__(self, head: Head, gaps: Collection[str]) -> None:
+    def __init__(self, head: Head, gaps: Collection[str], most_rows: int) -> None:
         self.head = head
         self.gaps = gaps
         samples = [[cell for cell in cells if cell not in gaps] for cells in zip(*head.rows, strict=True)]
@@ -62,7 +64,8 @@ class _Reader:
         self.decimal = max(plain, key=lambda mark: len(plain[mark]))
         self.numeric = plain[self.decimal]
         self.texts: dict[int, list[str]] = {at: [] for at in sorted(set(range(len(samples))) - set(self.numeric))}
-        self.numbers: list[NDArray[np.float64]] = []  # for each block, columns by rows
+        self.numbers = np.empty((len(self.numeric), most_rows))
+        self.rows = 0
         self.first: list[pa.Table] = []
         self.lines: list[NDArray[np.int64]] = []
         self.next_line = head.line + 1
@@ -91,7 +94,10 @@ class _Reader:
             table, lines, numbers = table.filter(is_filled), lines[is_filled], numbers[:, is_filled]
         if sum(map(len, self.first)) < FIRST_CELLS:
             self.first.append(table.take(np.arange(min(FIRST_CELLS, len(table)))))
-        self.numbers.append(numbers)
+        if self.rows + len(table) > self.numbers.shape[1]:  # lines that end in a carriage return alone
+            raise _Irregular
+        self.numbers[:, self.rows : self.rows + len(table)] = numbers
+        self.rows += len(table)
         self.lines.append(lines)
         for at, texts in self.texts.items():
             texts += self._as_texts(table.column(at), self.head.names[at])
@@ -106,10 +112,9 @@ class _Reader:
         return [texts[index] for index in encoded.indices.to_numpy().tolist()]
 
     def columns(self, read_text: Callable[[str], TextColumn]) -> Columns:
-        numbers = np.concatenate(self.numbers, axis=1)
         first = pa.concat_tables(self.first).slice(0, FIRST_CELLS)
         found: dict[int, Column] = {at: TextColumn.of(texts, self.gaps) for at, texts in self.texts.items()}
-        for values, at in zip(numbers, self.numeric, strict=True):
+        for values, at in zip(self.numbers[:, : self.rows], self.numeric, strict=True):
             found[at] = NumberColumn(values, self.decimal, partial(read_text, self.head.names[at]), first.column(at))
         by_name = {name: found[at] for at, name in enumerate(self.head.names) if name}
         return Columns(by_name, np.concatenate(self.lines), self.head.delimiter)
