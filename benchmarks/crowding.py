@@ -12,7 +12,7 @@ from benchmarks import steps
 from benchmarks.measuring import Row, interleaved, plan_of, ratio_row, run, runner_for
 from stagewise import threads
 
-STEPS = 60
+STEPS, ROUNDS = 60, 9
 
 
 def _speed(count: int, *, as_openmp_comes: bool = False, crowded: bool = False) -> float:
@@ -31,10 +31,11 @@ def _speed(count: int, *, as_openmp_comes: bool = False, crowded: bool = False) 
 
 
 def rows() -> Iterator[Row]:
-    crowded = interleaved({str(count): partial(_speed, count, crowded=True) for count in (2, 1)}, 3).values()
+    crowded = interleaved({str(count): partial(_speed, count, crowded=True) for count in (2, 1)}, ROUNDS).values()
     what = "The demo's steps a second with two threads, beside a busy process"
     yield ratio_row(what, "one thread", *crowded, "steps/s", "≥ 0.8")
-    idle = interleaved({"ours": partial(_speed, 2), "theirs": partial(_speed, 2, as_openmp_comes=True)}, 5).values()
+    sides = {"ours": partial(_speed, 2), "theirs": partial(_speed, 2, as_openmp_comes=True)}
+    idle = interleaved(sides, ROUNDS).values()
     yield ratio_row("The same on an idle machine", "OpenMP's own way to wait", *idle, "steps/s", "≥ 0.95")
 
 
