@@ -1,4 +1,4 @@
-"""Runs the workflow once on the sandbox's Slurm, and disturbs it whenever it has made some progress."""
+"""Runs the workflow on the sandbox's Slurm, and disturbs it whenever it has made some progress."""
 
 import os
 import random
@@ -91,31 +91,40 @@ class Disturbances:
 KINDS = [name for name in vars(Disturbances) if not name.startswith("_") and name != "start"]
 
 
+def _disturbed(draw, counts, wanted):
+    """Every kind strikes once, in a random order, before any strikes again."""
+    set_up(subject.settings(STEPS, 2))
+    Path("slow").write_text(str(_SECONDS_OF_A_STEP))
+    disturbances, waiting = Disturbances(draw), []
+    written, progressed = 0, time.monotonic()
+    try:
+        while disturbances.run.process.poll() is None:
+            assert time.monotonic() - progressed < _SECONDS_WITHOUT_PROGRESS, disturbances.run.output
+            time.sleep(draw.uniform(0.5, 3))
+            if counts.total() >= wanted:
+                Path("slow").unlink(missing_ok=True)
+            elif _rows_written() != written:
+                waiting = waiting or draw.sample(KINDS, len(KINDS))
+                if getattr(disturbances, waiting[-1])():
+                    print(time.strftime("%H:%M:%S"), waiting[-1], flush=True)
+                    counts[waiting.pop().replace("_", " "), ""] += 1
+                written, progressed = _rows_written(), time.monotonic()
+        disturbances.run.wait()
+    finally:
+        disturbances.run.signal_all()
+
+
 def soak(wanted, seed):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Started with `&`, Snakemake too would ignore Ctrl-C.
+    draw, counts, rounds = random.Random(seed), Counter(), 0
     with elsewhere("undisturbed"):
         make_project(subject.settings(STEPS, 1))
         snakemake()
         expected = subject.outcome()
-    draw, counts, waiting = random.Random(seed), Counter(), []
-    with elsewhere("disturbed"):
-        set_up(subject.settings(STEPS, 2))
-        Path("slow").write_text(str(_SECONDS_OF_A_STEP))
-        disturbances = Disturbances(draw)
-        written, progressed = 0, time.monotonic()
-        try:
-            while disturbances.run.process.poll() is None:
-                assert time.monotonic() - progressed < _SECONDS_WITHOUT_PROGRESS, disturbances.run.output
-                time.sleep(draw.uniform(0.5, 3))
-                if counts.total() >= wanted:
-                    Path("slow").unlink(missing_ok=True)
-                elif _rows_written() != written:
-                    waiting = waiting or draw.sample(KINDS, len(KINDS))
-                    if getattr(disturbances, waiting[-1])():
-                        print(time.strftime("%H:%M:%S"), waiting[-1], flush=True)
-                        counts[waiting.pop().replace("_", " "), ""] += 1
-                    written, progressed = _rows_written(), time.monotonic()
-            disturbances.run.wait()
-        finally:
-            disturbances.run.signal_all()
-        subject.compare(subject.outcome(), expected)
+    while counts.total() < wanted:
+        rounds += 1
+        with elsewhere(f"round-{rounds}"):
+            _disturbed(draw, counts, wanted)
+            subject.compare(subject.outcome(), expected)
+        print(f"Run {rounds} has the bits of the undisturbed one.", flush=True)
     return counts
