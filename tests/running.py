@@ -44,7 +44,7 @@ class Run:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env=ENVIRONMENT,
-                start_new_session=True,
+                process_group=0,
             )
 
     @property

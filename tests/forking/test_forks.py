@@ -3,13 +3,14 @@
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
 from harness import config, elsewhere, result
-from running import ENVIRONMENT, make_project, snakemake, started, wait_for
+from running import BIN, ENVIRONMENT, make_project, snakemake, started, wait_for
 from stagewise.forking.protocol import ADDRESS
 
 WITNESS = """
@@ -49,7 +50,7 @@ def witnessed():
 def alive_in(run):
     def belongs(process):
         try:
-            return os.getsid(process.pid) == run.process.pid and process.status() != psutil.STATUS_ZOMBIE
+            return os.getpgid(process.pid) == run.process.pid and process.status() != psutil.STATUS_ZOMBIE
         except (ProcessLookupError, psutil.Error):
             return False
 
@@ -103,3 +104,16 @@ def test_a_job_with_another_environment_starts_afresh():
         file.write('\nshell.prefix("export ATEN_CPU_CAPABILITY=default; ")\n')
     snakemake("train_a")
     assert [line[0] for line in witnessed()] == [False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("apart", "is_fork"), [({"process_group": 0}, True), ({"start_new_session": True}, False)])
+def test_with_the_server_of_another_run_a_job_is_in_the_process_group_of_its_own(apart, is_fork):
+    set_up()
+    with Path("witness.py").open("a") as file:
+        file.write('\nprint(os.getpgrp(), file=open("group", "w"), flush=True)\n')
+    environment = {**ENVIRONMENT, ADDRESS: os.environ[ADDRESS]}
+    with subprocess.Popen([BIN / "snakemake", "--cores", "1", "train_a"], env=environment, **apart) as run:
+        assert run.wait() == 0
+    assert int(Path("group").read_text()) == run.pid
+    assert [line[0] for line in witnessed()] == [is_fork]

@@ -63,6 +63,7 @@ class Server:
         found, expected = ({**one, **self.set_by_libraries} for one in (asked, self.environment))
         return (
             request["executable"] == sys.executable
+            and request["session"] == os.getsid(0)  # or the fork could not join the command's process group
             and asked.get(hash_seeds.VARIABLE, seed) == seed
             and self._read_at_import(found) == self._read_at_import(expected)
             and not torch.cuda._is_in_bad_fork()  # noqa: SLF001
@@ -102,6 +103,8 @@ class Server:
         for standard, file in enumerate(files[:3]):
             os.dup2(file, standard)
             os.close(file)
+        if request["group"] != os.getpgrp():
+            os.setpgid(0, request["group"])
         os.chdir(request["folder"])
         os.environ.clear()
         os.environ.update({**self.set_by_libraries, **request["environment"]})

@@ -47,6 +47,8 @@ def _ask(connection: socket.socket, function: str, files: list[int]) -> int | No
         "argv": sys.argv,
         "orig_argv": sys.orig_argv,
         "executable": sys.executable,
+        "session": os.getsid(0),
+        "group": os.getpgrp(),
         "folder": os.getcwd(),  # noqa: PTH109
         "environment": dict(os.environ),
     }
