@@ -45,5 +45,5 @@ def test_the_project_is_verified_and_runs_in_stages_through_a_kill(project, monk
     killed = result("results/spirals/cool")
     with elsewhere("uninterrupted"):
         copy_example()
-        run_all(text)
+        run_all(text + "recovery: {spike: 6}\n")  # which finds no spike, though the losses come close to zero
         assert result("results/spirals/cool") == killed

@@ -1,4 +1,5 @@
 import json
+import math
 import statistics
 from pathlib import Path
 
@@ -137,6 +138,22 @@ def test_a_spike_is_measured_in_standard_deviations_of_the_recent_losses():
     assert skipped(train(with_curve(values, spike=expected + 0.01))) == []
     (rollback,) = train(with_curve(values, spike=expected - 0.01)).record().rollbacks
     assert (rollback.step, rollback.loss, rollback.deviations) == (13, 8, pytest.approx(expected))
+
+
+def test_among_losses_that_scatter_by_factors_a_spike_must_stand_out_on_a_log_scale():
+    recent = [0.01, 0.02, 0.08] * 4
+    assert statistics.mean(recent) + 6 * statistics.stdev(recent) < 0.5
+    assert skipped(train(with_curve([*recent, 0.5, *recent], spike=6))) == []
+    logs = [math.log(loss) for loss in recent]
+    (rollback,) = train(with_curve([*recent, 8.0, *recent], spike=6)).record().rollbacks
+    assert rollback.deviations == pytest.approx((math.log(8) - statistics.mean(logs)) / statistics.stdev(logs))
+
+
+@pytest.mark.parametrize("lowest", [0.0, -0.01])
+def test_losses_that_have_no_logarithm_are_judged_as_they_are(lowest):
+    recent = [lowest, 0.02, 0.08] * 4
+    (rollback,) = train(with_curve([*recent, 0.5, *recent], spike=6)).record().rollbacks
+    assert rollback.deviations == pytest.approx((0.5 - statistics.mean(recent)) / statistics.stdev(recent))
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,11 @@ from stagewise.training.control.finite_checks import FiniteLoss
 from stagewise.training.lightning.internals import is_accumulating
 from stagewise.training.parallel.process_group import ProcessGroup
 
-# These three decide results, and so never change.
+# These four decide results, and so never change.
 RECENT_STEPS = 100
 _FEWEST_STEPS = 10
 _SMALLEST_DEVIATION = 0.01  # as a share of the mean, so that a flat curve has no spikes
+_SKEWED_DEVIATION = 0.5  # likewise; positive losses that scatter more have a long tail, and so scatter by factors
 
 
 class BadLoss(BaseException):
@@ -32,14 +33,22 @@ class BadLoss(BaseException):
         self.deviations = deviations
 
 
+def _mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
+    mean = math.fsum(values) / len(values)
+    return mean, math.dist(values, [mean] * len(values)) / math.sqrt(len(values) - 1)
+
+
 def deviations_above(loss: float, recent: Sequence[float]) -> float:
     """In standard deviations; 0 while too few losses are known."""
     if len(recent) < _FEWEST_STEPS:
         return 0
-    mean = math.fsum(recent) / len(recent)
-    deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent) - 1)
+    mean, deviation = _mean_and_deviation(recent)
     deviation = max(deviation, _SMALLEST_DEVIATION * abs(mean))
-    return (loss - mean) / deviation if deviation else 0
+    rise = (loss - mean) / deviation if deviation else 0
+    if rise > 0 and min(recent) > 0 and deviation > _SKEWED_DEVIATION * mean:
+        log_mean, log_deviation = _mean_and_deviation([math.log(value) for value in recent])
+        return min(rise, (math.log(loss) - log_mean) / log_deviation)
+    return rise
 
 
 @dataclass
