@@ -1,9 +1,12 @@
 """More of a user's code: models with several outputs, tables, ties and a logger."""
 
+import json
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from torch import nn
 
@@ -188,3 +191,12 @@ class TorchScript(nn.Module):
 
     def forward(self, x):
         return self.net(x)
+
+
+class Listeners(Callback):
+    """Each process notes the addresses on which it listens."""
+
+    def on_train_end(self, trainer, module):
+        sockets = psutil.Process().net_connections()
+        addresses = [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN]
+        Path(f"listeners-{trainer.global_rank}").write_text(json.dumps(addresses))

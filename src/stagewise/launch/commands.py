@@ -1,6 +1,7 @@
 """The commands that start a stage's processes, on this machine or on the nodes of a Slurm job."""
 
 import os
+import secrets
 import socket
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 
 from stagewise import hash_seeds, slurm
 from stagewise.errors import StagewiseError
+from stagewise.launch.relay import KEY_VARIABLE
 from stagewise.threads import variables as thread_variables
 from stagewise.training.logs import progress_reports
 
@@ -31,7 +33,7 @@ class Command:
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """Yield a port that no other job can be given, and that the first rank can still listen on."""
+    """Yield a port that no other job can be given, and that this job can still listen on. Nothing listens yet."""
     with socket.socket() as reservation:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("", 0))
@@ -89,4 +91,8 @@ def on_each_node(
         f"--wait={2 * GRACE_SECONDS}",
     ]
     on_node = [*_PYTHON, "stagewise.launch.node_main", f"--program={program}", *arguments, str(threads), *names]
-    return Command("srun", [*step, *on_node], {**environment, "MASTER_ADDR": socket.gethostname()})
+    return Command(
+        "srun",
+        [*step, *on_node],
+        {**environment, "MASTER_ADDR": socket.gethostname(), KEY_VARIABLE: secrets.token_hex()},
+    )

@@ -1,6 +1,7 @@
 """The processes that train one stage together, and how they agree without waiting for each other."""
 
 import os
+import socket
 import sys
 import time
 from collections import deque
@@ -16,10 +17,11 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from stagewise.config.schema.settings import Settings
 from stagewise.errors import StagewiseError
+from stagewise.training.parallel import meeting
 
 Value = TypeVar("Value")
 
-ARRIVAL = timedelta(seconds=float(os.environ.get("STAGEWISE_ARRIVAL_SECONDS", 5 * 60)))
+ARRIVAL = timedelta(seconds=meeting.ARRIVAL_SECONDS)
 SILENCE = timedelta(seconds=float(os.environ.get("STAGEWISE_SILENCE_SECONDS", 30 * 60)))
 # A vote takes a millisecond or two of the CPU. Where steps are so quick that this shows, most go without one.
 _QUICK_SECONDS = 0.1
@@ -107,6 +109,8 @@ class ProcessGroup:
         if size == 1:
             return cls(accelerator)
         backend = "nccl" if accelerator == "cuda" else "gloo"
+        if size == per_node:
+            meeting.keep_to_loopback()
         store = _meet(rank, size)
         with _patient_threads() if backend == "gloo" else nullcontext():
             distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=SILENCE)
@@ -225,8 +229,10 @@ def _new_cpu_group(timeout: timedelta) -> Any:
 def _meet(rank: int, size: int) -> TCPStore:
     """Connect to rank 0, and wait for all others. PyTorch's own waiting would not say who is missing."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    here = meeting.LOOPBACK, meeting.store_port()
+    listener = socket.create_server(here).detach() if rank == 0 else None  # PyTorch's would be on all interfaces
     try:
-        store = TCPStore(address, port, size, rank == 0, ARRIVAL, wait_for_workers=False)
+        store = TCPStore(*here, size, rank == 0, ARRIVAL, wait_for_workers=False, master_listen_fd=listener)
     except distributed.DistError as error:
         cause = str(error).splitlines()[0]
         raise StagewiseError(f"Rank {rank} found no rank 0 at {address}:{port}: {cause}") from None
