@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
-from stagewise.plan.tracked_files import file_digest
+from stagewise.file_digests import file_digest
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 
@@ -115,3 +115,11 @@ def verified_result(folder: StageFolder) -> Path:
     except DamagedCheckpoint as error:
         raise StagewiseError(f"{error} Restore it from a backup, or train its stage again with --forcerun.") from None
     return path
+
+
+def verify_if_sealed(path: Path) -> None:
+    """For a checkpoint that anyone may have written. A file within a folder of shares is checked with that folder."""
+    if is_sealed(path) or (path / _LISTING).is_file():
+        verify(path)
+    elif (path.parent / _LISTING).is_file() and is_sealed(path.parent):
+        verify(path.parent)

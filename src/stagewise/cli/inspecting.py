@@ -12,14 +12,14 @@ from stagewise.terminal import size_text
 from stagewise.weights.formats.detection import CheckpointFile
 from stagewise.weights.formats.envelopes import Weights, candidates, raw_entry, weights_in
 from stagewise.weights.formats.stored_tensors import StoredTensor
-from stagewise.weights.sources.fetching import open_source
+from stagewise.weights.sources.fetching import open_unverified
 
 _MAX_GROUPS = 24
 
 
 def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool) -> str:
     """The text to print."""
-    checkpoint = open_source(source)
+    checkpoint = open_unverified(source)
     found = _sets_of_weights(checkpoint, key)
     size = sum(file.stat().st_size for file in checkpoint.files)
     progress = {

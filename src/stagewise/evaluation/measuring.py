@@ -14,6 +14,7 @@ from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.job_context import JobContext
 from stagewise.store import atomic
 from stagewise.store.records import REVISION, basis_file, revision_mark
+from stagewise.store.task_folders import refuse_damaged_inputs
 from stagewise.training.lightning.evaluation_loop import run_evaluation
 from stagewise.training.logs.metrics_logger import MetricsLogger
 from stagewise.training.logs.user_loggers import build_loggers, closing_loggers
@@ -45,6 +46,7 @@ def measure_further(job: JobContext) -> None:
 def _measure_split(job: JobContext, split: Split, purpose: str) -> None:
     """`purpose` is the split, or for a further evaluation its name in `Stage.uses`."""
     stage, settings, files = job.stage, job.stage.settings, StageFiles.of(job)
+    refuse_damaged_inputs(job.store, stage.uses.get(purpose, ()))
     section = settings.test if split == "test" else settings.validation
     loggers = build_loggers(job.store, stage, evaluation=purpose)  # they write nothing unless the module uses them
     restored = RestoredStage(

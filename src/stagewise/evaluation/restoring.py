@@ -35,6 +35,7 @@ from stagewise.nested import tree_leaves
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store.folders import Store
+from stagewise.store.outputs import verified_output
 from stagewise.training.lightning import outside_loops
 from stagewise.training.lightning.internals import call_on_load_checkpoint, restore_callbacks, restore_datamodule
 from stagewise.training.lightning.old_name import adopted_class
@@ -82,7 +83,7 @@ class StageFiles:
     @classmethod
     def of(cls, job: JobContext) -> "StageFiles":
         refuse_changed_files(job.stage)
-        return cls(job.store, job.folder.path, checksums.verified_result(job.folder), job.folder.model)
+        return cls(job.store, job.folder.path, checksums.verified_result(job.folder), verified_output(job.folder.model))
 
     @property
     def table(self) -> TableLayout | None:

@@ -17,6 +17,7 @@ from stagewise.evaluation.restoring import RestoredStage, StageFiles, weights_pr
 from stagewise.imports import importing_from_working_directory
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import Store
+from stagewise.store.outputs import verified_output
 from stagewise.store.records import hash_seed_in, record_in
 from stagewise.training.lightning.internals import overrides
 from stagewise.training.lightning.old_name import release
@@ -57,6 +58,8 @@ def open_folder(folder: Path, weights_name: str = MODEL) -> tuple[Stage, StageFi
         checksums.verify(checkpoint)
     else:
         log.warning("Without its checkpoint.ckpt, the model gets its weights only, and is not checked.")
+    if weights.is_file():
+        verified_output(weights)
     stored = yaml.safe_load(config.read_bytes())
     stage = Stage(
         name=stored.pop("stage", folder.name),

@@ -12,7 +12,9 @@ from stagewise.imports import importing_libraries
 from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs.kinds import KINDS, WHOLE_RUN, kinds_of
 from stagewise.jobs.output_links import link_outputs
+from stagewise.jobs.task_processes import continue_under_supervisor
 from stagewise.plan.tasks import Task
+from stagewise.store.outputs import record_file, save_output_record
 from stagewise.store.plans import load_plan, store_of
 from stagewise.terminal import reporting_failure, start_logging
 from stagewise.weights.sources.stage_inputs import hash_seed_of
@@ -31,6 +33,8 @@ def main() -> None:
         spec = kinds_of(owner)[options.kind]
         if spec.runs_user_code:  # this may start the script again, so it comes before the slow imports
             hash_seeds.restart_with(hash_seed_of(store, owner))
+        if isinstance(owner, Task) and spec.makes_result:
+            continue_under_supervisor()
         function = _import_function(spec.function)
         output = spec.output(store.folder(owner.fingerprint), owner, options.argument)
         if isinstance(owner, Task):
@@ -58,8 +62,11 @@ def _import_function(name: str) -> Any:
 def run_job(kind: str, job: JobContext) -> None:
     """Call the kind's function in this process, and link what it has written."""
     spec = KINDS[kind]
+    record_file(job.output).unlink(missing_ok=True)
     with using_pins(job.store.pinned_folder):
         pkgutil.resolve_name(spec.function)(job)
+    if spec.has_record:
+        save_output_record(job.output, spec.side_files(job.folder))
     if spec.linked_arguments or spec.link_pattern:
         link_outputs(job.folder, job.stage)
 

@@ -62,6 +62,8 @@ class JobKind(Generic[Owner]):
     holds_back_later_stages: bool = False
     writes_own_log: bool = False
     output_is_folder: bool = False
+    has_record: bool = False  # beside its output, with the checksums of what it has written
+    side_files: Callable[[StageFolder], list[Path]] = lambda folder: []  # that it writes beside its output
     linked_arguments: Sequence[str] = ()  # the outputs for these get a link in the stage's folder, under their name
     link_pattern: str | None = None  # or all outputs do, and other links that match this are removed
     report_label: str | None = None  # in `snakemake --report`
@@ -162,6 +164,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "fit": JobKind(
         summary="Fit the data blocks on the training split.",
         function="stagewise.jobs.fit:fit_blocks",
+        has_record=True,
         output=lambda folder, stage, _: folder.store.fitted_file(str(stage.blocks)),
         inputs=_inputs_of_fit,
         arguments=one_job_if(lambda stage: stage.fits_blocks),
@@ -182,6 +185,8 @@ KINDS: dict[str, JobKind[Stage]] = {
     "convert": JobKind(
         summary="Write a stage's weights as safetensors.",
         function="stagewise.weights.conversion:convert_stage",
+        has_record=True,
+        side_files=lambda folder: [folder.hugging_face, folder.adapter],
         output=lambda folder, stage, _: folder.model,
         inputs=_inputs_of_conversion,
         is_target=lambda stage: stage.stops_at is None,
@@ -190,6 +195,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "validate": JobKind(
         summary="Measure a stage's weights on the whole validation split.",
         function="stagewise.evaluation.measuring:measure_validation",
+        has_record=True,
         output=lambda folder, stage, _: folder.evaluation(stage, "validation"),
         inputs=_restored_for("validation"),
         is_target=lambda stage: stage.stops_at is None and stage.settings.has_split("validation"),
@@ -210,6 +216,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "test": JobKind(
         summary="Measure a stage's weights on the whole test split.",
         function="stagewise.evaluation.measuring:measure_test",
+        has_record=True,
         output=lambda folder, stage, _: folder.evaluation(stage, "test"),
         inputs=_restored_for("test"),
         is_target=lambda stage: stage.last and stage.settings.has_split("test"),
@@ -221,6 +228,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "evaluate": JobKind(
         summary="Measure a stage's weights as an entry of `evaluations` asks.",
         function="stagewise.evaluation.measuring:measure_further",
+        has_record=True,
         output=lambda folder, stage, label: folder.further_evaluation(stage, stage.evaluation_requests[label]),
         inputs=_inputs_of_evaluation,
         arguments=lambda stage: list(stage.evaluation_requests),
@@ -232,6 +240,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "export": JobKind(
         summary="Write the weights in another dtype, in shards, or those of one submodule.",
         function="stagewise.weights.conversion:export_stage",
+        has_record=True,
         output=_by_export_settings("export", "export", *_CONVERSION_KEYS),
         inputs=_inputs_of_conversion,
         arguments=one_job_if(lambda stage: stage.settings.export.converts),
@@ -242,6 +251,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "onnx": JobKind(
         summary="Export to ONNX, and check onnxruntime's output against PyTorch's.",
         function="stagewise.evaluation.onnx_export:export_onnx",
+        has_record=True,
         output=_by_export_settings("onnx", "model.onnx", "optimize", "opset"),
         inputs=_restored_for("test"),
         arguments=one_job_if(lambda stage: stage.settings.export.onnx),
@@ -252,6 +262,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "predict": JobKind(
         summary="Write the model's predictions for a split.",
         function="stagewise.evaluation.predictions:predict_split",
+        has_record=True,
         output=_predictions_file,
         inputs=_restored_for(),
         arguments=lambda stage: stage.settings.export.predictions,

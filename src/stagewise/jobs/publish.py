@@ -11,6 +11,7 @@ from stagewise.errors import StagewiseError
 from stagewise.job_context import JobContext
 from stagewise.jobs.kinds import KINDS
 from stagewise.store import atomic
+from stagewise.store.outputs import verified_output, verify_side_files
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +48,11 @@ def _files_to_upload(job: JobContext) -> dict[str, Path]:
     """By name: the export if there is one, else the Hugging Face folder, else the weights and the fitted blocks."""
     folder = job.folder
     if job.stage.settings.export.converts:
-        return _files_in(KINDS["export"].output(folder, job.stage, ""))
+        return _files_in(verified_output(KINDS["export"].output(folder, job.stage, "")))
     if folder.hugging_face.is_dir():
+        verify_side_files(folder.model, folder.hugging_face.name)
         return _files_in(folder.hugging_face)
-    return {file.name: file for file in (folder.model, folder.blocks) if file.exists()}
+    return {file.name: file for file in (verified_output(folder.model), folder.blocks) if file.exists()}
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
-from stagewise.store.locks import Descriptors
 
 
-def run_command(pieces: Sequence[str], lock: Descriptors) -> None:
-    """`pieces` are the user's text and the values, in turn. The command holds `lock` for as long as it lives."""
+def run_command(pieces: Sequence[str]) -> None:
+    """`pieces` are the user's text and the values, in turn."""
     script = pieces[0]
     variables = {}
     for number, (value, text) in enumerate(zip(pieces[1::2], pieces[2::2], strict=True)):
@@ -30,7 +29,6 @@ def run_command(pieces: Sequence[str], lock: Descriptors) -> None:
         ["bash", "-euo", "pipefail", "-c", script],
         env={**os.environ, **variables, "PATH": search_path},
         stdin=subprocess.DEVNULL,
-        pass_fds=lock,
     ).returncode
     if status < 0:
         raise StagewiseError(f"The command was killed by {signal.Signals(-status).name}.")

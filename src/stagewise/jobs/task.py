@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import random
-import shutil
 import sys
 import time
 from contextlib import chdir, suppress
@@ -15,48 +14,50 @@ import yaml
 from stagewise.config.hub_repositories import using_pins
 from stagewise.config.instantiate import build
 from stagewise.errors import StagewiseError
+from stagewise.file_digests import cached_digests
 from stagewise.job_context import TaskContext
 from stagewise.jobs.shell_commands import run_command
 from stagewise.jobs.task_metrics import collect_metrics
+from stagewise.jobs.task_processes import ending_new_processes
 from stagewise.plan.fingerprints import digest
-from stagewise.plan.tasks import Task
-from stagewise.plan.tracked_files import file_digest, refuse_changed_files
+from stagewise.plan.tasks import OUT, Task
+from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store import atomic, provenance
 from stagewise.store.folders import StageFolder
-from stagewise.store.locks import Descriptors
 from stagewise.store.records import REVISION, TaskRecord
-from stagewise.store.task_folders import TaskFolder
+from stagewise.store.task_folders import LISTED_FILES, TaskFolder, refuse_damaged_inputs
 from stagewise.store.writers import sole_writer
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 
 log = logging.getLogger(__name__)
 
-_LISTED_FILES = 1000
-
 
 def run_task(job: TaskContext) -> None:
     paths = TaskFolder(job.folder)
-    with sole_writer(job.folder, job.task) as lock:
+    with sole_writer(job.folder, job.task):
         if paths.is_whole():
             log.info("Finished already; there is nothing to run.")
         else:
-            _attempt(job.folder, job.task, lock)
+            _attempt(job.folder, job.task)
         atomic.write_text(job.output, json.dumps({"metrics": paths.metrics()}, indent=2, ensure_ascii=False) + "\n")
 
 
-def _attempt(folder: StageFolder, task: Task, lock: Descriptors) -> None:
-    out, began = TaskFolder(folder).out, time.monotonic()
-    _prepare_folder(folder, task)
+def _attempt(folder: StageFolder, task: Task) -> None:
+    began = time.monotonic()
+    out = _prepare_folder(folder, task)
+    task = task.writing_to(str(TaskFolder(folder).out(1).absolute()), str(out.absolute()))
     try:
         refuse_changed_files(task)
-        if task.settings.run:
-            with using_pins(folder.store.pinned_folder):
-                returned = _call_function(task, out.absolute())
-        else:
-            returned = None
-            run_command(task.command, lock)
+        refuse_damaged_inputs(folder.store, task.uses)
+        with ending_new_processes():
+            if task.settings.run:
+                with using_pins(folder.store.pinned_folder):
+                    returned = _call_function(task, out.absolute())
+            else:
+                returned = None
+                run_command(task.command)
         refuse_changed_files(task)  # which it may have read at any time
-        _finish(folder, task, collect_metrics(out, returned), time.monotonic() - began)
+        _finish(folder, task, out, collect_metrics(out, returned), time.monotonic() - began)
     except Exception as error:
         cause = str(error) if isinstance(error, StagewiseError) else f"{type(error).__name__}: {error}"
         with suppress(StagewiseError):  # the disk may be the cause
@@ -64,17 +65,18 @@ def _attempt(folder: StageFolder, task: Task, lock: Descriptors) -> None:
         raise
 
 
-def _prepare_folder(folder: StageFolder, task: Task) -> None:
-    """Clear away what an earlier attempt left, and record this one."""
+def _prepare_folder(folder: StageFolder, task: Task) -> Path:
+    """Clear away what earlier attempts left, and record this one. Returns the folder that it is to fill."""
     paths = TaskFolder(folder)
     if folder.record().state == "done":
-        log.info("Some of its files are missing. The others are now in %s.", folder.set_aside())
+        log.info("Some of its files are missing or damaged. They are all now in %s.", folder.set_aside())
     paths.files.unlink(missing_ok=True)
     folder.remove_derived_files()
-    with atomic.writing(paths.out):
-        if paths.out.exists():
-            shutil.rmtree(paths.out)
-        paths.out.mkdir(parents=True)
+    for earlier in folder.path.glob(f"{OUT}*"):
+        atomic.remove(earlier)
+    out = paths.out(folder.record().attempts + 1)
+    with atomic.writing(out):
+        out.mkdir(parents=True)
     folder.rely_on(task.certain_aspects)
     folder.update(
         revision=REVISION,
@@ -87,6 +89,7 @@ def _prepare_folder(folder: StageFolder, task: Task) -> None:
     )
     settings = {"task": task.name, **task.settings.model_dump(exclude_defaults=True)}
     atomic.write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    return out
 
 
 def _call_function(task: Task, out: Path) -> object:
@@ -111,18 +114,19 @@ def _seed_generators() -> None:
         sys.modules["torch"].manual_seed(0)
 
 
-def _finish(folder: StageFolder, task: Task, metrics: dict[str, float | None], seconds: float) -> None:
+def _finish(folder: StageFolder, task: Task, out: Path, metrics: dict[str, float | None], seconds: float) -> None:
     paths = TaskFolder(folder)
-    entries = sorted(paths.out.rglob("*"))
-    digests = {path.relative_to(paths.out).as_posix(): file_digest(path) for path in entries if path.is_file()}
-    with atomic.writing(paths.out):
-        for path in (*entries, paths.out):
+    entries = sorted(out.rglob("*"))
+    digests = cached_digests(out, [path.relative_to(out).as_posix() for path in entries if path.is_file()])
+    with atomic.writing(out):
+        for path in (*entries, out):
             if not path.is_symlink() and (path.is_file() or path.is_dir()):
                 atomic.sync(path)
     record = TaskRecord(
-        files=list(digests)[:_LISTED_FILES], metrics=metrics, evaluations=task.evaluations_in_reach, seconds=seconds
+        files=list(digests)[:LISTED_FILES], metrics=metrics, evaluations=task.evaluations_in_reach, seconds=seconds
     )
-    atomic.symlink(paths.files, paths.out)
+    atomic.write_text(paths.listing, json.dumps(list(digests)))
+    atomic.symlink(paths.files, out)
     folder.update(
         state="done",
         weights=digest(digests),

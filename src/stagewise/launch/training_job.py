@@ -21,7 +21,9 @@ from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.store.locks import Descriptors
+from stagewise.store.outputs import verified_output
 from stagewise.store.records import REVISION
+from stagewise.store.task_folders import refuse_damaged_inputs
 from stagewise.store.writers import sole_writer
 from stagewise.terminal import ERROR
 from stagewise.training.control import deadline
@@ -68,6 +70,7 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Ou
             return Outcome()
         with _recording_failure(folder, stage):
             refuse_changed_files(stage)
+            refuse_damaged_inputs(folder.store, stage.uses.get("training", ()))
             _prepare_folder(folder, stage)
             outcome = train(lock)
         if folder.restore_result_names():
@@ -123,7 +126,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
     )
     if stage.blocks and not folder.blocks.exists():
         source = store.folder(stage.blocks_from).blocks if stage.blocks_from else store.fitted_file(stage.blocks)
-        atomic.write_text(folder.blocks, atomic.wait_until_visible(source).read_text(encoding="utf-8"))
+        atomic.write_text(folder.blocks, verified_output(atomic.wait_until_visible(source)).read_text(encoding="utf-8"))
     if stage.has_hydra_folder:
         folder.hydra.mkdir(exist_ok=True)
     folder.write_config(stage)

@@ -1,10 +1,13 @@
 """A task in the plan."""
 
+from typing import Any, Self
+
 from stagewise.config.schema.settings import TaskSettings
+from stagewise.nested import tree_map
 from stagewise.plan.results import Result, UsedResult
 
 OUT = "out"
-"""The folder that a task writes to, within the one that its fingerprint names."""
+"""The folder that a task's first attempt writes to, within the one that its fingerprint names."""
 FILES = "files"
 """A link to that folder, which exists only once the task has succeeded. All readers go through it."""
 
@@ -23,3 +26,12 @@ class Task(Result):
     @property
     def built_on(self) -> list[str]:
         return list(dict.fromkeys(used.fingerprint for used in self.uses))
+
+    def writing_to(self, planned: str, folder: str) -> Self:
+        """The same task, with `folder` wherever its settings have the `planned` one for ${out}."""
+
+        def moved(value: Any) -> Any:
+            return tree_map(lambda text: text.replace(planned, folder) if isinstance(text, str) else text, value)
+
+        settings = TaskSettings.model_validate(moved(self.settings.model_dump()))
+        return self.model_copy(update={"settings": settings, "command": moved(self.command)})

@@ -1,25 +1,16 @@
 """Hashes the files that `track` lists, each only once for as long as it stays untouched."""
 
 import glob
-import hashlib
-import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from stagewise.errors import StagewiseError, some_of
+from stagewise.file_digests import cached_digest
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
-
-_CACHE = Path(".snakemake/stagewise/hashes.json")
-_SMALL_BYTES = 1 << 20  # hashing these again is cheap, and safe where timestamps are coarse
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def refuse_changed_files(result: Stage | Task) -> None:
@@ -58,13 +49,10 @@ def _leads_back(folder: Path) -> bool:
 
 
 class FileHasher:
-    """Digests of files. Those of large files are kept on disk, with the size and times that they hold for."""
+    """Digests of files."""
 
     def __init__(self) -> None:
         self.seen: dict[Path, str] = {}  # so that all answers of one hasher are about the same contents
-        self.known: dict[str, list[str]] = {}  # by path, a large file's stamp and digest
-        with suppress(OSError, ValueError):
-            self.known = json.loads(_CACHE.read_text())
 
     def contents(self, pattern: str) -> list[str]:
         """One digest for each file or folder that a path or a glob names."""
@@ -96,21 +84,8 @@ class FileHasher:
 
     def _file(self, path: Path) -> str:
         if path not in self.seen:
-            self.seen[path] = self._hashed(path)
+            self.seen[path] = cached_digest(path)
         return self.seen[path]
-
-    def _hashed(self, path: Path) -> str:
-        status = path.stat()
-        if status.st_size < _SMALL_BYTES:
-            return file_digest(path)
-        key = str(path.resolve())
-        stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-        if key not in self.known or self.known[key][0] != stamp:
-            self.known[key] = [stamp, file_digest(path)]
-            with suppress(OSError):  # without the cache, the file is only hashed again
-                _CACHE.parent.mkdir(parents=True, exist_ok=True)
-                _CACHE.write_text(json.dumps(self.known))
-        return self.known[key][1]
 
 
 def _without_common_path(files: dict[str, str]) -> dict[str, str]:

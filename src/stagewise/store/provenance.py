@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from stagewise.plan.tracked_files import file_digest
+from stagewise.file_digests import file_digest
 
 _PACKAGES = ("stagewise", "torch", "lightning", "numpy", "torchmetrics", "torchdata", "safetensors")
 _NOT_THE_USERS = ("stagewise", "torch", "__main__")  # torch imports what its compiler writes

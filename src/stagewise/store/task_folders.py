@@ -1,13 +1,21 @@
 """Where the files of a task lie, and whether they count."""
 
+import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from stagewise.errors import StagewiseError, carry_on
+from stagewise.file_digests import cached_digests
+from stagewise.plan.fingerprints import digest
 from stagewise.plan.results import UsedResult
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import FILES, OUT, Task
 from stagewise.store.folders import StageFolder, Store
+from stagewise.store.outputs import is_damaged
+
+LISTED_FILES = 1000
 
 
 @dataclass(frozen=True)
@@ -16,9 +24,14 @@ class TaskFolder:
 
     folder: StageFolder
 
+    def out(self, attempt: int) -> Path:
+        """Each attempt writes into a folder of its own, which a process of an earlier one cannot reach."""
+        return self.folder.path / (OUT if attempt == 1 else f"{OUT}-{attempt}")
+
     @property
-    def out(self) -> Path:
-        return self.folder.path / OUT
+    def listing(self) -> Path:
+        """The names of all its files, as JSON. The record holds only the first of them."""
+        return self.folder.path / ".files.json"
 
     @property
     def files(self) -> Path:
@@ -30,11 +43,17 @@ class TaskFolder:
         return self.folder.path / "task.json"
 
     def is_whole(self) -> bool:
-        """Whether the task has succeeded, and its files are still there."""
+        """Whether the task has succeeded, and its files are as it left them. Others may have been added since."""
         record = self.folder.record()
         if record.state != "done" or record.task is None or not self.files.is_dir():
             return False
-        return all(os.path.lexists(self.files / name) for name in record.task.files)
+        try:
+            names = json.loads(self.listing.read_bytes()) if self.listing.exists() else record.task.files
+            if len(names) == LISTED_FILES and not self.listing.exists():  # the checksum covers further files
+                return all(os.path.lexists(self.files / name) for name in names)
+            return digest(cached_digests(self.files, names)) == record.weights
+        except (OSError, ValueError):
+            return False
 
     def metrics(self) -> dict[str, float | None]:
         record = self.folder.record()
@@ -50,3 +69,13 @@ def output_behind(store: Store, used: UsedResult) -> Path:
     """The rule's output that shows that the folder of a `${result:...}` is ready."""
     folder = store.folder(used.fingerprint)
     return TaskFolder(folder).marker if used.is_task else folder.model
+
+
+def refuse_damaged_inputs(store: Store, uses: Iterable[UsedResult]) -> None:
+    """In a job, which may start long after the run has checked the results that it reads."""
+    for used in uses:
+        folder = store.folder(used.fingerprint)
+        is_finished_task = used.is_task and folder.record().state == "done"
+        is_sound = TaskFolder(folder).is_whole() if is_finished_task else not is_damaged(folder.model)
+        if not is_sound:
+            raise StagewiseError(f'Files of "{used.key}" are damaged or gone. To have them made again, {carry_on()}.')

@@ -1,16 +1,21 @@
 """The plan for a config, in the light of the results and checkpoints on this machine."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from stagewise.config.load import Config, load_config
+from stagewise.jobs.kinds import KINDS
 from stagewise.plan.planner import make_plan
 from stagewise.plan.stages import Plan
 from stagewise.plan.untracked_values import StoredStage
-from stagewise.store import invalidation
+from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
+from stagewise.store.outputs import is_damaged
 from stagewise.weights.side_files import restore_side_files
+
+log = logging.getLogger(__name__)
 
 
 def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
@@ -28,7 +33,20 @@ def align_results(store: Store, plan: Plan) -> None:
     """Before any job runs, move aside what no longer counts, and put back what was only deleted."""
     invalidation.set_outdated_aside(store, plan)
     restore_side_files(store, plan)
+    _remove_damaged_outputs(store, plan)
     invalidation.remove_stale_files(store, plan)
+
+
+def _remove_damaged_outputs(store: Store, plan: Plan) -> None:
+    """Their rules make them again."""
+    for stage in plan.trained:
+        folder = store.folder(stage.fingerprint)
+        for spec in KINDS.values():
+            for argument in spec.arguments(stage) if spec.has_record else ():
+                output = spec.output(folder, stage, argument)
+                if output.exists() and is_damaged(output):
+                    log.info("%s, or a file that goes with it, is damaged or missing. It is made again.", output)
+                    atomic.remove(output)
 
 
 def _stored_stages(store: Store) -> list[StoredStage]:

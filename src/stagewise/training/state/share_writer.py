@@ -10,8 +10,8 @@ from torch import Tensor
 
 from stagewise.checkpoints import checksums, outlines, retention, share_folders, single_file
 from stagewise.checkpoints.share_folders import Share
+from stagewise.file_digests import file_digest
 from stagewise.nested import children, tree_map
-from stagewise.plan.tracked_files import file_digest
 from stagewise.store import atomic
 from stagewise.training.control.finite_checks import count_non_finite
 from stagewise.training.parallel.process_group import ProcessGroup

@@ -9,17 +9,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from stagewise.config.hub_repositories import Repository
-from stagewise.errors import StagewiseError, some_of
+from stagewise.errors import StagewiseError, carry_on, some_of
+from stagewise.file_digests import file_digest
 from stagewise.job_context import JobContext, TaskContext
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
-from stagewise.plan.tracked_files import file_digest
 from stagewise.store import atomic, locks
 from stagewise.store.folders import SourceFolder
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint, shard_names
 from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 from stagewise.weights.sources import downloads
 from stagewise.weights.sources.hub_errors import explaining_hub_errors
-from stagewise.weights.sources.locating import SUFFIXES, USUAL_NAMES, HubFile, open_local, remote
+from stagewise.weights.sources.locating import SUFFIXES, USUAL_NAMES, HubFile, open_local, remote, verified
 from stagewise.weights.sources.repositories import download_repository
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,13 @@ def _download(source: str, folder: SourceFolder) -> dict[str, Any]:
 
 def open_fetched(folder: SourceFolder) -> CheckpointFile:
     atomic.wait_until_visible(folder.pin_file)
-    return open_checkpoint(folder.files / folder.pin()["files"][0])
+    pin = folder.pin()
+    path = folder.files / pin["files"][0]
+    if "sha256" in pin and file_digest(path) != pin["sha256"]:
+        path.unlink()
+        folder.fetched.unlink(missing_ok=True)
+        raise StagewiseError(f"{path} did not match its checksum. To have it downloaded again, {carry_on()}.")
+    return verified(open_checkpoint(path))
 
 
 _downloads: list[TemporaryDirectory[str]] = []  # removed when the process ends
@@ -61,6 +67,11 @@ _downloads: list[TemporaryDirectory[str]] = []  # removed when the process ends
 
 def open_source(source: str | os.PathLike[str]) -> CheckpointFile:
     """For commands and the Python interface, which pin nothing."""
+    return verified(open_unverified(source))
+
+
+def open_unverified(source: str | os.PathLike[str]) -> CheckpointFile:
+    """The same without reading the tensors, for a look at what it holds."""
     where = remote(source) if isinstance(source, str) else None
     if where is None:
         return open_local(Path(source))

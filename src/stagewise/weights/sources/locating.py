@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from stagewise.checkpoints import checksums
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.plan.stages import ADAPTER_FILES
+from stagewise.store.outputs import verified_output, verify_side_files
 from stagewise.weights.formats import deepspeed
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 from stagewise.weights.formats.distributed import is_distributed
@@ -71,6 +72,16 @@ def open_local(source: str | Path) -> CheckpointFile:
         raise StagewiseError(f"{source} does not exist{inner}.{_near_miss(absent)}")
     single = _single_checkpoint(path)
     return open_checkpoint(single) if single else _highest_step(path)
+
+
+def verified(checkpoint: CheckpointFile) -> CheckpointFile:
+    """The same checkpoint, after checking it against any checksum that Stagewise has stored with it."""
+    checksums.verify_if_sealed(checkpoint.path)
+    verified_output(checkpoint.path)
+    folder = checkpoint.path.resolve().parent
+    verified_output(folder)  # an export
+    verify_side_files(folder.parent / "model.safetensors", folder.name)  # huggingface/ and adapter/
+    return checkpoint
 
 
 def _single_checkpoint(path: Path) -> Path | None:

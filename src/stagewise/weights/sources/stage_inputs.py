@@ -12,7 +12,7 @@ from stagewise.store.folders import Store
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.fetching import open_fetched
-from stagewise.weights.sources.locating import open_local
+from stagewise.weights.sources.locating import open_local, verified
 
 
 def open_input(store: Store, stage: Stage, source: str) -> CheckpointFile:
@@ -23,11 +23,11 @@ def open_input(store: Store, stage: Stage, source: str) -> CheckpointFile:
     if located.path is None:
         return open_fetched(store.source(located.identity))
     if located.is_result:
-        return open_local(located.path)
+        return verified(open_local(located.path))
     checkpoint = open_checkpoint(Path(located.path))
     if FileHasher().files(checkpoint.files) != located.identity:
         raise StagewiseError(f"{located.path} has changed since this run began. To use it as it is now, {carry_on()}.")
-    return checkpoint
+    return verified(checkpoint)
 
 
 def hash_seed_of(store: Store, result: Stage | Task) -> str:

@@ -1,0 +1,77 @@
+"""The record beside each file that a rule derives from a stage: a conversion, a fit, an evaluation or an export."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from stagewise.errors import StagewiseError
+from stagewise.file_digests import cached_digests, file_digest
+from stagewise.store import atomic
+
+
+class OutputRecord(BaseModel):
+    """The contents of `.<output>.record`."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    files: dict[str, str] = {}  # the digest of each file that the rule wrote, by its path from the record's folder
+
+
+def record_file(output: Path) -> Path:
+    return output.with_name(f".{output.name}.record")
+
+
+def output_record(output: Path) -> OutputRecord | None:
+    """None if the rule has not finished, or was run by a release that wrote no such record."""
+    try:
+        return OutputRecord.model_validate_json(record_file(output).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def save_output_record(output: Path, side_files: Iterable[Path] = ()) -> None:
+    """`side_files` are the files and folders that the rule writes beside its output."""
+    files = [file for made in (output, *side_files) for file in (made, *sorted(made.rglob("*"))) if file.is_file()]
+    digests = cached_digests(output.parent, [file.relative_to(output.parent).as_posix() for file in files])
+    atomic.write_text(record_file(output), OutputRecord(files=digests).model_dump_json(indent=2) + "\n")
+
+
+def is_damaged(output: Path) -> bool:
+    """Whether a file of the output is missing or was changed. Only those that were touched are read again."""
+    record = output_record(output)
+    try:
+        return record is not None and cached_digests(output.parent, record.files) != record.files
+    except OSError:
+        return True
+
+
+def verified_output(output: Path) -> Path:
+    """The output, after reading all of it. For whatever takes it as input."""
+    real = output.resolve()
+    verify_side_files(real, real.name)
+    return output
+
+
+def verify_side_files(output: Path, name: str) -> None:
+    """The same for the file or folder of that name which the output's rule has written."""
+    record = output_record(output) if output.name else None
+    for path, digest in record.files.items() if record else ():
+        file = output.parent / path
+        if f"{path}/".startswith(f"{name}/") and not _has_digest(file, digest):
+            _mark_for_the_next_run(file)
+            raise StagewiseError(
+                f"{file} is damaged: it does not match its checksum. The next run of snakemake makes it again."
+            )
+
+
+def _has_digest(file: Path, digest: str) -> bool:
+    return file.is_file() and file_digest(file) == digest
+
+
+def _mark_for_the_next_run(file: Path) -> None:
+    """A failing disk changes no timestamp, so `is_damaged` would go on trusting its cache."""
+    with suppress(OSError):
+        os.utime(file)
