@@ -10,5 +10,6 @@ rule check:
         experiment.environment(experiment.plan.stages[0])
     params:
         command=experiment.command("check"),
+        copy_to_log=experiment.through_log(experiment.check_log),
     shell:
-        "{params.command} 2>&1 | tee {log:q} >&2"
+        "{params.command} {params.copy_to_log}"

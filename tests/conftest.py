@@ -1,6 +1,7 @@
 import functools
 import gc
 import logging
+import os
 
 import pytest
 import torch
@@ -42,7 +43,9 @@ def project(tmp_path, monkeypatch, caplog):
     """Each test works in an empty folder of its own."""
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "stagewise")
-    return tmp_path
+    yield tmp_path
+    for name in [name for name in os.environ if name.startswith("STAGEWISE_SECRET_")]:  # which reading a config sets
+        del os.environ[name]
 
 
 @pytest.fixture

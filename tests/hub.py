@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}  # repository to commit to files
         self.pages = {}
+        self.requests = []  # each with its path and its authorization
         self.mishaps = []  # what befalls the next downloads of a page
         self.private = {}
 
@@ -55,6 +56,7 @@ class Handler(BaseHTTPRequestHandler):
             self.connection.close()
 
     def do_GET(self):
+        self.server.requests.append((self.path, self.headers.get("Authorization")))
         path = unquote(urlsplit(self.path).path)
         if path in self.server.pages and self.server.mishaps:
             return self.break_off(self.server.pages[path], self.server.mishaps.pop())

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from stagewise import secret_values
 from stagewise.errors import StagewiseError
 
 ERROR = "Error: "
@@ -30,7 +31,7 @@ class LabelFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         level = {logging.WARNING: "Warning: ", logging.ERROR: ERROR}.get(record.levelno, "")
-        return f"[{self.label}] {level}{record.getMessage()}"
+        return f"[{self.label}] {level}{secret_values.hide(record.getMessage())}"
 
 
 def start_logging(label: str, level: int = logging.INFO) -> None:
@@ -107,7 +108,7 @@ def users_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and _is_library_code(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
+    return secret_values.hide("".join(traceback.format_exception(type(error), error, frames or error.__traceback__)))
 
 
 def cause_of(error: BaseException) -> str:

@@ -128,3 +128,11 @@ class Meeting(pl.Callback):
         while len(Path("meeting").read_text().splitlines()) < 2:
             assert time.monotonic() < deadline
             time.sleep(0.1)
+
+
+class GuardedPoints(toys.Points):
+    def __init__(self, split, token, is_chatty=False):
+        assert token.startswith("hf_")
+        if is_chatty:
+            print("signing in with", token)
+        super().__init__(split)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig, ListConfig
 
+from stagewise import secret_values
 from stagewise.errors import StagewiseError
 
 _TAG = "__stagewise__"
@@ -45,6 +46,8 @@ def encode(value: Any, where: str = "") -> Any:
     """A copy of the containers, with the same tensors. Raises NotPortable for an object of any other class."""
     if type(value) is int and value.bit_length() > 2000:
         return _tagged("integer", hex(value))
+    if type(value) is str:
+        return secret_values.conceal(value)
     if isinstance(value, torch.Tensor) or type(value) in _PLAIN:
         return value
     if isinstance(value, np.float64):
@@ -64,7 +67,7 @@ def encode(value: Any, where: str = "") -> Any:
             return _tagged("set", items)
         return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, PurePath):
-        return _tagged("path", str(value))
+        return _tagged("path", encode(str(value)))
     if isinstance(value, range):
         return _tagged("range", value.start, value.stop, value.step)
     if isinstance(value, timedelta):
@@ -111,6 +114,8 @@ def decode(value: Any) -> Any:
         return _with_metadata_of(value, {key: decode(item) for key, item in value.items()})
     if type(value) in (list, tuple):
         return type(value)(decode(item) for item in value)
+    if type(value) is str and secret_values.are_in_use():
+        return secret_values.reveal(value, only_named=True)
     return value
 
 
@@ -139,8 +144,8 @@ def _hyperparameter(value: Any) -> Any:
         return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, np.ndarray | np.generic):
         return _hyperparameter(value.tolist())
-    if isinstance(value, PurePath):
-        return str(value)
+    if type(value) is str or isinstance(value, PurePath):
+        return secret_values.hide(str(value))
     if isinstance(value, enum.Enum):
         return _hyperparameter(value.value)
     if isinstance(plain := encode(value), dict):

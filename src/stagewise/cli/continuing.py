@@ -1,6 +1,8 @@
 """`stagewise continue`: a config that goes on from a checkpoint."""
 
+import logging
 import math
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from stagewise import secret_values
 from stagewise.config.load import load_config
 from stagewise.config.schema.messages import keys_of, validate
 from stagewise.config.schema.settings import Settings, Shared
@@ -24,13 +27,20 @@ from stagewise.weights.sources.locating import remote
 from stagewise.workflow.files import workflow_options
 from stagewise.workflow.planning import read_plan
 
+log = logging.getLogger(__name__)
+
 
 class _ConfigDumper(yaml.SafeDumper):
     """Text stays text for Stagewise's reader, which takes more for a number than PyYAML does."""
 
     def represent_text(self, text: str) -> yaml.Node:
         style = None if isinstance(read_scalar(text), str) else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", text.replace("${", "\\${"), style)
+        return self.represent_scalar("tag:yaml.org,2002:str", _escaped(text), style)
+
+
+def _escaped(text: str) -> str:
+    """Only a reference to a secret stays one. A URL's secrets are left out."""
+    return re.sub(r"\$\{(?!secret:)", r"\\${", secret_values.public_urls(text))
 
 
 _ConfigDumper.add_representer(str, _ConfigDumper.represent_text)
@@ -64,6 +74,8 @@ def set_up(source: str, lengths: dict[str, int | None], overrides: Sequence[str]
     if saved and not base and not any("micro_batch_size" in override for override in overrides):
         _keep_batches(config, saved)
     _write_checked(config, out)
+    if secret_values.public_urls(source) != source:
+        log.warning("The URL's password and signature are not written. In %s, add them as ${secret:NAME}.", out)
     return _instructions(config, out, checkpoint.step)
 
 

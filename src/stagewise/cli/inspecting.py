@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from stagewise import secret_values
 from stagewise.errors import StagewiseError, some_of
 from stagewise.terminal import size_text
 from stagewise.weights.formats.detection import CheckpointFile
@@ -42,7 +43,7 @@ def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool)
         lines += _aligned(_listed(weights.tensors) if every_tensor else _grouped(weights.tensors))
     if entries:
         lines += ["\nOther entries", *_aligned(entries.items())]
-    text = "\n".join(line for line in lines if line)
+    text = secret_values.hide("\n".join(line for line in lines if line))
     # A checkpoint's text must not steer the terminal.
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from stagewise import hash_seeds
+from stagewise import hash_seeds, secret_values
 from stagewise.errors import StagewiseError
 from stagewise.imports import importing_libraries
 from stagewise.terminal import start_logging
@@ -42,7 +42,7 @@ def _command() -> Iterator[None]:
     try:
         yield
     except StagewiseError as error:
-        typer.echo(error, err=True)
+        typer.echo(secret_values.hide(str(error)), err=True)
         raise typer.Exit(1) from None
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from stagewise import secret_values
 from stagewise.config.hub_repositories import with_pinned_folder
 from stagewise.config.tree import TARGET
 from stagewise.errors import ConfigError, did_you_mean
@@ -118,7 +119,7 @@ def _argument(value: Any, offered: Mapping[str, Any], recursive: bool, conversio
     if isinstance(value, list):
         return [_argument(item, offered, recursive, conversion) for item in value]
     if not isinstance(value, dict):
-        return value
+        return secret_values.reveal(value) if isinstance(value, str) else value
     if recursive and TARGET in value:
         return build({"_convert_": conversion, **value}, offered=offered)
     config = DictConfig({}, flags={"allow_objects": True})

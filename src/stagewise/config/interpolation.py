@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from stagewise import secret_values
 from stagewise.config.result_references import ResultNames
 from stagewise.config.tree import BASE, Node, dotted, merge
 from stagewise.config.yaml_reader import MAX_DEPTH, MAX_TEXT, MAX_VALUES
@@ -13,6 +14,7 @@ from stagewise.errors import did_you_mean
 
 _REFERENCE = re.compile(r"(?P<escaped>\\)?\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _ENVIRONMENT = "oc.env:"
+_SECRET = "secret:"
 _RESULT = "result:"
 _COMPOSED = "composed"
 _MAX_CHAIN = 4 * MAX_DEPTH
@@ -60,7 +62,8 @@ class Resolver:
             )
         self.open.append(path)
         try:
-            return node.with_value(self.value(node, path))
+            value = self.value(node, path)
+            return node.with_value(secret_values.withhold_urls(value) if isinstance(value, str) else value)
         finally:
             self.open.pop()
 
@@ -112,7 +115,7 @@ class Resolver:
             else:
                 pieces += [str(value).lower() if isinstance(value, bool) else str(value), ""]
         pieces[-1] += node.value[position:]
-        return pieces
+        return [secret_values.withhold_urls(piece) for piece in pieces]
 
     def look_up(self, match: re.Match[str], node: Node, path: KeyPath) -> Any:
         """The value of one reference, which stands in `node`."""
@@ -121,6 +124,8 @@ class Resolver:
             raise node.error("has an empty, nested or unclosed ${. For those characters as text, write \\${.")
         if name.startswith(_ENVIRONMENT):
             return _from_environment(name.removeprefix(_ENVIRONMENT), node)
+        if name.startswith(_SECRET):
+            return _secret(name.removeprefix(_SECRET))
         if name.startswith(_RESULT):
             if self.results is None:
                 raise node.error(f"cannot hold {match[0]}, which is a folder.")
@@ -163,9 +168,17 @@ class Resolver:
         self.length_readers.add(dotted(within_section[-1]))
 
 
+def _secret(reference: str) -> str:
+    """It stays a reference until a job needs the value."""
+    variable, has_default, default = reference.partition(",")
+    return secret_values.reference(variable.strip(), default.strip() if has_default else None)
+
+
 def _from_environment(reference: str, node: Node) -> str:
     """`reference` is NAME or NAME,default."""
     variable, has_default, default = reference.partition(",")
+    if secret_values.is_secret_name(variable):
+        return _secret(reference)
     if variable not in os.environ and not has_default:
         raise node.error(f"needs the environment variable {variable}, which is not set.")
     return os.environ.get(variable, default.strip())

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from stagewise import secret_values
 from stagewise.config.names import safe_name
 from stagewise.config.tree import BASE, TARGET, Node, is_composed, merge
 from stagewise.errors import did_you_mean
@@ -162,7 +163,7 @@ def _label(value: Any, position: int) -> str:
     elif isinstance(value, dict | list):
         text = str(position)
     else:
-        text = str(value)
+        text = secret_values.public_urls(str(value))
     if reference := re.fullmatch(r"\$\{(?:.*\.)?(.+)\}", text):  # ${vars.small} is labelled "small"
         text = reference[1]
     text = _YAML_WORDS.get(text, text)

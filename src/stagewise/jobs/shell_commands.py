@@ -10,11 +10,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from stagewise import secret_values
 from stagewise.errors import StagewiseError
 
 
 def run_command(pieces: Sequence[str]) -> None:
     """`pieces` are the user's text and the values, in turn."""
+    pieces = [secret_values.reveal(piece) for piece in pieces]
     script = pieces[0]
     variables = {}
     for number, (value, text) in enumerate(zip(pieces[1::2], pieces[2::2], strict=True)):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
-from stagewise import hash_seeds, slurm
+from stagewise import hash_seeds, secret_values, slurm
 from stagewise.errors import StagewiseError
 from stagewise.job_context import JobContext
 from stagewise.launch import commands
@@ -99,7 +99,7 @@ def _recording_failure(folder: StageFolder, stage: Stage) -> Iterator[None]:
             folder.log("train").parent.mkdir(exist_ok=True)
             for path in (folder.train_log, folder.log("train")):
                 with path.open("a", encoding="utf-8") as file:
-                    file.write(f"[{stage.key}] {ERROR}{cause}\n")
+                    file.write(f"[{stage.key}] {ERROR}{secret_values.hide(cause)}\n")
         raise
 
 
@@ -121,6 +121,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         out_of_time=False,
         slurm_job=os.environ.get("SLURM_JOB_ID"),
         lineage=stage.lineage,
+        former_digests=stage.former_digests,
         counted=stage.counted_settings.plain() if stage.counted_settings else None,
         built_on=store.digests(stage.built_on),
     )
@@ -143,7 +144,7 @@ def log_writer(folder: StageFolder, stage: Stage) -> Iterator[Callable[[str], No
     ):
 
         def write(line: str) -> None:
-            if text := display.take_report(line):
+            if text := display.take_report(secret_values.hide(line)):
                 display.show(text)
                 for file in (all_attempts, this_attempt):
                     with suppress(OSError, ValueError):  # a full disk is reported where it matters

@@ -8,6 +8,7 @@ import hashlib
 import json
 from typing import Any
 
+from stagewise import secret_values
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import Section, Split
 from stagewise.config.tree import TARGET
@@ -30,6 +31,8 @@ def digest(value: Any) -> str:
 
 
 def _canonical(value: Any) -> Any:
+    if isinstance(value, str) and "${secret:" in value:  # not even the variable's name counts
+        return secret_values.REFERENCE.sub("${secret}", value)
     if isinstance(value, dict):
         return dict(sorted((json.dumps(key), _canonical(item)) for key, item in value.items()))
     return [_canonical(item) for item in value] if isinstance(value, list | tuple) else value

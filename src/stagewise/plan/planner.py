@@ -12,15 +12,22 @@ from stagewise.plan.branches import with_branches
 from stagewise.plan.ensemble_stages import ensembles
 from stagewise.plan.stage_planning import StagePlanner
 from stagewise.plan.stages import Plan, Stage
-from stagewise.plan.surroundings import Locate, PlannedResults, ReliedOn, Surroundings
+from stagewise.plan.surroundings import ListTasks, Locate, PlannedResults, ReliedOn, Surroundings
 from stagewise.plan.task_planning import plan_task
 from stagewise.plan.tasks import Task
 from stagewise.plan.untracked_values import ListStored, UntrackedValues
 
 
-def make_plan(config: Config, relied_on: ReliedOn, locate: Locate, list_stored: ListStored, store_path: Path) -> Plan:
+def make_plan(
+    config: Config,
+    relied_on: ReliedOn,
+    locate: Locate,
+    list_stored: ListStored,
+    list_tasks: ListTasks,
+    store_path: Path,
+) -> Plan:
     """`store_path` holds the folders that fingerprints name."""
-    surroundings = Surroundings(relied_on, locate, store_path)
+    surroundings = Surroundings(relied_on, locate, list_tasks, store_path)
     planner = StagePlanner(surroundings, UntrackedValues(list_stored), _ensembled_seeds(config))
     positions = itertools.count()
     stages: list[Stage] = []

@@ -1,19 +1,30 @@
 """Gives a stage its parent, its sources and its fingerprint."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from stagewise import secret_values
 from stagewise.config.composing.run_values import HYDRA_FOLDER, with_run_values, with_stand_ins
 from stagewise.config.names import STAGE_SOURCE
 from stagewise.config.result_references import Reference, uses_in, with_folders
 from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.value_types import EVALUATED
 from stagewise.config.stage_configs import StageConfig
 from stagewise.config.untracked import values_at, with_untracked_values
-from stagewise.plan.fingerprints import blocks_identity, digest, optimizer_specs, training_parts, validation_identity
+from stagewise.plan.fingerprints import (
+    blocks_identity,
+    digest,
+    evaluation_parts,
+    optimizer_specs,
+    training_parts,
+    validation_identity,
+)
 from stagewise.plan.results import WHOLE_LENGTH, UsedResult
 from stagewise.plan.rollbacks import RECOVERY, skipped_steps
 from stagewise.plan.stages import LocatedSource, NeededStep, Stage, reads_length, scheduler_key
+from stagewise.plan.stored_secrets import stored_values, with_references, with_values
 from stagewise.plan.surroundings import PlannedResults, Surroundings, places_in
 from stagewise.plan.untracked_values import UntrackedValues
 
@@ -50,9 +61,11 @@ class StagePlanner:
         length = {**length, **_skips(settings)}
         lineage_of = partial(_lineage, parent=parent, sources=sources, files=files, tracked=tracked)
         counted = self.untracked.counted_settings(settings, parent.counted if parent else None, lineage_of, length)
-        lineage = lineage_of(counted)
+        counted, former = self._former_digests(counted, settings, lineage_of, files)
+        lineage, validation = lineage_of(counted), validation_identity(counted)
+        lineage = former.get(lineage, lineage)
 
-        aspects = {"validation": validation_identity(counted), "length": digest(written_length)}
+        aspects = {"validation": former.get(validation, validation), "length": digest(written_length)}
         aspects.update(self.surroundings.track_aspect(settings.track, config.tree))
         if settings.recovery:
             aspects[RECOVERY] = settings.recovery.model_dump_json()
@@ -75,6 +88,7 @@ class StagePlanner:
             position=position,
             after=planned.keys(config.references),
             lineage=lineage,
+            former_digests=former,
             earlier=[*parent.earlier, parent.fingerprint] if parent else [],
             parent_name=config.parent.name if config.parent else None,
             parent_step=config.parent.step if config.parent else None,
@@ -92,6 +106,29 @@ class StagePlanner:
             aspects=aspects,
             places=places_in(config.tree),
         )
+
+    def _former_digests(
+        self, counted: Settings, settings: Settings, lineage_of: Callable[..., str], files: dict[str, LocatedSource]
+    ) -> tuple[Settings, dict[str, str]]:
+        """Find a result that format 1 stored under the values of secrets. Returns `counted` without any such value."""
+        if not secret_values.are_in_use():
+            return counted, {}
+        plain = with_references(counted.plain(), settings.plain())
+        if plain != counted.plain():  # an untracked key has taken its value from such a result
+            counted = Settings.model_validate(plain)
+        lineage = lineage_of(counted)
+        for stored in sorted(self.untracked.stored(), key=lambda stored: not stored.is_done):
+            if stored.lineage == lineage:
+                break
+            if lineage in stored.former_digests:
+                return counted, dict(stored.former_digests)
+            if values := stored_values(plain, dict(stored.counted)):
+                old = Settings.model_validate(with_values(plain, values))
+                urls = {url: LocatedSource(identity=url) for url in values.values()}
+                if lineage_of(old, files={**files, **urls}) == stored.lineage:
+                    measured = zip(_evaluation_digests(counted), _evaluation_digests(old), strict=True)
+                    return counted, {lineage: stored.lineage, **dict(measured)}
+        return counted, {}
 
     def with_evaluations(self, name: str, planned: PlannedResults) -> Stage:
         """The stage again, with the folders of the results that only its further evaluations name."""
@@ -146,6 +183,10 @@ class StagePlanner:
             )
             for step in sorted(named)
         }
+
+
+def _evaluation_digests(settings: Settings) -> list[str]:
+    return [validation_identity(settings), *(digest(evaluation_parts(settings, split)) for split in EVALUATED)]
 
 
 def _skips(settings: Settings, before: int | None = None) -> dict[str, dict[int, int]]:

@@ -65,6 +65,7 @@ class Stage(Result):
     settings: Settings
     counted_settings: Settings | None = None  # what `counted` gives, where that is not `settings`
     lineage: str  # shared by stages that differ only in their length and their skips
+    former_digests: dict[str, str] = {}  # from its own to those that format 1 made with the values of secrets
     earlier: list[str] = []  # the fingerprints of its ancestors, with its parent last
     parent_name: str | None = None
     parent_step: int | None = None  # if it starts from that step of its parent, and not from its result
@@ -182,7 +183,8 @@ class Stage(Result):
 
     def evaluation(self, split: Split) -> str:
         """The fingerprint of its evaluation on a split."""
-        return digest(evaluation_parts(self.counted, split))
+        own = digest(evaluation_parts(self.counted, split))
+        return self.former_digests.get(own, own)
 
     def further_evaluation(self, name: str) -> str:
         """The fingerprint of an entry of `evaluations`."""

@@ -20,6 +20,8 @@ _CHECKED_WHEN_READ = ("vars", "trainer", "checkpoint", "track", "test")  # no jo
 
 ReliedOn = Callable[[str], Mapping[str, str]]
 """For a fingerprint, the aspects on which its stored result turned out to depend."""
+ListTasks = Callable[[], Mapping[str, object]]
+"""By fingerprint, the settings of each finished task."""
 Locate = Callable[[str], str | tuple[Path, list[Path]]]
 """For a source, the address it is fetched from; or the checkpoint it stands for, and that checkpoint's files."""
 
@@ -32,7 +34,8 @@ def places_in(tree: Node) -> dict[str, str]:
 class Surroundings:
     """This machine's files and stored results. Each is read only once for all variants of a config."""
 
-    def __init__(self, relied_on: ReliedOn, locate: Locate, store_path: Path) -> None:
+    def __init__(self, relied_on: ReliedOn, locate: Locate, list_tasks: ListTasks, store_path: Path) -> None:
+        self.stored_tasks = functools.cache(list_tasks)
         self.relied_on = functools.cache(relied_on)
         self.locate = functools.cache(locate)
         self.store_path = store_path

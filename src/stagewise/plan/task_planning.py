@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from stagewise import secret_values
 from stagewise.config.composing.run_values import with_run_values, with_stand_ins
 from stagewise.config.result_references import OUT_MARKER, Reference, with_folders
 from stagewise.config.schema.settings import TaskSettings
@@ -12,7 +13,8 @@ from stagewise.nested import tree_map
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stage_planning import StagePlanner
 from stagewise.plan.stages import Stage
-from stagewise.plan.surroundings import PlannedResults, places_in
+from stagewise.plan.stored_secrets import stored_values, with_values
+from stagewise.plan.surroundings import PlannedResults, Surroundings, places_in
 from stagewise.plan.tasks import OUT, Task
 
 _EXPORTED = ("export", "model.onnx", "predictions-")
@@ -40,7 +42,7 @@ def plan_task(
         "track": surroundings.tracked(settings.track, config.tree),
         "files": named_files,
     }
-    fingerprint = surroundings.unclaimed(digest({key: value for key, value in parts.items() if value}), aspects)
+    fingerprint = surroundings.unclaimed(_fingerprint(parts, settings, surroundings), aspects)
     out = str((surroundings.store_path / fingerprint / OUT).absolute())
 
     def absolute_folder(reference: Reference) -> str:  # a command may change its directory
@@ -68,6 +70,16 @@ def plan_task(
         },
         debug=debug,
     )
+
+
+def _fingerprint(parts: dict[str, Any], settings: TaskSettings, surroundings: Surroundings) -> str:
+    """That of a result which format 1 stored under the values of secrets, if there is one."""
+    parts = {key: value for key, value in parts.items() if value}
+    if secret_values.are_in_use() and digest(parts) not in surroundings.stored_tasks():
+        for fingerprint, stored in surroundings.stored_tasks().items():
+            if digest(with_values(parts, stored_values(settings.model_dump(), stored))) == fingerprint:
+                return fingerprint
+    return digest(parts)
 
 
 def _file_identity(stage: Stage, file: str) -> str | None:

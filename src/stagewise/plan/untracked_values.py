@@ -24,6 +24,7 @@ class StoredStage:
     is_done: bool
     built_on: list[str]
     counted: Mapping[str, Any]  # the settings that its fingerprint stands for
+    former_digests: Mapping[str, str]
 
 
 ListStored = Callable[[], list[StoredStage]]
@@ -53,7 +54,7 @@ class UntrackedValues:
             lineage = lineage_of(counted)
             fingerprint = digest([lineage, length])
             for stage in stages:
-                if stage.lineage == lineage:
+                if stage.lineage == stage.former_digests.get(lineage, lineage):
                     is_this_stage = stage.fingerprint == fingerprint
                     has_children = stage.fingerprint in self.with_children
                     rank = (is_this_stage and stage.is_done, stage.is_done, has_children, values == inherited)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stagewise import secret_values
 from stagewise.config.schema.settings import Settings
 from stagewise.config.tree import TARGET
 from stagewise.config.untracked import with_untracked_values
@@ -11,6 +12,7 @@ from stagewise.plan.fingerprints import training_parts
 from stagewise.plan.results import key_of
 from stagewise.plan.rollbacks import recovers_otherwise
 from stagewise.plan.stages import Plan, Stage
+from stagewise.plan.stored_secrets import with_references
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
 
@@ -31,7 +33,7 @@ def value_text(value: Any) -> str:
     if isinstance(value, list):
         text = f"[{', '.join(map(value_text, value))}]"
     else:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = secret_values.hide(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
     return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 1]}…"
 
 
@@ -84,6 +86,7 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
     counted = linked.read_counted()
     if counted is None:
         return []
+    counted = with_references(counted, stage.counted.plain())
     before = Settings.model_validate({**counted, "untracked": stage.settings.untracked})
     found = list(differences(_deciding(before), _deciding(stage.counted)))
     if recovers_otherwise(linked.relied_on(), stage.aspects):

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from stagewise import secret_values
 from stagewise.config.stage_configs import EVALUATION
 from stagewise.plan.stages import Plan, Stage
 from stagewise.report import dag_picture
@@ -99,5 +100,8 @@ def _details(
         changes = [change.replace(" -> ", " → ") for change in changes_from_parent(row.stage, plan)]
         file = store.folder(row.stage.fingerprint).load_reports
         yield _StageDetails(
-            row, statuses[row.stage.key], changes, json.loads(file.read_bytes()) if file.exists() else {}
+            row,
+            statuses[row.stage.key],
+            changes,
+            json.loads(secret_values.hide(file.read_text(encoding="utf-8"))) if file.exists() else {},
         )

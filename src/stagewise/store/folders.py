@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from stagewise import secret_values
 from stagewise.config.composing.run_values import HYDRA_FOLDER
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import EVALUATED, Split
@@ -224,12 +225,18 @@ class StageFolder:
         settings = {"stage": stage.name, **stage.settings.plain()}
         atomic.write_text(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
+    def stored_settings(self) -> dict[str, Any]:
+        """The contents of config.yaml; empty if it is missing or damaged."""
+        try:
+            return dict(yaml.safe_load(self.config.read_bytes()))
+        except (OSError, TypeError, ValueError, yaml.YAMLError):
+            return {}
+
     def read_config(self) -> Settings | None:
         """The settings of the stage's last attempt; None if their file is missing or damaged."""
         try:
-            stored = yaml.safe_load(self.config.read_bytes())
-            return Settings.model_validate({key: value for key, value in stored.items() if key != "stage"})
-        except (OSError, ValueError, yaml.YAMLError):
+            return Settings.model_validate({key: one for key, one in self.stored_settings().items() if key != "stage"})
+        except ValueError:
             return None
 
     def read_counted(self) -> dict[str, Any] | None:
@@ -241,6 +248,8 @@ class StageFolder:
 
     def update(self, **changes: Any) -> None:
         """Change fields of the record."""
+        if changes.get("error"):
+            changes["error"] = secret_values.hide(changes["error"])
         record = self.record().model_copy(update=changes)
         atomic.write_text(self.path / "stage.json", record.model_dump_json(indent=2) + "\n")
 

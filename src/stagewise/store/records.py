@@ -48,6 +48,7 @@ class Record(BaseModel):
     out_of_time: bool = False  # why it was interrupted
     forced: bool = False  # and so does not start from a shorter stage's checkpoint
     lineage: str | None = None
+    former_digests: dict[str, str] = {}  # as its stage has them
     counted: dict[str, Any] | None = None  # the settings that the fingerprint stands for, if not those of config.yaml
     weights: str | None = None  # a digest of the final weights, or of a task's files
     built_on: dict[str, str] = {}  # fingerprint to digest of the weights that this stage started from

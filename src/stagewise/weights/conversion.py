@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from stagewise import secret_values
 from stagewise.checkpoints.checksums import verified_result
 from stagewise.config.schema.value_types import FLOAT_TYPES
 from stagewise.errors import StagewiseError, did_you_mean, some_of
@@ -46,7 +47,7 @@ def convert(
             refuse_quantized({name: tensor for name, tensor in tensors.items() if "float" in tensor.dtype}, tensors)
         except StagewiseError as error:
             raise StagewiseError(f"{source} {error}") from None
-    metadata = {**_metadata(checkpoint, str(source)), **states}
+    metadata = {**_metadata(checkpoint, secret_values.hide(str(source))), **states}
     if path.suffix != ".safetensors":
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
             raise StagewiseError(f"{path} exists. Name a .safetensors file, or a folder that is new or empty.")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from stagewise import secret_values
 from stagewise.checkpoints.retention import protect_result
 from stagewise.errors import FORCING_FLAGS
 from stagewise.forking.starting import start_server
@@ -107,7 +108,12 @@ class Experiment:
 
     def copy_to_log(self, job: Job) -> Param:
         """What follows the command, for its output to reach both the terminal and the rule's log."""
-        return "" if job.spec.writes_own_log else as_param(f"2>&1 | tee {shlex.quote(str(job.log))} >&2")
+        return "" if job.spec.writes_own_log else self.through_log(job.log)
+
+    def through_log(self, log: str | Path) -> Param:
+        """The same for any log. Secrets are taken out of what the job prints."""
+        hiding = [shlex.join([sys.executable, "-P", "-m", secret_values.__name__])] * secret_values.are_in_use()
+        return as_param(" | ".join(["2>&1", *hiding, f"tee {shlex.quote(str(log))} >&2"]))
 
     def targets(self, wildcards: Any) -> list[str]:
         """The inputs of the rule `all`."""

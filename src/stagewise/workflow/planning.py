@@ -26,7 +26,9 @@ def plan_in(store: Store, config: Config) -> Plan:
     def relied_on(fingerprint: str) -> dict[str, str]:
         return store.folder(fingerprint).relied_on()
 
-    return make_plan(config, relied_on, _locate, partial(_stored_stages, store), store.path)
+    return make_plan(
+        config, relied_on, _locate, partial(_stored_stages, store), partial(_stored_tasks, store), store.path
+    )
 
 
 def align_results(store: Store, plan: Plan) -> None:
@@ -55,8 +57,16 @@ def _stored_stages(store: Store) -> list[StoredStage]:
         record = folder.record()
         if record.lineage and (counted := folder.read_counted()):
             is_done = record.state == "done"
-            stages.append(StoredStage(folder.fingerprint, record.lineage, is_done, list(record.built_on), counted))
+            stages.append(
+                StoredStage(
+                    folder.fingerprint, record.lineage, is_done, list(record.built_on), counted, record.former_digests
+                )
+            )
     return stages
+
+
+def _stored_tasks(store: Store) -> dict[str, object]:
+    return {folder.fingerprint: folder.stored_settings() for folder in store.all_folders() if folder.record().task}
 
 
 def _locate(source: str) -> str | tuple[Path, list[Path]]:

@@ -8,11 +8,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from stagewise import hash_seeds
+from stagewise import hash_seeds, secret_values
 from stagewise.config.composing.inputs import are_unchanged
 from stagewise.config.composing.messages import Answer, Request
 
 _CACHE = Path(".snakemake/stagewise/composed")
+_VERSION = 2  # of what the cache holds
 
 
 class Composer:
@@ -41,7 +42,7 @@ class Composer:
         if not line:
             return Answer(failure=f"The process that runs Hydra has ended with status {process.wait()}.")
         answer = Answer.model_validate_json(line)
-        if answer.inputs:
+        if answer.inputs and secret_values.public_urls(line) == line:
             with suppress(OSError):  # as in a project that may only be read
                 _CACHE.mkdir(parents=True, exist_ok=True)
                 _cache_file(request).write_text(line, encoding="utf-8")
@@ -65,7 +66,7 @@ def _start_hydra() -> "subprocess.Popen[str]":
 
 
 def _cache_file(request: Request) -> Path:
-    asked = f"{Path.cwd()} {sys.executable} {request.model_dump_json()}"
+    asked = f"{_VERSION} {Path.cwd()} {sys.executable} {request.model_dump_json()}"
     return _CACHE / f"{hashlib.sha256(asked.encode()).hexdigest()[:16]}.json"
 
 

@@ -19,7 +19,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, UnsupportedInterpolationType
+from omegaconf.resolvers import oc
 
+from stagewise import secret_values
 from stagewise.config.composing.inputs import InputRecorder
 from stagewise.config.composing.messages import Answer, Request, Value
 from stagewise.config.composing.run_values import OUTPUT_FOLDER, marked
@@ -92,7 +94,20 @@ def _describe_run(config: DictConfig) -> None:
         config.hydra.job.override_dirname = marked(config.hydra.job.override_dirname)
     now = time.localtime()
     OmegaConf.register_new_resolver("now", lambda pattern: marked(time.strftime(pattern, now)), replace=True)
+    OmegaConf.register_new_resolver("secret", _secret, replace=True)
+    OmegaConf.register_new_resolver("oc.env", _from_environment, replace=True)
     HydraConfig.instance().set_config(config)
+
+
+def _secret(variable: str, *default: Any) -> Any:
+    """It stays a reference until a job needs the value. One that is not set gives its default, which may be null."""
+    return default[0] if default and variable not in os.environ else secret_values.reference(variable)
+
+
+def _from_environment(variable: str, *default: Any) -> Any:
+    if secret_values.is_secret_name(variable) and not (default and variable not in os.environ):
+        return secret_values.reference(variable)
+    return oc.env(variable, *default)
 
 
 def _child(container: Any, key: Any, depth: int) -> Value:

@@ -7,6 +7,8 @@ from typing import Any
 
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
+from stagewise import secret_values
+from stagewise.checkpoints.codec import encode_hyperparameters
 from stagewise.config.instantiate import build
 from stagewise.config.schema.sections import BUILT_IN_LOGGERS
 from stagewise.config.tree import TARGET
@@ -56,8 +58,21 @@ def build_loggers(store: Store, stage: Stage, first_step: int = 0, evaluation: s
             logger = adopt(build({**spec, "version": f"{logger.version}-{stage.name}-{evaluation}"}, offered=offered))
         if not isinstance(logger, Logger):
             raise ConfigError(f"{stage.where('loggers', index)} is a {type(logger).__name__}, no Lightning logger.")
+        if secret_values.are_in_use():
+            _hide_secrets_from(logger)
         loggers.append(logger)
     return loggers
+
+
+def _hide_secrets_from(logger: Logger) -> None:
+    """A module may log its own hyperparameters, which hold what its constructor was given."""
+    log_hyperparams = logger.log_hyperparams
+
+    def without_secrets(params: Any, *args: Any, **kwargs: Any) -> None:
+        plain, _ = encode_hyperparameters(params if isinstance(params, Mapping) else vars(params))
+        log_hyperparams(plain, *args, **kwargs)
+
+    vars(logger)["log_hyperparams"] = without_secrets
 
 
 class UserLoggers:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from stagewise import secret_values
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.config.schema.consistency import skip_problem
@@ -14,6 +15,7 @@ from stagewise.errors import ConfigError
 from stagewise.plan.fingerprints import data_identity, digest
 from stagewise.plan.rollbacks import Rollback
 from stagewise.plan.stages import Stage
+from stagewise.plan.stored_secrets import with_references
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
 from stagewise.training.control.cadence import StageSpan
@@ -117,7 +119,7 @@ def _opened(folder: StageFolder, stage: Stage, choice: Choice) -> StartPoint:
     if choice.path is None:
         return _without_own_format(folder.store, stage)
     checkpoint = decode(load_checkpoint(atomic.wait_until_visible(choice.path), lazily=stage.settings.is_sharded))
-    entry = StageEntry.read(checkpoint[ENTRY_KEY])
+    entry = _without_secrets(StageEntry.read(checkpoint[ENTRY_KEY]), stage)
     step, settings = checkpoint["global_step"], stage.counted
     if choice.is_own:
         position, start_position = DataPosition(**entry.place), DataPosition(**entry.start_place)
@@ -129,6 +131,25 @@ def _opened(folder: StageFolder, stage: Stage, choice: Choice) -> StartPoint:
     _check_length(stage, step)
     position = _position_after_handoff(settings, entry, step)
     return StartPoint(settings.handoff, settings, step, position, step, position, checkpoint, entry)
+
+
+def _without_secrets(entry: StageEntry, stage: Stage) -> StageEntry:
+    """The entry with the stage's references, so that a secret's value makes no difference between the two."""
+    if not secret_values.are_in_use():
+        return entry
+    saved = entry.counted_config or entry.config
+    counted = with_references(saved, stage.counted.plain())
+    if counted == saved:
+        return entry
+    old, new = Settings.model_validate(saved), Settings.model_validate(counted)
+    renamed = {digest(before): digest(now) for before, now in zip(old.callbacks, new.callbacks, strict=True)}
+    return replace(
+        entry,
+        config=with_references(entry.config, stage.settings.plain()),
+        counted_config=counted if entry.counted_config else None,
+        data=data_identity(new),
+        callbacks={key: renamed.get(value, value) for key, value in entry.callbacks.items()},
+    )
 
 
 def _counted_like(stage: Stage, entry: StageEntry) -> StageEntry:

@@ -95,7 +95,10 @@ class TrainingState:
             fields.update(part.save(checkpoint))
         processes = self.context.process_group.gather(ProcessState(**process_fields))
         checkpoint[ENTRY_KEY] = StageEntry(format=FORMAT, processes=processes, **fields).plain()
-        return {key: self._encode(key, value) for key, value in checkpoint.items()}
+        encoded = {key: self._encode(key, value) for key, value in checkpoint.items()}
+        # These are read without `decode`. They hold no secret, but may hold a text that equals one.
+        encoded[ENTRY_KEY].update({key: checkpoint[ENTRY_KEY][key] for key in ("stage", "config", "blocks")})
+        return encoded
 
     def _encode(self, key: str, value: Any) -> Any:
         """One entry of the checkpoint, in a form that loads without running code."""

@@ -5,10 +5,13 @@ import logging
 import time
 import urllib.error
 import urllib.request
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
+from stagewise import secret_values
 from stagewise.errors import StagewiseError
 from stagewise.terminal import progress
 
@@ -40,9 +43,20 @@ def download(url: str, path: Path) -> None:
             return
 
 
+def _request(url: str) -> urllib.request.Request:
+    """urllib takes a user and a password only as a header. That is not sent on to where a redirect leads."""
+    parts = urlsplit(url)
+    credentials, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if credentials:
+        user, _, password = map(unquote, credentials.partition(":"))
+        request.add_unredirected_header("Authorization", f"Basic {b64encode(f'{user}:{password}'.encode()).decode()}")
+    return request
+
+
 def _download_once(url: str, path: Path) -> None:
     with _network_errors(url):
-        response = urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS)
+        response = urllib.request.urlopen(_request(secret_values.reveal(url)), timeout=_TIMEOUT_SECONDS)
     size = int(response.headers.get("Content-Length") or 0)
     with response, path.open("wb") as file, progress(f"Fetching {url}", size) as advance:
         while True:

@@ -13,6 +13,7 @@ from typing import Any
 from snakemake.io import ancient
 from snakemake.settings.types import DeploymentMethod
 
+from stagewise import secret_values
 from stagewise.errors import StagewiseError
 from stagewise.store.folders import StageFolder, Store
 
@@ -29,7 +30,7 @@ def without_traceback() -> Iterator[None]:
     try:
         yield
     except StagewiseError as error:
-        print(error, file=sys.stderr, flush=True)
+        print(secret_values.hide(str(error)), file=sys.stderr, flush=True)
         # Snakemake would print its own stack for an exception, or for SystemExit inside its event loop.
         os._exit(1)
 
