@@ -1,0 +1,177 @@
+"""Digests of the data that a job reads: files, folders, the matches of a pattern, and the names in a folder."""
+
+import glob
+import heapq
+import os
+import re
+import stat
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from stagewise import secret_values
+from stagewise.file_digests import cached_digest, cached_digests, text_digest
+from stagewise.provenance.watching import can_be_input, is_within, matches
+
+PATTERN = "glob:"
+LISTING = "list:"
+"""What stands before a name that is no plain path."""
+MISSING = "missing"
+MIXED = "changed while it was in use"
+"""Stands in place of a digest, and equals no other."""
+ANY = ""
+"""In place of the digest of a file that the code keeps rewriting."""
+
+MAX_FILES = 20_000
+MAX_GIGABYTES = 4
+SAMPLED_FILES = 200
+
+_BLOCK = 1 << 16
+_NO_DATA = (".py", ".pyc", ".ipynb", ".lock", "lock.mdb", "-wal", "-shm", "-journal", "~")
+_OF_RUNS = (".log", ".out", ".err")  # which collect in the project's own folder
+
+
+class OwnFiles:
+    """The files that the code itself has written, each with its digest as it was left."""
+
+    def __init__(self, left: Mapping[str, str]) -> None:
+        self.left = dict(left)
+
+    def holds(self, path: str) -> bool:
+        """False once someone else has changed the file."""
+        if path not in self.left:
+            return False
+        left = self.left[path]
+        return left == ANY or state_of_own_file(path, by_size=left.isdigit()) in (left, MISSING)
+
+
+def state_of_own_file(path: str, *, by_size: bool) -> str:
+    try:
+        if not stat.S_ISREG((status := os.stat(path)).st_mode):
+            return MISSING
+        return str(status.st_size) if by_size else f"sha256:{cached_digest(path)}"
+    except OSError:
+        return MISSING
+
+
+def path_of(name: str) -> str:
+    return name.removeprefix(PATTERN).removeprefix(LISTING)
+
+
+def covers(name: str, other: str) -> bool:
+    """Whether the digest of a folder or a pattern already holds that of `other`."""
+    path = path_of(other)
+    if name == other or name.startswith(LISTING) or path.endswith(_NO_DATA):
+        return False
+    if name.startswith(PATTERN):
+        return path == other and "/." not in f"/{path}" and _matches_by_level(path, path_of(name))
+    return is_within(path, [name]) and "/." not in path[len(name) :]
+
+
+def _matches_by_level(path: str, pattern: str) -> bool:
+    return matches(path, pattern) and ("**" in pattern or path.count("/") == pattern.count("/"))
+
+
+class DataFiles:
+    """Reads the disk. `results` are the folders of results, which are no data."""
+
+    def __init__(self, own: OwnFiles, results: Collection[str]) -> None:
+        self.own = own
+        self.results = results
+
+    def digest(self, name: str, untracked: Collection[str]) -> str:
+        return digest_of(self.contents(name, untracked))
+
+    def contents(self, name: str, untracked: Collection[str]) -> dict[str, str]:
+        """By path, each file's size, and after a colon its digest if it is read."""
+        if name.startswith(LISTING):
+            return dict.fromkeys(self._listing(path_of(name), untracked), "")
+        files = dict(sorted(self._files(name, untracked)))
+        sizes = {path: f"{status.st_size}:" for path, status in files.items()}
+        is_one_file = list(files) == [name]
+        if is_one_file and os.path.basename(name).startswith(".env"):
+            return {name: _without_secrets(name)}
+        total = sum(status.st_size for status in files.values())
+        if is_one_file or (len(files) <= MAX_FILES and total <= MAX_GIGABYTES * 10**9):
+            readable = [path for path in files if os.access(path, os.R_OK)]
+            with suppress(FileNotFoundError):  # then it is being changed, which the sizes show
+                return sizes | {path: sizes[path] + one for path, one in cached_digests(Path(), readable).items()}
+        sample = heapq.nsmallest(SAMPLED_FILES, files, key=lambda path: zlib.crc32(os.fsencode(path)))
+        return sizes | {path: sizes[path] + _sampled(path, files[path].st_size) for path in sample}
+
+    def _counts(self, path: str, untracked: Collection[str]) -> bool:
+        return not (path in self.results or path in untracked or self.own.holds(path))
+
+    def _listing(self, folder: str, untracked: Collection[str]) -> list[str]:
+        try:
+            names = sorted(os.listdir(folder))
+        except OSError:
+            return []
+        left_out = (*_NO_DATA, "__pycache__", *(_OF_RUNS if folder == "." else ()))
+        paths = [os.path.normpath(f"{folder}/{name}") for name in names if not name.startswith(".")]
+        return [path for path in paths if not path.endswith(left_out) and self._counts(path, untracked)]
+
+    def _files(self, name: str, untracked: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:
+        is_pattern, project = name.startswith(PATTERN), os.getcwd()
+        paths: Iterable[str] = [name]
+        if is_pattern:
+            skipped = [*self.results, *untracked]
+            found = glob.iglob(path_of(name), recursive=True)
+            paths = (path for path in found if not path.endswith(_NO_DATA) and not is_within(path, skipped))
+        for path in paths:
+            with suppress(OSError):
+                status = os.stat(path)
+                if stat.S_ISREG(status.st_mode) and not self.own.holds(path) and "site-packages" not in path:
+                    yield path, status
+                elif stat.S_ISDIR(status.st_mode) and not is_pattern and can_be_input(path, project):
+                    yield from self._walk(path, untracked, {(status.st_dev, status.st_ino)})
+
+    def _walk(
+        self, folder: str, untracked: Collection[str], above: set[tuple[int, int]]
+    ) -> Iterator[tuple[str, os.stat_result]]:
+        """Links are followed, but for those that lead back."""
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name[0] == "." or entry.name.endswith(_NO_DATA) or not self._counts(entry.path, untracked):
+                    continue
+                try:
+                    status = entry.stat()
+                    if stat.S_ISREG(status.st_mode):
+                        yield entry.path, status
+                    elif entry.is_dir() and entry.name != "__pycache__":
+                        identity = status.st_dev, status.st_ino
+                        if identity not in above:
+                            yield from self._walk(entry.path, untracked, above | {identity})
+                except OSError:  # a broken link, or a folder of someone else's
+                    continue
+
+
+def digest_of(contents: Mapping[str, str]) -> str:
+    """An empty folder is as good as none."""
+    return text_digest("\0".join(map("\0".join, contents.items())))[:16] if contents else MISSING
+
+
+def have_same_files(before: Mapping[str, str], now: Mapping[str, str]) -> bool:
+    """For two results of `contents`, whose samples may be of other files."""
+    return before.keys() == now.keys() and all(
+        now[path].startswith(one) or one.startswith(now[path]) for path, one in before.items()
+    )
+
+
+def _sampled(path: str, size: int) -> str:
+    """A digest of the file's start, middle and end."""
+    blocks = []
+    with suppress(OSError), open(path, "rb") as file:
+        for position in sorted({0, max(0, size - _BLOCK) // 2, max(0, size - _BLOCK)}):
+            file.seek(position)
+            blocks.append(file.read(_BLOCK))
+    return text_digest(b"".join(blocks))
+
+
+def _without_secrets(path: str) -> str:
+    """The digest of a file of environment variables, in which a secret may be rotated."""
+    with suppress(OSError), open(path, encoding="utf-8", errors="surrogateescape") as file:
+        lines = [line for line in file if not secret_values.is_secret_name(re.split("[=:]", line)[0])]
+        return text_digest(secret_values.public_urls("".join(lines)))
+    return MISSING

@@ -1,0 +1,73 @@
+"""The record of what a stage, a task, an evaluation or an export was made from."""
+
+from pydantic import BaseModel, ConfigDict
+
+from stagewise.file_digests import text_digest
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class SourceFile(_Stored):
+    """One of the user's modules or scripts, as a job ran it."""
+
+    path: str  # relative, if it is in the project
+    sha256: str
+    by_path: bool = False  # a plain import of its name would find another file, or none
+
+
+class Code(_Stored):
+    """The user's code that a job could reach."""
+
+    modules: dict[str, SourceFile] = {}  # by their import names; a script by its path
+    roots: list[str] = []  # where the job entered it; reachability.py has their forms
+    archive: str | None = None  # the name of the zip file in the store that holds the modules
+
+
+class Inputs(_Stored):
+    """What an edit can change without changing the config."""
+
+    code: Code = Code()
+    data: dict[str, str] = {}  # by path or pattern, the digest of the contents
+    untracked: list[str] = []  # the paths that those digests leave out
+
+    @property
+    def identity(self) -> str:
+        return text_digest(self.model_dump_json(include={"code", "data"}))[:16]
+
+
+class Span(Inputs):
+    """A stretch of steps with the same code, data, packages and hardware. Only a stage can have several."""
+
+    from_step: int = 0
+    kept: list[str] = []  # the edits since the span before, over which `stagewise keep` let the stage go on
+    packages: dict[str, str] = {}
+    hardware: dict[str, str | int | bool] = {}
+    commit: str | None = None
+
+    def differences_from(self, earlier: "Span") -> list[str]:
+        """Such as `torch 2.9 -> 2.10`, for the packages and the hardware that both name."""
+        before, now = ({**span.packages, **span.hardware} for span in (earlier, self))
+        return [f"{name} {value} -> {now[name]}" for name, value in before.items() if now.get(name, value) != value]
+
+
+class MadeFrom(_Stored):
+    """A result stands for a run only if this agrees with the run's config, code and data."""
+
+    conditions: dict[str, str] = {}  # the settings outside the fingerprint that it turned out to depend on
+    results: dict[str, str] = {}  # by folder, the digest of each stage's weights or task's files that it used
+    spans: list[Span] = []  # none before it has saved anything
+    seconds: float = 0  # that it took
+
+    def span_of(self, step: int) -> Span | None:
+        """The span in which the state at this step was reached."""
+        earlier = [span for span in self.spans if span.from_step < step]
+        return earlier[-1] if earlier else next(iter(self.spans), None)
+
+
+class Kept(Inputs):
+    """Other code and data, for which `stagewise keep` has let a result stand."""
+
+    instead_of: str  # the `identity` of the result's last span at that time
+    edits: list[str]

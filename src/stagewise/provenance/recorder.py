@@ -1,0 +1,177 @@
+"""Within a job: works out what it has been made from so far, from its settings and from its journal."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+
+from stagewise.provenance import watching
+from stagewise.provenance.data_files import (
+    ANY,
+    LISTING,
+    MISSING,
+    MIXED,
+    PATTERN,
+    DataFiles,
+    OwnFiles,
+    covers,
+    digest_of,
+    have_same_files,
+    path_of,
+)
+from stagewise.provenance.definitions import is_file_name
+from stagewise.provenance.journals import Journal
+from stagewise.provenance.made_from import Code, Inputs
+from stagewise.provenance.packages import imported_packages
+from stagewise.provenance.reachability import Reach, imported_modules
+from stagewise.provenance.scopes import Scope, files_named_in
+from stagewise.provenance.sources import Sources, script_name
+
+_SHARE_OF_TIME = 0.005  # that looking for changes to the data may take
+
+Describe = Callable[[Reach], Code]
+"""Stores the source of the reached modules, and returns their record."""
+
+
+class Recorder:
+    """Create it before the user's code runs: it notes how the data that the settings name looks then."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        sources: Sources,
+        journal: Journal,
+        own: OwnFiles,
+        results: Collection[str],
+        describe: Describe,
+    ) -> None:
+        self.scope = scope
+        self.sources = sources
+        self.journal = journal
+        self.describe = describe
+        self.counts_validation = True  # whether the files that only validation reads count
+        self.results = results
+        self.untracked = scope.untracked_paths()
+        # Those files stay the code's own, whatever this job does to them.
+        self.own = OwnFiles(dict.fromkeys(filter(own.holds, own.left), ANY))
+        self.own_before = OwnFiles({path: own.left[path] for path in self.own.left})
+        self.files = DataFiles(self.own, results)
+        self.first: dict[str, dict[str, str]] = {}  # by name, the contents when it was first looked at
+        self.mixed: set[str] = set()
+        self.inherited: set[str] = set()
+        self.elsewhere: dict[str, str] = {}  # the earlier attempt's modules that their names do not lead to
+        self.stamps_seen: dict[str, int] = {}
+        self.has_been_set_up = False
+        self.next_look = 0.0
+        self._modules_seen = 0
+        self._packages: dict[str, str] = {}
+        self._reach: tuple[object, Reach, Code] | None = None
+        with watching.unwatched():
+            self.named = [name for name in scope.named_data(sources, results) if self._counts(name)]
+            self.first = {name: self.files.contents(name, self.untracked) for name in self.named}
+        self.empty_at_first = {name for name in self.named if not self.first[name]}
+
+    def _counts(self, name: str) -> bool:
+        return not (watching.is_within(path_of(name), [*self.untracked, *self.results]) or self.own.holds(name))
+
+    def packages(self) -> dict[str, str]:
+        """Each with the version that it had when it was first seen, as an upgrade does not reach a running process."""
+        if len(sys.modules) != self._modules_seen:
+            self._modules_seen = len(sys.modules)
+            self._packages = {**imported_packages(), **self._packages}
+        return self._packages
+
+    def take_over(self, earlier: Inputs) -> None:
+        """Count the code and the data of an earlier attempt as used by this one."""
+        self.journal.roots.update(earlier.code.roots)
+        modules = earlier.code.modules.items() if earlier.code.roots else ()
+        self.elsewhere = {name: file.path for name, file in modules if file.by_path}
+        self.inherited = set(earlier.data)
+
+    def inputs(self, *, is_last: bool) -> Inputs:
+        """The first call comes when the job has set itself up. Only the last is sure to look at all data again."""
+        with watching.unwatched():
+            self.journal.update()
+            self.own.left.update(dict.fromkeys(self.journal.written, ANY))
+            reach, code = self._code()
+            began = time.monotonic()
+            if is_last or began >= self.next_look:
+                self._look_for_changes()
+                self.next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
+            data = {name: self._digest(name) for name in sorted(self._names(reach))}
+            for path in self.own_before.left if is_last else ():
+                if not self.own_before.holds(path):  # as compiled code has written it again
+                    watching.note("own", path)
+        self.has_been_set_up = True
+        is_plausible = {*self.journal.stamps, *self.inherited, *filter(is_file_name, self.scope.arguments)}
+        data = {name: one for name, one in data.items() if one != MISSING or name in is_plausible or ":" in name}
+        holders = [path for path in self.untracked if any(covers(name, path) for name in data)]
+        return Inputs(code=code, data=data, untracked=holders)
+
+    def _code(self) -> tuple[Reach, Code]:
+        journal = self.journal
+        key = (self.scope, len(journal.modules), len(journal.scripts), len(journal.roots))
+        if self._reach is None or self._reach[0] != key:
+            paths = {**journal.modules, **{script_name(path): path for path in journal.scripts}}
+            paths = {name: path for name, path in paths.items() if path not in journal.written}
+            for path in paths.values():
+                with suppress(FileNotFoundError):  # it is there if the snapshot lacked it
+                    self.sources.texts[path] = Path(watching.kept_source(str(journal.folder), path)).read_bytes()
+            by_path = {
+                name: path for name, path in paths.items() if getattr(self.sources.by_name(name), "path", "") != path
+            }
+            by_path = {**self.elsewhere, **by_path}
+            roots = [*journal.roots, *(f"{script_name(path)}:main" for path in journal.scripts)]
+            reach = self.scope.reach(self.sources, by_path, roots)
+            foreseen = imported_modules(reach.find, [*reach.modules, *self.scope.other_targets])
+            if unforeseen := [f"{name}:*" for name in paths if name not in foreseen]:  # imported by a computed name
+                reach = self.scope.reach(self.sources, by_path, [*roots, *unforeseen])
+            self._reach = key, reach, self.describe(reach)
+        return self._reach[1:]
+
+    def _names(self, reach: Reach) -> set[str]:
+        journal = self.journal
+        read = {*journal.stamps, *((LISTING if kind == "listing" else PATTERN) + one for kind, one in journal.searches)}
+        if not self.counts_validation:
+            read = {name for name in read if path_of(name) in journal.in_training}
+        modules = {module.path for module in reach.modules.values()}
+        named = self.scope.named_data(self.sources, self.results)
+        names = set(filter(self._counts, {*named, *read, *self.inherited, *files_named_in(reach)} - modules))
+        wide = [
+            name
+            for name in names
+            if name.startswith(PATTERN) or ((name in named or name in self.inherited) and os.path.isdir(name))
+        ]
+        return {name for name in names if not any(covers(other, name) for other in wide)}
+
+    def _look_for_changes(self) -> None:
+        for name, first in self.first.items():
+            now = self.files.contents(name, self.untracked)
+            # Compiled code writes unseen. What it adds while the job sets up, or to an empty folder, is its own.
+            is_setup = not self.has_been_set_up and self.scope.may_download
+            if name in self.named and (is_setup or name in self.empty_at_first):
+                for path in now.keys() - first.keys():
+                    self.own.left[path] = ANY
+                    watching.note("own", path)
+            before, now = (
+                {path: one for path, one in files.items() if not self.own.holds(path)} for files in (first, now)
+            )
+            if have_same_files(before, now):
+                self.first[name] = self.files.contents(name, self.untracked) if before != now else now
+            else:
+                self.mixed.add(name)
+
+    def _digest(self, name: str) -> str:
+        stamps = self.journal.stamps.get(name, set())
+        if name not in self.first:
+            self.first[name] = self.files.contents(name, self.untracked)
+            if stamps - {watching.stamp_of(name)}:
+                self.mixed.add(name)
+        was_touched = len(stamps) > self.stamps_seen.get(name, len(stamps))  # between two times that it was opened
+        if was_touched and self.files.contents(name, self.untracked) != self.first[name]:
+            self.mixed.add(name)
+        self.stamps_seen[name] = len(stamps)
+        contents = {path: one for path, one in self.first[name].items() if not self.own.holds(path)}
+        return MIXED if name in self.mixed else digest_of(contents)

@@ -1,0 +1,412 @@
+"""Within a job: imports the user's code from the run's snapshot, and notes which files and modules the job reads.
+
+Each process appends its notes to a file of its own in the job's journal. A forked process goes on watching, and any
+other Python that the job starts loads this file through startup/sitecustomize.py. So it imports only from the standard
+library. The audit hook runs at every `open`, and so does without pathlib.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import fnmatch
+import functools
+import glob
+import hashlib
+import importlib
+import json
+import linecache
+import os
+import sys
+import sysconfig
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+VARIABLE = "STAGEWISE_WATCH"
+"""Holds the arguments of `Watch`, for the processes that a job starts."""
+ONE_BY_ONE = 256
+"""So many files of one kind are noted each. Beyond that, a pattern stands for all such files in their folder."""
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_STARTUP = os.path.join(_HERE, "startup")
+_LIBRARIES = (sysconfig.get_path("stdlib") + "/", os.path.dirname(_HERE) + "/", "<frozen")
+_SYSTEM = (
+    *(f"/{name}/" for name in ("proc", "sys", "dev", "etc", "run", "bin", "sbin", "lib", "lib64", "var/cache")),
+    *(f"/usr/{name}" for name in ("lib", "bin/", "sbin/", "include/", "local/lib", "local/bin/", "local/cuda")),
+    *(f"/usr/share/{name}/" for name in ("fonts", "zoneinfo", "locale", "ca-certificates", "mime")),
+    *(
+        f"{prefix}/{name}/"
+        for prefix in {sys.prefix, sys.base_prefix} - {"/usr"}
+        for name in ("lib", "bin", "share", "include", "ssl", "etc")
+    ),
+    os.path.expanduser("~/."),  # settings, credentials and caches
+)
+_NO_INPUT = ("/.cache/", "/.git/", "/.snakemake/", "/__pycache__/", ".egg-info/", ".dist-info/", "/torchinductor_")
+_CACHE_VARIABLES = (
+    *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR"),
+    *("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "MPLCONFIGDIR", "NUMBA_CACHE_DIR"),
+)
+_WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC  # but not "r+", in which NumPy maps a file that it only reads
+
+ADAPTED = {
+    *("cv2", "datasets.data_files", "datasets.fingerprint", "h5py", "pyarrow.csv", "pyarrow.parquet"),
+    *("safetensors.torch", "torch.serialization"),
+}
+"""The modules that library_hooks.py has yet to adapt, once they are imported."""
+_is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
+_is_validating = contextvars.ContextVar("is_validating", default=False)
+_watches: list[Watch] = []  # the last is in use
+
+
+def is_installed(file: str) -> bool:
+    """Whether the file is Python's, an installed package's or Stagewise's own."""
+    return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_LIBRARIES)
+
+
+def project_path(path: str, project: str | None = None) -> str:
+    """Relative for a path in the project, so that the project can move. Links are not followed."""
+    path, project = os.path.abspath(path), project or os.getcwd()
+    return "." if path == project else path.removeprefix(project.rstrip("/") + "/")
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
+
+
+def can_be_input(path: str, project: str) -> bool:
+    """`path` is a `project_path`. False for those of installed packages, of the system and of caches."""
+    caches = (project_path(os.environ[name], project) for name in _CACHE_VARIABLES if os.environ.get(name))
+    return not (
+        is_installed(f"{path}/")
+        or f"{path}/".startswith(_SYSTEM)
+        or any(part in f"/{path}/" for part in _NO_INPUT)
+        or is_within(path, caches)
+    )
+
+
+@contextmanager
+def validating() -> Iterator[None]:
+    """What is read in here, also by workers that start in here, is validation's and not training's."""
+    token = _is_validating.set(True)
+    try:
+        yield
+    finally:
+        _is_validating.reset(token)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For what Stagewise itself reads."""
+    token = _is_unwatched.set(True)
+    try:
+        yield
+    finally:
+        _is_unwatched.reset(token)
+
+
+def snapshot_texts() -> dict[str, bytes]:
+    """By path, the source that this process imports, as far as that is fixed."""
+    return _watches[-1].texts if _watches else {}
+
+
+def stamp_of(path: str) -> str | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def note(kind: str, name: Any) -> None:
+    """Report what the audit hook cannot see: a "read", a "write" or a "pattern", an "own" file, or a "root"."""
+    if _watches and kind == "root":
+        _watches[-1].write("root", name)
+    elif _watches and kind == "own":
+        _watches[-1].write("own", name)
+    elif _watches:
+        _watches[-1].note_path(kind, name, None)
+
+
+class Watch:
+    """The paths of `journal`, `results` and `snapshot` are absolute. The last is a zip file, if there is one."""
+
+    def __init__(self, project: str, journal: str, results: list[str], snapshot: str | None) -> None:
+        self.project = project
+        self.journal = journal
+        self.results = [project_path(folder, project) for folder in results]
+        self.texts = read_archive(snapshot) if snapshot else {}
+        self.seen: set[tuple[Any, ...]] = set()
+        self.by_kind: dict[tuple[str, bool], list[str]] = {}  # by suffix and by whose they are, the files so far
+        self.folders: dict[tuple[str, bool], list[str]] = {}  # by the same, those that a pattern stands for
+        self.starts: dict[tuple[str, bool], tuple[str, ...]] = {}  # and how a path into one of them may begin
+
+    def write(self, *fields: Any) -> None:
+        if fields not in self.seen:
+            self.seen.add(fields)
+            path = os.path.join(self.journal, f"{os.uname().nodename}-{os.getpid()}.jsonl")
+            with unwatched(), suppress(OSError), open(path, "a", encoding="utf-8") as file:  # the job may have ended
+                file.write(json.dumps(fields) + "\n")
+
+    def note_path(self, kind: str, path: Any, caller: FrameType | None) -> None:
+        if kind == "read" and isinstance(path, str | os.PathLike) and self._is_among_many(os.fspath(path)):
+            return
+        if not (isinstance(path, int) or _is_unwatched.get()):
+            with unwatched(), suppress(OSError, TypeError, ValueError):  # the call itself reports a bad path
+                self._note_path(kind, project_path(os.fsdecode(path), self.project), caller)
+
+    def _is_among_many(self, path: str) -> bool:
+        """The quick way for a dataset that opens a file for each sample, once a pattern stands for those."""
+        starts = self.starts.get((path[path.rfind(".") :], _is_validating.get())) if type(path) is str else None
+        return starts is not None and path.startswith(starts) and ".." not in path
+
+    def _note_path(self, kind: str, path: str, caller: FrameType | None) -> None:
+        whose = (os.path.splitext(path)[1], _is_validating.get())
+        if kind == "read" and is_within(path, self.folders.get(whose, ())):
+            return
+        if is_within(path, self.results):
+            if kind == "read" and path.endswith((".json", ".csv", ".onnx")):
+                self.write("result", os.path.basename(path))
+        elif not can_be_input(path, self.project):
+            return
+        elif kind == "write":
+            self.write("write", path)
+        elif kind != "read":
+            if _is_asked_by_user(caller):
+                self.write(kind, path, whose[1])
+        elif whose[0] not in (".py", ".pyc") or _is_read_as_text(caller):
+            self._note_read(path, whose)
+
+    def _stamp(self, path: str) -> str | None:
+        return stamp_of(os.path.join(self.project, path))
+
+    def _note_read(self, path: str, whose: tuple[str, bool]) -> None:
+        fields = ("read", path, whose[1], self._stamp(path))
+        if fields in self.seen or os.path.isdir(os.path.join(self.project, path)):
+            return
+        self.write(*fields)
+        files = self.by_kind.setdefault(whose, [])
+        files += [path] if fields[-1] else []
+        if len(files) >= ONE_BY_ONE:
+            counts = Counter(folder for file in files for folder in _folders_above(file))
+            common = [folder for folder, count in counts.items() if 3 * count >= len(files) and folder.count("/") != 1]
+            common = common or [os.path.dirname(path)]
+            folder = max(common, key=len)
+            deep = "**/" if folder.strip("/") and any(os.path.dirname(one) != folder for one in files) else ""
+            self.write("pattern", os.path.join(glob.escape(folder), f"{deep}*{glob.escape(whose[0])}"), whose[1])
+            self.folders.setdefault(whose, []).extend([folder] if folder else files)
+            if folder:
+                absolute = os.path.join(self.project, folder)
+                self.starts[whose] = (*self.starts.get(whose, ()), f"{folder}/", f"./{folder}/", f"{absolute}/")
+            self.by_kind[whose] = [file for file in files if folder and not is_within(file, [folder])][1:]
+
+    def source_of(self, name: str, file: str) -> bytes:
+        """The snapshot's text of a module, or else the file's. That is then kept in the journal, as it may change."""
+        path = project_path(file, self.project)
+        source = self.texts.get(path)
+        if source is None:
+            with unwatched():
+                with open(file, "rb") as opened:
+                    source = self.texts[path] = opened.read()
+                with suppress(FileNotFoundError), open(kept_source(self.journal, path), "wb") as kept:
+                    kept.write(source)
+        self.write("module", name, path)
+        with suppress(SyntaxError, ValueError):  # compiling reports that
+            linecache.cache[file] = (len(source), None, decode_source(source).splitlines(keepends=True), file)
+        return source
+
+    def find_spec(self, name: str, folders: Iterable[str] | None, target: Any = None) -> ModuleSpec | None:
+        """The last finder, for a module that was removed or renamed after the snapshot."""
+        for folder in folders or sys.path:
+            stem = os.path.join(os.path.abspath(folder), name.rpartition(".")[2])
+            key = project_path(stem, self.project)
+            for ending in ("/__init__.py", ".py"):
+                if key + ending in self.texts:
+                    return spec_from_file_location(name, stem + ending)
+            if any(path.startswith(f"{key}/") and path.endswith(".py") for path in self.texts):
+                spec = ModuleSpec(name, None, is_package=True)
+                spec.submodule_search_locations = [stem]
+                return spec
+        return None
+
+
+def matches(path: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(path, pattern.replace("**/", "*"))
+
+
+def kept_source(journal: str, path: str) -> str:
+    return os.path.join(journal, hashlib.sha256(os.fsencode(path)).hexdigest()[:16] + ".source")
+
+
+def read_archive(path: str) -> dict[str, bytes]:
+    """A snapshot's texts by path. The archive holds those from outside the project under `_outside`."""
+    with zipfile.ZipFile(path) as archive:
+        return {name.removeprefix("_outside"): archive.read(name) for name in archive.namelist()}
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    while (folder := os.path.dirname(path)) not in (path, "/", ""):
+        yield (path := folder)
+        if "/" not in folder:
+            return
+
+
+def _files_on_stack(frame: FrameType | None) -> Iterator[str]:
+    while frame:
+        yield frame.f_code.co_filename
+        frame = frame.f_back
+
+
+def _is_asked_by_user(caller: FrameType | None) -> bool:
+    """For a listing. One that an import or a `glob` makes does not count, nor one that only Stagewise has led to."""
+    for file in _files_on_stack(caller):
+        if "importlib" in file or file.endswith(("/glob.py", "/shutil.py")) or file.startswith(_LIBRARIES[1]):
+            return False
+        if not is_installed(file):
+            return True
+    return caller is None
+
+
+def _is_read_as_text(caller: FrameType | None) -> bool:
+    """For a .py file: whether the user's code reads it, as for `exec`, and not a traceback or a library."""
+    helpers = ("pathlib", "runpy", "pkgutil")
+    file = next((file for file in _files_on_stack(caller) if not any(name in file for name in helpers)), "")
+    return not is_installed(file)
+
+
+def _on_open(watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
+    if arguments[1] is None and caller and caller.f_code.co_filename.endswith("/shutil.py"):
+        return  # `rmtree` opens a folder by its name within another
+    watch.note_path("write" if arguments[2] & _WRITES else "read", arguments[0], caller)
+
+
+def _on_removal(watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
+    if arguments[1] in (None, -1):  # or else the path starts at another folder
+        watch.note_path("write", arguments[0], caller)
+
+
+def _on_listing(watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
+    if not (caller and caller.f_code.co_name == "_scandir"):  # which is pathlib's glob
+        watch.note_path("listing", arguments[0] or ".", caller)
+
+
+def _on_glob(watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
+    pattern, _, root, _ = arguments
+    while caller and caller.f_code.co_filename.endswith("/glob.py"):
+        caller = caller.f_back
+    watch.note_path("pattern", os.path.join(os.fsdecode(root or ""), os.fsdecode(pattern)), caller)
+
+
+def _on_path_glob(deep: str, watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
+    watch.note_path("pattern", os.path.join(arguments[0], f"{deep}{arguments[1]}"), caller)
+
+
+_EVENTS: dict[str, Callable[[Watch, tuple[Any, ...], FrameType | None], None]] = {
+    "open": _on_open,
+    "os.listdir": _on_listing,
+    "os.scandir": _on_listing,
+    "glob.glob/2": _on_glob,
+    "pathlib.Path.glob": functools.partial(_on_path_glob, ""),
+    "pathlib.Path.rglob": functools.partial(_on_path_glob, "**/"),
+    "os.remove": _on_removal,
+    "os.rename": lambda watch, arguments, caller: watch.note_path("write", arguments[1], caller),
+    "sqlite3.connect": lambda watch, arguments, caller: watch.note_path("read", arguments[0], caller),
+    "pickle.find_class": lambda watch, arguments, caller: watch.write("root", ".".join(map(str, arguments))),
+}
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _EVENTS and _watches:
+        _EVENTS[event](_watches[-1], arguments, sys._getframe().f_back)  # noqa: SLF001
+
+
+@functools.cache
+def _install_hooks() -> None:
+    """They stay for the life of the process, and do nothing while no job is watched."""
+    get_code, exec_module = SourceFileLoader.get_code, SourceFileLoader.exec_module
+
+    def code_from_snapshot(loader: SourceFileLoader, name: str) -> CodeType | None:
+        file = os.path.abspath(loader.path)
+        if not _watches or not can_be_input(project_path(file, _watches[-1].project), _watches[-1].project):
+            return get_code(loader, name)
+        # Never from a .pyc, which passes over an edit that keeps the file's size and second.
+        return compile(_watches[-1].source_of(name, file), file, "exec", dont_inherit=True)
+
+    def execute_and_adapt(loader: SourceFileLoader, module: ModuleType) -> None:
+        exec_module(loader, module)
+        _adapt(module.__name__)
+
+    def executor(loader: SourceFileLoader) -> Callable[[ModuleType], None]:
+        """A property, so that other imports get no further frame in their tracebacks."""
+        return (execute_and_adapt if loader.name in ADAPTED else exec_module).__get__(loader)  # type: ignore[no-any-return]
+
+    SourceFileLoader.get_code = code_from_snapshot  # type: ignore[method-assign, assignment]
+    SourceFileLoader.exec_module = property(executor)  # type: ignore[method-assign, assignment]
+    sys.addaudithook(_audit)
+
+
+def _adapt(name: str) -> None:
+    ADAPTED.discard(name)
+    with suppress(ImportError):  # in an environment without Stagewise
+        importlib.import_module("stagewise.provenance.library_hooks").adapt(sys.modules[name])
+
+
+def start(watch: Watch) -> None:
+    _install_hooks()
+    for name in ADAPTED & sys.modules.keys():
+        _adapt(name)
+    _watches.append(watch)
+    sys.meta_path.append(watch)
+
+
+@contextmanager
+def watching(journal: str, results: list[str], snapshot: str | None) -> Iterator[None]:
+    """Watch this process, and those that it starts, in here."""
+    arguments: list[Any] = [os.getcwd(), journal, results, snapshot]
+    watch = Watch(*arguments)
+    before = {name: os.environ.get(name) for name in (VARIABLE, "PYTHONPATH")}
+    os.environ[VARIABLE] = json.dumps(arguments)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, before["PYTHONPATH"]]))
+    start(watch)
+    try:
+        yield
+    finally:
+        _watches.remove(watch)
+        sys.meta_path.remove(watch)
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+def watch_this_program() -> None:
+    """In a Python that a job has started. A script that was edited since the snapshot is started again from that."""
+    watch = Watch(*json.loads(os.environ[VARIABLE]))
+    start(watch)
+    script = sys.argv[0]
+    if script == "-m":
+        watch.write("root", f"{sys.orig_argv[-len(sys.argv)].removeprefix('-m')}:main")
+    elif script.endswith(".py") and can_be_input(project_path(script, watch.project), watch.project):
+        with suppress(OSError), unwatched():
+            source = watch.source_of("__main__", os.path.abspath(script))
+            if not os.path.exists(script) or source != _text_on_disk(watch, script):
+                options = sys.orig_argv[1 : -len(sys.argv)]
+                program = f"import sys; sys.modules[{__name__!r}].run_script()"
+                os.execv(sys.executable, [sys.executable, *options, "-c", program, *sys.argv])
+
+
+def _text_on_disk(watch: Watch, file: str) -> bytes:
+    return SourceFileLoader("", file).get_data(file)
+
+
+def run_script() -> None:
+    """Run the snapshot's text of the script that the first argument names, as Python would run the file."""
+    del sys.argv[0]
+    file = os.path.abspath(sys.argv[0])
+    sys.path[:1] = [os.path.dirname(file), *filter(None, sys.path[:1])]
+    variables = vars(sys.modules["__main__"])
+    variables["__file__"] = file
+    exec(compile(_watches[-1].source_of("__main__", file), file, "exec", dont_inherit=True), variables)
