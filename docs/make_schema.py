@@ -85,7 +85,15 @@ def schema_text() -> str:
     stage = {**level(STAGE_LEVEL, name={}, parent={}), "required": ["name"]}
     tasks = {"anyOf": [*forms(dict[str, TaskSettings], "tasks", texts), *ALWAYS]}
     sweep = {"type": ["object", "null"], "additionalProperties": {"type": ["array", "null"]}}
-    top = level(TOP_LEVEL, name={}, stages={"type": "array", "items": stage}, tasks=tasks, sweep=sweep, ensemble={})
+    top = level(
+        TOP_LEVEL,
+        name={},
+        stages={"type": "array", "items": stage},
+        tasks=tasks,
+        sweep=sweep,
+        ensemble={},
+        ask_after_minutes={"type": ["number", "string", "null"]},
+    )
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "Stagewise config"}
     return json.dumps({**header, **top, "definitions": shared}, ensure_ascii=False) + "\n"
 

@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+import logging
 import pkgutil
 import shutil
 from contextlib import chdir
@@ -242,5 +243,7 @@ def journal(path, *hooks):
 def command(*words, ok=True):
     """The `stagewise` command's output."""
     done = CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+    log = logging.getLogger("stagewise")
+    log.handlers, log.propagate = [], True  # back from the command's terminal to caplog
     assert (done.exit_code == 0) == ok, done.output
     return done.output

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from editing import LINE, by_hand, edit, metric, status, weight, write_line_project
 from harness import bits, config, elsewhere, launch, load, result, rows, train, uninterrupted, write
 from running import BIN, ENVIRONMENT, snakemake, started, wait_for
 from sandbox import SLURM, ask, preempt, set_up, stopped
@@ -259,3 +260,20 @@ def test_two_branches_run_side_by_side_after_a_task_and_before_another():
         return train(settings)
 
     assert result("results/toy/right") == uninterrupted(line, train_alone)
+
+
+def test_a_requeued_job_and_those_after_it_run_the_code_that_their_run_began_with():
+    chosen = config(LINE, callbacks=["toys.Slow"], stages=[{"name": "a", "steps": 60}])
+    set_up(chosen)
+    write_line_project()
+    Path("slow").write_text("0.5")
+    with started(*SLURM, "--retries", "0") as run:
+        run.wait_for(lambda: is_training(1) and len(rows("results/toy/a")) > 2)
+        edit("line.py", "GAIN = 1.0", "GAIN = 2.0")
+        preempt()
+        Path("slow").unlink()
+        run.wait()
+    assert record()["attempts"] == 2
+    assert weight() == pytest.approx(by_hand((60, 1)))
+    assert metric() == pytest.approx(1.5 * abs(weight() - 2), rel=1e-4)
+    assert status()["outdated_because"] == ["GAIN in line.py changed"]

@@ -103,11 +103,13 @@ def test_a_mistake_in_the_last_stage_stops_the_run_before_the_first_trains(last,
     assert not run.jobs
 
 
-def test_changed_code_gets_a_warning_and_trains_nothing(finished):
+def test_a_comment_runs_nothing_and_a_dry_run_names_an_edit(finished):
     Path("toys.py").write_text(Path("toys.py").read_text() + "\n# edited\n")
-    run = snakemake()
-    assert 'Stage "a" is reused, but its code has changed since it was trained: toys.py' in run.output
-    assert not run.jobs
+    assert not snakemake().jobs
+    Path("toys.py").write_text(Path("toys.py").read_text().replace("nn.Tanh()", "nn.ReLU()"))
+    run = snakemake("-n")
+    assert 'Stage "a" is outdated: Net in toys.py changed' in run.output
+    assert {"train_a", "train_b"} <= run.jobs
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ def test_a_fork_is_as_a_fresh_process_and_gives_the_same_bits(monkeypatch):
     assert {tuple(line[1:5:3]) for line in found["1"][0]} == {(False, 0), (False, 1)}
 
 
-def test_forks_see_edits_die_with_their_command_and_leave_no_process_behind():
+def test_forks_keep_the_runs_code_die_with_their_command_and_leave_no_process_behind():
     set_up(checkpoint={"every_steps": 2})
     Path("trouble").write_text("on_train_batch_start 3 wait\non_train_batch_start 7 wait")
     with started("train_a", "--retries", "1") as run:
@@ -94,7 +94,7 @@ def test_forks_see_edits_die_with_their_command_and_leave_no_process_behind():
         wait_for(lambda: not alive_in(run))
     assert "The trainer was killed by SIGKILL" in run.output
     assert "Stopped at step 8, and saved" in run.output
-    assert [line[:3] for line in witnessed()] == [[True, 1, False], [True, 22, False]]
+    assert [line[:3] for line in witnessed()] == [[True, 1, False], [True, 1, False]]
 
 
 @pytest.mark.slow

@@ -190,15 +190,13 @@ def test_a_task_that_names_an_evaluation_waits_for_it_and_runs_again_when_that_c
     )
 
 
-def test_a_task_that_gets_a_folder_finds_its_evaluations_and_a_change_to_them_is_named(caplog):
+def test_a_task_that_gets_a_folder_finds_its_evaluations_and_follows_those_that_it_reads():
     chosen = config(tasks={"t": {"run": {"_target_": "chores.read_folder", "folder": "${result:a}"}}})
     (job,) = [job for job in jobs_of(STORE, plan(chosen)) if job.kind == "task"]
     assert {file.name for file in job.waits_for} == {"validation.json", "test.json"}
     run_all(chosen)
-    invalidation.warn_of_changed_evaluations(STORE, plan(chosen))
-    assert "reused" not in caplog.text
-    invalidation.warn_of_changed_evaluations(STORE, plan(config(chosen, validation={"precision": "bf16"})))
-    assert 'Task "t" is reused, but a/validation.json has other settings' in caplog.text
+    assert run_all(config(chosen, test={"precision": "bf16"})) == ["test_a"]
+    assert run_all(config(chosen, validation={"precision": "bf16"})) == ["validate_a", "task_t"]
 
 
 def test_a_stage_starts_from_weights_that_a_task_has_written():
@@ -230,7 +228,7 @@ def test_a_stage_is_outdated_only_if_its_task_comes_out_otherwise_the_next_time(
     shutil.rmtree(STORE.folder(made.tasks[0].fingerprint).path)
     Path("offset").write_text(offset)
     run_job("task", made.tasks[0])
-    assert invalidation.outdated_results(STORE, made) == (made.stages if is_outdated else [])
+    assert invalidation.built_on_replaced(STORE, made) == (made.stages if is_outdated else [])
 
 
 def test_clean_removes_an_old_task_and_keeps_one_that_a_linked_stage_was_built_on():

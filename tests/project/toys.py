@@ -267,7 +267,8 @@ class Slow(pl.Callback):
     """Takes as many seconds for each batch as the file `slow` says."""
 
     def on_train_batch_start(self, *_):
-        time.sleep(float(Path("slow").read_text()) if Path("slow").exists() else 0)
+        file = Path("/proc/self/cwd/slow")  # by that way it is no data, so a test can change it in mid-run
+        time.sleep(float(file.read_text()) if file.exists() else 0)
 
 
 class Ledger(pl.Callback):

@@ -1,7 +1,6 @@
 """A result of the first release that can be seen to rest on a corrected fault is named, and kept."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -18,11 +17,12 @@ def as_the_first_release_left_it():
     """Without what later releases record."""
     for folder in STORE.all_folders():
         record = json.loads((folder.path / "stage.json").read_text())
-        kept = {key: value for key, value in record.items() if key not in ("revision", "hash_seed", "hugging_face")}
-        (folder.path / "stage.json").write_text(json.dumps({**kept, "relied_on": {}}))
-    shutil.rmtree("results/_store/claims", ignore_errors=True)
-    for mark in Path("results/_store").rglob(".*.revision"):
-        mark.unlink()
+        later = ("revision", "hash_seed", "hugging_face", "made_from")
+        kept = {key: value for key, value in record.items() if key not in later}
+        built_on = record["made_from"]["results"]
+        (folder.path / "stage.json").write_text(json.dumps({**kept, "format": 1, "built_on": built_on}))
+    for record in Path("results/_store").rglob(".*.record"):
+        record.unlink()
 
 
 def warnings_for(settings, caplog):

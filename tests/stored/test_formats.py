@@ -5,6 +5,7 @@ stage is finished, and its second was stopped by SIGTERM. `expected.json` holds 
 compute. An archive is never written again: a new format adds its own.
 
 format-<n> trains on a table. format-<n>-<kind> has a user's LightningModule, a stream, several optimizers or monitors.
+The tests that open format-1-beside and format-1-secrets say what those hold.
 """
 
 import csv
@@ -23,6 +24,7 @@ from safetensors.torch import load_file
 from harness import STORE, command, evaluate, rows
 from running import CHECKOUT
 from stagewise.jobs.graph import jobs_of
+from stagewise.store import migrations
 from stagewise.store.plans import load_plan
 from stagewise.store.records import FORMAT
 from stagewise.workflow.planning import read_plan
@@ -103,9 +105,12 @@ def test_a_stopped_stage_resumes_to_the_same_end(expected, caplog):
 @pytest.mark.parametrize("name", [*FORMATS, *OTHER_KINDS])
 def test_the_whole_of_a_queued_plan_is_read_and_is_what_this_release_plans(name):
     unpack(name)
-    stored = yaml.safe_load(submitted_plan().read_text())
+    stored = migrations.current_plan(yaml.safe_load(submitted_plan().read_text()))
     queued, current = load_plan(submitted_plan()), read_plan(STORE)
     assert as_far_as(stored, queued.model_dump(by_alias=True)) == stored
+    for stage in stored["stages"]:  # these are taken when a plan is saved
+        stage.pop("snapshot", None)
+        stage.pop("commit", None)
     assert as_far_as(stored, current.model_dump(by_alias=True)) == stored
     jobs = [[(job.rule, job.output, job.needs) for job in jobs_of(STORE, plan)] for plan in (queued, current)]
     assert jobs[0] == jobs[1]
@@ -133,3 +138,35 @@ def test_jobs_that_an_earlier_release_has_queued_run_with_its_commands():
         words = [sys.executable, "-P", "-u", CHECKOUT / "scripts" / script, submitted_plan(), "second", *options]
         subprocess.run(words, check=True)
     assert_ends_as_expected(expected)
+
+
+def test_a_result_of_format_1_is_judged_by_its_hashes_and_can_be_kept(monkeypatch, project):
+    expected = unpack("format-1-module")
+    monkeypatch.syspath_prepend(project)
+    with Path("project.py").open("a") as file:
+        file.write("# Only a hash of this file is known.\n")
+    (first, _) = json.loads(command("status", "--json"))["stages"]
+    assert (first["state"], first["outdated_because"]) == ("outdated", ["project.py changed"])
+    command("keep")
+    with Path("project.py").open("a") as file:
+        file.write("# From here on, its definitions are.\n")
+    try:
+        evaluate(Path("config/config.yaml").read_text())
+    finally:
+        sys.modules.pop("project", None)
+    assert STORE.folder(read_plan(STORE).stages[1].fingerprint).record().attempts == 2
+    assert_ends_as_expected(expected)
+
+
+def test_results_that_format_1_put_beside_another_are_found_also_once_that_is_cleaned_away():
+    """Both were trained with `track: [a, b]`, the second after the two files had swapped their contents."""
+    folders = unpack("format-1-beside")
+    for contents, folder in reversed(folders.items()):
+        for name, text in zip("ab", contents, strict=True):
+            Path(name).write_text(text)
+        assert read_plan(STORE).stages[0].fingerprint == folder
+    for name, text in zip("ab", "ba", strict=True):
+        Path(name).write_text(text)
+    command("clean", "--delete")
+    assert not STORE.folder(folders["ab"]).path.exists()
+    assert read_plan(STORE).stages[0].fingerprint == folders["ba"]

@@ -13,7 +13,6 @@ vars:
 tasks:
   tokens:
     run: {_target_: corpus.tokenise, tokenizer: "${vars.tokenizer}"}
-    track: [corpus.py]
   compare:
     run:
       _target_: compare.measure
@@ -23,7 +22,6 @@ tasks:
         pretrain: ${result:pretrain}/huggingface
         instruct: ${result:instruct}/huggingface
         prefer: ${result:prefer}/huggingface
-    track: [compare.py]
     resources: {threads: 2, mem_mb: 6000}
 
 model:                                        # it computes its own loss from `labels`

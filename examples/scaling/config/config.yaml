@@ -5,7 +5,6 @@ name: scaling
 tasks:
   text:
     run: {_target_: prepare.collect_source, validation_bytes: 200_000}
-    track: [prepare.py]
   law:
     run:
       _target_: law.fit_and_draw
@@ -17,7 +16,6 @@ tasks:
         - ${result:base}/evaluation-constant-800.json
         - ${result:base}/evaluation-constant-1600.json
         - ${result:base}/evaluation-constant-3200.json
-    track: [law.py]
 
 vars: {context: 64}
 

@@ -20,6 +20,7 @@ SourceArgument = Annotated[str, typer.Argument(help="A file, a folder, a URL or 
 Key = Annotated[str | None, typer.Option(help="The entry that holds the weights, such as ema_state_dict.")]
 ConfigFile = Annotated[list[Path] | None, typer.Option("--configfile", help="In place of config/config.yaml.")]
 Overrides = Annotated[list[str] | None, typer.Option("--config", metavar="KEY=VALUE", help="As for snakemake.")]
+Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME...]", help="Stages, tasks or rules. Default: all.")]
 AsJson = Annotated[bool, typer.Option("--json", help="For programs to read.")]
 
 
@@ -142,6 +143,34 @@ def status(
 
 
 @app.command(cls=_WithLists)
+def keep(names: Names = None, configfile: ConfigFile = None, config: Overrides = None) -> None:
+    """Let outdated results stand for today's code and data. Unfinished stages go on from their checkpoints."""
+    from stagewise.config.load import load_config
+    from stagewise.store.folders import Store
+    from stagewise.workflow import decisions
+    from stagewise.workflow.planning import outlook_for
+
+    with _command():
+        outlook = outlook_for(Store(), load_config(configfile or [], config or []), honours_redo=False)
+        typer.echo("\n".join(decisions.keep(outlook, names or [])))
+
+
+@app.command(cls=_WithLists)
+def redo(names: Names = None, configfile: ConfigFile = None, config: Overrides = None) -> None:
+    """Have the next run compute outdated results again. The old ones stay, for when the edit is undone."""
+    from stagewise.config.load import load_config
+    from stagewise.store.folders import Store
+    from stagewise.workflow import decisions
+    from stagewise.workflow.planning import outlook_for
+
+    with _command():
+        loaded = load_config(configfile or [], config or [])
+        if names:
+            decisions.stop_keeping(outlook_for(Store(), loaded), names)
+        typer.echo("\n".join(decisions.redo(outlook_for(Store(), loaded), names or [])))
+
+
+@app.command(cls=_WithLists)
 def dag(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .svg or .mmd file. Default: Mermaid text.")
@@ -150,16 +179,17 @@ def dag(
     config: Overrides = None,
 ) -> None:
     """Draw the jobs, coloured by state."""
+    from stagewise.cli.status_table import status_of
+    from stagewise.config.load import load_config
     from stagewise.report import dag, dag_picture
-    from stagewise.report.status import RunStatus
     from stagewise.store import atomic
     from stagewise.store.folders import Store
-    from stagewise.workflow.planning import read_plan
+    from stagewise.workflow.planning import outlook_for
 
     with _command():
         if output and output.suffix not in (".svg", ".mmd"):
             raise StagewiseError(f"{output} ends in neither .svg nor .mmd (Mermaid).")
-        run_status = RunStatus(Store(), read_plan(Store(), configfile or [], config or []))
+        run_status = status_of(outlook_for(Store(), load_config(configfile or [], config or [])))
         if output:
             atomic.write_text(
                 output, dag_picture.svg(run_status) if output.suffix == ".svg" else dag.mermaid(run_status)
@@ -259,9 +289,10 @@ def clean(delete: Annotated[bool, typer.Option("--delete", help="Remove what is 
     from stagewise.store import cleaning
     from stagewise.store.folders import Store
     from stagewise.terminal import size_text
+    from stagewise.workflow.configs_in_use import wanted_by_configs
 
     with _command():
-        found = cleaning.leftovers(Store())
+        found = cleaning.leftovers(Store(), *wanted_by_configs(Store()))
         sizes = cleaning.sizes(found)
         for leftover, size in zip(found, sizes, strict=True):
             typer.echo(f"{size_text(size):>8}  {leftover.path}  {leftover.what}")

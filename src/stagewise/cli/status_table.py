@@ -13,23 +13,35 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from stagewise.errors import StagewiseError
+from stagewise.config.load import load_config
+from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.tasks import Task
 from stagewise.report.stage_tree import TreeRow, tree_rows
-from stagewise.report.status import RunStatus, StageStatus, TaskStatus, metrics_text, usage_text
+from stagewise.report.status import RunStatus, StageStatus, TaskStatus, history_text, metrics_text, usage_text
 from stagewise.store.folders import Store
 from stagewise.terminal import duration_text
-from stagewise.workflow.planning import read_plan
+from stagewise.workflow.files import config_options
+from stagewise.workflow.outdated import Outlook
+from stagewise.workflow.planning import outlook_for
 
-_STYLES = {"done": "green", "running": "blue", "interrupted": "yellow", "failed": "bold red", "waiting": "dim"}
+_STYLES = {
+    "done": "green",
+    "running": "blue",
+    "interrupted": "yellow",
+    "failed": "bold red",
+    "waiting": "dim",
+    "outdated": "magenta",
+}
 _SECONDS_BETWEEN_UPDATES = 2
 _MAX_EVALUATIONS = 6  # in a stage's row
 
 
 def show_status(files: Sequence[Path], overrides: Sequence[str], *, as_json: bool, watch: bool) -> None:
     def show() -> Group | str:
-        run_status = RunStatus(Store(), read_plan(Store(), files, overrides))
-        return _json_text(run_status) if as_json else render(run_status)
+        outlook = outlook_for(Store(), load_config(files, overrides))
+        run_status = status_of(outlook)
+        question = outlook.question(config_options(files, overrides)) if outlook.is_costly(outlook.affected) else []
+        return _json_text(run_status) if as_json else Group(render(run_status), *map(Text, question))
 
     def updates() -> Iterator[Group | str]:
         yield show()
@@ -51,6 +63,11 @@ def show_status(files: Sequence[Path], overrides: Sequence[str], *, as_json: boo
                 print(update, flush=True)
             else:
                 console.print(update)
+
+
+def status_of(outlook: Outlook) -> RunStatus:
+    """Outdated results are shown in their places, until a run or `redo` replaces them."""
+    return RunStatus(outlook.store, outlook.as_kept if outlook.outdated else outlook.plan, outlook.causes())
 
 
 def _json_text(run_status: RunStatus) -> str:
@@ -121,6 +138,10 @@ def _notes(key: str, status: StageStatus | TaskStatus) -> Iterator[Text]:
     name = Text(key, "bold")
     if status.error:
         yield Text.assemble(name, f" failed: {status.error}\n  Its log is {status.log}")
+    if status.outdated_because:
+        yield Text.assemble(name, f" is outdated: {some_of(status.outdated_because)}")
+    for phrase in history_text(status):
+        yield Text.assemble(name, f" {phrase}")
     if isinstance(status, TaskStatus):
         return
     if status.trains_again_because:

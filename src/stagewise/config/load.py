@@ -23,8 +23,9 @@ from stagewise.config.yaml_reader import read_file, read_text
 
 DEFAULT_FILE = Path("config/config.yaml")
 MAX_STAGES = 200
+ASK_AFTER_MINUTES = 10
 
-_OF_WHOLE_RUN = ("stages", "tasks", "sweep", "ensemble", "debug")
+_OF_WHOLE_RUN = ("stages", "tasks", "sweep", "ensemble", "debug", "ask_after_minutes")
 TOP_LEVEL = ["name", "compose", *SHARED, *OF_FIRST_STAGE, *OF_LAST_STAGE, *_OF_WHOLE_RUN]
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Config:
     variants: list[Variant]  # one, without a sweep
     ensemble: Node | None  # holds the keys over which variants are joined
     debug: bool
+    ask_after_minutes: float = ASK_AFTER_MINUTES
 
     @property
     def stages(self) -> list[StageConfig]:
@@ -94,7 +96,16 @@ def _config(root: Node, compositions: Compositions) -> Config:
         variants = [
             replace(variant, results=[_shortened(result) for result in variant.results]) for variant in variants
         ]
-    return Config(name, variants, sweep.ensemble, bool(debug.value))
+    return Config(name, variants, sweep.ensemble, bool(debug.value), _ask_after_minutes(root, resolver))
+
+
+def _ask_after_minutes(root: Node, resolver: Resolver) -> float:
+    node = root.child("ask_after_minutes")
+    if node is None or (minutes := resolver.resolve(node, ("ask_after_minutes",)).value) is None:
+        return ASK_AFTER_MINUTES
+    if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not minutes >= 0:
+        raise node.error("should be a number of minutes, from 0 to .inf.")
+    return minutes
 
 
 def _swept_settings(variant: Variant) -> list[object]:

@@ -4,17 +4,21 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 
 from stagewise.imports import importing_from_working_directory
-from stagewise.store import provenance
+from stagewise.provenance.reachability import Module, imported_modules
+from stagewise.provenance.sources import Sources
 from stagewise.terminal import LabelFormatter, log
 
-_imported_for_stages: dict[str, str] = {}  # the user's files that only earlier calls have imported, with their digests
+_imported_sources: dict[
+    str, tuple[object, bytes]
+] = {}  # by name, each module that an earlier call used, and its source
 
 
 class _LineHandler(logging.Handler):
@@ -43,14 +47,14 @@ def logging_to(write: Callable[[str], object], label: str) -> Iterator[None]:
 
 @contextmanager
 def like_a_job(threads: int) -> Iterator[None]:
-    """In here, torch has its defaults and a job's threads, and the user's modules are those on the disk."""
+    """In here, torch has its defaults and a job's threads."""
     import torch
 
     environment, own_threads, dtype = dict(os.environ), torch.get_num_threads(), torch.get_default_dtype()
     torch.set_num_threads(threads)
     torch.set_default_dtype(torch.float32)
     try:
-        with chdir(Path.cwd()), importing_from_working_directory(), _current_modules(), torch.enable_grad():
+        with chdir(Path.cwd()), importing_from_working_directory(), torch.enable_grad():
             yield
     finally:
         torch.set_num_threads(own_threads)
@@ -61,28 +65,32 @@ def like_a_job(threads: int) -> Iterator[None]:
 
 
 @contextmanager
-def _current_modules() -> Iterator[None]:
-    """What an earlier call has imported is imported again after an edit. The caller's own imports are left alone."""
-    if provenance.changed_modules(_imported_for_stages):
-        _forget({Path(file).resolve() for file in _imported_for_stages})
-        _imported_for_stages.clear()
+def current_modules(sources: Sources, targets: Iterable[str]) -> Iterator[None]:
+    """If one of the modules behind the targets was edited after its import, all of them are imported again."""
+    modules = imported_modules(sources.finder({}), targets)
+    modules.pop("__main__", None)
+    if any(_is_stale(module) for module in modules.values() if module.name in sys.modules):
+        for name in modules:
+            sys.modules.pop(name, None)
     importlib.invalidate_caches()
-    before = provenance.user_modules()
-    started = psutil.Process().create_time()
-    if edited := [file for file in before if file not in _imported_for_stages and Path(file).stat().st_mtime > started]:
-        log.warning(
-            "%s was edited while Python ran. If you had imported it by then, its old code trains: restart Python.",
-            ", ".join(edited),
-        )
     try:
         yield
     finally:
-        imported = {file: digest for file, digest in provenance.user_modules().items() if file not in before}
-        _imported_for_stages.update(imported)
+        for name in modules.keys() & sys.modules.keys():
+            _imported_sources[name] = sys.modules[name].__spec__, modules[name].source
 
 
-def _forget(files: set[Path]) -> None:
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and Path(file).resolve() in files:
-            del sys.modules[name]
+def _is_stale(module: Module) -> bool:
+    imported = sys.modules[module.name]
+    if Path(getattr(imported, "__file__", None) or "").resolve() != Path(module.path).resolve():
+        return not _has_source(imported, module.source)
+    spec, source = _imported_sources.get(module.name, (None, b""))
+    if spec is imported.__spec__:  # which a reload replaces
+        return source != module.source
+    return Path(module.path).stat().st_ctime > psutil.Process().create_time()
+
+
+def _has_source(imported: ModuleType, source: bytes) -> bool:
+    """For a module of the same name from elsewhere, as after a change of the working directory."""
+    file = Path(getattr(imported, "__file__", None) or "")
+    return file.is_file() and file.read_bytes() == source

@@ -5,6 +5,7 @@ import collections
 import json
 import logging
 import os
+import pkgutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,28 +15,35 @@ from pathlib import Path
 from typing import Any
 
 from stagewise import hash_seeds
-from stagewise.debugging.callers_process import like_a_job, logging_to
+from stagewise.config.load import DEFAULT_FILE, load_config
+from stagewise.debugging.callers_process import current_modules, like_a_job, logging_to
 from stagewise.debugging.choosing import named_stage
 from stagewise.errors import StagewiseError, carry_on
-from stagewise.job_context import JobContext
+from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs.command_line import run_job
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.jobs.output_links import link_results
 from stagewise.launch.processes import Outcome
 from stagewise.launch.signals import on_stop_signal
 from stagewise.launch.training_job import attempt, log_writer, train_stage
+from stagewise.plan.job_scopes import targets_in
 from stagewise.plan.resources import for_training
 from stagewise.plan.stages import Plan, Stage
+from stagewise.provenance.notebook import notebook_definitions
 from stagewise.store import invalidation
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
 from stagewise.store.locks import Descriptors
-from stagewise.store.plans import mark_in_use, save_plan
+from stagewise.store.notebooks import save_definitions
+from stagewise.store.plans import load_plan, mark_in_use, save_plan
+from stagewise.store.recording import watched
+from stagewise.store.runs import remember_run
+from stagewise.store.source_archives import sources_of
 from stagewise.terminal import cause_of, users_traceback
 from stagewise.training.control.stop_request import Interrupted, StopRequest
 from stagewise.weights.sources.stage_inputs import hash_seed_of
-from stagewise.workflow.files import workflow_options
-from stagewise.workflow.planning import align_results, read_plan
+from stagewise.workflow.files import config_options, workflow_options
+from stagewise.workflow.planning import align_results, outlook_for
 
 log = logging.getLogger(__name__)
 
@@ -67,19 +75,30 @@ def run_stage_here(name: str, files: Sequence[Path], overrides: Sequence[str], *
     """`may_restart` lets this process be replaced by the same command under the stage's hash seed."""
     store = Store()
     with logging_to(sys.stderr.write, name), _as_stagewise_error():
-        plan = read_plan(store, files, overrides)
+        config = load_config(files, overrides)
+        targets = targets_in(
+            [result.settings.model_dump() for variant in config.variants for result in variant.results]
+        )
+        if definitions := notebook_definitions(targets):
+            save_definitions(store, config.name, definitions)
+        outlook = outlook_for(store, config)
+        stage = named_stage(outlook.plan, name)
         if may_restart:
-            hash_seeds.restart_with(hash_seed_of(store, named_stage(plan, name)))
-        align_results(store, plan)
-        if rules := _missing_rules(store, plan, named_stage(plan, name)):
-            _run_snakemake(rules, files, overrides)
-            plan = read_plan(store, files, overrides)
-        else:
-            invalidation.warn_of_changed_code(store, plan)
-        link_results(store, plan)
+            hash_seeds.restart_with(hash_seed_of(store, stage))
+        outlook.announce(config_options(files, overrides), executes=True)
+        align_results(store, outlook.plan, outlook.today)
+        remember_run(store, files or [DEFAULT_FILE], overrides, outlook.plan)
+        # Only this process can import what a notebook has defined.
+        if not definitions and (missing := _missing_jobs(store, outlook.plan, stage)):
+            _run_snakemake([job.rule for job in missing], files, overrides)
+            outlook = outlook_for(store, load_config(files, overrides))
+        link_results(store, outlook.plan)
+        plan_file = save_plan(store, outlook.plan, outlook.today.sources)
+        plan = load_plan(plan_file)
         stage = named_stage(plan, name)
-        plan_file = save_plan(store, plan)
-        with mark_in_use(plan_file):
+        with mark_in_use(plan_file), current_modules(sources_of(store, stage), targets):
+            for job in _missing_jobs(store, plan, stage) if definitions else ():
+                _make_here(store, plan, job, plan_file)
             _train_and_convert(store, plan, stage, plan_file)
     return stage_link(store, plan, stage)
 
@@ -99,7 +118,7 @@ def _as_stagewise_error() -> Iterator[None]:
         raise StagewiseError(users_traceback(error).rstrip()) from error
 
 
-def _missing_rules(store: Store, plan: Plan, stage: Stage) -> list[str]:
+def _missing_jobs(store: Store, plan: Plan, stage: Stage) -> list[Job]:
     """Those that must run before the stage can train."""
     settled = invalidation.settled_results(store, plan)
     if stage.fingerprint in settled:
@@ -108,7 +127,7 @@ def _missing_rules(store: Store, plan: Plan, stage: Stage) -> list[str]:
     training = jobs[store.folder(stage.fingerprint).checkpoint]
     needed = [jobs[file] for file in (*training.needs, *training.waits_for)]
     return [
-        job.rule
+        job
         for job in needed
         if not job.output.exists() or not (job.spec.prepares_training or job.owner.fingerprint in settled)
     ]
@@ -117,10 +136,7 @@ def _missing_rules(store: Store, plan: Plan, stage: Stage) -> list[str]:
 def _run_snakemake(rules: list[str], files: Sequence[Path], overrides: Sequence[str]) -> None:
     log.info("Snakemake runs first: %s.", ", ".join(rules))
     command = [sys.executable, "-P", "-m", "snakemake", *rules, *workflow_options(), "--cores", "all"]
-    if files:
-        command += ["--configfile", *map(str, files)]
-    if overrides:
-        command += ["--config", *overrides]
+    command += config_options(files, overrides)
     last_lines: collections.deque[str] = collections.deque(maxlen=_LINES_OF_A_FAILURE)
     # A notebook shows only what Python itself writes, and standard input is kept for the debugger.
     with subprocess.Popen(
@@ -135,6 +151,22 @@ def _run_snakemake(rules: list[str], files: Sequence[Path], overrides: Sequence[
         raise StagewiseError(f"Snakemake could not make what the stage needs:\n{''.join(last_lines).rstrip()}")
 
 
+def _make_here(store: Store, plan: Plan, job: Job, plan_file: Path) -> None:
+    """Run a job in this process, after those whose outputs it lacks."""
+    jobs = {other.output: other for other in jobs_of(store, plan)}
+    for file in (*job.needs, *job.waits_for):
+        if not file.exists():
+            _make_here(store, plan, jobs[file], plan_file)
+    if isinstance(job.owner, Stage) and job.spec.makes_result:
+        _train_and_convert(store, plan, job.owner, plan_file)
+    elif not job.output.exists() or job.spec.makes_result:
+        with like_a_job(1):
+            if isinstance(job.owner, Stage):
+                run_job(job.kind, JobContext(store, job.owner, job.output, job.argument))
+            else:
+                pkgutil.resolve_name(job.spec.function)(TaskContext(store, job.owner, job.output, job.argument))
+
+
 def _train_and_convert(store: Store, plan: Plan, stage: Stage, plan_file: Path) -> None:
     from stagewise.jobs.check import check_plan
 
@@ -143,7 +175,8 @@ def _train_and_convert(store: Store, plan: Plan, stage: Stage, plan_file: Path) 
     job = JobContext(store, stage, folder.checkpoint, plan_file=plan_file, threads=threads)
     with like_a_job(threads):
         line = [other for other in plan.stages if other.fingerprint in (stage.parent, stage.fingerprint)]
-        check_plan(store, Plan(name=plan.name, stages=line))
+        with watched(store, stage, plan_file):
+            check_plan(store, Plan(name=plan.name, stages=line))
         if resources.world_size == 1:
             attempt(folder, stage, partial(_train_here, job))
         else:

@@ -19,12 +19,14 @@ from stagewise.debugging.trials import FailedTrial, Trials
 from stagewise.jobs.check import check_plan
 from stagewise.jobs.kinds import KINDS
 from stagewise.plan.stages import Plan, Stage
+from stagewise.provenance.sources import Sources
 from stagewise.store import atomic
 from stagewise.store.folders import Store
+from stagewise.store.standing import StoredVersion, Today
 from stagewise.store.task_folders import is_finished
 from stagewise.training.parallel.gradient_sums import choose_gradient_sum
 from stagewise.workflow.files import SCRATCH
-from stagewise.workflow.planning import plan_in
+from stagewise.workflow.planning import outlook_for
 
 _STEPS_ON_TWO_PROCESSES = 3
 _ROUNDING = 1e-4
@@ -45,7 +47,7 @@ def verify(name: str | None, files: Sequence[Path], overrides: Sequence[str], st
     SCRATCH.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="verify-", dir=SCRATCH, ignore_cleanup_errors=True) as scratch:
         store = Store(SCRATCH / Path(scratch).name)
-        plan = plan_in(store, config)
+        plan = outlook_for(store, config).plan
         stages = [named_stage(plan, name)] if name else next(iter(plan.variants().values()))
         _share_inputs(Store(), store, plan)
         trials = Trials(store, plan)
@@ -88,8 +90,11 @@ def _on_one_process(settings: Settings, steps: int) -> Settings:
 
 def _share_inputs(real: Store, scratch: Store, plan: Plan) -> None:
     """Link the finished tasks and downloads of real runs, which trials only read."""
+    today = Today(real, Sources())
     for task in plan.tasks:
-        if is_finished(real, task):
+        if is_finished(real, task) and not today.outdating(
+            StoredVersion.in_folder(real.folder(task.fingerprint)), task.writer
+        ):
             atomic.symlink(scratch.folder(task.fingerprint).path, real.folder(task.fingerprint).path)
     for address in {address for stage in plan.stages for address in KINDS["fetch"].arguments(stage)}:
         if real.source(address).fetched.exists():

@@ -18,7 +18,8 @@ from stagewise.errors import some_of
 from stagewise.forking import protocol
 from stagewise.launch.signals import on_stop_signal
 from stagewise.plan.stages import Plan, Stage
-from stagewise.store import atomic, locks, provenance
+from stagewise.provenance.packages import core_packages
+from stagewise.store import atomic, locks
 from stagewise.store.folders import Store
 from stagewise.store.plans import save_plan
 from stagewise.workflow.files import ROOT
@@ -52,7 +53,7 @@ def examine(name: str | None, profile: str | None, files: Sequence[Path], overri
     stage = named_stage(plan, name) if name else max(plan.stages, key=_size)
     store = Store(Store().path / f"doctor-{uuid.uuid4().hex[:8]}")
     trial = Trial(save_plan(store, Plan(name=plan.name, stages=[stage])))
-    atomic.write_text(trial.packages, json.dumps(provenance.packages()))
+    atomic.write_text(trial.packages, json.dumps(core_packages()))
     nodes, _, per_node = _size(stage)
     log.info('Trying a job like that of "%s": %d process(es) on each of %d node(s).', stage.key, per_node, nodes)
     with locks.hold(trial.lock, lambda holder: None):

@@ -10,14 +10,15 @@ from stagewise.doctor import findings
 from stagewise.errors import StagewiseError, some_of
 from stagewise.launch.signals import when_parent_dies
 from stagewise.plan.stages import Stage
-from stagewise.store import atomic, locks, provenance
+from stagewise.provenance.packages import core_packages
+from stagewise.store import atomic, locks
 from stagewise.store.plans import load_plan
 
 
 def _try_environment(trial: findings.Trial) -> None:
     from stagewise.jobs.check import check_plan
 
-    expected, found = json.loads(atomic.wait_until_visible(trial.packages).read_bytes()), provenance.packages()
+    expected, found = json.loads(atomic.wait_until_visible(trial.packages).read_bytes()), core_packages()
     if others := [f"{name} {found.get(name)}, not {one}" for name, one in expected.items() if found.get(name) != one]:
         raise StagewiseError(f"It has {some_of(others)}.")
     sys.path.insert(0, str(Path.cwd()))

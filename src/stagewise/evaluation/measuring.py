@@ -13,7 +13,6 @@ from stagewise.config.stage_configs import EVALUATION
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.job_context import JobContext
 from stagewise.store import atomic
-from stagewise.store.records import REVISION, basis_file, revision_mark
 from stagewise.store.task_folders import refuse_damaged_inputs
 from stagewise.training.lightning.evaluation_loop import run_evaluation
 from stagewise.training.logs.metrics_logger import MetricsLogger
@@ -73,10 +72,6 @@ def _measure_split(job: JobContext, split: Split, purpose: str) -> None:
         log.info("%s: %s", job.argument or split, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
         # JSON has no word for NaN or infinity.
         result["metrics"] = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    if purpose in stage.uses:
-        digests = job.store.digests(used.fingerprint for used in stage.uses[purpose])
-        atomic.write_text(basis_file(job.output), json.dumps(digests))
-    atomic.write_text(revision_mark(job.output), str(REVISION))
     atomic.write_text(job.output, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
 
 

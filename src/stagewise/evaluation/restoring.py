@@ -34,7 +34,7 @@ from stagewise.job_context import JobContext
 from stagewise.nested import tree_leaves
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
-from stagewise.store.folders import Store
+from stagewise.store.folders import PROBE, Store
 from stagewise.store.outputs import verified_output
 from stagewise.training.lightning import outside_loops
 from stagewise.training.lightning.internals import call_on_load_checkpoint, restore_callbacks, restore_datamodule
@@ -95,7 +95,7 @@ class StageFiles:
         return self.entry.has_batch_hooks if self.entry else None
 
     def probe(self) -> probe.Probe | None:
-        return probe.Probe.load(self.folder / probe.FILE_NAME)
+        return probe.Probe.load(self.folder / PROBE)
 
 
 class RestoredStage:
@@ -233,7 +233,7 @@ class RestoredStage:
         if keys := mismatched_keys(load_state(module, checkpoint["state_dict"]), strict=module.strict_loading):
             raise StagewiseError(
                 f"{self.files.weights or self.files.checkpoint} no longer fits the model's code: {some_of(keys)}. "
-                "Undo the change to the code, or set a new `version` to train again."
+                f"Undo the change to the code, or train again: stagewise redo {self.stage.name}"
             )
 
     def _exported(self, checkpoint: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -278,8 +278,8 @@ class RestoredStage:
             f"The model that was rebuilt from {self.files.folder} is not the one that was trained: on samples that "
             f"training recorded, {difference}. Either {other_seed}its code or files have changed, so undo that; or it "
             "keeps state that no checkpoint holds, such as a global variable, so save that in on_save_checkpoint or "
-            "get_extra_state, and train again with a new `version`. To use the rebuilt model all the same, remove "
-            f"{self.files.folder / probe.FILE_NAME}."
+            "get_extra_state, and train again. To use the rebuilt model all the same, remove "
+            f"{self.files.folder / PROBE}."
         )
 
 

@@ -15,7 +15,9 @@ from stagewise.config.schema.settings import Settings
 from stagewise.errors import StagewiseError
 from stagewise.evaluation.restoring import RestoredStage, StageFiles, weights_precision
 from stagewise.imports import importing_from_working_directory
+from stagewise.plan.job_scopes import targets_in
 from stagewise.plan.stages import Stage
+from stagewise.provenance import watching
 from stagewise.store.folders import Store
 from stagewise.store.outputs import verified_output
 from stagewise.store.records import hash_seed_in, record_in
@@ -66,8 +68,8 @@ def open_folder(folder: Path, weights_name: str = MODEL) -> tuple[Stage, StageFi
         settings=Settings.model_validate(stored),
         fingerprint=folder.resolve().name,
         lineage="",
-        earlier=list(record_in(folder).built_on)[:1],
-        aspects={},
+        earlier=list(record_in(folder).made_from.results)[:1],
+        conditions={},
         places={"": str(config)},
     )
     files = StageFiles(Store(), folder, checkpoint if has_checkpoint else None, weights if weights.is_file() else None)
@@ -88,6 +90,9 @@ def warn_of_other_hash_seed(folder: Path) -> None:
 
 def restore_without_split(stage: Stage, files: StageFiles, precision: str, *, needs_batch_hooks: bool) -> RestoredStage:
     """Bring the stage back without reading a split. Data is touched only if `setup` or the batch hooks may need it."""
+    settings = stage.settings
+    for target in targets_in([settings.model, settings.adapter]):  # a job that loads a teacher depends on its code
+        watching.note("root", target)
     with using_pins(_store_around(files.folder).pinned_folder):
         return _restore(stage, files, precision, needs_batch_hooks)
 

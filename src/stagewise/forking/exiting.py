@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from stagewise.store.provenance import is_installed
+from stagewise.provenance.watching import is_installed
 
 
 def call_and_exit(function: Callable[[], int | None]) -> NoReturn:

@@ -21,7 +21,7 @@ from stagewise import hash_seeds, threads
 from stagewise.forking import protocol
 from stagewise.forking.exiting import call_and_exit
 from stagewise.imports import importing_libraries
-from stagewise.store import provenance
+from stagewise.provenance.packages import imported_packages
 
 # What Snakemake, its shell and the launcher set for each job. A difference in any other variable rules a fork out.
 _SET_FOR_EACH_JOB = {
@@ -44,7 +44,7 @@ class Server:
         with importing_libraries():
             for name in libraries:
                 importlib.import_module(name)
-            provenance.packages()  # which are remembered
+            imported_packages()  # whose versions are remembered
         self.set_by_libraries = {name: text for name, text in os.environ.items() if text != self.environment.get(name)}
 
     def _read_at_import(self, environment: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,8 @@
 import argparse
 import pkgutil
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,11 @@ from stagewise.jobs.kinds import KINDS, WHOLE_RUN, kinds_of
 from stagewise.jobs.output_links import link_outputs
 from stagewise.jobs.task_processes import continue_under_supervisor
 from stagewise.plan.tasks import Task
-from stagewise.store.outputs import record_file, save_output_record
+from stagewise.provenance.made_from import MadeFrom
+from stagewise.provenance.scopes import Scope
+from stagewise.store.outputs import save_output_record
 from stagewise.store.plans import load_plan, store_of
+from stagewise.store.recording import foreseen_span, recording, span_so_far, watched
 from stagewise.terminal import reporting_failure, start_logging
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 
@@ -27,7 +32,9 @@ def main() -> None:
     with reporting_failure():
         store, plan = store_of(options.plan), load_plan(options.plan)
         if options.kind in WHOLE_RUN:
-            _import_function(WHOLE_RUN[options.kind])(store, plan)
+            function = _import_function(WHOLE_RUN[options.kind])
+            with watched(store, plan.stages[0], options.plan):
+                function(store, plan)
             return
         owner = plan.result(options.stage)
         spec = kinds_of(owner)[options.kind]
@@ -62,13 +69,30 @@ def _import_function(name: str) -> Any:
 def run_job(kind: str, job: JobContext) -> None:
     """Call the kind's function in this process, and link what it has written."""
     spec = KINDS[kind]
-    record_file(job.output).unlink(missing_ok=True)
+    function = pkgutil.resolve_name(spec.function)
     with using_pins(job.store.pinned_folder):
-        pkgutil.resolve_name(spec.function)(job)
-    if spec.has_record:
-        save_output_record(job.output, spec.side_files(job.folder))
+        if spec.scope:
+            _run_and_record(function, job, spec.scope(job.stage, job.argument), spec.side_files(job.folder))
+        else:
+            function(job)
     if spec.linked_arguments or spec.link_pattern:
         link_outputs(job.folder, job.stage)
+
+
+def _run_and_record(
+    function: Callable[[JobContext], None], job: JobContext, scope: Scope, side_files: list[Path]
+) -> None:
+    began = time.monotonic()
+    with recording(job.store, job.stage, job.output, scope) as recorder:
+        # An output whose job is killed at its very end so still has a record of its code.
+        save_output_record(job.output, MadeFrom(spans=[foreseen_span(job.store, recorder.sources, scope)]))
+        function(job)
+        span = span_so_far(recorder, job.stage, is_last=True)
+    texts = [Path(text).parts for text in scope.arguments]
+    uses = (used.fingerprint for listed in job.stage.uses.values() for used in listed)
+    results = job.store.digests(name for name in uses if any(name in parts for parts in texts))
+    made_from = MadeFrom(results=results, spans=[span], seconds=time.monotonic() - began)
+    save_output_record(job.output, made_from, [job.output, *side_files])
 
 
 def _parse_arguments() -> argparse.Namespace:

@@ -14,7 +14,6 @@ from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store import atomic
-from stagewise.store.records import REVISION, revision_mark
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.stage_inputs import open_input
 
@@ -24,7 +23,6 @@ log = logging.getLogger(__name__)
 def fit_blocks(job: JobContext) -> None:
     refuse_changed_files(job.stage)
     text = _blocks_of_continued_checkpoint(job) or _fit(job.stage)
-    atomic.write_text(revision_mark(job.output), str(REVISION))
     atomic.write_text(job.output, text)
 
 

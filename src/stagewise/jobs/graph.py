@@ -18,7 +18,7 @@ from stagewise.store.task_folders import output_behind
 from stagewise.terminal import ERROR
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     """A node of the graph, and so one rule of the workflow."""
 
@@ -60,7 +60,7 @@ class Job:
         if self.output.parent == self.folder.path:
             return self.folder.log(self.kind)
         label = f"{self.kind}-{self.argument}" if self.spec.link_pattern else self.kind
-        return self.folder.log(f"{label}-{self.output.parent.name[:8]}")
+        return self.folder.log(f"{label}-{self.output.parent.name[:8]}{self.output.parent.name[16:]}")
 
     def resource_request(self) -> ResourceRequest:
         if self.spec.resources is None:

@@ -12,9 +12,11 @@ from stagewise.config.hub_repositories import repositories_in, tokenizer_reposit
 from stagewise.config.schema.settings import Resources
 from stagewise.config.schema.value_types import SPLITS, as_split
 from stagewise.config.stage_configs import EVALUATION
+from stagewise.plan.job_scopes import conversion_scope, evaluation_scope, fit_scope
 from stagewise.plan.resources import ResourceRequest, for_conversion, for_evaluation, for_task, for_training
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
+from stagewise.provenance.scopes import Scope
 from stagewise.store.folders import StageFolder
 from stagewise.store.task_folders import TaskFolder, output_behind
 
@@ -62,7 +64,9 @@ class JobKind(Generic[Owner]):
     holds_back_later_stages: bool = False
     writes_own_log: bool = False
     output_is_folder: bool = False
-    has_record: bool = False  # beside its output, with the checksums of what it has written
+    # With a scope, its output gets a record of what it was made from, and of its files' checksums.
+    scope: Callable[[Stage, str], Scope] | None = None
+    has_versions: bool = False  # those of other code or data lie side by side; otherwise an edit replaces the output
     side_files: Callable[[StageFolder], list[Path]] = lambda folder: []  # that it writes beside its output
     linked_arguments: Sequence[str] = ()  # the outputs for these get a link in the stage's folder, under their name
     link_pattern: str | None = None  # or all outputs do, and other links that match this are removed
@@ -128,21 +132,27 @@ def _inputs_of_evaluation(folder: StageFolder, stage: Stage, label: str) -> list
     return [model, *used, *_fetched(folder, stage.repositories)]
 
 
+def _scope_of_evaluation(stage: Stage, label: str) -> Scope:
+    name = stage.evaluation_requests[label].name
+    return evaluation_scope(stage, stage.settings.evaluations[name].split, name=name)
+
+
 def _gate_file(folder: StageFolder, stage: Stage, argument: str) -> Path:
-    return folder.output("gate", [stage.evaluation("validation"), stage.settings.require], "gate.json")
+    validation = folder.evaluation(stage, "validation").parent.name
+    return folder.output("gate", [validation, stage.settings.require], "gate.json")
 
 
 def _predictions_file(folder: StageFolder, stage: Stage, split: str) -> Path:
-    return folder.output(f"predictions-{split}", stage.counted.split(as_split(split)), f"predictions-{split}.csv")
+    name = f"predictions-{split}.csv"
+    return folder.output(f"predictions-{split}", stage.counted.split(as_split(split)), name, stage.version_of(name))
 
 
 def _by_export_settings(label: str, file_name: str, *keys: str) -> Output:
     """For an output that depends on these keys of `export`."""
 
     def output(folder: StageFolder, stage: Stage, argument: str) -> Path:
-        return folder.output(
-            label, stage.settings.export.model_dump(include=set(keys), exclude_defaults=True), file_name
-        )
+        settings = stage.settings.export.model_dump(include=set(keys), exclude_defaults=True)
+        return folder.output(label, settings, file_name, stage.version_of(file_name))
 
     return output
 
@@ -164,7 +174,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "fit": JobKind(
         summary="Fit the data blocks on the training split.",
         function="stagewise.jobs.fit:fit_blocks",
-        has_record=True,
+        scope=lambda stage, _: fit_scope(stage),
         output=lambda folder, stage, _: folder.store.fitted_file(str(stage.blocks)),
         inputs=_inputs_of_fit,
         arguments=one_job_if(lambda stage: stage.fits_blocks),
@@ -185,7 +195,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "convert": JobKind(
         summary="Write a stage's weights as safetensors.",
         function="stagewise.weights.conversion:convert_stage",
-        has_record=True,
+        scope=lambda stage, _: conversion_scope(stage),
         side_files=lambda folder: [folder.hugging_face, folder.adapter],
         output=lambda folder, stage, _: folder.model,
         inputs=_inputs_of_conversion,
@@ -195,7 +205,8 @@ KINDS: dict[str, JobKind[Stage]] = {
     "validate": JobKind(
         summary="Measure a stage's weights on the whole validation split.",
         function="stagewise.evaluation.measuring:measure_validation",
-        has_record=True,
+        scope=lambda stage, _: evaluation_scope(stage, "validation"),
+        has_versions=True,
         output=lambda folder, stage, _: folder.evaluation(stage, "validation"),
         inputs=_restored_for("validation"),
         is_target=lambda stage: stage.stops_at is None and stage.settings.has_split("validation"),
@@ -216,7 +227,8 @@ KINDS: dict[str, JobKind[Stage]] = {
     "test": JobKind(
         summary="Measure a stage's weights on the whole test split.",
         function="stagewise.evaluation.measuring:measure_test",
-        has_record=True,
+        scope=lambda stage, _: evaluation_scope(stage, "test"),
+        has_versions=True,
         output=lambda folder, stage, _: folder.evaluation(stage, "test"),
         inputs=_restored_for("test"),
         is_target=lambda stage: stage.last and stage.settings.has_split("test"),
@@ -228,7 +240,8 @@ KINDS: dict[str, JobKind[Stage]] = {
     "evaluate": JobKind(
         summary="Measure a stage's weights as an entry of `evaluations` asks.",
         function="stagewise.evaluation.measuring:measure_further",
-        has_record=True,
+        scope=_scope_of_evaluation,
+        has_versions=True,
         output=lambda folder, stage, label: folder.further_evaluation(stage, stage.evaluation_requests[label]),
         inputs=_inputs_of_evaluation,
         arguments=lambda stage: list(stage.evaluation_requests),
@@ -240,7 +253,7 @@ KINDS: dict[str, JobKind[Stage]] = {
     "export": JobKind(
         summary="Write the weights in another dtype, in shards, or those of one submodule.",
         function="stagewise.weights.conversion:export_stage",
-        has_record=True,
+        scope=lambda stage, _: conversion_scope(stage),
         output=_by_export_settings("export", "export", *_CONVERSION_KEYS),
         inputs=_inputs_of_conversion,
         arguments=one_job_if(lambda stage: stage.settings.export.converts),
@@ -251,7 +264,8 @@ KINDS: dict[str, JobKind[Stage]] = {
     "onnx": JobKind(
         summary="Export to ONNX, and check onnxruntime's output against PyTorch's.",
         function="stagewise.evaluation.onnx_export:export_onnx",
-        has_record=True,
+        scope=lambda stage, _: evaluation_scope(stage, "test", predicts=True),
+        has_versions=True,
         output=_by_export_settings("onnx", "model.onnx", "optimize", "opset"),
         inputs=_restored_for("test"),
         arguments=one_job_if(lambda stage: stage.settings.export.onnx),
@@ -262,7 +276,8 @@ KINDS: dict[str, JobKind[Stage]] = {
     "predict": JobKind(
         summary="Write the model's predictions for a split.",
         function="stagewise.evaluation.predictions:predict_split",
-        has_record=True,
+        scope=lambda stage, split: evaluation_scope(stage, as_split(split), predicts=True),
+        has_versions=True,
         output=_predictions_file,
         inputs=_restored_for(),
         arguments=lambda stage: stage.settings.export.predictions,

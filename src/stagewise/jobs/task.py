@@ -13,17 +13,21 @@ import yaml
 
 from stagewise.config.hub_repositories import using_pins
 from stagewise.config.instantiate import build
-from stagewise.errors import StagewiseError
+from stagewise.errors import StagewiseError, carry_on
 from stagewise.file_digests import cached_digests
 from stagewise.job_context import TaskContext
 from stagewise.jobs.shell_commands import run_command
 from stagewise.jobs.task_metrics import collect_metrics
 from stagewise.jobs.task_processes import ending_new_processes
 from stagewise.plan.fingerprints import digest
+from stagewise.plan.job_scopes import task_scope
 from stagewise.plan.tasks import OUT, Task
 from stagewise.plan.tracked_files import refuse_changed_files
-from stagewise.store import atomic, provenance
+from stagewise.provenance.recorder import Recorder
+from stagewise.provenance.watching import unwatched
+from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
+from stagewise.store.recording import recording, span_so_far
 from stagewise.store.records import REVISION, TaskRecord
 from stagewise.store.task_folders import LISTED_FILES, TaskFolder, refuse_damaged_inputs
 from stagewise.store.writers import sole_writer
@@ -47,22 +51,47 @@ def _attempt(folder: StageFolder, task: Task) -> None:
     out = _prepare_folder(folder, task)
     task = task.writing_to(str(TaskFolder(folder).out(1).absolute()), str(out.absolute()))
     try:
-        refuse_changed_files(task)
         refuse_damaged_inputs(folder.store, task.uses)
-        with ending_new_processes():
-            if task.settings.run:
-                with using_pins(folder.store.pinned_folder):
-                    returned = _call_function(task, out.absolute())
-            else:
-                returned = None
-                run_command(task.command)
-        refuse_changed_files(task)  # which it may have read at any time
-        _finish(folder, task, out, collect_metrics(out, returned), time.monotonic() - began)
+        with recording(folder.store, task, TaskFolder(folder).marker, task_scope(task)) as recorder:
+            returned = _run(folder, task, out, recorder)
+            span = span_so_far(recorder, task, is_last=True)
+        metrics = collect_metrics(out, returned)
+        folder.depend_on(_conditions_of_files_read(task, recorder))
+        folder.note(spans=[span], seconds=time.monotonic() - began)
+        _finish(folder, out, metrics)
     except Exception as error:
         cause = str(error) if isinstance(error, StagewiseError) else f"{type(error).__name__}: {error}"
         with suppress(StagewiseError):  # the disk may be the cause
             folder.update(state="failed", error=cause)
         raise
+
+
+def _run(folder: StageFolder, task: Task, out: Path, recorder: Recorder) -> object:
+    _refuse_edits(task, recorder)
+    with ending_new_processes(), using_pins(folder.store.pinned_folder):
+        if task.settings.run:
+            returned = _call_function(task, out.absolute())
+        else:
+            returned = None
+            run_command(task.command)
+    _refuse_edits(task, recorder)  # as it may have read those files at any time
+    return returned
+
+
+def _refuse_edits(task: Task, recorder: Recorder) -> None:
+    """Python takes its code from the run's snapshot, but a shell reads its scripts from the disk."""
+    refuse_changed_files(task)
+    with unwatched():
+        for module in recorder.scope.reach(recorder.sources).modules.values():
+            path = Path(module.path)
+            if path.suffix == ".sh" and not (path.exists() and path.read_bytes() == module.source):
+                raise StagewiseError(f"{path} has changed since this run began. To run it as it is now, {carry_on()}.")
+
+
+def _conditions_of_files_read(task: Task, recorder: Recorder) -> dict[str, str]:
+    """For the evaluations and exports in the stages' folders that it was given. What a command reads cannot be seen."""
+    read = recorder.journal.result_files
+    return {name: one for name, one in task.conditions.items() if task.command or name.rpartition("/")[2] in read}
 
 
 def _prepare_folder(folder: StageFolder, task: Task) -> Path:
@@ -77,7 +106,7 @@ def _prepare_folder(folder: StageFolder, task: Task) -> Path:
     out = paths.out(folder.record().attempts + 1)
     with atomic.writing(out):
         out.mkdir(parents=True)
-    folder.rely_on(task.certain_aspects)
+    folder.note(conditions=task.certain_conditions, results=folder.store.digests(task.built_on))
     folder.update(
         revision=REVISION,
         state="running",
@@ -85,7 +114,6 @@ def _prepare_folder(folder: StageFolder, task: Task) -> Path:
         attempts=folder.record().attempts + 1,
         slurm_job=os.environ.get("SLURM_JOB_ID"),
         hash_seed=hash_seed_of(folder.store, task),
-        built_on=folder.store.digests(task.built_on),
     )
     settings = {"task": task.name, **task.settings.model_dump(exclude_defaults=True)}
     atomic.write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
@@ -114,7 +142,7 @@ def _seed_generators() -> None:
         sys.modules["torch"].manual_seed(0)
 
 
-def _finish(folder: StageFolder, task: Task, out: Path, metrics: dict[str, float | None], seconds: float) -> None:
+def _finish(folder: StageFolder, out: Path, metrics: dict[str, float | None]) -> None:
     paths = TaskFolder(folder)
     entries = sorted(out.rglob("*"))
     digests = cached_digests(out, [path.relative_to(out).as_posix() for path in entries if path.is_file()])
@@ -122,17 +150,8 @@ def _finish(folder: StageFolder, task: Task, out: Path, metrics: dict[str, float
         for path in (*entries, out):
             if not path.is_symlink() and (path.is_file() or path.is_dir()):
                 atomic.sync(path)
-    record = TaskRecord(
-        files=list(digests)[:LISTED_FILES], metrics=metrics, evaluations=task.evaluations_in_reach, seconds=seconds
-    )
+    record = TaskRecord(files=list(digests)[:LISTED_FILES], metrics=metrics)
     atomic.write_text(paths.listing, json.dumps(list(digests)))
     atomic.symlink(paths.files, out)
-    folder.update(
-        state="done",
-        weights=digest(digests),
-        task=record,
-        modules=provenance.user_modules() if task.settings.run else {},
-        commit=provenance.commit(),
-        packages=provenance.packages(),
-    )
+    folder.update(state="done", weights=digest(digests), task=record)
     log.info("Finished, with %d file(s).", len(digests))

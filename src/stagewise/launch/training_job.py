@@ -19,10 +19,12 @@ from stagewise.launch.signals import on_stop_signal
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store import atomic
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import PROBE, StageFolder
 from stagewise.store.locks import Descriptors
 from stagewise.store.outputs import verified_output
+from stagewise.store.own_files import open_journal
 from stagewise.store.records import REVISION
+from stagewise.store.source_archives import read_archive
 from stagewise.store.task_folders import refuse_damaged_inputs
 from stagewise.store.writers import sole_writer
 from stagewise.terminal import ERROR
@@ -68,8 +70,8 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Ou
         if folder.restore_result_names():
             log.info("Finished already; there is nothing to train.")
             return Outcome()
-        with _recording_failure(folder, stage):
-            refuse_changed_files(stage)
+        with _recording_failure(folder, stage), open_journal(folder.store, stage.writer, folder.checkpoint):
+            refuse_changed_files(stage, read_archive(folder.store, stage.snapshot))
             refuse_damaged_inputs(folder.store, stage.uses.get("training", ()))
             _prepare_folder(folder, stage)
             outcome = train(lock)
@@ -110,8 +112,12 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
     atomic.remove_partial_files(folder.checkpoints)
     attempts = folder.record().attempts + 1
     if attempts == 1:
-        folder.rely_on(stage.certain_aspects)
         folder.update(revision=REVISION)
+    if attempts > 1 and not folder.has_work():  # those attempts may have had other code or data
+        (folder.path / PROBE).unlink(missing_ok=True)
+        folder.blocks.unlink(missing_ok=True)
+    conditions = {**folder.made_from.conditions, **stage.certain_conditions}
+    folder.note(conditions=conditions, results=store.digests(stage.built_on))
     folder.update(
         hash_seed=hash_seed_of(store, stage),
         state="running",
@@ -123,7 +129,6 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         lineage=stage.lineage,
         former_digests=stage.former_digests,
         counted=stage.counted_settings.plain() if stage.counted_settings else None,
-        built_on=store.digests(stage.built_on),
     )
     if stage.blocks and not folder.blocks.exists():
         source = store.folder(stage.blocks_from).blocks if stage.blocks_from else store.fitted_file(stage.blocks)

@@ -7,14 +7,15 @@ from stagewise.config.schema.settings import Init, Settings
 from stagewise.config.sweeps import variant_name
 from stagewise.config.tree import TARGET, Node
 from stagewise.plan.fingerprints import digest, training_parts
-from stagewise.plan.results import CERTAIN_ASPECTS
+from stagewise.plan.results import CERTAIN_CONDITIONS, key_of
 from stagewise.plan.stages import Stage
+from stagewise.plan.surroundings import FolderRequest, StoredResults
 
 NAME = "ensemble"
 _FROM_FIRST_MEMBER = ("data", "loader", "loss", "losses", "metrics", "blocks", "holdout", "seed", "test", "debug")
 
 
-def ensembles(stages: list[Stage], over: Node | None) -> Iterator[Stage]:
+def ensembles(stages: list[Stage], over: Node | None, stored: StoredResults) -> Iterator[Stage]:
     """For each last stage, one ensemble of the variants that differ only in the keys that `over` holds."""
     if over is None:
         return
@@ -29,14 +30,14 @@ def ensembles(stages: list[Stage], over: Node | None) -> Iterator[Stage]:
         if len({(member.blocks, member.evaluation("validation"), member.settings.holdout) for member in members}) > 1:
             raise over.error("joins variants with different blocks, evaluation data or metrics. They must agree.")
         name = f"{NAME}_{members[0].name}" if has_several_leaves else NAME
-        yield _ensemble_of(members, name, _other_values(members[0], over))
+        yield _ensemble_of(members, name, _other_values(members[0], over), stored)
 
 
 def _other_values(stage: Stage, over: Node) -> dict[str, str]:
     return {key: value for key, value in stage.values.items() if key not in over.value}
 
 
-def _ensemble_of(members: list[Stage], name: str, values: dict[str, str]) -> Stage:
+def _ensemble_of(members: list[Stage], name: str, values: dict[str, str], stored: StoredResults) -> Stage:
     first = members[0]
     sources = {f"{STAGE_SOURCE}{member.key}": member.fingerprint for member in members}
     init = [
@@ -53,7 +54,10 @@ def _ensemble_of(members: list[Stage], name: str, values: dict[str, str]) -> Sta
         values=values,
         settings=settings,
         counted_settings=None if counted == settings else counted,
-        fingerprint=fingerprint,
+        fingerprint=stored.folder_for(
+            FolderRequest(fingerprint, {}, key_of(values, name), untracked=counted.untracked)
+        ),
+        declared=fingerprint,
         lineage=fingerprint,
         sources=sources,
         blocks=first.blocks,
@@ -61,7 +65,9 @@ def _ensemble_of(members: list[Stage], name: str, values: dict[str, str]) -> Sta
         start=0,
         last=True,
         run=first.run,
-        aspects={aspect: value for aspect, value in first.aspects.items() if aspect not in CERTAIN_ASPECTS},
+        conditions={
+            condition: value for condition, value in first.conditions.items() if condition not in CERTAIN_CONDITIONS
+        },
         places=first.places,
     )
 

@@ -125,12 +125,16 @@ def training_parts(settings: Settings) -> dict[str, Any]:
     )
 
 
-def _selection(settings: Settings) -> list[Any]:
+def scored_metrics(settings: Settings) -> dict[str, Any]:
     """A metric that is not in the score counts only where a monitor of the user's might look at it."""
-    if all(monitor[TARGET].startswith("stagewise.") for monitor in settings.monitors):
-        scored = {name.removeprefix("val_").partition("/")[0] for name in settings.score}
-        metrics = {name: spec for name, spec in settings.metrics.items() if name in scored}
-        settings = settings.model_copy(update={"metrics": metrics})
+    if not all(monitor[TARGET].startswith("stagewise.") for monitor in settings.monitors):
+        return settings.metrics
+    scored = {name.removeprefix("val_").partition("/")[0] for name in settings.score}
+    return {name: spec for name, spec in settings.metrics.items() if name in scored}
+
+
+def _selection(settings: Settings) -> list[Any]:
+    settings = settings.model_copy(update={"metrics": scored_metrics(settings)})
     score = {name: term.signed_weight for name, term in settings.score.items()} or {"loss": -1.0}
     return [score, validation_identity(settings)]
 

@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 from stagewise.config.load import Config
 from stagewise.config.stage_configs import StageConfig
@@ -12,23 +11,14 @@ from stagewise.plan.branches import with_branches
 from stagewise.plan.ensemble_stages import ensembles
 from stagewise.plan.stage_planning import StagePlanner
 from stagewise.plan.stages import Plan, Stage
-from stagewise.plan.surroundings import ListTasks, Locate, PlannedResults, ReliedOn, Surroundings
+from stagewise.plan.surroundings import PlannedResults, StoredResults, Surroundings
 from stagewise.plan.task_planning import plan_task
 from stagewise.plan.tasks import Task
-from stagewise.plan.untracked_values import ListStored, UntrackedValues
+from stagewise.plan.untracked_values import UntrackedValues
 
 
-def make_plan(
-    config: Config,
-    relied_on: ReliedOn,
-    locate: Locate,
-    list_stored: ListStored,
-    list_tasks: ListTasks,
-    store_path: Path,
-) -> Plan:
-    """`store_path` holds the folders that fingerprints name."""
-    surroundings = Surroundings(relied_on, locate, list_tasks, store_path)
-    planner = StagePlanner(surroundings, UntrackedValues(list_stored), _ensembled_seeds(config))
+def make_plan(config: Config, stored: StoredResults) -> Plan:
+    planner = StagePlanner(Surroundings(stored), UntrackedValues(stored.stages), _ensembled_seeds(config))
     positions = itertools.count()
     stages: list[Stage] = []
     tasks: list[Task] = []
@@ -38,7 +28,8 @@ def make_plan(
         stages += with_branches(
             [planner.with_evaluations(stage.name, planned) for stage in variant.stages], config.name
         )
-    stages += [stage.model_copy(update={"position": next(positions)}) for stage in ensembles(stages, config.ensemble)]
+    for stage in list(ensembles(stages, config.ensemble, stored)):
+        stages.append(stage.model_copy(update={"position": next(positions), "versions": stored.versions_of(stage)}))
     return Plan(name=config.name, stages=_with_milestones(stages), tasks=tasks)
 
 

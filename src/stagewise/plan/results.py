@@ -9,10 +9,10 @@ from stagewise.config.sweeps import variant_name
 from stagewise.config.tree import dotted
 from stagewise.plan.rollbacks import recovers_otherwise
 
-CERTAIN_ASPECTS = ("track", "schedule")
-"""The aspects that a result always depends on. The released fingerprints leave them out, and cannot change."""
+CERTAIN_CONDITIONS = ("track", "schedule")
+"""The conditions that a result always depends on. The released fingerprints leave them out, and cannot change."""
 WHOLE_LENGTH = "whole_length"
-"""The aspect that a stage's state at one step depends on, if anything has read the stage's length."""
+"""The condition that a stage's state at one step depends on, if anything has read the stage's length."""
 
 
 def key_of(values: Mapping[str, str], name: str) -> str:
@@ -39,10 +39,13 @@ class Result(BaseModel):
 
     name: str
     values: dict[str, str] = {}  # of its variant
-    fingerprint: str
+    fingerprint: str  # the name of its folder
+    declared: str = ""  # the same without what tells results of other code, data or conditions apart
     position: int = 0  # sorts a plan's results so that each comes after all that it depends on
     after: list[str] = []  # the keys of the results that it directly depends on
-    aspects: dict[str, str]  # what else it may depend on; each stored result records those that it does
+    conditions: dict[str, str]  # what else it may depend on; each stored result records those that it does
+    snapshot: str | None = None  # in a saved plan, the archive of the source that its jobs run
+    commit: str | None = None  # and the project's Git commit at that time
     places: dict[str, str]  # where keys were written, for the errors that only a job can find
 
     @property
@@ -65,14 +68,19 @@ class Result(BaseModel):
         raise NotImplementedError
 
     @property
-    def certain_aspects(self) -> dict[str, str]:
-        return {name: value for name, value in self.aspects.items() if name in CERTAIN_ASPECTS}
+    def certain_conditions(self) -> dict[str, str]:
+        return {name: value for name, value in self.conditions.items() if name in CERTAIN_CONDITIONS}
 
-    def conflicts_with(self, relied_on: Mapping[str, str]) -> bool:
-        """Whether a stored result that relied on these aspects certainly is not this one."""
-        names = [name for name in (*CERTAIN_ASPECTS, WHOLE_LENGTH) if name in self.aspects and name in relied_on]
-        differs = any(relied_on[name] != self.aspects[name] for name in names)
-        return differs or recovers_otherwise(relied_on, self.aspects)
+    @property
+    def writer(self) -> str:
+        """The jobs of all stages share the files that their code writes outside results/. A task has its own."""
+        return ""
+
+    def conflicts_with(self, recorded: Mapping[str, str]) -> bool:
+        """Whether a stored result that depends on these conditions certainly is not this one."""
+        names = [name for name in (*CERTAIN_CONDITIONS, WHOLE_LENGTH) if name in self.conditions and name in recorded]
+        differs = any(recorded[name] != self.conditions[name] for name in names)
+        return differs or recovers_otherwise(recorded, self.conditions)
 
     def where(self, *path: Any) -> str:
         """The file, line and key of a setting, or of the nearest one around it."""

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from stagewise.config.schema.sections import Recovery, Skip
 
 RECOVERY = "recovery"
-"""The aspect: a stage's settings in the plan, and a `History` in what a result relies on. Both are JSON."""
+"""The condition: a stage's settings in the plan, and a `History` in a result's record. Both are JSON."""
 
 
 class Rollback(BaseModel):
@@ -72,12 +72,12 @@ class History(BaseModel):
         return has_same_rollbacks and len(self.rollbacks) <= recovery.limit and not is_alarm(recovery, self.highest)
 
 
-def recovers_otherwise(relied_on: Mapping[str, str], aspects: Mapping[str, str]) -> bool:
-    """Whether a stage with these aspects would make other rollbacks than a stored result has."""
-    if RECOVERY not in relied_on:
+def recovers_otherwise(recorded: Mapping[str, str], conditions: Mapping[str, str]) -> bool:
+    """Whether a stage with these conditions would make other rollbacks than a stored result has."""
+    if RECOVERY not in recorded:
         return False
-    recovery = Recovery.model_validate_json(aspects[RECOVERY]) if RECOVERY in aspects else None
-    return not History.model_validate_json(relied_on[RECOVERY]).follows_from(recovery)
+    recovery = Recovery.model_validate_json(conditions[RECOVERY]) if RECOVERY in conditions else None
+    return not History.model_validate_json(recorded[RECOVERY]).follows_from(recovery)
 
 
 def skipped_steps(skips: Iterable[Skip | Rollback], before: int | None = None) -> dict[int, int]:

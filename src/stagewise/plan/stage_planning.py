@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from stagewise import secret_values
@@ -21,11 +21,11 @@ from stagewise.plan.fingerprints import (
     training_parts,
     validation_identity,
 )
-from stagewise.plan.results import WHOLE_LENGTH, UsedResult
+from stagewise.plan.results import WHOLE_LENGTH, UsedResult, key_of
 from stagewise.plan.rollbacks import RECOVERY, skipped_steps
 from stagewise.plan.stages import LocatedSource, NeededStep, Stage, reads_length, scheduler_key
 from stagewise.plan.stored_secrets import stored_values, with_references, with_values
-from stagewise.plan.surroundings import PlannedResults, Surroundings, places_in
+from stagewise.plan.surroundings import FolderRequest, PlannedResults, Surroundings, places_in
 from stagewise.plan.untracked_values import UntrackedValues
 
 
@@ -65,18 +65,20 @@ class StagePlanner:
         lineage, validation = lineage_of(counted), validation_identity(counted)
         lineage = former.get(lineage, lineage)
 
-        aspects = {"validation": former.get(validation, validation), "length": digest(written_length)}
-        aspects.update(self.surroundings.track_aspect(settings.track, config.tree))
+        conditions = {"validation": former.get(validation, validation), "length": digest(written_length)}
+        conditions.update(self.surroundings.track_condition(settings.track, config.tree))
         if settings.recovery:
-            aspects[RECOVERY] = settings.recovery.model_dump_json()
+            conditions[RECOVERY] = settings.recovery.model_dump_json()
         if parent and settings.handoff == "full":
-            aspects["schedule"] = digest(_restarted(counted, config.length_readers, parent))
+            conditions["schedule"] = digest(_restarted(counted, config.length_readers, parent))
 
         continued = files[settings.continues].identity if settings.continues else None
         blocks = _blocks_origin(
             counted, _first_member(config, planned) or parent, tracked, continued, self.ensembled_seeds
         )
-        fingerprint = self.surroundings.unclaimed(digest([lineage, length]), aspects)
+        key = key_of(planned.variant.values, config.name)
+        request = FolderRequest(digest([lineage, length]), conditions, key, untracked=settings.untracked)
+        fingerprint = self.surroundings.stored.folder_for(request)
         if config.has_run_values:
             settings = self._settings_with_run_values(config, planned, fingerprint)
         return Stage(
@@ -85,6 +87,7 @@ class StagePlanner:
             settings=settings,
             counted_settings=None if counted is settings else counted,
             fingerprint=fingerprint,
+            declared=request.fingerprint,
             position=position,
             after=planned.keys(config.references),
             lineage=lineage,
@@ -101,9 +104,9 @@ class StagePlanner:
             length_readers=config.length_readers,
             has_hydra_folder=config.has_run_values,
             start=config.start,
-            needed_steps=self._needed_steps(config, planned, lineage, {**aspects, WHOLE_LENGTH: fingerprint}),
+            needed_steps=self._needed_steps(config, planned, lineage, request, fingerprint),
             evaluated_steps=planned.variant.evaluated_steps.get(config.name, {}),
-            aspects=aspects,
+            conditions=conditions,
             places=places_in(config.tree),
         )
 
@@ -131,7 +134,12 @@ class StagePlanner:
         return counted, {}
 
     def with_evaluations(self, name: str, planned: PlannedResults) -> Stage:
-        """The stage again, with the folders of the results that only its further evaluations name."""
+        """The stage again, with the folders of its evaluations and exports, and of the results that only those name."""
+        stage = self._with_used_results(name, planned)
+        versions = self.surroundings.stored.versions_of(stage)
+        return stage.model_copy(update={"versions": versions}) if versions else stage
+
+    def _with_used_results(self, name: str, planned: PlannedResults) -> Stage:
         config, stage = planned.stage_configs[name], planned.stage(Reference(name))
         if not config.uses:
             return stage
@@ -166,7 +174,7 @@ class StagePlanner:
         return files
 
     def _needed_steps(
-        self, config: StageConfig, planned: PlannedResults, lineage: str, aspects: dict[str, str]
+        self, config: StageConfig, planned: PlannedResults, lineage: str, request: FolderRequest, whole: str
     ) -> dict[int, NeededStep]:
         """The state at a step does not depend on the stage's length, unless that turns out to be read."""
         named = {
@@ -174,15 +182,14 @@ class StagePlanner:
             for reference, node in planned.variant.needed_steps.items()
             if reference.name == config.name and reference.step is not None
         }
-        return {
-            step: NeededStep(
-                fingerprint=self.surroundings.unclaimed(
-                    digest([lineage, {"at": step, **_skips(config.settings, step)}]), aspects
-                ),
-                named_at=str(named[step]),
-            )
-            for step in sorted(named)
-        }
+        needed = {}
+        for step in sorted(named):
+            fingerprint = digest([lineage, {"at": step, **_skips(config.settings, step)}])
+            conditions = {**request.conditions, WHOLE_LENGTH: whole}
+            of_step = replace(request, fingerprint=fingerprint, conditions=conditions, step_of=(whole, step))
+            folder = self.surroundings.stored.folder_for(of_step)
+            needed[step] = NeededStep(fingerprint=folder, named_at=str(named[step]))
+        return needed
 
 
 def _evaluation_digests(settings: Settings) -> list[str]:

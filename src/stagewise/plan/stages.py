@@ -85,6 +85,7 @@ class Stage(Result):
     needed_steps: dict[int, NeededStep] = {}
     milestones: list[int] = []  # the steps that any variant needs of it, which it saves and keeps
     evaluated_steps: dict[str, list[int]] = {}  # by evaluation, those of `at` that it holds
+    versions: dict[str, str] = {}  # by `<folder>/<file>` of an evaluation or an export, what its own folder ends in
     # Only in what `at_step` gives:
     stops_at: int | None = None
     whole_stage: str | None = None  # the fingerprint of the stage that this is a step of
@@ -103,7 +104,7 @@ class Stage(Result):
         changes: dict[str, object] = {
             "name": f"{self.name}@{step}",
             "fingerprint": needed.fingerprint,
-            "aspects": {**self.aspects, WHOLE_LENGTH: self.fingerprint},
+            "conditions": {**self.conditions, WHOLE_LENGTH: self.fingerprint},
             "places": {**self.places, "stops_at": needed.named_at},
             "blocks_from": self.fingerprint if self.blocks else None,
             "last": False,
@@ -190,6 +191,10 @@ class Stage(Result):
         """The fingerprint of an entry of `evaluations`."""
         split, settings = self.settings.evaluations[name].split, self.counted.for_evaluation(name)
         return digest([evaluation_parts(settings, split), settings.is_held_out(split)])
+
+    def version_of(self, file_name: str, fingerprint: str | None = None) -> str:
+        """Empty for the first that was made with its settings, and such as `-2` for one of other code or data."""
+        return self.versions.get(f"{fingerprint or self.fingerprint}/{file_name}", "")
 
     def evaluated_fingerprint(self, request: EvaluationRequest) -> str:
         """That of the weights which the evaluation measures."""

@@ -1,29 +1,57 @@
 """What planning looks at beside a stage's or task's own settings: files, stored results, and the plan so far."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from stagewise.config.result_references import Reference, ResultUse
 from stagewise.config.stage_configs import StageConfig
 from stagewise.config.tree import Node, dotted
 from stagewise.config.variants import Variant
 from stagewise.errors import StagewiseError
-from stagewise.plan.fingerprints import digest
-from stagewise.plan.results import CERTAIN_ASPECTS, WHOLE_LENGTH, UsedResult
-from stagewise.plan.rollbacks import RECOVERY, recovers_otherwise
+from stagewise.plan.results import UsedResult
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES, LocatedSource, Stage
 from stagewise.plan.tasks import FILES, Task
 from stagewise.plan.tracked_files import FileHasher
+from stagewise.plan.untracked_values import StoredStage
 
 _CHECKED_WHEN_READ = ("vars", "trainer", "checkpoint", "track", "test")  # no job's error needs their location
 
-ReliedOn = Callable[[str], Mapping[str, str]]
-"""For a fingerprint, the aspects on which its stored result turned out to depend."""
-ListTasks = Callable[[], Mapping[str, object]]
-"""By fingerprint, the settings of each finished task."""
-Locate = Callable[[str], str | tuple[Path, list[Path]]]
-"""For a source, the address it is fetched from; or the checkpoint it stands for, and that checkpoint's files."""
+
+@dataclass(frozen=True)
+class FolderRequest:
+    """What decides which of the folders with one fingerprint a stage or a task gets."""
+
+    fingerprint: str
+    conditions: dict[str, str]
+    key: str
+    writer: str = ""  # as `Result` has it
+    untracked: Sequence[str] = ()  # its keys
+    step_of: tuple[str, int] | None = None  # for a step of a stage: that stage's folder, and the step
+
+
+class StoredResults(Protocol):
+    """What planning asks of the store."""
+
+    @property
+    def path(self) -> Path:
+        """It holds the folders."""
+
+    def folder_for(self, request: FolderRequest) -> str:
+        """The name of the folder whose result stands for this run, or else of a free one."""
+
+    def versions_of(self, stage: Stage) -> dict[str, str]:
+        """The same for its evaluations and exports, as `Stage.versions` holds it."""
+
+    def stages(self) -> list[StoredStage]: ...
+
+    def tasks(self) -> Mapping[str, object]:
+        """By fingerprint, the settings of each finished task."""
+
+    def locate(self, source: str) -> str | tuple[Path, list[Path]]:
+        """The address that a source is fetched from; or the checkpoint that it stands for, and its files."""
 
 
 def places_in(tree: Node) -> dict[str, str]:
@@ -34,42 +62,14 @@ def places_in(tree: Node) -> dict[str, str]:
 class Surroundings:
     """This machine's files and stored results. Each is read only once for all variants of a config."""
 
-    def __init__(self, relied_on: ReliedOn, locate: Locate, list_tasks: ListTasks, store_path: Path) -> None:
-        self.stored_tasks = functools.cache(list_tasks)
-        self.relied_on = functools.cache(relied_on)
-        self.locate = functools.cache(locate)
-        self.store_path = store_path
+    def __init__(self, stored: StoredResults) -> None:
+        self.stored = stored
+        self.stored_tasks = functools.cache(stored.tasks)
+        self.locate = functools.cache(stored.locate)
+        self.store_path = stored.path
         self.hasher = FileHasher()
         self.contents = functools.cache(self.hasher.contents)
         self.arrangement = functools.cache(self.hasher.arrangement)
-        self.claims: dict[str, dict[str, str]] = {}  # by fingerprint, what this plan's own results may rely on
-        self.recoveries: dict[str, str | None] = {}  # and the `recovery` with which it would make them
-
-    def unclaimed(self, fingerprint: str, aspects: dict[str, str]) -> str:
-        """Step aside from a result that depended on an aspect which is now set differently.
-
-        Whether a user's module steers by its validation, or reads its length, cannot be told without running it.
-        """
-        while True:
-            claimed = {**self.claims.get(fingerprint, {}), **self.relied_on(fingerprint)}
-            claimed.pop(RECOVERY, None)
-            differing = {name: aspects[name] for name, value in claimed.items() if aspects.get(name, value) != value}
-            differing.update(self._other_recovery(fingerprint, aspects))
-            if not differing:
-                self.recoveries[fingerprint] = aspects.get(RECOVERY)
-                names = (*CERTAIN_ASPECTS, WHOLE_LENGTH)
-                self.claims[fingerprint] = {name: aspects[name] for name in names if name in aspects}
-                return fingerprint
-            fingerprint = digest([fingerprint, differing])
-
-    def _other_recovery(self, fingerprint: str, aspects: dict[str, str]) -> dict[str, str]:
-        """A stored result leads all settings aside to the same next folder, so that those which agree share it."""
-        recovery = aspects.get(RECOVERY)
-        if self.recoveries.get(fingerprint, recovery) != recovery:  # what either will do is not known yet
-            return {RECOVERY: recovery or "none"}
-        if recovers_otherwise(self.relied_on(fingerprint), aspects):
-            return {RECOVERY: "other" if recovery else "none"}
-        return {}
 
     def located(self, source: str, node: Node) -> LocatedSource:
         try:
@@ -97,7 +97,7 @@ class Surroundings:
             contents.update(found)
         return sorted(contents)
 
-    def track_aspect(self, patterns: list[str], tree: Node) -> dict[str, str]:
+    def track_condition(self, patterns: list[str], tree: Node) -> dict[str, str]:
         """Which tracked file has which contents; empty if nothing is tracked."""
         try:
             return {"track": self.arrangement(tuple(patterns))} if patterns else {}

@@ -8,13 +8,15 @@ from stagewise.config.composing.run_values import with_run_values, with_stand_in
 from stagewise.config.result_references import OUT_MARKER, Reference, with_folders
 from stagewise.config.schema.settings import TaskSettings
 from stagewise.config.schema.value_types import EVALUATED
+from stagewise.config.stage_configs import EVALUATION
 from stagewise.config.task_configs import TaskConfig
 from stagewise.nested import tree_map
 from stagewise.plan.fingerprints import digest
+from stagewise.plan.results import key_of
 from stagewise.plan.stage_planning import StagePlanner
 from stagewise.plan.stages import Stage
 from stagewise.plan.stored_secrets import stored_values, with_values
-from stagewise.plan.surroundings import PlannedResults, Surroundings, places_in
+from stagewise.plan.surroundings import FolderRequest, PlannedResults, Surroundings, places_in
 from stagewise.plan.tasks import OUT, Task
 
 _EXPORTED = ("export", "model.onnx", "predictions-")
@@ -24,7 +26,7 @@ def plan_task(
     config: TaskConfig, planned: PlannedResults, planner: StagePlanner, position: int, *, debug: bool
 ) -> Task:
     surroundings, settings = planner.surroundings, config.settings
-    aspects = surroundings.track_aspect(settings.track, config.tree)
+    conditions = surroundings.track_condition(settings.track, config.tree)
     stages = {
         use.reference: planner.with_evaluations(use.reference.name, planned)
         for use in config.uses
@@ -34,7 +36,7 @@ def plan_task(
     named_files = {
         digest([planned.folder(use.reference), use.file]): identity
         for use in config.uses
-        if use.reference in stages and (identity := _file_identity(stages[use.reference], use.file))
+        if use.reference in stages and (identity := _file_identity(stages[use.reference], use.reference, use.file))
     }
     parts = {
         "task": with_stand_ins(with_folders(settings.run or config.command, planned.folder)),
@@ -42,7 +44,14 @@ def plan_task(
         "track": surroundings.tracked(settings.track, config.tree),
         "files": named_files,
     }
-    fingerprint = surroundings.unclaimed(_fingerprint(parts, settings, surroundings), aspects)
+    for reference in dict.fromkeys(use.reference for use in config.uses if use.reference in stages and not use.file):
+        for file in _derived_files(stages[reference]):  # of which its record names those that it has read
+            conditions[f"{digest(planned.folder(reference))}/{file}"] = _file_identity(
+                stages[reference], reference, file
+            )
+    key = key_of(planned.variant.values, config.name)
+    request = FolderRequest(_fingerprint(parts, settings, surroundings), conditions, key, writer=config.name)
+    fingerprint = surroundings.stored.folder_for(request)
     out = str((surroundings.store_path / fingerprint / OUT).absolute())
 
     def absolute_folder(reference: Reference) -> str:  # a command may change its directory
@@ -56,18 +65,14 @@ def plan_task(
         name=config.name,
         values=planned.variant.values,
         fingerprint=fingerprint,
+        declared=request.fingerprint,
         position=position,
         after=planned.keys(config.references),
-        aspects=aspects,
+        conditions=conditions,
         places=places_in(config.tree),
         settings=TaskSettings.model_validate(filled(settings.model_dump())),
         command=filled(config.command),
         uses=planned.used(config.uses),
-        evaluations_in_reach={
-            f"{reference}/{split}.json": stage.evaluation(split)
-            for reference, stage in stages.items()
-            for split in EVALUATED
-        },
         debug=debug,
     )
 
@@ -82,15 +87,25 @@ def _fingerprint(parts: dict[str, Any], settings: TaskSettings, surroundings: Su
     return digest(parts)
 
 
-def _file_identity(stage: Stage, file: str) -> str | None:
-    """A digest of the settings that decide a file in the stage's folder, beside those of its training."""
+def _derived_files(stage: Stage) -> list[str]:
+    """Those in a stage's folder that a task finds there. An evaluation on other results may come after the task."""
+    requests = stage.evaluation_requests.values()
+    further = [request.file_name for request in requests if EVALUATION + request.name not in stage.uses]
+    predictions = [f"predictions-{split}.csv" for split in stage.settings.export.predictions]
+    return [*(f"{split}.json" for split in EVALUATED), *further, *predictions, "model.onnx"]
+
+
+def _file_identity(stage: Stage, reference: Reference, file: str) -> str:
+    """A name for all that decides a file in the stage's folder, beside its training; empty if nothing else does."""
+    owner = stage.fingerprint if reference.step is None else stage.needed_steps[reference.step].fingerprint
     for split in EVALUATED:
         if file == f"{split}.json":
-            return stage.evaluation(split)
+            return stage.evaluation(split) + stage.version_of(file, owner)
     for request in stage.evaluation_requests.values():
         if file == request.file_name:
-            return stage.further_evaluation(request.name)
+            return stage.further_evaluation(request.name) + stage.version_of(file, stage.evaluated_fingerprint(request))
     if file.startswith(_EXPORTED):
         export = stage.settings.export.model_dump(exclude={"publish", "private"}, exclude_defaults=True)
-        return digest([export, *(stage.counted.split(split) for split in stage.settings.export.predictions)])
-    return None
+        splits = [stage.counted.split(split) for split in stage.settings.export.predictions]
+        return digest([export, *splits]) + stage.version_of(file, owner)
+    return ""

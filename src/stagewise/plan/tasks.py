@@ -20,12 +20,15 @@ class Task(Result):
     settings: TaskSettings
     command: list[str] = []  # `shell` in pieces: the user's own text, then what a reference gives, and so on in turn
     uses: list[UsedResult] = []
-    evaluations_in_reach: dict[str, str] = {}  # by file, the fingerprints of those that lie in the folders it gets
     debug: bool = False
 
     @property
     def built_on(self) -> list[str]:
         return list(dict.fromkeys(used.fingerprint for used in self.uses))
+
+    @property
+    def writer(self) -> str:
+        return self.name
 
     def writing_to(self, planned: str, folder: str) -> Self:
         """The same task, with `folder` wherever its settings have the `planned` one for ${out}."""

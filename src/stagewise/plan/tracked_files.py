@@ -2,24 +2,26 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from stagewise.errors import StagewiseError, some_of
-from stagewise.file_digests import cached_digest
+from stagewise.file_digests import cached_digest, text_digest
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
+from stagewise.provenance.watching import project_path, snapshot_texts, unwatched
 
 
-def refuse_changed_files(result: Stage | Task) -> None:
+def refuse_changed_files(result: Stage | Task, snapshot: Mapping[str, bytes] | None = None) -> None:
     """Check the tracked files in a job, which may start long after its fingerprint was taken."""
-    planned = result.aspects.get("track")
+    planned = result.conditions.get("track")
     if not (planned and result.settings.track):
         return
-    with suppress(OSError):
-        if FileHasher().arrangement(tuple(result.settings.track)) == planned:
+    hasher = FileHasher({path: text for path, text in (snapshot or snapshot_texts()).items() if path.endswith(".py")})
+    with suppress(OSError), unwatched():
+        if hasher.arrangement(tuple(result.settings.track)) == planned:
             return
     raise StagewiseError(
         f"What `track` lists ({some_of(result.settings.track)}) has changed since this run began, so the result would "
@@ -49,9 +51,10 @@ def _leads_back(folder: Path) -> bool:
 
 
 class FileHasher:
-    """Digests of files."""
+    """Digests of files. `snapshot` holds the source that a job runs in place of what is on the disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, snapshot: Mapping[str, bytes] | None = None) -> None:
+        self.snapshot = snapshot or {}
         self.seen: dict[Path, str] = {}  # so that all answers of one hasher are about the same contents
 
     def contents(self, pattern: str) -> list[str]:
@@ -84,7 +87,8 @@ class FileHasher:
 
     def _file(self, path: Path) -> str:
         if path not in self.seen:
-            self.seen[path] = cached_digest(path)
+            text = self.snapshot.get(project_path(str(path))) if self.snapshot else None
+            self.seen[path] = cached_digest(path) if text is None else text_digest(text)
         return self.seen[path]
 
 

@@ -55,7 +55,7 @@ class UntrackedValues:
             fingerprint = digest([lineage, length])
             for stage in stages:
                 if stage.lineage == stage.former_digests.get(lineage, lineage):
-                    is_this_stage = stage.fingerprint == fingerprint
+                    is_this_stage = stage.fingerprint.partition("-")[0] == fingerprint
                     has_children = stage.fingerprint in self.with_children
                     rank = (is_this_stage and stage.is_done, stage.is_done, has_children, values == inherited)
                     matches.append((rank, counted))

@@ -15,6 +15,8 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.stored_secrets import with_references
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
+from stagewise.store.notebooks import sources_for
+from stagewise.store.standing import StoredVersion, Today
 
 _LENGTH = ("until_step", "steps", "epochs")
 _NO_CHANGE = (*_LENGTH, "init", "zero", "skip", "continue", "require", "export", "handoff", "average", "evaluations")
@@ -77,7 +79,7 @@ def _inherited(stage: Stage) -> dict[str, Any]:
 
 def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
     """How the stage differs from the result that its link still points to; empty if there is none."""
-    if store.folder(stage.fingerprint).is_outdated():
+    if store.folder(stage.fingerprint).is_built_on_replaced():
         return ["the weights that it was built on have changed"]
     link = stage_link(store, plan, stage)
     if not link.is_symlink() or link.resolve().name == stage.fingerprint:
@@ -89,14 +91,15 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
     counted = with_references(counted, stage.counted.plain())
     before = Settings.model_validate({**counted, "untracked": stage.settings.untracked})
     found = list(differences(_deciding(before), _deciding(stage.counted)))
-    if recovers_otherwise(linked.relied_on(), stage.aspects):
+    if recovers_otherwise(linked.made_from.conditions, stage.conditions):
         found += differences(counted.get("recovery"), stage.counted.plain().get("recovery"), "recovery")
-    built_on = linked.record().built_on.keys()
+    built_on = linked.made_from.results.keys()
     if built_on != set(stage.built_on):
         same_start = built_on >= set(stage.starts_from)
         found.append(
             "a result that it uses has changed" if "training" in stage.uses and same_start else "its parent changed"
         )
+    found = found or Today(store, sources_for(store, plan.name)).own_edits(StoredVersion.in_folder(linked))
     return found or ["a tracked file or a source of init has changed"]
 
 

@@ -15,6 +15,7 @@ COLOURS = {  # fill and border
     "done": ("#dcf3e3", "#2b8a4b"),
     "running": ("#dbeafe", "#2563c9"),
     "interrupted": ("#fdf0cf", "#b07c0a"),
+    "outdated": ("#efe4fb", "#7a45b8"),
     "failed": ("#fde0de", "#c9362c"),
     "waiting": ("#f3f4f6", "#9aa1ac"),
 }

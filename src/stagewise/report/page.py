@@ -15,7 +15,7 @@ from stagewise.report import dag_picture
 from stagewise.report.changes import changes_from_parent
 from stagewise.report.figures import figures
 from stagewise.report.stage_tree import TreeRow, tree_rows
-from stagewise.report.status import RunStatus, StageStatus, metrics_text, usage_text
+from stagewise.report.status import RunStatus, StageStatus, TaskStatus, history_text, metrics_text, usage_text
 from stagewise.report.summary import Row, columns_of, metric_columns, summary_rows, summary_text
 from stagewise.store import atomic
 from stagewise.store.folders import Store
@@ -50,6 +50,8 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
     task_names = {task.name for task in plan.tasks}
     stage_rows = [row for row in rows if row["stage"] not in task_names]
     of_steps = {EVALUATION + label for stage in plan.stages for label in _labels_of_steps(stage)}
+    with_history: dict[str, StageStatus | TaskStatus] = {stage.key: statuses[stage.key] for stage in shown}
+    with_history.update({task.key: run_status.of_task(task) for task in plan.tasks})
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(duration=duration_text, metrics=metrics_text, usage=usage_text)
     page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
@@ -69,6 +71,7 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
             for label in _labels_of_steps(stage)
             if (metrics := statuses[stage.key].evaluations.get(label))
         ],
+        changes_on_the_way=[(key, phrase) for key, status in with_history.items() for phrase in history_text(status)],
         charts=list(figures(store, variants[:MAX_VARIANTS])),
         stages=list(_details(store, plan, shown, statuses)),
         has_tokens=any(usage_text(statuses[stage.key]) for stage in shown),

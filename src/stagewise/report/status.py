@@ -1,8 +1,10 @@
 """Where each stage, task and job of a plan stands."""
 
 import functools
+import itertools
 import json
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,15 +12,18 @@ from typing import Any
 
 from stagewise import slurm
 from stagewise.config.result_references import Reference
+from stagewise.errors import some_of
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
+from stagewise.provenance.made_from import Span
 from stagewise.report.changes import why_it_trains_again
 from stagewise.store import locks, submissions
 from stagewise.store.attempts import Attempt, attempts_at
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
 from stagewise.store.plans import plans_in_use
+from stagewise.store.standing import StoredVersion
 from stagewise.store.task_folders import is_finished
 
 Metrics = dict[str, float | None]
@@ -47,6 +52,9 @@ class StageStatus:
     error: str | None = None
     log: str | None = None
     trains_again_because: list[str] = field(default_factory=list)
+    outdated_because: list[str] = field(default_factory=list)
+    kept_over: list[str] = field(default_factory=list)  # the edits since its last step, over which the user has kept it
+    spans: list[dict[str, Any]] = field(default_factory=list)  # each with `from_step`, `code` and `changes`
     parent: str | None = None  # such as base, or base@4000
     evaluations: dict[str, Metrics] = field(default_factory=dict)  # the further ones, by name and step
     rollbacks: list[dict[str, Any]] = field(default_factory=list)  # each with `step`, `at`, `steps` and `cause`
@@ -69,12 +77,16 @@ class TaskStatus:
     slurm_job: str | None = None
     error: str | None = None
     log: str | None = None
+    outdated_because: list[str] = field(default_factory=list)
+    kept_over: list[str] = field(default_factory=list)
 
 
 class RunStatus:
     """Reads the state of a plan's stages and jobs from the store, the locks and Slurm's queue."""
 
-    def __init__(self, store: Store, plan: Plan) -> None:
+    def __init__(self, store: Store, plan: Plan, causes: Mapping[Path, list[str]] | None = None) -> None:
+        """`causes` says, by their outputs, why jobs of the plan are outdated."""
+        self.causes = causes or {}
         self.store = store
         self.plan = plan
         self.jobs = jobs_of(store, plan)
@@ -100,7 +112,7 @@ class RunStatus:
         folder = self.store.folder(result.fingerprint)
         recorded = folder.record().state
         if recorded == "done":
-            return "done" if is_finished(self.store, result) and not folder.is_outdated() else "waiting"
+            return "done" if is_finished(self.store, result) and not folder.is_built_on_replaced() else "waiting"
         if locks.is_held(folder.lock):
             return "running"
         if self._queued_job(result):
@@ -113,6 +125,8 @@ class RunStatus:
         return submission.number if submission and submission.state_in(self._queue) else None
 
     def job_state(self, job: Job) -> str:
+        if job.output in self.causes:
+            return "outdated"
         training = self.result_state(job.owner)
         if job.spec.makes_result:
             return training
@@ -168,6 +182,8 @@ class RunStatus:
             status.state = "failed"
             status.error = f"{job.rule}: {error}"
             status.log = str(job.log)
+        status.spans = _span_rows(record.made_from.spans)
+        self._add_edits(status, stage)
         return status
 
     def of_task(self, task: Task) -> TaskStatus:
@@ -176,7 +192,7 @@ class RunStatus:
         status = TaskStatus(task.name, task.variant, state, attempts=record.attempts, slurm_job=slurm_job)
         if state == "done" and record.task:
             status.metrics = record.task.metrics
-            status.seconds = record.task.seconds
+            status.seconds = record.made_from.seconds
         if state == "failed":
             status.error = record.error
             status.log = str(self.main_jobs[task.fingerprint].log)
@@ -185,7 +201,61 @@ class RunStatus:
             status.state = "failed"
             status.error = f"{job.rule}: {error}"
             status.log = str(job.log)
+        self._add_edits(status, task)
         return status
+
+    @functools.cached_property
+    def _outdated_jobs(self) -> dict[str, list[Job]]:
+        """By the fingerprint of their stage or task."""
+        found: dict[str, list[Job]] = {}
+        for job in self.jobs:
+            if job.output in self.causes:
+                found.setdefault(job.owner.fingerprint, []).append(job)
+        return found
+
+    def _add_edits(self, status: StageStatus | TaskStatus, result: Stage | Task) -> None:
+        decisions = StoredVersion.in_folder(self.store.folder(result.fingerprint)).kept()
+        status.kept_over = decisions[-1].edits if decisions else []
+        jobs = self._outdated_jobs.get(result.fingerprint, [])
+        if main := next((job for job in jobs if job.spec.makes_result), None):
+            status.outdated_because = self.causes[main.output]
+        else:
+            status.outdated_because = [
+                f"{job.general_name}: {cause}" for job in jobs for cause in self.causes[job.output]
+            ]
+        if jobs and status.state != "running":
+            status.state = "outdated"
+
+
+def _span_rows(spans: list[Span]) -> list[dict[str, Any]]:
+    """`changes` says how each differs from the one before."""
+    return [
+        {
+            "from_step": span.from_step,
+            "code": span.code.archive,
+            "changes": [*span.kept, *span.differences_from(before)],
+        }
+        for before, span in zip([*spans[:1], *spans], spans, strict=False)
+    ]
+
+
+def history_text(status: StageStatus | TaskStatus) -> list[str]:
+    """For a result that was kept, or went on under other packages or on other hardware: a phrase for each change."""
+    spans = status.spans if isinstance(status, StageStatus) else []
+    phrases = [
+        f"went on from step {span['from_step']:,} with: {some_of(span['changes'])}"
+        + (
+            f" (code {before['code']}, then {span['code']})"
+            if before["code"] and span["code"] != before["code"]
+            else ""
+        )
+        for before, span in itertools.pairwise(spans)
+        if span["changes"]
+    ]
+    return [
+        *phrases,
+        *([f"is kept, although made before these edits: {some_of(status.kept_over)}"] * bool(status.kept_over)),
+    ]
 
 
 def _add_progress(status: StageStatus, attempts: list[Attempt]) -> None:

@@ -25,13 +25,15 @@ def summary_rows(run_status: RunStatus, statuses: Mapping[str, StageStatus]) -> 
     swept = dict.fromkeys(key for stage in plan.stages for key in stage.values)
     has_branches = any(stage.branch for stage in plan.stages)
     rows = []
-    over_seeds: dict[tuple[Any, ...], list[Row]] = defaultdict(list)  # by all other labels, each seed's metrics
+    over_seeds: dict[tuple[Any, ...], dict[str, Row]] = defaultdict(dict)  # by all other labels, each result's metrics
 
     def add(result: Stage | Task, columns: Row, metrics: Row) -> None:
         labels = {"stage": result.name, **{_column_for(key): result.values.get(key) for key in swept}}
         rows.append({**labels, **columns, **metrics})
         if SEED in result.values and metrics:
-            over_seeds[tuple({**labels, SEED: None}.items())].append(metrics)
+            over_seeds[tuple({**labels, SEED: None}.items())][result.fingerprint] = (
+                metrics  # seeds that share it count once
+            )
 
     for stage, _, _ in tree_rows(plan.stages):
         status = statuses[stage.key]
@@ -42,7 +44,7 @@ def summary_rows(run_status: RunStatus, statuses: Mapping[str, StageStatus]) -> 
         add(task, {"state": task_status.state}, {f"task/{name}": value for name, value in task_status.metrics.items()})
     for group, members in over_seeds.items():
         if len(members) > 1:
-            rows += _statistics(dict(group), members)
+            rows += _statistics(dict(group), list(members.values()))
     return rows
 
 

@@ -1,9 +1,11 @@
-"""Finds and removes what no link and no job needs any more."""
+"""Finds and removes what no config, no link and no job needs any more."""
 
 import os
+import re
 import shutil
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +14,12 @@ import yaml
 
 from stagewise import slurm
 from stagewise.errors import StagewiseError
-from stagewise.store import locks, submissions
+from stagewise.plan.stages import Plan
+from stagewise.store import locks, migrations, submissions
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.plans import load_plan, plans_in_use
+
+_SNAPSHOT_SECONDS = 24 * 60 * 60  # a younger one may be that of a run which is just starting
 
 
 @dataclass(frozen=True)
@@ -54,18 +59,22 @@ def _with_ancestors(fingerprints: set[str], folders: dict[str, StageFolder]) -> 
         fingerprint = waiting.pop()
         if fingerprint in folders and fingerprint not in found:
             found.add(fingerprint)
-            waiting += folders[fingerprint].record().built_on
+            waiting += folders[fingerprint].made_from.results
     return found
 
 
-def leftovers(store: Store) -> list[Leftover]:
+def leftovers(store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> list[Leftover]:
+    """`plans` are those of the project's configs, and `wanted` the names of further folders to keep."""
     linked = _linked_paths(store)
     folders = {folder.fingerprint: folder for folder in store.all_folders()}
     live_plans = [load_plan(path) for path in _live_plans(store)]
-    live_stages = [stage for plan in live_plans for stage in plan.stages]
+    live_stages = [stage for plan in (*live_plans, *plans) for stage in plan.stages]
     busy = {result.fingerprint for plan in live_plans for result in plan.results}
     busy |= {name for name, folder in folders.items() if locks.is_held(folder.lock)}
-    needed = _with_ancestors(busy | {name for name in folders if folders[name].path.resolve() in linked}, folders)
+    planned = {result.fingerprint for plan in plans for result in plan.results}
+    with_links = {name for name in folders if folders[name].path.resolve() in linked}
+    to_go_on_from = _with_steps_to_adopt(plans, folders)
+    needed = _with_ancestors({*busy, *planned, *wanted, *with_links, *to_go_on_from}, folders)
     # A source of init or continue may lie in an old result.
     sources = [Path(found.path).resolve() for stage in live_stages for found in stage.files.values() if found.path]
     sources += [source for name in needed for source in _local_sources(folders[name])]
@@ -78,13 +87,36 @@ def leftovers(store: Store) -> list[Leftover]:
         if name in busy or holds_source(folder.path):
             continue
         if name in needed:
-            found += _resume_checkpoints(folder, linked)
+            found += [] if name in to_go_on_from else _resume_checkpoints(folder, linked)
         else:
             found.append(Leftover(folder.path, f"old result{_description(folder.path)}", folder.lock))
     for path in sorted(store.set_aside.glob("*")):
         if path.resolve() not in linked and not holds_source(path):
             found.append(Leftover(path, f"result set aside{_description(path)}"))
+    if not busy:
+        found += _spent_snapshots(store, {leftover.path for leftover in found})
     return found
+
+
+def _with_steps_to_adopt(plans: Sequence[Plan], folders: dict[str, StageFolder]) -> set[str]:
+    """A stage that is made longer goes on from the shorter one's checkpoint, which must last until it has."""
+    stages = (stage for plan in plans for stage in plan.trained)
+    lineages = {
+        one.lineage for one in stages if one.fingerprint not in folders or not folders[one.fingerprint].has_work()
+    }
+    return {name for name, folder in folders.items() if folder.record().lineage in lineages}
+
+
+def _spent_snapshots(store: Store, going: set[Path]) -> Iterator[Leftover]:
+    """The archives of source that no record names, once nothing runs."""
+    patterns = ("*/stage.json", "*/kept.json", "*/.*.record", "*/*/.*.record", "*/*/*/.*.record", "*/*/*/.*.kept")
+    roots = (store.path, store.set_aside)
+    records = [file for root in roots for pattern in patterns for file in root.glob(pattern)]
+    texts = (file.read_text(errors="replace") for file in records if going.isdisjoint(file.parents))
+    named = {name for text in texts for name in re.findall(r'"archive": ?"(\w+)"', text)}
+    for file in sorted(store.archives.glob("*.zip")):
+        if file.stem not in named and time.time() - file.stat().st_mtime > _SNAPSHOT_SECONDS:
+            yield Leftover(file, "snapshot of the source, which no result needs")
 
 
 def _settings(folder: Path) -> dict[str, object]:
@@ -144,9 +176,8 @@ def remove(store: Store, leftover: Leftover) -> None:
         raise StagewiseError(f"{leftover.path} has come into use by {holder}, and stays.")
 
     with locks.hold(leftover.lock or store.lock("clean"), refuse):
-        if leftover.path.parent == store.path:  # a release that wrote no claims may have left this one
-            folder = store.folder(leftover.path.name)
-            folder.rely_on(folder.relied_on())
+        if leftover.path.parent == store.path:
+            migrations.keep_way_to_former_folders(store.claims, leftover.path)
         if leftover.path.is_dir():
             # The record goes last, so that a folder which is half removed is listed again.
             for path in sorted(leftover.path.iterdir(), key=lambda path: path.name == "stage.json"):

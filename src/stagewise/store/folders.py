@@ -20,10 +20,12 @@ from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import EVALUATED, Split
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stages import EvaluationRequest, Stage
+from stagewise.provenance.made_from import MadeFrom
 from stagewise.store import atomic
-from stagewise.store.records import Record, record_in
+from stagewise.store.records import MADE_FROM_COPY, Record, record_in
 
 FROZEN_WEIGHTS = "frozen.ckpt"
+PROBE = "probe.pt"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,16 @@ class Store:
     @property
     def set_aside(self) -> Path:
         return self.path / "set-aside"
+
+    @property
+    def claims(self) -> Path:
+        """Only format 1 wrote here."""
+        return self.path / "claims"
+
+    @property
+    def archives(self) -> Path:
+        """The snapshots of runs, and the source of each result."""
+        return self.path / "code"
 
     def folder(self, fingerprint: str) -> StageFolder:
         return StageFolder(self, fingerprint)
@@ -143,11 +155,6 @@ class StageFolder:
         return self.path / ".metrics.csv.z"
 
     @property
-    def claim(self) -> Path:
-        """A copy of the record's `relied_on` that outlasts the folder, and so leads to results beside it."""
-        return self.store.path / "claims" / self.fingerprint
-
-    @property
     def config(self) -> Path:
         return self.path / "config.yaml"
 
@@ -194,21 +201,23 @@ class StageFolder:
 
     def evaluation(self, stage: Stage, split: Split) -> Path:
         """The metrics of a split, in a folder that is named by the evaluation's own fingerprint."""
-        return self.path.joinpath("evaluations", stage.evaluation(split), f"{split}.json")
+        name = f"{split}.json"
+        return self.path.joinpath("evaluations", stage.evaluation(split) + stage.version_of(name), name)
 
     def further_evaluation(self, stage: Stage, request: EvaluationRequest) -> Path:
         """The same for an entry of `evaluations`. That of an earlier step lies with the weights of that step."""
         measured = self.store.folder(stage.evaluated_fingerprint(request))
-        return measured.path / "evaluations" / stage.further_evaluation(request.name) / request.file_name
+        version = stage.version_of(request.file_name, measured.fingerprint)
+        return measured.path / "evaluations" / (stage.further_evaluation(request.name) + version) / request.file_name
 
     def evaluation_files(self, stage: Stage) -> list[Path]:
         """Those of all evaluations that the stage can have."""
         further = [self.further_evaluation(stage, request) for request in stage.evaluation_requests.values()]
         return [*(self.evaluation(stage, split) for split in EVALUATED), *further]
 
-    def output(self, label: str, settings: object, name: str) -> Path:
+    def output(self, label: str, settings: object, name: str, version: str = "") -> Path:
         """Something made of the stage's weights, in a folder that is named by the settings which decide it."""
-        return self.path / "outputs" / digest([label, settings]) / name
+        return self.path / "outputs" / (digest([label, settings]) + version) / name
 
     def checkpoint_at(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.ckpt"
@@ -253,21 +262,25 @@ class StageFolder:
         record = self.record().model_copy(update=changes)
         atomic.write_text(self.path / "stage.json", record.model_dump_json(indent=2) + "\n")
 
-    def relied_on(self) -> dict[str, str]:
-        """The aspects that this folder's result depends on, or did before it was removed."""
-        record = self.record()
-        if record.relied_on or record.attempts or not self.claim.exists():
-            return record.relied_on
-        claimed: dict[str, str] = json.loads(self.claim.read_bytes())
-        return claimed
+    @property
+    def made_from(self) -> MadeFrom:
+        return self.record().made_from
 
-    def rely_on(self, aspects: dict[str, str]) -> None:
-        """Record the aspects that the result depends on."""
-        self.update(relied_on=aspects)
-        if aspects:
-            atomic.write_text(self.claim, json.dumps(aspects))
-        else:
-            self.claim.unlink(missing_ok=True)
+    def note(self, **changes: Any) -> None:
+        """Change fields of the record of what it was made from."""
+        made_from = self.made_from.model_copy(update=changes)
+        atomic.write_text(self.path / MADE_FROM_COPY, made_from.model_dump_json())
+        self.update(made_from=made_from)
+
+    def depend_on(self, conditions: Mapping[str, str]) -> None:
+        """Add to the conditions that the result depends on."""
+        recorded = self.made_from.conditions
+        if {**recorded, **conditions} != recorded:
+            self.note(conditions={**recorded, **conditions})
+
+    def has_work(self) -> bool:
+        """Whether it holds a result, or steps to go on from."""
+        return self.record().state == "done" or self.checkpoint.exists() or any(self.checkpoints.glob("step-*"))
 
     def remove_derived_files(self) -> None:
         """Remove what other rules made of an earlier final checkpoint."""
@@ -302,9 +315,9 @@ class StageFolder:
                 atomic.hard_link(final, name)
         return True
 
-    def is_outdated(self) -> bool:
+    def is_built_on_replaced(self) -> bool:
         """Whether weights or files that this result was built on have since been replaced by others."""
-        return self.store.has_replaced(self.record().built_on)
+        return self.store.has_replaced(self.made_from.results)
 
     def set_aside(self) -> Path:
         """Move the folder out of the way, whole. Returns where it is now."""

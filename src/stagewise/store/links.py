@@ -10,6 +10,7 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.store import atomic
 from stagewise.store.folders import Store
+from stagewise.store.standing import StoredVersion
 from stagewise.store.task_folders import TaskFolder
 
 REPORT_FILES = ("report.html", "summary.csv")
@@ -28,7 +29,9 @@ def report_folder(store: Store, plan: Plan) -> Path:
         further = [
             [label, stage.further_evaluation(request.name)] for label, request in stage.evaluation_requests.items()
         ]
-        shown.append([stage.key, stage.fingerprint, *map(stage.evaluation, EVALUATED), *further])
+        shown.append(
+            [stage.key, stage.fingerprint, *map(stage.evaluation, EVALUATED), *further, *sorted(stage.versions.items())]
+        )
     shown += [[task.key, task.fingerprint] for task in plan.tasks]
     return store.path / "reports" / digest([plan.name, shown])
 
@@ -40,7 +43,8 @@ def report_basis(store: Store, plan: Plan) -> str:
         folder = store.folder(stage.fingerprint)
         record = folder.record()
         files = folder.evaluation_files(stage)
-        shown += [record.state, record.weights, *(file.read_text(encoding="utf-8") for file in files if file.exists())]
+        shown += [record.state, record.weights, *(file.read_text(errors="replace") for file in files if file.exists())]
+        shown += [kept.edits for kept in StoredVersion.in_folder(folder).kept()]
     for task in plan.tasks:
         record = store.folder(task.fingerprint).record()
         shown += [record.state, record.weights]

@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict
 
 from stagewise.errors import StagewiseError
 from stagewise.file_digests import cached_digests, file_digest
-from stagewise.store import atomic
+from stagewise.provenance.made_from import MadeFrom
+from stagewise.store import atomic, migrations
 
 
 class OutputRecord(BaseModel):
@@ -18,6 +19,7 @@ class OutputRecord(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     files: dict[str, str] = {}  # the digest of each file that the rule wrote, by its path from the record's folder
+    made_from: MadeFrom = MadeFrom()
 
 
 def record_file(output: Path) -> Path:
@@ -25,18 +27,25 @@ def record_file(output: Path) -> Path:
 
 
 def output_record(output: Path) -> OutputRecord | None:
-    """None if the rule has not finished, or was run by a release that wrote no such record."""
+    """None if the rule has not begun, or was run by a release that wrote no such record."""
     try:
         return OutputRecord.model_validate_json(record_file(output).read_bytes())
     except (OSError, ValueError):
         return None
 
 
-def save_output_record(output: Path, side_files: Iterable[Path] = ()) -> None:
-    """`side_files` are the files and folders that the rule writes beside its output."""
-    files = [file for made in (output, *side_files) for file in (made, *sorted(made.rglob("*"))) if file.is_file()]
+def made_from_of(output: Path) -> MadeFrom:
+    record = output_record(output)
+    return record.made_from if record else MadeFrom(results=migrations.results_read_by(output))
+
+
+def save_output_record(output: Path, made_from: MadeFrom, written: Iterable[Path] = ()) -> None:
+    """`written` are the files and folders that the rule has written. Before it runs, there are none."""
+    files = [file for made in written for file in (made, *sorted(made.rglob("*"))) if file.is_file()]
     digests = cached_digests(output.parent, [file.relative_to(output.parent).as_posix() for file in files])
-    atomic.write_text(record_file(output), OutputRecord(files=digests).model_dump_json(indent=2) + "\n")
+    atomic.write_text(
+        record_file(output), OutputRecord(files=digests, made_from=made_from).model_dump_json(indent=2) + "\n"
+    )
 
 
 def is_damaged(output: Path) -> bool:

@@ -1,16 +1,21 @@
-"""Plans as they were submitted, so that a job is not affected by later edits of the config."""
+"""Plans as they were submitted, so that a job is not affected by later edits of the config or the code."""
 
 import fcntl
-import hashlib
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import yaml
 
+from stagewise.plan.job_scopes import targets_in, task_scope
 from stagewise.plan.stages import Plan
-from stagewise.store import atomic
+from stagewise.provenance.packages import commit
+from stagewise.provenance.reachability import imported_modules
+from stagewise.provenance.sources import Sources
+from stagewise.store import atomic, migrations
 from stagewise.store.folders import Store
+from stagewise.store.source_archives import save_archive
 
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -20,9 +25,9 @@ def _text(plan: Plan) -> str:
     return yaml.dump(plan.model_dump(by_alias=True), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def plan_file(store: Store, plan: Plan) -> Path:
-    """Where the plan is saved. Its name needs no YAML text, which for a large sweep takes seconds to make."""
-    return store.plans / f"{hashlib.sha256(plan.model_dump_json().encode()).hexdigest()[:16]}.yaml"
+def new_plan_file(store: Store) -> Path:
+    """Each run has its own, as the same config may come with other code."""
+    return store.plans / f"{uuid.uuid4().hex[:16]}.yaml"
 
 
 def store_of(saved_plan: Path) -> Store:
@@ -30,11 +35,25 @@ def store_of(saved_plan: Path) -> Store:
     return Store(saved_plan.parents[2])
 
 
-def save_plan(store: Store, plan: Plan) -> Path:
-    path = plan_file(store, plan)
-    if not path.exists():
-        atomic.write_text(path, _text(plan))
+def save_plan(store: Store, plan: Plan, sources: Sources | None = None, path: Path | None = None) -> Path:
+    """Save it with a snapshot of the project's source. `sources` holds what has been read of that so far."""
+    path = path or new_plan_file(store)
+    taken = {"snapshot": _take_snapshot(store, plan, sources or Sources()), "commit": commit()}
+    stages = [stage.model_copy(update=taken) for stage in plan.stages]
+    tasks = [task.model_copy(update=taken) for task in plan.tasks]
+    atomic.write_text(path, _text(Plan(name=plan.name, stages=stages, tasks=tasks)))
     return path
+
+
+def _take_snapshot(store: Store, plan: Plan, sources: Sources) -> str | None:
+    """Beside the project's own files, it holds the user's code elsewhere that the plan leads to."""
+    sources.read_project()
+    targets = {target for stage in plan.stages for target in targets_in(stage.settings.plain())}
+    imported_modules(sources.finder({}), targets)
+    for task in plan.tasks:
+        reach = task_scope(task).reach(sources)
+        imported_modules(reach.find, reach.modules)
+    return save_archive(store, sources.texts) if sources.texts else None
 
 
 def mark_in_use(path: Path) -> BinaryIO:
@@ -60,4 +79,4 @@ def plans_in_use(store: Store) -> list[Path]:
 
 
 def load_plan(path: Path) -> Plan:
-    return Plan.model_validate(yaml.load(path.read_bytes(), Loader=_Loader))
+    return Plan.model_validate(migrations.current_plan(yaml.load(path.read_bytes(), Loader=_Loader)))

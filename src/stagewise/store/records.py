@@ -1,6 +1,7 @@
 """stage.json, the record that says how far a stage or a task has come."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,11 +11,15 @@ from stagewise import hash_seeds
 from stagewise.config.schema.sections import Skip
 from stagewise.errors import StagewiseError
 from stagewise.plan.rollbacks import Rollback
+from stagewise.provenance.made_from import MadeFrom
+from stagewise.store import migrations
 
-FORMAT = 1
+FORMAT = 2
 """The version of the format of stage folders and checkpoints."""
 REVISION = 1
 """Counts the releases that corrected a wrong result. workflow/corrections.py knows what each one corrected."""
+MADE_FROM_COPY = ".made_from.json"
+"""Stands in if stage.json is lost: the checkpoints cannot tell which code and data made them."""
 
 
 class TaskRecord(BaseModel):
@@ -22,8 +27,6 @@ class TaskRecord(BaseModel):
 
     files: list[str]  # the first of them, by which it shows that some were removed
     metrics: dict[str, float | None]
-    evaluations: dict[str, str]  # by file, the fingerprints of the evaluations that it could have read
-    seconds: float
 
 
 class Record(BaseModel):
@@ -51,14 +54,10 @@ class Record(BaseModel):
     former_digests: dict[str, str] = {}  # as its stage has them
     counted: dict[str, Any] | None = None  # the settings that the fingerprint stands for, if not those of config.yaml
     weights: str | None = None  # a digest of the final weights, or of a task's files
-    built_on: dict[str, str] = {}  # fingerprint to digest of the weights that this stage started from
-    relied_on: dict[str, str] = {}  # those of the stage's aspects that the result depends on
     hash_seed: str | None = None  # PYTHONHASHSEED, which decides the order of a set of strings
     hugging_face: bool = False  # whether its model has parts of Hugging Face's, or an adapter
-    modules: dict[str, str] = {}  # the user's source files, path to digest
-    commit: str | None = None
-    packages: dict[str, str] = {}
     task: TaskRecord | None = None
+    made_from: MadeFrom = MadeFrom()
 
 
 def record_in(folder: Path) -> Record:
@@ -68,8 +67,10 @@ def record_in(folder: Path) -> Record:
         stored = json.loads(file.read_bytes())
         if stored["format"] > FORMAT:
             raise StagewiseError(f"{folder} was written by a newer Stagewise. Upgrade to use it.")
-        return Record.model_validate(stored)
+        return Record.model_validate(migrations.current_record(stored))
     except (FileNotFoundError, NotADirectoryError):
+        with suppress(OSError, ValueError):
+            return Record(made_from=MadeFrom.model_validate_json((folder / MADE_FROM_COPY).read_bytes()))
         return Record()
     except (ValueError, KeyError, TypeError):
         raise StagewiseError(
@@ -79,13 +80,3 @@ def record_in(folder: Path) -> Record:
 
 def hash_seed_in(folder: Path) -> str:
     return record_in(folder).hash_seed or hash_seeds.default()
-
-
-def revision_mark(output: Path) -> Path:
-    """The file beside a fit or an evaluation that says which revision made it. Revision 0 wrote none."""
-    return output.with_name(f".{output.name}.revision")
-
-
-def basis_file(output: Path) -> Path:
-    """The file beside an evaluation that holds the digests of the other results which it has read."""
-    return output.with_name(f".{output.name}.basis")

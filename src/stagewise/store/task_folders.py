@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from stagewise.plan.fingerprints import digest
 from stagewise.plan.results import UsedResult
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import FILES, OUT, Task
+from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.outputs import is_damaged
 
@@ -42,9 +44,17 @@ class TaskFolder:
         """The output of the task's rule. Its files cannot be that, as Snakemake would remove them."""
         return self.folder.path / "task.json"
 
+    def restore_link(self) -> None:
+        """As after a copy that has left all links out."""
+        record = self.folder.record()
+        if record.state == "done" and not os.path.lexists(self.files) and self.out(record.attempts).is_dir():
+            atomic.symlink(self.files, self.out(record.attempts))
+
     def is_whole(self) -> bool:
         """Whether the task has succeeded, and its files are as it left them. Others may have been added since."""
         record = self.folder.record()
+        with suppress(StagewiseError):  # as in results that may only be read
+            self.restore_link()
         if record.state != "done" or record.task is None or not self.files.is_dir():
             return False
         try:

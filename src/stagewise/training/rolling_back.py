@@ -5,9 +5,9 @@ from typing import NoReturn
 
 from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.rollbacks import History, Rollback
+from stagewise.store.folders import PROBE
 from stagewise.training.control.loss_watch import BadLoss
 from stagewise.training.control.stop_request import RolledBack
-from stagewise.training.model import probe
 from stagewise.training.state.histories import record_history
 from stagewise.training.state.parts import StateContext
 
@@ -27,7 +27,7 @@ def roll_back(context: StateContext, bad: BadLoss, highest: float) -> NoReturn:
         _give_up(context, bad, rollback)
     if context.process_group.rank == 0:
         if rollback.at == start_point.stage_start:  # its inputs were those of a step that is now skipped
-            (context.folder.path / probe.FILE_NAME).unlink(missing_ok=True)
+            (context.folder.path / PROBE).unlink(missing_ok=True)
         record_history(context.folder, History(rollbacks=[*earlier, rollback]))
     log.warning("Rollback %d of at most %d: the stage %s.", len(earlier) + 1, recovery.limit, rollback)
     raise RolledBack

@@ -17,7 +17,9 @@ from stagewise.data.position import DataPosition
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.plan.stages import Stage
+from stagewise.provenance.watching import validating
 from stagewise.store.folders import StageFolder, Store
+from stagewise.store.recording import watched
 from stagewise.training import differences, notices, trainer_setup
 from stagewise.training.control.controller import Controller
 from stagewise.training.control.deadline import Deadline
@@ -47,7 +49,9 @@ from stagewise.training.providers import SplitProviders
 from stagewise.training.rolling_back import roll_back
 from stagewise.training.state import data_checks
 from stagewise.training.state.checkpointer import Checkpointer
+from stagewise.training.state.continued_model import check_of_continued_model
 from stagewise.training.state.curves import open_curves
+from stagewise.training.state.earlier_steps import recorder_for, with_code_of_whole_stage
 from stagewise.training.state.parts import StateContext
 from stagewise.training.state.start_point import find_start_point
 from stagewise.training.state.training_state import TrainingState
@@ -65,11 +69,13 @@ def run_stage(
 ) -> None:
     """Train the stage to its end, or raise Interrupted with its state saved. The caller holds the stage's lock."""
     folder, time_limit = store.folder(stage.fingerprint), clock() + seconds_left
-    while True:
-        with suppress(RolledBack), process_state_restored(), using_pins(store.pinned_folder):
-            StageRunner(folder, stage, process_group, stop, clock, time_limit).train()
-            return
-        gc.collect()  # so that the device does not hold two models
+    stage = with_code_of_whole_stage(folder, stage)
+    with watched(store, stage, folder.checkpoint):
+        while True:
+            with suppress(RolledBack), process_state_restored(), using_pins(store.pinned_folder):
+                StageRunner(folder, stage, process_group, stop, clock, time_limit).train()
+                return
+            gc.collect()  # so that the device does not hold two models
 
 
 class StageRunner:
@@ -92,6 +98,8 @@ class StageRunner:
         if settings.is_sharded:
             give_back_freed_memory()
         self.start_point = start = find_start_point(folder, stage, process_group)
+        recorder = recorder_for(folder, stage, start.step) if process_group.rank == 0 else None
+        process_group.barrier()  # none writes into the data before that has looked at it
         blocks = Blocks.load(folder.blocks) if stage.blocks else None
         self.module = build_module(stage, blocks)
         resumed = start.saved if start.is_resume else None
@@ -127,7 +135,7 @@ class StageRunner:
 
         context = StateContext(folder, stage, start, process_group, self.module, self.trainer, self.loop, gradient_sum)
         self.state = TrainingState(context, self.providers, user_callbacks, selection, average, self.loss_watch)
-        self.checkpointer = Checkpointer(self.state, self.controller, self.logs.writer)
+        self.checkpointer = Checkpointer(self.state, self.controller, self.logs.writer, recorder)
         self.kept_in_eval: list[nn.Module] = []  # whatever a hook does
         self.validates = False
         self.stops_together = False
@@ -193,17 +201,20 @@ class StageRunner:
         data_checks.compare_processes(self.loop.data, self.process_group)
         self.state.restore_after_optimizers()
         self.logs.begin(self.loop.step)
-        self.validates = set_up_validation(self.trainer, self.loop, self.providers)
+        with validating():
+            self.validates = set_up_validation(self.trainer, self.loop, self.providers)
         is_steered = self.validates and steers_by_validation(self.trainer)
         differences.announce_differences(self.state.context, self.providers.provider, validates=self.validates)
         notices.announce_start(self.state.context, self.controller.span, steered_by_validation=is_steered)
-        self.checkpointer.begin(steered_by_validation=is_steered)
+        self.checkpointer.begin(validates=self.validates, steered_by_validation=is_steered)
 
     def after_start(self) -> None:
         """Restore what the start hooks may have reset."""
         modes.warn_of_surprising_modes(user_model(self.module), self.stage.settings, self.kept_in_eval)
         modes.keep_in_eval(self.kept_in_eval)
+        refuse_other_model = check_of_continued_model(self.state.context)
         self.state.restore_after_start()
+        refuse_other_model()
         self.controller.start()
 
     def is_over(self) -> bool:

@@ -8,15 +8,17 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from stagewise.config.schema.value_types import EVALUATED
 from stagewise.config.tree import TARGET
 from stagewise.plan.fingerprints import digest, optimizer_specs
 from stagewise.plan.stages import Plan, Stage
+from stagewise.store import migrations
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.metrics_table import read_rows
-from stagewise.store.records import revision_mark
+from stagewise.store.outputs import output_record
 from stagewise.weights.formats.detection import open_checkpoint
 from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 
@@ -40,7 +42,7 @@ def warn_of_corrected_faults(store: Store, plan: Plan) -> None:
             _warn(f'Stage "{stage.key}"', faults, [f"train_{stage.name}"])
             continue
         files = {split: folder.evaluation(stage, split) for split in EVALUATED}
-        splits = [split for split, file in files.items() if file.exists() and not revision_mark(file).exists()]
+        splits = [split for split, file in files.items() if file.exists() and _is_old_evaluation(file)]
         if splits and (faults := list(_evaluation_faults(folder, stage, has_old_validation="validation" in splits))):
             rules = [f"{_RULES[split]}_{stage.name}" for split in splits]
             _warn(f'The {" and ".join(splits)} of stage "{stage.key}"', faults, rules)
@@ -58,6 +60,10 @@ def _exports_unmerged_adapter(folder: StageFolder) -> bool:
 def _is_of_first_release(folder: StageFolder) -> bool:
     record = folder.record()
     return record.attempts > 0 and record.revision == 0
+
+
+def _is_old_evaluation(file: Path) -> bool:
+    return output_record(file) is None and not migrations.has_revision_mark(file)
 
 
 def _warn(subject: str, faults: list[str], rules: list[str]) -> None:
@@ -78,7 +84,7 @@ def _training_faults(folder: StageFolder, stage: Stage, old_stages: list[Stage])
         spec[TARGET].endswith(".StochasticWeightAveraging") for spec in settings.callbacks
     ):
         yield "its result is the last weights, not their average"
-    if stage.aspects.get("schedule", digest([])) != digest([]):
+    if stage.conditions.get("schedule", digest([])) != digest([]):
         yield "a schedule that reads its length went on from the stage before"
     if record.state == "done" and settings.select == "best" and record.best and record.best["step"] != record.step:
         yield f"its result is step {record.step}, not the best, step {record.best['step']}"

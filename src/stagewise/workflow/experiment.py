@@ -12,21 +12,27 @@ from typing import Any, BinaryIO
 
 from stagewise import secret_values
 from stagewise.checkpoints.retention import protect_result
+from stagewise.config.load import DEFAULT_FILE, load_config
 from stagewise.errors import FORCING_FLAGS
 from stagewise.forking.starting import start_server
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.jobs.output_links import link_results
+from stagewise.plan.job_scopes import main_scope
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
 from stagewise.store.links import REPORT_FILES, report_folder
-from stagewise.store.plans import load_plan, mark_in_use, plan_file, save_plan, store_of
+from stagewise.store.plans import load_plan, mark_in_use, new_plan_file, save_plan, store_of
+from stagewise.store.recording import foreseen_span
+from stagewise.store.runs import remember_run
 from stagewise.terminal import start_logging
 from stagewise.workflow.closing_lines import failure_lines, result_lines
 from stagewise.workflow.corrections import warn_of_corrected_faults
-from stagewise.workflow.files import CPU_ENVIRONMENT, CUDA_ENVIRONMENT, JOB_SCRIPT, PACKAGE, SCRATCH
-from stagewise.workflow.planning import align_results, read_plan
+from stagewise.workflow.decisions import reserve_for_job
+from stagewise.workflow.files import CPU_ENVIRONMENT, CUDA_ENVIRONMENT, JOB_SCRIPT, PACKAGE, SCRATCH, config_options
+from stagewise.workflow.outdated import Outlook
+from stagewise.workflow.planning import align_results, outlook_for
 from stagewise.workflow.result_files import ResultFiles
 from stagewise.workflow.rule_names import jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
@@ -50,8 +56,8 @@ def load_experiment(workflow: Any) -> "Experiment":
             experiment = Experiment(snakemake, store_of(submitted), load_plan(submitted), submitted)
         else:
             store = Store()
-            plan = read_plan(store, snakemake.config_files, snakemake.config_overrides)
-            experiment = Experiment(snakemake, store, plan, plan_file(store, plan))
+            outlook = outlook_for(store, load_config(snakemake.config_files, snakemake.config_overrides))
+            experiment = Experiment(snakemake, store, outlook.plan, new_plan_file(store), outlook)
     snakemake.pass_plan_to_jobs(experiment.plan_file)
     snakemake.before_building_dag(experiment.prepare_rules)
     offer_files(experiment.files)
@@ -61,12 +67,18 @@ def load_experiment(workflow: Any) -> "Experiment":
 class Experiment:
     """What the rules are written with. Methods that take `wildcards` are Snakemake's input functions."""
 
-    def __init__(self, snakemake: SnakemakeRun, store: Store, plan: Plan, plan_file: Path) -> None:
+    def __init__(
+        self, snakemake: SnakemakeRun, store: Store, plan: Plan, plan_file: Path, outlook: Outlook | None = None
+    ) -> None:
+        """A cluster job has no `outlook`: it runs the plan that was submitted."""
+        self.outlook = outlook
+        self.config_files, self.config_overrides = snakemake.config_files, snakemake.config_overrides
         self.snakemake = snakemake
         self.store = store
         self.plan = plan
         self.plan_file = plan_file
         self.jobs = jobs_of(store, plan)
+        self._jobs_by_rule = {job.rule: job for job in self.jobs}
         self.files = ResultFiles(store, plan, self.jobs, SCRATCH)
         self.report_folder = report_folder(store, plan)
         self.check_marker = str(SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
@@ -185,13 +197,16 @@ class Experiment:
         return self._settled
 
     def _prepare_results(self) -> None:
-        invalidation.warn_of_changed_code(self.store, self.plan)
-        invalidation.warn_of_changed_evaluations(self.store, self.plan)
+        assert self.outlook is not None
+        files, overrides = self.config_files, self.config_overrides
+        forced = {job.general_name for job in self.jobs if self.snakemake.forces_rule(job.rule)}
+        self.outlook.announce(config_options(files, overrides), executes=self.snakemake.executes, forced=forced)
         warn_of_corrected_faults(self.store, self.plan)
         if not self.snakemake.executes:
             return
         if not self.snakemake.only_touches:
-            align_results(self.store, self.plan)
+            align_results(self.store, self.plan, self.outlook.today)
+        remember_run(self.store, files or [DEFAULT_FILE], overrides, self.plan)
         link_results(self.store, self.plan)
 
     def on_start(self) -> None:
@@ -204,7 +219,9 @@ class Experiment:
         scheduled, forced = self.snakemake.scheduled_rules(), self.snakemake.forced_rules()
         training = [job for job in self.jobs if job.kind == "train"]
         with without_traceback():
-            self._plan_in_use = mark_in_use(save_plan(self.store, self.plan))
+            assert self.outlook is not None
+            sources = self.outlook.today.sources
+            self._plan_in_use = mark_in_use(save_plan(self.store, self.plan, sources, self.plan_file))
             if self.snakemake.uses_conda:
                 atomic.symlink(SCRATCH / "library" / PACKAGE.name, PACKAGE)
             for job in training:
@@ -217,7 +234,23 @@ class Experiment:
             self.snakemake.keep_going()
         converting = {job.rule: job.folder for job in self.jobs if job.kind == "convert"}
         folders = {job.rule: job.folder for job in training}
-        self.snakemake.supervise_slurm_jobs(self.store, folders, converting, self.plan_file)
+        self.snakemake.supervise_slurm_jobs(self.store, folders, converting, self.plan_file, self._reserve)
+
+    def _reserve(self, rule: str) -> None:
+        assert self.outlook is not None
+        job = self._jobs_by_rule.get(rule)
+        if (
+            job is None
+            or not (job.spec.makes_result or job.spec.has_versions)
+            or getattr(job.owner, "whole_stage", None)
+        ):
+            return
+        scope = (
+            job.spec.scope(job.owner, job.argument)
+            if job.spec.scope and isinstance(job.owner, Stage)
+            else main_scope(job.owner)
+        )
+        reserve_for_job(job, foreseen_span(self.store, self.outlook.today.sources, scope))
 
     def _set_forced_aside(self, forced: set[str]) -> None:
         steps = jobs_of_steps(self.jobs)
@@ -234,7 +267,7 @@ class Experiment:
         self._has_ended = True
         with without_traceback():
             Path(self.check_marker).unlink(missing_ok=True)
-            invalidation.set_outdated_aside(self.store, self.plan)
+            invalidation.set_replaced_aside(self.store, self.plan)
             if not all((self.report_folder / name).exists() for name in REPORT_FILES):
                 from stagewise.report.page import write_report
 

@@ -1,6 +1,9 @@
 """Where the workflow's own files are: inside an installed package, or at the top of a checkout."""
 
+from collections.abc import Sequence
 from pathlib import Path
+
+from stagewise.provenance.watching import project_path
 
 PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE / "_workflow" if (PACKAGE / "_workflow").is_dir() else PACKAGE.parents[1]
@@ -16,3 +19,9 @@ def workflow_options() -> list[str]:
     if Path("Snakefile").exists():
         return []
     return ["-s", SNAKEFILE, "--workflow-profile", str(ROOT / "profiles/default")]
+
+
+def config_options(files: Sequence[Path], overrides: Sequence[str]) -> list[str]:
+    """What names the same config to `snakemake` and to `stagewise`."""
+    paths = [project_path(str(file)) for file in files]
+    return [*(["--configfile", *paths] if files else ()), *(["--config", *overrides] if overrides else ())]

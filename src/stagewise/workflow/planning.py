@@ -1,79 +1,106 @@
 """The plan for a config, in the light of the results and checkpoints on this machine."""
 
 import logging
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from stagewise.config.load import Config, load_config
-from stagewise.jobs.kinds import KINDS
+from stagewise.jobs.kinds import KINDS, JobKind
 from stagewise.plan.planner import make_plan
-from stagewise.plan.stages import Plan
+from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.untracked_values import StoredStage
 from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
-from stagewise.store.outputs import is_damaged
+from stagewise.store.notebooks import sources_for
+from stagewise.store.outputs import is_damaged, output_record
+from stagewise.store.standing import StoredVersion, Today
+from stagewise.store.versions import VersionChooser
 from stagewise.weights.side_files import restore_side_files
+from stagewise.workflow.outdated import Outlook
 
 log = logging.getLogger(__name__)
 
 
 def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
-    return plan_in(store, load_config(files, overrides))
+    """What today's config, code and data ask for."""
+    return outlook_for(store, load_config(files, overrides)).plan
 
 
-def plan_in(store: Store, config: Config) -> Plan:
-    def relied_on(fingerprint: str) -> dict[str, str]:
-        return store.folder(fingerprint).relied_on()
+def outlook_for(store: Store, config: Config, *, honours_redo: bool = True) -> Outlook:
+    today = Today(store, sources_for(store, config.name))
+    keeping = _Store(store, today, config.name, keeps_outdated=True, honours_redo=honours_redo)
+    as_kept = make_plan(config, keeping)
+    plan = make_plan(config, _Store(store, today, config.name, keeps_outdated=False)) if keeping.outdated else as_kept
+    return Outlook(store, today, plan, as_kept, keeping.outdated, config.ask_after_minutes)
 
-    return make_plan(
-        config, relied_on, _locate, partial(_stored_stages, store), partial(_stored_tasks, store), store.path
-    )
+
+class _Store(VersionChooser):
+    """The answers to what planning asks of the store."""
+
+    @property
+    def path(self) -> Path:
+        return self.store.path
+
+    def versions_of(self, stage: Stage) -> dict[str, str]:
+        versions = {}
+        for owner in (stage, *map(stage.at_step, stage.needed_steps)) if self.is_stored(stage.fingerprint) else ():
+            for spec, output in _recorded_outputs(self.store, owner):
+                if spec.has_versions and (version := self.version_of(output)):
+                    versions[f"{output.parents[2].name}/{output.name}"] = version
+        return versions
+
+    def stages(self) -> list[StoredStage]:
+        stages = []
+        for folder in self.store.all_folders():
+            record = folder.record()
+            if record.lineage and (counted := folder.read_counted()):
+                fingerprint, is_done = folder.fingerprint, record.state == "done"
+                built_on = list(record.made_from.results)
+                stages.append(
+                    StoredStage(fingerprint, record.lineage, is_done, built_on, counted, record.former_digests)
+                )
+        return stages
+
+    def tasks(self) -> Mapping[str, object]:
+        return {
+            folder.fingerprint: folder.stored_settings() for folder in self.store.all_folders() if folder.record().task
+        }
+
+    def locate(self, source: str) -> str | tuple[Path, list[Path]]:
+        from stagewise.weights.sources.locating import open_local, remote
+
+        if where := remote(source):
+            return str(where)
+        checkpoint = open_local(source)
+        return checkpoint.path, checkpoint.files
 
 
-def align_results(store: Store, plan: Plan) -> None:
+def _recorded_outputs(store: Store, stage: Stage) -> Iterator[tuple[JobKind[Stage], Path]]:
+    folder = store.folder(stage.fingerprint)
+    for spec in KINDS.values():
+        for argument in spec.arguments(stage) if spec.scope else ():
+            yield spec, spec.output(folder, stage, argument)
+
+
+def align_results(store: Store, plan: Plan, today: Today | None = None) -> None:
     """Before any job runs, move aside what no longer counts, and put back what was only deleted."""
-    invalidation.set_outdated_aside(store, plan)
+    invalidation.set_replaced_aside(store, plan)
     restore_side_files(store, plan)
-    _remove_damaged_outputs(store, plan)
+    today = today or Today(store, sources_for(store, plan.name))
+    for stage in plan.trained:
+        for spec, output in _recorded_outputs(store, stage):
+            if output.exists() and (cause := _why_it_is_made_again(stage, spec, output, today)):
+                log.info('%s of "%s" is made again: %s.', output.name, stage.key, cause)
+                atomic.remove(output)
     invalidation.remove_stale_files(store, plan)
 
 
-def _remove_damaged_outputs(store: Store, plan: Plan) -> None:
-    """Their rules make them again."""
-    for stage in plan.trained:
-        folder = store.folder(stage.fingerprint)
-        for spec in KINDS.values():
-            for argument in spec.arguments(stage) if spec.has_record else ():
-                output = spec.output(folder, stage, argument)
-                if output.exists() and is_damaged(output):
-                    log.info("%s, or a file that goes with it, is damaged or missing. It is made again.", output)
-                    atomic.remove(output)
-
-
-def _stored_stages(store: Store) -> list[StoredStage]:
-    stages = []
-    for folder in store.all_folders():
-        record = folder.record()
-        if record.lineage and (counted := folder.read_counted()):
-            is_done = record.state == "done"
-            stages.append(
-                StoredStage(
-                    folder.fingerprint, record.lineage, is_done, list(record.built_on), counted, record.former_digests
-                )
-            )
-    return stages
-
-
-def _stored_tasks(store: Store) -> dict[str, object]:
-    return {folder.fingerprint: folder.stored_settings() for folder in store.all_folders() if folder.record().task}
-
-
-def _locate(source: str) -> str | tuple[Path, list[Path]]:
-    """The address of a remote source; of a local one, its checkpoint and that checkpoint's files."""
-    from stagewise.weights.sources.locating import open_local, remote
-
-    if where := remote(source):
-        return str(where)
-    checkpoint = open_local(source)
-    return checkpoint.path, checkpoint.files
+def _why_it_is_made_again(stage: Stage, spec: JobKind[Stage], output: Path, today: Today) -> str:
+    """Empty if the output stays."""
+    if spec.prepares_training and today.store.folder(stage.fingerprint).has_work():  # it has a copy of its fit
+        return ""
+    if spec.prepares_training and output_record(output) is None:
+        return "what it was fitted on is not recorded"
+    if is_damaged(output):
+        return "it, or a file that goes with it, is damaged or missing"
+    return "" if spec.has_versions else "; ".join(today.outdating(StoredVersion.of_output(output)))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import OWN, config, elsewhere, launch, result, rows, stop_at, train, train_through, uninterrupted
+from harness import OWN, command, config, elsewhere, launch, result, rows, stop_at, train, train_through, uninterrupted
 
 WITNESS = config(OWN, model="habits.Witness", data="habits.Numbers", callbacks=["toys.Saboteur"])
 ONE_EPOCH = [{"name": "a", "epochs": 1}]
@@ -142,6 +142,7 @@ def test_a_dataset_of_another_size_is_named_and_its_epoch_starts_again(count, ca
     Path("count").write_text("40")
     stop_at(chosen, 3)
     Path("count").write_text(str(count))
+    command("keep")
     train(chosen)
     assert f"training data has changed since the checkpoint: 40 samples against {count}" in caplog.text
     assert sorted(all_seen()[24:]) == list(range(count))

@@ -297,7 +297,7 @@ def test_a_longer_stage_starts_over_after_an_edit_to_code_wherever_it_lies(work,
     try:
         train(config(model="edited.Net", stages=stages({"steps": 2})))
         train(config(model="edited.Net", stages=stages({"steps": 3})))
-        file.write_text("from toys import Net  # edited\n")
+        file.write_text("from toys import Net\n\nNet = Net if True else None\n")
         train(config(model="edited.Net", stages=stages({"steps": 4})))
     finally:
         del sys.modules["edited"]

@@ -23,6 +23,7 @@ from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import BatchLayout, DataPosition, StepBatches
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
+from stagewise.provenance.watching import validating
 from stagewise.training.lightning.divided_evaluation import DividedEvaluationLoop
 from stagewise.training.lightning.evaluation_loop import EvaluationLoop, EvaluationSets
 from stagewise.training.lightning.internals import apply_batch_hooks, replaced
@@ -121,7 +122,8 @@ class StepLoop(_TrainingEpochLoop):
         module, gradients = self.trainer.lightning_module, []
         if validates and not module.automatic_optimization:
             gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
-        self.on_advance_end(fetcher)
+        with validating() if validates else nullcontext():
+            self.on_advance_end(fetcher)
         for parameter, gradient in gradients:
             parameter.grad = gradient
 

@@ -18,7 +18,7 @@ import torch
 
 from stagewise.checkpoints.state_dicts import weights_digest
 from stagewise.errors import StagewiseError
-from stagewise.store.provenance import is_installed
+from stagewise.provenance.watching import is_installed
 
 MAX_ELEMENTS = 1 << 26
 """Of the tensors and arrays in one attribute."""

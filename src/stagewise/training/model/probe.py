@@ -22,6 +22,7 @@ from stagewise.config.schema.settings import Trainer as TrainerSettings
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
 from stagewise.store import atomic
+from stagewise.store.folders import PROBE
 from stagewise.training.lightning.internals import pretending_to_validate, replaced
 from stagewise.training.model.call_recorder import Call, CallRecorder
 from stagewise.training.model.side_effects import without_side_effects
@@ -31,7 +32,6 @@ from stagewise.weights.loading.matching import storage_identity
 
 log = logging.getLogger(__name__)
 
-FILE_NAME = "probe.pt"
 _MAX_TENSORS = 16
 _MAX_VALUES = 4096
 _SMALLEST_SCALE = 0.01  # an answer near zero is what is left of larger numbers, and has their rounding
@@ -72,7 +72,7 @@ class ProbeRecorder:
     """Writes the probe during training: its inputs at the first step, and its answers with the result."""
 
     def __init__(self, folder: Path, trainer: Trainer, settings: TrainerSettings) -> None:
-        self.path = folder / FILE_NAME
+        self.path = folder / PROBE
         self.trainer = trainer
         self.settings = settings
         self.probe = Probe.load(self.path)
@@ -113,7 +113,7 @@ def answers_to(
     """The answers with the result's `weights`, which may be an average or whatever a hook has saved."""
     module, strategy = trainer.lightning_module, trainer.strategy
     answers: list[Answer | None] = [None] * len(calls)
-    with _evaluating(module, settings.precision), _with_weights(module, weights):
+    with _evaluating(module, settings.precision), with_weights(module, weights):
         for number, call in enumerate(calls):
             answer = partial(_answer, module, call, seed=0)
             with suppress(Exception):  # it may work only in training mode, or with a whole batch
@@ -246,7 +246,7 @@ def _uncompiled() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterator[None]:
+def with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterator[None]:
     """In here, the module has these weights."""
     swapped, overwritten = [], []
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):

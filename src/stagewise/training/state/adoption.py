@@ -16,15 +16,21 @@ from stagewise.errors import ConfigError, StagewiseError
 from stagewise.plan.results import WHOLE_LENGTH
 from stagewise.plan.rollbacks import RECOVERY, Rollback
 from stagewise.plan.stages import Stage
-from stagewise.store import atomic, provenance
-from stagewise.store.folders import StageFolder
+from stagewise.provenance.edits import edits_between
+from stagewise.store import atomic
+from stagewise.store.folders import PROBE, StageFolder
 from stagewise.store.metrics_table import MetricsTable, stored_table
+from stagewise.store.source_archives import sources_of
+from stagewise.store.standing import StoredVersion, Today
 from stagewise.training.control.cadence import StageSpan
-from stagewise.training.model import probe
 from stagewise.training.state.checkpoint_files import load_entry
+from stagewise.training.state.earlier_steps import spans_of_whole_stage
 from stagewise.training.state.histories import rollbacks_through
+from stagewise.training.state.spans import spans_until
 
 log = logging.getLogger(__name__)
+
+_LONGEST_SECONDS = 1e9  # for steps whose time is not known
 
 
 def adopt_checkpoint(folder: StageFolder, stage: Stage, known: list[Rollback]) -> tuple[Path, list[Rollback]] | None:
@@ -57,7 +63,7 @@ def adopt_checkpoint(folder: StageFolder, stage: Stage, known: list[Rollback]) -
 
 def _is_within_length(other: StageFolder, stage: Stage, entry: StageEntry, step: int) -> bool:
     span = StageSpan.of(stage.settings, entry.start, DataPosition(**entry.start_place))
-    has_same_length = stage.whole_stage in (other.fingerprint, other.record().relied_on.get(WHOLE_LENGTH, ""))
+    has_same_length = stage.whole_stage in (other.fingerprint, other.made_from.conditions.get(WHOLE_LENGTH, ""))
     has_same_length |= all(entry.config.get(key) == getattr(stage.settings, key) for key in keys_of(Length))
     span = span.extended(entry.selection.get("extended_to"))
     return (has_same_length or not entry.length_was_read) and span.includes(step, DataPosition(**entry.place))
@@ -81,9 +87,14 @@ def _link_what_goes_with_it(
 ) -> None:
     if entry.length_was_read:
         rely_on_length(folder, stage)
-    folder.update(revision=other.record().revision, modules=other.record().modules)
-    if (other.path / probe.FILE_NAME).exists():  # there may be no step left in which to record its inputs
-        atomic.hard_link(other.path / probe.FILE_NAME, folder.path / probe.FILE_NAME)
+    folder.update(revision=other.record().revision)
+    source, share = StoredVersion.in_folder(other), step / max(1, other.record().reached or other.record().step or 0)
+    seconds = min(source.seconds() * min(1, share), _LONGEST_SECONDS) if step else 0
+    folder.note(spans=spans_until(other.made_from.spans, step), seconds=seconds)
+    if not stage.whole_stage:  # the other may stand only because the user has kept it
+        _today(folder, stage).keep(StoredVersion.in_folder(folder))
+    if (other.path / PROBE).exists():  # there may be no step left in which to record its inputs
+        atomic.hard_link(other.path / PROBE, folder.path / PROBE)
     own_rows = zlib.decompress(entry.curves[-1].numpy().tobytes()) if entry.curves else stored_table(other.metrics)
     MetricsTable(folder.metrics).start_with([own_rows], step)
     if other.frozen_weights.exists():
@@ -102,25 +113,40 @@ def _trained_alike(other: StageFolder, folder: StageFolder, stage: Stage) -> boo
         record = other.record()
     except StagewiseError:  # someone else's damaged or newer folder is no reason to stop
         return False
-    if record.lineage != stage.lineage or record.built_on != folder.record().built_on:
+    if record.lineage != stage.lineage or record.made_from.results != folder.made_from.results:
         return False
     if other.fingerprint == stage.whole_stage:  # its checkpoints are what is asked for, whatever the code is now
         return True
-    certain = {name: value for name, value in record.relied_on.items() if name not in (WHOLE_LENGTH, RECOVERY)}
+    recorded = record.made_from.conditions
+    certain = {name: value for name, value in recorded.items() if name not in (WHOLE_LENGTH, RECOVERY)}
     return (
         not folder.record().forced
-        and record.relied_on.get("validation") in (None, stage.aspects["validation"])
+        and recorded.get("validation") in (None, stage.conditions["validation"])
         and not stage.conflicts_with(certain)
         and record.hash_seed in (None, folder.record().hash_seed)
-        and not provenance.changed_modules(record.modules)
+        and _has_same_inputs(other, folder, stage)
     )
+
+
+def _has_same_inputs(other: StageFolder, folder: StageFolder, stage: Stage) -> bool:
+    """As today's; for a step of a stage, as that stage's up to the step."""
+    today = _today(folder, stage)
+    wanted = spans_of_whole_stage(folder, stage)
+    if not wanted:
+        return not today.outdating(StoredVersion.in_folder(other))
+    spans = spans_until(other.made_from.spans, stage.stops_at or 0)
+    edited_at = [[span.from_step for span in listed if span.kept] for listed in (spans, wanted)]
+    return edited_at[0] == edited_at[1] and not (spans and edits_between(spans[-1], wanted[-1], today.read_archive))
+
+
+def _today(folder: StageFolder, stage: Stage) -> Today:
+    return Today(folder.store, sources_of(folder.store, stage))
 
 
 def rely_on_length(folder: StageFolder, stage: Stage) -> None:
     """Record that a step of a stage would differ if that stage were longer, before such a state is saved."""
-    relied_on = folder.record().relied_on
-    if stage.whole_stage and WHOLE_LENGTH not in relied_on:
-        folder.rely_on({**relied_on, WHOLE_LENGTH: stage.whole_stage})
+    if stage.whole_stage and WHOLE_LENGTH not in folder.made_from.conditions:
+        folder.depend_on({WHOLE_LENGTH: stage.whole_stage})
 
 
 def refuse_step_beyond(stage: Stage, reached: int | None) -> None:

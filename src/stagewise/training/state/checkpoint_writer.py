@@ -16,11 +16,11 @@ from stagewise.checkpoints import checksums, retention, single_file
 from stagewise.checkpoints.frozen_file import FrozenFile
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import weights_digest
-from stagewise.errors import StagewiseError, carry_on, some_of
+from stagewise.errors import StagewiseError, carry_on
 from stagewise.plan.results import WHOLE_LENGTH
 from stagewise.plan.rollbacks import RECOVERY
 from stagewise.plan.stages import Stage
-from stagewise.store import atomic, provenance
+from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.training.control.cadence import is_milestone
 from stagewise.training.control.finite_checks import REMEDY, count_infinities, count_non_finite, weights_problem
@@ -31,8 +31,10 @@ from stagewise.training.parallel.shares import divided_like, is_sharded, local, 
 from stagewise.training.state.adapter_state import with_merged_adapters
 from stagewise.training.state.adoption import rely_on_length
 from stagewise.training.state.checkpoint_files import join_shares, load_checkpoint
+from stagewise.training.state.earlier_steps import StepRecorder
 from stagewise.training.state.histories import record_history, saved_history
 from stagewise.training.state.keeping import Keeping
+from stagewise.training.state.spans import SpanRecorder
 from stagewise.weights.loading.adapter_layers import adapter_layers
 
 if TYPE_CHECKING:
@@ -54,7 +56,15 @@ class _Details:
 class CheckpointWriter:
     """The first process's side of saving."""
 
-    def __init__(self, folder: StageFolder, stage: Stage, metrics: MetricsWriter, shares: "ShareWriter | None") -> None:
+    def __init__(
+        self,
+        folder: StageFolder,
+        stage: Stage,
+        metrics: MetricsWriter,
+        shares: "ShareWriter | None",
+        recorder: SpanRecorder | StepRecorder,
+    ) -> None:
+        self.recorder = recorder
         self.shares = shares
         self.folder = folder
         self.stage = stage
@@ -73,27 +83,14 @@ class CheckpointWriter:
             keys = {key for key, value in state.items() if not getattr(value, "requires_grad", False)}
             self.frozen = FrozenFile(self.folder.frozen_weights, keys)
 
-    def begin(self, step: int, aspects: list[str], resumed: bool) -> None:
-        """Record the code in use, and the names of the stage's `aspects` that its result turns out to depend on."""
-        earlier = self.folder.record().modules if resumed else {}
-        if changed := provenance.changed_modules(earlier):
-            log.warning("%s changed since this stage began; it goes on with the new code.", ", ".join(changed))
-        unrecorded = provenance.user_modules().keys() - earlier.keys()
-        if resumed and unrecorded and not self.folder.record().revision:
-            log.warning(
-                "The release that began this stage did not record %s. If that code has changed, use --forcerun.",
-                some_of(sorted(unrecorded)),
-            )
-        relied_on = self.folder.record().relied_on
-        lasting = {name: relied_on[name] for name in (WHOLE_LENGTH, RECOVERY) if name in relied_on}
-        turned_out = {name: self.stage.aspects[name] for name in aspects}
-        self.folder.rely_on({**lasting, **turned_out, **self.stage.certain_aspects})
-        self.folder.update(
-            step=step,
-            modules={**provenance.user_modules(), **earlier},
-            commit=provenance.commit(),
-            packages=provenance.packages(),
-        )
+    def begin(self, step: int, conditions: list[str]) -> None:
+        """Record the names of the stage's `conditions` that its result turns out to depend on."""
+        recorded = self.folder.made_from.conditions
+        lasting = {name: recorded[name] for name in (WHOLE_LENGTH, RECOVERY) if name in recorded}
+        turned_out = {name: self.stage.conditions[name] for name in conditions}
+        if (all_conditions := {**lasting, **turned_out, **self.stage.certain_conditions}) != recorded:
+            self.folder.note(conditions=all_conditions)
+        self.folder.update(step=step)
 
     def prepare(
         self, keeping: Keeping, best: ValidationResult | None, *, is_last: bool
@@ -117,6 +114,7 @@ class CheckpointWriter:
             return self._has_finite_weights({**whole, **in_shares}, step, is_last=details.is_last)
 
         tables = details.curves.result()
+        self.recorder.save(checkpoint[ENTRY_KEY]["conditions"], is_last=details.is_last)
         checkpoint[ENTRY_KEY]["curves"] = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in tables]
         if self.frozen:
             checkpoint = self.frozen.without_frozen(checkpoint)
@@ -168,7 +166,6 @@ class CheckpointWriter:
                 "A hook has changed the weights after the last step. The result holds them as they were before, "
                 "so that a later stage can continue. To change what is saved, use on_save_checkpoint."
             )
-        modules = {**provenance.user_modules(), **self.folder.record().modules}
         self.folder.remove_derived_files()
         self.folder.checkpoint.unlink(missing_ok=True)
         self.folder.update(
@@ -177,7 +174,6 @@ class CheckpointWriter:
             reached=reached,
             ended_by=ended_by,
             weights=weights,
-            modules=modules,
             hugging_face=bool(entry.hugging_face or entry.pretrained or self.has_adapter),
             error=None,
         )

@@ -14,8 +14,10 @@ from stagewise.training.model.probe import ProbeRecorder, answers_to
 from stagewise.training.state.adoption import refuse_step_beyond
 from stagewise.training.state.background import BackgroundWrites
 from stagewise.training.state.checkpoint_writer import CheckpointWriter
+from stagewise.training.state.earlier_steps import StepRecorder
 from stagewise.training.state.keeping import Keeping
 from stagewise.training.state.parts import StateContext
+from stagewise.training.state.spans import SpanRecorder
 from stagewise.training.state.training_state import TrainingState
 
 if TYPE_CHECKING:
@@ -27,7 +29,13 @@ log = logging.getLogger(__name__)
 class Checkpointer:
     """Every process calls these methods. Only the first one has a writer and a probe."""
 
-    def __init__(self, state: TrainingState, controller: Controller, metrics: MetricsWriter | None) -> None:
+    def __init__(
+        self,
+        state: TrainingState,
+        controller: Controller,
+        metrics: MetricsWriter | None,
+        recorder: SpanRecorder | StepRecorder | None,
+    ) -> None:
         self.state = state
         self.context = state.context
         self.controller = controller
@@ -35,16 +43,16 @@ class Checkpointer:
         self.probe: ProbeRecorder | None = None
         self.writes = BackgroundWrites()
         self.shares = _share_writer(self.context)
-        if metrics is not None:
+        if metrics is not None and recorder is not None:
             folder, stage = self.context.folder, self.context.stage
-            self.writer = CheckpointWriter(folder, stage, metrics, self.shares)
+            self.writer = CheckpointWriter(folder, stage, metrics, self.shares, recorder)
             self.probe = ProbeRecorder(folder.path, self.context.trainer, stage.settings.trainer)
 
     def note_first_weights(self) -> None:
         if self.writer:
             self.writer.note_first_weights(self.context.module)
 
-    def begin(self, *, steered_by_validation: bool) -> None:
+    def begin(self, *, validates: bool, steered_by_validation: bool) -> None:
         """Record what this attempt runs with, and what its result will depend on."""
         if self.writer is None:
             return
@@ -53,12 +61,16 @@ class Checkpointer:
         best = self.controller.best_step()
         if best is not None and (problem := self.writer.problem_with_best(best)):
             log.warning("Unless a later step is better, this stage cannot finish. %s", problem)
-        aspects = []
+        conditions = []
         if steered_by_validation:
-            aspects.append("validation")
+            conditions.append("validation")
         if stage.start not in (None, start_point.stage_start):
-            aspects.append("length")  # a callback ended the stage before early, so `steps` and `until_step` differ
-        self.writer.begin(self.context.loop.step, aspects, start_point.is_resume)
+            conditions.append("length")  # a callback ended the stage before early, so `steps` and `until_step` differ
+        step = self.context.loop.step
+        self.writer.begin(step, conditions)
+        self.writer.recorder.begin(
+            step, is_resume=start_point.is_resume, validates=validates, is_steered=steered_by_validation
+        )
 
     def raise_failed_write(self) -> None:
         self.writes.settle(wait=False)

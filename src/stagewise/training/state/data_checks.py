@@ -65,7 +65,7 @@ def position_to_go_on_from(start_point: StartPoint, data: TrainingData) -> DataP
     if sizes or samples:
         log.warning(
             "The training data has changed since the checkpoint: %s. So the result is not that of an uninterrupted "
-            "run.%s To train anew when data changes, list it under `track`.",
+            "run.%s",
             sizes or samples,
             " The epoch starts again." if restarts else "",
         )

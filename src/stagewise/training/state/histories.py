@@ -34,9 +34,8 @@ def rollbacks_through(entry: StageEntry, step: int, stage: Stage, known: list[Ro
 
 def record_history(folder: StageFolder, history: History) -> None:
     """Before a checkpoint that depends on it is written."""
-    relied_on, claim = folder.record().relied_on, history.model_dump_json()
-    if relied_on.get(RECOVERY) != claim or folder.record().rollbacks != history.rollbacks:
-        folder.rely_on({**relied_on, RECOVERY: claim})
+    folder.depend_on({RECOVERY: history.model_dump_json()})
+    if folder.record().rollbacks != history.rollbacks:
         skipped = [Skip(at=rollback.at, steps=rollback.steps) for rollback in history.rollbacks]
         folder.update(rollbacks=history.rollbacks, skipped=skipped)
 
@@ -47,8 +46,8 @@ def take_history_of_whole_stage(folder: StageFolder, stage: Stage) -> None:
     assert stage.stops_at is not None
     assert stage.settings.recovery
     whole = folder.store.folder(stage.whole_stage).record()
-    if RECOVERY in whole.relied_on:
-        record_history(folder, History.model_validate_json(whole.relied_on[RECOVERY]))
+    if RECOVERY in whole.made_from.conditions:
+        record_history(folder, History.model_validate_json(whole.made_from.conditions[RECOVERY]))
     could_go_back_before_it = stage.stops_at + stage.settings.recovery.back_steps > (whole.reached or 0)
     if could_go_back_before_it or any(rollback.at < stage.stops_at for rollback in whole.rollbacks):
-        folder.rely_on({**folder.record().relied_on, WHOLE_LENGTH: stage.whole_stage})
+        folder.depend_on({WHOLE_LENGTH: stage.whole_stage})

@@ -1,6 +1,7 @@
 """What a stage starts from: its own checkpoint, a shorter stage's, its parent's, someone else's, or nothing."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from stagewise import secret_values
@@ -41,6 +42,7 @@ class StartPoint:
     checkpoint: dict[str, Any] = field(default_factory=dict)
     entry: StageEntry | None = None
     rollbacks: list[Rollback] = field(default_factory=list)  # also those to later steps
+    path: Path | None = None  # of the checkpoint
 
     @property
     def saved(self) -> StageEntry:
@@ -112,7 +114,7 @@ def _without_dropout(adapter: dict[str, Any]) -> dict[str, Any]:
 def find_start_point(folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> StartPoint:
     """The first process chooses the checkpoint, and all open it."""
     choice = process_group.from_rank(0, lambda: choose(folder, stage))
-    return replace(_opened(folder, stage, choice), rollbacks=choice.rollbacks)
+    return replace(_opened(folder, stage, choice), rollbacks=choice.rollbacks, path=choice.path)
 
 
 def _opened(folder: StageFolder, stage: Stage, choice: Choice) -> StartPoint:

@@ -194,9 +194,17 @@ class SnakemakeRun:
             self._workflow.globals.pop(f"__{rule}", None)
 
     def supervise_slurm_jobs(
-        self, store: Store, training: Mapping[str, StageFolder], converting: Mapping[str, StageFolder], plan_file: Path
+        self,
+        store: Store,
+        training: Mapping[str, StageFolder],
+        converting: Mapping[str, StageFolder],
+        plan_file: Path,
+        reserve: Callable[[str], None] = lambda rule: None,
     ) -> None:
-        """Does nothing with another executor. `training` and `converting` hold the folder of each such rule."""
+        """Does nothing with another executor. `training` and `converting` hold the folder of each such rule.
+
+        `reserve` gets the name of each rule before its job is submitted.
+        """
         if self._workflow.executor_plugin.name == "slurm":
             from stagewise.workflow.snakemake.slurm_executor import SlurmSupervisor
 
@@ -204,4 +212,12 @@ class SnakemakeRun:
                 {self._names.get(rule, rule): folder for rule, folder in folders.items()}
                 for folders in (training, converting)
             )
-            SlurmSupervisor(self._workflow.scheduler, store, training, converting, plan_file).install()
+            ours = {theirs: name for name, theirs in self._names.items()}
+            SlurmSupervisor(
+                self._workflow.scheduler,
+                store,
+                training,
+                converting,
+                plan_file,
+                lambda rule: reserve(ours.get(rule, rule)),
+            ).install()

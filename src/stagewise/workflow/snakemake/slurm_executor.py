@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ class SlurmSupervisor:
         training: Mapping[str, StageFolder],
         converting: Mapping[str, StageFolder],
         plan_file: Path,
+        reserve: Callable[[str], None],
     ) -> None:
         """`training` and `converting` hold the folder of each such rule."""
         self.scheduler = scheduler
@@ -48,6 +49,7 @@ class SlurmSupervisor:
         self.training = training
         self.converting = converting
         self.plan_file = plan_file
+        self.reserve = reserve
         self.executor = scheduler._executor
         self.plugin_submit = self.executor.run_job
         self.plugin_submitted = self.executor.report_job_submission
@@ -94,11 +96,12 @@ class SlurmSupervisor:
             if earlier := self._earlier_job(job):
                 log.info("Slurm job %s of an earlier run is still at %s. Following it.", earlier, job.name)
                 self.plugin_submitted(SubmittedJobInfo(job, earlier, {"slurm_logfile": None}))
-            elif folder and not folder.is_outdated() and folder.restore_result_names():
+            elif folder and not folder.is_built_on_replaced() and folder.restore_result_names():
                 self.scheduler.finish_callback(job)
             elif self._is_quicker_than_the_queue(job):
                 self.scheduler._local_executor.run_jobs([job])
             else:
+                self.reserve(job.name)
                 self.plugin_submit(job)
         except (StagewiseError, OSError) as error:
             self.plugin_failed(SubmittedJobInfo(job), str(error))

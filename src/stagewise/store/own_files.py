@@ -1,0 +1,63 @@
+"""Remembers which files outside the results the user's code has written. They are no input, also of later jobs."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stagewise.errors import StagewiseError
+from stagewise.plan.fingerprints import digest
+from stagewise.provenance.data_files import ANY, MISSING, OwnFiles, state_of_own_file
+from stagewise.provenance.journals import Journal
+from stagewise.store import atomic, locks
+from stagewise.store.folders import Store
+
+_MAX_HASHED = 1000  # of more files than these, a job notes only the sizes
+
+
+def journal_folder(store: Store, writer: str, output: Path) -> Path:
+    """Where the job that writes `output` takes its notes."""
+    return store.path / "journals" / f"{digest(writer)}-{digest(str(output))}"
+
+
+def _list_file(store: Store, writer: str) -> Path:
+    return store.path / "written" / f"{digest(writer)}.json"
+
+
+def _listed(store: Store, writer: str) -> dict[str, str]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads(_list_file(store, writer).read_bytes()))
+    return {}
+
+
+def own_files(store: Store, writer: str) -> OwnFiles:
+    """Also those of the jobs that are running, or were killed."""
+    journals = (Journal(folder).update() for folder in store.path.glob(f"journals/{digest(writer)}-*"))
+    return OwnFiles(_listed(store, writer) | {path: ANY for journal in journals for path in journal.written})
+
+
+@contextmanager
+def open_journal(store: Store, writer: str, output: Path) -> Iterator[None]:
+    """Around a job's attempt."""
+    folder = journal_folder(store, writer, output)
+    _close(store, writer, folder)
+    with atomic.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(StagewiseError):  # on a full disk, the journal stays for the next attempt
+            _close(store, writer, folder)
+
+
+def _close(store: Store, writer: str, folder: Path) -> None:
+    journal = Journal(folder).update()
+    left = {path: state_of_own_file(path, by_size=len(journal.written) > _MAX_HASHED) for path in journal.written}
+    left = {path: state for path, state in left.items() if state != MISSING} | dict.fromkeys(journal.rewritten, ANY)
+    if left:
+        with locks.hold(store.lock("written"), lambda holder: None):
+            listed = _listed(store, writer)
+            listed |= {path: state for path, state in left.items() if listed.get(path) != ANY}
+            atomic.write_text(_list_file(store, writer), json.dumps(listed))
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,71 @@
+"""Runs a job on its run's snapshot, and records the code, the data and the packages that it uses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from stagewise.errors import StagewiseError, carry_on, some_of
+from stagewise.plan.results import Result
+from stagewise.provenance import watching
+from stagewise.provenance.journals import Journal
+from stagewise.provenance.made_from import Span
+from stagewise.provenance.recorder import Recorder
+from stagewise.provenance.scopes import Scope
+from stagewise.provenance.sources import Sources
+from stagewise.store.folders import StageFolder, Store
+from stagewise.store.own_files import journal_folder, open_journal, own_files
+from stagewise.store.source_archives import snapshot_file, sources_of, stored_code
+from stagewise.store.standing import StoredVersion, Today, result_folders
+
+
+@contextmanager
+def watched(store: Store, result: Result, output: Path) -> Iterator[None]:
+    """In here, each process of the job that writes `output` imports from the snapshot, and takes notes."""
+    snapshot, journal = snapshot_file(store, result), journal_folder(store, result.writer, output)
+    results = [str(Path(folder).absolute()) for folder in result_folders(store)]
+    with watching.watching(str(journal.absolute()), results, str(snapshot.absolute()) if snapshot else None):
+        yield
+
+
+def start_recorder(store: Store, result: Result, output: Path, scope: Scope) -> Recorder:
+    """In the job's first process, before the user's code runs."""
+    sources, journal = sources_of(store, result), Journal(journal_folder(store, result.writer, output))
+    with watching.unwatched():
+        own = own_files(store, result.writer)
+        return Recorder(scope, sources, journal, own, result_folders(store), partial(stored_code, store, sources))
+
+
+@contextmanager
+def recording(store: Store, result: Result, output: Path, scope: Scope) -> Iterator[Recorder]:
+    """All of that, for a job of one process."""
+    with open_journal(store, result.writer, output), watched(store, result, output):
+        yield start_recorder(store, result, output, scope)
+
+
+def span_so_far(recorder: Recorder, result: Result, *, is_last: bool) -> Span:
+    inputs = recorder.inputs(is_last=is_last)
+    return Span(**dict(inputs), packages=recorder.packages(), commit=result.commit)
+
+
+def foreseen_span(store: Store, sources: Sources, scope: Scope) -> Span:
+    """Reserves a folder for a job that has yet to run: a run with other code does not take it for its own."""
+    with watching.unwatched():
+        return Span(code=stored_code(store, sources, scope.reach(sources)))
+
+
+def refuse_other_inputs(folder: StageFolder, result: Result) -> None:
+    """A job may start long after its run has chosen the folder, and must not add to work of other code or data."""
+    version, today = StoredVersion.in_folder(folder), Today(folder.store, sources_of(folder.store, result))
+    if not version.has_work or not version.made_from.spans:
+        return
+    if folder.record().state == "done":  # for which only another run's code can be new
+        codes = [inputs.code for inputs in (*version.kept(), version.made_from.spans[-1])]
+        edits = min(map(today.code_edits, codes), key=len)
+    else:
+        edits = today.outdating(version, result.writer)
+    if edits:
+        raise StagewiseError(
+            f"{folder.path} holds work of other code or data than this job has: {some_of(edits)}. "
+            f"That work stays as it is. To decide what becomes of it, {carry_on()}."
+        )

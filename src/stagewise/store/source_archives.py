@@ -1,0 +1,67 @@
+"""The zip files that hold source: a run's snapshot, and the modules that each result has reached."""
+
+import functools
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from stagewise.errors import StagewiseError, carry_on
+from stagewise.plan.results import Result
+from stagewise.provenance import watching
+from stagewise.provenance.made_from import Code
+from stagewise.provenance.reachability import Reach
+from stagewise.provenance.sources import Sources, archive_name
+from stagewise.store import atomic
+from stagewise.store.folders import Store
+
+
+def archive_file(store: Store, name: str) -> Path:
+    return store.archives / f"{name}.zip"
+
+
+def save_archive(store: Store, texts: Mapping[str, bytes]) -> str:
+    """Returns its name, which its contents decide."""
+    name = archive_name(texts)
+    if not read_archive(store, name):
+        with atomic.replacing(archive_file(store, name)) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+            for path, text in sorted(texts.items()):
+                entry = zipfile.ZipInfo(f"_outside{path}" if path.startswith("/") else path)
+                archive.writestr(entry, text, zipfile.ZIP_DEFLATED, compresslevel=1)
+    return name
+
+
+def read_archive(store: Store, name: str | None) -> Mapping[str, bytes]:
+    """By path, its texts; empty if it is gone or damaged."""
+    try:
+        file = archive_file(store, name or "").absolute()
+        return _texts(file, file.stat().st_mtime_ns)
+    except (OSError, zipfile.BadZipFile, zlib.error):
+        return {}
+
+
+@functools.lru_cache(maxsize=64)
+def _texts(file: Path, modified: int) -> Mapping[str, bytes]:
+    return watching.read_archive(str(file))
+
+
+def stored_code(store: Store, sources: Sources, reach: Reach) -> Code:
+    """The record of the reached modules, whose source is then in the store."""
+    if reach.modules:
+        save_archive(store, {module.path: module.source for module in reach.modules.values()})
+    return sources.describe(reach.modules, reach.roots)
+
+
+def snapshot_file(store: Store, result: Result) -> Path | None:
+    """The archive from which a job imports; None for a plan without one."""
+    if result.snapshot is None:
+        return None
+    file = atomic.wait_until_visible(archive_file(store, result.snapshot))
+    if not read_archive(store, result.snapshot):
+        raise StagewiseError(f"{file}, the snapshot of this run's code, is damaged. For a new one, {carry_on()}.")
+    return file
+
+
+def sources_of(store: Store, result: Result) -> Sources:
+    """The code that a job runs."""
+    return Sources(read_archive(store, result.snapshot))

@@ -1,0 +1,134 @@
+"""Whether a stored result stands for today's code and data: by its own record, or because the user has kept it."""
+
+import functools
+import math
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic import TypeAdapter
+
+from stagewise.provenance.data_files import DataFiles
+from stagewise.provenance.edits import DataToday, edits_of_code, edits_of_data, finder_for
+from stagewise.provenance.made_from import Code, Inputs, Kept, MadeFrom
+from stagewise.provenance.reachability import Reach
+from stagewise.provenance.sources import Sources
+from stagewise.provenance.watching import project_path, unwatched
+from stagewise.store import atomic
+from stagewise.store.attempts import attempts_at
+from stagewise.store.folders import StageFolder, Store
+from stagewise.store.outputs import made_from_of
+from stagewise.store.own_files import own_files
+from stagewise.store.source_archives import read_archive, stored_code
+
+
+@functools.cache
+def _kept_list() -> TypeAdapter[list[Kept]]:
+    return TypeAdapter(list[Kept])
+
+
+@dataclass(frozen=True)
+class StoredVersion:
+    """A stage, a task, an evaluation or an export, as one version of the code and the data has made it."""
+
+    path: Path
+    made_from: MadeFrom
+    kept_file: Path
+    has_work: bool  # False for one that is only reserved
+    folder: StageFolder | None = None
+
+    @classmethod
+    def in_folder(cls, folder: StageFolder) -> Self:
+        return cls(folder.path, folder.made_from, folder.path / "kept.json", folder.has_work(), folder)
+
+    @classmethod
+    def of_output(cls, output: Path) -> Self:
+        return cls(output, made_from_of(output), output.with_name(f".{output.name}.kept"), output.exists())
+
+    def seconds(self) -> float:
+        """How long it took. Steps whose time an early release has not recorded are taken to be costly."""
+        attempts = attempts_at(self.folder) if self.folder else []
+        seconds = self.made_from.seconds + sum(attempt.seconds for attempt in attempts)
+        is_of_format_1 = not any(span.hardware for span in self.made_from.spans)
+        return math.inf if is_of_format_1 and not seconds and self.folder and self.folder.record().step else seconds
+
+    def kept(self) -> list[Kept]:
+        """The decisions that still hold. One ends when the stage goes on, and its record then has a new span."""
+        with suppress(OSError, ValueError, IndexError):
+            decisions = _kept_list().validate_json(self.kept_file.read_bytes())
+            return [kept for kept in decisions if kept.instead_of == self.made_from.spans[-1].identity]
+        return []
+
+    def save_kept(self, decisions: list[Kept]) -> None:
+        atomic.write_text(self.kept_file, _kept_list().dump_json(decisions, indent=2).decode() + "\n")
+
+
+def result_folders(store: Store) -> list[str]:
+    """The paths under which nothing is data."""
+    roots = (store.root, Store().root)
+    return list({project_path(str(path)) for root in roots for path in (root, os.path.realpath(root))})
+
+
+class Today:
+    """The code in `sources`, and the data on the disk."""
+
+    def __init__(self, store: Store, sources: Sources) -> None:
+        self.store = store
+        self.sources = sources
+        self.read_archive = functools.partial(read_archive, store)
+        self._edits_of_code: dict[str, list[str]] = {}
+        self._data: dict[str, DataToday] = {}
+
+    def _data_of(self, writer: str) -> DataToday:
+        if writer not in self._data:
+            self._data[writer] = DataToday(DataFiles(own_files(self.store, writer), result_folders(self.store)))
+        return self._data[writer]
+
+    def code_edits(self, code: Code) -> list[str]:
+        key = code.model_dump_json()
+        if key not in self._edits_of_code:
+            with unwatched():
+                self._edits_of_code[key] = edits_of_code(code, self.sources, self.read_archive)
+        return self._edits_of_code[key]
+
+    def data_edits(self, inputs: Inputs, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
+        with unwatched():
+            return edits_of_data(inputs.data, self._data_of(writer).digests(inputs, untracked)) if inputs.data else []
+
+    def edits(self, inputs: Inputs, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
+        """A phrase for each definition and each file that differs from these."""
+        return [*self.code_edits(inputs.code), *self.data_edits(inputs, writer, untracked)]
+
+    def own_edits(self, version: StoredVersion, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
+        """Those since its last span, whether it was kept over them or not."""
+        spans = version.made_from.spans
+        return self.edits(spans[-1], writer, untracked) if spans else []
+
+    def outdating(self, version: StoredVersion, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
+        """The edits by which it is outdated; empty if it stands."""
+        edits = self.own_edits(version, writer, untracked)
+        is_kept = edits and any(not self.edits(kept, writer, untracked) for kept in version.kept())
+        return [] if is_kept else edits
+
+    def current(self, inputs: Inputs, writer: str = "") -> Inputs:
+        """Today's version of the same code and data."""
+        find = finder_for(inputs.code, self.sources, self.read_archive)
+        roots = inputs.code.roots or [f"{name}:*" for name in inputs.code.modules]  # format 1 recorded none
+        reach = Reach(find, roots, inputs.code.modules)
+        data = self._data_of(writer).digests(inputs)
+        return Inputs(code=stored_code(self.store, self.sources, reach), data=data, untracked=inputs.untracked)
+
+    def keep(self, version: StoredVersion, writer: str = "") -> None:
+        """Let it stand for today's code and data too."""
+        if edits := self.outdating(version, writer):
+            span = version.made_from.spans[-1]
+            decision = Kept(**dict(self.current(span, writer)), instead_of=span.identity, edits=edits)
+            version.save_kept([*version.kept(), decision])
+
+    def stop_keeping(self, version: StoredVersion, writer: str = "") -> None:
+        decisions = version.kept()
+        if len(others := [kept for kept in decisions if self.edits(kept, writer)]) < len(decisions):
+            version.save_kept(others)

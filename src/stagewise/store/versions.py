@@ -1,0 +1,138 @@
+"""Chooses among the results that have one fingerprint. They lie side by side, as <fingerprint>, <fingerprint>-2..."""
+
+import functools
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from stagewise.config.untracked import values_at
+from stagewise.nested import tree_leaves
+from stagewise.plan.rollbacks import RECOVERY, recovers_otherwise
+from stagewise.plan.surroundings import FolderRequest
+from stagewise.provenance.edits import edits_between
+from stagewise.provenance.watching import project_path
+from stagewise.store import migrations
+from stagewise.store.folders import Store
+from stagewise.store.standing import StoredVersion, Today
+
+_FOUND_BY_TRAINING = ("validation", "length")  # a result depends on these conditions only if it turns out to
+
+
+def _names_for(fingerprint: str) -> Iterator[str]:
+    return itertools.chain([fingerprint], (f"{fingerprint}-{number}" for number in itertools.count(2)))
+
+
+def _by_fingerprint(folder: Path) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    with suppress(OSError):
+        for name in sorted(os.listdir(folder)):  # noqa: PTH208
+            fingerprint, _, number = name.partition("-")
+            if not number or number.isdigit():
+                found[fingerprint].append(name)
+    return dict(found)
+
+
+def _agrees(recorded: Mapping[str, str], conditions: Mapping[str, str]) -> bool:
+    others = (conditions.get(name, value) == value for name, value in recorded.items() if name != RECOVERY)
+    return all(others) and not recovers_otherwise(recorded, conditions)
+
+
+class VersionChooser:
+    """For one plan. With `keeps_outdated`, it plans as if the user had kept all that is outdated, and notes those."""
+
+    def __init__(
+        self, store: Store, today: Today, run: str, *, keeps_outdated: bool, honours_redo: bool = True
+    ) -> None:
+        self.store = store
+        self.today = today
+        self.run = run
+        self.keeps_outdated = keeps_outdated
+        self.honours_redo = honours_redo
+        self.outdated: dict[Path, list[str]] = {}  # by folder or output, the edits
+        self.listing = functools.cache(_by_fingerprint)
+        self.version_in = functools.cache(lambda name: StoredVersion.in_folder(store.folder(name)))
+        self.planned: dict[str, dict[str, str]] = {}  # by folder, the conditions of this plan's result in it
+
+    def is_stored(self, name: str) -> bool:
+        return name in self.listing(self.store.path).get(name.partition("-")[0], ())
+
+    def folder_for(self, request: FolderRequest) -> str:
+        certain = {name: value for name, value in request.conditions.items() if name not in _FOUND_BY_TRAINING}
+
+        def fits(name: str) -> bool:
+            recorded = self.version_in(name).made_from.conditions if self.is_stored(name) else {}
+            return self.planned.get(name, certain) == certain and _agrees(recorded, request.conditions)
+
+        stored = [self.version_in(name) for name in self._stored_names(request) if fits(name)]
+        link = self.store.root / self.run / request.key
+        edits = {version.path: self._outdating(version, request) for version in stored}
+        chosen = self._choose(stored, edits, link, can_be_kept=request.step_of is None)
+        free = (name for name in _names_for(request.fingerprint) if fits(name) and self.store.path / name not in edits)
+        name = chosen.path.name if chosen else next(free)
+        self.planned[name] = certain
+        return name
+
+    def _stored_names(self, request: FolderRequest) -> list[str]:
+        names = self.listing(self.store.path).get(request.fingerprint, [])
+        if not names and request.fingerprint not in self.listing(self.store.claims):
+            return []
+        former = migrations.former_folders(
+            self.store.claims,
+            request.fingerprint,
+            request.conditions,
+            lambda name: self.version_in(name).made_from.conditions,
+        )
+        return [*names, *filter(self.is_stored, former)]
+
+    def _outdating(self, version: StoredVersion, request: FolderRequest) -> list[str]:
+        if request.step_of and self.version_in(request.step_of[0]).has_work:
+            whole, step = request.step_of
+            own, of_whole = version.made_from.span_of(step), self.version_in(whole).made_from.span_of(step)
+            return edits_between(own, of_whole, self.today.read_archive) if own and of_whole else []
+        untracked = []
+        if request.untracked and version.folder:  # a key may have joined the list since
+            values = tree_leaves(values_at(version.folder.stored_settings(), request.untracked))
+            untracked = [project_path(os.path.expanduser(text)) for text in values if text and isinstance(text, str)]  # noqa: PTH111
+        return self.today.outdating(version, request.writer, untracked)
+
+    def version_of(self, output: Path) -> str:
+        """What the folder of an evaluation or an export ends in. `output` is the file's path in the first."""
+        group, fingerprint = output.parents[1], output.parent.name
+        names = self.listing(group).get(fingerprint, [])
+        stored = [StoredVersion.of_output(group / name / output.name) for name in names]
+        edits = {version.path: self.today.outdating(version) for version in stored}
+        chosen = self._choose(stored, edits, group.parent / output.name)
+        free = (name for name in _names_for(fingerprint) if name not in names)
+        return (chosen.path.parent.name if chosen else next(free)).removeprefix(fingerprint)
+
+    def _choose(
+        self, stored: list[StoredVersion], edits: Mapping[Path, list[str]], link: Path, *, can_be_kept: bool = True
+    ) -> StoredVersion | None:
+        """One that stands, if possible with work in it. One without is empty, or `redo` has reserved it."""
+        standing = [version for version in stored if not edits[version.path]]
+        decided = [one for one in standing if one.has_work or (one.made_from.spans and self.honours_redo)]
+        outdated = [version for version in stored if edits[version.path] and version.has_work]
+        if decided:
+            return decided[0] if len(decided) == 1 else max(decided, key=_usefulness)
+        if outdated and self.keeps_outdated and can_be_kept:
+            last_used = max(
+                outdated, key=lambda one: (link.resolve().is_relative_to(one.path.resolve()), one.path.stat().st_mtime)
+            )
+            self.outdated[last_used.path] = edits[last_used.path]
+            return last_used
+        return next(iter(standing), None)
+
+
+def _usefulness(version: StoredVersion) -> tuple[bool, bool, bool, int]:
+    record = version.folder.record() if version.folder else None
+    is_done = record is None or record.state == "done"
+    return version.has_work, is_done, not version.kept(), (record and record.step) or 0
+
+
+def free_version(folder: Path) -> Path:
+    """A name beside this folder, for another result with its fingerprint."""
+    names = _names_for(folder.name.partition("-")[0])
+    return next(path for path in map(folder.with_name, names) if not path.exists())

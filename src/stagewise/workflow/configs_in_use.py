@@ -1,0 +1,67 @@
+"""Finds all configs of the project, and the stored results that they would use. `stagewise clean` keeps those."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from stagewise.config.load import DEFAULT_FILE, load_config
+from stagewise.config.names import safe_name
+from stagewise.config.yaml_reader import read_file
+from stagewise.errors import StagewiseError
+from stagewise.plan.stages import Plan
+from stagewise.provenance.sources import project_files
+from stagewise.store.folders import Store
+from stagewise.store.runs import latest_runs
+from stagewise.workflow.planning import outlook_for
+
+log = logging.getLogger(__name__)
+
+_LARGEST_CONFIG = 1 << 20
+
+
+def wanted_by_configs(store: Store) -> tuple[list[Plan], set[str]]:
+    """Their plans, and the names of further folders to keep."""
+    runs = [run for run in latest_runs(store) if all(Path(file).exists() for file in run.files)]
+    known = {(tuple(run.files), tuple(run.overrides)) for run in runs} | {(tuple(run.files), ()) for run in runs}
+    known |= {((str(DEFAULT_FILE),), ())} if DEFAULT_FILE.exists() else set()
+    found = {((file,), ()) for file in project_files((".yaml", ".yml")) if _names_in(Path(file))}
+    plans: list[Plan] = []
+    folders = {folder for run in runs for folder in run.folders}
+    for files, overrides in sorted(known | found):
+        paths = [Path(file) for file in files]
+        try:
+            outlook = outlook_for(store, load_config(paths, overrides))
+            plans += [outlook.plan, outlook.as_kept]
+        except StagewiseError as error:
+            folders.update(_kept_by_name(store, paths, error))
+    return plans, folders
+
+
+def _names_in(file: Path) -> set[str]:
+    """Those of its stages and tasks. Empty for a file that is no config, or cannot be read."""
+    with suppress(StagewiseError, OSError):
+        if file.stat().st_size < _LARGEST_CONFIG and b"stages" in file.read_bytes():
+            config = read_file(file, str(file)).plain()
+            stages, tasks = (config.get(key) if isinstance(config, dict) else None for key in ("stages", "tasks"))
+            names = (
+                [stage.get("name") for stage in stages if isinstance(stage, dict)] if isinstance(stages, list) else []
+            )
+            names += list(tasks) if names and isinstance(tasks, dict) else []
+            return {safe_name(str(name)) for name in names if name is not None}
+    return set()
+
+
+def _kept_by_name(store: Store, files: Sequence[Path], error: StagewiseError) -> Iterator[str]:
+    """For a config that cannot be planned here, such as one that needs a variable or another file before it."""
+    names = {name for file in files for name in _names_in(file)}
+    if not names:
+        raise StagewiseError(f"Nothing was removed, as it is not known which results this config uses: {error}")
+    stored = {folder.fingerprint: folder.stored_settings() for folder in store.all_folders()}
+    owners = {
+        name: str(settings.get("stage") or settings.get("task") or "").partition("@")[0]
+        for name, settings in stored.items()
+    }
+    if kept := [name for name, owner in owners.items() if owner in names or not owner]:
+        log.info("All results with the names in %s stay, as that cannot be planned: %s", files[-1], error)
+    yield from kept

@@ -1,0 +1,82 @@
+"""`stagewise keep` and `stagewise redo`: what the user decides about outdated results, for the next run."""
+
+from collections.abc import Sequence
+
+from stagewise.errors import StagewiseError, some_of
+from stagewise.jobs.graph import Job
+from stagewise.provenance.made_from import Inputs, MadeFrom, Span
+from stagewise.store import locks
+from stagewise.store.outputs import made_from_of, save_output_record
+from stagewise.store.versions import free_version
+from stagewise.workflow.outdated import Outlook, title_of, version_of
+
+
+def keep(outlook: Outlook, names: Sequence[str]) -> list[str]:
+    """Let the named results stand, with those that they are built on; without names, all. Returns what to print.
+
+    An evaluation stands with its stage. One that has an edit of its own, such as of a metric, stays outdated unless it
+    is named or costly: a number from the old metric is seldom what was meant.
+    """
+    named = outlook.named(names)
+    chosen = {job.output for job in outlook.with_ancestors(named)} if names else {job.output for job in outlook.jobs}
+    owners = {job.folder.fingerprint for job in outlook.jobs if job.output in chosen and job.spec.makes_result}
+    derived = [job for job in outlook.outdated if not job.spec.makes_result]
+    with_own_edits = [job for job in derived if not outlook.follows_from_its_stage(job)]
+    kept = [job for job in outlook.outdated if job.output in chosen and (names or job.spec.makes_result)]
+    kept += [job for job in derived if job not in with_own_edits and _stage_of(job) in owners and job not in kept]
+    if not names and outlook.is_costly(with_own_edits):
+        kept += with_own_edits
+    for job in kept:
+        outlook.today.keep(version_of(job), job.owner.writer)
+    shown = [job for job in kept if not outlook.follows_from_its_stage(job)]
+    lines = [f"{title_of(job)} is kept over: {some_of(outlook.edits_of(job))}." for job in shown]
+    left = [job for job in outlook.outdated if job not in kept and not outlook.follows_from_its_stage(job)]
+    return [*lines, *outlook.lines(left)] or ["Nothing is outdated."]
+
+
+def _stage_of(job: Job) -> str:
+    return getattr(job.owner, "whole_stage", None) or job.folder.fingerprint
+
+
+def stop_keeping(outlook: Outlook, names: Sequence[str]) -> None:
+    """For `redo` of results that the user has kept before."""
+    for job in outlook.named(names):
+        outlook.today.stop_keeping(version_of(job), job.owner.writer)
+
+
+def redo(outlook: Outlook, names: Sequence[str]) -> list[str]:
+    """Give each named result a new folder for today's code and data; without names, all. Returns what to print."""
+    chosen = list(outlook.outdated)
+    if names:
+        chosen = []
+        for job in outlook.named(names):
+            above = [one for one in outlook.with_ancestors([job]) if one in outlook.outdated]
+            chosen += [job] if job in above else above
+        if not chosen and not all(version_of(job).has_work for job in outlook.named(names)):
+            return [f"{some_of(names)} will be computed by the next run."]
+        if not chosen:
+            raise StagewiseError(f"{some_of(names)} is not outdated. To compute it again all the same, use --forcerun.")
+    chosen = [job for job in outlook.outdated if job in chosen]
+    for job in chosen:
+        _reserve(job, outlook.today.current(version_of(job).made_from.spans[-1], job.owner.writer))
+    shown = [job for job in chosen if names or not outlook.follows_from_its_stage(job)]
+    return [f"{title_of(job)} will be computed again by the next run." for job in shown] or ["Nothing is outdated."]
+
+
+def _reserve(job: Job, inputs: Inputs) -> None:
+    spans = [Span(**dict(inputs))]
+    if job.spec.makes_result:
+        folder = job.folder.store.folder(free_version(job.folder.path.with_name(job.owner.declared)).name)
+        with locks.hold(folder.lock, lambda holder: None):
+            folder.note(conditions=job.owner.certain_conditions, spans=spans)
+    else:
+        save_output_record(free_version(job.output.parent) / job.output.name, MadeFrom(spans=spans))
+
+
+def reserve_for_job(job: Job, span: Span) -> None:
+    """Before a job goes into a queue, so that a later run with other code does not take it for its own."""
+    if not job.spec.makes_result:
+        if not made_from_of(job.output).spans:
+            save_output_record(job.output, MadeFrom(spans=[span]))
+    elif not (job.folder.made_from.spans or job.folder.has_work() or locks.is_held(job.folder.lock)):
+        job.folder.note(spans=[span])

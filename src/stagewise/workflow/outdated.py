@@ -1,0 +1,148 @@
+"""What edits of code and data have outdated, and whether a run may compute that again unasked."""
+
+import functools
+import logging
+import math
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.jobs.graph import Job, jobs_of
+from stagewise.plan.stages import Plan
+from stagewise.store.folders import Store
+from stagewise.store.standing import StoredVersion, Today
+from stagewise.terminal import duration_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Outlook:
+    """A config's plan in two forms. They are the same unless something is outdated."""
+
+    store: Store
+    today: Today
+    plan: Plan  # what today's code and data ask for
+    as_kept: Plan  # with the outdated results in their places
+    edits: Mapping[Path, list[str]]  # by folder or output of `as_kept`
+    ask_after_minutes: float
+
+    @functools.cached_property
+    def jobs(self) -> list[Job]:
+        """Those of `as_kept` that a plain run needs."""
+        jobs = jobs_of(self.store, self.as_kept)
+        needed = {file for job in jobs for file in job.needs}
+        return [job for job in jobs if job.is_target or job.output in needed]
+
+    @functools.cached_property
+    def affected(self) -> list[Job]:
+        """The jobs whose work would be done again: the outdated ones, and all that is built on them."""
+        if not self.edits:
+            return []
+        staying = {job.output for job in jobs_of(self.store, self.plan)}
+        gone = [job for job in self.jobs if job.output not in staying and (job.spec.makes_result or job.spec.scope)]
+        return [job for job in gone if version_of(job).has_work]
+
+    @functools.cached_property
+    def outdated(self) -> list[Job]:
+        """Those of them that an edit has reached directly."""
+        return [job for job in self.affected if self.edits_of(job)]
+
+    def edits_of(self, job: Job) -> list[str]:
+        return self.edits.get(job.folder.path if job.spec.makes_result else job.output, [])
+
+    def causes(self) -> dict[Path, list[str]]:
+        """By the output of each affected job."""
+        return {job.output: self.edits_of(job) or ["what it was built on is outdated"] for job in self.affected}
+
+    def seconds(self, jobs: Iterable[Job]) -> float:
+        return sum(version_of(job).seconds() for job in jobs)
+
+    def is_costly(self, jobs: Collection[Job]) -> bool:
+        return bool(jobs) and self.seconds(jobs) >= 60 * self.ask_after_minutes and self.ask_after_minutes < math.inf
+
+    def with_ancestors(self, jobs: Iterable[Job]) -> list[Job]:
+        """These jobs, and those whose outputs they read, directly or not."""
+        by_output = {job.output: job for job in self.jobs}
+        found = {job.output: job for job in jobs}
+        waiting = list(found.values())
+        while waiting:
+            job = waiting.pop()
+            whole_stage = getattr(job.owner, "whole_stage", None)
+            for file in (*job.needs, *([self.store.folder(whole_stage).checkpoint] if whole_stage else ())):
+                if file in by_output and file not in found:
+                    found[file] = by_output[file]
+                    waiting.append(found[file])
+        return list(found.values())
+
+    def follows_from_its_stage(self, job: Job) -> bool:
+        """Whether the edits that outdate an evaluation or an export are all among those that outdate its stage."""
+        stages = [one for one in self.with_ancestors([job]) if one.spec.makes_result and one is not job]
+        return not job.spec.makes_result and set(self.edits_of(job)) <= {
+            edit for one in stages for edit in self.edits_of(one)
+        }
+
+    def lines(self, jobs: Iterable[Job] | None = None) -> Iterator[str]:
+        """A sentence for each outdated result, and one for all variants with the same cause."""
+        groups: dict[tuple[str, str], list[Job]] = defaultdict(list)
+        for job in [job for job in self.outdated if not self.follows_from_its_stage(job)] if jobs is None else jobs:
+            groups[job.general_name, some_of(self.edits_of(job))].append(job)
+        for (_, edits), alike in groups.items():
+            yield f"{title_of(alike[0], len(alike))} is outdated: {edits}."
+
+    def announce(self, options: Sequence[str], *, executes: bool, forced: Collection[str] = ()) -> None:
+        """Say what is outdated. Raises if a run would have to do costly work again that the user has not forced.
+
+        `options` are those that name the config, and `forced` the general names of rules.
+        """
+        undecided = [
+            job for job in self.outdated if not any(one.general_name in forced for one in self.with_ancestors([job]))
+        ]
+        if not (undecided and self.is_costly(self.affected)):
+            for line in self.lines():
+                log.info("%s It %s computed again.", line, "is" if executes else "would be")
+        elif executes:
+            raise StagewiseError("\n".join([*self.lines(), "No job was started.", *self.question(options)]))
+        else:
+            for line in (*self.lines(), *self.question(options)):
+                log.info("%s", line)
+
+    def question(self, options: Sequence[str]) -> list[str]:
+        seconds, suffix = self.seconds(self.affected), f" {shlex.join(options)}" if options else ""
+        took = f"took {duration_text(seconds)}" if math.isfinite(seconds) else "took an unknown time"
+        return [
+            f"With all that is built on it, that {took}, so a run waits for your decision:",
+            f"  stagewise redo{suffix}   computes it again; the old results stay, for when the edit is undone",
+            f"  stagewise keep{suffix}   lets finished results stand, and unfinished stages go on where they are",
+        ]
+
+    def named(self, names: Sequence[str]) -> list[Job]:
+        """The jobs behind the names of stages, tasks or rules."""
+        by_name: dict[str, list[Job]] = defaultdict(list)
+        for job in self.jobs:
+            of_owner = (job.owner.name, *job.keys) if job.spec.makes_result else ()
+            for name in {job.rule, job.general_name, *of_owner}:
+                by_name[name].append(job)
+        for name in names:
+            if name not in by_name:
+                owners = dict.fromkeys(job.owner.name for job in self.jobs)
+                hint = did_you_mean(name, by_name) or f" There are: {some_of(owners)}."
+                raise StagewiseError(f'"{name}" is no stage, task or rule of this config.{hint}')
+        return [job for name in names for job in by_name[name]]
+
+
+def version_of(job: Job) -> StoredVersion:
+    return StoredVersion.in_folder(job.folder) if job.spec.makes_result else StoredVersion.of_output(job.output)
+
+
+def title_of(job: Job, variants: int = 1) -> str:
+    if variants > 1:
+        return (
+            f'{job.owner.KIND} "{job.owner.name}", in {variants} variants,'
+            if job.spec.makes_result
+            else job.general_name
+        )
+    return job.owner.title if job.spec.makes_result else job.rule
