@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import (
     crowding,
+    edits,
     files,
     memory,
     processes,
@@ -36,6 +37,7 @@ SUITES = {
     "files": files,
     "resuming": resuming,
     "workflow": workflow,
+    "edits": edits,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

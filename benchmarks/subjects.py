@@ -37,6 +37,20 @@ def points(count: int = 20_000) -> TensorDataset:
     return TensorDataset(torch.randn(count, 32), torch.randint(10, (count,)))
 
 
+class SampleFiles(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
+    """Opens a file for each sample."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        text = torch.tensor(list(Path(f"samples/{index % 10}/{index}.bin").read_bytes()))
+        return text[:-1], text[1:]
+
+
 class Large(nn.Module):
     def __init__(self, megabytes: int, each: int = 4) -> None:
         super().__init__()

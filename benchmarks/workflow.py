@@ -8,7 +8,7 @@ import yaml
 
 from benchmarks.measuring import BIN, CHECKOUT, Row, interleaved, ratio_row, run, seconds
 
-_ONE_RULE = 'rule all:\n    output: "done"\n    shell: "touch {output}"\n'
+ONE_RULE = 'rule all:\n    output: "done"\n    shell: "touch {output}"\n'
 _RULE = """
 rule {name}:
     input: {input}
@@ -27,7 +27,7 @@ _INPUTS = {
 }
 
 
-def _snakemake(folder: Path, *words: object, says: str) -> float:
+def timed_snakemake(folder: Path, *words: object, says: str) -> float:
     output = []
     taken = seconds(lambda: output.append(run(BIN / "snakemake", "--cores", 2, *words, cwd=folder)))
     assert re.search(says, output[0]), output[0]
@@ -50,17 +50,17 @@ def _sweep(jobs: int) -> dict[str, list[float]]:
     (theirs / "Snakefile").write_text("".join([every, *rules]))
     total = seeds * len(_INPUTS) + 1
     contestants = {
-        "ours": lambda: _snakemake(ours, "-n", "-s", CHECKOUT / "Snakefile", says=rf"total +{total + 2}\n"),
-        "theirs": lambda: _snakemake(theirs, "-n", says=rf"total +{total}\n"),
+        "ours": lambda: timed_snakemake(ours, "-n", "-s", CHECKOUT / "Snakefile", says=rf"total +{total + 2}\n"),
+        "theirs": lambda: timed_snakemake(theirs, "-n", says=rf"total +{total}\n"),
     }
     return interleaved(contestants, 5 if jobs <= 1000 else 3)
 
 
 def rows() -> Iterator[Row]:
-    Path("Snakefile").write_text(_ONE_RULE)
+    Path("Snakefile").write_text(ONE_RULE)
     run(BIN / "snakemake", "--cores", 2)
     idle = {
-        name: lambda at=at: _snakemake(at, says="Nothing to be done")
+        name: lambda at=at: timed_snakemake(at, says="Nothing to be done")
         for name, at in (("ours", CHECKOUT), ("theirs", Path()))
     }
     what = "`snakemake` with nothing to do, the demo"
