@@ -38,6 +38,9 @@ def test_a_costly_edit_starts_no_job_until_it_is_decided():
     edit("line.py", "GAIN = 2.0", "GAIN = 1.0")
     assert "Nothing to be done" in snakemake().output
     assert weight() == approx(by_hand((6, 1)))
+    edit("line.py", "GAIN = 1.0", "GAIN = 3.0")
+    snakemake("--forcerun", "train_a")
+    assert weight() == approx(by_hand((6, 3)))
 
 
 def test_a_run_keeps_its_code_and_records_it():
@@ -161,3 +164,27 @@ def test_a_project_past_the_limit_of_a_snapshot_is_refused(monkeypatch):
         write("", f"vendor/{number}.py")
     with pytest.raises(StagewiseError, match="limit of 3 files.* at vendor/"):
         sources.Sources().read_project()
+
+
+IMPORTING_NOTEBOOK = """
+import importlib, json
+from pathlib import Path
+import line, stagewise
+from safetensors.torch import load_file
+
+def run():
+    exec("class Mine(line.Line): pass", globals())
+    return load_file(stagewise.run("a") / "model.safetensors")["weight"].item()
+
+weights = [run()]
+Path("line.py").write_text(Path("line.py").read_text().replace("GAIN = 1.0", "GAIN = 2.00"))
+weights.append(run())
+line = importlib.reload(importlib.import_module("line"))
+Path("seen.json").write_text(json.dumps([*weights, run()]))
+"""
+
+
+def test_a_notebooks_class_stands_for_the_module_as_it_was_imported():
+    make(config(LINE, model="__main__.Mine"))
+    subprocess.run([sys.executable, "-c", IMPORTING_NOTEBOOK], env=ENVIRONMENT, check=True)
+    assert json.loads(Path("seen.json").read_text()) == approx([by_hand((6, gain)) for gain in (1, 1, 2)])

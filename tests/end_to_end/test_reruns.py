@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import config, load, result, uninterrupted, write
+from harness import command, config, load, result, uninterrupted, write
 from running import CHECKOUT, ENVIRONMENT, make_project, snakemake, started
 from setups import TWO_STAGES
 
@@ -127,6 +127,7 @@ def test_a_lost_output_comes_back_without_training(finished):
 def test_forcing_trains_again_sets_the_old_result_aside_and_outdates_later_stages(finished):
     before = result("results/toy/a")
     Path("toys.py").write_text(Path("toys.py").read_text().replace("nn.Tanh()", "nn.ReLU()"))
+    command("keep")
     snakemake("--forcerun", "train_a", "--until", "train_a")
     assert result("results/toy/a") != before
     kept = [result(path) for path in Path("results/_store/set-aside").iterdir()]

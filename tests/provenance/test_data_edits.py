@@ -129,6 +129,23 @@ def test_what_the_code_has_written_is_no_input(save):
     assert plain_run(chosen) == []
 
 
+def test_a_file_that_the_code_has_looked_for_counts_once_it_is_there():
+    edit("line.py", "GAIN = 1.0", "GAIN = 2.0 if Path('double.flag').exists() else 1.0")
+    plain_run(LINE)
+    Path("double.flag").touch()
+    plain_run(LINE)
+    assert weight() == approx(by_hand((6, 2)))
+
+
+def test_a_temporary_file_of_another_program_is_no_input():
+    with_loader(
+        "import numpy, os\nos.system(f'cp points/{split} copy')\n"
+        "rows = torch.tensor(numpy.loadtxt('copy')).float()\nos.system('rm copy')"
+    )
+    plain_run(LINE)
+    assert plain_run(LINE) == []
+
+
 def test_untracked_keys_are_exempt():
     chosen = config(LINE, data={"_target_": "line.points", "folder": "points"}, untracked=["data.folder"])
     plain_run(chosen)

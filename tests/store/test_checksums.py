@@ -69,6 +69,17 @@ def test_a_damaged_derived_file_is_made_again(name, rule):
     assert path.read_bytes() == before
 
 
+def test_damaged_blocks_come_back_from_the_checkpoint():
+    Path("t.csv").write_text("x,y\n" + "".join(f"{n},{n % 2}\n" for n in range(20)))
+    data = {"_target_": "stagewise.Table", "path": "t.csv", "target": "y", "splits": {"test": None}}
+    blocks = {"target": {"steps": "stagewise.Labels"}}
+    run_all(chosen := config(data=data, blocks=blocks, model="torch.nn.Linear", holdout={"validation": 0.2}))
+    before = Path("results/toy/a/blocks.json").read_bytes()
+    flip_a_bit("results/toy/a/blocks.json")
+    assert run_again(chosen) == []
+    assert Path("results/toy/a/blocks.json").read_bytes() == before
+
+
 def test_an_evaluation_refuses_weights_that_were_damaged_after_the_run_began():
     run_all(config())
     flip_a_bit("results/toy/a/model.safetensors", 0.9)

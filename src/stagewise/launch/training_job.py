@@ -11,6 +11,7 @@ from functools import partial
 
 from stagewise import hash_seeds, secret_values, slurm
 from stagewise.errors import StagewiseError
+from stagewise.file_digests import text_digest
 from stagewise.job_context import JobContext
 from stagewise.launch import commands
 from stagewise.launch.processes import ChildProcesses, Outcome
@@ -130,12 +131,24 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         former_digests=stage.former_digests,
         counted=stage.counted_settings.plain() if stage.counted_settings else None,
     )
-    if stage.blocks and not folder.blocks.exists():
-        source = store.folder(stage.blocks_from).blocks if stage.blocks_from else store.fitted_file(stage.blocks)
-        atomic.write_text(folder.blocks, verified_output(atomic.wait_until_visible(source)).read_text(encoding="utf-8"))
+    if stage.blocks and not folder.has_sound_blocks():
+        _copy_blocks(folder, stage)
     if stage.has_hydra_folder:
         folder.hydra.mkdir(exist_ok=True)
     folder.write_config(stage)
+
+
+def _copy_blocks(folder: StageFolder, stage: Stage) -> None:
+    store = folder.store
+    source = store.folder(stage.blocks_from).blocks if stage.blocks_from else store.fitted_file(str(stage.blocks))
+    text = verified_output(atomic.wait_until_visible(source)).read_text(encoding="utf-8")
+    if folder.has_work() and folder.record().blocks not in (None, text_digest(text)):
+        raise StagewiseError(
+            f"{folder.blocks} is missing or damaged, and {source} is another fit than the stage began with. "
+            f"Restore it from a backup, or train the stage anew: snakemake --forcerun train_{stage.name}"
+        )
+    atomic.write_text(folder.blocks, text)
+    folder.update(blocks=text_digest(text))
 
 
 @contextmanager

@@ -23,7 +23,9 @@ HOOKS = {
 }
 """The methods that Lightning calls only in one of its loops."""
 
-_VERSION = 2  # of what the cache holds
+LOOKS_FOR_FILE = ("exists", "is_file", "isfile")
+
+_VERSION = 3  # of what the cache holds
 _DRAWS = re.compile(r"_*(plot|show|visuali[sz]e)(_\w+)?")  # no library calls such a method by itself
 _MAKES_ONLY_A_VALUE = re.compile(
     r"dict|list|tuple|set|frozenset|range|len|int|float|str|bool|sorted|sum|min|max|zip|enumerate|chr|ord|round|object"
@@ -51,7 +53,7 @@ class Definition:
     digest: str
     references: list[str]  # to global names, with their attributes: `nn.Linear`
     imports: dict[str, list[str]]  # within it: by the name that is bound, what that stands for
-    mentions: list[str]  # attributes and texts that may name a method or a way to look up code
+    mentions: list[str]  # attributes and texts that may name a method, or a way to look up code or a file
     texts: list[str]  # that may name a definition or a file
     decorators: list[str]
     has_bases: bool
@@ -213,7 +215,9 @@ def _global_references(node: ast.AST, local: frozenset[str]) -> Iterator[str]:
 
 def _mentions(node: ast.AST) -> Iterator[str]:
     name = getattr(node, "attr", None) or getattr(node, "name", None) or getattr(node, "value", None)
-    if isinstance(name, str) and (_is_optional(name) or name in ("__subclasses__", "__init_subclass__")):
+    if isinstance(name, str) and (
+        _is_optional(name) or name in ("__subclasses__", "__init_subclass__", *LOOKS_FOR_FILE)
+    ):
         yield name
     if isinstance(node, ast.keyword) and node.arg == "metaclass":
         yield "__init_subclass__"

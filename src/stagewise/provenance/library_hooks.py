@@ -94,7 +94,7 @@ def _digests_of_code_in(pickled: bytes) -> Iterator[str]:
     if roots:
         reach = Reach(find, roots)
         yield reach.digest()
-        for path in sorted(set(files_named_in(reach))):
+        for path in sorted(filter(os.path.isfile, set(files_named_in(reach)))):
             yield cached_digest(path)
 
 

@@ -164,8 +164,8 @@ class Reach:
 
     def _visit(self, module: Module, definition: Definition) -> None:
         for mention in definition.mentions:
-            word, _, owner = mention.partition(" ")
-            if owner not in module.outline.imports or not owner:  # `getattr` on a module finds no method
+            word, _, subject = mention.partition(" ")
+            if not subject or subject not in module.outline.imports:  # `getattr` on a module finds no method
                 self.mentions.add(word)
         for listed in definition.imports.values():
             for name in listed:
@@ -237,9 +237,6 @@ class Reach:
 
     def digest(self) -> str:
         return text_digest(repr([sorted(self.digests()), sorted(self.links)]))
-
-    def texts(self) -> Iterator[tuple[Module, str]]:
-        return ((module, text) for module, definition in self.reached.values() for text in definition.texts)
 
 
 def _label(definition: Definition) -> str:

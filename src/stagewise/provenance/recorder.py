@@ -29,6 +29,7 @@ from stagewise.provenance.reachability import Reach, imported_modules
 from stagewise.provenance.scopes import Scope, files_named_in
 from stagewise.provenance.sources import Sources, script_name
 
+_CLOCK_TICK_NANOSECONDS = 20_000_000  # by which a file's time may lag
 _SHARE_OF_TIME = 0.005  # that looking for changes to the data may take
 
 Describe = Callable[[Reach], Code]
@@ -65,6 +66,7 @@ class Recorder:
         self.stamps_seen: dict[str, int] = {}
         self.has_been_set_up = False
         self.next_look = 0.0
+        self.began = time.time_ns() - _CLOCK_TICK_NANOSECONDS
         self._modules_seen = 0
         self._packages: dict[str, str] = {}
         self._reach: tuple[object, Reach, Code] | None = None
@@ -100,12 +102,13 @@ class Recorder:
             if is_last or began >= self.next_look:
                 self._look_for_changes()
                 self.next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
-            data = {name: self._digest(name) for name in sorted(self._names(reach))}
+            in_code = set(files_named_in(reach))
+            data = {name: self._digest(name) for name in sorted(self._names(reach, in_code))}
             for path in self.own_before.left if is_last else ():
                 if not self.own_before.holds(path):  # as compiled code has written it again
                     watching.note("own", path)
         self.has_been_set_up = True
-        is_plausible = {*self.journal.stamps, *self.inherited, *filter(is_file_name, self.scope.arguments)}
+        is_plausible = {*self.journal.stamps, *self.inherited, *in_code, *filter(is_file_name, self.scope.arguments)}
         data = {name: one for name, one in data.items() if one != MISSING or name in is_plausible or ":" in name}
         holders = [path for path in self.untracked if any(covers(name, path) for name in data)]
         return Inputs(code=code, data=data, untracked=holders)
@@ -131,20 +134,26 @@ class Recorder:
             self._reach = key, reach, self.describe(reach)
         return self._reach[1:]
 
-    def _names(self, reach: Reach) -> set[str]:
+    def _names(self, reach: Reach, in_code: set[str]) -> set[str]:
         journal = self.journal
         read = {*journal.stamps, *((LISTING if kind == "listing" else PATTERN) + one for kind, one in journal.searches)}
         if not self.counts_validation:
             read = {name for name in read if path_of(name) in journal.in_training}
         modules = {module.path for module in reach.modules.values()}
         named = self.scope.named_data(self.sources, self.results)
-        names = set(filter(self._counts, {*named, *read, *self.inherited, *files_named_in(reach)} - modules))
+        names = set(filter(self._counts, {*named, *read, *self.inherited, *in_code} - modules))
+        names = {name for name in names if not self._was_temporary(name)}
         wide = [
             name
             for name in names
             if name.startswith(PATTERN) or ((name in named or name in self.inherited) and os.path.isdir(name))
         ]
         return {name for name in names if not any(covers(other, name) for other in wide)}
+
+    def _was_temporary(self, name: str) -> bool:
+        """Whether compiled code or another program has made the file during the job, and it is gone again."""
+        times = [int(stamp.split()[1]) for stamp in self.journal.stamps.get(name, ()) if stamp]
+        return bool(times) and min(times) >= self.began and not os.path.exists(name)
 
     def _look_for_changes(self) -> None:
         for name, first in self.first.items():
@@ -167,7 +176,7 @@ class Recorder:
         stamps = self.journal.stamps.get(name, set())
         if name not in self.first:
             self.first[name] = self.files.contents(name, self.untracked)
-            if stamps - {watching.stamp_of(name)}:
+            if stamps - {None, watching.stamp_of(name)}:
                 self.mixed.add(name)
         was_touched = len(stamps) > self.stamps_seen.get(name, len(stamps))  # between two times that it was opened
         if was_touched and self.files.contents(name, self.untracked) != self.first[name]:

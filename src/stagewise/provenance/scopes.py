@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from stagewise import secret_values
 from stagewise.provenance.data_files import PATTERN
-from stagewise.provenance.definitions import is_dotted_name, is_file_name
+from stagewise.provenance.definitions import LOOKS_FOR_FILE, is_dotted_name, is_file_name
 from stagewise.provenance.reachability import Reach, imported_modules
 from stagewise.provenance.sources import Sources, script_name
 from stagewise.provenance.watching import can_be_input, is_within, project_path
@@ -78,12 +78,17 @@ class Scope:
 
 
 def files_named_in(reach: Reach) -> Iterator[str]:
-    """The files whose names stand in the code, as compiled code may read them unseen."""
-    for module, text in reach.texts():
-        if is_file_name(text) and not text.endswith(_SCRIPTS):
-            for path in filter(None, map(_as_path, (text, os.path.join(os.path.dirname(module.path), text)))):
-                if os.path.isfile(path) and can_be_input(path, os.getcwd()):
-                    yield path
+    """The files whose names stand in the code, as compiled code may read them unseen.
+
+    One that does not exist counts only where the code asks whether it does.
+    """
+    for module, definition in reach.reached.values():
+        asks = not set(LOOKS_FOR_FILE).isdisjoint(definition.mentions)
+        for text in definition.texts:
+            if is_file_name(text) and not text.endswith(_SCRIPTS):
+                for path in filter(None, map(_as_path, (text, os.path.join(os.path.dirname(module.path), text)))):
+                    if (asks or os.path.isfile(path)) and not os.path.isdir(path) and can_be_input(path, os.getcwd()):
+                        yield path
 
 
 def _could_be_path(text: str) -> bool:

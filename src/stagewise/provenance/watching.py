@@ -46,6 +46,7 @@ _SYSTEM = (
     ),
     os.path.expanduser("~/."),  # settings, credentials and caches
 )
+_DISKS = ("/dev/shm/", "/run/media/")
 _NO_INPUT = ("/.cache/", "/.git/", "/.snakemake/", "/__pycache__/", ".egg-info/", ".dist-info/", "/torchinductor_")
 _CACHE_VARIABLES = (
     *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR"),
@@ -83,7 +84,7 @@ def can_be_input(path: str, project: str) -> bool:
     caches = (project_path(os.environ[name], project) for name in _CACHE_VARIABLES if os.environ.get(name))
     return not (
         is_installed(f"{path}/")
-        or f"{path}/".startswith(_SYSTEM)
+        or (f"{path}/".startswith(_SYSTEM) and not path.startswith(_DISKS))
         or any(part in f"/{path}/" for part in _NO_INPUT)
         or is_within(path, caches)
     )

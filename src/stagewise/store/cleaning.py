@@ -108,15 +108,15 @@ def _with_steps_to_adopt(plans: Sequence[Plan], folders: dict[str, StageFolder])
 
 
 def _spent_snapshots(store: Store, going: set[Path]) -> Iterator[Leftover]:
-    """The archives of source that no record names, once nothing runs."""
+    """The plans, and the archives of source that no record names, once nothing runs."""
     patterns = ("*/stage.json", "*/kept.json", "*/.*.record", "*/*/.*.record", "*/*/*/.*.record", "*/*/*/.*.kept")
     roots = (store.path, store.set_aside)
     records = [file for root in roots for pattern in patterns for file in root.glob(pattern)]
     texts = (file.read_text(errors="replace") for file in records if going.isdisjoint(file.parents))
     named = {name for text in texts for name in re.findall(r'"archive": ?"(\w+)"', text)}
-    for file in sorted(store.archives.glob("*.zip")):
+    for file in sorted([*store.archives.glob("*.zip"), *store.plans.glob("*")]):
         if file.stem not in named and time.time() - file.stat().st_mtime > _SNAPSHOT_SECONDS:
-            yield Leftover(file, "snapshot of the source, which no result needs")
+            yield Leftover(file, "plan or snapshot of a run that has ended")
 
 
 def _settings(folder: Path) -> dict[str, object]:

@@ -18,6 +18,7 @@ from stagewise import secret_values
 from stagewise.config.composing.run_values import HYDRA_FOLDER
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import EVALUATED, Split
+from stagewise.file_digests import file_digest
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stages import EvaluationRequest, Stage
 from stagewise.provenance.made_from import MadeFrom
@@ -277,6 +278,9 @@ class StageFolder:
         recorded = self.made_from.conditions
         if {**recorded, **conditions} != recorded:
             self.note(conditions={**recorded, **conditions})
+
+    def has_sound_blocks(self) -> bool:
+        return self.blocks.exists() and self.record().blocks in (None, file_digest(self.blocks))
 
     def has_work(self) -> bool:
         """Whether it holds a result, or steps to go on from."""

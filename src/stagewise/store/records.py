@@ -54,6 +54,7 @@ class Record(BaseModel):
     former_digests: dict[str, str] = {}  # as its stage has them
     counted: dict[str, Any] | None = None  # the settings that the fingerprint stands for, if not those of config.yaml
     weights: str | None = None  # a digest of the final weights, or of a task's files
+    blocks: str | None = None  # the SHA-256 of blocks.json
     hash_seed: str | None = None  # PYTHONHASHSEED, which decides the order of a set of strings
     hugging_face: bool = False  # whether its model has parts of Hugging Face's, or an adapter
     task: TaskRecord | None = None

@@ -200,13 +200,14 @@ class Experiment:
         assert self.outlook is not None
         files, overrides = self.config_files, self.config_overrides
         forced = {job.general_name for job in self.jobs if self.snakemake.forces_rule(job.rule)}
-        self.outlook.announce(config_options(files, overrides), executes=self.snakemake.executes, forced=forced)
+        starts_jobs = self.snakemake.executes and not self.snakemake.only_touches
+        self.outlook.announce(config_options(files, overrides), executes=starts_jobs, forced=forced)
         warn_of_corrected_faults(self.store, self.plan)
-        if not self.snakemake.executes:
+        if not self.snakemake.executes or (self.outlook.outdated and not starts_jobs):
             return
-        if not self.snakemake.only_touches:
+        if starts_jobs:
             align_results(self.store, self.plan, self.outlook.today)
-        remember_run(self.store, files or [DEFAULT_FILE], overrides, self.plan)
+            remember_run(self.store, files or [DEFAULT_FILE], overrides, self.plan)
         link_results(self.store, self.plan)
 
     def on_start(self) -> None:
