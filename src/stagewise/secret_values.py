@@ -24,6 +24,7 @@ _GOES_WITH_SIGNATURE = re.compile(  # and so changes with it: at S3, Google, Clo
 )
 _RANDOM_KEY = re.compile(r"key=[\w-]{24,}")  # a shorter `key` is the name of an object
 _SHORTEST_WITHIN_TEXT = 8  # a shorter value occurs in other text by chance
+_SHORTEST_AS_WORD = 4
 
 
 def is_secret_name(variable: str) -> bool:
@@ -124,7 +125,8 @@ def conceal(text: str) -> str:
         return text
     for variable in _named():
         value = os.environ.get(variable, "")
-        if len(value) >= _SHORTEST_WITHIN_TEXT and value in text:
+        is_whole_text = value == text and len(value) >= _SHORTEST_AS_WORD
+        if is_whole_text or (len(value) >= _SHORTEST_WITHIN_TEXT and value in text):
             stand_in = public_urls(value) if variable.startswith(_URL_PREFIX) else f"${{secret:{variable}}}"
             text = text.replace(value, stand_in)
     return text
@@ -136,6 +138,8 @@ def hide(text: str) -> str:
     for value, stand_in in values().items():
         if len(value) >= _SHORTEST_WITHIN_TEXT or value == text:
             text = text.replace(value, stand_in)
+        elif len(value) >= _SHORTEST_AS_WORD:
+            text = stand_in.join(re.split(rf"(?<![\w.]){re.escape(value)}(?!\w)", text))
     return text
 
 

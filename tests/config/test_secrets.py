@@ -103,6 +103,12 @@ def test_an_error_does_not_show_a_secret():
     )
 
 
+def test_a_short_secret_is_hidden_where_it_is_a_word(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "pass")
+    plan(GUARDED)
+    assert secret_values.hide("Bearer pass, 3 passes") == "Bearer ${secret:MY_TOKEN}, 3 passes"
+
+
 def test_results_that_format_1_stored_under_a_secrets_value_are_found(monkeypatch, project):
     """The archive's stages and task got `${oc.env:MY_TOKEN}`. Its second stage was stopped, and has a plateau."""
     with tarfile.open(CHECKOUT / "tests/stored/format-1-secrets.tar.gz") as archive:

@@ -7,10 +7,11 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from editing import LINE, by_hand, edit, metric, plain_run, status, steps_trained, weight
-from harness import STORE, command, config, stop_at, write
+from harness import STORE, command, config, plan, run_job, stop_at, write
 from stagewise import StagewiseError
 from stagewise.provenance.reachability import Module, Reach, code_changes
 from stagewise.report.page import write_report
+from stagewise.store.plans import load_plan, save_plan
 from stagewise.workflow.planning import read_plan
 
 ALL = ["train_a", "convert_a", "validate_a", "test_a"]
@@ -125,6 +126,21 @@ def test_a_commands_scripts_count_with_what_they_import(shell):
     edit("count.py", "print(N)", "print(N + 1)")
     assert plain_run(chosen) == ["task_t"]
     assert Path("results/toy/t/n").read_text() == "3\n"
+
+
+def test_a_shell_script_runs_as_the_snapshot_has_it_and_its_comments_are_no_edit():
+    write('#!/bin/bash\nsource "$(dirname "$0")/inner.sh"\necho $N\n', "tools/outer.sh")
+    write("N=1\n", "tools/inner.sh")
+    chosen = config(LINE, tasks={"t": {"shell": "bash tools/outer.sh > ${out}/n"}}, stages=[{"name": "a", "steps": 0}])
+    queued = load_plan(save_plan(STORE, plan(chosen)))
+    write("N=2\n", "tools/inner.sh")
+    run_job("task", queued.tasks[0])
+    assert (STORE.folder(queued.tasks[0].fingerprint).path / "files/n").read_text() == "1\n"
+    assert sorted(path.name for path in Path("tools").iterdir()) == ["inner.sh", "outer.sh"]
+    plain_run(chosen)
+    assert Path("results/toy/t/n").read_text() == "2\n"
+    write("# The number.\n\nN=2\n", "tools/inner.sh")
+    assert plain_run(chosen) == []
 
 
 def test_a_task_follows_the_evaluation_that_it_has_read():

@@ -13,10 +13,11 @@ import yaml
 
 from stagewise.config.hub_repositories import using_pins
 from stagewise.config.instantiate import build
-from stagewise.errors import StagewiseError, carry_on
+from stagewise.errors import StagewiseError
 from stagewise.file_digests import cached_digests
 from stagewise.job_context import TaskContext
 from stagewise.jobs.shell_commands import run_command
+from stagewise.jobs.shell_scripts import scripts_of_snapshot
 from stagewise.jobs.task_metrics import collect_metrics
 from stagewise.jobs.task_processes import ending_new_processes
 from stagewise.plan.fingerprints import digest
@@ -67,25 +68,22 @@ def _attempt(folder: StageFolder, task: Task) -> None:
 
 
 def _run(folder: StageFolder, task: Task, out: Path, recorder: Recorder) -> object:
-    _refuse_edits(task, recorder)
-    with ending_new_processes(), using_pins(folder.store.pinned_folder):
+    refuse_changed_files(task)
+    with unwatched():
+        modules = recorder.scope.reach(recorder.sources).modules.values()
+    scripts = {module.path: module.source for module in modules if module.path.endswith(".sh")}
+    with (
+        scripts_of_snapshot(task.command, scripts) as command,
+        ending_new_processes(),
+        using_pins(folder.store.pinned_folder),
+    ):
         if task.settings.run:
             returned = _call_function(task, out.absolute())
         else:
             returned = None
-            run_command(task.command)
-    _refuse_edits(task, recorder)  # as it may have read those files at any time
+            run_command(command)
+    refuse_changed_files(task)  # which it may have read at any time
     return returned
-
-
-def _refuse_edits(task: Task, recorder: Recorder) -> None:
-    """Python takes its code from the run's snapshot, but a shell reads its scripts from the disk."""
-    refuse_changed_files(task)
-    with unwatched():
-        for module in recorder.scope.reach(recorder.sources).modules.values():
-            path = Path(module.path)
-            if path.suffix == ".sh" and not (path.exists() and path.read_bytes() == module.source):
-                raise StagewiseError(f"{path} has changed since this run began. To run it as it is now, {carry_on()}.")
 
 
 def _conditions_of_files_read(task: Task, recorder: Recorder) -> dict[str, str]:

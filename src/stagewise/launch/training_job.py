@@ -162,7 +162,7 @@ def log_writer(folder: StageFolder, stage: Stage) -> Iterator[Callable[[str], No
     ):
 
         def write(line: str) -> None:
-            if text := display.take_report(secret_values.hide(line)):
+            if text := secret_values.hide(display.take_report(line) or ""):
                 display.show(text)
                 for file in (all_attempts, this_attempt):
                     with suppress(OSError, ValueError):  # a full disk is reported where it matters

@@ -25,7 +25,7 @@ HOOKS = {
 
 LOOKS_FOR_FILE = ("exists", "is_file", "isfile")
 
-_VERSION = 3  # of what the cache holds
+_VERSION = 4  # of what the cache holds
 _DRAWS = re.compile(r"_*(plot|show|visuali[sz]e)(_\w+)?")  # no library calls such a method by itself
 _MAKES_ONLY_A_VALUE = re.compile(
     r"dict|list|tuple|set|frozenset|range|len|int|float|str|bool|sorted|sum|min|max|zip|enumerate|chr|ord|round|object"
@@ -35,6 +35,7 @@ _MAKES_ONLY_A_VALUE = re.compile(
 _DRAWS_RANDOM_NUMBERS = re.compile(r".*(rand|seed).*", re.I)
 _DOTTED_NAME = re.compile(r"[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
 _FILE_NAME = re.compile(r"[^\s*{}%]+\.[A-Za-z][A-Za-z0-9]{0,10}")
+_SHELL_COMMENT = re.compile(rb"(?m)^[ \t]*(#(?!!).*)?\n")  # a whole line; after `<<`, such a line may be data
 _LONGEST_NAME = 300
 _NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -76,18 +77,24 @@ class ModuleOutline:
 
 
 @functools.lru_cache(maxsize=1 << 15)
-def outline_of(source: bytes) -> ModuleOutline:
+def outline_of(source: bytes, *, is_python: bool = True) -> ModuleOutline:
+    if not is_python:
+        return _as_one_statement(source if b"<<" in source else _SHELL_COMMENT.sub(b"", source))
     key = f"outline {_VERSION} {sys.version} {text_digest(source)}"
     stored = json.loads(cached(key, lambda: json.dumps(asdict(_outline(source)))))
     return ModuleOutline([Definition(**fields) for fields in stored["definitions"]], stored["imports"])
+
+
+def _as_one_statement(source: bytes) -> ModuleOutline:
+    return ModuleOutline([Definition("statement", [], text_digest(source), [], {}, [], [], [], False)])
 
 
 def _outline(source: bytes) -> ModuleOutline:
     try:
         with warnings.catch_warnings(action="ignore"):
             body = _without_docstrings(ast.parse(source)).body
-    except (SyntaxError, ValueError):  # a shell script, or code in the middle of an edit
-        return ModuleOutline([Definition("statement", [], text_digest(source), [], {}, [], [], [], False)])
+    except (SyntaxError, ValueError):  # code in the middle of an edit
+        return _as_one_statement(source)
     outline = ModuleOutline(imports=_imports_in(node for node in _at_import(body) if isinstance(node, _IMPORTS)))
     statements = [statement for statement in body if not isinstance(statement, (*_IMPORTS, ast.Pass))]
     assigned = Counter(name for one in statements if not isinstance(one, _NAMED) for name in _bound_names(one))

@@ -39,7 +39,7 @@ class Module:
 
     @property
     def outline(self) -> ModuleOutline:
-        return outline_of(self.source)
+        return outline_of(self.source, is_python=not self.path.endswith(".sh"))
 
     def absolute(self, name: str) -> str:
         """The full name behind a relative import."""

@@ -42,9 +42,17 @@ class Scope:
         words = list(_words(self.command))
         scripts = set()
         for word in words:  # which grows
-            if word.endswith(".sh") and word not in scripts and (path := _as_path(word)):
-                scripts.add(word)
-                words += _words((sources.read(path) or b"").decode(errors="replace"))
+            if (
+                word.endswith(".sh")
+                and (path := _as_path(word))
+                and path not in scripts
+                and (text := sources.read(path))
+            ):
+                scripts.add(path)
+                inner = list(_words(text.decode(errors="replace")))
+                # A script finds those beside it by its own path, as in "$(dirname "$0")/other.sh".
+                beside = [os.path.basename(one) for one in inner if one.endswith(_SCRIPTS)]
+                words += [*inner, *(os.path.join(os.path.dirname(path), name) for name in beside)]
         return words
 
     def reach(self, sources: Sources, by_path: Mapping[str, str] | None = None, more: Iterable[str] = ()) -> Reach:

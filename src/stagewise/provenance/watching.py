@@ -333,6 +333,7 @@ def _install_hooks() -> None:
     def code_from_snapshot(loader: SourceFileLoader, name: str) -> CodeType | None:
         file = os.path.abspath(loader.path)
         if not _watches or not can_be_input(project_path(file, _watches[-1].project), _watches[-1].project):
+            linecache.cache.pop(file, None)  # which may hold the lines of an earlier job's snapshot
             return get_code(loader, name)
         # Never from a .pyc, which passes over an edit that keeps the file's size and second.
         return compile(_watches[-1].source_of(name, file), file, "exec", dont_inherit=True)

@@ -46,8 +46,9 @@ def report_basis(store: Store, plan: Plan) -> str:
         shown += [record.state, record.weights, *(file.read_text(errors="replace") for file in files if file.exists())]
         shown += [kept.edits for kept in StoredVersion.in_folder(folder).kept()]
     for task in plan.tasks:
-        record = store.folder(task.fingerprint).record()
-        shown += [record.state, record.weights]
+        folder = store.folder(task.fingerprint)
+        record = folder.record()
+        shown += [record.state, record.weights, *(kept.edits for kept in StoredVersion.in_folder(folder).kept())]
     return digest(shown)
 
 
