@@ -12,7 +12,8 @@ from stagewise.forking.stand_in import run_in_fork
 
 MAIN = "stagewise.jobs.command_line:main"
 
-if "--kind=task" not in sys.argv:  # a task imports what it likes, and may set the libraries up first
-    os.environ.update(threads.waiting())
-    run_in_fork(MAIN)
-pkgutil.resolve_name(MAIN)()
+if __name__ == "__main__":  # and not a child that `multiprocessing` has spawned
+    if "--kind=task" not in sys.argv:  # a task imports what it likes, and may set the libraries up first
+        os.environ.update(threads.waiting())
+        run_in_fork(MAIN)
+    pkgutil.resolve_name(MAIN)()

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness import STORE, config, plan, run_job
-from running import CHECKOUT, ENVIRONMENT, wait_for
+from running import CHECKOUT, ENVIRONMENT, PATIENCE, wait_for
 from stagewise.store.plans import save_plan
 
 WRITER = """
@@ -60,3 +60,12 @@ def test_a_process_that_a_command_leaves_behind_ends_before_the_task_counts():
     pid = int((STORE.folder(task.fingerprint).path / "files/pid").read_text())
     wait_for(lambda: not is_running(pid) or psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
     assert not is_running(pid)
+
+
+def test_a_function_can_use_a_pool_of_spawned_processes():
+    body = "with multiprocessing.get_context('spawn').Pool(1) as pool:\n        return sum(pool.map(abs, [-1, -2]))"
+    Path("pooled.py").write_text(f"import multiprocessing\ndef run(out):\n    {body}\n")
+    made = plan(config(tasks={"t": {"run": "pooled.run"}}))
+    words = [sys.executable, CHECKOUT / "scripts/job.py", "--kind=task", save_plan(STORE, made), "t"]
+    subprocess.run(words, env=ENVIRONMENT, check=True, timeout=PATIENCE)
+    assert STORE.folder(made.tasks[0].fingerprint).record().task.metrics == {"value": 3}

@@ -217,6 +217,19 @@ def test_each_way_to_reach_a_definition_makes_its_edit_count(code, old, new):
     assert changes(code, code.replace(old, new))
 
 
+def test_a_definition_that_eval_finds_through_a_star_import_counts():
+    files = {"m": "from other import *\ndef f(name): return eval(name)()", "other": "def g(): return 1"}
+    assert changes(files, {**files, "other": "def g(): return 2"}) == ["g in other.py changed"]
+
+
+def test_what_a_script_prints_and_the_style_of_its_pictures_count():
+    assert changes("print(1)", "print(2)", root="m:main")
+    assert not changes("print(1)\ndef f(): pass", "print(2)\ndef f(): pass")
+    style = "import matplotlib.pyplot as plt\nplt.style.use('{}')\ndef f(): pass\ndef draw(): plt.plot()"
+    assert changes(style.format("a"), style.format("b"), root="m.draw")
+    assert not changes(style.format("a"), style.format("b"))
+
+
 def test_moving_a_definition_to_another_file_is_no_edit():
     moved = {"m": "from other import g\ndef f(): return g()", "other": "def g(): return 1"}
     assert changes("def g(): return 1\ndef f(): return g()", moved) == []

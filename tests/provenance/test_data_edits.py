@@ -10,7 +10,7 @@ import pytest
 import torch
 from pytest import approx  # noqa: PT013
 
-from editing import LINE, POINTS, by_hand, edit, forget_project_modules, plain_run, status, weight
+from editing import LINE, POINTS, by_hand, edit, forget_project_modules, plain_run, status, steps_trained, weight
 from harness import config, write
 from stagewise.provenance import data_files
 from stagewise.provenance.data_files import DataFiles, OwnFiles
@@ -130,9 +130,9 @@ def test_what_the_code_has_written_is_no_input(save):
 
 
 def test_a_file_that_the_code_has_looked_for_counts_once_it_is_there():
-    edit("line.py", "GAIN = 1.0", "GAIN = 2.0 if Path('double.flag').exists() else 1.0")
+    edit("line.py", "GAIN = 1.0", "GAIN = float(Path('gain.json').read_text()) if Path('gain.json').exists() else 1.0")
     plain_run(LINE)
-    Path("double.flag").touch()
+    Path("gain.json").write_text("2")
     plain_run(LINE)
     assert weight() == approx(by_hand((6, 2)))
 
@@ -143,6 +143,58 @@ def test_a_temporary_file_of_another_program_is_no_input():
         "rows = torch.tensor(numpy.loadtxt('copy')).float()\nos.system('rm copy')"
     )
     plain_run(LINE)
+    assert plain_run(LINE) == []
+
+
+def test_a_flag_that_the_code_only_looks_for_is_no_input():
+    edit("line.py", "GAIN = 1.0", "GAIN = 1.0 + 0 * Path('stop.flag').exists()")
+    plain_run(LINE)
+    Path("stop.flag").write_text("1")
+    assert plain_run(LINE) == []
+
+
+def test_a_file_on_the_command_line_of_another_program_counts():
+    with_loader(
+        "words = __import__('subprocess').check_output(f'cat points/{split} | cat', shell=True).split()\n"
+        "rows = torch.tensor(list(map(float, words))).view(-1, 2)"
+    )
+    os.utime("points/training", (1, 1))
+    plain_run(LINE)
+    write(STEEPER, "points/training")
+    plain_run(LINE)
+    assert weight() == approx(by_hand((6, 1), slope=3))
+
+
+def test_a_file_that_compiled_code_writes_anew_in_each_job_stays_its_own():
+    with_loader(
+        "import numpy, os\nos.system(f'cat {folder}/{split} > {folder}/{split}.copy')\n"
+        "rows = torch.tensor(numpy.loadtxt(f'{folder}/{split}.copy')).float()"
+    )
+    chosen = config(LINE, data={"_target_": "line.points", "folder": "points"})
+    plain_run(chosen)
+    write(STEEPER, "points/training")
+    assert status()["outdated_because"] == ["points/training changed"]
+    plain_run(chosen)
+    write(POINTS, "points/training")
+    longer = config(chosen, stages=[{"name": "a", "steps": 8}])
+    plain_run(longer)
+    assert (steps_trained(), len(status()["spans"])) == ([7, 8], 1)
+    assert plain_run(chosen) == plain_run(longer) == []
+
+
+def test_a_result_that_has_read_a_cache_of_older_code_is_outdated_once_that_is_removed(caplog):
+    with_loader(
+        "if not Path('cache').exists():\n    torch.save(torch.tensor([[1.0, 2], [2, 4]]), 'cache')\n"
+        "rows = torch.load('cache')"
+    )
+    plain_run(LINE)
+    edit("line.py", "[[1.0, 2], [2, 4]]", "[[1.0, 3], [2, 6]]")
+    plain_run(LINE)
+    assert "has read cache, which your code wrote before the last edit" in caplog.text
+    assert plain_run(LINE) == []
+    Path("cache").unlink()
+    plain_run(LINE)
+    assert weight() == approx(by_hand((6, 1), slope=3))
     assert plain_run(LINE) == []
 
 
@@ -198,7 +250,7 @@ def test_a_folder_past_the_limit_counts_by_names_sizes_and_a_sample(monkeypatch)
     monkeypatch.setattr(data_files, "SAMPLED_FILES", 3)
 
     def digest():
-        return DataFiles(OwnFiles({}), []).digest("many", [])
+        return data_files.digest_of(DataFiles(OwnFiles({}), []).contents("many", []))
 
     for number in range(20):
         write("a", f"many/{number}")

@@ -16,6 +16,7 @@ from stagewise.provenance.watching import can_be_input, is_within, matches
 
 PATTERN = "glob:"
 LISTING = "list:"
+CACHED = "cached:"  # a file that the code wrote under other code or data, and that was read again
 """What stands before a name that is no plain path."""
 MISSING = "missing"
 MIXED = "changed while it was in use"
@@ -27,6 +28,7 @@ MAX_FILES = 20_000
 MAX_GIGABYTES = 4
 SAMPLED_FILES = 200
 
+_LISTED_FILES = 50
 _BLOCK = 1 << 16
 _NO_DATA = (".py", ".pyc", ".ipynb", ".lock", "lock.mdb", "-wal", "-shm", "-journal", "~")
 _OF_RUNS = (".log", ".out", ".err")  # which collect in the project's own folder
@@ -56,13 +58,13 @@ def state_of_own_file(path: str, *, by_size: bool) -> str:
 
 
 def path_of(name: str) -> str:
-    return name.removeprefix(PATTERN).removeprefix(LISTING)
+    return name.removeprefix(PATTERN).removeprefix(LISTING).removeprefix(CACHED)
 
 
 def covers(name: str, other: str) -> bool:
     """Whether the digest of a folder or a pattern already holds that of `other`."""
     path = path_of(other)
-    if name == other or name.startswith(LISTING) or path.endswith(_NO_DATA):
+    if name == other or name.startswith(LISTING) or other.startswith(CACHED) or path.endswith(_NO_DATA):
         return False
     if name.startswith(PATTERN):
         return path == other and "/." not in f"/{path}" and _matches_by_level(path, path_of(name))
@@ -80,13 +82,12 @@ class DataFiles:
         self.own = own
         self.results = results
 
-    def digest(self, name: str, untracked: Collection[str]) -> str:
-        return digest_of(self.contents(name, untracked))
-
     def contents(self, name: str, untracked: Collection[str]) -> dict[str, str]:
         """By path, each file's size, and after a colon its digest if it is read."""
         if name.startswith(LISTING):
             return dict.fromkeys(self._listing(path_of(name), untracked), "")
+        if name.startswith(CACHED):
+            return DataFiles(OwnFiles({}), self.results).contents(path_of(name), untracked)
         files = dict(sorted(self._files(name, untracked)))
         sizes = {path: f"{status.st_size}:" for path, status in files.items()}
         is_one_file = list(files) == [name]
@@ -150,6 +151,12 @@ class DataFiles:
 def digest_of(contents: Mapping[str, str]) -> str:
     """An empty folder is as good as none."""
     return text_digest("\0".join(map("\0".join, contents.items())))[:16] if contents else MISSING
+
+
+def by_file(name: str, contents: Mapping[str, str]) -> dict[str, str]:
+    """For a small folder or pattern, a short digest of each file, by which a message can name the one that changed."""
+    is_useful = len(contents) <= _LISTED_FILES and list(contents) != [path_of(name)]
+    return {path: text_digest(one)[:8] for path, one in contents.items()} if is_useful else {}
 
 
 def have_same_files(before: Mapping[str, str], now: Mapping[str, str]) -> bool:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 
 from stagewise.file_digests import text_digest
-from stagewise.provenance.data_files import LISTING, MISSING, MIXED, PATTERN, DataFiles, path_of
+from stagewise.provenance.data_files import LISTING, MISSING, MIXED, PATTERN, DataFiles, by_file, digest_of, path_of
 from stagewise.provenance.made_from import Code, Inputs
 from stagewise.provenance.reachability import Find, Module, Reach, code_changes
 from stagewise.provenance.sources import NOTEBOOK, Sources
@@ -45,18 +45,20 @@ class DataToday:
 
     def __init__(self, files: DataFiles) -> None:
         self.files = files
-        self.known: dict[tuple[str, tuple[str, ...]], str] = {}
+        self.known: dict[tuple[str, tuple[str, ...]], tuple[str, dict[str, str]]] = {}
 
-    def digests(self, inputs: Inputs, untracked: Collection[str] = ()) -> dict[str, str]:
-        """Today's for the same names. What cannot be judged here keeps the recorded one."""
-        found = dict(inputs.data)
+    def version_of(self, inputs: Inputs, untracked: Collection[str] = ()) -> Inputs:
+        """With today's digests for the same names. What cannot be judged here keeps the recorded one."""
+        data, files = dict(inputs.data), dict(inputs.files)
         for name in inputs.data:
             path, key = path_of(name), (name, tuple(inputs.untracked))
             if not (self.files.own.holds(name) or is_within(path, untracked) or _is_out_of_sight(name)):
                 if key not in self.known:
-                    self.known[key] = self.files.digest(name, inputs.untracked)
-                found[name] = self.known[key]
-        return found
+                    contents = self.files.contents(name, inputs.untracked)
+                    self.known[key] = digest_of(contents), by_file(name, contents)
+                data[name], files[name] = self.known[key]
+        files = {name: listed for name, listed in files.items() if listed}
+        return Inputs(code=inputs.code, data=data, files=files, untracked=inputs.untracked)
 
 
 def _is_out_of_sight(name: str) -> bool:
@@ -67,15 +69,29 @@ def _is_out_of_sight(name: str) -> bool:
     return os.path.isabs(path) and not os.path.exists(path)
 
 
-def edits_of_data(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """A phrase for each name that both have, with other digests."""
+def edits_of_data(before: Inputs, now: Inputs) -> list[str]:
+    """A phrase for each name that both have, with other digests. Within a small folder, one for each file."""
     phrases = []
-    for name, digest in before.items():
-        if now.get(name, digest) != digest:
-            subject = f"the list of files in {path_of(name)}" if name.startswith(LISTING) else path_of(name)
-            verb = {MIXED: MIXED, MISSING: "is new"}.get(digest, "is missing" if now[name] == MISSING else "changed")
-            phrases.append(f"{subject} {verb}")
+    for name, digest in before.data.items():
+        if now.data.get(name, digest) == digest:
+            continue
+        old, new = before.files.get(name), now.files.get(name)
+        if old and new and old != new and digest != MIXED:
+            files = [path for path in {**old, **new} if old.get(path) != new.get(path)]
+            phrases += [f"{path} {_verb(old.get(path, MISSING), new.get(path, MISSING))}" for path in files]
+        else:
+            phrases.append(f"{_subject(name)} {_verb(digest, now.data[name])}")
     return phrases
+
+
+def _subject(name: str) -> str:
+    if name.startswith(LISTING):
+        return f"the list of files in {path_of(name)}"
+    return f"{path_of(name)}/" if os.path.isdir(name) else path_of(name)
+
+
+def _verb(before: str, now: str) -> str:
+    return {MIXED: MIXED, MISSING: "is new"}.get(before, "is missing" if now == MISSING else "changed")
 
 
 def edits_between(first: Inputs, second: Inputs, read_archive: ReadArchive) -> list[str]:
@@ -86,4 +102,4 @@ def edits_between(first: Inputs, second: Inputs, read_archive: ReadArchive) -> l
         digests = {file.path: file.sha256 for file in second.code.modules.values()}
         files = first.code.modules.values()
         of_code = [f"{file.path} changed" for file in files if digests.get(file.path, file.sha256) != file.sha256]
-    return [*of_code, *edits_of_data(first.data, second.data)]
+    return [*of_code, *edits_of_data(first, second)]

@@ -15,7 +15,9 @@ class Journal:
         self.stamps: dict[str, set[str | None]] = {}  # by path, the size and time of the file whenever it was opened
         self.in_training: set[str] = set()  # the paths and names that were read outside validation
         self.searches: set[tuple[str, str]] = set()  # each with its kind: "listing" or "pattern"
+        self.arguments: set[str] = set()  # the files that were named to other programs
         self.written: set[str] = set()
+        self.held: set[str] = set()  # written by earlier jobs, and perhaps again by this one
         self.rewritten: set[str] = set()  # of those, the ones that were there and had been read before
         self.modules: dict[str, str] = {}  # by import name, the path
         self.scripts: set[str] = set()
@@ -29,18 +31,20 @@ class Journal:
                 self.stamps.setdefault(name, set()).add(rest[1])
             elif kind in ("listing", "pattern"):
                 self.searches.add((kind, name))
+            elif kind == "argument":
+                self.arguments.add(name)
             elif kind == "write" and name not in self.written:
                 self.written.add(name)
                 self.rewritten.update([name] if any(self.stamps.get(name, ())) else ())
-            elif kind == "own":
-                self.written.add(name)
+            elif kind in ("own", "held"):
+                (self.written if kind == "own" else self.held).add(name)
             elif kind == "module" and name == "__main__":
                 self.scripts.add(rest[0])
             elif kind == "module":
                 self.modules[name] = rest[0]
             elif kind in ("root", "result"):
                 (self.roots if kind == "root" else self.result_files).add(name)
-            if kind in ("read", "listing", "pattern") and not rest[0]:
+            if kind in ("read", "listing", "pattern", "argument") and not rest[0]:
                 self.in_training.add(name)
         return self
 

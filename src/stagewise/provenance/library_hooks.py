@@ -32,6 +32,7 @@ def adapt(module: ModuleType) -> None:
 _PATH_ARGUMENTS = {
     "cv2": [("imread", "read", 0), ("imwrite", "write", 0)],
     "h5py": [("File.__init__", "by mode", 1)],
+    "pandas.io.parquet": [("to_parquet", "write", 1)],
     "pyarrow.csv": [("read_csv", "read", 0)],
     "pyarrow.parquet": [("read_table", "read", 0), ("ParquetFile.__init__", "read", 1), ("write_table", "write", 1)],
     "safetensors.torch": [("load_file", "read", 0), ("save_file", "write", 1)],

@@ -30,6 +30,7 @@ class Inputs(_Stored):
 
     code: Code = Code()
     data: dict[str, str] = {}  # by path or pattern, the digest of the contents
+    files: dict[str, dict[str, str]] = {}  # for those of them that hold a few files, a short digest of each
     untracked: list[str] = []  # the paths that those digests leave out
 
     @property

@@ -26,7 +26,8 @@ _ONLY_WRAPS = re.compile(  # decorators that register nothing
     r"(abc|click|contextlib|dataclasses|enum|fire|functools|hydra|lightning|numba|pytest|pytorch_lightning|triton|typer"
     r"|typing|typing_extensions)\..*|torch\.(no_grad|enable_grad|inference_mode|compile|autocast|(jit|amp|compiler)\..*)"
 )
-_ONLY_SHOWS = ("logging", "matplotlib", "seaborn", "warnings", "print")
+_ONLY_REPORTS = ("logging", "warnings", "print")
+_DRAWS = ("matplotlib", "seaborn")
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,11 @@ class Reach:
         self.reached: dict[tuple[str, int], tuple[Module, Definition]] = {}
         self.links: set[tuple[str, str, str]] = set()  # a definition, a name in it, and what that stands for
         self.mentions: set[str] = set()
+        self.drawing_libraries: set[str] = set()
         self.loops: set[str] = set()
         self._waiting: list[tuple[Module, Definition]] = []
         self._whole: dict[str, Module] = {}
+        self._taken: set[str] = set()
         for root in self.roots:
             self._enter(root)
         self._follow()
@@ -102,7 +105,8 @@ class Reach:
         elif module := self._import(name):
             if how == "*":
                 self._whole[name] = module
-            self._add(module, [one for one in module.outline.definitions if one.kind == how])
+            if how == "main":  # what a program prints is its result
+                self._add(module, [one for one in module.outline.definitions if one.kind in ("main", "statement")])
 
     def _add(self, module: Module, definitions: Iterable[Definition]) -> None:
         for definition in definitions:
@@ -127,6 +131,8 @@ class Reach:
             is_hook = any(HOOKS[loop].fullmatch(method) for loop in self.loops)
             is_called = is_hook or method in self.mentions or "getattr" in self.mentions
             return is_called and any((module.name, id(one)) in self.reached for one in module.outline.by_name[owner])
+        if definition.kind == "statement":  # which sets the style of the pictures that the job draws
+            return not self.drawing_libraries.isdisjoint(_packages_in(module, definition))
         if definition.has_bases and not self.mentions.isdisjoint(("__subclasses__", "__init_subclass__")):
             return True
         return is_whole and definition.kind == "definition"
@@ -146,8 +152,8 @@ class Reach:
 
     def _has_effect(self, module: Module, definition: Definition) -> bool:
         if definition.kind == "statement":
-            packages = {_spelled_out(module, name).partition(".")[0] for name in definition.references}
-            return not packages or not packages.issubset(_ONLY_SHOWS)
+            packages = _packages_in(module, definition)
+            return not packages or not packages.issubset((*_ONLY_REPORTS, *_DRAWS))
         return any(not self._only_wraps(module, name) for name in definition.decorators)
 
     def _only_wraps(self, module: Module, decorator: str) -> bool:
@@ -163,6 +169,8 @@ class Reach:
         return packages == of_python and packages.isdisjoint((*_LOOKS_UP_GLOBALS, "sys", *owner.outline.by_name))
 
     def _visit(self, module: Module, definition: Definition) -> None:
+        if not _packages_in(module, definition).isdisjoint(_DRAWS):
+            self.drawing_libraries.update(_DRAWS)
         for mention in definition.mentions:
             word, _, subject = mention.partition(" ")
             if not subject or subject not in module.outline.imports:  # `getattr` on a module finds no method
@@ -212,16 +220,19 @@ class Reach:
 
     def _take_whole(self, package: str) -> None:
         """A module with all its submodules; all modules for an empty name."""
-        if package in self._whole:
+        if package in self._taken:
             return
+        self._taken.add(package)
         for name in (package, *self.known):
             if name and (not package or f"{name}.".startswith(f"{package}.")) and (module := self.find(name)):
                 self._import(name)
                 self._whole[name] = module
                 for bound in module.outline.imports.keys() - {"", "*"}:  # which are its attributes too
                     for imported in map(module.absolute, module.outline.imports[bound]):
-                        if owner := self.find(imported.rpartition(".")[0] or "."):
+                        if owner := self.find(imported) or self.find(imported.rpartition(".")[0] or "."):
                             self._whole.setdefault(owner.name, owner)
+                for imported in map(module.absolute, module.outline.imports.get("*", ())):
+                    self._take_whole(imported)
 
     def digests(self, keys: Iterable[tuple[str, int]] | None = None) -> dict[tuple[str, str], Module]:
         """By name and digest, the module of each definition. A module's statements count as one, in their order."""
@@ -243,6 +254,10 @@ def _label(definition: Definition) -> str:
     if definition.kind in ("statement", "main") or not definition.names:
         return _STATEMENTS
     return ", ".join(definition.names)
+
+
+def _packages_in(module: Module, definition: Definition) -> set[str]:
+    return {_spelled_out(module, name).partition(".")[0] for name in definition.references}
 
 
 def _spelled_out(module: Module, reference: str) -> str:

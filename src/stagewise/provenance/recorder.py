@@ -1,5 +1,6 @@
 """Within a job: works out what it has been made from so far, from its settings and from its journal."""
 
+import itertools
 import os
 import sys
 import time
@@ -10,12 +11,14 @@ from pathlib import Path
 from stagewise.provenance import watching
 from stagewise.provenance.data_files import (
     ANY,
+    CACHED,
     LISTING,
     MISSING,
     MIXED,
     PATTERN,
     DataFiles,
     OwnFiles,
+    by_file,
     covers,
     digest_of,
     have_same_files,
@@ -30,6 +33,8 @@ from stagewise.provenance.scopes import Scope, files_named_in
 from stagewise.provenance.sources import Sources, script_name
 
 _CLOCK_TICK_NANOSECONDS = 20_000_000  # by which a file's time may lag
+_MAX_REWRITTEN = 1000
+_MAX_CACHES = 100
 _SHARE_OF_TIME = 0.005  # that looking for changes to the data may take
 
 Describe = Callable[[Reach], Code]
@@ -57,7 +62,8 @@ class Recorder:
         self.untracked = scope.untracked_paths()
         # Those files stay the code's own, whatever this job does to them.
         self.own = OwnFiles(dict.fromkeys(filter(own.holds, own.left), ANY))
-        self.own_before = OwnFiles({path: own.left[path] for path in self.own.left})
+        self.own_before = set(self.own.left)
+        self.follows_edit = False  # whether the code's own files may stem from other code or data than this job's
         self.files = DataFiles(self.own, results)
         self.first: dict[str, dict[str, str]] = {}  # by name, the contents when it was first looked at
         self.mixed: set[str] = set()
@@ -73,6 +79,10 @@ class Recorder:
         with watching.unwatched():
             self.named = [name for name in scope.named_data(sources, results) if self._counts(name)]
             self.first = {name: self.files.contents(name, self.untracked) for name in self.named}
+            # Compiled code may write them again unseen, and the journal then takes note of how they are left.
+            in_named = (path for path in self.own_before if watching.is_within(path, self.named))
+            for path in itertools.islice(in_named, _MAX_REWRITTEN):
+                watching.note("held", path)
         self.empty_at_first = {name for name in self.named if not self.first[name]}
 
     def _counts(self, name: str) -> bool:
@@ -104,14 +114,12 @@ class Recorder:
                 self.next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
             in_code = set(files_named_in(reach))
             data = {name: self._digest(name) for name in sorted(self._names(reach, in_code))}
-            for path in self.own_before.left if is_last else ():
-                if not self.own_before.holds(path):  # as compiled code has written it again
-                    watching.note("own", path)
         self.has_been_set_up = True
         is_plausible = {*self.journal.stamps, *self.inherited, *in_code, *filter(is_file_name, self.scope.arguments)}
         data = {name: one for name, one in data.items() if one != MISSING or name in is_plausible or ":" in name}
         holders = [path for path in self.untracked if any(covers(name, path) for name in data)]
-        return Inputs(code=code, data=data, untracked=holders)
+        files = {name: listed for name in data if (listed := by_file(name, self._contents(name)))}
+        return Inputs(code=code, data=data, files=files, untracked=holders)
 
     def _code(self) -> tuple[Reach, Code]:
         journal = self.journal
@@ -137,6 +145,7 @@ class Recorder:
     def _names(self, reach: Reach, in_code: set[str]) -> set[str]:
         journal = self.journal
         read = {*journal.stamps, *((LISTING if kind == "listing" else PATTERN) + one for kind, one in journal.searches)}
+        read |= {path for path in journal.arguments if self._is_older(path)}  # and so no output of that program
         if not self.counts_validation:
             read = {name for name in read if path_of(name) in journal.in_training}
         modules = {module.path for module in reach.modules.values()}
@@ -148,7 +157,18 @@ class Recorder:
             for name in names
             if name.startswith(PATTERN) or ((name in named or name in self.inherited) and os.path.isdir(name))
         ]
-        return {name for name in names if not any(covers(other, name) for other in wide)}
+        cached = {CACHED + path for path in self.caches_read() if path in read}
+        return {name for name in names if not any(covers(other, name) for other in wide)} | cached
+
+    def caches_read(self) -> list[str]:
+        """After an edit, the files that the code wrote before it, and has read now without writing them again."""
+        read = self.own_before & self.journal.stamps.keys() if self.follows_edit else ()
+        return sorted(path for path in read if path not in self.journal.written and self._is_older(path))[:_MAX_CACHES]
+
+    def _is_older(self, path: str) -> bool:
+        """Than this job."""
+        stamp = watching.stamp_of(path)
+        return stamp is not None and int(stamp.split()[1]) < self.began
 
     def _was_temporary(self, name: str) -> bool:
         """Whether compiled code or another program has made the file during the job, and it is gone again."""
@@ -157,6 +177,8 @@ class Recorder:
 
     def _look_for_changes(self) -> None:
         for name, first in self.first.items():
+            if name.startswith(CACHED):
+                continue
             now = self.files.contents(name, self.untracked)
             # Compiled code writes unseen. What it adds while the job sets up, or to an empty folder, is its own.
             is_setup = not self.has_been_set_up and self.scope.may_download
@@ -182,5 +204,8 @@ class Recorder:
         if was_touched and self.files.contents(name, self.untracked) != self.first[name]:
             self.mixed.add(name)
         self.stamps_seen[name] = len(stamps)
-        contents = {path: one for path, one in self.first[name].items() if not self.own.holds(path)}
-        return MIXED if name in self.mixed else digest_of(contents)
+        return MIXED if name in self.mixed else digest_of(self._contents(name))
+
+    def _contents(self, name: str) -> dict[str, str]:
+        is_cache = name.startswith(CACHED)
+        return {path: one for path, one in self.first[name].items() if is_cache or not self.own.holds(path)}

@@ -16,6 +16,7 @@ from stagewise.provenance.sources import Sources, script_name
 from stagewise.provenance.watching import can_be_input, is_within, project_path
 
 _SCRIPTS = (".py", ".sh")
+_SIGNALS = (".txt", ".flag", ".done", ".lock", ".log", ".marker", ".pid", ".stop", ".tmp")  # count only once opened
 _WORD = re.compile(r"""[<>]+|"[^"\n]*"|'[^'\n]*'|[^\s;|&()<>'"`]+""")
 _LONGEST_PATH = 1000
 
@@ -93,7 +94,7 @@ def files_named_in(reach: Reach) -> Iterator[str]:
     for module, definition in reach.reached.values():
         asks = not set(LOOKS_FOR_FILE).isdisjoint(definition.mentions)
         for text in definition.texts:
-            if is_file_name(text) and not text.endswith(_SCRIPTS):
+            if is_file_name(text) and not text.endswith((*_SCRIPTS, *_SIGNALS)):
                 for path in filter(None, map(_as_path, (text, os.path.join(os.path.dirname(module.path), text)))):
                     if (asks or os.path.isfile(path)) and not os.path.isdir(path) and can_be_input(path, os.getcwd()):
                         yield path

@@ -16,6 +16,7 @@ import importlib
 import json
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import zipfile
@@ -55,8 +56,8 @@ _CACHE_VARIABLES = (
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC  # but not "r+", in which NumPy maps a file that it only reads
 
 ADAPTED = {
-    *("cv2", "datasets.data_files", "datasets.fingerprint", "h5py", "pyarrow.csv", "pyarrow.parquet"),
-    *("safetensors.torch", "torch.serialization"),
+    *("cv2", "datasets.data_files", "datasets.fingerprint", "h5py", "pandas.io.parquet"),
+    *("pyarrow.csv", "pyarrow.parquet", "safetensors.torch", "torch.serialization"),
 }
 """The modules that library_hooks.py has yet to adapt, once they are imported."""
 _is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
@@ -124,11 +125,11 @@ def stamp_of(path: str) -> str | None:
 
 
 def note(kind: str, name: Any) -> None:
-    """Report what the audit hook cannot see: a "read", a "write" or a "pattern", an "own" file, or a "root"."""
+    """Report what the audit hook cannot see. journals.py has the kinds of notes."""
     if _watches and kind == "root":
         _watches[-1].write("root", name)
-    elif _watches and kind == "own":
-        _watches[-1].write("own", name)
+    elif _watches and kind in ("own", "held"):
+        _watches[-1].write(kind, name)
     elif _watches:
         _watches[-1].note_path(kind, name, None)
 
@@ -290,6 +291,19 @@ def _on_removal(watch: Watch, arguments: tuple[Any, ...], caller: FrameType | No
         watch.note_path("write", arguments[0], caller)
 
 
+def _on_command(position: int, watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
+    """What another program reads cannot be seen, so the files that its command line names count."""
+    command = arguments[position]
+    if _is_unwatched.get() or not _is_asked_by_user(caller):
+        return
+    texts = [os.fsdecode(one) for one in (command if isinstance(command, list | tuple) else [command])]
+    words = [word for text in texts for word in (text, *re.split(r"""[\s;|&()<'"=]+""", re.sub(r">+\s*\S+", "", text)))]
+    folder = os.fsdecode(arguments[2]) if position and arguments[2] else ""
+    for path in (os.path.join(folder, word) for word in words if "\0" not in word and not word.endswith(".py")):
+        if os.path.isfile(path):
+            watch.note_path("argument", path, caller)
+
+
 def _on_listing(watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
     if not (caller and caller.f_code.co_name == "_scandir"):  # which is pathlib's glob
         watch.note_path("listing", arguments[0] or ".", caller)
@@ -313,6 +327,8 @@ _EVENTS: dict[str, Callable[[Watch, tuple[Any, ...], FrameType | None], None]] =
     "glob.glob/2": _on_glob,
     "pathlib.Path.glob": functools.partial(_on_path_glob, ""),
     "pathlib.Path.rglob": functools.partial(_on_path_glob, "**/"),
+    "subprocess.Popen": functools.partial(_on_command, 1),
+    "os.system": functools.partial(_on_command, 0),
     "os.remove": _on_removal,
     "os.rename": lambda watch, arguments, caller: watch.note_path("write", arguments[1], caller),
     "sqlite3.connect": lambda watch, arguments, caller: watch.note_path("read", arguments[0], caller),

@@ -34,7 +34,9 @@ def _listed(store: Store, writer: str) -> dict[str, str]:
 def own_files(store: Store, writer: str) -> OwnFiles:
     """Also those of the jobs that are running, or were killed."""
     journals = (Journal(folder).update() for folder in store.path.glob(f"journals/{digest(writer)}-*"))
-    return OwnFiles(_listed(store, writer) | {path: ANY for journal in journals for path in journal.written})
+    return OwnFiles(
+        _listed(store, writer) | {path: ANY for journal in journals for path in journal.written | journal.held}
+    )
 
 
 @contextmanager
@@ -53,7 +55,8 @@ def open_journal(store: Store, writer: str, output: Path) -> Iterator[None]:
 
 def _close(store: Store, writer: str, folder: Path) -> None:
     journal = Journal(folder).update()
-    left = {path: state_of_own_file(path, by_size=len(journal.written) > _MAX_HASHED) for path in journal.written}
+    paths = journal.written | journal.held
+    left = {path: state_of_own_file(path, by_size=len(paths) > _MAX_HASHED) for path in paths}
     left = {path: state for path, state in left.items() if state != MISSING} | dict.fromkeys(journal.rewritten, ANY)
     if left:
         with locks.hold(store.lock("written"), lambda holder: None):

@@ -1,5 +1,6 @@
 """Runs a job on its run's snapshot, and records the code, the data and the packages that it uses."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +19,8 @@ from stagewise.store.own_files import journal_folder, open_journal, own_files
 from stagewise.store.source_archives import snapshot_file, sources_of, stored_code
 from stagewise.store.standing import StoredVersion, Today, result_folders
 
+log = logging.getLogger(__name__)
+
 
 @contextmanager
 def watched(store: Store, result: Result, output: Path) -> Iterator[None]:
@@ -33,7 +36,11 @@ def start_recorder(store: Store, result: Result, output: Path, scope: Scope) -> 
     sources, journal = sources_of(store, result), Journal(journal_folder(store, result.writer, output))
     with watching.unwatched():
         own = own_files(store, result.writer)
-        return Recorder(scope, sources, journal, own, result_folders(store), partial(stored_code, store, sources))
+        recorder = Recorder(scope, sources, journal, own, result_folders(store), partial(stored_code, store, sources))
+    recorder.follows_edit = output.parent.name.partition("-")[
+        2
+    ].isdigit()  # as it lies beside a result of other code or data
+    return recorder
 
 
 @contextmanager
@@ -45,6 +52,12 @@ def recording(store: Store, result: Result, output: Path, scope: Scope) -> Itera
 
 def span_so_far(recorder: Recorder, result: Result, *, is_last: bool) -> Span:
     inputs = recorder.inputs(is_last=is_last)
+    if is_last and (caches := recorder.caches_read()):
+        log.warning(
+            "This has read %s, which your code wrote before the last edit. If that is a cache of what has changed, "
+            "remove it: this result is then outdated.",
+            some_of(caches),
+        )
     return Span(**dict(inputs), packages=recorder.packages(), commit=result.commit)
 
 

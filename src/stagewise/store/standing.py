@@ -96,7 +96,7 @@ class Today:
 
     def data_edits(self, inputs: Inputs, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
         with unwatched():
-            return edits_of_data(inputs.data, self._data_of(writer).digests(inputs, untracked)) if inputs.data else []
+            return edits_of_data(inputs, self._data_of(writer).version_of(inputs, untracked)) if inputs.data else []
 
     def edits(self, inputs: Inputs, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
         """A phrase for each definition and each file that differs from these."""
@@ -118,8 +118,8 @@ class Today:
         find = finder_for(inputs.code, self.sources, self.read_archive)
         roots = inputs.code.roots or [f"{name}:*" for name in inputs.code.modules]  # format 1 recorded none
         reach = Reach(find, roots, inputs.code.modules)
-        data = self._data_of(writer).digests(inputs)
-        return Inputs(code=stored_code(self.store, self.sources, reach), data=data, untracked=inputs.untracked)
+        with_data = self._data_of(writer).version_of(inputs)
+        return with_data.model_copy(update={"code": stored_code(self.store, self.sources, reach)})
 
     def keep(self, version: StoredVersion, writer: str = "") -> None:
         """Let it stand for today's code and data too."""

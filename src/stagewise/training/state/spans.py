@@ -44,6 +44,7 @@ class SpanRecorder:
         folder, stage = self.folder, self.stage
         self.recorder.scope = training_scope(stage, validates=validates, is_steered=is_steered)
         self.recorder.counts_validation = is_steered or stage.settings.selects
+        self.recorder.follows_edit &= not is_resume  # an earlier attempt may have written those files
         self.first_step = step
         self.earlier = spans_until(folder.made_from.spans, step) if is_resume else []
         if self.earlier:
