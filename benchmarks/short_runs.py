@@ -41,10 +41,8 @@ def _whole(side: str) -> float:
 
 def _to_first_step(side: str) -> float:
     _clear()
-    KILL_AT.write_text(str(STEPS + 150))
-    options = {"env": ENVIRONMENT, "capture_output": True, "start_new_session": True}
+    options = {"env": {**ENVIRONMENT, KILL_AT: str(STEPS + 150)}, "capture_output": True, "start_new_session": True}
     assert subprocess.run(COMMANDS[side], **options).returncode == -signal.SIGKILL
-    KILL_AT.unlink()
     FIRST_STEP.unlink()
     began = time.time()
     run(*COMMANDS[side])

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 STEPS = 200
 RATES = (1e-2, 3e-3, 1e-3)
-KILL_AT = Path("kill-at")
+KILL_AT = "KILL_AT_STEP"  # a variable, as a file that is read would be data
 FIRST_STEP = Path("first-step")
 
 
@@ -35,7 +35,7 @@ class Witness(pl.Callback):
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         if not FIRST_STEP.exists():
             FIRST_STEP.write_text(f"{time.time()} {trainer.global_step}")
-        if KILL_AT.exists() and trainer.global_step == int(KILL_AT.read_text()):
+        if os.environ.get(KILL_AT) == str(trainer.global_step):
             os.killpg(0, signal.SIGKILL)
 
 

@@ -11,7 +11,7 @@ import torch
 from pytest import approx  # noqa: PT013
 
 from editing import LINE, POINTS, by_hand, edit, forget_project_modules, plain_run, status, steps_trained, weight
-from harness import config, write
+from harness import config, launch, write
 from stagewise.provenance import data_files
 from stagewise.provenance.data_files import DataFiles, OwnFiles
 
@@ -111,6 +111,17 @@ class Samples(torch.utils.data.Dataset):
     assert plain_run(chosen) == []
     write("3", "samples/2/299.txt")
     assert "train_a" in plain_run(chosen)
+
+
+def test_a_file_that_only_the_second_process_reads_counts():
+    hook = "def on_train_start(self, trainer, module):\n        trainer.global_rank and open('of-rank-1').close()"
+    write(f"import lightning\nclass Reader(lightning.Callback):\n    {hook}\n", "reader.py")
+    write("one", "of-rank-1")
+    chosen = config(LINE, callbacks=["reader.Reader"], resources={"processes": 2})
+    assert launch(chosen).record().state == "done"
+    assert status()["state"] == "done"
+    write("two", "of-rank-1")
+    assert status()["outdated_because"] == ["of-rank-1 changed"]
 
 
 @pytest.mark.parametrize("save", ["torch.save(rows, cache)", "__import__('subprocess').run(['cp', 'ready.pt', cache])"])

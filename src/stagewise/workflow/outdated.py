@@ -64,9 +64,13 @@ class Outlook:
     def is_costly(self, jobs: Collection[Job]) -> bool:
         return bool(jobs) and self.seconds(jobs) >= 60 * self.ask_after_minutes and self.ask_after_minutes < math.inf
 
+    @functools.cached_property
+    def _by_output(self) -> dict[Path, Job]:
+        return {job.output: job for job in self.jobs}
+
     def with_ancestors(self, jobs: Iterable[Job]) -> list[Job]:
         """These jobs, and those whose outputs they read, directly or not."""
-        by_output = {job.output: job for job in self.jobs}
+        by_output = self._by_output
         found = {job.output: job for job in jobs}
         waiting = list(found.values())
         while waiting:
