@@ -11,7 +11,7 @@ import torch
 from pytest import approx  # noqa: PT013
 
 from editing import LINE, POINTS, by_hand, edit, forget_project_modules, plain_run, status, steps_trained, weight
-from harness import config, launch, write
+from harness import STORE, config, launch, plan, write
 from stagewise.provenance import data_files
 from stagewise.provenance.data_files import DataFiles, OwnFiles
 
@@ -111,6 +111,31 @@ class Samples(torch.utils.data.Dataset):
     assert plain_run(chosen) == []
     write("3", "samples/2/299.txt")
     assert "train_a" in plain_run(chosen)
+
+
+def test_a_walk_through_many_folders_leaves_a_short_record_that_misses_no_file():
+    paths = [*(f"tree/{n}.txt" for n in range(300)), *(f"tree/{n // 3}/{n}.txt" for n in range(900))]
+    for path in paths:
+        write("1", path)
+    walk = "[open(f'{at}/{name}').close() for at, _, names in __import__('os').walk('tree') for name in names]"
+    edit("line.py", "GAIN = 1.0", f"GAIN = 1.0\n{walk}")
+    plain_run(LINE)
+    (span,) = STORE.folder(plan(LINE).stages[0].fingerprint).made_from.spans
+    assert sorted(span.data) == ["points/training", "tree"]
+    write("2", paths[-1])
+    assert status()["outdated_because"] == ["tree/ changed"]
+
+
+def test_a_file_below_a_folder_of_many_counts():
+    paths = [*(f"tree/{n}.txt" for n in range(300)), "tree/below/last.txt"]
+    for path in paths:
+        write("1", path)
+    edit(
+        "line.py", "GAIN = 1.0", "GAIN = 1.0\n[open(f'tree/{n}' + '.txt').close() for n in [*range(300), 'below/last']]"
+    )
+    plain_run(LINE)
+    write("2", paths[-1])
+    assert status()["state"] == "outdated"
 
 
 def test_a_file_that_only_the_second_process_reads_counts():

@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,7 @@ MAX_FILES = 20_000
 MAX_GIGABYTES = 4
 SAMPLED_FILES = 200
 
+_MAX_SEARCHES = 256
 _LISTED_FILES = 50
 _BLOCK = 1 << 16
 _NO_DATA = (".py", ".pyc", ".ipynb", ".lock", "lock.mdb", "-wal", "-shm", "-journal", "~")
@@ -69,6 +71,32 @@ def covers(name: str, other: str) -> bool:
     if name.startswith(PATTERN):
         return path == other and "/." not in f"/{path}" and _matches_by_level(path, path_of(name))
     return is_within(path, [name]) and "/." not in path[len(name) :]
+
+
+def fewest_names(names: set[str], folders: set[str]) -> set[str]:
+    """Without those that another covers. A folder stands for hundreds of listings within it, as `os.walk` makes."""
+    searched: dict[str, list[str]] = defaultdict(list)
+    for folder in (_folder_of(name) for name in names if name.startswith((LISTING, PATTERN))):
+        searched["/".join(folder.split("/")[: 3 if folder.startswith("/") else 1])].append(folder)
+    folders = folders | {
+        os.path.commonpath(many) for top, many in searched.items() if top and len(many) > _MAX_SEARCHES
+    }
+    wide: dict[str, list[str]] = defaultdict(list)
+    for name in (*folders, *(name for name in names if name.startswith(PATTERN))):
+        wide[_folder_of(name)].append(name)
+
+    def is_covered(name: str) -> bool:
+        parts = path_of(name).split("/")
+        above = ("/".join(parts[:length]) for length in range(len(parts) + 1))
+        return any(covers(other, name) for folder in above for other in wide.get(folder, ()))
+
+    return {name for name in names | folders if not is_covered(name)}
+
+
+def _folder_of(name: str) -> str:
+    """For a pattern, the part that has no wildcard."""
+    is_pattern = name.startswith(PATTERN)
+    return os.path.dirname(re.split(r"[*?[]", path_of(name))[0]) if is_pattern else path_of(name)
 
 
 def _matches_by_level(path: str, pattern: str) -> bool:

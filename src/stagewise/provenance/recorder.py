@@ -21,6 +21,7 @@ from stagewise.provenance.data_files import (
     by_file,
     covers,
     digest_of,
+    fewest_names,
     have_same_files,
     path_of,
 )
@@ -152,13 +153,9 @@ class Recorder:
         named = self.scope.named_data(self.sources, self.results)
         names = set(filter(self._counts, {*named, *read, *self.inherited, *in_code} - modules))
         names = {name for name in names if not self._was_temporary(name)}
-        wide = [
-            name
-            for name in names
-            if name.startswith(PATTERN) or ((name in named or name in self.inherited) and os.path.isdir(name))
-        ]
+        folders = {name for name in {*named, *self.inherited} & names if os.path.isdir(name)}
         cached = {CACHED + path for path in self.caches_read() if path in read}
-        return {name for name in names if not any(covers(other, name) for other in wide)} | cached
+        return fewest_names(names, folders) | cached
 
     def caches_read(self) -> list[str]:
         """After an edit, the files that the code wrote before it, and has read now without writing them again."""

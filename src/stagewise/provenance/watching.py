@@ -33,6 +33,7 @@ VARIABLE = "STAGEWISE_WATCH"
 ONE_BY_ONE = 256
 """So many files of one kind are noted each. Beyond that, a pattern stands for all such files in their folder."""
 
+_SIBLINGS = 4
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _STARTUP = os.path.join(_HERE, "startup")
 _LIBRARIES = (sysconfig.get_path("stdlib") + "/", os.path.dirname(_HERE) + "/", "<frozen")
@@ -142,9 +143,11 @@ class Watch:
         self.journal = journal
         self.results = [project_path(folder, project) for folder in results]
         self.texts = read_archive(snapshot) if snapshot else {}
+        self.packages = {folder for path in self.texts for folder in _folders_above(path)}
         self.seen: set[tuple[Any, ...]] = set()
         self.by_kind: dict[tuple[str, bool], list[str]] = {}  # by suffix and by whose they are, the files so far
         self.folders: dict[tuple[str, bool], list[str]] = {}  # by the same, those that a pattern stands for
+        self.at_top: set[tuple[str, str, bool]] = set()  # and those for which it stands without their subfolders
         self.starts: dict[tuple[str, bool], tuple[str, ...]] = {}  # and how a path into one of them may begin
 
     def write(self, *fields: Any) -> None:
@@ -168,7 +171,7 @@ class Watch:
 
     def _note_path(self, kind: str, path: str, caller: FrameType | None) -> None:
         whose = (os.path.splitext(path)[1], _is_validating.get())
-        if kind == "read" and is_within(path, self.folders.get(whose, ())):
+        if kind == "read" and self._has_pattern(path, whose):
             return
         if is_within(path, self.results):
             if kind == "read" and path.endswith((".json", ".csv", ".onnx")):
@@ -194,17 +197,28 @@ class Watch:
         files = self.by_kind.setdefault(whose, [])
         files += [path] if fields[-1] else []
         if len(files) >= ONE_BY_ONE:
-            counts = Counter(folder for file in files for folder in _folders_above(file))
-            common = [folder for folder, count in counts.items() if 3 * count >= len(files) and folder.count("/") != 1]
-            common = common or [os.path.dirname(path)]
-            folder = max(common, key=len)
-            deep = "**/" if folder.strip("/") and any(os.path.dirname(one) != folder for one in files) else ""
-            self.write("pattern", os.path.join(glob.escape(folder), f"{deep}*{glob.escape(whose[0])}"), whose[1])
-            self.folders.setdefault(whose, []).extend([folder] if folder else files)
-            if folder:
-                absolute = os.path.join(self.project, folder)
-                self.starts[whose] = (*self.starts.get(whose, ()), f"{folder}/", f"./{folder}/", f"{absolute}/")
-            self.by_kind[whose] = [file for file in files if folder and not is_within(file, [folder])][1:]
+            self._let_a_pattern_stand(files, whose)
+
+    def _let_a_pattern_stand(self, files: list[str], whose: tuple[str, bool]) -> None:
+        """For the deepest folder that holds a third of these files; after a few of its siblings, for the one above."""
+        counts = Counter(folder for file in files for folder in _folders_above(file))
+        common = [one for one, count in counts.items() if 3 * count >= len(files) and os.path.dirname(one) != "/"]
+        folder, taken = max(common or [os.path.dirname(files[-1])], key=len), self.folders.setdefault(whose, [])
+        above = os.path.dirname(folder)
+        if above.strip("/") and sum(os.path.dirname(one) == above for one in taken) >= _SIBLINGS:
+            folder = above
+        if folder.strip("/"):
+            self.write("pattern", os.path.join(glob.escape(folder), "**", f"*{glob.escape(whose[0])}"), whose[1])
+            starts = (f"{folder}/", f"./{folder}/", f"{os.path.join(self.project, folder)}/")
+            self.starts[whose] = (*self.starts.get(whose, ()), *starts)
+            taken.append(folder)
+        else:  # they lie in the project's own folder, or at the root
+            self.write("pattern", os.path.join(folder, f"*{glob.escape(whose[0])}"), whose[1])
+            self.at_top.add((folder, *whose))
+        self.by_kind[whose] = [file for file in files if not self._has_pattern(file, whose)]
+
+    def _has_pattern(self, path: str, whose: tuple[str, bool]) -> bool:
+        return (os.path.dirname(path), *whose) in self.at_top or is_within(path, self.folders.get(whose, ()))
 
     def source_of(self, name: str, file: str) -> bytes:
         """The snapshot's text of a module, or else the file's. That is then kept in the journal, as it may change."""
@@ -229,7 +243,7 @@ class Watch:
             for ending in ("/__init__.py", ".py"):
                 if key + ending in self.texts:
                     return spec_from_file_location(name, stem + ending)
-            if any(path.startswith(f"{key}/") and path.endswith(".py") for path in self.texts):
+            if key in self.packages:
                 spec = ModuleSpec(name, None, is_package=True)
                 spec.submodule_search_locations = [stem]
                 return spec
