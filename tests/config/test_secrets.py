@@ -40,7 +40,16 @@ def signed_source(hub):
 def test_the_code_gets_the_value_and_no_file_does(written):
     model = {**OWN["model"], "cfg": {"lr": 0.01, "auth": f"Bearer {written}"}}
     data = {**GUARDED["data"], "token": written}
-    run_all(config(OWN, model=model, data=data, vars={"token": "${secret:MY_TOKEN}"}, loggers=["tensorboard"]))
+    run_all(
+        config(
+            OWN,
+            model=model,
+            data=data,
+            vars={"token": "${secret:MY_TOKEN}"},
+            loggers=["lightning.pytorch.loggers.CSVLogger"],
+        )
+    )
+    assert "${secret:MY_TOKEN}" in next(Path("results").rglob("hparams.yaml")).read_text()
     command("continue", "results/toy/a", "--steps", 1)
     assert "${secret:MY_TOKEN}" in Path("config/continue.yaml").read_text()
     assert files_with(TOKEN) == []

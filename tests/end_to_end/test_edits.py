@@ -179,7 +179,7 @@ def run():
 weights = [run()]
 Path("line.py").write_text(Path("line.py").read_text().replace("GAIN = 1.0", "GAIN = 2.00"))
 weights.append(run())
-line = importlib.reload(importlib.import_module("line"))
+importlib.reload(line)
 Path("seen.json").write_text(json.dumps([*weights, run()]))
 """
 

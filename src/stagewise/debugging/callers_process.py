@@ -18,7 +18,7 @@ from stagewise.terminal import LabelFormatter, log
 
 _imported_sources: dict[
     str, tuple[object, bytes]
-] = {}  # by name, each module that an earlier call used, and its source
+] = {}  # by name, the spec of each module that a call has imported, and its source
 
 
 class _LineHandler(logging.Handler):
@@ -66,27 +66,40 @@ def like_a_job(threads: int) -> Iterator[None]:
 
 @contextmanager
 def current_modules(sources: Sources, targets: Iterable[str]) -> Iterator[None]:
-    """If one of the modules behind the targets was edited after its import, all of them are imported again."""
+    """If one of the modules behind the targets was edited after its import, all of them are imported again.
+
+    The caller gets its own imports back afterwards.
+    """
     modules = imported_modules(sources.finder({}), targets)
     modules.pop("__main__", None)
+    replaced = {}
     if any(_is_stale(module) for module in modules.values() if module.name in sys.modules):
-        for name in modules:
-            sys.modules.pop(name, None)
+        replaced = {name: sys.modules.pop(name) for name in modules.keys() & sys.modules.keys()}
+    present = modules.keys() & sys.modules.keys()
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        for name in modules.keys() & sys.modules.keys():
-            _imported_sources[name] = sys.modules[name].__spec__, modules[name].source
+        new = (modules.keys() & sys.modules.keys()) - present
+        if all(_is_ours(name, module) for name, module in replaced.items()):
+            _imported_sources.update({name: (sys.modules[name].__spec__, modules[name].source) for name in new})
+        else:
+            for name in new:
+                del sys.modules[name]
+            sys.modules.update(replaced)
+
+
+def _is_ours(name: str, module: ModuleType) -> bool:
+    """Whether an earlier call has imported it. A reload replaces its spec."""
+    return name in _imported_sources and _imported_sources[name][0] is module.__spec__
 
 
 def _is_stale(module: Module) -> bool:
     imported = sys.modules[module.name]
     if Path(getattr(imported, "__file__", None) or "").resolve() != Path(module.path).resolve():
         return not _has_source(imported, module.source)
-    spec, source = _imported_sources.get(module.name, (None, b""))
-    if spec is imported.__spec__:  # which a reload replaces
-        return source != module.source
+    if _is_ours(module.name, imported):
+        return _imported_sources[module.name][1] != module.source
     return Path(module.path).stat().st_ctime > psutil.Process().create_time()
 
 
