@@ -18,7 +18,7 @@ from stagewise.jobs.task_processes import continue_under_supervisor
 from stagewise.plan.tasks import Task
 from stagewise.provenance.made_from import MadeFrom
 from stagewise.provenance.scopes import Scope
-from stagewise.store.outputs import save_output_record
+from stagewise.store.outputs import record_file, save_output_record
 from stagewise.store.plans import load_plan, store_of
 from stagewise.store.recording import foreseen_span, recording, span_so_far, watched
 from stagewise.terminal import reporting_failure, start_logging
@@ -83,10 +83,16 @@ def _run_and_record(
     function: Callable[[JobContext], None], job: JobContext, scope: Scope, side_files: list[Path]
 ) -> None:
     began = time.monotonic()
+    was_reserved = record_file(job.output).exists()
     with recording(job.store, job.stage, job.output, scope) as recorder:
         # An output whose job is killed at its very end so still has a record of its code.
         save_output_record(job.output, MadeFrom(spans=[foreseen_span(job.store, recorder.sources, scope)]))
-        function(job)
+        try:
+            function(job)
+        except Exception:
+            if not (was_reserved or job.output.exists()):  # so that the next try, with mended code, gets this folder
+                record_file(job.output).unlink(missing_ok=True)
+            raise
         span = span_so_far(recorder, job.stage, is_last=True)
     texts = [Path(text).parts for text in scope.arguments]
     uses = (used.fingerprint for listed in job.stage.uses.values() for used in listed)
