@@ -61,10 +61,13 @@ class MadeFrom(_Stored):
     spans: list[Span] = []  # none before it has saved anything
     seconds: float = 0  # that it took
 
+    def spans_until(self, step: int) -> list[Span]:
+        """Those that the state at this step was made in."""
+        return [span for span in self.spans if span.from_step < step] or self.spans[:1]
+
     def span_of(self, step: int) -> Span | None:
         """The span in which the state at this step was reached."""
-        earlier = [span for span in self.spans if span.from_step < step]
-        return earlier[-1] if earlier else next(iter(self.spans), None)
+        return self.spans_until(step)[-1] if self.spans else None
 
 
 class Kept(Inputs):

@@ -153,8 +153,5 @@ def script_name(path: str) -> str:
 
 
 def archive_name(texts: Mapping[str, bytes]) -> str:
-    return name_of_digests({path: text_digest(text) for path, text in texts.items()})
-
-
-def name_of_digests(digests: Mapping[str, str]) -> str:
+    digests = {path: text_digest(text) for path, text in texts.items()}
     return text_digest(repr(sorted(digests.items())))[:16]

@@ -424,13 +424,13 @@ def watch_this_program() -> None:
     elif script.endswith(".py") and can_be_input(project_path(script, watch.project), watch.project):
         with suppress(OSError), unwatched():
             source = watch.source_of("__main__", os.path.abspath(script))
-            if not os.path.exists(script) or source != _text_on_disk(watch, script):
+            if not os.path.exists(script) or source != _text_on_disk(script):
                 options = sys.orig_argv[1 : -len(sys.argv)]
                 program = f"import sys; sys.modules[{__name__!r}].run_script()"
                 os.execv(sys.executable, [sys.executable, *options, "-c", program, *sys.argv])
 
 
-def _text_on_disk(watch: Watch, file: str) -> bytes:
+def _text_on_disk(file: str) -> bytes:
     return SourceFileLoader("", file).get_data(file)
 
 

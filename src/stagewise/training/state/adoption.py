@@ -26,7 +26,6 @@ from stagewise.training.control.cadence import StageSpan
 from stagewise.training.state.checkpoint_files import load_entry
 from stagewise.training.state.earlier_steps import spans_of_whole_stage
 from stagewise.training.state.histories import rollbacks_through
-from stagewise.training.state.spans import spans_until
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +89,7 @@ def _link_what_goes_with_it(
     folder.update(revision=other.record().revision)
     source, share = StoredVersion.in_folder(other), step / max(1, other.record().reached or other.record().step or 0)
     seconds = min(source.seconds() * min(1, share), _LONGEST_SECONDS) if step else 0
-    folder.note(spans=spans_until(other.made_from.spans, step), seconds=seconds)
+    folder.note(spans=other.made_from.spans_until(step), seconds=seconds)
     if not stage.whole_stage:  # the other may stand only because the user has kept it
         _today(folder, stage).keep(StoredVersion.in_folder(folder))
     if (other.path / PROBE).exists():  # there may be no step left in which to record its inputs
@@ -134,7 +133,7 @@ def _has_same_inputs(other: StageFolder, folder: StageFolder, stage: Stage) -> b
     wanted = spans_of_whole_stage(folder, stage)
     if not wanted:
         return not today.outdating(StoredVersion.in_folder(other))
-    spans = spans_until(other.made_from.spans, stage.stops_at or 0)
+    spans = other.made_from.spans_until(stage.stops_at or 0)
     edited_at = [[span.from_step for span in listed if span.kept] for listed in (spans, wanted)]
     return edited_at[0] == edited_at[1] and not (spans and edits_between(spans[-1], wanted[-1], today.read_archive))
 

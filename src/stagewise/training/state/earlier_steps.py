@@ -13,7 +13,7 @@ from stagewise.store.folders import StageFolder
 from stagewise.store.metrics_table import read_rows, stored_table
 from stagewise.store.source_archives import read_archive, sources_of
 from stagewise.store.standing import Today
-from stagewise.training.state.spans import SpanRecorder, hardware_in, spans_until
+from stagewise.training.state.spans import SpanRecorder, hardware_in
 
 _ROUNDING = 0.05  # in the first loss that is logged on other hardware or under other packages
 
@@ -24,7 +24,7 @@ def spans_of_whole_stage(folder: StageFolder, stage: Stage) -> list[Span]:
         return []
     record = folder.store.folder(stage.whole_stage).record()
     has_passed = record.state == "done" or (record.step or -1) >= stage.stops_at
-    return spans_until(record.made_from.spans, stage.stops_at) if has_passed else []
+    return record.made_from.spans_until(stage.stops_at) if has_passed else []
 
 
 def with_code_of_whole_stage(folder: StageFolder, stage: Stage) -> Stage:

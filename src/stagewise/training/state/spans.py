@@ -18,11 +18,6 @@ log = logging.getLogger(__name__)
 _HARDWARE = ("device", "gpu", "processes", "threads")
 
 
-def spans_until(spans: list[Span], step: int) -> list[Span]:
-    """Those that the state at this step was made in."""
-    return [span for span in spans if span.from_step < step] or spans[:1]
-
-
 def hardware_in(conditions: Mapping[str, Any]) -> dict[str, Any]:
     """From those of a checkpoint."""
     return {name: conditions[name] for name in _HARDWARE if name in conditions}
@@ -46,7 +41,7 @@ class SpanRecorder:
         self.recorder.counts_validation = is_steered or stage.settings.selects
         self.recorder.follows_edit &= not is_resume  # an earlier attempt may have written those files
         self.first_step = step
-        self.earlier = spans_until(folder.made_from.spans, step) if is_resume else []
+        self.earlier = folder.made_from.spans_until(step) if is_resume else []
         if self.earlier:
             untracked = self.recorder.untracked
             self.edits = Today(folder.store, sources_of(folder.store, stage)).edits(self.earlier[-1], "", untracked)
