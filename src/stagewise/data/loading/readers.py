@@ -87,7 +87,7 @@ class IndexReader:
         return self.position
 
 
-class _Cycle:
+class Cycle:
     """A reader that starts its next pass when it runs out."""
 
     def __init__(self, reader: Reader, first_pass: int, state: Any = None) -> None:
@@ -120,13 +120,13 @@ class MixReader:
         self.choice = orders.Drawn(mix.weights, 0)
         self.key = key
         self.length = mix.samples_per_epoch
-        self.cycles: list[_Cycle] = []
+        self.cycles: list[Cycle] = []
         self.position = 0
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
         self.position, members = state or (0, [None] * len(self.readers))
         if state or not self.cycles:
-            self.cycles = [_Cycle(reader, 0, saved) for reader, saved in zip(self.readers, members, strict=True)]
+            self.cycles = [Cycle(reader, 0, saved) for reader, saved in zip(self.readers, members, strict=True)]
         return self._samples(epoch)
 
     def _samples(self, epoch: int) -> Iterator[Any]:
@@ -146,11 +146,11 @@ class ZipReader:
         self.readers = readers
         self.stateful = all(reader.stateful for reader in readers)
         self.until_longest = until_longest
-        self.cycles: list[_Cycle] = []
+        self.cycles: list[Cycle] = []
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
         states = state or [None] * len(self.readers)
-        self.cycles = [_Cycle(reader, epoch, saved) for reader, saved in zip(self.readers, states, strict=True)]
+        self.cycles = [Cycle(reader, epoch, saved) for reader, saved in zip(self.readers, states, strict=True)]
         return self._samples(epoch)
 
     def _samples(self, epoch: int) -> Iterator[Any]:

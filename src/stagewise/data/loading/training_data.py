@@ -1,6 +1,6 @@
 """A stage's training data: the right kind of batches, rebuilt when the settings ask for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,9 +12,10 @@ from stagewise.data.hugging_face import shuffle_seeds
 from stagewise.data.loading.indexed import IndexedBatches
 from stagewise.data.loading.sharded import Gather, ShardedBatches
 from stagewise.data.loading.streamed import StreamedBatches
+from stagewise.data.loading.trial_batches import Group, trial_batches
 from stagewise.data.loading.trials import try_samples
 from stagewise.data.loading.workers import iterate_within
-from stagewise.data.position import DataPosition, StepBatches, batch_layout
+from stagewise.data.position import DataPosition, StepBatches, batch_layout, part_batch_sizes
 from stagewise.data.seeds import derive_seed, private_generators
 from stagewise.data.shards import ShardLayout
 from stagewise.data.sources import DataSource, member_datasets
@@ -154,6 +155,14 @@ class TrainingData:
             return None
         with self.processes.as_single_process():
             return self.batches.indices_at(position)
+
+    def trial_batches(self, groups: Sequence[Group]) -> list[Any] | None:
+        """A batch for each group of the epoch's first samples. Training does not move.
+
+        None if the data cannot give them soon, or the loader makes its own batches.
+        """
+        with self.processes.as_single_process():
+            return trial_batches(self.source, part_batch_sizes(self.source, self.layout), self.key, self.epoch, groups)
 
     def position_to_save(self, position: DataPosition) -> DataPosition:
         """All processes call this, as each knows only where its own shards stand."""

@@ -1,0 +1,73 @@
+"""Batches of chosen samples, for a check that needs the same samples divided in several ways."""
+
+import io
+import itertools
+import math
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from stagewise.data.loading.readers import Cycle, reader_for
+from stagewise.data.loading.trials import run_in_fork
+from stagewise.data.loading.workers import run_worker_inits, unaware_of_worker
+from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.sources import DataPart, DataSource
+
+Group = tuple[Sequence[int], int]
+"""The numbers of a batch's samples, counted from the start of the epoch, and the seed to collate them under."""
+
+_TIMEOUT_SECONDS = 20
+
+
+def trial_batches(
+    source: DataSource, sizes: Sequence[int], key: int, epoch: int, groups: Sequence[Group]
+) -> list[Any] | None:
+    """A batch for each group, or None if a child process cannot make them. `sizes` is each part's batch size."""
+
+    def pickled_batches() -> bytes:  # a pipe's own pickler would leave tensors in the memory of the child
+        run_worker_inits(source.parts)
+        count = 1 + max(number for numbers, _ in groups for number in numbers)
+        columns = []  # for each part and sample number, its samples: a part with larger batches has several
+        for number, (part, size) in enumerate(zip(source.parts, sizes, strict=True)):
+            samples = _samples(part, derive_seed(key, number, 0), epoch)
+            columns.append([list(itertools.islice(samples, math.ceil(size / sizes[0]))) for _ in range(count)])
+        return _pickled([_collate(source, columns, group) for group in groups])
+
+    if any(part.prebatched for part in source.parts):
+        return None
+    pickled = run_in_fork(pickled_batches, _TIMEOUT_SECONDS)
+    return None if pickled is None else list(pickle.loads(pickled))
+
+
+def _samples(part: DataPart, key: int, epoch: int) -> Iterator[bytes]:
+    def read() -> Iterator[bytes]:
+        reseed(key)
+        cycle = Cycle(reader_for(part, key), epoch)
+        while True:
+            yield _pickled(cycle.take())  # each batch gets a copy, as collating may change it
+
+    return unaware_of_worker(read) if part.order is None else read()
+
+
+def _collate(source: DataSource, columns: list[list[list[bytes]]], group: Group) -> Any:
+    numbers, seed = group
+    reseed(seed)
+    chosen = [[pickle.loads(sample) for number in numbers for sample in column[number]] for column in columns]
+    return source.assemble([part.collate(samples) for part, samples in zip(source.parts, chosen, strict=True)])
+
+
+class _WithoutViews(pickle.Pickler):
+    """A row of a large tensor would otherwise take all of that tensor along."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(value: Any) -> bytes:
+    file = io.BytesIO()
+    _WithoutViews(file).dump(value)
+    return file.getvalue()
