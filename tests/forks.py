@@ -36,12 +36,12 @@ _context.set_forkserver_preload(
 )
 
 
-def train(stage):
+def train(stage, context=_context):
     """One attempt. What the ranks print is in LOG, and their peak memory before and after in memory-<rank>."""
     LOG.write_text("")
     with reserved_port() as port:
         ranks = [
-            _context.Process(target=_rank, args=(stage, rank, port, Path.cwd()))
+            context.Process(target=_rank, args=(stage, rank, port, Path.cwd()))
             for rank in range(stage.settings.resources.world_size)
         ]
         try:
