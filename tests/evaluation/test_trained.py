@@ -45,6 +45,15 @@ def test_a_teacher_adds_nothing_to_a_checkpoint_or_an_export(more, caplog):
     assert isinstance(stagewise.load("results/toy/student").teacher, stagewise.Trained)
 
 
+def test_it_gives_its_models_tensors_and_hides_them_from_its_owner(teacher):
+    stored = load_file("results/toy/base/model.safetensors")
+    name, _ = next(toys.Net().named_parameters())
+    assert torch.equal(next(teacher.parameters()), stored[name])
+    assert {*dict(teacher.named_parameters()), *dict(teacher.named_buffers())} == set(stored)
+    owner = torch.nn.Sequential(teacher)
+    assert [*owner.parameters(), *owner.buffers(), *owner.state_dict()] == []
+
+
 def test_it_is_frozen_and_stays_in_eval_mode(teacher):
     net = toys.Net().eval()
     net.load_state_dict(load_file("results/toy/base/model.safetensors"))

@@ -66,14 +66,31 @@ def divided_in_place(logits, labels):
     return loss
 
 
-def with_penalty(logits, labels):
-    return functional.cross_entropy(logits, labels) + logits.pow(2).mean()
+LEVELS = torch.tensor([9.0, 1, 1, 1, 1, 1])
 
 
-def with_penalty_in_place(logits, labels):
-    loss = functional.cross_entropy(logits, labels).float()
-    loss += logits.pow(2).mean()
-    return loss
+def buckets():
+    return torch.utils.data.DataLoader(list(zip(LEVELS, LEVELS, strict=True)), batch_sampler=[[0], [1, 2, 3, 4, 5]])
+
+
+def squared(output, target):
+    return (output - target).square().mean()
+
+
+class Level(nn.Module):
+    """One step of SGD at the rate 0.5 takes it to the mean of the targets."""
+
+    def __init__(self):
+        super().__init__()
+        self.level = nn.Parameter(torch.zeros(()))
+
+    def forward(self, inputs):
+        return self.level.expand_as(inputs)
+
+
+class LevelWithOwnLoss(Level):
+    def forward(self, batch):
+        return squared(self.level, batch[1])
 
 
 def experts():

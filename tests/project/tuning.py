@@ -99,3 +99,75 @@ class Pairs(torch.nn.Module):
 
 def save_vocabulary(out, tokenizer):
     tokenizer.save_pretrained(out)
+
+
+def pretrained(folder="base", **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+class Distiller(lightning.LightningModule):
+    """Notes which of its models have dropout on. None is frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.silenced, self.teacher = pretrained(), pretrained().eval(), pretrained()
+
+    def setup(self, stage):
+        self.late, self.late_and_silenced = pretrained(), pretrained().eval()
+
+    def training_step(self, batch, _):
+        for name, part in self.named_children():
+            self.log(name, float(part.model.layers[0].self_attn.training))
+        return sum(part(**batch).loss for part in self.children())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([one for name, one in self.named_parameters() if "teacher" not in name], 0.01)
+
+
+class WithHead(torch.nn.Module):
+    """Its head has the type that its body came in."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = pretrained()
+        self.head = torch.nn.Linear(len(WORDS), len(WORDS), dtype=self.body.dtype)
+
+    def forward(self, labels, **inputs):
+        logits = self.head(self.body(**inputs).logits)
+        return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+class Unfreezer(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        module.requires_grad_(True)
+
+
+class RotarySpy(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        torch.save(module.model.model.rotary_emb.inv_freq, "frequencies.pt")
+
+
+def bart_decoder():
+    """A causal model that wants its labels shifted already."""
+    sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+    return transformers.BartForCausalLM(transformers.BartConfig(vocab_size=len(WORDS), init_std=0.3, **sizes))
+
+
+def gpt2(**settings):
+    torch.manual_seed(5)
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 16, "bos_token_id": 1, "eos_token_id": 1}
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=len(WORDS), initializer_range=0.3, **sizes, **settings)
+    )
+
+
+def entropy(logits, labels):
+    return torch.nn.functional.cross_entropy(logits.view(-1, len(WORDS)), labels.view(-1))
+
+
+def entropy_of_next(logits, labels):
+    return entropy(logits[:, :-1].contiguous(), labels[:, 1:].contiguous())
+
+
+def documents():
+    return [{"input_ids": row["input_ids"]} for row in rows(4)]

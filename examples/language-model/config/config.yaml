@@ -27,8 +27,6 @@ tasks:
 model:                                        # it computes its own loss from `labels`
   _target_: transformers.AutoModelForCausalLM.from_pretrained
   pretrained_model_name_or_path: ${vars.model}
-  dtype: float32
-modes: {trainable: train}                     # from_pretrained leaves a model in eval mode
 data: {_target_: corpus.text, folder: "${result:tokens}", splits: {test: null}}
 loader:
   batch_size: 4

@@ -1,12 +1,14 @@
 """A finished stage's model as a part of another model, such as a teacher or a reference model."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from stagewise.evaluation.trained_model import load
+from stagewise.training.lightning.caches import turn_caches_off
+from stagewise.weights.loading.float_types import convert_tensors
 
 
 class _Held:
@@ -28,6 +30,7 @@ class Trained(nn.Module):
         self.folder = str(folder)
         self._held = _Held(load(folder).requires_grad_(False))
         self.training = False
+        turn_caches_off(self._held.model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._held.model(*args, **kwargs)
@@ -37,8 +40,20 @@ class Trained(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda` and `half` call."""
-        self._held.model._apply(fn)  # noqa: SLF001
+        convert_tensors(self._held.model, fn)
         return self
+
+    # An owner gathers its tensors from each module's own tables, and so does not see what these two give.
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        return self._held.model.named_parameters(prefix, recurse, remove_duplicate) if recurse else iter(())
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._held.model.named_buffers(prefix, recurse, remove_duplicate) if recurse else iter(())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "_held" not in vars(self):

@@ -111,12 +111,11 @@ def assert_like_the_whole_batch(name, folder):
 
 @pytest.mark.parametrize("micro_batch_size", [8, 4, 2, 1])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_step_and_an_evaluation_are_those_of_the_whole_batch(name, micro_batch_size, caplog):
+def test_a_step_and_an_evaluation_are_those_of_the_whole_batch(name, micro_batch_size):
     chosen = settings(name, loader={"micro_batch_size": micro_batch_size}, test={"batch_size": 3})
     assert_like_the_whole_batch(name, train(chosen))
     for split in ("validation", "test"):
         assert evaluate(chosen, split)["metrics"]["loss"] == pytest.approx(by_hand(name)[0][-1], rel=1e-6)
-    assert "how batches are divided" not in caplog.text
 
 
 @pytest.mark.slow
@@ -171,20 +170,22 @@ def test_a_hugging_face_loss_of_several_terms_is_refused_where_the_labels_are_un
 
 
 @pytest.mark.parametrize(
-    ("loss", "finding"),
+    "sections",
     [
-        ("masked", "its two halves"),
-        ("with_penalty", "not that mean alone"),
-        ("with_penalty_in_place", "that mean alone"),
+        {"loss": "labelled.squared"},
+        {"loss": None, "losses": {name: {"loss": "labelled.squared", "weight": 0.5} for name in "ab"}},
+        {"loss": None, "model": "labelled.LevelWithOwnLoss"},
     ],
 )
-def test_a_loss_that_is_no_mean_over_samples_and_gives_no_count_is_named(loss, finding, caplog):
-    from stagewise.training.losses.reductions import warn_of_division
-
-    warn_of_division.cache_clear()
-    data = {"_target_": "labelled.Sentences", "labelled": [1, 10] * 4}
-    train(settings("ignored labels", loss=f"labelled.{loss}", data=data, loader={"micro_batch_size": 2}))
-    assert f"{finding}. It is taken for a mean over the samples" in caplog.text
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_hand_written_mean_over_a_loaders_own_batches_counts_their_samples(sections, processes):
+    data = {"_target_": "labelled.buckets", "splits": {"test": None}}
+    optimizer = {"_target_": "torch.optim.SGD", "lr": 0.5}
+    chosen = config(model="labelled.Level", data=data, loader={"batch_size": 2}, optimizer=optimizer)
+    chosen = config(chosen, stages=[{"name": "a", "steps": 1}], **sections)
+    folder = train(chosen) if processes == 1 else train_on(processes, chosen)
+    assert stagewise.read_weights(folder.checkpoint)["level"].item() == pytest.approx(labelled.LEVELS.mean().item())
+    assert evaluate(chosen)["metrics"]["loss"] == pytest.approx(labelled.LEVELS.var(correction=0).item())
 
 
 def test_lbfgs_refuses_a_divided_batch():

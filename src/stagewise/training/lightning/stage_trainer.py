@@ -4,8 +4,9 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,19 +14,22 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import HalfPrecision, MixedPrecision
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from torch import Tensor, nn
 from typing_extensions import override
 
 from stagewise.checkpoints.stage_entry import Limits
 from stagewise.config.instantiate import build
 from stagewise.config.schema.settings import Trainer as TrainerSettings
 from stagewise.data.seeds import derive_seed, reseed
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, StagewiseError, some_of
 from stagewise.plan.stages import Stage
+from stagewise.training.lightning.caches import turn_caches_off
 from stagewise.training.lightning.old_name import adopt, under_new_name
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.weights.loading.float_types import convert_tensors, has_32_bit_weights, narrow_weights, widening_to_fit
 
 LIGHTNING_LOGS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 # Advice about things that Stagewise has taken over, or that users cannot act on.
@@ -67,9 +71,36 @@ class _AfterSetup(_CheckpointConnector):
 
     @override
     def _restore_modules_and_callbacks(self, *args: Any, **kwargs: Any) -> None:
+        module, plugin = self.trainer.lightning_module, self.trainer.precision_plugin
+        turn_caches_off(module)
         # Converted first, as loading 64-bit weights into a 32-bit model would lose bits.
-        self.trainer.precision_plugin.convert_module(self.trainer.lightning_module)
-        self.after_setup()
+        plugin.convert_module(module)
+        if not has_32_bit_weights(plugin.precision):
+            self.after_setup()
+            return
+        with widening_to_fit(module, *module.children()):
+            self.after_setup()
+        if narrow := narrow_weights(module):
+            vars(plugin)["pre_backward"] = partial(_refuse_unfrozen, narrow, plugin.pre_backward)
+
+
+def _refuse_unfrozen(narrow: Mapping[str, Tensor], pre_backward: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Stands before each backward pass of a model that has kept weights of 16 bits, as they were frozen."""
+    if unfrozen := [name for name, weight in narrow.items() if weight.requires_grad]:
+        raise StagewiseError(
+            f"{some_of(unfrozen, 4)} were frozen when the stage began, and so have kept their 16 bits, in which most "
+            "updates would vanish. To unfreeze them during training, give from_pretrained dtype: float32."
+        )
+    return pre_backward(*args)
+
+
+class _HalfPrecision(HalfPrecision):
+    @override
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        """Lightning's would also round the rotary frequencies of a Hugging Face model."""
+        dtype = self._desired_input_dtype
+        convert_tensors(module, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        return module
 
 
 class _Environment(LightningEnvironment):
@@ -208,6 +239,8 @@ def build_trainer(
     plugins: list[Any] = [_Environment(process_group)]
     if precision == "16-mixed" and process_group.accelerator == "cpu":  # Lightning would swap in bf16
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
+    elif precision in ("16-true", "bf16-true"):
+        plugins.append(_HalfPrecision(precision))  # type: ignore[arg-type]
     else:
         options["precision"] = precision
     return StageTrainer(

@@ -15,6 +15,7 @@ from stagewise.config.tree import TARGET
 from stagewise.nested import children
 from stagewise.training.losses.objectives import pick
 from stagewise.training.losses.reductions import Term, watch_losses
+from stagewise.training.losses.shifted_labels import shifts_by_itself
 
 
 class Prediction(NamedTuple):
@@ -53,13 +54,23 @@ class EvaluationMetrics:
         self.sets = sets
         self.losses: dict[tuple[int | None, str], _Total] = {}  # by set and name; None stands for all sets
         self.means: dict[str, _Total] = {}  # of the metrics that are plain functions
+        self.shifts_by_itself: dict[str, bool] = {}  # by the name of a metric
         self.parts = {name: {} if TARGET in entry else entry for name, entry in metrics.items()}
         self.metrics = [{name: _build_metric(entry, device) for name, entry in metrics.items()} for _ in sets]
 
     def add(
-        self, set_index: int, losses: Mapping[str, Term], whole: Prediction, default: Prediction, samples: int
+        self,
+        set_index: int,
+        losses: Mapping[str, Term],
+        whole: Prediction,
+        default: Prediction,
+        samples: int,
+        shifted: Prediction | None = None,
     ) -> None:
-        """Add a batch. A metric gets the parts of `whole` that it names, and else those in `default`."""
+        """Add a batch. A metric gets the parts of `whole` that it names, and else those in `default`.
+
+        `shifted` is the same for a causal model, with each position's next label.
+        """
         scopes = [None, set_index] if len(self.sets) > 1 else [None]
         for scope in scopes:
             for name, term in losses.items():
@@ -68,6 +79,11 @@ class EvaluationMetrics:
             parts = self.parts[name]
             output = pick(whole.output, parts["output"], "output") if "output" in parts else default.output
             target = pick(whole.target, parts["target"], "target") if "target" in parts else default.target
+            if shifted and "output" not in parts and "target" not in parts:
+                if name not in self.shifts_by_itself:
+                    self.shifts_by_itself[name] = shifts_by_itself(metric, output, target)
+                if not self.shifts_by_itself[name]:
+                    output, target = shifted
             if isinstance(metric, Metric):
                 metric.update(output, target)
             else:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.config.instantiate import build_callable, takes
-from stagewise.data.seeds import generators_restored
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.training.losses.mixup import Blend, reordered
 from stagewise.training.losses.reductions import (
@@ -17,7 +16,6 @@ from stagewise.training.losses.reductions import (
     Term,
     counted_term,
     reduction_from_target,
-    warn_of_division,
     watch_losses,
 )
 
@@ -86,22 +84,6 @@ def _weighted_mean(function: Any, output: Any, target: Any, weights: Tensor) -> 
     return torch.mean(loss * weights.to(loss.dtype).reshape(*weights.shape, *trailing))
 
 
-def warn_unless_a_mean(function: Any, output: Any, target: Any) -> None:
-    """Try whether a loss that gives no count is the mean over its samples, on two parts of a micro-batch."""
-    if not (isinstance(output, Tensor) and isinstance(target, Tensor) and target.ndim and len(target) > 1):
-        return
-    cut, size = len(target) // 2, len(target)
-    with suppress(Exception), torch.no_grad(), generators_restored():  # it need not take part of a batch
-        whole, again, first, second = (
-            float(copy.deepcopy(function)(output[part].clone(), target[part].clone()).mean())
-            for part in (slice(None), slice(None), slice(cut), slice(cut, None))
-        )
-        joined = (first * cut + second * (size - cut)) / size
-        rounding = 1e-4 if output.element_size() > 2 else 5e-2
-        if whole == again and not abs(joined - whole) <= rounding * max(abs(whole), abs(first), abs(second)):
-            warn_of_division("of a micro-batch is not the mean of those of its two halves")
-
-
 class Losses(nn.Module):
     """Computes the terms of the `losses` section, in the order of their names."""
 
@@ -130,13 +112,6 @@ class Losses(nn.Module):
     def known_reductions(self, target: Any, weights: Tensor | None) -> dict[str, Reduction | None]:
         return {
             f"loss_{name}": known_reduction(function, _pick_target(target, term["target"]), weights)
-            for (name, term), function in zip(self.terms.items(), self.functions, strict=True)
-        }
-
-    def inputs_of(self, output: Any, target: Any) -> dict[str, tuple[Any, Any, Any]]:
-        """For each term: its function, its output and its target."""
-        return {
-            f"loss_{name}": (function, pick(output, term["output"], "output"), _pick_target(target, term["target"]))
             for (name, term), function in zip(self.terms.items(), self.functions, strict=True)
         }
 

@@ -4,7 +4,6 @@ PyTorch's own losses are known by their class. In other code, the calls of `torc
 """
 
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,8 +14,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from stagewise.errors import StagewiseError
-
-log = logging.getLogger(__name__)
 
 _OVER_LABELS = (functional.cross_entropy, functional.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
 _OVER_WEIGHTS = (functional.mse_loss, functional.l1_loss)
@@ -97,15 +94,17 @@ class LossCalls(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.results: list[tuple[Tensor, Any]] = []  # each with its items
-        self.uneven: list[tuple[Any, int]] = []  # for a mean over labels: its items, and the size of its target
+        self.labels: list[Tensor] = []  # the targets of the losses over labels
+        self.label_counts: list[Any] = []  # the items of those that are means
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in _FUNCTIONS:
             items = _items(func, args[1], kwargs or {})
             self.results.append((result, items))
-            if func in _OVER_LABELS and items is not None:
-                self.uneven.append((items, args[1].numel()))
+            if func in _OVER_LABELS:
+                self.labels.append(args[1])
+                self.label_counts += [] if items is None else [items]
         elif self.results and args:
             self._follow(func, args, result)
         return result
@@ -127,10 +126,8 @@ class LossCalls(TorchFunctionMode):
         for loss, items in self.results:
             if loss is value:
                 return _as_reduction(items)
-        if any(float(items) != size for items, size in self.uneven):
-            warn_of_division("holds a mean that ignores or weighs labels, but is not that mean alone")
-        if of_whole_batch and self.uneven:
-            return Reduction(labels_within=sum(float(items) for items, _ in self.uneven))
+        if of_whole_batch and self.label_counts:
+            return Reduction(labels_within=sum(map(float, self.label_counts)))
         return Reduction()
 
 
@@ -141,13 +138,3 @@ def watch_losses(compute: Callable[[], Any], *, counts: bool) -> tuple[Any, Loss
         return compute(), calls
     with calls:
         return compute(), calls
-
-
-@functools.cache
-def warn_of_division(finding: str) -> None:
-    """Warn, once for each finding, that a loss may depend on how batches are divided."""
-    log.warning(
-        "The loss %s. It is taken for a mean over the samples, and so depends on how batches are divided. If it is a "
-        "mean over other items, return (loss, count) from the loss, or `loss_count` beside a model's own `loss`.",
-        finding,
-    )

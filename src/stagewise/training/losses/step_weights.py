@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.errors import StagewiseError
-from stagewise.training.losses.reductions import Reduction, warn_of_division
+from stagewise.training.losses.reductions import Reduction
 
 Counts = dict[str, float]  # by the name of a loss term
 
@@ -36,13 +36,14 @@ class StepWeights:
     planned: Counts | None = None  # this process's items, if they were counted before the step
     seen: Counts = field(default_factory=dict)
     totals: Counts = field(default_factory=dict)
-    has_count: dict[str, bool] = field(default_factory=dict)
     unit: float = 0  # the count that has had the factor 1 so far
     labels_within: list[float] = field(default_factory=list)  # for a loss of several terms
 
     def weigh(self, reductions: Mapping[str, Reduction], *, is_last: bool) -> Weighting:
         """The factors for the next micro-batch, whose terms were reduced in these ways."""
-        self._check(reductions, is_last=is_last)
+        for reduction in reductions.values():
+            if reduction.labels_within is not None:
+                self._refuse_uneven(reduction.labels_within, is_last=is_last)
         counts = counts_of(reductions)
         self._add_counts(counts, is_last=is_last)
         micro_batches = self.passes * self.processes
@@ -64,14 +65,6 @@ class StepWeights:
         previous_unit = self.unit
         (self.unit,) = units.values()
         return Weighting(factors, previous_unit / self.unit if previous_unit else 1)
-
-    def _check(self, reductions: Mapping[str, Reduction], *, is_last: bool) -> None:
-        for name, reduction in reductions.items():
-            has_count = reduction.items is not None
-            if self.has_count.setdefault(name, has_count) != has_count:
-                warn_of_division("has a count in some micro-batches only")
-            if reduction.labels_within is not None:
-                self._refuse_uneven(reduction.labels_within, is_last=is_last)
 
     def _add_counts(self, counts: Counts, *, is_last: bool) -> None:
         """Add to what this process has seen, and learn the step's totals as soon as they can be known."""
@@ -104,7 +97,7 @@ class StepWeights:
 
 
 def counts_of(reductions: Mapping[str, Reduction]) -> Counts:
-    """Each term's items. All micro-batches have equally many samples, so a mean over those counts as one item."""
+    """Each term's items. A term has no count only where all micro-batches have equally many samples."""
     return {name: reduction.count(samples=1) for name, reduction in reductions.items()}
 
 

@@ -15,6 +15,7 @@ from stagewise.errors import StagewiseError, errors_about, some_of
 from stagewise.plan.stages import Stage
 from stagewise.weights.loading import adapter_folders
 from stagewise.weights.loading.adapter_layers import adapted_parts, adapter_layers, merged_layer, plain_keys, plain_path
+from stagewise.weights.loading.float_types import has_32_bit_weights
 from stagewise.weights.sources.repositories import pin_behind
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ def add_adapter(model: nn.Module, stage: Stage) -> None:
     model.requires_grad_(False)
     with generators_restored(), errors_about(stage.where("adapter")):
         reseed(derive_seed(stage.settings.seed, "adapter"))
-        adapter_folders.add_adapter_layers(adapter_folders.part_to_adapt(model), adapter_config(stage))
+        part, widens = adapter_folders.part_to_adapt(model), has_32_bit_weights(stage.settings.trainer.precision)
+        adapter_folders.add_adapter_layers(part, adapter_config(stage), in_32_bits=widens)
         try:  # now, and not after the last step
             merged_layer(next(iter(adapter_layers(model).values())), {})
         except (NotImplementedError, ValueError) as error:

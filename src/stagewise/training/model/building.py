@@ -17,6 +17,7 @@ from stagewise.plan.fingerprints import optimizer_specs, scheduler_spec
 from stagewise.plan.stages import Stage
 from stagewise.training.lightning.old_name import adopt, adopted_class
 from stagewise.training.model.memory import building_memory
+from stagewise.training.model.modes import noting_eval_calls
 from stagewise.training.model.shared_module import SharedModule
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
     settings = stage.settings
     reseed(settings.seed)
     spec = _model_spec(settings, blocks)
-    with building_memory(settings):
+    with building_memory(settings), noting_eval_calls():
         model = build(spec)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"{stage.where('model')} builds a {type(model).__name__}, which is no torch.nn.Module.")

@@ -7,13 +7,25 @@ from torch.nn.parameter import is_lazy
 
 from stagewise.errors import ConfigError
 from stagewise.plan.stages import Stage
+from stagewise.weights.loading.float_types import has_32_bit_weights, narrow_weights, widen
 from stagewise.weights.loading.matching import matching_keys, unmatched
 
 log = logging.getLogger(__name__)
 
 
 def freeze(model: nn.Module, stage: Stage) -> list[nn.Module]:
-    """Set which parameters train. Returns the frozen modules that must not update their running statistics."""
+    """Set which parameters train, and give them the bits for it.
+
+    Returns the frozen modules that must not update their running statistics.
+    """
+    frozen_norms = _apply_patterns(model, stage)
+    trains_narrow_weights = any(weight.requires_grad for weight in narrow_weights(model).values())
+    if trains_narrow_weights and has_32_bit_weights(stage.settings.trainer.precision):
+        widen(model)
+    return frozen_norms
+
+
+def _apply_patterns(model: nn.Module, stage: Stage) -> list[nn.Module]:
     section = "trainable" if stage.settings.trainable is not None else "frozen"
     if getattr(stage.settings, section) is None and not stage.settings.adapter:
         return []

@@ -23,6 +23,7 @@ from stagewise.training.model.ensemble import Ensemble
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.weights.loading.adapter_folders import differing_settings, saved_config
 from stagewise.weights.loading.adapter_layers import follow_new_base
+from stagewise.weights.loading.float_types import has_32_bit_weights, widen
 from stagewise.weights.loading.loader import load_source
 from stagewise.weights.loading.soups import load_average
 from stagewise.weights.loading.zeroing import parts_to_zero
@@ -51,6 +52,8 @@ def initialize_weights(
     """
     settings = stage.settings
     if settings.average:
+        if has_32_bit_weights(settings.trainer.precision):
+            widen(model)
         inherited = load_average(store, stage, model)
     sources = [(init, stage.where("init", index)) for index, init in enumerate(settings.init)]
     if foreign:

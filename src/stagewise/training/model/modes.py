@@ -1,16 +1,21 @@
-"""Applies `modes`: whether frozen modules, and all the others, run with dropout."""
+"""Decides which modules run with dropout: as `modes` asks, and else as the user's code has left them."""
 
-import logging
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from stagewise.config.schema.settings import Settings
-from stagewise.errors import some_of
+from stagewise.weights.loading.adapter_folders import is_pretrained
 
-log = logging.getLogger(__name__)
-
-_RANDOM_IN_TRAINING = ("Dropout", "DropPath", "StochasticDepth")
+_LOADERS = ("transformers.", "peft.", "diffusers.", "huggingface_hub.", "stagewise.evaluation.")
+# For each module that was put into eval mode: whether the user's code did that, and none of those packages.
+_is_chosen: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -44,36 +49,48 @@ def keep_in_eval(modules: Sequence[nn.Module]) -> None:
         module.training = False
 
 
-def warn_of_surprising_modes(model: nn.Module, settings: Settings, kept_in_eval: Sequence[nn.Module]) -> None:
-    """Name modules whose mode nobody has chosen: those that train in eval mode, and frozen ones with dropout."""
-    in_eval_mode = [
-        name or "the whole model"
-        for name, module in model.named_modules()
-        if not module.training
-        and module not in kept_in_eval
-        and any(parameter.requires_grad for parameter in module.parameters())
-    ]
-    if in_eval_mode:
-        log.warning(
-            "These modules will train in eval mode, without dropout or new statistics: %s. "
-            "from_pretrained leaves a model so. Choose with modes.trainable: train, or modes.trainable: eval.",
-            some_of(in_eval_mode, 4),
-        )
-    if settings.modes.frozen or (settings.frozen is None and settings.trainable is None):
+@contextmanager
+def noting_eval_calls() -> Iterator[None]:
+    """In here, note who calls `eval()`. The mode alone cannot tell a teacher from a model that is to be tuned."""
+    plain_train = nn.Module.train
+
+    def train(self: nn.Module, mode: bool = True) -> Any:
+        if not (mode or torch.compiler.is_compiling()):
+            _is_chosen[self] = not _is_called_by_loader()
+        return plain_train(self, mode)
+
+    nn.Module.train = train  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Module.train = plain_train  # type: ignore[method-assign]
+
+
+def _is_called_by_loader() -> bool:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name in ("_is_called_by_loader", "train", "eval"):
+        frame = frame.f_back
+    return frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_LOADERS)
+
+
+def train_pretrained_parts(model: nn.Module, settings: Settings) -> None:
+    """Take each part that trains out of the eval mode in which `from_pretrained` has left it, with all that it holds.
+
+    Call this once the optimizers are built. A teacher often needs gradients, and is only in none of them.
+    """
+    if settings.modes.trainable:
         return
-    if noisy := [name for name, module in frozen_modules(model).items() if module.training and _has_dropout(module)]:
-        log.warning(
-            "These modules are frozen, but their dropout is on: %s. "
-            "Choose with modes.frozen: eval, or modes.frozen: train.",
-            some_of(noisy, 4),
-        )
+    trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    if isinstance(model, LightningModule) and not (settings.optimizer or settings.optimizers):
+        groups = [group for optimizer in model.trainer.optimizers for group in optimizer.param_groups]
+        trained &= {parameter for group in groups for parameter in group["params"]}
+    chosen = [module for module in model.modules() if not module.training and _is_chosen.get(module)]
+    for part in model.modules():
+        is_left_by_loader = not part.training and not _is_chosen.get(part, not is_pretrained(part))
+        if is_left_by_loader and not trained.isdisjoint(part.parameters()):
+            part.train()
+    keep_in_eval(chosen)
 
 
-def _has_dropout(module: nn.Module) -> bool:
-    is_dropout = any(word in type(module).__name__ for word in _RANDOM_IN_TRAINING)
-    rates = [
-        value
-        for name, value in vars(module).items()
-        if isinstance(value, float) and ("drop" in name or (is_dropout and name == "p"))
-    ]
-    return any(rates)
+def warn_of_surprising_modes(model: nn.Module, settings: Settings, kept_in_eval: Sequence[nn.Module]) -> None:
+    train_pretrained_parts(model, settings)

@@ -6,13 +6,17 @@ from typing import Any
 from torch import nn
 
 from stagewise.checkpoints.stage_entry import SavedPretrained
+from stagewise.training.lightning.caches import caches_as_built
 from stagewise.weights.loading.adapter_folders import is_pretrained
 from stagewise.weights.loading.adapter_layers import adapter_layers, plain_path
 
 
 def pretrained_parts(model: nn.Module) -> dict[str, SavedPretrained]:
     """By the path that each would have without adapters."""
-    return {plain_path(model, path): _described(part) for path, part in model.named_modules() if is_pretrained(part)}
+    with caches_as_built(model):
+        return {
+            plain_path(model, path): _described(part) for path, part in model.named_modules() if is_pretrained(part)
+        }
 
 
 def _described(part: Any) -> SavedPretrained:

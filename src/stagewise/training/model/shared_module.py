@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +18,13 @@ from stagewise.config.schema.value_types import SCHEDULER_KEYS
 from stagewise.config.tree import TARGET
 from stagewise.errors import StagewiseError
 from stagewise.metric_names import VALIDATION_PREFIX, suggest_metric
+from stagewise.nested import tree_leaves
 from stagewise.training.lightning.internals import evaluation_batch_size, is_fitting, step_through
 from stagewise.training.losses.evaluation_metrics import EvaluationMetrics, Prediction
-from stagewise.training.losses.objectives import Losses, describe, loss_term, warn_unless_a_mean
+from stagewise.training.losses.mixup import Blend
+from stagewise.training.losses.objectives import Losses, describe, loss_term
 from stagewise.training.losses.reductions import Reduction, Term, counted_term, watch_losses
+from stagewise.training.losses.shifted_labels import predicts_next_label
 from stagewise.training.losses.step_loss import StepLoss
 from stagewise.training.losses.step_weights import Counts, StepWeights, counts_of
 from stagewise.training.model.side_effects import without_side_effects
@@ -31,7 +34,6 @@ from stagewise.training.parallel.ordered import OrderedStrategy
 ObjectSpec = dict[str, Any]
 STAGE_STEPS = "stage_steps"
 """The argument through which a scheduler gets the stage's length."""
-_TRIED_MICRO_BATCHES = 4  # on which a loss without a count is tried for being a mean
 
 
 def spans_stage(scheduler: ObjectSpec) -> bool:
@@ -51,6 +53,7 @@ class _Forward:
     terms: dict[str, Term]  # of the loss, by name
     output: Any
     target: Any
+    loss_targets: Sequence[Tensor] = ()  # the labels as the model's own loss has used them
 
     def reductions(self) -> dict[str, Reduction]:
         return {name: term.reduction for name, term in self.terms.items()}
@@ -67,7 +70,6 @@ class _Transient:
         self.planned: Counts | None = None  # from `count_ahead`
         self.input_observer: Callable[[Any], None] | None = None
         self.schedule_of: dict[int, ObjectSpec] = {}  # by the id of the scheduler
-        self.micro_batches_seen = 0
         self.counting_needs_outputs = True
         self.set_names = [""]  # of the evaluation sets
         self.metrics: EvaluationMetrics | None = None  # of the evaluation that is under way
@@ -132,9 +134,10 @@ class SharedModule(LightningModule):
                 f"with a `loss` field; it returned {describe(output)}. Add a `loss` section."
             )
         if (count := _field(output, "loss_count")) is not None:
-            return _Forward({"loss": counted_term(loss, count)}, output, batch)
+            return _Forward({"loss": counted_term(loss, count)}, output, batch, calls.labels)
         is_hugging_face = type(output).__module__.startswith("transformers")
-        return _Forward({"loss": Term(loss, calls.reduction_of(loss, of_whole_batch=is_hugging_face))}, output, batch)
+        term = Term(loss, calls.reduction_of(loss, of_whole_batch=is_hugging_face))
+        return _Forward({"loss": term}, output, batch, calls.labels)
 
     @contextmanager
     def observing_inputs(self, observer: Callable[[Any], None]) -> Iterator[None]:
@@ -160,6 +163,10 @@ class SharedModule(LightningModule):
     def run_forward(self, batch: Any) -> None:
         """The forward pass of a training step, and no more."""
         self._forward_and_loss(self._transformed(batch), counts=False)
+
+    def trial_terms(self, batch: Any) -> dict[str, Term]:
+        """The terms of a training step's loss, with their counts. Nothing is logged."""
+        return self._forward_and_loss(self._transformed(batch), counts=True).terms
 
     @property
     def counts_ahead(self) -> bool:
@@ -189,7 +196,7 @@ class SharedModule(LightningModule):
                     found = self._reductions_by_forward_pass(batch)
                     needs_outputs |= found != reductions
                     reductions = found
-                planned.update(counts_of(reductions))
+                planned.update(counts_of(self._by_samples(reductions, target)))
         if ordered := self._ordered:
             by_rank = ordered.process_group.gather_numbers([*planned.values(), needs_outputs])
             *counts, needing = map(sum, zip(*by_rank, strict=True))
@@ -212,18 +219,30 @@ class SharedModule(LightningModule):
             weights = StepWeights(self._passes, processes, self._sum_over_processes, self._transient.planned)
             self._transient.loss = StepLoss(weights if is_divided else None, self._with_total)
         forward = self._forward_and_loss(self._transformed(batch), counts=is_divided)
+        terms = forward.terms
         if is_divided:
-            self._check_losses_are_means(forward)
+            reductions = self._by_samples(forward.reductions(), forward.target)
+            terms = {name: Term(term.value, reductions[name]) for name, term in terms.items()}
         step_loss = self._transient.loss
         assert step_loss is not None
         if ordered:
-            loss, ordered.rescales = step_loss.add_round(forward.terms, ordered.process_group, is_last=is_last)
+            loss, ordered.rescales = step_loss.add_round(terms, ordered.process_group, is_last=is_last)
         else:
-            loss, rescale = step_loss.add(forward.terms, is_last=is_last)
+            loss, rescale = step_loss.add(terms, is_last=is_last)
             self._rescale_gradients(rescale)
         if is_last:
             self._log_losses(step_loss.totals)
         return loss
+
+    def _by_samples(self, reductions: dict[str, Reduction], target: Any) -> dict[str, Reduction]:
+        """A loader that makes its own batches may vary their size. A term without a count then counts its samples."""
+        if not self.trainer.train_dataloader.source.parts[0].prebatched:  # type: ignore[union-attr]
+            return reductions
+        samples = _samples_in(target)
+        return {
+            name: Reduction(samples) if reduction == Reduction() and reduction.labels_within is None else reduction
+            for name, reduction in reductions.items()
+        }
 
     def _rescale_gradients(self, factor: float) -> None:
         if factor != 1:
@@ -246,18 +265,6 @@ class SharedModule(LightningModule):
             return counts
         local = torch.tensor(list(counts.values()), dtype=torch.float64, device=self.device)
         return dict(zip(counts, self.trainer.strategy.reduce(local, reduce_op="sum").tolist(), strict=True))
-
-    def _check_losses_are_means(self, forward: _Forward) -> None:
-        """In the first few micro-batches, warn of a loss that gives no count and is no mean over its samples."""
-        self._transient.micro_batches_seen += 1
-        if self.loss is None or self._transient.micro_batches_seen > _TRIED_MICRO_BATCHES:
-            return
-        inputs = {"loss": (self.loss, forward.output, forward.target)}
-        if isinstance(self.loss, Losses):
-            inputs = self.loss.inputs_of(forward.output, forward.target)
-        for name, term in forward.terms.items():
-            if term.reduction == Reduction():
-                warn_unless_a_mean(*inputs[name])
 
     def configure_optimizers(self) -> Any:
         if not self.optimizer_specs:  # a stage of no steps
@@ -335,17 +342,28 @@ class SharedModule(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         forward = self._forward_and_loss(batch, counts=True)
-        whole = Prediction(forward.output, forward.target)
+        whole, shifted = Prediction(forward.output, forward.target), None
         if isinstance(self.loss, Losses):
             default = Prediction(*self.loss.default_metric_inputs(*whole))
         elif self.loss is None:
             default = Prediction(
                 _field(whole.output, "logits", whole.output), _field(whole.target, "labels", whole.target)
             )
+            if self.hparams["metrics"]:
+                shifted = self._with_next_labels(default, forward)
         else:
             default = whole
         samples = evaluation_batch_size(self.trainer) or 1
-        self.running_evaluation().add(dataloader_idx, forward.terms, whole, default, samples)
+        self.running_evaluation().add(dataloader_idx, forward.terms, whole, default, samples, shifted)
+
+    def _with_next_labels(self, default: Prediction, forward: _Forward) -> Prediction | None:
+        """None unless the model is a causal one that shifts its labels itself."""
+        logits, labels = default
+        if (given := _field(forward.target, "shift_labels")) is not None:
+            return Prediction(logits, given)
+        if predicts_next_label(self.model, logits, labels, forward.loss_targets):
+            return Prediction(logits[:, :-1].contiguous(), labels[:, 1:].contiguous())
+        return None
 
     def on_validation_epoch_end(self) -> None:
         values = self.running_evaluation().results(self._with_total)
@@ -371,6 +389,12 @@ def _split_batch(batch: Any) -> tuple[Any, Any, Tensor | None]:
             f"{describe(batch)}. Return pairs from the dataset, or remove `loss` and let the model compute it."
         )
     return batch[0], batch[1], batch[2] if len(batch) == 3 else None
+
+
+def _samples_in(target: Any) -> int:
+    """The length of its first tensor that has one."""
+    leaves = tree_leaves(target.target if isinstance(target, Blend) else target)
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
 
 def _build_loss(loss: ObjectSpec | None, losses: dict[str, ObjectSpec] | None) -> Any:

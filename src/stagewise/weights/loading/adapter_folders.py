@@ -40,15 +40,17 @@ def part_to_adapt(model: nn.Module) -> nn.Module:
     return model
 
 
-def add_adapter_layers(part: nn.Module, config: Any) -> Any:
-    """Change the part in place. Returns the PeftModel around it."""
+def add_adapter_layers(part: nn.Module, config: Any, *, in_32_bits: bool = True) -> Any:
+    """Change the part in place. Returns the PeftModel around it. `in_32_bits` holds also on a base of 16."""
     import peft
 
     if not isinstance(config, peft.PeftConfig):
         raise StagewiseError(f"is a {type(config).__name__}, which is no config of PEFT's, such as peft.LoraConfig.")
     config.base_model_name_or_path = None
     try:
-        wrapper = None if config.is_prompt_learning else peft.get_peft_model(part, config)
+        wrapper = (
+            None if config.is_prompt_learning else peft.get_peft_model(part, config, autocast_adapter_dtype=in_32_bits)
+        )
     except ValueError as error:
         raise StagewiseError(f"does not fit the model: {str(error).splitlines()[0]}") from None
     is_invoked_by_tokens = bool(getattr(config, "alora_invocation_tokens", None))

@@ -20,6 +20,7 @@ from stagewise.weights.formats.lazy_tensors import LazyTensor
 from stagewise.weights.formats.stored_tensors import StoredTensor
 from stagewise.weights.formats.tensor_reader import read_all, read_tensor
 from stagewise.weights.loading import adapter_folders, adapter_layers, quantized
+from stagewise.weights.loading.float_types import narrow_weights
 from stagewise.weights.loading.matching import matching_keys, storage_identity, unmatched
 from stagewise.weights.loading.parametrizations import older_names
 from stagewise.weights.loading.prefixes import best_prefixes, renamed
@@ -118,7 +119,10 @@ def _prepare_load(
         chosen = _choose_tensors(source, target, model_tensors, (old, new), init, report, weights.outside)
         chosen_states = _choose_states(states, list(filter(extra_state.is_within, state)), init, report)
         _refuse_unfilled(report, list(target.values()), state, init)
-        return report, {**_read(chosen, model_tensors, read), **decode(read_all(chosen_states))}
+        return report, {
+            **_read(chosen, model_tensors, read, casts=not narrow_weights(model)),
+            **decode(read_all(chosen_states)),
+        }
 
 
 def _plain_names(model: nn.Module, target: Mapping[str, str], into: str) -> dict[str, str]:
@@ -275,16 +279,19 @@ def _refuse_unfilled(report: LoadReport, target: Sequence[str], state: Mapping[s
 
 
 def _read(
-    chosen: Mapping[str, StoredTensor], model_tensors: Mapping[str, torch.Tensor], read: Reader
+    chosen: Mapping[str, StoredTensor], model_tensors: Mapping[str, torch.Tensor], read: Reader, *, casts: bool
 ) -> dict[str, torch.Tensor]:
-    """Read the tensors from their files. Of keys that the model ties, the first one stands for all."""
+    """Read the tensors from their files. Of keys that the model ties, the first one stands for all.
+
+    `casts` saves memory, but is not for a model that may yet be widened to fit them.
+    """
     values: dict[str, torch.Tensor] = {}
     first: dict[Any, str] = {}
     for key, stored in chosen.items():
         twin, dtype = first.setdefault(storage_identity(model_tensors[key]), key), model_tensors[key].dtype
         if twin == key:
             value = read(stored)
-            values[key] = value if isinstance(value, LazyTensor) else value.to(dtype)
+            values[key] = value.to(dtype) if casts and not isinstance(value, LazyTensor) else value
         elif stored != chosen[twin] and not torch.equal(values[twin].to(dtype), read_tensor(stored).to(dtype)):
             raise StagewiseError(f"holds other values for {twin} and {key}, which the model ties. Ignore one of them.")
     return values
