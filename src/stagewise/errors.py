@@ -17,6 +17,10 @@ class ConfigError(StagewiseError):
     """A mistake in the config."""
 
 
+class InexactResume(StagewiseError):
+    """A resume would not give the uninterrupted result. `stagewise keep` lets the stage go on all the same."""
+
+
 @contextmanager
 def needs_extra(purpose: str, extra: str) -> Iterator[None]:
     """Around the import of what only some users need."""

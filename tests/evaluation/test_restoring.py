@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import random
 import subprocess
 import sys
@@ -34,12 +35,14 @@ SHARED = config(
 @pytest.fixture(autouse=True)
 def fresh_globals():
     habits.GLOBALS["scale"] = 1.0
+    os.environ.pop("HABITS_SCALE", None)
 
 
 def as_in_a_new_process(settings):
     """Train, then forget what only the trainer's process would know."""
     train(settings)
     habits.GLOBALS["scale"] = 1.0
+    os.environ.pop("HABITS_SCALE", None)
     return settings
 
 
@@ -57,7 +60,17 @@ def predictions(settings, split="test"):
 
 
 @pytest.mark.parametrize(
-    "kept", ["attribute", "helper", "hyperparameter", "checkpoint hooks", "start hook", "schedule", "layer from setup"]
+    "kept",
+    [
+        "attribute",
+        "helper",
+        "hyperparameter",
+        "checkpoint hooks",
+        "global",
+        "start hook",
+        "schedule",
+        "layer from setup",
+    ],
 )
 def test_every_rule_gets_the_state_that_training_validated(kept):
     chosen = as_in_a_new_process(config(REGRESSION, model={"_target_": "habits.Calibrated", "kept": kept}))

@@ -105,6 +105,7 @@ class Calibrated(Regression):
 
     def forward(self, inputs):
         scale = self.scale * self.meter.mean * self.hparams.scale * GLOBALS["scale"]
+        scale *= float(os.environ.get("HABITS_SCALE", 1))
         if self.hparams.kept == "schedule":
             scale = 0.5 + self.global_step / self.trainer.max_steps
         return self.line(inputs) * scale
@@ -121,8 +122,10 @@ class Calibrated(Regression):
             self.meter.mean = scale
         elif kept == "hyperparameter":
             self.hparams.scale = scale
-        elif kept in ("checkpoint hooks", "nowhere"):
+        elif kept in ("checkpoint hooks", "global"):
             GLOBALS["scale"] = scale
+        elif kept == "nowhere":
+            os.environ["HABITS_SCALE"] = str(scale)
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["scale"] = GLOBALS["scale"]

@@ -182,6 +182,11 @@ class StageEntry:
         """As a checkpoint holds it. The tensors are not copied."""
         return {**vars(self), "processes": [dict(vars(state)) for state in self.processes]}
 
+    @property
+    def all_attributes(self) -> tuple[SavedAttributes, SavedAttributes]:
+        """The first process's, in the order in which they were set."""
+        return self.start_attributes, self.processes[0].attributes
+
     def sum_in_use(self) -> GradientSum | None:
         """Before the field was added, several processes used DDP's sum. One process had made no choice."""
         return self.gradient_sum or ("fastest" if self.conditions["processes"] > 1 else None)

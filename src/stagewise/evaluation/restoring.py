@@ -37,24 +37,31 @@ from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store.folders import PROBE, Store
 from stagewise.store.outputs import verified_output
 from stagewise.training.lightning import outside_loops
-from stagewise.training.lightning.internals import call_on_load_checkpoint, restore_callbacks, restore_datamodule
+from stagewise.training.lightning.internals import (
+    call_on_load_checkpoint,
+    restore_callbacks,
+    restore_datamodule,
+    stateless_callbacks,
+)
 from stagewise.training.lightning.old_name import adopted_class
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks, build_trainer
 from stagewise.training.model import probe
 from stagewise.training.model.adapters import add_adapter
-from stagewise.training.model.attributes import AttributeTracker
 from stagewise.training.model.building import build_module, user_model
 from stagewise.training.model.initialization import reinitialize_lost_weights
 from stagewise.training.model.memory import building_memory
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.process_state import is_training
 from stagewise.training.providers import SplitProviders
 from stagewise.training.state import left_out
 from stagewise.training.state.checkpoint_files import load_checkpoint
+from stagewise.user_state.tracker import AttributeTracker, added_submodules
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.detection import open_checkpoint
 from stagewise.weights.formats.lazy_tensors import LazyTensor
 from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
+from stagewise.weights.loading.key_forms import in_form_of, prune_like
 from stagewise.weights.loading.loader import load_weights
 from stagewise.weights.loading.matching import load_state, mismatched_keys
 
@@ -213,10 +220,18 @@ class RestoredStage:
         with building_memory(self.stage.settings):
             add_adapter(self.model, self.stage)
             self._load_weights(checkpoint, entry)
+        prune_like(self.module, checkpoint["state_dict"])
         self.module.to(device)
         self._load_datamodule(checkpoint, entry)
         restore_callbacks(self.trainer, checkpoint)
-        restore_attributes(self.module, entry, device)
+        # A model that is loaded into a stage, such as a teacher, must not set the globals of the one that trains.
+        restore_attributes(
+            self.module, entry, device, callbacks=stateless_callbacks(self.trainer), with_globals=not is_training()
+        )
+        if added := added_submodules(*entry.all_attributes):
+            load_state(
+                self.module, {key: one for key, one in checkpoint["state_dict"].items() if key.startswith(added)}
+            )
         self._check_answers(checkpoint["global_step"])
 
     def _load_weights(self, checkpoint: dict[str, Any], entry: StageEntry) -> None:
@@ -225,12 +240,14 @@ class RestoredStage:
         lost = left_out.lost_weights(module, checkpoint["state_dict"], entry)
         reinitialize_lost_weights(self.files.store, self.stage, self.model, lost)
         saved_keys = set(checkpoint["state_dict"])
+        exported = dict(in_form_of(saved_keys, exported))
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key in saved_keys})
         call_on_load_checkpoint(self.trainer, checkpoint)
         left_out.refuse_other_build(self.model, entry)
         left_out.add_kept_values(checkpoint["state_dict"], entry)
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key not in saved_keys})
-        if keys := mismatched_keys(load_state(module, checkpoint["state_dict"]), strict=module.strict_loading):
+        found, added_later = load_state(module, checkpoint["state_dict"]), added_submodules(*entry.all_attributes)
+        if keys := mismatched_keys(found, strict=module.strict_loading, added_later=added_later):
             raise StagewiseError(
                 f"{self.files.weights or self.files.checkpoint} no longer fits the model's code: {some_of(keys)}. "
                 f"Undo the change to the code, or train again: stagewise redo {self.stage.name}"

@@ -60,6 +60,7 @@ class MadeFrom(_Stored):
     results: dict[str, str] = {}  # by folder, the digest of each stage's weights or task's files that it used
     spans: list[Span] = []  # none before it has saved anything
     seconds: float = 0  # that it took
+    inexact: list[str] = []  # each resume that was not exact, and that the user has let go on
 
     def spans_until(self, step: int) -> list[Span]:
         """Those that the state at this step was made in."""

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
@@ -28,3 +29,20 @@ def process_state_restored() -> Iterator[None]:
         torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
         for name, level in levels.items():
             logging.getLogger(name).setLevel(level)
+
+
+_is_training = ContextVar("is_training", default=False)
+
+
+def is_training() -> bool:
+    """Whether this process is within a stage's training."""
+    return _is_training.get()
+
+
+@contextmanager
+def training() -> Iterator[None]:
+    token = _is_training.set(True)
+    try:
+        yield
+    finally:
+        _is_training.reset(token)

@@ -44,7 +44,7 @@ from stagewise.training.parallel.gradient_sums import choose_gradient_sum
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.strategies import build_strategy
-from stagewise.training.process_state import process_state_restored
+from stagewise.training.process_state import process_state_restored, training
 from stagewise.training.providers import SplitProviders
 from stagewise.training.rolling_back import roll_back
 from stagewise.training.state import data_checks
@@ -70,7 +70,7 @@ def run_stage(
     """Train the stage to its end, or raise Interrupted with its state saved. The caller holds the stage's lock."""
     folder, time_limit = store.folder(stage.fingerprint), clock() + seconds_left
     stage = with_code_of_whole_stage(folder, stage)
-    with watched(store, stage, folder.checkpoint):
+    with watched(store, stage, folder.checkpoint), training():
         while True:
             with suppress(RolledBack), process_state_restored(), using_pins(store.pinned_folder):
                 StageRunner(folder, stage, process_group, stop, clock, time_limit).train()

@@ -54,7 +54,7 @@ def _measure_statistics(trainer: StageTrainer, norms: list[_BatchNorm], batches:
                 module.run_forward(batch)
             else:
                 module.training_step(*training_step_arguments(trainer, batch, number))
-        measured = [dict(norm.named_buffers(recurse=False)) for norm in norms]
+        measured = [{name: one.clone() for name, one in norm.named_buffers(recurse=False)} for norm in norms]
     with torch.no_grad():
         for norm, buffers in zip(norms, measured, strict=True):
             for name, value in buffers.items():

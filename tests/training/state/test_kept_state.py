@@ -9,8 +9,8 @@ import torch
 import habits
 import stagewise
 import toys
-from harness import OWN, config, result, rows, stop_at, train, train_through, uninterrupted
-from stagewise.training.model.attributes import AttributeTracker
+from harness import OWN, config, load, result, rows, stop_at, train, train_through, uninterrupted
+from stagewise.user_state.tracker import AttributeTracker
 
 CUTS = ["on_train_batch_start 2 SIGTERM", "on_train_batch_start 6 SIGTERM"]
 
@@ -32,12 +32,14 @@ def test_an_attribute_that_is_changed_in_place_resumes_exactly(kind, caplog):
     assert warnings(caplog) == []
 
 
-def test_an_attribute_that_cannot_be_saved_is_named_although_it_changes_in_place(caplog, monkeypatch):
-    train(config(OWN, model={"_target_": "habits.Remembering", "kind": "opaque"}))
-    assert "Remembering.opaque changes during training" in caplog.text
-    monkeypatch.setattr("stagewise.training.model.plain_values.MAX_ELEMENTS", 1 << 20)
-    train(config(OWN, model={"_target_": "habits.Remembering", "kind": "large tensor"}))
-    assert "Remembering.large changes during training" in caplog.text
+def test_an_attribute_that_cannot_be_saved_is_named_although_it_changes_in_place(monkeypatch):
+    def unsaved(kind):
+        folder = train(config(OWN, model={"_target_": "habits.Remembering", "kind": kind}))
+        return load(folder.path)["stagewise"]["unsaved_attributes"]
+
+    assert unsaved("opaque") == ["Remembering.opaque"]
+    monkeypatch.setattr("stagewise.user_state.plain_values.MAX_ELEMENTS", 1 << 20)
+    assert unsaved("large tensor") == ["Remembering.large"]
 
 
 @pytest.mark.parametrize(("every", "steps"), [(1, [2, 10]), (3, [3, 12]), (7, [7, 14])])

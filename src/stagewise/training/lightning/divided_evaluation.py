@@ -6,13 +6,11 @@ list, that is undone, and each process validates the whole split.
 """
 
 import logging
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch import LightningModule
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.utilities import _no_grad_context
 from torchmetrics import Metric, MetricCollection
@@ -21,12 +19,13 @@ from typing_extensions import override
 from stagewise.data.seeds import GeneratorStates
 from stagewise.errors import some_of
 from stagewise.training.lightning.evaluation_loop import EvaluationLoop, EvaluationSets
-from stagewise.training.lightning.internals import replaced
+from stagewise.training.lightning.internals import replaced, user_objects
 from stagewise.training.lightning.joined_logs import LogCall
 from stagewise.training.parallel.fsdp.call_order import OtherBlocks
 from stagewise.training.parallel.metric_parts import MetricParts, State, relink_collections
-from stagewise.training.parallel.mutable_state import LIBRARIES, MutableState
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.user_state.owners import Search
+from stagewise.user_state.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -90,9 +89,10 @@ class DividedEvaluationLoop(EvaluationLoop):
         self.on_run_start()
         module = self.trainer.lightning_module
         metrics = MetricParts(_metrics(module))
-        roots = _roots(module, self.trainer.callbacks)  # type: ignore[attr-defined]
         taken_apart = set(map(id, metrics.metrics))
-        state = MutableState(roots, leave_out=lambda value: id(value) in taken_apart or _is_collection(value))
+        state = Snapshot(
+            user_objects(self.trainer), Search(leave_out=lambda one: id(one) in taken_apart or _is_collection(one))
+        )
         shares = self.process_group.gather(self._own_share(state, metrics))
         metrics.put_back()
         if obstacle := next((share.obstacle for share in shares if share.obstacle), None):
@@ -104,7 +104,7 @@ class DividedEvaluationLoop(EvaluationLoop):
             self._apply(shares, metrics)
         return self.on_run_end()
 
-    def _own_share(self, state: MutableState, metrics: MetricParts) -> _Share:
+    def _own_share(self, state: Snapshot, metrics: MetricParts) -> _Share:
         totals, group = _totals(self.trainer.lightning_module), self.process_group
         notes: list[_Note] = []
         calls: list[LogCall] = []
@@ -129,7 +129,7 @@ class DividedEvaluationLoop(EvaluationLoop):
         if metrics.obstacle:
             obstacle = f"the metric {metrics.obstacle} depends on the batches before"
         if changes := state.changes():
-            obstacle = f"its batches change {some_of(changes, 3)}"
+            obstacle = f"its batches change {some_of(map(state.describe, changes), 3)}"
         return _Share(notes, generators, obstacle)
 
     def _own_batches(self) -> Iterator[tuple[int, int, Any, bool]]:
@@ -186,17 +186,3 @@ def _metrics(module: LightningModule) -> list[Metric]:
     if totals := _totals(module):
         return totals.stateful_metrics()
     return [part for part in module.modules() if isinstance(part, Metric)]
-
-
-def _roots(module: LightningModule, callbacks: list[Callback]) -> dict[str, Any]:
-    """Where the user's code may keep what it collects: the module, the callbacks, their classes and their files."""
-    roots: dict[str, Any] = {}
-    for number, owner in enumerate([module, *callbacks]):
-        if isinstance(owner, ProgressBar):
-            continue
-        roots[f"callbacks[{number - 1}]" if number else type(owner).__name__] = owner
-        for base in type(owner).__mro__[:-1]:
-            if base.__module__.partition(".")[0] not in LIBRARIES and base.__module__ in sys.modules:
-                roots[f"{base.__module__}.{base.__name__}"] = base
-                roots[base.__module__] = sys.modules[base.__module__]
-    return roots

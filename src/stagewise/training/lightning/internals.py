@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning.fabric.loggers.logger import _DummyExperiment
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.trainer import call
@@ -18,18 +19,10 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from stagewise.data.combinators import Combine
+from stagewise.user_state.owners import CALLBACK, LIBRARIES
+from stagewise.user_state.user_code import package_of
 
 log = logging.getLogger(__name__)
-
-HPARAMS_ATTRIBUTE = "_hparams"
-"""Where a module keeps what its read-only `hparams` gives."""
-FRAMEWORK_ATTRIBUTES = {
-    *(name for name in vars(LightningModule()) if name != "training"),
-    *(HPARAMS_ATTRIBUTE, "_hparams_initial", "trainer"),
-    *("setup", "log", "log_dict", "forward", "training_step", "validation_step"),  # when they are wrapped
-    *("_is_fsdp_managed_module", "_fsdp_use_orig_params"),
-}
-"""The attributes of a module or a data module that Lightning sets, and that hold none of the user's state."""
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -186,3 +179,28 @@ class DiscardingExperiment(_DummyExperiment):
         if not self.has_warned:
             self.has_warned = True
             log.warning("The module uses self.logger.experiment, but `loggers` names none, so that is not kept.")
+
+
+def user_callbacks(trainer: Trainer) -> dict[str, Callback]:
+    """By a path that starts with `callback_path`, those that are neither Lightning's nor Stagewise's own."""
+    found: dict[str, Callback] = {}
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if package_of(type(callback)) not in LIBRARIES and not isinstance(callback, ProgressBar):
+            path = callback_path(callback.state_key)
+            found[f"{path}{sum(other.startswith(path) for other in found)}"] = callback
+    return found
+
+
+def callback_path(state_key: str) -> str:
+    return f"{CALLBACK}{state_key} "
+
+
+def stateless_callbacks(trainer: Trainer) -> dict[str, Callback]:
+    """Those of the user's callbacks that do not save their state themselves."""
+    callbacks = user_callbacks(trainer).items()
+    return {path: callback for path, callback in callbacks if not is_overridden("state_dict", callback, Callback)}
+
+
+def user_objects(trainer: Trainer) -> dict[str, Any]:
+    """By path, the module and the user's callbacks."""
+    return {"": trainer.lightning_module, **user_callbacks(trainer)}

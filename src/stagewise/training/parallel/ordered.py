@@ -1,25 +1,19 @@
 """Trains on several processes with the bits of one. A round is one micro-batch on each process."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torchmetrics import Metric, MetricCollection
 from typing_extensions import override
 
 from stagewise.data.seeds import GeneratorStates
 from stagewise.errors import StagewiseError, some_of
 from stagewise.training.parallel.buckets import OrderedBuckets, sparse_parameters
-from stagewise.training.parallel.mutable_state import MutableState
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.running_statistics import RunningStatistics, copy_from_first_rank
-
-log = logging.getLogger(__name__)
 
 OTHER_BITS = "The same bits on another number of processes cannot be promised"
 
@@ -39,7 +33,6 @@ class OrderedStrategy(DDPStrategy):
         self.is_first_round = self.is_last_round = True
         self.rescales: Sequence[float] = []  # see `add_in_order`; the shared module sets them for its round
         self.rounds = 0
-        self.named_changes: set[str] = set()
 
     @property
     def module(self) -> LightningModule:
@@ -88,7 +81,7 @@ class OrderedStrategy(DDPStrategy):
         if self.is_first_round:  # as DDP does, so that a checkpoint of the first rank holds those of all
             statistics = set(self.statistics.buffers())
             copy_from_first_rank([buffer for buffer in self.module.buffers() if buffer not in statistics])
-        with self._watching_state(), self.statistics.recording():
+        with self.statistics.recording():
             output = self.forward_pass(lambda: super(OrderedStrategy, self).training_step(*args, **kwargs))
         if not self.module.automatic_optimization:
             self.statistics.pass_on()
@@ -96,31 +89,6 @@ class OrderedStrategy(DDPStrategy):
 
     def forward_pass(self, function: Callable[[], Any]) -> Any:
         return function()
-
-    @contextmanager
-    def _watching_state(self) -> Iterator[None]:
-        """Name what the forward pass changes. That takes time, so only rounds 1, 2, 4, 8 and so on are watched."""
-        if self.rounds.bit_count() > 1 or self.process_group.rank or not self.module.automatic_optimization:
-            yield
-            return
-        norms = set(self.statistics.norms)
-
-        def leave_out(value: Any) -> bool:
-            return isinstance(value, Metric | MetricCollection) or (isinstance(value, nn.Module) and value in norms)
-
-        state = MutableState({type(self.module).__name__: self.module}, leave_out=leave_out)
-        yield
-        changes = [name.removeprefix("SharedModule.") for name in state.changes()]
-        read_too = self.statistics.updated & self.statistics.read
-        changes += [f"{name}.running_mean" for name, part in self.module.named_modules() if part in read_too]
-        if new := [name for name in changes if name not in self.named_changes]:
-            self.named_changes.update(new)
-            log.warning(
-                "%s: a forward pass changes %s, and each process sees only its own micro-batches. That matters for "
-                "whatever reads it later.",
-                OTHER_BITS,
-                some_of(new, 4),
-            )
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:

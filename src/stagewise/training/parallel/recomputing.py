@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from stagewise.data.seeds import GeneratorStates, generators_restored
-from stagewise.training.parallel.mutable_state import LIBRARIES, MutableState
+from stagewise.user_state.owners import LIBRARIES, Search
+from stagewise.user_state.snapshot import Snapshot
 
 _thread = threading.local()
 
@@ -36,21 +38,21 @@ def _forward(module: nn.Module, own_forward: Any, *args: Any, **kwargs: Any) -> 
     return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), again))
 
 
-def _state_of(module: nn.Module, args: Any, kwargs: Any) -> MutableState:
+def _state_of(module: nn.Module, args: Any, kwargs: Any) -> Snapshot:
     """What a forward pass may change: buffers, attributes, and objects among its arguments, such as a cache."""
     buffers = set(module.buffers())
 
     def leave_out(value: Any) -> bool:
         return isinstance(value, Tensor) and value not in buffers
 
-    roots = {"module": module, "arguments": (args, kwargs)}
-    return MutableState(roots, leave_out=leave_out, libraries=LIBRARIES - {"transformers"})
+    roots = {"module": module, "arguments": SimpleNamespace(args=args, kwargs=kwargs)}
+    return Snapshot(roots, Search(libraries=LIBRARIES - {"transformers"}, leave_out=leave_out))
 
 
 class _Repetition:
     """In here, state and random numbers are as the first pass found them. What the repetition changes is undone."""
 
-    def __init__(self, look: Callable[[], MutableState]) -> None:
+    def __init__(self, look: Callable[[], Snapshot]) -> None:
         self.look = look
         self.at_first = look()
         self.generators = GeneratorStates.now()

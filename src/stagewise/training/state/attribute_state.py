@@ -6,8 +6,16 @@ import torch
 
 from stagewise.checkpoints.stage_entry import SavedAttributes
 from stagewise.nested import tree_leaves
-from stagewise.training.model.attributes import AttributeTracker, is_mode, is_requires_grad
+from stagewise.training.lightning.internals import callback_path, stateless_callbacks
+from stagewise.training.state.callback_state import CallbackState
 from stagewise.training.state.parts import Fields, StateContext, StatePart
+from stagewise.user_state.owners import CALLBACK
+from stagewise.user_state.plain_values import holds_module
+from stagewise.user_state.tracker import AttributeTracker, is_mode, is_requires_grad
+
+
+def _tracker(context: StateContext) -> AttributeTracker:
+    return AttributeTracker.of_model(context.module, stateless_callbacks(context.trainer))
 
 
 class StartAttributeState(StatePart):
@@ -23,20 +31,27 @@ class StartAttributeState(StatePart):
 
     def take_model_as_built(self) -> None:
         """Nothing that has happened so far counts as a hook's doing."""
-        self.tracker = AttributeTracker.of_model(self.context.module)
+        self.tracker = _tracker(self.context)
 
     def note_start(self) -> None:
-        """A tensor that a start hook computes, such as a copy of the first weights, keeps its first value."""
+        """A tensor or a module that a start hook makes, such as a copy of the first weights, keeps its first value."""
         assert self.tracker is not None
         start_point = self.context.start_point
-        # Under other conditions, such as on another device, it may rightly differ.
-        if start_point.is_resume and not self.context.changed_conditions():
-            tensors = {
-                path: {name: entry for name, entry in entries.items() if _holds_tensor(entry["value"])}
+        if start_point.is_resume:
+            # A tensor may rightly differ where the batch is divided otherwise, or on another device.
+            is_alike = self.context.changed_conditions().keys().isdisjoint({"device", "processes", "micro_batch_size"})
+            lasting = {
+                path: {
+                    name: entry
+                    for name, entry in entries.items()
+                    if holds_module(entry["value"]) or (is_alike and _holds_tensor(entry["value"]))
+                }
                 for path, entries in start_point.saved.start_attributes.items()
             }
-            self.tracker.restore(tensors, self.context.module.device)
-        self.set_at_start = self.tracker.changes(warns=False)
+            self.tracker.restore(
+                lasting, self.context.module.device, from_cpu=start_point.saved.conditions["device"] == "cpu"
+            )
+        self.set_at_start = self.tracker.changes()
         self.tracker = None
 
     def save(self, checkpoint: dict[str, Any]) -> Fields:
@@ -52,8 +67,12 @@ class TrainedAttributeState(StatePart):
 
     tracker: AttributeTracker  # from `note_start` on
 
+    def __init__(self, context: StateContext, callbacks: CallbackState) -> None:
+        super().__init__(context)
+        self.callbacks = callbacks
+
     def note_start(self) -> None:
-        self.tracker = AttributeTracker.of_model(self.context.module)
+        self.tracker = _tracker(self.context)
 
     def restore_after_start(self) -> None:
         start_point = self.context.start_point
@@ -64,9 +83,11 @@ class TrainedAttributeState(StatePart):
             set_by_config.append(is_requires_grad)
         if start_point.changes("modes"):
             set_by_config.append(is_mode)
+        going_on = tuple(callback_path(key) for key in start_point.saved.callbacks if self.callbacks.goes_on(key))
         attributes = {
             path: {name: entry for name, entry in entries.items() if not any(kind(name) for kind in set_by_config)}
             for path, entries in self.context.saved_for_process.attributes.items()
+            if not path.startswith(CALLBACK) or path.startswith(going_on) or start_point.is_resume
         }
         has_other_parts = start_point.changes("model", "adapter", "loss", "losses", "batch_transforms")
         from_cpu = start_point.saved.conditions["device"] == "cpu"
@@ -76,4 +97,4 @@ class TrainedAttributeState(StatePart):
         return {"attributes": self.tracker.changes()}
 
     def save(self, checkpoint: dict[str, Any]) -> Fields:
-        return {"unsaved_attributes": self.tracker.unsaved}
+        return {"unsaved_attributes": self.tracker.unsaved + self.tracker.iterators()}

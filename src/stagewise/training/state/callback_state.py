@@ -34,12 +34,12 @@ class CallbackState(StatePart):
         if start_point.continues:
             checkpoint = start_point.checkpoint
             checkpoint["callbacks"] = {
-                key: state for key, state in checkpoint["callbacks"].items() if self._goes_on(key)
+                key: state for key, state in checkpoint["callbacks"].items() if self.goes_on(key)
             }
             restore_callbacks(self.context.trainer, checkpoint)
         self.swa = SwaAdapter.take_over(self.context.trainer)
 
-    def _goes_on(self, key: str) -> bool:
+    def goes_on(self, key: str) -> bool:
         start_point = self.context.start_point
         has_same_settings = start_point.saved.callbacks.get(key) == self.digests.get(key)
         return has_same_settings and (start_point.is_resume or key not in self.spanning)

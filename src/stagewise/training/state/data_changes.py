@@ -14,7 +14,8 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from stagewise.checkpoints.stage_entry import SavedAttributes, SavedDataChanges
 from stagewise.data.sources import DataSource, member_datasets
-from stagewise.training.model.attributes import AttributeTracker, attributes_of
+from stagewise.user_state.owners import attributes_of
+from stagewise.user_state.tracker import AttributeTracker
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class DataChanges:
 
     def note_build(self) -> None:
         """The training split is about to be rebuilt."""
-        self.at_build = self.datamodule.changes(except_for=self._in_parts(), warns=False)
+        self.at_build = self.datamodule.changes(except_for=self._in_parts())
 
     def follow(self, source: DataSource) -> None:
         """Watch the objects of the training split that has just been built."""

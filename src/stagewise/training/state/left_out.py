@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from stagewise.checkpoints.stage_entry import SavedLeftOut, StageEntry
 from stagewise.errors import StagewiseError, some_of
 from stagewise.training.parallel.shares import whole
+from stagewise.weights.loading.key_forms import is_half_of
 from stagewise.weights.loading.matching import storage_identity
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ class LeftOutWeights:
         in_state_dict = self.module.state_dict(keep_vars=True) if values else {}
         return {
             "values": values,
-            "exported": [name for name in values if name in in_state_dict],
+            "exported": [name for name in values if name in in_state_dict and not is_half_of(name, saved)],
             "as_built": {name: _sample(tensor, _STORED) for name, tensor in absent.items() if name not in values},
         }
 

@@ -60,7 +60,7 @@ class TrainingState:
             self.callbacks,
             OptimizerState(context, self.callbacks),
             self.warmup,
-            TrainedAttributeState(context),
+            TrainedAttributeState(context, self.callbacks),
             LoggedValueState(context),
             GradientState(context),
             ProgressState(context, selection),

@@ -17,6 +17,8 @@ from stagewise.training.optim.ema import Average
 from stagewise.training.state import left_out
 from stagewise.training.state.adapter_state import weights_to_inherit
 from stagewise.training.state.parts import Fields, StateContext, StatePart
+from stagewise.user_state.tracker import added_submodules
+from stagewise.weights.loading.key_forms import own_names, prune_like
 from stagewise.weights.loading.matching import load_state, mismatched_keys, untied_pair
 
 log = logging.getLogger(__name__)
@@ -45,16 +47,26 @@ class WeightState(StatePart):
         left_out.refuse_other_build(user_model(module), saved)
         left_out.add_kept_values(checkpoint["state_dict"], saved)
         self.left_out.note_restored(saved)
+        self._rename_parameters()
         if start_point.is_resume:
             self._load_own_weights()
         else:
             self._inherit_model_weights()
             self._inherit_loss_weights()
 
+    def _rename_parameters(self) -> None:
+        """Let the checkpoint's optimizers call each parameter as the module does, before it is compiled or pruned."""
+        saved, own = self.context.start_point.saved, dict(self.context.module.named_parameters())
+        for groups in (*saved.parameter_names, *(optimizer["names"] for optimizer in saved.optimizers)):
+            for names in groups:
+                renamed = own_names(names, own)
+                names[:] = [renamed.get(name, name) for name in names]
+
     def _load_own_weights(self) -> None:
         module = self.context.module
         found = load_state(module, self.context.start_point.checkpoint["state_dict"])
-        if keys := mismatched_keys(found, strict=module.strict_loading):
+        added_later = added_submodules(*self.context.start_point.saved.all_attributes)
+        if keys := mismatched_keys(found, strict=module.strict_loading, added_later=added_later):
             raise StagewiseError(
                 f"The model's code has changed since this stage's checkpoint was saved: {some_of(keys)}. "
                 "Undo that change, or set a new `version` to train again."
@@ -80,8 +92,11 @@ class WeightState(StatePart):
         self.inherited = found.loaded
         if found.missing:
             log.info("New in this stage, and so not loaded: %s", ", ".join(found.missing))
-        if found.unexpected:
-            log.warning("No longer in the model, and so not loaded: %s", ", ".join(found.unexpected))
+        added_later = added_submodules(*start_point.saved.all_attributes)
+        if gone := [
+            key for key in found.unexpected if not (start_point.saved.model_prefix + key).startswith(added_later)
+        ]:
+            log.warning("No longer in the model, and so not loaded: %s", ", ".join(gone))
 
     def _inherit_loss_weights(self) -> None:
         module, start_point = self.context.module, self.context.start_point
@@ -95,11 +110,13 @@ class WeightState(StatePart):
         if not start_point.continues:
             return
         has_other_parts = start_point.changes("model", "loss", "losses") or start_point.changes_adapter
+        if not self.context.initializes_weights:
+            prune_like(self.context.module, start_point.checkpoint["state_dict"])
         starts_otherwise = has_other_parts or self.context.initializes_weights
         if start_point.is_resume or not starts_otherwise:
             # Lightning's weight averaging keeps the weights in training under a key of its own.
             weights = start_point.checkpoint.get("current_model_state", start_point.checkpoint["state_dict"])
-            self.context.module.load_state_dict(weights, strict=False)
+            load_state(self.context.module, weights)
 
     def save(self, checkpoint: dict[str, Any]) -> Fields:
         module = self.context.module

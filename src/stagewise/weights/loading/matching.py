@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from stagewise.errors import did_you_mean, some_of
 from stagewise.weights.formats.lazy_tensors import LazyTensor
+from stagewise.weights.loading.key_forms import in_form_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ def match(source: Mapping[str, Any], target: Mapping[str, Any]) -> Match:
 
 def load_state(module: torch.nn.Module, state: Mapping[str, Any]) -> Match:
     """Load what fits. The module decides what does: it may resize a buffer, or take any shape as its extra state."""
-    expected = match(state, module.state_dict(keep_vars=True))
+    own = module.state_dict(keep_vars=True)
+    state = in_form_of(own, state)
+    expected = match(state, own)
     try:
         result = module.load_state_dict(state, strict=False)
     except RuntimeError:
@@ -49,10 +52,14 @@ def load_state(module: torch.nn.Module, state: Mapping[str, Any]) -> Match:
     return Match([key for key in state if key not in unexpected], list(missing), list(unexpected), [])
 
 
-def mismatched_keys(found: Match, *, strict: bool) -> list[str]:
-    """The keys that keep a load from succeeding."""
+def mismatched_keys(found: Match, *, strict: bool, added_later: tuple[str, ...] = ()) -> list[str]:
+    """The keys that keep a load from succeeding. `added_later` has the prefixes of submodules that are yet to come."""
     if strict:
-        return [*found.other_shape, *found.missing, *found.unexpected]
+        return [
+            *found.other_shape,
+            *found.missing,
+            *(key for key in found.unexpected if not key.startswith(added_later)),
+        ]
     return list(found.other_shape)
 
 

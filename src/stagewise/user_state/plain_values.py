@@ -15,10 +15,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from stagewise.checkpoints.state_dicts import weights_digest
 from stagewise.errors import StagewiseError
-from stagewise.provenance.watching import is_installed
+from stagewise.user_state import generators
+from stagewise.user_state.owners import attributes_of, fields_of
+from stagewise.user_state.user_code import is_users
 
 MAX_ELEMENTS = 1 << 26
 """Of the tensors and arrays in one attribute."""
@@ -65,14 +68,6 @@ class _Budget:
             raise _Unsaveable
 
 
-def fields_of(value: Any) -> dict[str, Any]:
-    """An object's attributes, also those of a dataclass with slots."""
-    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    fields: dict[str, Any] = vars(value)
-    return fields
-
-
 def _class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
@@ -95,12 +90,7 @@ def _is_record(kind: Any) -> bool:
     if issubclass(kind, tuple):
         return hasattr(kind, "_fields")
     bases = kind.__mro__[:-1]  # without `object`
-    return bool(bases) and all(_is_users_own(base) and "__slots__" not in vars(base) for base in bases)
-
-
-def _is_users_own(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return isinstance(file, str) and not is_installed(file) and not kind.__module__.startswith("stagewise.")
+    return bool(bases) and all(is_users(base) and "__slots__" not in vars(base) for base in bases)
 
 
 def _record_fields(value: Any) -> dict[str, Any]:
@@ -145,6 +135,11 @@ class PlainValues:
             or (kind is np.ndarray and value.dtype.kind in "biuf")
         ):
             yield value
+        elif generators.is_generator(value):
+            yield generators.state_of(value)
+        elif isinstance(value, nn.Module):  # of any size, as a copy of the model is
+            yield kind.__name__
+            yield from (tensor for tensor in value.state_dict().values() if _is_dense(tensor))
         elif _is_record(kind):
             yield kind.__name__
             yield from self._leaves(_record_fields(value), budget)
@@ -169,16 +164,66 @@ class PlainValues:
             return value.detach().to("cpu", copy=True)
         if kind is np.ndarray:
             return value.copy()
+        if generators.is_generator(value):
+            return {_KIND: "generator", "class": generators.kind_of(value), "state": generators.state_of(value)}
+        if isinstance(value, nn.Module):
+            weights = {key: self.packed(one.data) for key, one in value.state_dict().items() if _is_dense(one)}
+            return {_KIND: "module", "layout": self._layout(value), "weights": weights}
         if kind in _SCALARS or not _is_record(kind):
             return value
         return {_KIND: "record", "class": _class_name(kind), "items": self.packed(_record_fields(value))}
+
+    def _layout(self, module: nn.Module) -> dict[str, Any] | None:
+        """What makes a module again without its constructor. None if it has hooks, or attributes that are no values."""
+        attributes = {name: value for name, value in attributes_of(module).items() if name != "hparams"}
+        parts = {name: self._layout(part) for name, part in module.named_children()}
+        is_plain = _imported_class(_class_name(type(module))) is type(module) and not module._non_persistent_buffers_set
+        if not is_plain or module._forward_pre_hooks or module._forward_hooks or None in parts.values():
+            return None
+        if len(parts) < len(module._modules) or not self.stamp(attributes).can_be_saved:
+            return None
+        return {
+            "class": _class_name(type(module)),
+            "attributes": self.packed(attributes),
+            "parameters": {
+                name: None if one is None else one.requires_grad for name, one in module._parameters.items()
+            },
+            "buffers": list(module._buffers),
+            "parts": parts,
+        }
+
+    def _module(self, stored: dict[str, Any], device: torch.device | str, like: Any) -> nn.Module:
+        """The one that the code has built in its place gets its weights. Without one, it is made from its layout."""
+        if isinstance(like, nn.Module) and stored["weights"].keys() <= like.state_dict().keys():
+            like.load_state_dict(stored["weights"], strict=False)
+            return like
+        if stored["layout"] is None:
+            raise StagewiseError("it is a module that only its constructor can make")
+        return self._built(stored["layout"], self.unpacked(stored["weights"], device), "")
+
+    def _built(self, layout: dict[str, Any], weights: dict[str, torch.Tensor], prefix: str) -> nn.Module:
+        kind = _imported_class(layout["class"])
+        if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+            raise StagewiseError(f"its class, {layout['class']}, is not imported")
+        module: nn.Module = object.__new__(kind)
+        nn.Module.__init__(module)
+        vars(module).update(self.unpacked(layout["attributes"], "cpu"))
+        for name, trains in layout["parameters"].items():
+            module._parameters[name] = None if trains is None else nn.Parameter(weights[prefix + name], trains)
+        module._buffers.update({name: weights.get(prefix + name) for name in layout["buffers"]})
+        for name, part in layout["parts"].items():
+            module._modules[name] = self._built(part, weights, f"{prefix}{name}.")
+        return module
 
     def unpacked(self, stored: Any, device: torch.device | str, like: Any = None) -> Any:
         """`like` is the value that the code has built in its place, which may have a factory that no file can hold."""
         if isinstance(stored, torch.Tensor):
             return stored.to(device, copy=True)
         if type(stored) in (list, tuple):
-            return type(stored)(self.unpacked(item, device) for item in stored)
+            built_items = itertools.chain(like if type(like) is type(stored) else (), itertools.repeat(None))
+            return type(stored)(
+                self.unpacked(item, device, one) for item, one in zip(stored, built_items, strict=False)
+            )
         if type(stored) is not dict:
             return stored
         if _KIND not in stored:
@@ -188,6 +233,15 @@ class PlainValues:
         kind = stored[_KIND]
         if kind == "object":
             return self.objects.get(stored["path"], like)
+        if kind == "module":
+            return self._module(stored, device, like)
+        if kind == "generator":
+            is_alike = generators.is_generator(like) and generators.kind_of(like) == stored["class"]
+            if not is_alike and generators.is_generator(like):
+                return like  # it is another device's now, whose numbers differ anyway
+            generator = like if is_alike else generators.new_generator(stored["class"])
+            generators.set_state(generator, stored["state"])
+            return generator
         items = self.unpacked(stored["items"], device, None if isinstance(like, tuple | enum.Enum) else like)
         if kind == "record":
             return _record(stored["class"], items)
@@ -200,6 +254,17 @@ class PlainValues:
     def is_on_device(self, value: Any) -> bool:
         leaves = self._leaves(value, _Budget(self.max_items, MAX_ELEMENTS))
         return any(isinstance(leaf, torch.Tensor) and not leaf.is_cpu for leaf in leaves)
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and type(value.data) is torch.Tensor and not value.is_meta
+
+
+def holds_module(stored: Any) -> bool:
+    """For a packed value."""
+    if isinstance(stored, dict):
+        return stored.get(_KIND) == "module" or any(map(holds_module, stored.values()))
+    return isinstance(stored, list | tuple) and any(map(holds_module, stored))
 
 
 def _in_fixed_order(container: Any) -> Iterable[Any]:
@@ -262,7 +327,7 @@ def _sketch(value: Any, depth: int = 3) -> str:
     parts: list[Any] = [id(value)]
     if kind is torch.Tensor and value.layout == torch.strided and not (value.is_meta or value.is_inference()):
         flat = value.detach().reshape(-1) if value.is_contiguous() else value.detach()[..., :0]
-        parts += [value._version, _leaf_text(flat[:: flat.numel() // _SMALL_ELEMENTS + 1])]  # noqa: SLF001
+        parts += [value._version, _leaf_text(flat[:: flat.numel() // _SMALL_ELEMENTS + 1])]
     elif kind is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         parts.append(zlib.crc32(value.flat[:: value.size // _SMALL_ELEMENTS + 1].tobytes()))
     elif isinstance(value, _CONTAINERS):

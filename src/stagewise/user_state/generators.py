@@ -1,0 +1,89 @@
+"""Random generators that the user's code holds itself, beside the global ones."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagewise.user_state.owners import Search, as_owners, attributes_of, members
+
+Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+
+_GLOBAL = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+
+
+def is_generator(value: Any) -> bool:
+    """False for the global ones, which are seeded for each step, and for one that has no state."""
+    if not isinstance(value, Generator) or isinstance(value, random.SystemRandom):
+        return False
+    return not any(value is one for one in (*_GLOBAL, *torch.cuda.default_generators))
+
+
+def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:
+    """By path, those that the roots hold or name, also through datasets."""
+    search = Search(in_data=True)
+    values = list(roots.items())
+    for path, owner in search.owners(as_owners(roots, search)).items():
+        values += [(f"{path}/{name}", value) for name, value in attributes_of(owner).items()]
+    found: dict[int, tuple[str, Generator]] = {}
+    for path, value in (member for pair in values for member in members(*pair)):
+        if is_generator(value):
+            found.setdefault(id(value), (path, value))
+    return dict(found.values())
+
+
+def state_of(generator: Generator) -> Any:
+    """As plain values, which `==` can compare."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    is_legacy = isinstance(generator, np.random.RandomState)
+    return _with_lists(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)  # type: ignore[union-attr]
+
+
+def _with_lists(state: Any) -> Any:
+    if isinstance(state, Mapping):
+        return {key: _with_lists(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def set_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+def kind_of(generator: Generator) -> str:
+    """A name from which `new_generator` makes another."""
+    if isinstance(generator, torch.Generator):
+        return generator.device.type
+    if isinstance(generator, np.random.Generator):
+        return type(generator.bit_generator).__name__
+    return "Random" if isinstance(generator, random.Random) else "RandomState"
+
+
+def new_generator(kind: str) -> Generator:
+    if kind in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"):
+        return np.random.Generator(getattr(np.random, kind)())
+    plain = {"Random": random.Random, "RandomState": np.random.RandomState}
+    return plain[kind]() if kind in plain else torch.Generator(kind)  # type: ignore[return-value]
+
+
+def seed(generator: Generator, value: int) -> None:
+    """`value` has up to 64 bits."""
+    if isinstance(generator, random.Random):
+        generator.seed(value)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(value)
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed([value & 0xFFFFFFFF, value >> 32])
+    else:
+        generator.bit_generator.state = type(generator.bit_generator)(value).state

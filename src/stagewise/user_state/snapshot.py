@@ -1,0 +1,250 @@
+"""A copy of the user's state in memory: tells what a piece of their code has changed, and undoes that."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from stagewise.user_state import generators
+from stagewise.user_state.owners import (
+    Search,
+    as_owners,
+    attributes_of,
+    is_private_to_library,
+    iterators_in,
+    label_of,
+    remove_attribute,
+    set_attribute,
+)
+
+_MAX_FOLLOWED_ITEMS = 256
+_MAX_COPIED_ELEMENTS = 1 << 24  # of one tensor
+_MAX_COPIED_WEIGHTS = 1 << 22  # of all parameters together
+_SAMPLED_ELEMENTS = 256
+_SCALARS = {type(None), bool, int, float, str, bytes}
+_ABSENT = object()
+
+
+class Change(NamedTuple):
+    """One attribute of one owner."""
+
+    path: str
+    name: str
+
+
+def sampled(tensor: Tensor, count: int = _SAMPLED_ELEMENTS) -> Tensor:
+    """Up to `count` of a dense tensor's values, evenly spread."""
+    flat = tensor.detach().reshape(-1)
+    return flat[:: (len(flat) // count + 1) | 1].clone(memory_format=torch.contiguous_format)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in _SCALARS and bool(one == other))
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().reshape(-1)
+    return (flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
+
+
+class _Record(Protocol):
+    def has_changed(self) -> bool: ...
+
+    def restore(self) -> None: ...
+
+
+class _Items:
+    """Of a container."""
+
+    def __init__(self, container: Any) -> None:
+        self.container = container
+        self.before = self._items()
+
+    def _items(self) -> list[Any]:
+        if isinstance(self.container, dict):
+            return [*self.container, *self.container.values()]
+        return list(self.container)
+
+    def has_changed(self) -> bool:
+        now = self._items()
+        return len(now) != len(self.before) or not all(map(_is_same, self.before, now))
+
+    def restore(self) -> None:
+        if not self.has_changed():
+            return
+        self.container.clear()
+        if isinstance(self.container, dict):
+            count = len(self.before) // 2
+            for key, value in zip(self.before[:count], self.before[count:], strict=True):
+                self.container[key] = value
+        elif isinstance(self.container, set):
+            self.container.update(self.before)
+        else:
+            self.container.extend(self.before)
+
+
+class _Values:
+    """Of a tensor. Without `copies`, a few values show a change, which cannot be undone."""
+
+    def __init__(self, tensor: Tensor, *, copies: bool) -> None:
+        self.tensor = tensor
+        self.copies = copies
+        self.before = tensor.detach().clone() if copies else sampled(tensor)
+
+    def has_changed(self) -> bool:
+        now = self.tensor if self.copies else sampled(self.tensor)
+        is_alike = (now.shape, now.dtype, now.device) == (self.before.shape, self.before.dtype, self.before.device)
+        return not (is_alike and torch.equal(_bytes_of(now), _bytes_of(self.before)))
+
+    def restore(self) -> None:
+        if not self.copies or (self.tensor.is_cpu and not self.has_changed()):  # on a GPU, asking would wait
+            return
+        with torch.inference_mode(self.tensor.is_inference()):
+            if self.before.shape == self.tensor.shape and 0 not in self.tensor.stride():
+                self.tensor.data.copy_(self.before)
+            else:
+                self.tensor.data = self.before.clone()
+
+
+class _GeneratorState:
+    def __init__(self, generator: generators.Generator) -> None:
+        self.generator = generator
+        self.before = generators.state_of(generator)
+
+    def has_changed(self) -> bool:
+        return bool(generators.state_of(self.generator) != self.before)
+
+    def restore(self) -> None:
+        generators.set_state(self.generator, self.before)
+
+
+def _entries(owner: Any) -> dict[str, Any]:
+    found = attributes_of(owner)
+    return {**found, **dict(owner._buffers.items())} if isinstance(owner, nn.Module) else found
+
+
+class Snapshot:
+    """The attributes, containers, tensors and generators within some roots, as they are now."""
+
+    def __init__(self, roots: Mapping[str, Any], search: Search | None = None, *, weights: bool = False) -> None:
+        """With `weights`, it also holds the modules' parameters."""
+        self.search = search or Search()
+        self.owners = self.search.owners(as_owners(roots, self.search))
+        self.before = {path: _entries(owner) for path, owner in self.owners.items()}
+        self.records: list[tuple[Change, _Record]] = []
+        self.seen = set(map(id, self.owners.values()))
+        modules = {path: owner for path, owner in self.owners.items() if isinstance(owner, nn.Module)}
+        self.buffer_names = {path: set(module._buffers.keys()) for path, module in modules.items()}
+        self.hooks = [
+            _Items(hooks) for one in modules.values() for hooks in (one._forward_pre_hooks, one._forward_hooks)
+        ]
+        parameters = {
+            Change(path, name): parameter
+            for path, module in modules.items()
+            for name, parameter in module._parameters.items()
+            if parameter is not None and not is_lazy(parameter)
+        }
+        self.parameters = parameters if weights else {}
+        are_few = sum(parameter.numel() for parameter in self.parameters.values()) <= _MAX_COPIED_WEIGHTS
+        for change, parameter in self.parameters.items():
+            self._add_tensor(change, getattr(parameter, "_local_tensor", parameter), copies=are_few)
+        self.seen.update(map(id, parameters.values()))
+        for path, entries in self.before.items():
+            for name, value in entries.items():
+                self._add(Change(path, name), value)
+
+    def _add(self, change: Change, value: Any) -> None:
+        if type(value) in _SCALARS or id(value) in self.seen or self.search.leave_out(value):
+            return
+        self.seen.add(id(value))
+        if isinstance(value, np.ndarray):
+            if (
+                value.dtype.kind in "bif"
+                and value.flags.writeable
+                and value.flags.c_contiguous
+                and value.dtype.isnative
+            ):
+                self._add_tensor(change, torch.from_numpy(value), copies=value.size <= _MAX_COPIED_ELEMENTS)
+        elif isinstance(value, Tensor):
+            if not is_lazy(value) and value.grad_fn is None:
+                self._add_tensor(change, value, copies=value.numel() <= _MAX_COPIED_ELEMENTS)
+        elif isinstance(value, dict | list | tuple | set | deque):
+            if not isinstance(value, tuple):
+                self.records.append((change, _Items(value)))
+            if len(value) <= _MAX_FOLLOWED_ITEMS:
+                for item in value.values() if isinstance(value, dict) else value:
+                    self._add(change, item)
+        elif generators.is_generator(value):
+            self.records.append((change, _GeneratorState(value)))
+
+    def _add_tensor(self, change: Change, tensor: Tensor, *, copies: bool) -> None:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested):
+            self.records.append((change, _Values(tensor, copies=copies)))
+
+    def _assigned(self) -> Iterator[tuple[Change, Any]]:
+        """The attributes that have been set or removed since, with their values now."""
+        for path, before in self.before.items():
+            now = _entries(self.owners[path])
+            for name in {**before, **now}:
+                if not _is_same(before.get(name, _ABSENT), now.get(name, _ABSENT)):
+                    yield Change(path, name), now.get(name, _ABSENT)
+
+    def changes(self, *, with_graphs: bool = False) -> list[Change]:
+        """What has changed since, apart from what is private to a library.
+
+        A tensor that is part of a graph is of no use to the next forward pass, and counts only `with_graphs`.
+        """
+        found = [
+            change
+            for change, value in self._assigned()
+            if with_graphs or not (isinstance(value, Tensor) and value.grad_fn is not None)
+        ]
+        found += [change for change, record in self.records if record.has_changed()]
+        return [
+            change
+            for change in dict.fromkeys(found)
+            if self.is_tensor_of_module(change)
+            or not is_private_to_library(self.owners[change.path], change.name, self.value_of(change))
+        ]
+
+    def value_of(self, change: Change) -> Any:
+        """The object that the attribute held then."""
+        return self.parameters.get(change, self.before[change.path].get(change.name))
+
+    def is_tensor_of_module(self, change: Change) -> bool:
+        return change in self.parameters or change.name in self.buffer_names.get(change.path, ())
+
+    def describe(self, change: Change) -> str:
+        return f"{label_of(change.path, self.owners[change.path])}.{change.name}"
+
+    def holds_iterators(self) -> bool:
+        """Whether there is an iterator or an open file, whose state can neither be copied nor be put back."""
+        return any(iterators_in(value) for entries in self.before.values() for value in entries.values())
+
+    def restore(self, only: Collection[Change] | None = None) -> None:
+        for change, _ in list(self._assigned()):
+            if only is None or change in only:
+                self._assign_again(change)
+        for change, record in self.records:
+            if only is None or change in only:
+                record.restore()
+        for hooks in self.hooks if only is None else ():  # with the flags that say that they are installed
+            hooks.restore()
+
+    def _assign_again(self, change: Change) -> None:
+        owner, (path, name) = self.owners[change.path], change
+        value = self.before[path].get(name, _ABSENT)
+        if isinstance(owner, nn.Module) and (name in owner._buffers or name in self.buffer_names[path]):
+            if name in self.buffer_names[path]:
+                owner._buffers[name] = value
+            else:
+                del owner._buffers[name]
+        elif value is _ABSENT:
+            remove_attribute(owner, name)
+        else:
+            set_attribute(owner, name, value)

@@ -1,0 +1,221 @@
+"""State that code keeps in attributes, such as a counter, a running mean or a temperature set in a hook.
+
+Lightning leaves it out of checkpoints, and the hook that set it does not run again on a resume. So whatever has changed
+since training started is saved and put back: in modules, callbacks, their helpers, their classes and their globals.
+"""
+
+import collections
+import io
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from stagewise import secret_values
+from stagewise.checkpoints.stage_entry import SavedAttribute, SavedAttributes
+from stagewise.errors import StagewiseError
+from stagewise.user_state.owners import (
+    Search,
+    attributes_of,
+    is_data,
+    is_private_to_library,
+    is_shared,
+    iterators_in,
+    label_of,
+    set_attribute,
+)
+from stagewise.user_state.plain_values import PlainValues, Stamp, holds_module
+
+_MAX_ITEMS = 1 << 20
+_MAX_ITEMS_IN_DATA = 1 << 16
+_REQUIRES_GRAD = ".requires_grad"  # follows a parameter's name, to save that flag like an attribute
+_ABSENT = Stamp("absent", can_be_saved=True)
+
+
+def is_mode(name: str) -> bool:
+    return name == "training"
+
+
+def is_requires_grad(name: str) -> bool:
+    return name.endswith(_REQUIRES_GRAD)
+
+
+def added_submodules(*saved: SavedAttributes) -> tuple[str, ...]:
+    """The prefixes of the keys that hooks have added to a state dict, by making a submodule."""
+    return tuple(
+        f"{path}.{name}.".lstrip(".")
+        for attributes in saved
+        for path, entries in attributes.items()
+        for name, entry in entries.items()
+        if holds_module(entry["value"])
+    )
+
+
+class AttributeTracker:
+    """Tells which attributes of a model or of its data have changed since this object was made, and puts them back."""
+
+    def __init__(self, parts: Mapping[str, nn.Module], others: Mapping[str, Any], max_items: int) -> None:
+        self.parts = parts  # by path, the modules of the model
+        self.others = others  # and the objects that are no part of it
+        self.owners = {**parts, **others}
+        self.values = PlainValues(self.owners, max_items)
+        self.objects_at_start = {path: self._attributes(path, owner) for path, owner in self.owners.items()}
+        self.stamps_at_start = {
+            path: {name: self.values.stamp(value) for name, value in found.items()}
+            for path, found in self.objects_at_start.items()
+        }
+        self.unsaved: list[str] = []  # what has changed, and could not be saved or brought back
+
+    @classmethod
+    def of_model(cls, model: nn.Module, callbacks: Mapping[str, Any] | None = None) -> Self:
+        parts = dict(model.named_modules())
+        owners = Search().owners({**parts, **(callbacks or {})})
+        return cls(parts, {path: owner for path, owner in owners.items() if path not in parts}, _MAX_ITEMS)
+
+    @classmethod
+    def of_data(cls, roots: Mapping[str, Any], model: nn.Module) -> Self:
+        """Track datasets and the like. One may hold the model, whose state is not the dataset's."""
+        of_model = set(map(id, model.modules()))
+        search = Search(in_data=True, leave_out=lambda value: id(value) in of_model)
+        followed = {path: root for path, root in roots.items() if search.follows(root)}
+        return cls({}, search.owners(followed), _MAX_ITEMS_IN_DATA)
+
+    def _attributes(self, path: str, owner: Any) -> dict[str, Any]:
+        found = {
+            name: value
+            for name, value in attributes_of(owner).items()
+            if not is_private_to_library(owner, name, value)
+            and not (isinstance(value, str) and secret_values.is_secret_name(name) and is_shared(path))
+        }
+        if not isinstance(owner, nn.Module):
+            return found
+        if path in self.others:  # no state dict holds its tensors
+            tensors = {**owner._buffers, **owner._parameters}
+            return {**found, **{name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}}
+        found.update({name: owner._buffers.get(name) for name in owner._non_persistent_buffers_set})
+        found.update({name: part for name, part in owner._modules.items() if id(part) not in self.values.paths})
+        for name, parameter in owner.named_parameters(recurse=False):
+            found[name + _REQUIRES_GRAD] = parameter.requires_grad
+        return {name: value for name, value in found.items() if not self._wraps_known_parts(value)}
+
+    def _wraps_known_parts(self, value: Any) -> bool:
+        """Whether it is a new module around some of the model's own, as `torch.compile` and parametrizations make."""
+        if not isinstance(value, nn.Module) or id(value) in self.values.paths:
+            return False
+        return any(id(part) in self.values.paths for part in value.modules())
+
+    def changes(self, *, except_for: Collection[tuple[str, str]] = ()) -> SavedAttributes:
+        """The attributes that have changed, but for those in `except_for`, each by its owner's path and its name."""
+        saved = {}
+        for path, owner in self.owners.items():
+            before = self.stamps_at_start[path]
+            now = {
+                name: value for name, value in self._attributes(path, owner).items() if (path, name) not in except_for
+            }
+            stamps = {name: self.values.stamp(value) for name, value in now.items()}
+            changed = [name for name in now if stamps[name] != before.get(name, _ABSENT)]
+            # The loader methods make their datasets and loaders again.
+            lost = [name for name in changed if not stamps[name].can_be_saved and not is_data(now[name])]
+            for name in lost:
+                self._note_unsaved(path, name)
+            if lost:  # a flag that says "the cache is built" must not come back without the cache
+                changed = [
+                    name for name in changed if type(now[name]) is not bool or is_mode(name) or is_requires_grad(name)
+                ]
+            if entries := {name: self._entry(path, name, now[name]) for name in changed if stamps[name].can_be_saved}:
+                saved[path] = entries
+        return saved
+
+    def iterators(self) -> list[str]:
+        """The attributes that hold one, other than a file. Nothing shows whether it has moved, and nothing saves it."""
+        return [
+            f"{label_of(path, owner)}.{name}"
+            for path, owner in self.owners.items()
+            for name, value in self._attributes(path, owner).items()
+            if any(not isinstance(one, io.IOBase) for one in iterators_in(value))
+        ]
+
+    def _entry(self, path: str, name: str, value: Any) -> SavedAttribute:
+        return {
+            "value": self.values.packed(value),
+            "at_start": self._stored_stamp(path, name),
+            "on_device": self.values.is_on_device(value),
+            "in_place": value is self.objects_at_start[path].get(name),
+        }
+
+    def _stored_stamp(self, path: str, name: str) -> str | None:
+        stamp = self.stamps_at_start[path].get(name, _ABSENT)
+        return stamp.text if stamp.can_be_saved else None
+
+    def restore(
+        self, saved: SavedAttributes, device: torch.device, *, other_model: bool = False, from_cpu: bool = False
+    ) -> None:
+        """Put saved attributes back. One that the model's new arguments have changed stays as they set it.
+
+        `from_cpu` says that the model ran on the CPU, so that its tensors do not tell where they belong.
+        """
+        own_paths = {_plain(path): path for path in self.owners}  # of a compiled module's two, the inner one
+        for saved_path, entries in saved.items():
+            if (path := own_paths.get(_plain(saved_path))) is None:
+                continue
+            owner = self.owners[path]
+            current = self._attributes(path, owner)
+            for name, entry in entries.items():
+                is_other = other_model and entry["at_start"] != self._stored_stamp(path, name)
+                if is_other or (name not in current and is_private_to_library(owner, name, entry["value"])):
+                    continue
+                now = current.get(name)
+                is_on_device = entry["on_device"]
+                if from_cpu:
+                    is_on_device = not (isinstance(now, torch.Tensor) and now.is_cpu)
+                try:
+                    value = self.values.unpacked(entry["value"], device if is_on_device else "cpu", now)
+                except StagewiseError:
+                    self._note_unsaved(path, name)
+                    continue
+                is_parameter = isinstance(owner, nn.Module) and name in owner._parameters
+                if not ((entry.get("in_place") or is_parameter) and _fill(now, value)):
+                    _assign(owner, name, value)
+
+    def _note_unsaved(self, path: str, name: str) -> None:
+        if (label := f"{label_of(path, self.owners[path])}.{name}") not in self.unsaved:
+            self.unsaved.append(label)
+
+
+def _plain(path: str) -> str:
+    return path.replace("._orig_mod", "")
+
+
+def _fill(current: Any, value: Any) -> bool:
+    """Give the value to the object that is there, which others may share. False if it cannot take it."""
+    if type(current) is not type(value):
+        return False
+    if current is value:
+        return True
+    if isinstance(current, torch.Tensor | np.ndarray):
+        if current.shape != value.shape:
+            return False
+        with torch.no_grad():
+            current[...] = value
+    elif isinstance(current, list | collections.deque):
+        current.clear()
+        current.extend(value)
+    elif isinstance(current, dict | set):
+        current.clear()
+        current.update(value)
+    else:
+        return False
+    return True
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, nn.Module) and is_requires_grad(name):
+        if (parameter := getattr(owner, name.partition(".")[0], None)) is not None:
+            parameter.requires_grad = value
+    elif isinstance(owner, nn.Module) and name != "hparams":
+        is_reference = isinstance(value, nn.Module) and name in vars(owner) and vars(owner)[name] is not None
+        (set_attribute if is_reference else setattr)(owner, name, value)
+    else:
+        set_attribute(owner, name, value)

@@ -1,0 +1,62 @@
+"""The same weight under other keys: `torch.compile` puts `_orig_mod` into a path, and pruning splits a weight."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import nn
+
+from stagewise.user_state.owners import uncompiled
+
+_WEIGHT, _MASK = "_orig", "_mask"
+
+
+def pruned_keys(keys: Collection[str]) -> list[str]:
+    """The plain keys of the weights that `torch.nn.utils.prune` has split."""
+    stems = (key.removesuffix(_WEIGHT) for key in keys if key.endswith(_WEIGHT))
+    return [stem for stem in stems if stem + _MASK in keys]
+
+
+def is_half_of(key: str, plain_keys: Collection[str]) -> bool:
+    """Whether the key is that of a pruned weight or of its mask, and the weight is among the plain keys."""
+    return key.endswith((_WEIGHT, _MASK)) and key[: -len(_MASK)] in plain_keys
+
+
+def own_names(names: Collection[str], own: Collection[str]) -> dict[str, str]:
+    """For those of the names that a model has in another form, that form."""
+    if not (foreign := [name for name in names if name not in own]):
+        return {}
+    by_plain = {uncompiled(name): name for name in own}
+    forms = ((name, form) for name in foreign for form in (uncompiled(name).removesuffix(_WEIGHT), uncompiled(name)))
+    return {name: by_plain[form] for name, form in forms if form in by_plain}
+
+
+def in_form_of(own: Collection[str], state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The state under a model's own keys. A weight that the model has not split gets its mask applied."""
+    own_plain, plain = set(map(uncompiled, own)), set(map(uncompiled, state))
+    if not (pruned_keys(state) or any(key not in own and uncompiled(key) in own_plain for key in state)):
+        return state
+    found = OrderedDict(state)
+    vars(found).update(getattr(state, "__dict__", {}))
+    for key in pruned_keys(state):
+        if uncompiled(key) in own_plain:
+            found[key] = found.pop(key + _WEIGHT) * found.pop(key + _MASK)
+        elif uncompiled(key) in plain:
+            found.pop(key, None)
+    for key, own_key in own_names(found, own).items():
+        found[own_key] = found.pop(key)
+    return found
+
+
+def prune_like(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """Split the weights that the state has split, and load both halves. Each parameter stays the object that it is."""
+    for key in pruned_keys(state):
+        from torch.nn.utils import prune
+
+        path, _, name = uncompiled(key).rpartition(".")
+        owners = [part for at, part in module.named_modules() if uncompiled(f"{at}.") == f"{path}."]
+        weight = dict(owners[-1].named_parameters(recurse=False)).get(name) if owners else None
+        if weight is not None and weight.shape == state[key + _WEIGHT].shape:
+            prune.identity(owners[-1], name)
+            weight.data.copy_(state[key + _WEIGHT])
+            owners[-1].get_buffer(name + _MASK).copy_(state[key + _MASK])

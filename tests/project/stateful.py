@@ -1,0 +1,172 @@
+"""Models that keep state in each of the places where a checkpoint of Lightning's does not look."""
+
+import copy
+import itertools
+import random
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from torch import nn
+
+import toys
+
+NOISE = np.random.default_rng(1)
+CALLS = 0
+
+
+def reset():
+    """As a new process has them."""
+    global NOISE, CALLS
+    NOISE, CALLS, Drifting.calls = np.random.default_rng(1), 0, 0
+
+
+def rows(split="training"):
+    inputs = torch.randn(16, 4, generator=torch.Generator().manual_seed(len(split)))
+    inputs *= 1 if split == "training" else 6
+    return torch.utils.data.TensorDataset(inputs, inputs[:, :1] - inputs[:, 1:2])
+
+
+def layers():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+
+
+class Net(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = layers()
+
+    def forward(self, inputs):
+        return self.net(inputs)
+
+    def training_step(self, batch, batch_idx):
+        loss = (self(batch[0]) - batch[1]).square().mean()
+        self.log("loss", loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("error", (self(batch[0]) - batch[1]).square().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), 0.05, momentum=0.9)
+
+
+def count_call():
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+def counter():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        calls += 1
+        return calls
+
+    return count
+
+
+def iterator_in_closure():
+    numbers = itertools.count(1)
+    return lambda: next(numbers)
+
+
+class Drifting(Net):
+    """Each forward pass moves the state that `kept` names, and adds it to the output."""
+
+    calls = 0
+
+    def __init__(self, kept):
+        super().__init__()
+        self.kept = kept
+        self.generators = {"torch": torch.Generator().manual_seed(1), "python": random.Random(1)}
+        self.legacy = np.random.RandomState(1)
+        self.count = iterator_in_closure() if kept == "iterator" else counter()
+
+    def drift(self):
+        if self.kept == "class attribute":
+            type(self).calls += 1
+            return self.calls
+        return {
+            "torch.Generator": lambda: torch.rand((), generator=self.generators["torch"]).item(),
+            "random.Random": self.generators["python"].random,
+            "RandomState": self.legacy.rand,
+            "global generator": lambda: NOISE.normal(),
+            "global counter": count_call,
+            "closure": self.count,
+            "iterator": self.count,
+        }[self.kept]()
+
+    def forward(self, inputs):
+        return self.net(inputs) + 0.05 * self.drift()
+
+
+class Anchored(Net):
+    """Stays near a copy of itself, as a KL term does."""
+
+    def __init__(self, kept):
+        super().__init__()
+        self.kept = kept
+
+    def take_copy(self):
+        first = copy.deepcopy(self.net).requires_grad_(False)
+        self.first = [first] if "list" in self.kept else first
+
+    def on_fit_start(self):
+        if "start" in self.kept:
+            self.take_copy()
+
+    def on_train_epoch_start(self):
+        if "later" in self.kept and self.current_epoch == 1:
+            self.take_copy()
+
+    def forward(self, inputs):
+        first = getattr(self, "first", None)
+        return self.net(inputs) + (0 if first is None else (first[0] if "list" in self.kept else first)(inputs))
+
+
+class Annealing(pl.Callback):
+    """Counts for itself, and has no state_dict."""
+
+    def __init__(self):
+        self.epochs = 0
+
+    def on_train_epoch_start(self, trainer, module):
+        self.epochs += 1
+        trainer.optimizers[0].param_groups[0]["lr"] = 0.05 / self.epochs
+
+
+def pruning(permanent=True):
+    return pl.callbacks.ModelPruning(
+        "l1_unstructured",
+        parameter_names=["weight"],
+        amount=0.2,
+        use_lottery_ticket_hypothesis=False,
+        make_pruning_permanent=permanent,
+    )
+
+
+class Compiling(Net):
+    def __init__(self, compiles):
+        super().__init__()
+        self.compiles = compiles
+
+    def setup(self, stage):
+        if self.compiles and stage == "fit":
+            self.net = torch.compile(self.net, backend="eager")
+
+
+class Shrinking(Net):
+    def on_train_end(self):
+        self.net[2].weight.data.mul_(0.5)
+
+
+class NewProcess(toys.Saboteur):
+    """Each attempt begins with the globals of a new process."""
+
+    def __init__(self):
+        reset()
