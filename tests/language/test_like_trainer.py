@@ -120,7 +120,7 @@ def test_dropout_is_on_as_in_a_model_that_is_built_in_train_mode(stored, adapter
 
 def test_a_part_that_no_optimizer_holds_or_that_the_code_has_put_into_eval_mode_stays_so(stored):
     (row,) = rows(train(stored({"name": "a", "steps": 1}, model="tuning.Distiller", optimizer=None)).path)
-    modes = {"student": 1, "late": 1, "teacher": 0, "silenced": 0}
+    modes = {"student": 1, "late": 1, "teacher": 0, "silenced": 0, "late_and_silenced": 0}
     assert {name: row[name] for name in modes} == modes
 
 
@@ -144,6 +144,7 @@ def test_packed_documents_do_not_attend_to_each_other(stored, micro_batch_size):
 def test_exports_and_generate_keep_the_cache(stored):
     (folder,) = folders(stored({"name": "a", "steps": 1}))
     assert json.loads((folder.hugging_face / "config.json").read_text())["use_cache"] is True
+    assert stagewise.load(folder.path).config.use_cache
     teacher, lengths = stagewise.Trained(folder.path), []
     teacher.model.embed_tokens.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
     teacher.generate(torch.tensor([[3, 4, 5]]), min_new_tokens=3, max_new_tokens=3)

@@ -518,7 +518,6 @@ class Plain(pl.LightningModule):
 
 
 def in_eval_mode():
-    """As from_pretrained leaves a model."""
     return toys.Net().eval()
 
 

@@ -21,6 +21,7 @@ from stagewise.provenance import watching
 from stagewise.store.folders import Store
 from stagewise.store.outputs import verified_output
 from stagewise.store.records import hash_seed_in, record_in
+from stagewise.training.lightning.caches import restore_caches
 from stagewise.training.lightning.internals import overrides
 from stagewise.training.lightning.old_name import release
 from stagewise.training.parallel.process_group import ProcessGroup
@@ -43,6 +44,7 @@ def load(folder: str | os.PathLike[str]) -> nn.Module:
         model = restore_without_split(stage, files, precision, needs_batch_hooks=False).model
     for part in model.modules():
         release(part)
+    restore_caches(model)
     return model
 
 

@@ -144,7 +144,7 @@ class StageRunner:
         try:
             with self.logs.closing():
                 try:
-                    with self.checkpointer.closing():
+                    with self.checkpointer.closing(), modes.noting_eval_calls():
                         trainer_setup.fit(self.trainer, self.loop, self.providers)
                 except BadLoss as bad:
                     self.checkpointer.raise_failed_write()
@@ -210,7 +210,7 @@ class StageRunner:
 
     def after_start(self) -> None:
         """Restore what the start hooks may have reset."""
-        modes.warn_of_surprising_modes(user_model(self.module), self.stage.settings, self.kept_in_eval)
+        modes.train_pretrained_parts(user_model(self.module), self.stage.settings)
         modes.keep_in_eval(self.kept_in_eval)
         refuse_other_model = check_of_continued_model(self.state.context)
         self.state.restore_after_start()

@@ -1,7 +1,5 @@
 """State that ordinary code keeps resumes exactly, or the stage says that it cannot."""
 
-import re
-
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -109,19 +107,17 @@ def test_the_shared_module_averages_too_and_the_next_stage_has_its_own_rate():
 
 
 @pytest.mark.parametrize(
-    ("sections", "dropout_is_on", "notice"),
+    ("sections", "dropout_is_on"),
     [
-        ({"frozen": "body.*"}, True, "frozen, but their dropout is on: body.3. Choose with modes.frozen: eval"),
-        ({"frozen": "body.*", "modes": {"frozen": "eval"}}, False, None),
-        ({"frozen": "body.*", "modes": {"frozen": "train"}}, True, None),
-        ({"model": "habits.in_eval_mode"}, False, "will train in eval mode.* Choose with modes.trainable: train"),
-        ({"model": "habits.in_eval_mode", "modes": {"trainable": "train"}}, True, None),
-        ({"model": "habits.in_eval_mode", "modes": {"trainable": "eval"}}, False, None),
+        ({"frozen": "body.*"}, True),
+        ({"frozen": "body.*", "modes": {"frozen": "eval"}}, False),
+        ({"frozen": "body.*", "modes": {"frozen": "train"}}, True),
+        ({"model": "habits.in_eval_mode"}, False),
+        ({"model": "habits.in_eval_mode", "modes": {"trainable": "train"}}, True),
+        ({"model": "habits.in_eval_mode", "modes": {"trainable": "eval"}}, False),
     ],
 )
-def test_modes_choose_whether_dropout_is_on_and_a_notice_names_them(
-    sections, dropout_is_on, notice, caplog, monkeypatch
-):
+def test_modes_choose_whether_dropout_is_on_and_else_the_code_does(sections, dropout_is_on, caplog, monkeypatch):
     seen, forward = set(), torch.nn.Dropout.forward
 
     def spy(self, inputs):
@@ -132,7 +128,7 @@ def test_modes_choose_whether_dropout_is_on_and_a_notice_names_them(
     monkeypatch.setattr(torch.nn.Dropout, "forward", spy)
     train(config(validation={"every_steps": 3}, **sections))
     assert seen == {dropout_is_on}
-    assert [bool(re.search(notice, message)) for message in warnings(caplog)] == ([True] if notice else [])
+    assert not warnings(caplog)
 
 
 def test_a_data_module_that_keeps_no_state_gives_no_warning(caplog):

@@ -357,7 +357,7 @@ class StageLoop(_FitLoop):
 
     @override
     def _warn_if_modules_in_eval_mode(self) -> None:
-        """Does nothing. The runner warns instead, as it knows which modules are in eval mode on purpose."""
+        """Does nothing. What is still in eval mode is so on purpose."""
 
     @override
     def teardown(self) -> None:

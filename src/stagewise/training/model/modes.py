@@ -90,7 +90,3 @@ def train_pretrained_parts(model: nn.Module, settings: Settings) -> None:
         if is_left_by_loader and not trained.isdisjoint(part.parameters()):
             part.train()
     keep_in_eval(chosen)
-
-
-def warn_of_surprising_modes(model: nn.Module, settings: Settings, kept_in_eval: Sequence[nn.Module]) -> None:
-    train_pretrained_parts(model, settings)
