@@ -170,3 +170,122 @@ class NewProcess(toys.Saboteur):
 
     def __init__(self):
         reset()
+
+
+def quantized():
+    from torch.ao import quantization
+
+    model = nn.Sequential(quantization.QuantStub(), *layers(), quantization.DeQuantStub())
+    model.qconfig = quantization.get_default_qat_qconfig("fbgemm")
+    return quantization.prepare_qat(model)
+
+
+class Quantized(Net):
+    def __init__(self):
+        super().__init__()
+        self.net = quantized()
+
+
+class Watchful(Net):
+    """Keeps its best error. With `steers`, training reads what validation has found."""
+
+    def __init__(self, steers):
+        super().__init__()
+        self.errors, self.best, self.weight = [], 1e9, 1.0
+        self.steers = steers
+
+    def validation_step(self, batch, batch_idx):
+        self.errors.append((self(batch[0]) - batch[1]).square().mean().item())
+
+    def on_validation_epoch_end(self):
+        self.best = min(self.best, sum(self.errors))
+        self.log("best", self.best)
+        self.errors.clear()
+        if self.steers:
+            self.weight *= 0.5
+
+    def training_step(self, batch, batch_idx):
+        return self.weight * super().training_step(batch, batch_idx)
+
+
+class Coupled(Net):
+    """Its loss joins the samples, or only looks as if it might, in the way that `how` names."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+        self.norm = nn.BatchNorm1d(4) if how == "batch norm" else nn.Dropout(0.5 * (how == "dropout"))
+        self.teacher = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def training_step(self, batch, batch_idx):
+        inputs, targets = batch
+        if self.how == "noise":
+            inputs = inputs + torch.randn_like(inputs)
+        if self.how == "centered":
+            inputs = inputs - inputs.mean(0)
+        outputs = self(self.norm(inputs)) + self.teacher
+        if self.how == "all_gather":
+            outputs, targets = (self.all_gather(one, sync_grads=True).reshape(-1, 1) for one in (outputs, targets))
+        if self.how == "torch.distributed" and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(targets)
+        if self.how == "negatives" or (self.how == "negatives later" and self.global_step > 4):
+            return nn.functional.cross_entropy(outputs @ targets.T, torch.arange(len(targets)))
+        errors = (outputs - targets).square()
+        if self.how == "a file":
+            with open("errors", "a") as file:  # noqa: PTH123
+                print(len(errors), file=file)
+        if self.how == "batch_idx":
+            errors = errors / (1 + batch_idx)
+        self.log("loss", errors.mean(), sync_dist=True)
+        return errors.sum() if self.how == "sum" else errors.mean()
+
+    def on_train_batch_end(self, *_):
+        if self.how == "teacher":
+            self.teacher.data.lerp_(self.net[2].bias[0].detach(), 0.1)
+
+
+class Skipping(Net):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) if batch[0][0, 0] > -0.5 else None
+
+
+class Gathering(Net):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def validation_step(self, batch, batch_idx):
+        self.seen.append(batch[1])
+
+    def on_validation_epoch_end(self):
+        count = torch.tensor(float(len(torch.cat(self.seen))))
+        torch.distributed.all_reduce(count)
+        self.log("count", count)
+        self.log("share", self.all_gather(count).sum() / self.trainer.world_size)
+        self.seen = []
+
+
+class Exhausted(Net):
+    def training_step(self, batch, batch_idx):
+        return next(iter([]))
+
+
+def mixing_collate(samples):
+    inputs, targets = torch.utils.data.default_collate(samples)
+    return 0.8 * inputs + 0.2 * inputs.roll(1, 0), targets
+
+
+def padding_collate(samples):
+    """Each input is a sequence, of a length that goes by its target."""
+    sequences = [inputs.expand(1 + int(3 * abs(target)), 4) for inputs, target in samples]
+    return nn.utils.rnn.pad_sequence(sequences, batch_first=True), torch.stack([target for _, target in samples])
+
+
+class Pooling(nn.Module):
+    def __init__(self, masks):
+        super().__init__()
+        self.net, self.dropout, self.masks = layers(), nn.Dropout(0.3), masks
+
+    def forward(self, inputs):
+        real = inputs.any(2, keepdim=True) if self.masks else torch.ones_like(inputs[..., :1])
+        return (self.net(self.dropout(inputs)) * real).sum(1) / real.sum(1)

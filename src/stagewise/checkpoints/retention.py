@@ -75,3 +75,8 @@ def protect_result(folder: StageFolder) -> None:
     second_name = folder.result_at(checksums.read_seal(folder.checkpoint).step)  # its record is lost
     if not second_name.exists():
         atomic.hard_link(folder.checkpoint, second_name)
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """By the names of the checkpoints alone."""
+    return [int(path.stem.partition("-")[2]) for path in folder.glob("step-" + "[0-9]" * 8 + ".ckpt")]

@@ -140,6 +140,8 @@ class StageEntry:
     skipped: dict[int, int] = field(default_factory=dict)  # by step, how many steps' data it has passed over there
     rollbacks: list[dict[str, Any]] = field(default_factory=list)
     losses: dict[str, Any] = field(default_factory=dict)  # the recent ones, and how far any has risen above those
+    division: dict[str, Any] | None = None  # the Division that the result depends on
+    depends_on_validation: bool = False  # as the hooks of a validation have changed what training sees
 
     # The model
     model_prefix: str  # what stands before the keys of the user's model in the state dict

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from stagewise.config.tree import TARGET
-from stagewise.debugging.tracing import StepTrace, Tracer, read_traces
+from stagewise.debugging.trace_files import FileTracer, TrialStep, read_traces
 from stagewise.errors import StagewiseError
 from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs.command_line import run_job
@@ -71,16 +71,18 @@ class Trials:
             run = partial(run_job, job.kind, JobContext(self.store, job.owner, job.output, job.argument))
             self.in_forks(job.rule, [run])
 
-    def trace(self, stage: Stage, trial: str, stops: Sequence[int] = ()) -> list[list[StepTrace]]:
+    def trace(self, stage: Stage, trial: str, stops: Sequence[int] = ()) -> list[list[TrialStep]]:
         """Train the stage from its start in a folder of its own, and again after each of `stops`."""
         name = f"{stage.fingerprint}-{trial}"
         folder = self.store.root / "traces" / name
-        tracer = {TARGET: f"{Tracer.__module__}.{Tracer.__name__}", "folder": str(folder), "stops": list(stops)}
+        tracer = {TARGET: f"{FileTracer.__module__}.{FileTracer.__name__}", "folder": str(folder), "stops": list(stops)}
         changes = {"fingerprint": name, "lineage": name, "milestones": [], "needed_steps": {}}
         # Last in both lists, so that the user's own callbacks keep their places.
         for field in ("settings", "counted_settings"):
             if settings := getattr(stage, field):
                 changes[field] = settings.model_copy(update={"callbacks": [*settings.callbacks, tracer]})
+        # The trials show the difference themselves, over more steps than the check of a resume does.
+        self.store.folder(name).note(inexact=["a trial"])
         for _ in range(len(stops) + 1):
             self._train(stage.model_copy(update=changes))
         return read_traces(folder)

@@ -14,7 +14,7 @@ from stagewise.config.schema.settings import Checkpoint, Resources, Settings
 from stagewise.config.stage_configs import StageConfig
 from stagewise.config.task_configs import TaskConfig
 from stagewise.debugging.choosing import named_stage
-from stagewise.debugging.tracing import Difference, StepTrace, first_difference
+from stagewise.debugging.trace_files import TrialStep
 from stagewise.debugging.trials import FailedTrial, Trials
 from stagewise.jobs.check import check_plan
 from stagewise.jobs.kinds import KINDS
@@ -24,6 +24,7 @@ from stagewise.store import atomic
 from stagewise.store.folders import Store
 from stagewise.store.standing import StoredVersion, Today
 from stagewise.store.task_folders import is_finished
+from stagewise.training.checks.traces import Difference, first_difference
 from stagewise.training.parallel.gradient_sums import choose_gradient_sum
 from stagewise.workflow.files import SCRATCH
 from stagewise.workflow.planning import outlook_for
@@ -127,7 +128,7 @@ def _verdict(title: str, difference: Difference | None, same: str = "the same bi
     return Finding(text, is_fault=True)
 
 
-def _with_other_workers(trials: Trials, stage: Stage, straight: list[list[StepTrace]], workers: int) -> Finding:
+def _with_other_workers(trials: Trials, stage: Stage, straight: list[list[TrialStep]], workers: int) -> Finding:
     title = f"With {workers} workers in place of {straight[0][0].workers}"
     loader = stage.settings.loader.model_copy(update={"workers": workers})
     try:
@@ -136,7 +137,7 @@ def _with_other_workers(trials: Trials, stage: Stage, straight: list[list[StepTr
         return Finding(f"{title}: FAILS. {failure.cause}", is_fault=True)
 
 
-def _on_two_processes(trials: Trials, stage: Stage, first: StepTrace) -> Finding:
+def _on_two_processes(trials: Trials, stage: Stage, first: TrialStep) -> Finding:
     """Compare two processes with one that takes the same micro-batches."""
     title, settings = "On two processes", stage.settings
     if settings.resources.gpus and torch.cuda.device_count() < 2:

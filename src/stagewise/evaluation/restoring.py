@@ -36,6 +36,7 @@ from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store.folders import PROBE, Store
 from stagewise.store.outputs import verified_output
+from stagewise.training.checks import probe
 from stagewise.training.lightning import outside_loops
 from stagewise.training.lightning.internals import (
     call_on_load_checkpoint,
@@ -45,7 +46,6 @@ from stagewise.training.lightning.internals import (
 )
 from stagewise.training.lightning.old_name import adopted_class
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks, build_trainer
-from stagewise.training.model import probe
 from stagewise.training.model.adapters import add_adapter
 from stagewise.training.model.building import build_module, user_model
 from stagewise.training.model.initialization import reinitialize_lost_weights

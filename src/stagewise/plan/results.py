@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from stagewise.config.sweeps import variant_name
 from stagewise.config.tree import dotted
 from stagewise.plan.rollbacks import recovers_otherwise
+from stagewise.provenance.made_from import DivisionSettings
 
 CERTAIN_CONDITIONS = ("track", "schedule")
 """The conditions that a result always depends on. The released fingerprints leave them out, and cannot change."""
@@ -75,6 +76,11 @@ class Result(BaseModel):
     def writer(self) -> str:
         """The jobs of all stages share the files that their code writes outside results/. A task has its own."""
         return ""
+
+    @property
+    def division(self) -> DivisionSettings | None:
+        """Only a stage has one."""
+        return None
 
     def conflicts_with(self, recorded: Mapping[str, str]) -> bool:
         """Whether a stored result that depends on these conditions certainly is not this one."""

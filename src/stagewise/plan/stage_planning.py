@@ -23,7 +23,7 @@ from stagewise.plan.fingerprints import (
 )
 from stagewise.plan.results import WHOLE_LENGTH, UsedResult, key_of
 from stagewise.plan.rollbacks import RECOVERY, skipped_steps
-from stagewise.plan.stages import LocatedSource, NeededStep, Stage, reads_length, scheduler_key
+from stagewise.plan.stages import LocatedSource, NeededStep, Stage, division_of, reads_length, scheduler_key
 from stagewise.plan.stored_secrets import stored_values, with_references, with_values
 from stagewise.plan.surroundings import FolderRequest, PlannedResults, Surroundings, places_in
 from stagewise.plan.untracked_values import UntrackedValues
@@ -77,7 +77,9 @@ class StagePlanner:
             counted, _first_member(config, planned) or parent, tracked, continued, self.ensembled_seeds
         )
         key = key_of(planned.variant.values, config.name)
-        request = FolderRequest(digest([lineage, length]), conditions, key, untracked=settings.untracked)
+        request = FolderRequest(
+            digest([lineage, length]), conditions, key, untracked=settings.untracked, division=division_of(settings)
+        )
         fingerprint = self.surroundings.stored.folder_for(request)
         if config.has_run_values:
             settings = self._settings_with_run_values(config, planned, fingerprint)

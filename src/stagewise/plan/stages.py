@@ -15,6 +15,7 @@ from stagewise.config.stage_configs import EVALUATION
 from stagewise.plan.fingerprints import digest, evaluation_parts
 from stagewise.plan.results import WHOLE_LENGTH, Result, UsedResult
 from stagewise.plan.tasks import Task
+from stagewise.provenance.made_from import DivisionSettings
 
 # In a folder of PEFT's
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -144,6 +145,10 @@ class Stage(Result):
         return list(dict.fromkeys([*self.starts_from, *used]))
 
     @property
+    def division(self) -> DivisionSettings:
+        return division_of(self.settings)
+
+    @property
     def checkpointing(self) -> Checkpoint:
         """The `checkpoint` section, with the steps that others need as milestones."""
         section = self.settings.checkpoint
@@ -199,6 +204,10 @@ class Stage(Result):
     def evaluated_fingerprint(self, request: EvaluationRequest) -> str:
         """That of the weights which the evaluation measures."""
         return self.fingerprint if request.step is None else self.needed_steps[request.step].fingerprint
+
+
+def division_of(settings: Settings) -> DivisionSettings:
+    return DivisionSettings(settings.loader.micro_batch_size, settings.resources.world_size)
 
 
 def reads_length(readers: list[str], key: str) -> bool:

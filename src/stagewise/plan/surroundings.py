@@ -16,6 +16,7 @@ from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES, LocatedSource, 
 from stagewise.plan.tasks import FILES, Task
 from stagewise.plan.tracked_files import FileHasher
 from stagewise.plan.untracked_values import StoredStage
+from stagewise.provenance.made_from import DivisionSettings
 
 _CHECKED_WHEN_READ = ("vars", "trainer", "checkpoint", "track", "test")  # no job's error needs their location
 
@@ -30,6 +31,7 @@ class FolderRequest:
     writer: str = ""  # as `Result` has it
     untracked: Sequence[str] = ()  # its keys
     step_of: tuple[str, int] | None = None  # for a step of a stage: that stage's folder, and the step
+    division: DivisionSettings | None = None
 
 
 class StoredResults(Protocol):

@@ -102,4 +102,5 @@ def edits_between(first: Inputs, second: Inputs, read_archive: ReadArchive) -> l
         digests = {file.path: file.sha256 for file in second.code.modules.values()}
         files = first.code.modules.values()
         of_code = [f"{file.path} changed" for file in files if digests.get(file.path, file.sha256) != file.sha256]
-    return [*of_code, *edits_of_data(first, second)]
+    of_division = first.division.edits_to(second.division) if first.division and second.division else []
+    return [*of_code, *edits_of_data(first, second), *of_division]

@@ -1,5 +1,7 @@
 """The record of what a stage, a task, an evaluation or an export was made from."""
 
+from typing import NamedTuple
+
 from pydantic import BaseModel, ConfigDict
 
 from stagewise.file_digests import text_digest
@@ -25,17 +27,57 @@ class Code(_Stored):
     archive: str | None = None  # the name of the zip file in the store that holds the modules
 
 
+class DivisionSettings(NamedTuple):
+    """How a config divides a stage's batches."""
+
+    micro_batch_size: int | None
+    processes: int
+
+
+class Division(_Stored):
+    """How a stage has divided its batches, as far as its result depends on that."""
+
+    reason: str
+    batch_size: int
+    micro_batch_size: int | None  # None where the loader makes its own batches
+    processes: int | None  # None where their number does not matter
+
+    @property
+    def subject(self) -> str:
+        parts = {"the micro-batch size": self.micro_batch_size, "the number of processes": self.processes}
+        return " and ".join(name for name, value in parts.items() if value)
+
+    def under(self, settings: DivisionSettings) -> "Division":
+        """The same dependence, with the numbers that these settings give."""
+        size = settings.micro_batch_size or max(1, self.batch_size // settings.processes)
+        changes = {
+            "micro_batch_size": self.micro_batch_size and size,
+            "processes": self.processes and settings.processes,
+        }
+        return self.model_copy(update=changes)
+
+    def edits_to(self, other: "Division") -> list[str]:
+        pairs = {
+            "the micro-batch size": (self.micro_batch_size, other.micro_batch_size),
+            "the number of processes": (self.processes, other.processes),
+        }
+        changed = [f"{name} was {old} and is {new}" for name, (old, new) in pairs.items() if old and new and old != new]
+        return [f"{' and '.join(changed)}, which matters as {self.reason}"] if changed else []
+
+
 class Inputs(_Stored):
-    """What an edit can change without changing the config."""
+    """What an edit can change without changing the fingerprint."""
 
     code: Code = Code()
     data: dict[str, str] = {}  # by path or pattern, the digest of the contents
     files: dict[str, dict[str, str]] = {}  # for those of them that hold a few files, a short digest of each
     untracked: list[str] = []  # the paths that those digests leave out
+    division: Division | None = None
 
     @property
     def identity(self) -> str:
-        return text_digest(self.model_dump_json(include={"code", "data"}))[:16]
+        parts = {"code", "data", "division"} if self.division else {"code", "data"}
+        return text_digest(self.model_dump_json(include=parts))[:16]
 
 
 class Span(Inputs):
@@ -61,6 +103,8 @@ class MadeFrom(_Stored):
     spans: list[Span] = []  # none before it has saved anything
     seconds: float = 0  # that it took
     inexact: list[str] = []  # each resume that was not exact, and that the user has let go on
+    failed_resume: str | None = None  # why the last attempt has stopped, until the user lets it go on
+    unchecked_resumes: list[int] = []  # the steps at which there was nothing to compare with
 
     def spans_until(self, step: int) -> list[Span]:
         """Those that the state at this step was made in."""

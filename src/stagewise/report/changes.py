@@ -99,7 +99,9 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
         found.append(
             "a result that it uses has changed" if "training" in stage.uses and same_start else "its parent changed"
         )
-    found = found or Today(store, sources_for(store, plan.name)).own_edits(StoredVersion.in_folder(linked))
+    found = found or Today(store, sources_for(store, plan.name)).own_edits(
+        StoredVersion.in_folder(linked), division=stage.division
+    )
     return found or ["a tracked file or a source of init has changed"]
 
 

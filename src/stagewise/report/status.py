@@ -55,6 +55,7 @@ class StageStatus:
     outdated_because: list[str] = field(default_factory=list)
     kept_over: list[str] = field(default_factory=list)  # the edits since its last step, over which the user has kept it
     spans: list[dict[str, Any]] = field(default_factory=list)  # each with `from_step`, `code` and `changes`
+    inexact: list[str] = field(default_factory=list)  # each resume that was not exact, and was kept
     parent: str | None = None  # such as base, or base@4000
     evaluations: dict[str, Metrics] = field(default_factory=dict)  # the further ones, by name and step
     rollbacks: list[dict[str, Any]] = field(default_factory=list)  # each with `step`, `at`, `steps` and `cause`
@@ -183,6 +184,7 @@ class RunStatus:
             status.error = f"{job.rule}: {error}"
             status.log = str(job.log)
         status.spans = _span_rows(record.made_from.spans)
+        status.inexact = record.made_from.inexact
         self._add_edits(status, stage)
         return status
 
@@ -254,6 +256,7 @@ def history_text(status: StageStatus | TaskStatus) -> list[str]:
     ]
     return [
         *phrases,
+        *(f"is inexact: {cause}" for cause in (status.inexact if isinstance(status, StageStatus) else ())),
         *([f"is kept, although made before these edits: {some_of(status.kept_over)}"] * bool(status.kept_over)),
     ]
 

@@ -223,6 +223,17 @@ class StageFolder:
     def checkpoint_at(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.ckpt"
 
+    def trace_at(self, step: int) -> Path:
+        """What a step that followed a save has computed, for the check of a resume."""
+        return self.path / "checks" / f"trace-{step:08d}.json"
+
+    def traced_steps(self) -> list[int]:
+        return [int(file.stem.partition("-")[2]) for file in self.path.glob("checks/trace-*.json")]
+
+    def probe_at(self, step: int) -> Path:
+        """The probe with the answers at a milestone."""
+        return self.path / "checks" / f"probe-{step:08d}.pt"
+
     def result_at(self, step: int) -> Path:
         """The second name of a result of that step. Under fsdp, it lies within the folder of the step's shares."""
         path = self.checkpoint_at(step)

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from stagewise.provenance.data_files import DataFiles
 from stagewise.provenance.edits import DataToday, edits_of_code, edits_of_data, finder_for
-from stagewise.provenance.made_from import Code, Inputs, Kept, MadeFrom
+from stagewise.provenance.made_from import Code, DivisionSettings, Inputs, Kept, MadeFrom
 from stagewise.provenance.reachability import Reach
 from stagewise.provenance.sources import Sources
 from stagewise.provenance.watching import project_path, unwatched
@@ -98,37 +98,65 @@ class Today:
         with unwatched():
             return edits_of_data(inputs, self._data_of(writer).version_of(inputs, untracked)) if inputs.data else []
 
-    def edits(self, inputs: Inputs, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
-        """A phrase for each definition and each file that differs from these."""
-        return [*self.code_edits(inputs.code), *self.data_edits(inputs, writer, untracked)]
+    def edits(
+        self,
+        inputs: Inputs,
+        writer: str = "",
+        untracked: Collection[str] = (),
+        *,
+        division: DivisionSettings | None = None,
+    ) -> list[str]:
+        """A phrase for each definition and each file that differs from these, and for another `division`."""
+        before = inputs.division
+        of_division = before.edits_to(before.under(division)) if before and division else []
+        return [*self.code_edits(inputs.code), *self.data_edits(inputs, writer, untracked), *of_division]
 
-    def own_edits(self, version: StoredVersion, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
+    def own_edits(
+        self,
+        version: StoredVersion,
+        writer: str = "",
+        untracked: Collection[str] = (),
+        *,
+        division: DivisionSettings | None = None,
+    ) -> list[str]:
         """Those since its last span, whether it was kept over them or not."""
         spans = version.made_from.spans
-        return self.edits(spans[-1], writer, untracked) if spans else []
+        return self.edits(spans[-1], writer, untracked, division=division) if spans else []
 
-    def outdating(self, version: StoredVersion, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
+    def outdating(
+        self,
+        version: StoredVersion,
+        writer: str = "",
+        untracked: Collection[str] = (),
+        *,
+        division: DivisionSettings | None = None,
+    ) -> list[str]:
         """The edits by which it is outdated; empty if it stands."""
-        edits = self.own_edits(version, writer, untracked)
-        is_kept = edits and any(not self.edits(kept, writer, untracked) for kept in version.kept())
+        edits = self.own_edits(version, writer, untracked, division=division)
+        is_kept = edits and any(not self.edits(kept, writer, untracked, division=division) for kept in version.kept())
         return [] if is_kept else edits
 
-    def current(self, inputs: Inputs, writer: str = "") -> Inputs:
+    def current(self, inputs: Inputs, writer: str = "", *, division: DivisionSettings | None = None) -> Inputs:
         """Today's version of the same code and data."""
         find = finder_for(inputs.code, self.sources, self.read_archive)
         roots = inputs.code.roots or [f"{name}:*" for name in inputs.code.modules]  # format 1 recorded none
         reach = Reach(find, roots, inputs.code.modules)
         with_data = self._data_of(writer).version_of(inputs)
-        return with_data.model_copy(update={"code": stored_code(self.store, self.sources, reach)})
+        divided = inputs.division.under(division) if inputs.division and division else inputs.division
+        return with_data.model_copy(update={"code": stored_code(self.store, self.sources, reach), "division": divided})
 
-    def keep(self, version: StoredVersion, writer: str = "") -> None:
+    def keep(self, version: StoredVersion, writer: str = "", *, division: DivisionSettings | None = None) -> None:
         """Let it stand for today's code and data too."""
-        if edits := self.outdating(version, writer):
+        if edits := self.outdating(version, writer, division=division):
             span = version.made_from.spans[-1]
-            decision = Kept(**dict(self.current(span, writer)), instead_of=span.identity, edits=edits)
+            decision = Kept(
+                **dict(self.current(span, writer, division=division)), instead_of=span.identity, edits=edits
+            )
             version.save_kept([*version.kept(), decision])
 
-    def stop_keeping(self, version: StoredVersion, writer: str = "") -> None:
+    def stop_keeping(
+        self, version: StoredVersion, writer: str = "", *, division: DivisionSettings | None = None
+    ) -> None:
         decisions = version.kept()
-        if len(others := [kept for kept in decisions if self.edits(kept, writer)]) < len(decisions):
+        if len(others := [kept for kept in decisions if self.edits(kept, writer, division=division)]) < len(decisions):
             version.save_kept(others)

@@ -13,6 +13,7 @@ from stagewise.nested import tree_leaves
 from stagewise.plan.rollbacks import RECOVERY, recovers_otherwise
 from stagewise.plan.surroundings import FolderRequest
 from stagewise.provenance.edits import edits_between
+from stagewise.provenance.made_from import DivisionSettings
 from stagewise.provenance.watching import project_path
 from stagewise.store import migrations
 from stagewise.store.folders import Store
@@ -55,6 +56,7 @@ class VersionChooser:
         self.listing = functools.cache(_by_fingerprint)
         self.version_in = functools.cache(lambda name: StoredVersion.in_folder(store.folder(name)))
         self.planned: dict[str, dict[str, str]] = {}  # by folder, the conditions of this plan's result in it
+        self.divisions: dict[str, DivisionSettings | None] = {}  # and how that divides its batches
 
     def is_stored(self, name: str) -> bool:
         return name in self.listing(self.store.path).get(name.partition("-")[0], ())
@@ -64,6 +66,10 @@ class VersionChooser:
 
         def fits(name: str) -> bool:
             recorded = self.version_in(name).made_from.conditions if self.is_stored(name) else {}
+            # Only training tells whether two divisions give one result.
+            is_judged = self.is_stored(name) and self.version_in(name).has_work
+            if not is_judged and self.divisions.get(name, request.division) != request.division:
+                return False
             return self.planned.get(name, certain) == certain and _agrees(recorded, request.conditions)
 
         stored = [self.version_in(name) for name in self._stored_names(request) if fits(name)]
@@ -73,6 +79,7 @@ class VersionChooser:
         free = (name for name in _names_for(request.fingerprint) if fits(name) and self.store.path / name not in edits)
         name = chosen.path.name if chosen else next(free)
         self.planned[name] = certain
+        self.divisions.setdefault(name, request.division)
         return name
 
     def _stored_names(self, request: FolderRequest) -> list[str]:
@@ -96,7 +103,7 @@ class VersionChooser:
         if request.untracked and version.folder:  # a key may have joined the list since
             values = tree_leaves(values_at(version.folder.stored_settings(), request.untracked))
             untracked = [project_path(os.path.expanduser(text)) for text in values if text and isinstance(text, str)]  # noqa: PTH111
-        return self.today.outdating(version, request.writer, untracked)
+        return self.today.outdating(version, request.writer, untracked, division=request.division)
 
     def version_of(self, output: Path) -> str:
         """What the folder of an evaluation or an export ends in. `output` is the file's path in the first."""
@@ -116,14 +123,20 @@ class VersionChooser:
         decided = [one for one in standing if one.has_work or (one.made_from.spans and self.honours_redo)]
         outdated = [version for version in stored if edits[version.path] and version.has_work]
         if decided:
-            return decided[0] if len(decided) == 1 else max(decided, key=_usefulness)
-        if outdated and self.keeps_outdated and can_be_kept:
-            last_used = max(
-                outdated, key=lambda one: (link.resolve().is_relative_to(one.path.resolve()), one.path.stat().st_mtime)
+            return (
+                decided[0]
+                if len(decided) == 1
+                else max(decided, key=lambda one: (_usefulness(one), _is_linked(one, link)))
             )
+        if outdated and self.keeps_outdated and can_be_kept:
+            last_used = max(outdated, key=lambda one: (_is_linked(one, link), one.path.stat().st_mtime))
             self.outdated[last_used.path] = edits[last_used.path]
             return last_used
         return next(iter(standing), None)
+
+
+def _is_linked(version: StoredVersion, link: Path) -> bool:
+    return link.resolve().is_relative_to(version.path.resolve())
 
 
 def _usefulness(version: StoredVersion) -> tuple[bool, bool, bool, int]:

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch.callbacks import Timer
-from torch import nn
 
 from stagewise.config.schema.batch_sizes import smaller_micro_batch
 from stagewise.config.schema.settings import Settings
 from stagewise.data.position import BatchLayout
-from stagewise.data.seeds import private_generators
-from stagewise.errors import carry_on, some_of
+from stagewise.errors import carry_on
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.control.stop_request import Interrupted, OutOfTime
 from stagewise.training.lightning.stage_trainer import StageTrainer
@@ -47,8 +45,6 @@ def announce_stop(step: int, interruption: type[Interrupted]) -> None:
 
 def _inexactness(trainer: StageTrainer, settings: Settings, steered_by_validation: bool) -> Iterator[str]:
     callbacks = trainer.callbacks
-    if names := [name for owner in (trainer.lightning_module, *callbacks) for name in private_generators(owner)]:
-        yield f"{_INEXACT}, unless its state is saved: {some_of(names)} is a random generator of its own."
     if steered_by_validation and settings.validation.every_minutes:
         yield f"{_INEXACT}: training depends on validation, and validation.every_minutes on the clock."
     if settings.stopping.max_minutes:
@@ -66,18 +62,14 @@ def _changed_conditions(changed: Mapping[str, tuple[Any, Any]]) -> Iterator[str]
 
 
 def _dependence_on_processes(context: StateContext) -> Iterator[str]:
-    """Why another number of processes would give other bits. State that a forward pass changes shows only later."""
-    settings, module, layout = context.stage.settings, context.module, context.loop.data.layout
+    """Why another number of processes would round otherwise."""
+    settings, layout = context.stage.settings, context.loop.data.layout
     if context.gradient_sum == "fastest":
         if not settings.trainer.gradient_sum:
             yield "the gradients are summed in the fastest order. For the same bits, set trainer.gradient_sum: ordered."
         return
-    if not module.automatic_optimization:
-        yield "the module optimizes by hand, so each process takes one micro-batch, whatever their number."
-    elif not (settings.loader.micro_batch_size or context.loop.data.source.parts[0].prebatched):
+    if not (settings.loader.micro_batch_size or context.loop.data.source.parts[0].prebatched):
         yield f"without loader.micro_batch_size, their number decides it. It is {layout.micro_batch_size} here."
-    if synchronized := [name for name, part in module.named_modules() if isinstance(part, nn.SyncBatchNorm)]:
-        yield f"SyncBatchNorm takes its statistics over one micro-batch of each process, in {some_of(synchronized, 4)}."
     strategy = context.trainer.strategy
     assert isinstance(strategy, OrderedStrategy)
     if settings.trainer.compile and (strategy.statistics.norms or settings.trainer.strategy == "fsdp"):

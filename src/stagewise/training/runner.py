@@ -4,29 +4,34 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback
 from torch import nn
 
+from stagewise import secret_values
 from stagewise.config.hub_repositories import using_pins
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import DataPosition
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.tabular.blocks import Blocks
+from stagewise.errors import InexactResume, StagewiseError, some_of
 from stagewise.plan.stages import Stage
 from stagewise.provenance.watching import validating
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.recording import watched
 from stagewise.training import differences, notices, trainer_setup
+from stagewise.training.checks.rebuilding import check_of_rebuilt_model
+from stagewise.training.checks.stage_checks import StageChecks
 from stagewise.training.control.controller import Controller
 from stagewise.training.control.deadline import Deadline
 from stagewise.training.control.loss_watch import BadLoss, LossWatch
 from stagewise.training.control.selection import Selection
-from stagewise.training.control.stop_request import RolledBack, StopRequest
+from stagewise.training.control.stop_request import Interrupted, RolledBack, StopRequest
 from stagewise.training.lightning.fit_loop import StageLoop
+from stagewise.training.lightning.internals import overridden_anywhere, user_callbacks
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks
 from stagewise.training.logs.gradient_norm import GradientNorm
 from stagewise.training.logs.stage_logs import StageLogs
@@ -49,7 +54,6 @@ from stagewise.training.providers import SplitProviders
 from stagewise.training.rolling_back import roll_back
 from stagewise.training.state import data_checks
 from stagewise.training.state.checkpointer import Checkpointer
-from stagewise.training.state.continued_model import check_of_continued_model
 from stagewise.training.state.curves import open_curves
 from stagewise.training.state.earlier_steps import recorder_for, with_code_of_whole_stage
 from stagewise.training.state.parts import StateContext
@@ -57,6 +61,7 @@ from stagewise.training.state.start_point import find_start_point
 from stagewise.training.state.training_state import TrainingState
 from stagewise.training.swa_result import take_swa_average
 from stagewise.training.validation import set_up_validation, steers_by_validation
+from stagewise.user_state.snapshot import Snapshot
 
 
 def run_stage(
@@ -70,12 +75,28 @@ def run_stage(
     """Train the stage to its end, or raise Interrupted with its state saved. The caller holds the stage's lock."""
     folder, time_limit = store.folder(stage.fingerprint), clock() + seconds_left
     stage = with_code_of_whole_stage(folder, stage)
-    with watched(store, stage, folder.checkpoint), training():
+    with watched(store, stage, folder.checkpoint), training(), _offering_keep(folder, stage, process_group):
         while True:
             with suppress(RolledBack), process_state_restored(), using_pins(store.pinned_folder):
                 StageRunner(folder, stage, process_group, stop, clock, time_limit).train()
                 return
             gc.collect()  # so that the device does not hold two models
+
+
+@contextmanager
+def _offering_keep(folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> Iterator[None]:
+    """Record a resume that is not exact, so that `stagewise keep` can let it go on."""
+    if process_group.rank == 0 and folder.made_from.failed_resume:
+        folder.note(failed_resume=None)
+    try:
+        yield
+    except InexactResume as error:
+        if process_group.rank == 0:
+            folder.note(failed_resume=secret_values.hide(str(error)))
+        raise StagewiseError(
+            f"{error} The checkpoint is untouched. To go on from it all the same, with a result that is marked as "
+            f"inexact: stagewise keep {stage.name}"
+        ) from None
 
 
 class StageRunner:
@@ -119,7 +140,7 @@ class StageRunner:
         saved_losses = resumed.losses if resumed else {}
         self.loss_watch = LossWatch(stage.recovery, process_group, saved_losses, in_order=in_order)
         average = build_average(stage, user_model(self.module))
-        user_callbacks = build_callbacks(stage)
+        configured = build_callbacks(stage)
         self.gradient_norm = GradientNorm(self.logs_tokens)
         callbacks: list[Callback] = [self.loss_watch, self.gradient_norm]
         if average:
@@ -127,18 +148,24 @@ class StageRunner:
         if settings.monitors:
             callbacks.append(selection)
         hooks = TrainerHooks(self.after_setup, self.count_own_steps, self.logs.module_logger)
-        callbacks += user_callbacks
+        callbacks += configured
         self.trainer = trainer_setup.build_training_trainer(
             folder, settings, process_group, self.controller.span, hooks, callbacks, self.logs.logger, strategy
         )
         self.loop = StageLoop(self.trainer, self, settings.seed, start.step, start.position)
 
         context = StateContext(folder, stage, start, process_group, self.module, self.trainer, self.loop, gradient_sum)
-        self.state = TrainingState(context, self.providers, user_callbacks, selection, average, self.loss_watch)
-        self.checkpointer = Checkpointer(self.state, self.controller, self.logs.writer, recorder)
+        self.state = TrainingState(context, self.providers, configured, selection, average, self.loss_watch)
+        self.checks = StageChecks(self.state)
+        self.checkpointer = Checkpointer(
+            self.state, self.controller, self.logs.writer, recorder, self.checks.probe.answer
+        )
+        # A rollback builds the stage again in this process, which must have the globals of a new one.
+        roots = {"": self.module, **user_callbacks(self.trainer)} if stage.recovery else {}
+        self.globals_as_built = Snapshot(roots, only_shared=True)
         self.kept_in_eval: list[nn.Module] = []  # whatever a hook does
         self.validates = False
-        self.stops_together = False
+        self.interruption: type[Interrupted] | None = None  # once the state is saved for a stop
 
     def train(self) -> None:
         try:
@@ -147,11 +174,14 @@ class StageRunner:
                     with self.checkpointer.closing(), modes.noting_eval_calls():
                         trainer_setup.fit(self.trainer, self.loop, self.providers)
                 except BadLoss as bad:
+                    if self.interruption:  # the next attempt meets it again
+                        raise self.interruption from None
+                    self.globals_as_built.restore()
                     self.checkpointer.raise_failed_write()
                     roll_back(self.state.context, bad, self.loss_watch.highest)
                 self.checkpointer.finish()
         finally:
-            if self.stops_together:  # srun soon kills all nodes once one has left, and a logger may be slow to close
+            if self.interruption:  # srun soon kills all nodes once one has left, and a logger may be slow to close
                 self.process_group.barrier()
 
     def after_setup(self) -> None:
@@ -206,13 +236,16 @@ class StageRunner:
         is_steered = self.validates and steers_by_validation(self.trainer)
         differences.announce_differences(self.state.context, self.providers.provider, validates=self.validates)
         notices.announce_start(self.state.context, self.controller.span, steered_by_validation=is_steered)
+        self.checks.is_steered_by_validation = is_steered
         self.checkpointer.begin(validates=self.validates, steered_by_validation=is_steered)
 
     def after_start(self) -> None:
         """Restore what the start hooks may have reset."""
         modes.train_pretrained_parts(user_model(self.module), self.stage.settings)
         modes.keep_in_eval(self.kept_in_eval)
-        refuse_other_model = check_of_continued_model(self.state.context)
+        refuse_other_model = check_of_rebuilt_model(self.state.context)
+        writer = self.checkpointer.writer
+        self.checks.resume.begin(is_edited=bool(writer and writer.recorder.edits))
         self.state.restore_after_start()
         refuse_other_model()
         self.controller.start()
@@ -239,6 +272,8 @@ class StageRunner:
         epoch_steps = self.loop.data.steps_per_epoch
         validates = self.validates and self.controller.plan_validation(step, position_after, ends_epoch, epoch_steps)
         self.loss_watch.begin_step(step, self.loop.position, waits_anyway=has_row or validates or ends_epoch)
+        is_last = self.controller.is_over(step, position_after.next_epoch() if ends_epoch else position_after)
+        self.checks.before_step(validates=validates, is_last=is_last)
         return validates
 
     def before_micro_batches(self, micro_batches: Iterator[Any]) -> Iterator[Any]:
@@ -249,14 +284,17 @@ class StageRunner:
         self.module.count_ahead(self.loop.preview(loaded))
         return iter(loaded)
 
-    def around_micro_batch(self, batch: Any) -> AbstractContextManager[None]:
-        """Count its tokens, and record the inputs of the stage's first micro-batch for the probe."""
+    def around_micro_batch(self, batch: Any, ends_step: bool) -> AbstractContextManager[None]:
         self.state.tokens.count(batch)
         modes.keep_in_eval(self.kept_in_eval)
-        probe = self.checkpointer.probe
-        if probe is None or probe.has_inputs:
-            return nullcontext()
-        return probe.recording(batch, self.loop.data.layout.micro_batch_size)
+        return (
+            self.checks.around_micro_batch(batch, ends_step=ends_step) if self.checks.looks_at_step else nullcontext()
+        )
+
+    def around_validation(self) -> AbstractContextManager[None]:
+        if self.interruption:
+            raise self.interruption
+        return self.checks.around_validation()
 
     def logs_tokens(self) -> bool:
         """Whether the step that is under way gets a row with its tokens and its gradient's norm."""
@@ -265,6 +303,9 @@ class StageRunner:
 
     def between_steps(self) -> None:
         """Judge the step's validation, write its row, and save or stop if that is due."""
+        if self.interruption:
+            self._stop_unless_tracing()
+            return
         step, position = self.loop.step, self.loop.position
         validated = self.controller.note_step()
         if validated and self.controller.judge_validation(step, position, self.trainer.callback_metrics):
@@ -283,10 +324,18 @@ class StageRunner:
         if decision.saves:
             self._check_losses()
             self.checkpointer.save(wait=decision.waits_for_save)
+            self.checks.resume.note_save()
         if decision.interruption:
             notices.announce_stop(step, decision.interruption)
-            self.stops_together = True
-            raise decision.interruption
+            self.interruption = decision.interruption
+            self._stop_unless_tracing()
+
+    def _stop_unless_tracing(self) -> None:
+        """After the save for a stop, a few more steps are trained and dropped, for the resume to compare with."""
+        assert self.interruption is not None
+        has_next_step = self.checks.resume.traces_next_step and not (self.is_over() or self.skip_is_due())
+        if not (has_next_step and self.process_group.from_rank(0, self.controller.has_time_for_step)):
+            raise self.interruption
 
     def _check_losses(self) -> None:
         """Raise if a step so far was bad. On a GPU, this waits for the device."""
@@ -300,3 +349,22 @@ class StageRunner:
         if (swa := self.state.callbacks.swa) and not stops_early:
             take_swa_average(swa, self.stage.settings, self.loop.data, self.kept_in_eval)
         self.checkpointer.save(wait=True, is_last=True)
+
+    @contextmanager
+    def around_end(self) -> Iterator[None]:
+        """Weights that `on_train_end` changes are the result's, as they are under a plain Trainer."""
+        if not overridden_anywhere(self.trainer, "on_train_end") or self.loop.step == self.stage.stops_at:
+            yield
+            return
+        snapshot = Snapshot({"": self.module}, weights=True)
+        yield
+        changes = filter(snapshot.is_tensor_of_module, snapshot.changes())
+        state = self.module.state_dict()
+        changed = {key: state[key] for key in (".".join(change).lstrip(".") for change in changes) if key in state}
+        if changed and self.stage.settings.is_sharded and self.process_group.size > 1:
+            raise StagewiseError(
+                f"on_train_end changes {some_of(changed, 3)}, which under fsdp cannot get into the result. "
+                "Change what is saved in on_save_checkpoint, or use trainer.strategy: zero."
+            )
+        if changed:
+            self.checkpointer.take_final_weights(changed)

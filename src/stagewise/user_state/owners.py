@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import io
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -192,8 +193,9 @@ def members(name: str, value: Any, nesting: int = _MAX_NESTING) -> Iterator[tupl
         yield from members(f"{name}/{key}", item, nesting - 1)
 
 
-def iterators_in(value: Any) -> list[Any]:
-    return [member for _, member in members("", value) if hasattr(type(member), "__next__")]
+def iterators_in(value: Any, *, with_files: bool) -> list[Any]:
+    found = (member for _, member in members("", value) if hasattr(type(member), "__next__"))
+    return [iterator for iterator in found if with_files or not isinstance(iterator, io.IOBase)]
 
 
 @dataclasses.dataclass(frozen=True)

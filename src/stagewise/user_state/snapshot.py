@@ -15,6 +15,7 @@ from stagewise.user_state.owners import (
     as_owners,
     attributes_of,
     is_private_to_library,
+    is_shared,
     iterators_in,
     label_of,
     remove_attribute,
@@ -130,10 +131,18 @@ def _entries(owner: Any) -> dict[str, Any]:
 class Snapshot:
     """The attributes, containers, tensors and generators within some roots, as they are now."""
 
-    def __init__(self, roots: Mapping[str, Any], search: Search | None = None, *, weights: bool = False) -> None:
-        """With `weights`, it also holds the modules' parameters."""
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        search: Search | None = None,
+        *,
+        weights: bool = False,
+        only_shared: bool = False,
+    ) -> None:
+        """With `weights`, it also holds the modules' parameters. `only_shared` limits it to globals and classes."""
         self.search = search or Search()
-        self.owners = self.search.owners(as_owners(roots, self.search))
+        owners = self.search.owners(as_owners(roots, self.search))
+        self.owners = {path: owner for path, owner in owners.items() if is_shared(path) or not only_shared}
         self.before = {path: _entries(owner) for path, owner in self.owners.items()}
         self.records: list[tuple[Change, _Record]] = []
         self.seen = set(map(id, self.owners.values()))
@@ -222,9 +231,14 @@ class Snapshot:
     def describe(self, change: Change) -> str:
         return f"{label_of(change.path, self.owners[change.path])}.{change.name}"
 
-    def holds_iterators(self) -> bool:
-        """Whether there is an iterator or an open file, whose state can neither be copied nor be put back."""
-        return any(iterators_in(value) for entries in self.before.values() for value in entries.values())
+    def iterators(self, *, with_files: bool) -> list[Change]:
+        """The attributes that hold an iterator, whose state can neither be compared nor be put back."""
+        return [
+            Change(path, name)
+            for path, entries in self.before.items()
+            for name, value in entries.items()
+            if iterators_in(value, with_files=with_files)
+        ]
 
     def restore(self, only: Collection[Change] | None = None) -> None:
         for change, _ in list(self._assigned()):

@@ -5,7 +5,6 @@ since training started is saved and put back: in modules, callbacks, their helpe
 """
 
 import collections
-import io
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
@@ -134,7 +133,7 @@ class AttributeTracker:
             f"{label_of(path, owner)}.{name}"
             for path, owner in self.owners.items()
             for name, value in self._attributes(path, owner).items()
-            if any(not isinstance(one, io.IOBase) for one in iterators_in(value))
+            if iterators_in(value, with_files=False)
         ]
 
     def _entry(self, path: str, name: str, value: Any) -> SavedAttribute:

@@ -27,11 +27,23 @@ def keep(outlook: Outlook, names: Sequence[str]) -> list[str]:
     if not names and outlook.is_costly(with_own_edits):
         kept += with_own_edits
     for job in kept:
-        outlook.today.keep(version_of(job), job.owner.writer)
+        outlook.today.keep(version_of(job), job.owner.writer, division=job.owner.division)
     shown = [job for job in kept if not outlook.follows_from_its_stage(job)]
     lines = [f"{title_of(job)} is kept over: {some_of(outlook.edits_of(job))}." for job in shown]
     left = [job for job in outlook.outdated if job not in kept and not outlook.follows_from_its_stage(job)]
+    lines += _let_inexact_resumes_go_on(named if names else outlook.jobs)
     return [*lines, *outlook.lines(left)] or ["Nothing is outdated."]
+
+
+def _let_inexact_resumes_go_on(jobs: Sequence[Job]) -> list[str]:
+    lines = []
+    for job in jobs:
+        made_from = job.folder.made_from if job.spec.makes_result else MadeFrom()
+        if made_from.failed_resume and not locks.is_held(job.folder.lock):
+            with locks.hold(job.folder.lock, lambda holder: None):
+                job.folder.note(inexact=[*made_from.inexact, made_from.failed_resume], failed_resume=None)
+            lines.append(f"{title_of(job)} goes on from its checkpoint in the next run, and is marked as inexact.")
+    return lines
 
 
 def _stage_of(job: Job) -> str:
@@ -41,7 +53,7 @@ def _stage_of(job: Job) -> str:
 def stop_keeping(outlook: Outlook, names: Sequence[str]) -> None:
     """For `redo` of results that the user has kept before."""
     for job in outlook.named(names):
-        outlook.today.stop_keeping(version_of(job), job.owner.writer)
+        outlook.today.stop_keeping(version_of(job), job.owner.writer, division=job.owner.division)
 
 
 def redo(outlook: Outlook, names: Sequence[str]) -> list[str]:
@@ -58,7 +70,10 @@ def redo(outlook: Outlook, names: Sequence[str]) -> list[str]:
             raise StagewiseError(f"{some_of(names)} is not outdated. To compute it again all the same, use --forcerun.")
     chosen = [job for job in outlook.outdated if job in chosen]
     for job in chosen:
-        _reserve(job, outlook.today.current(version_of(job).made_from.spans[-1], job.owner.writer))
+        _reserve(
+            job,
+            outlook.today.current(version_of(job).made_from.spans[-1], job.owner.writer, division=job.owner.division),
+        )
     shown = [job for job in chosen if names or not outlook.follows_from_its_stage(job)]
     return [f"{title_of(job)} will be computed again by the next run." for job in shown] or ["Nothing is outdated."]
 

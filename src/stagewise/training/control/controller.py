@@ -19,6 +19,9 @@ from stagewise.training.parallel.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
+_SECONDS_AFTER_SIGNAL = 10  # a third of Slurm's usual KillWait
+_SECONDS_TO_LEAVE = 8
+
 
 class Requests(NamedTuple):
     """What one process asks for, by its own signals and its own clock. All act on what any of them asks."""
@@ -75,6 +78,7 @@ class Controller:
         self.last = LastTimes(step=0, validation=0, save=0)  # until `start`
         self.timed_validation_is_due = False
         self.step_validates = False
+        self.step_seconds = 0.0  # of the last one
 
     @property
     def span(self) -> StageSpan:
@@ -104,7 +108,8 @@ class Controller:
     def note_step(self) -> bool:
         """Count the time of the step that has just ended. Returns whether it was validated."""
         now = self.clock()
-        self.selection.add_seconds(now - self.last.step)
+        self.step_seconds = now - self.last.step
+        self.selection.add_seconds(self.step_seconds)
         self.last.step = now
         validated = self.step_validates
         self.step_validates = False
@@ -156,6 +161,14 @@ class Controller:
             self.deadline.note_save(began, self.last.save)
         elif self.deadline.save is not None:
             self.deadline.note_save(began, self.last.save, in_background=longest_write)
+
+    def has_time_for_step(self) -> bool:
+        """After the save for a stop. A signal may be followed by a kill, which would make the stop a failure."""
+        limit = min(
+            self.deadline.end - _SECONDS_TO_LEAVE,
+            self.last.step + _SECONDS_AFTER_SIGNAL if self.stop.requested else math.inf,
+        )
+        return self.clock() + (self.deadline.usual_step or self.step_seconds) < limit
 
     def steps_to_keep(self) -> list[int]:
         """The steps of this stage's best checkpoints, the best first."""

@@ -83,7 +83,7 @@ class LossWatch(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, torch.Tensor):
+        if isinstance(loss, torch.Tensor) and not getattr(trainer.strategy, "skips_micro_batch", False):
             self.unread[-1].losses.append(loss.detach() if loss.ndim == 0 else loss.detach().double().mean())
             if self.recovery is None:
                 self.finite_loss.add(loss, trainer)

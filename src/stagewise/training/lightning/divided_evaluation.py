@@ -105,7 +105,7 @@ class DividedEvaluationLoop(EvaluationLoop):
         return self.on_run_end()
 
     def _own_share(self, state: Snapshot, metrics: MetricParts) -> _Share:
-        totals, group = _totals(self.trainer.lightning_module), self.process_group
+        totals = _totals(self.trainer.lightning_module)
         notes: list[_Note] = []
         calls: list[LogCall] = []
         generators, obstacle = None, None
@@ -114,7 +114,7 @@ class DividedEvaluationLoop(EvaluationLoop):
             calls.append(LogCall.of(self._results, hook, name, value, options))
 
         try:
-            with replaced(self._results, "log", note_call), group.as_single_process():
+            with replaced(self._results, "log", note_call):
                 for set_index, number, batch, counts in self._own_batches():
                     self._evaluation_step(batch, number, set_index, None)
                     note = _Note(set_index, number, calls.copy(), metrics.take(), totals and totals.take_totals())

@@ -1,7 +1,7 @@
 """Lightning's evaluation loop over Stagewise's batches, during training and after it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,8 @@ class EvaluationLoop(_EvaluationLoop):
         self.source = source
         self.precision = precision
         self.sets: list[EvaluationData] = []
+        self.around_batches: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.within_hooks = ExitStack()  # open from the hooks that start an evaluation to those that end it
 
     @override
     def setup_data(self) -> None:
@@ -70,11 +72,29 @@ class EvaluationLoop(_EvaluationLoop):
         if self.process_group.size > 1:
             copy_from_first_rank(list(module.buffers()))  # as the next step would
         with (
+            self.within_hooks,
             self._without_other_processes(),
             self._validation_precision(),
             batch_hooks_of(self.source.provider, self.trainer),
         ):
             return self.run_batches()
+
+    @override
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        self.within_hooks.enter_context(self.around_batches())
+        self.within_hooks.enter_context(self.process_group.as_single_process())
+
+    @override
+    def on_run_end(self) -> Any:
+        self.within_hooks.close()
+        return super().on_run_end()
+
+    @override
+    def _on_evaluation_epoch_end(self) -> None:
+        """Each process has all samples by now, so code that joins the processes' outputs must find only its own."""
+        with self.process_group.as_single_process():
+            super()._on_evaluation_epoch_end()
 
     def run_batches(self) -> Any:
         return super().run()
@@ -118,6 +138,13 @@ class EvaluationLoop(_EvaluationLoop):
         super().teardown()
         for data in self.sets:
             data.close()
+
+
+def around_batches(
+    trainer: Trainer, context: Callable[[], AbstractContextManager[None]]
+) -> AbstractContextManager[None]:
+    """In here, the batches of a validation during training run within the context, and its other hooks outside."""
+    return replaced(trainer.fit_loop.epoch_loop.val_loop, "around_batches", context)
 
 
 def run_evaluation(

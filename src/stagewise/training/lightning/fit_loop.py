@@ -6,6 +6,7 @@ the position in the data say it all, and the only moment to save is between two 
 """
 
 import copy
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
@@ -56,13 +57,18 @@ class StageEvents(Protocol):
     def before_micro_batches(self, micro_batches: Iterator[Any]) -> Iterator[Any]:
         """Returns the same micro-batches."""
 
-    def around_micro_batch(self, batch: Any) -> AbstractContextManager[None]: ...
+    def around_micro_batch(self, batch: Any, ends_step: bool) -> AbstractContextManager[None]:
+        """Its hooks, its forward and backward pass, and the update if it ends the step."""
+
+    def around_validation(self) -> AbstractContextManager[None]: ...
 
     def between_steps(self) -> None:
         """All work of a step is done: its validation too, and the epoch's end hooks if it was the last."""
 
     def before_end(self) -> None:
         """`on_train_end` is next."""
+
+    def around_end(self) -> AbstractContextManager[None]: ...
 
 
 class _OneBatch:
@@ -106,18 +112,23 @@ class StepLoop(_TrainingEpochLoop):
         total: Any = self.batch_progress.total
         return int(total.processed // self.trainer.accumulate_grad_batches)
 
-    def run_micro_batch(self, batch: Any, ends_epoch: bool, validates: bool) -> None:
+    def run_micro_batch(self, batch: Any, ends_epoch: bool) -> None:
         fetcher: Any = _OneBatch(batch, ends_epoch)
-        self.validates = validates
         try:
             with self._round(self.ordered) if self.ordered else nullcontext():
                 self.advance(fetcher)
-        except StopIteration:
+        except StopIteration as error:
+            if [frame.name for frame in traceback.extract_tb(error.__traceback__)][-1] != "advance":
+                raise RuntimeError("A training step or one of its hooks has raised StopIteration.") from error
             raise StagewiseError(
                 "on_train_batch_start returned -1, but a stage cannot skip the rest of an epoch."
             ) from None
         if self.trainer._logger_connector.should_update_logs and not self._should_accumulate():
             self.logged.unwritten.clear()
+
+    def end_micro_batch(self, ends_epoch: bool, validates: bool) -> None:
+        fetcher: Any = _OneBatch(None, ends_epoch)
+        self.validates = validates
         # Lightning clears gradients for validation, but a module may be accumulating them by hand.
         module, gradients = self.trainer.lightning_module, []
         if validates and not module.automatic_optimization:
@@ -268,7 +279,8 @@ class StageLoop(_FitLoop):
             else:
                 self._run_epoch()
         self.events.before_end()
-        self.on_run_end()
+        with self.events.around_end():
+            self.on_run_end()
 
     def _run_epoch(self) -> None:
         """Train to the end of the epoch, or to that of the stage or to a skip if that comes first."""
@@ -315,8 +327,10 @@ class StageLoop(_FitLoop):
         for micro, batch in zip(layout.local_micro_batches, micro_batches, strict=True):
             reseed(derive_seed(self.seed, "step", self.step, micro))
             is_last = micro == layout.local_micro_batches[-1]
-            with self.events.around_micro_batch(batch):
-                self.epoch_loop.run_micro_batch(batch, batches.ends_epoch and is_last, validates and is_last)
+            with self.events.around_micro_batch(batch, is_last):
+                self.epoch_loop.run_micro_batch(batch, batches.ends_epoch and is_last)
+            with self.events.around_validation() if validates and is_last else nullcontext():
+                self.epoch_loop.end_micro_batch(batches.ends_epoch and is_last, validates and is_last)
 
     def _enter_epoch(self) -> None:
         steps = self.data.enter(self.position.epoch)

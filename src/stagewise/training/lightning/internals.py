@@ -1,5 +1,6 @@
 """What Stagewise needs of Lightning that has no public name, each as one function."""
 
+import dataclasses
 import logging
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -204,3 +206,30 @@ def stateless_callbacks(trainer: Trainer) -> dict[str, Callback]:
 def user_objects(trainer: Trainer) -> dict[str, Any]:
     """By path, the module and the user's callbacks."""
     return {"": trainer.lightning_module, **user_callbacks(trainer)}
+
+
+def overridden_anywhere(trainer: Trainer, hook: str) -> bool:
+    """Whether the user's module or one of their callbacks defines the hook."""
+    module = trainer.lightning_module
+    in_callback = hasattr(Callback, hook) and any(
+        is_overridden(hook, one, Callback) for one in user_callbacks(trainer).values()
+    )
+    return in_callback or (package_of(type(module)) != "stagewise" and is_overridden(hook, module, LightningModule))
+
+
+@contextmanager
+def with_callback(trainer: Trainer, callback: Callback, *, first: bool) -> Iterator[None]:
+    """In here, the trainer has one more callback. All other steps are spared its cost."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks.insert(0 if first else len(callbacks), callback)
+    try:
+        yield
+    finally:
+        callbacks.remove(callback)
+
+
+@contextmanager
+def without_logger(trainer: Any) -> Iterator[None]:
+    """In here, what a module gives to `self.logger` is dropped."""
+    with replaced(trainer, "hooks", dataclasses.replace(trainer.hooks, module_logger=DummyLogger())):
+        yield

@@ -14,16 +14,16 @@ from stagewise.user_state.snapshot import Snapshot
 
 
 @contextmanager
-def without_side_effects(root: nn.Module) -> Iterator[Snapshot]:
+def without_side_effects(root: nn.Module, snapshot: Snapshot | None = None) -> Iterator[None]:
     """In here, modules log nothing and need no gradients. Afterwards, their state is put back from the snapshot."""
-    snapshot = Snapshot({"": root})
+    snapshot = snapshot or Snapshot({"": root})
     with ExitStack() as undoing, generators_restored(), torch.no_grad():
         undoing.callback(snapshot.restore)
         for module in root.modules():
             if isinstance(module, LightningModule):
                 undoing.enter_context(replaced(module, "log", _do_nothing))
                 undoing.enter_context(replaced(module, "log_dict", _do_nothing))
-        yield snapshot
+        yield
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

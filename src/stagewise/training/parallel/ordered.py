@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
@@ -33,6 +34,7 @@ class OrderedStrategy(DDPStrategy):
         self.is_first_round = self.is_last_round = True
         self.rescales: Sequence[float] = []  # see `add_in_order`; the shared module sets them for its round
         self.rounds = 0
+        self.skips_micro_batch = False
 
     @property
     def module(self) -> LightningModule:
@@ -85,7 +87,12 @@ class OrderedStrategy(DDPStrategy):
             output = self.forward_pass(lambda: super(OrderedStrategy, self).training_step(*args, **kwargs))
         if not self.module.automatic_optimization:
             self.statistics.pass_on()
-        return output
+        self.skips_micro_batch = output is None and self.module.automatic_optimization
+        return self.loss_without_gradients() if self.skips_micro_batch else output
+
+    def loss_without_gradients(self) -> Tensor:
+        """For a step that returns None. Its process must still take part in the sum."""
+        return torch.zeros((), device=self.root_device, requires_grad=True)
 
     def forward_pass(self, function: Callable[[], Any]) -> Any:
         return function()

@@ -52,6 +52,7 @@ def adopt_checkpoint(folder: StageFolder, stage: Stage, known: list[Rollback]) -
             rollbacks is not None
             and _is_within_length(other, stage, entry, step)
             and not lacks_best(other, stage, entry)
+            and (not entry.unsaved_attributes or step == stage.stops_at or other.trace_at(step + 1).exists())
         ):
             log.info("%s trained the same steps up to %d; that result stays as it is.", other.path, step)
             _link_what_goes_with_it(other, folder, stage, entry, step)
@@ -89,11 +90,16 @@ def _link_what_goes_with_it(
     folder.update(revision=other.record().revision)
     source, share = StoredVersion.in_folder(other), step / max(1, other.record().reached or other.record().step or 0)
     seconds = min(source.seconds() * min(1, share), _LONGEST_SECONDS) if step else 0
-    folder.note(spans=other.made_from.spans_until(step), seconds=seconds)
+    folder.note(spans=other.made_from.spans_until(step), seconds=seconds, inexact=other.made_from.inexact)
     if not stage.whole_stage:  # the other may stand only because the user has kept it
-        _today(folder, stage).keep(StoredVersion.in_folder(folder))
-    if (other.path / PROBE).exists():  # there may be no step left in which to record its inputs
-        atomic.hard_link(other.path / PROBE, folder.path / PROBE)
+        _today(folder, stage).keep(StoredVersion.in_folder(folder), division=stage.division)
+    # There may be no step left in which to record the probe's inputs.
+    if probe := next((path for path in (other.probe_at(step), other.path / PROBE) if path.exists()), None):
+        atomic.hard_link(probe, folder.path / PROBE)
+    for traced in other.traced_steps():
+        if traced > step:
+            folder.trace_at(traced).parent.mkdir(exist_ok=True)
+            atomic.hard_link(other.trace_at(traced), folder.trace_at(traced))
     own_rows = zlib.decompress(entry.curves[-1].numpy().tobytes()) if entry.curves else stored_table(other.metrics)
     MetricsTable(folder.metrics).start_with([own_rows], step)
     if other.frozen_weights.exists():
@@ -132,7 +138,7 @@ def _has_same_inputs(other: StageFolder, folder: StageFolder, stage: Stage) -> b
     today = _today(folder, stage)
     wanted = spans_of_whole_stage(folder, stage)
     if not wanted:
-        return not today.outdating(StoredVersion.in_folder(other))
+        return not today.outdating(StoredVersion.in_folder(other), division=stage.division)
     spans = other.made_from.spans_until(stage.stops_at or 0)
     edited_at = [[span.from_step for span in listed if span.kept] for listed in (spans, wanted)]
     return edited_at[0] == edited_at[1] and not (spans and edits_between(spans[-1], wanted[-1], today.read_archive))

@@ -1,5 +1,6 @@
 """Writes a stage's checkpoints, in the background, and keeps its record current."""
 
+import copy
 import dataclasses
 import logging
 import math
@@ -15,7 +16,7 @@ from lightning.pytorch import LightningModule
 from stagewise.checkpoints import checksums, retention, single_file
 from stagewise.checkpoints.frozen_file import FrozenFile
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
-from stagewise.checkpoints.state_dicts import weights_digest
+from stagewise.checkpoints.state_dicts import result_weights, weights_digest
 from stagewise.errors import StagewiseError, carry_on
 from stagewise.plan.results import WHOLE_LENGTH
 from stagewise.plan.rollbacks import RECOVERY
@@ -27,7 +28,7 @@ from stagewise.training.control.finite_checks import REMEDY, count_infinities, c
 from stagewise.training.control.monitors import ValidationResult
 from stagewise.training.logs.metrics_logger import MetricsWriter
 from stagewise.training.model.building import user_model
-from stagewise.training.parallel.shares import divided_like, is_sharded, local, replace_shares
+from stagewise.training.parallel.shares import replace_shares
 from stagewise.training.state.adapter_state import with_merged_adapters
 from stagewise.training.state.adoption import rely_on_length
 from stagewise.training.state.checkpoint_files import join_shares, load_checkpoint
@@ -114,7 +115,7 @@ class CheckpointWriter:
             return self._has_finite_weights({**whole, **in_shares}, step, is_last=details.is_last)
 
         tables = details.curves.result()
-        self.recorder.save(checkpoint[ENTRY_KEY]["conditions"], is_last=details.is_last)
+        self.recorder.save(checkpoint[ENTRY_KEY], is_last=details.is_last)
         checkpoint[ENTRY_KEY]["curves"] = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in tables]
         if self.frozen:
             checkpoint = self.frozen.without_frozen(checkpoint)
@@ -148,6 +149,23 @@ class CheckpointWriter:
             if found[path].step not in needed:
                 atomic.remove(path)
 
+    def replace_weights(self, step: int, changed: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Write the last checkpoint again, if it has other values for these keys. Returns the result's weights then.
+
+        A later stage goes on from the weights as they were trained, which stay under Lightning's key for those.
+        """
+        path = self.folder.checkpoint_at(step)
+        checkpoint = load_checkpoint(path)
+        saved = checkpoint["state_dict"]
+        new = {key: value.detach().cpu() for key, value in changed.items() if key in saved}
+        if weights_digest(new) == weights_digest({key: saved[key] for key in new}):
+            return None
+        checkpoint.setdefault("current_model_state", copy.copy(saved))
+        saved.update(new)
+        single_file.save(checkpoint, path, keep=checksums.read_seal(path).keep)
+        log.info("on_train_end has changed weights. The result has them so, and a later stage goes on without that.")
+        return result_weights(checkpoint)
+
     def finish(self, reached: int, best: int | None, ended_by: str, module: LightningModule) -> int:
         """Record the checkpoint of the step `best`, or else of the last, as the result. Returns its step."""
         step = reached if best is None else best
@@ -158,14 +176,8 @@ class CheckpointWriter:
         checkpoint = load_checkpoint(self.folder.result_at(step), lazily=self.stage.settings.is_sharded)
         entry = StageEntry.read(checkpoint[ENTRY_KEY])
         weights = weights_digest(checkpoint["state_dict"])
-        is_as_saved = step != reached or _has_weights(module, checkpoint["state_dict"])
         if self.has_adapter:
             self._complete(step, module)
-        if not is_as_saved:
-            log.warning(
-                "A hook has changed the weights after the last step. The result holds them as they were before, "
-                "so that a later stage can continue. To change what is saved, use on_save_checkpoint."
-            )
         self.folder.remove_derived_files()
         self.folder.checkpoint.unlink(missing_ok=True)
         self.folder.update(
@@ -201,18 +213,6 @@ class CheckpointWriter:
                 f"Then {carry_on()}."
             )
         return None
-
-
-def _has_weights(module: LightningModule, saved: Mapping[str, Any]) -> bool:
-    """Whether the module holds these weights, or under fsdp its shares of them."""
-    in_memory = module.state_dict()
-    for key, value in saved.items():
-        held = in_memory.get(key)
-        if is_sharded(held) and held.shape == value.shape:  # type: ignore[union-attr]
-            value, held = local(divided_like(held, value)), local(held)
-        if weights_digest({key: value}) != weights_digest({key: held}):
-            return False
-    return True
 
 
 def _plain(best: ValidationResult | None) -> dict[str, Any] | None:

@@ -1,16 +1,18 @@
 """Takes a stage's checkpoints on all processes, and makes one of them its result."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stagewise.checkpoints.state_dicts import result_weights
 from stagewise.plan.tracked_files import refuse_changed_files
+from stagewise.store.folders import PROBE
+from stagewise.training.control.cadence import is_milestone
 from stagewise.training.control.controller import Controller
 from stagewise.training.logs.metrics_logger import MetricsWriter
-from stagewise.training.model.probe import ProbeRecorder, answers_to
 from stagewise.training.state.adoption import refuse_step_beyond
 from stagewise.training.state.background import BackgroundWrites
 from stagewise.training.state.checkpoint_writer import CheckpointWriter
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """Every process calls these methods. Only the first one has a writer and a probe."""
+    """Every process calls these methods. Only the first one has a writer."""
 
     def __init__(
         self,
@@ -35,18 +37,18 @@ class Checkpointer:
         controller: Controller,
         metrics: MetricsWriter | None,
         recorder: SpanRecorder | StepRecorder | None,
+        answer_probe: Callable[[Mapping[str, Any], Sequence[Path]], None],
     ) -> None:
         self.state = state
         self.context = state.context
         self.controller = controller
         self.writer: CheckpointWriter | None = None
-        self.probe: ProbeRecorder | None = None
+        self.answer_probe = answer_probe
         self.writes = BackgroundWrites()
         self.shares = _share_writer(self.context)
         if metrics is not None and recorder is not None:
             folder, stage = self.context.folder, self.context.stage
             self.writer = CheckpointWriter(folder, stage, metrics, self.shares, recorder)
-            self.probe = ProbeRecorder(folder.path, self.context.trainer, stage.settings.trainer)
 
     def note_first_weights(self) -> None:
         if self.writer:
@@ -62,6 +64,7 @@ class Checkpointer:
         if best is not None and (problem := self.writer.problem_with_best(best)):
             log.warning("Unless a later step is better, this stage cannot finish. %s", problem)
         conditions = []
+        steered_by_validation |= self.state.dependence.on_validation
         if steered_by_validation:
             conditions.append("validation")
         if stage.start not in (None, start_point.stage_start):
@@ -87,9 +90,7 @@ class Checkpointer:
         elif self.shares:
             write = partial(self.shares.write, path=self.context.folder.checkpoint_at(step), keep=False)
             self.writes.submit(write, own_part, wait=wait)
-        best_step = controller.best_step()
-        if is_last if best_step is None else best_step == step:
-            self._answer_probe(step, result_weights(checkpoint))
+        self._record_answers(result_weights(checkpoint), is_last=is_last)
         if wait:
             self.context.process_group.barrier()  # none leaves before the file is safe
         controller.note_save(began, waited=wait, longest_write=self.writer.longest_write if self.writer else 0)
@@ -100,18 +101,21 @@ class Checkpointer:
         rollbacks = context.start_point.rollbacks
         return Keeping(context.loop.step, ranked, selection.count_to_keep, context.stage.recovery, rollbacks)
 
-    def _answer_probe(self, step: int, weights: Mapping[str, Any]) -> None:
-        """For a checkpoint that may be the result. Under fsdp, the model runs only on all processes together."""
-        context, recorder = self.context, self.probe
-        calls = recorder.calls if recorder else None
-        if context.stage.settings.is_sharded:
-            calls = context.process_group.from_rank(0, lambda: calls)
-        if calls is None:
-            return
-        with context.process_group.as_single_process():
-            answers = answers_to(calls, context.trainer, weights, context.stage.settings.trainer)
-        if recorder:
-            recorder.save_answers(step, answers)
+    def _record_answers(self, weights: Mapping[str, Any], *, is_last: bool) -> None:
+        """For a checkpoint that may be the result, or that another stage may take as a step of this one."""
+        folder, step, best_step = self.context.folder, self.context.loop.step, self.controller.best_step()
+        paths = [folder.path / PROBE] if (is_last if best_step is None else best_step == step) else []
+        if is_milestone(self.context.stage.checkpointing, step):
+            paths.append(folder.probe_at(step))
+        if paths:
+            self.answer_probe(weights, paths)
+
+    def take_final_weights(self, changed: Mapping[str, Any]) -> None:
+        """Make the weights that `on_train_end` has changed those of the result. Only the first process calls this."""
+        step = self.context.loop.step
+        is_result = self.controller.best_step() in (None, step)
+        if self.writer and is_result and (weights := self.writer.replace_weights(step, changed)):
+            self.answer_probe(weights, [self.context.folder.path / PROBE])
 
     @contextmanager
     def closing(self) -> Iterator[None]:

@@ -4,7 +4,6 @@ A worker has a copy of the dataset, and a resumed stage a new one. So such chang
 and saved in checkpoints. What a dataset changes in itself while it loads, such as a cache, is neither's concern.
 """
 
-import logging
 import zlib
 from typing import Any
 
@@ -17,11 +16,8 @@ from stagewise.data.sources import DataSource, member_datasets
 from stagewise.user_state.owners import attributes_of
 from stagewise.user_state.tracker import AttributeTracker
 
-log = logging.getLogger(__name__)
-
 _SHORT = 32
 _SAMPLED_ELEMENTS = 1024
-_SAMPLER = "sampler"
 
 
 class DataChanges:
@@ -35,7 +31,6 @@ class DataChanges:
         self.digests: dict[tuple[str, str], Any] = {}
         self.changed_by_loading: set[tuple[str, str]] = set()
         self.at_build: SavedAttributes = {}  # the data module's changes when the training split was last built
-        self.has_warned = False
 
     def restore_build(self, changes: SavedAttributes) -> None:
         """Put the data module into the state in which it is to build its loaders."""
@@ -54,7 +49,7 @@ class DataChanges:
         """Watch the objects of the training split that has just been built."""
         roots = {}
         for number, part in enumerate(source.parts):
-            roots[f"{_SAMPLER} {number}"] = getattr(part.order, "sampler", None)
+            roots[f"sampler {number}"] = getattr(part.order, "sampler", None)
             roots[f"collate {number}"] = part.collate
             for position, member in enumerate(member_datasets(part.dataset)):
                 roots[f"dataset {number} {position}"] = member
@@ -75,15 +70,7 @@ class DataChanges:
 
     def changed_by_hooks(self, *, within_epoch: bool) -> bool:
         """Whether anything has changed since the last load."""
-        changed = self._changed()
-        in_sampler = any(path.startswith(_SAMPLER) for path, _ in changed)
-        if within_epoch and in_sampler and not self.has_warned:
-            self.has_warned = True
-            log.warning(
-                "An exact resume cannot be promised: a hook changes the sampler within an epoch, whose order a resume "
-                "draws again from the sampler as it is then. Change it at the start or the end of an epoch."
-            )
-        return bool(changed)
+        return bool(self._changed())
 
     def note_load(self) -> None:
         """What has changed during a load is the dataset's own doing, and is not saved."""

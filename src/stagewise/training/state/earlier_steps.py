@@ -43,7 +43,7 @@ def _refuse_other_way(folder: StageFolder, stage: Stage, first_step: int) -> Non
     if first_step >= min(stage.stops_at or 0, reached):
         return
     edits = [edit for span in spans if span.from_step > first_step for edit in span.kept]
-    if edits := edits or Today(folder.store, sources_of(folder.store, stage)).edits(spans[-1]):
+    if edits := edits or Today(folder.store, sources_of(folder.store, stage)).edits(spans[-1], division=stage.division):
         raise StagewiseError(
             f"{stage.where('stops_at')} needs {stage.name}, whose checkpoint is gone. The steps from {first_step} on "
             f"cannot be trained as they were: {some_of(edits)}. {_remedy(stage)}"
@@ -91,13 +91,14 @@ class StepRecorder:
         self.folder = folder
         self.stage = stage
         self.first_step = first_step
+        self.edits: list[str] = []
 
     def begin(self, step: int, *, is_resume: bool, validates: bool, is_steered: bool) -> None:
         self.folder.note(spans=spans_of_whole_stage(self.folder, self.stage))
 
-    def save(self, conditions: Mapping[str, Any], *, is_last: bool) -> None:
+    def save(self, entry: Mapping[str, Any], *, is_last: bool) -> None:
         if is_last:
-            span = Span(packages=imported_packages(), hardware=hardware_in(conditions))
+            span = Span(packages=imported_packages(), hardware=hardware_in(entry["conditions"]))
             _refuse_other_losses(self.folder, self.stage, self.first_step, span)
 
 

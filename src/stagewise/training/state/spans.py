@@ -7,7 +7,7 @@ from typing import Any
 from stagewise.errors import some_of
 from stagewise.plan.job_scopes import training_scope
 from stagewise.plan.stages import Stage
-from stagewise.provenance.made_from import Span
+from stagewise.provenance.made_from import Division, Span
 from stagewise.store.folders import StageFolder
 from stagewise.store.recording import span_so_far, start_recorder
 from stagewise.store.source_archives import sources_of
@@ -44,18 +44,26 @@ class SpanRecorder:
         self.earlier = folder.made_from.spans_until(step) if is_resume else []
         if self.earlier:
             untracked = self.recorder.untracked
-            self.edits = Today(folder.store, sources_of(folder.store, stage)).edits(self.earlier[-1], "", untracked)
+            self.edits = Today(folder.store, sources_of(folder.store, stage)).edits(
+                self.earlier[-1], "", untracked, division=stage.division
+            )
             # This attempt need not import or read all that the one before did.
             self.recorder.take_over(self.earlier[-1])
         if self.edits:
             log.info("The stage was kept, and goes on over these edits: %s.", some_of(self.edits))
         span_so_far(self.recorder, stage, is_last=False)  # while files and packages are as they were read
 
-    def save(self, conditions: Mapping[str, Any], *, is_last: bool) -> None:
+    def save(self, entry: Mapping[str, Any], *, is_last: bool) -> None:
         """Before a checkpoint is written. Until the first, the stage holds nothing of this attempt's code."""
-        hardware = hardware_in(conditions)
+        if entry["depends_on_validation"]:
+            self.folder.depend_on({"validation": self.stage.conditions["validation"]})
+            self.recorder.scope = training_scope(self.stage, validates=True, is_steered=True)
+            self.recorder.counts_validation = True
+        hardware, division = hardware_in(entry["conditions"]), entry["division"] and Division(**entry["division"])
         span = span_so_far(self.recorder, self.stage, is_last=is_last)
-        span = span.model_copy(update={"from_step": self.first_step, "kept": self.edits, "hardware": hardware})
+        span = span.model_copy(
+            update={"from_step": self.first_step, "kept": self.edits, "hardware": hardware, "division": division}
+        )
         spans = [*self.earlier, span]
         if self.earlier and not self.edits:
             last = self.earlier[-1]

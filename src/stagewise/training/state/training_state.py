@@ -18,6 +18,7 @@ from stagewise.training.state.adapter_state import AdapterState
 from stagewise.training.state.attribute_state import StartAttributeState, TrainedAttributeState
 from stagewise.training.state.callback_state import CallbackState
 from stagewise.training.state.data_state import DataState
+from stagewise.training.state.dependence_state import DependenceState
 from stagewise.training.state.optimizer_state import GradientState, OptimizerState, WarmupState
 from stagewise.training.state.parts import Fields, StateContext, StatePart
 from stagewise.training.state.progress_state import LoggedValueState, ProgressState
@@ -49,6 +50,7 @@ class TrainingState:
         self.data = DataState(context, providers)
         self.callbacks = CallbackState(context, callbacks)
         self.warmup = WarmupState(context)
+        self.dependence = DependenceState(context)
         self.skips = SkipState(context, loss_watch)
         # In the order of restoring. Attributes come after weights, whose loading may set some.
         self.parts: list[StatePart] = [
@@ -66,6 +68,7 @@ class TrainingState:
             ProgressState(context, selection),
             MovingAverageState(context, average),
             self.skips,
+            self.dependence,
         ]
         self.objects_left_out: set[str] = set()  # the hyperparameters that the log has named
 

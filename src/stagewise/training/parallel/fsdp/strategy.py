@@ -67,6 +67,13 @@ class ShardedStrategy(OrderedStrategy):
         return self.sharded.forward_pass(function)
 
     @override
+    def loss_without_gradients(self) -> Tensor:
+        raise StagewiseError(
+            "training_step has returned None, but under fsdp each process must run each backward pass. Return a loss "
+            "that is multiplied by zero, or use trainer.strategy: zero."
+        )
+
+    @override
     def backward_pass(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
         def with_shares(loss: Tensor) -> None:
             self.sharded.backward_pass(loss, backward, is_first=self.is_first_round, is_last=self.is_last_round)

@@ -3,16 +3,15 @@
 import dataclasses
 import logging
 import math
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -23,11 +22,13 @@ from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
 from stagewise.store import atomic
 from stagewise.store.folders import PROBE
+from stagewise.training.checks.call_recorder import Call, CallRecorder
+from stagewise.training.checks.extra_passes import Irreversible, extra_pass, in_eval_mode
 from stagewise.training.lightning.internals import pretending_to_validate, replaced
-from stagewise.training.model.call_recorder import Call, CallRecorder
-from stagewise.training.model.side_effects import without_side_effects
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.shares import divided_like, is_sharded, local
+from stagewise.training.state.parts import StateContext
+from stagewise.user_state.snapshot import Snapshot
 from stagewise.weights.loading.matching import storage_identity
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ _SMALLEST_SCALE = 0.01  # an answer near zero is what is left of larger numbers,
 _REPEATS = 16
 _SPREADS_ALLOWED = 4
 _DTYPES = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
+
+Result = TypeVar("Result")
 
 Answer = list[tuple[list[int], Tensor]]
 """For each float tensor in an output: its shape, and some of its values."""
@@ -71,24 +74,29 @@ class Probe:
 class ProbeRecorder:
     """Writes the probe during training: its inputs at the first step, and its answers with the result."""
 
-    def __init__(self, folder: Path, trainer: Trainer, settings: TrainerSettings) -> None:
-        self.path = folder / PROBE
-        self.trainer = trainer
-        self.settings = settings
-        self.probe = Probe.load(self.path)
+    def __init__(self, context: StateContext) -> None:
+        self.context = context
+        self.path = context.folder.path / PROBE
+        self.is_writer = context.process_group.rank == 0
+        self.probe = Probe.load(self.path) if self.is_writer else None
+        self.first_step = context.start_point.step
 
     @property
-    def has_inputs(self) -> bool:
-        return self.probe is not None
+    def needs_inputs(self) -> bool:
+        return self.is_writer and self.probe is None
 
     @contextmanager
-    def recording(self, batch: Any, batch_size: int) -> Iterator[None]:
+    def recording(self, batch: Any) -> Iterator[None]:
         """Record how the micro-batch in here calls the model."""
-        strategy, recorder = self.trainer.strategy, CallRecorder(self.trainer.lightning_module, batch_size)
+        context = self.context
+        strategy, recorder = (
+            context.trainer.strategy,
+            CallRecorder(context.module, context.loop.data.layout.micro_batch_size),
+        )
         training_step, blank = strategy.training_step, _blank(batch)
 
         def recorded_step(*args: Any, **kwargs: Any) -> Any:
-            with recorder.recording(is_compiled=self.settings.compile):
+            with recorder.recording(is_compiled=context.stage.settings.trainer.compile):
                 return training_step(*args, **kwargs)
 
         with replaced(strategy, "training_step", recorded_step):
@@ -96,29 +104,38 @@ class ProbeRecorder:
         self.probe = Probe(recorder.calls, blank)
         self.probe.save(self.path)
 
-    @property
-    def calls(self) -> list[Call] | None:
-        return self.probe.calls if self.probe else None
+    def answer(self, weights: Mapping[str, Any], paths: Sequence[Path]) -> None:
+        """Write the probe with this step's answers. Under fsdp, the model runs only on all processes together."""
+        context, probe, settings = self.context, self.probe, self.context.stage.settings
+        if settings.is_sharded:
+            probe = context.process_group.from_rank(0, lambda: probe)
+        if probe is None:
+            return
+        with context.process_group.as_single_process():
+            answers = _answers_to(probe.calls, context.module, weights, settings.trainer)
+        answered = dataclasses.replace(
+            probe, step=context.loop.step, device=context.module.device.type, answers=answers
+        )
+        for path in paths if self.is_writer else ():
+            path.parent.mkdir(exist_ok=True)
+            answered.save(path)
 
-    def save_answers(self, step: int, answers: list[Answer | None]) -> None:
-        assert self.probe is not None
-        device = self.trainer.lightning_module.device.type
-        self.probe = dataclasses.replace(self.probe, step=step, device=device, answers=answers)
-        self.probe.save(self.path)
 
-
-def answers_to(
-    calls: list[Call], trainer: Trainer, weights: Mapping[str, Any], settings: TrainerSettings
+def _answers_to(
+    calls: list[Call], module: LightningModule, weights: Mapping[str, Any], settings: TrainerSettings
 ) -> list[Answer | None]:
     """The answers with the result's `weights`, which may be an average or whatever a hook has saved."""
-    module, strategy = trainer.lightning_module, trainer.strategy
-    answers: list[Answer | None] = [None] * len(calls)
-    with _evaluating(module, settings.precision), with_weights(module, weights):
+
+    def answer_all() -> list[Answer | None]:
+        answers: list[Answer | None] = [None] * len(calls)
         for number, call in enumerate(calls):
-            answer = partial(_answer, module, call, seed=0)
             with suppress(Exception):  # it may work only in training mode, or with a whole batch
-                answers[number] = strategy.run_model(answer) if isinstance(strategy, OrderedStrategy) else answer()
-    return answers
+                answers[number] = _answer(module, call, seed=0)
+        return answers
+
+    with suppress(Irreversible):
+        return _evaluate(module, weights, settings, answer_all)
+    return [None] * len(calls)
 
 
 def _blank(batch: Any) -> Any:
@@ -132,34 +149,43 @@ def _blank(batch: Any) -> Any:
     return None
 
 
-def difference_from_training(module: LightningModule, probe: Probe, settings: TrainerSettings) -> str | None:
+def difference_from_training(
+    module: LightningModule, probe: Probe, settings: TrainerSettings, weights: Mapping[str, Any] | None = None
+) -> str | None:
     """How the module's answers differ from the recorded ones, beyond rounding and its own randomness."""
+    try:
+        return _evaluate(module, weights or {}, settings, partial(_difference, module, probe, settings))
+    except Irreversible as reason:
+        log.info("The model is not checked against training, as %s.", reason)
+        return None
+
+
+def _difference(module: LightningModule, probe: Probe, settings: TrainerSettings) -> str | None:
     on_other_device = module.device.type != probe.device
     rounding = _rounding(settings, {module.device.type, probe.device})
-    with _evaluating(module, settings.precision):
-        for call, recorded in zip(probe.calls, probe.answers, strict=True):
-            if not recorded:
+    for call, recorded in zip(probe.calls, probe.answers, strict=True):
+        if not recorded:
+            continue
+        name = call.path or "forward"
+        try:
+            first = _answer(module, call, seed=0)
+        except Exception as error:
+            if on_other_device:  # its code may name a device
+                log.info("%s cannot be checked against training on this device: %s", name, error)
                 continue
-            name = call.path or "forward"
-            try:
-                first = _answer(module, call, seed=0)
-            except Exception as error:
-                if on_other_device:  # its code may name a device
-                    log.warning("%s cannot be checked against training on this device: %s", name, error)
-                    continue
-                return f"{name} fails with {type(error).__name__}: {error}"
-            distance = _distance(first, recorded)
-            if distance <= 10 * rounding:
-                continue
-            # Another device has other random numbers. On the same, only a generator of the model's own does.
-            seeds = range(1, _REPEATS + 1) if on_other_device else [0] * _REPEATS
-            jitter = torch.Generator().manual_seed(0)
-            spread = max(_distance(_answer(module, call, seed, rounding, jitter), first) for seed in seeds)
-            if distance > 10 * rounding + _SPREADS_ALLOWED * spread:
-                amount = (
-                    f"differs by {distance:.2%}" if math.isfinite(distance) else "has another shape, or is not finite"
-                )
-                return f"the output of {name} {amount}"
+            return f"{name} fails with {type(error).__name__}: {error}"
+        distance = _distance(first, recorded)
+        if distance <= 10 * rounding:
+            continue
+        # Another device has other random numbers. On the same, only a generator that no checkpoint holds does.
+        seeds = range(1, _REPEATS + 1) if on_other_device else [0] * _REPEATS
+        if Snapshot({"": module}).iterators(with_files=False):  # whose next values are no randomness
+            seeds = []
+        jitter = torch.Generator().manual_seed(0)
+        spread = max((_distance(_answer(module, call, seed, rounding, jitter), first) for seed in seeds), default=0)
+        if distance > 10 * rounding + _SPREADS_ALLOWED * spread:
+            amount = f"differs by {distance:.2%}" if math.isfinite(distance) else "has another shape, or is not finite"
+            return f"the output of {name} {amount}"
     return None
 
 
@@ -182,7 +208,8 @@ def _answer(
 
     reseed(derive_seed("probe", seed))
     outputs: list[Tensor] = []
-    _collect(call.make(module, prepared), outputs)
+    make, strategy = partial(call.make, module, prepared), module.trainer.strategy
+    _collect(strategy.run_model(make) if isinstance(strategy, OrderedStrategy) else make(), outputs)
     return [
         (
             list(output.shape),
@@ -221,28 +248,23 @@ def _distance(found: Answer, expected: Answer) -> float:
     return largest
 
 
-@contextmanager
-def _evaluating(module: LightningModule, precision: str) -> Iterator[None]:
-    """Use eval mode and training's precision in here. No `train` method runs, as one may change weights."""
-    bits, _, kind = precision.partition("-")
+def _evaluate(
+    module: LightningModule, weights: Mapping[str, Any], settings: TrainerSettings, function: Callable[[], Result]
+) -> Result:
+    """Call the function as an extra pass: with these weights, in eval mode and in training's precision."""
+    bits, _, kind = settings.precision.partition("-")
     default_dtype = torch.get_default_dtype()
     autocast = torch.autocast(module.device.type, _DTYPES[bits]) if kind == "mixed" else nullcontext()
-    modes = {part: part.training for part in module.modules()}  # a scripted module keeps its mode out of reach
+
+    def in_eval() -> Result:
+        with pretending_to_validate(module.trainer), in_eval_mode(module), with_weights(module, weights), autocast:
+            return function()
+
     try:
         torch.set_default_dtype(default_dtype if kind == "mixed" else _DTYPES[bits])
-        with pretending_to_validate(module.trainer), without_side_effects(module), _uncompiled(), autocast:
-            for part in modes:
-                part.training = False
-            yield
+        return extra_pass(module.trainer, in_eval)
     finally:
         torch.set_default_dtype(default_dtype)
-        for part, mode in modes.items():
-            part.training = mode
-
-
-def _uncompiled() -> AbstractContextManager[Any]:
-    """Keep a compiled model from being compiled again for eval mode. The compiler is not imported just for that."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager

@@ -1,13 +1,15 @@
-"""Records what each step of a trial gets, computes and leaves, and finds the first difference between two trials."""
+"""Records what a step gets, computes and leaves, and finds the first difference between two runs of it.
+
+The check of a resume and `stagewise verify` both compare with this.
+"""
 
 import hashlib
 import math
-import signal
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from pydantic import BaseModel
 from torch import Tensor
@@ -15,10 +17,10 @@ from torch.nn.parameter import is_lazy
 
 from stagewise.checkpoints.state_dicts import weights_digest
 from stagewise.data.loading.training_data import TrainingData
-from stagewise.data.splits import worker_count
-from stagewise.training.lightning.internals import is_accumulating
+from stagewise.data.loading.trials import sample_digest
 from stagewise.training.parallel.ordered import OrderedStrategy
-from stagewise.training.parallel.shares import whole
+from stagewise.training.parallel.shares import is_sharded, local, whole
+from stagewise.user_state.snapshot import sampled
 
 _MAX_DEPTH = 6
 
@@ -26,14 +28,10 @@ _MAX_DEPTH = 6
 class StepTrace(BaseModel):
     """One step, as one process has seen it."""
 
-    step: int = 0  # counts from the stage's start, and from 1
     batches: dict[int, str] = {}  # a digest for each micro-batch, by its number in the step
     losses: list[str] = []  # of each backward pass; as text, since JSON has no NaN
     gradient_norms: dict[str, str] = {}
     weights: dict[str, str] = {}  # a digest for each, after the step
-    batch_size: int = 0
-    micro_batch_size: int = 0
-    workers: int = 0
 
 
 class Difference(BaseModel):
@@ -43,50 +41,48 @@ class Difference(BaseModel):
 
 
 class Tracer(Callback):
-    """Appends each step to its process's file in `folder`, and asks for a stop after each step in `stops`."""
+    """Traces the step that is under way. Unless it is `thorough`, a few values stand for each tensor."""
 
-    def __init__(self, folder: str, stops: Sequence[int]) -> None:
-        self.folder = Path(folder)
-        self.stops = stops
+    def __init__(self, *, thorough: bool) -> None:
+        self.thorough = thorough
         self.trace = StepTrace()
+        self.module: LightningModule | None = None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         data = trainer.train_dataloader
         assert isinstance(data, TrainingData)
-        trace, layout = self.trace, data.layout
-        if not trace.batches:
-            file = self._file(trainer)
-            trace.step = len(file.read_bytes().splitlines()) + 1 if file.exists() else 1
-            trace.batch_size, trace.micro_batch_size = layout.batch_size, layout.micro_batch_size
-            trace.workers = worker_count(data.settings, data.source)
-            if trace.step in self.stops:
-                signal.raise_signal(signal.SIGTERM)
-        digest = hashlib.sha256(" ".join(_contents(batch, 0)).encode()).hexdigest()
-        trace.batches[layout.local_micro_batches[len(trace.batches)]] = digest
+        contents = " ".join(_contents(batch, 0)) if self.thorough else str(sample_digest(batch))
+        number = data.layout.local_micro_batches[len(self.trace.batches)]
+        self.trace.batches[number] = hashlib.sha256(contents.encode()).hexdigest()[:16]
+        self.module = pl_module
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         processes = 1 if isinstance(trainer.strategy, OrderedStrategy) else trainer.world_size  # DDP divides later
         self.trace.losses.append(repr(loss.detach().double().sum().item() / processes))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        for name, parameter in pl_module.named_parameters():
-            if parameter.grad is not None and self.trace.step == 1:
+        for name, parameter in pl_module.named_parameters() if self.thorough else ():
+            if parameter.grad is not None:
                 self.trace.gradient_norms[name] = repr(whole(parameter.grad).to_dense().abs().double().norm().item())
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if is_accumulating(trainer):
-            return
-        tensors = [*pl_module.named_parameters(), *pl_module.named_buffers()]
-        self.trace.weights = {
-            name: weights_digest({name: whole(tensor)}) for name, tensor in tensors if not is_lazy(tensor)
-        }
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with self._file(trainer).open("a", encoding="utf-8") as file:
-            print(self.trace.model_dump_json(), file=file)
-        self.trace = StepTrace()
-
-    def _file(self, trainer: Trainer) -> Path:
-        return self.folder / f"rank-{trainer.global_rank}.jsonl"
+    def take(self) -> StepTrace:
+        """After the step's update."""
+        trace, module, self.trace = self.trace, self.module, StepTrace()
+        assert module is not None
+        if self.thorough:
+            named = [*module.named_parameters(), *module.named_buffers()]
+            tensors = {name: whole(tensor) for name, tensor in named if not is_lazy(tensor)}
+        elif module.global_rank == 0:
+            trained = {name: one for name, one in module.named_parameters() if one.requires_grad and not is_lazy(one)}
+            tensors = {
+                name: sampled(local(one) if is_sharded(one) else one)
+                for name, one in trained.items()
+                if one.layout == torch.strided
+            }
+        else:
+            tensors = {}
+        trace.weights = {name: weights_digest({name: tensor})[:16] for name, tensor in tensors.items()}
+        return trace
 
 
 def _contents(value: Any, depth: int) -> Iterator[str]:
@@ -110,24 +106,25 @@ def _parts(value: Any) -> list[Any]:
     return list(getattr(value, "__dict__", {}).values())
 
 
-def read_traces(folder: Path) -> list[list[StepTrace]]:
-    """For each step, what each process has recorded."""
-    files = sorted(folder.glob("rank-*.jsonl"))
-    by_rank = [[StepTrace.model_validate_json(line) for line in file.read_bytes().splitlines()] for file in files]
-    return [list(step) for step in zip(*by_rank, strict=True)]
-
-
 def first_difference(
-    expected: list[list[StepTrace]], found: list[list[StepTrace]], tolerance: float | None = None
+    expected: Sequence[Sequence[StepTrace]],
+    found: Sequence[Sequence[StepTrace]],
+    tolerance: float | None = None,
+    *,
+    by_effect: bool = False,
 ) -> Difference | None:
-    """With a `tolerance`, only the first step's numbers are compared: an optimizer soon enlarges any rounding."""
+    """For each step, both hold the trace of each process.
+
+    With a `tolerance`, only the first step's numbers are compared: an optimizer soon enlarges any rounding. With
+    `by_effect`, another batch counts only if it has changed those numbers: it may hold a time or a temporary path.
+    """
     for step, (one, other) in enumerate(zip(expected, found, strict=False), 1):
-        if _batches(one) != _batches(other):
-            return Difference(step=step, arose_in="data", detail="the batch is another")
         if tolerance is None:
-            difference = _difference_in_bits(_as_one_process(one), _as_one_process(other))
+            difference = _difference_in_bits(step, _as_one_process(one), _as_one_process(other))
         else:
             difference = _difference_beyond_rounding(one, other, tolerance) if step == 1 else None
+        if _batches(one) != _batches(other) and (difference or not by_effect):
+            return Difference(step=step, arose_in="data", detail="the batch is another")
         if difference:
             return difference
     if len(expected) != len(found):
@@ -136,27 +133,29 @@ def first_difference(
     return None
 
 
-def _batches(ranks: list[StepTrace]) -> dict[int, str]:
+def _batches(ranks: Sequence[StepTrace]) -> dict[int, str]:
     return {number: digest for trace in ranks for number, digest in trace.batches.items()}
 
 
-def _as_one_process(ranks: list[StepTrace]) -> StepTrace:
+def _as_one_process(ranks: Sequence[StepTrace]) -> StepTrace:
     """The first rank's trace, with the losses of all in the order of their micro-batches."""
     losses = [loss for of_round in zip(*(trace.losses for trace in ranks), strict=False) for loss in of_round]
     return ranks[0].model_copy(update={"losses": losses})
 
 
-def _difference_in_bits(one: StepTrace, other: StepTrace) -> Difference | None:
+def _difference_in_bits(step: int, one: StepTrace, other: StepTrace) -> Difference | None:
     if one.losses != other.losses:
         detail = f"the same batch gives the loss {', '.join(other.losses)}, and not {', '.join(one.losses)}"
-        return Difference(step=one.step, arose_in="forward", detail=detail)
+        return Difference(step=step, arose_in="forward", detail=detail)
     for name, digest in one.weights.items():
         if other.weights.get(name) != digest:
-            return Difference(step=one.step, arose_in="update", detail=f"the same loss leaves another {name}")
+            return Difference(step=step, arose_in="update", detail=f"the same loss leaves another {name}")
     return None
 
 
-def _difference_beyond_rounding(one: list[StepTrace], other: list[StepTrace], tolerance: float) -> Difference | None:
+def _difference_beyond_rounding(
+    one: Sequence[StepTrace], other: Sequence[StepTrace], tolerance: float
+) -> Difference | None:
     expected, found = (sum(float(loss) for trace in ranks for loss in trace.losses) for ranks in (one, other))
     if abs(expected - found) > tolerance * max(1, abs(expected)):
         detail = f"the same batch gives the loss {found:.6g}, and not {expected:.6g}"

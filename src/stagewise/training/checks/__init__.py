@@ -1,0 +1,1 @@
+"""A stage's checks of its own promises. Each compares, at a point where Stagewise departs from a plain loop."""

@@ -1,0 +1,227 @@
+"""The check of the division: whether the result can depend on how a batch is divided among micro-batches and processes.
+
+It runs on an undivided batch too, as a later run may divide it. Some steps are watched for changes of state, and after
+a few of them the step is tried on other batches. What cannot be shown to be independent counts as dependent.
+"""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torchmetrics import Metric, MetricCollection
+
+from stagewise.data.seeds import derive_seed, reseed
+from stagewise.training.checks import sample_trials
+from stagewise.training.checks.extra_passes import Irreversible, extra_pass, in_eval_mode, training_objects
+from stagewise.training.checks.sample_trials import Total, Totals, TrialBatches
+from stagewise.training.lightning.internals import (
+    apply_batch_hooks,
+    overridden_anywhere,
+    training_step_arguments,
+    with_callback,
+)
+from stagewise.training.lightning.other_processes import noting_questions
+from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.parallel.ordered import OrderedStrategy
+from stagewise.training.state.dependence_state import DependenceState
+from stagewise.training.state.parts import StateContext
+from stagewise.user_state.owners import Search
+from stagewise.user_state.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+_TRIED_STEPS = (1, 64, 4096)  # of an attempt, and its last
+_TRIAL_SEED = "division"
+
+
+class Dependence(NamedTuple):
+    """Why the result depends on the micro-batch size, and whether on the number of processes too."""
+
+    reason: str
+    on_processes: bool = False
+
+
+class _Watch(Callback):
+    """Notes what a micro-batch changes before its backward pass, and in the hooks after its update."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.found: list[Dependence] = []
+        self.snapshot: Snapshot | None = None
+
+    def start(self) -> None:
+        is_plain = isinstance(self.trainer.lightning_module, SharedModule)
+        search = Search(in_data=not is_plain, leave_out=lambda value: isinstance(value, Metric | MetricCollection))
+        self.snapshot = Snapshot(training_objects(self.trainer, with_data=not is_plain), search, weights=True)
+
+    def stop(self) -> None:
+        snapshot, self.snapshot = self.snapshot, None
+        for change in snapshot.changes() if snapshot else ():
+            assert snapshot is not None
+            if not isinstance(snapshot.owners[change.path], _NormBase) and change.name != "training":
+                self.found.append(Dependence(f"a micro-batch changes {snapshot.describe(change)}", on_processes=True))
+
+    def on_before_backward(self, *_: Any) -> None:
+        self.stop()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if self.snapshot:  # which the backward pass has not ended
+            self.found.append(Dependence("training_step skips micro-batches"))
+        self.start()
+
+
+class DivisionCheck:
+    """All processes call this. The first one judges, unless the model runs only on all of them together."""
+
+    def __init__(self, context: StateContext, state: DependenceState) -> None:
+        self.context = context
+        self.state = state
+        self.first_step = context.start_point.step
+        self.is_together = context.stage.settings.is_sharded and context.process_group.size > 1
+        self.found: list[Dependence] = []
+        self.batch: Any = None  # a copy of a micro-batch, until it has been tried
+
+    def watches_next_step(self, *, is_last: bool) -> bool:
+        is_due = is_last or (self.context.loop.step + 1 - self.first_step).bit_count() == 1
+        return is_due and not self.state.is_settled and (self.is_together or self.context.process_group.rank == 0)
+
+    @contextmanager
+    def watching(self, batch: Any, *, is_last: bool) -> Iterator[None]:
+        """Around the last micro-batch of a step that is watched."""
+        context, watch = self.context, _Watch(self.context.trainer)
+        is_tried = is_last or context.loop.step + 1 - self.first_step in _TRIED_STEPS
+        self.batch = _copied(batch) if is_tried else None
+        watch.start()
+        with with_callback(context.trainer, watch, first=True):
+            yield
+        watch.stop()
+        self.found = [*self._by_structure(), *(watch.found if context.module.automatic_optimization else ())]
+        if self.is_together:
+            self.found = [one for of_rank in context.process_group.gather(self.found) for one in of_rank]
+        self._note(self.found)
+        if is_tried and not self.state.is_settled:
+            found = self._by_trial()
+            self._note(context.process_group.from_rank(0, lambda: found) if self.is_together else found)
+        self.batch = None
+
+    def _note(self, found: list[Dependence]) -> None:
+        if found and self.state.depend_on_division(*max(found, key=lambda one: one.on_processes)):
+            division = self.state.division
+            assert division is not None
+            log.info("The result depends on %s, as %s. Another is an edit.", division.subject, division.reason)
+
+    def _by_structure(self) -> Iterator[Dependence]:
+        context, module = self.context, self.context.module
+        if not module.automatic_optimization:
+            yield Dependence("the module optimizes by hand", on_processes=True)
+        for name, part in module.named_modules():
+            if isinstance(part, _BatchNorm) and (part.training or not part.track_running_stats):
+                is_synchronized = isinstance(part, nn.SyncBatchNorm)
+                yield Dependence(f"{name.removeprefix('model.')} is a {type(part).__name__}", is_synchronized)
+        for hook in ("on_before_backward", "on_after_backward"):
+            if overridden_anywhere(context.trainer, hook):
+                yield Dependence(f"{hook} sees the gradients of micro-batches", on_processes=True)
+        if any(parameter._backward_hooks for parameter in module.parameters()):  # noqa: SLF001
+            yield Dependence("a hook on a parameter sees the gradient of each micro-batch")
+
+    @cached_property
+    def _trial_batches(self) -> TrialBatches | None:
+        load = partial(TrialBatches.load, self.context.loop.data)
+        return self.context.process_group.from_rank(0, load) if self.is_together else load()
+
+    def _by_trial(self) -> list[Dependence]:
+        context = self.context
+        tries_samples = self.state.division is None and not context.loop.data.source.parts[0].prebatched
+        batches = self._trial_batches if tries_samples else None
+        found = [Dependence("its samples cannot be tried")] if tries_samples and batches is None else []
+        if self.is_together:
+            self.batch = context.process_group.from_rank(0, lambda: self.batch)
+        try:
+            with context.process_group.as_single_process():
+                return found + extra_pass(context.trainer, partial(self._try, batches))
+        except (Exception, Irreversible) as error:
+            return [Dependence(f"its step cannot be tried: {_first_line(error)}", on_processes=True)]
+
+    def _try(self, batches: TrialBatches | None) -> list[Dependence]:
+        batch = batches.pairs[0] if batches and self.batch is None else self.batch
+        with noting_questions(self.context.trainer) as questions:
+            first = self._totals(batch, 1, 0)
+        if questions:
+            return [Dependence(f"its step uses {questions[0]}", on_processes=True)]
+        if not isinstance(self.context.module, SharedModule) and repr(self._totals(batch, 1, 0, index=1)) != repr(
+            first
+        ):
+            return [Dependence("its step gives another loss for another batch_idx or call", on_processes=True)]
+        if batches is None:
+            return []
+        try:
+            return [Dependence(reason) for reason in self._try_samples(batches)]
+        except Exception as error:
+            return [Dependence(f"its step fails on a few samples: {_first_line(error)}")]
+
+    def _try_samples(self, batches: TrialBatches) -> Iterator[str]:
+        settings = self.context.stage.settings.trainer
+        is_rough = "16" in settings.precision or settings.matmul_precision != "highest"
+        if sample_trials.samples_see_each_other(batches, self._totals, 2e-3 if is_rough else 2e-6):
+            yield "a sample's loss depends on the others in its micro-batch"
+            return
+        add_up = partial(sample_trials.halves_add_up, batches, self._totals, 2e-2 if is_rough else 1e-4)
+        try:
+            with in_eval_mode(self.context.module):  # without dropout, as its masks go by the batch's shape
+                are_equal = add_up()
+        except Exception:  # it has no loss in eval mode
+            are_equal = add_up()
+        if not are_equal:
+            yield "the losses of two half batches do not add up to that of the whole"
+
+    def _totals(self, batch: Any, samples: int, seed: int, index: int = 0) -> Totals:
+        trainer = self.context.trainer
+
+        def run() -> Totals:
+            reseed(derive_seed(_TRIAL_SEED, self.context.loop.step, seed))
+            prepared = apply_batch_hooks(trainer, copy.deepcopy(batch))
+            with trainer.precision_plugin.train_step_context():
+                return self._totals_of_step(prepared, samples, index)
+
+        if isinstance(trainer.strategy, OrderedStrategy) and self.is_together:
+            return trainer.strategy.run_model(run)  # type: ignore[no-any-return]
+        try:
+            return run()
+        except RuntimeError:  # a step may take gradients itself
+            with torch.enable_grad():
+                return run()
+
+    def _totals_of_step(self, batch: Any, samples: int, index: int) -> Totals:
+        module = self.context.module
+        if isinstance(module, SharedModule):
+            terms = module.trial_terms(batch).items()
+            return {
+                name: _total(term.value, 1 if term.reduction.is_sum else term.reduction.count(samples))
+                for name, term in terms
+            }
+        output = module.training_step(*training_step_arguments(self.context.trainer, batch, index))
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        return {"loss": _total(torch.zeros(()) if loss is None else loss, samples)}
+
+
+def _total(mean: Tensor, items: float) -> Total:
+    return Total(float(mean.detach()) * items if items else 0, items, torch.finfo(mean.dtype).eps)
+
+
+def _copied(batch: Any) -> Any:
+    """Hooks may change a batch in place. None for one that cannot be copied."""
+    try:
+        return copy.deepcopy(batch)
+    except Exception:
+        return None
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error) or type(error).__name__).splitlines()[0].rstrip(".")[:200]

@@ -1,0 +1,136 @@
+"""Runs the user's model outside training's own steps, without disturbing anything that training goes on with."""
+
+import contextlib
+import functools
+import io
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import Trainer
+
+from stagewise.data.loading.training_data import TrainingData
+from stagewise.data.loading.trials import run_in_fork
+from stagewise.data.sources import member_datasets
+from stagewise.training.lightning.internals import user_callbacks, user_objects, without_logger
+from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.model.side_effects import without_side_effects
+from stagewise.training.parallel.shares import is_sharded
+from stagewise.user_state.owners import Search
+from stagewise.user_state.snapshot import Snapshot
+
+Result = TypeVar("Result")
+
+_SECONDS_IN_FORK = 300
+_WRITING = os.O_WRONLY | os.O_RDWR
+_NOT_THE_USERS = ("__pycache__", "/.cache/", "/dev/", "/proc/", "torchinductor", "/.triton/")
+_thread = threading.local()
+
+
+class Irreversible(BaseException):
+    """The pass would do what cannot be undone. This goes through the user's `except Exception`."""
+
+
+def training_objects(trainer: Trainer, *, with_data: bool) -> dict[str, Any]:
+    """All that the user's steps and hooks can change. A plain model without callbacks reaches only itself."""
+    roots = user_objects(trainer)
+    if isinstance(trainer.lightning_module, SharedModule) and not user_callbacks(trainer):
+        return roots
+    schedulers = [vars(config.scheduler) for config in trainer.lr_scheduler_configs]
+    groups = [optimizer.param_groups for optimizer in trainer.optimizers]
+    roots["optimizers"] = SimpleNamespace(param_groups=groups, schedulers=schedulers)
+    if with_data and isinstance(data := trainer.train_dataloader, TrainingData):
+        datasets = [member for part in data.source.parts for member in member_datasets(part.dataset)]
+        roots["data"] = [getattr(trainer, "datamodule", None), *datasets]
+    return roots
+
+
+def extra_pass(trainer: Trainer, function: Callable[[], Result]) -> Result:
+    """Call a function that runs the model. Raises Irreversible where that could leave a trace.
+
+    State is put back from a snapshot. An iterator cannot be, so a model that holds one runs in a child process.
+    """
+    module, should_stop = trainer.lightning_module, trainer.should_stop
+    roots = {"": module} if isinstance(module, SharedModule) else training_objects(trainer, with_data=True)
+    snapshot = Snapshot(roots, Search(in_data=not isinstance(module, SharedModule)))
+    try:
+        with without_side_effects(module, snapshot), without_logger(trainer), _uncompiled(), _leaving_no_output():
+            if not snapshot.iterators(with_files=True):
+                return function()
+            if module.device.type != "cpu" or any(map(is_sharded, module.parameters())):
+                raise Irreversible("it holds an iterator")
+            return _in_fork(function)
+    finally:
+        trainer.should_stop = should_stop
+
+
+def _in_fork(function: Callable[[], Result]) -> Result:
+    def outcome() -> bytes:  # by plain pickle, as torch's would need the child to live on
+        try:
+            return pickle.dumps((function(), None))
+        except (Exception, Irreversible) as error:
+            return pickle.dumps((None, error))
+
+    sent = run_in_fork(outcome, _SECONDS_IN_FORK)
+    if sent is None:
+        raise Irreversible("it holds an iterator, and does not run in a child process")
+    result, error = pickle.loads(sent)
+    if error:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+@contextmanager
+def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
+    """No `train` method runs, as one may change weights."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        for part in modes:
+            part.training = False
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Keep a compiled model from being compiled again. The compiler is not imported just for that."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def _leaving_no_output() -> Iterator[None]:
+    """In here, what this thread prints is dropped, and it cannot open a file for writing."""
+    _install_audit_hook()
+    _thread.refuses_writes = True
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        _thread.refuses_writes = False
+
+
+@functools.cache
+def _install_audit_hook() -> None:
+    def refuse_write(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and getattr(_thread, "refuses_writes", False) and arguments[2] & _WRITING:
+            path = arguments[0]
+            is_users = not isinstance(path, int) and not any(part in os.fsdecode(path) for part in _NOT_THE_USERS)
+            if is_users and _is_called_by_users_code():
+                raise Irreversible(f"it writes {os.fsdecode(path)}")
+
+    sys.addaudithook(refuse_write)
+
+
+def _is_called_by_users_code() -> bool:
+    """False for what an import or Stagewise's own record of inputs writes."""
+    frame: Any = sys._getframe(2)  # noqa: SLF001
+    while frame and not str(frame.f_globals.get("__name__")).startswith(("stagewise.", "importlib")):
+        frame = frame.f_back
+    return frame is None or not str(frame.f_globals["__name__"]).startswith(("stagewise.provenance", "importlib"))

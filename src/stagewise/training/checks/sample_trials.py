@@ -1,0 +1,139 @@
+"""Tries on a few samples whether a step's loss is a sum over its samples, so that their division cannot matter.
+
+Two comparisons show that. Halves of two batches are swapped under one seed: each sample keeps its place and so its
+random numbers, and the losses must add up as before. And a batch must give what its two halves give apart.
+"""
+
+import copy
+import math
+import statistics
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagewise.data.loading.training_data import TrainingData
+from stagewise.nested import tree_leaves
+
+_SEEDS = 4
+_SPREADS_ALLOWED = 2
+_SMALLEST_LOSS = 0.01  # a loss near zero is what is left of larger numbers, and has their rounding
+
+
+@dataclass(frozen=True)
+class Total:
+    """A term of the loss, times the items that it is the mean of."""
+
+    value: float
+    items: float
+    epsilon: float  # of its dtype
+
+
+Totals = dict[str, Total]
+Measure = Callable[[Any, int, int], Totals]
+"""From a batch, the number of its samples and a seed."""
+
+
+class _NoRows(Exception):
+    """A batch has no row for each sample, as when documents are packed."""
+
+
+@dataclass(frozen=True)
+class TrialBatches:
+    """Of four groups of samples, a to d."""
+
+    size: int  # of a group
+    pairs: list[Any]  # ab, cd, ad and cb
+    halves: list[tuple[Any, Any, Any]]  # for each seed: ab, a and b, each collated by itself
+    is_mixed_in_collating: bool
+
+    @classmethod
+    def load(cls, data: TrainingData) -> Self | None:
+        size = 2 if data.layout.micro_batch_size >= 4 else 1
+        a, b, c, d = (list(range(size * group, size * (group + 1))) for group in range(4))
+        pairs = [a + b, c + d, a + d, c + b]
+        groups = [(a + b + c + d, 0), *((pair, 0) for pair in pairs)]
+        groups += [(samples, seed) for seed in range(_SEEDS) for samples in (a + b, a, b)]
+        if (loaded := data.trial_batches(groups)) is None:
+            return None
+        whole, collated, rest = loaded[0], loaded[1:5], loaded[5:]
+        halves = list(zip(rest[::3], rest[1::3], rest[2::3], strict=True))
+        try:  # rows of one batch have one padding, and so get the same random numbers
+            rows = [_rows(whole, collated[0], pair, 4 * size) for pair in pairs]
+            of_a = [_rows(collated[number], halves[0][1], a, 2 * size) for number in (0, 2)]
+        except _NoRows:
+            return cls(size, collated, halves, is_mixed_in_collating=False)
+        return cls(size, rows, halves, is_mixed_in_collating=_have_other_values(*of_a))
+
+
+def _rows(batch: Any, half: Any, rows: Sequence[int], count: int) -> Any:
+    """Some samples of a batch that has `count`. A batch of half as many shows which dimension counts them."""
+    if isinstance(batch, Tensor | np.ndarray):
+        if batch.shape == half.shape:
+            return batch
+        for dimension, sizes in enumerate(zip(batch.shape, half.shape, strict=False)):
+            if sizes == (count, count // 2):
+                index: Any = (*[slice(None)] * dimension, list(rows))
+                return batch[index]
+    elif isinstance(batch, MutableMapping):
+        chosen = copy.copy(batch)
+        chosen.update({key: _rows(batch[key], half[key], rows, count) for key in batch})
+        return chosen
+    elif isinstance(batch, list | tuple):
+        make: Any = getattr(batch, "_make", type(batch))
+        if len(batch) == len(half):
+            return make(_rows(item, other, rows, count) for item, other in zip(batch, half, strict=True))
+        if len(batch) == count:
+            return make(batch[row] for row in rows)
+    elif batch is None or (isinstance(batch, str | float | bool) and type(batch) is type(half)):
+        return batch
+    raise _NoRows
+
+
+def _have_other_values(one: Any, other: Any) -> bool:
+    """For the same samples, collated beside different ones. Other shapes come from padding."""
+    pairs = [pair for pair in zip(tree_leaves(one), tree_leaves(other), strict=False) if isinstance(pair[0], Tensor)]
+    if any(first.shape != second.shape for first, second in pairs):
+        return False
+    floats = [pair for pair in pairs if pair[0].is_floating_point() and pair[0].layout == torch.strided]
+    return not all(torch.allclose(first, second, equal_nan=True) for first, second in floats)
+
+
+def _sum(parts: Sequence[Mapping[str, Total]], name: str) -> float:
+    return math.fsum(part[name].value for part in parts)
+
+
+def _allowed(parts: Sequence[Mapping[str, Total]], name: str, rounding: float) -> float:
+    totals = [part[name] for part in parts]
+    scale = math.fsum(max(abs(total.value), _SMALLEST_LOSS * total.items) for total in totals)
+    return scale * max(rounding, *(2 * total.epsilon for total in totals))
+
+
+def samples_see_each_other(batches: TrialBatches, measure: Measure, rounding: float) -> bool:
+    for seed in range(2):  # one permutation of a few samples may happen to stay within the groups
+        ab, cd, ad, cb = parts = [measure(pair, 2 * batches.size, seed) for pair in batches.pairs]
+        for name in ab:
+            if not abs(_sum([ab, cd], name) - _sum([ad, cb], name)) <= _allowed(parts, name, rounding):
+                return True
+    return batches.is_mixed_in_collating
+
+
+def halves_add_up(batches: TrialBatches, measure: Measure, rounding: float) -> bool:
+    """Where the loss is random, up to its spread over a few seeds."""
+    wholes, halves = [], []
+    for seed, (both, first, second) in enumerate(batches.halves):
+        wholes.append(measure(both, 2 * batches.size, seed))
+        halves.append([measure(first, batches.size, seed), measure(second, batches.size, _SEEDS + seed)])
+        if seed in (0, _SEEDS - 1) and all(_agree(wholes, halves, name, rounding) for name in wholes[0]):
+            return True
+    return False
+
+
+def _agree(wholes: list[Totals], halves: list[list[Totals]], name: str, rounding: float) -> bool:
+    expected, found = [whole[name].value for whole in wholes], [_sum(pair, name) for pair in halves]
+    spread = max(expected) - min(expected) + max(found) - min(found)
+    allowed = _allowed(halves[0], name, rounding) + _SPREADS_ALLOWED * spread
+    return abs(statistics.fmean(expected) - statistics.fmean(found)) <= allowed

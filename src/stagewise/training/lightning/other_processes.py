@@ -1,0 +1,59 @@
+"""Notices when the user's step asks about the other processes or talks to them, also where there are none."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.distributed import distributed_c10d
+
+from stagewise.training.lightning.internals import replaced
+
+# What these ask decides no result, or is made the same for any number of processes.
+_FRAMEWORKS = (
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "stagewise",
+    "torchmetrics",
+    "transformers",
+    "accelerate",
+    "peft",
+)
+
+
+def _asker(frame: Any) -> str | None:
+    """The function that was called, if code outside the frameworks has called it."""
+    called = None
+    while frame and str(frame.f_globals.get("__name__")).startswith("torch.distributed"):
+        called, frame = frame.f_code.co_name, frame.f_back
+    is_framework = frame is None or str(frame.f_globals.get("__name__")).partition(".")[0] in _FRAMEWORKS
+    return None if is_framework else called or ""
+
+
+@contextmanager
+def noting_questions(trainer: Trainer) -> Iterator[list[str]]:
+    """The list gets the name of each such function or property that is used in here."""
+    questions: list[str] = []
+
+    def noted(name: str, function: Callable[..., Any], *, always: bool = False) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            called = _asker(sys._getframe(1))
+            if always or called is not None:
+                questions.append(f"{name}.{called}" if called else name)
+            return function(*args, **kwargs)
+
+        return call
+
+    with ExitStack() as patches:
+        # Each function of torch.distributed that has no group looks up the default one.
+        watched = [(distributed_c10d._World, "default_pg", "torch.distributed"), (Trainer, "world_size", "world_size")]
+        for owner, attribute, name in watched:
+            plain = vars(owner)[attribute]
+            setattr(owner, attribute, property(noted(name, plain.fget), plain.fset))
+            patches.callback(setattr, owner, attribute, plain)
+        for name in ("all_gather", "reduce", "broadcast"):
+            method = noted(name, getattr(trainer.strategy, name), always=name == "all_gather")
+            patches.enter_context(replaced(trainer.strategy, name, method))
+        yield questions

@@ -1,0 +1,43 @@
+"""What the checks have found the result to depend on, beside its config, code and data."""
+
+from typing import Any
+
+from stagewise.provenance.made_from import Division
+from stagewise.training.state.parts import Fields, StateContext, StatePart
+
+
+class DependenceState(StatePart):
+    """It holds for the whole stage, and so through a resume."""
+
+    def __init__(self, context: StateContext) -> None:
+        super().__init__(context)
+        saved = context.start_point.saved if context.start_point.is_resume else None
+        self.saved_division = Division(**saved.division) if saved and saved.division else None
+        self.division: Division | None = None
+        self.on_validation = bool(saved and saved.depends_on_validation)
+
+    def restore_after_optimizers(self) -> None:
+        if saved := self.saved_division:  # the user may have kept the stage over another division
+            self.depend_on_division(saved.reason, on_processes=saved.processes is not None)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it depends on all of the division, so that no check can add to that."""
+        return self.division is not None and self.division.processes is not None
+
+    def depend_on_division(self, reason: str, on_processes: bool) -> bool:
+        """Returns whether that is news."""
+        layout, is_prebatched = self.context.loop.data.layout, self.context.loop.data.source.parts[0].prebatched
+        if self.is_settled or (not on_processes and (self.division or is_prebatched)):
+            return False
+        self.division = Division(
+            reason=reason,
+            batch_size=layout.batch_size,
+            micro_batch_size=None if is_prebatched else layout.micro_batch_size,
+            processes=layout.processes if on_processes else None,
+        )
+        return True
+
+    def save(self, checkpoint: dict[str, Any]) -> Fields:
+        division = self.division.model_dump() if self.division else None
+        return {"division": division, "depends_on_validation": self.on_validation}
