@@ -71,6 +71,7 @@ class DataSignature(TypedDict):
     generation: int  # the epoch that it was built for
     sizes: list[int]
     digests: list[int]  # of a few samples
+    sketches: NotRequired[list[tuple[int, float, float]]]  # of the same, to compare them up to rounding
 
 
 class Conditions(TypedDict):
