@@ -20,7 +20,7 @@ _LIBRARIES = (
     "stagewise.launch.training_job",
     "stagewise.training.runner",
     "stagewise.evaluation.measuring",
-    "stagewise.weights.conversion",
+    "stagewise.evaluation.stage_exports",
     "stagewise.report.page",
     "threadpoolctl",
     "torch._dynamo",  # which each optimizer imports
