@@ -6,8 +6,10 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 
 import stagewise
+import toys
 import tuning
 from harness import (
     STORE,
@@ -204,16 +206,95 @@ def test_an_adapter_with_weights_on_its_wrapper_is_exported_merged(caplog):
     assert "gets no adapter/" in caplog.text
 
 
-def test_biases_that_the_adapter_saves_are_not_warned_of(caplog):
+def test_biases_that_the_adapter_saves_come_back():
     (folder,) = folders(language(tuned(bias="all"), model={"_target_": "tuning.llama", "attention_bias": True}))
     reopened = peft.PeftModel.from_pretrained(tuning.llama(attention_bias=True), folder.adapter)
     assert_same_answers(reopened, stagewise.load(folder.path))
-    assert "train beside the adapter" not in caplog.text
 
 
-def test_other_weights_that_train_beside_the_adapter_are_named(caplog):
-    train(language(adapter=LORA, trainable=["lm_head.*"]))
-    assert "may not give the trained model: lm_head.weight." in caplog.text
+def test_other_weights_that_train_beside_the_adapter_are_saved_with_it_also_by_later_stages():
+    stages = {"name": "a", "steps": 2, "trainable": ["lm_head.*"]}, {"name": "b", "steps": 1, "trainable": None}
+    for folder in folders(language(*stages, adapter=LORA)):
+        assert_same_answers(peft.PeftModel.from_pretrained(tuning.llama(), folder.adapter), stagewise.load(folder.path))
+
+
+@pytest.mark.parametrize("init", ["pissa", "pissa_niter_2", "olora"])
+@pytest.mark.parametrize("model", ["tuning.pretrained", "tuning.llama"])
+def test_an_adapter_that_is_split_off_its_base_opens_on_the_whole_base(model, init):
+    tuning.llama().save_pretrained("base")
+    (folder,) = folders(language(tuned(steps=2, init_lora_weights=init), model=model))
+    assert_same_answers(peft.PeftModel.from_pretrained(opened("base"), folder.adapter), stagewise.load(folder.path))
+    holds_base = any("base_layer" in key for key in stagewise.read_weights(folder.adapter))
+    assert holds_base == (init == "pissa_niter_2")
+
+
+@pytest.mark.parametrize(("saved", "own"), [("pissa", True), (False, "pissa"), ("pissa", "pissa")])
+def test_a_folder_of_pefts_keeps_its_meaning_under_another_initialization(saved, own):
+    theirs = tuning.wrapped(init_lora_weights=saved)
+    theirs(**BATCH).loss.backward()
+    torch.optim.SGD(theirs.parameters(), lr=0.1).step()
+    theirs.save_pretrained("theirs")
+    folder = train(language(tuned(steps=0, init_lora_weights=own), init="theirs"))
+    assert_same_answers(stagewise.load(folder.path), theirs)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [16, 17]},
+        {},
+    ],
+)
+def test_added_tokens_are_saved_with_the_adapter(settings):
+    tuning.llama(tie_word_embeddings=True).save_pretrained("base")
+    (folder,) = folders(language(tuned(steps=2, **settings), model="tuning.with_more_tokens"))
+    trained = stagewise.load(folder.path)
+    torch.manual_seed(9)
+    assert_same_answers(peft.PeftModel.from_pretrained(tuning.with_more_tokens(), folder.adapter), trained)
+    assert_same_answers(opened(folder.hugging_face), trained)
+
+
+def test_a_frozen_pooler_that_the_base_lacks_is_saved_with_the_adapter():
+    tuning.masked_bert().save_pretrained("base")
+    model = {"_target_": "transformers.AutoModelForSequenceClassification.from_pretrained", "_args_": ["./base"]}
+    adapter = {**LORA, "target_modules": ["query"], "task_type": "SEQ_CLS"}
+    sections = {"data": {"_target_": "tuning.classified", "splits": {"test": None}}, "loader": {"collate": None}}
+    stages = [{"name": name, "steps": 2} for name in "ab"]
+    first, second = folders(language(*stages, model=model, adapter=adapter, **sections))
+    torch.manual_seed(9)
+    reopened = peft.AutoPeftModelForSequenceClassification.from_pretrained(first.adapter)
+    assert_same_answers(reopened, stagewise.load(first.path))
+    base = transformers.AutoModelForSequenceClassification.from_pretrained("base")
+    assert_same_answers(peft.PeftModel.from_pretrained(base, second.adapter), stagewise.load(second.path))
+
+
+def test_an_adapter_on_a_base_that_an_earlier_stage_has_trained_stays_small():
+    tuning.llama().save_pretrained("base")
+    base, adapted = folders(language(BASE, tuned(steps=1), model="tuning.pretrained"))
+    assert all("lora_" in key for key in stagewise.read_weights(adapted.adapter))
+    reopened = peft.PeftModel.from_pretrained(opened(base.hugging_face), adapted.adapter)
+    assert_same_answers(reopened, stagewise.load(adapted.path))
+
+
+def test_an_adapter_on_a_model_of_ones_own_gives_both_exports():
+    (folder,) = folders(config(adapter={**LORA, "target_modules": ["head"]}, trainable=["body.*"]))
+    merged, inputs = toys.Net().eval(), torch.stack([toys.Points("test")[row][0] for row in range(4)])
+    merged.load_state_dict(stagewise.read_weights(folder.model))
+    torch.manual_seed(0)
+    for model in (merged, peft.PeftModel.from_pretrained(toys.Net(), folder.adapter)):
+        torch.testing.assert_close(model(inputs), stagewise.load(folder.path)(inputs))
+
+
+@pytest.mark.parametrize("model", ["tuning.pretrained", "tuning.llama"])
+def test_an_adapter_that_opens_as_another_model_fails_its_rule(model):
+    tuning.llama().save_pretrained("base")
+    settings = language(tuned(steps=2), model=model, callbacks=["tuning.Rescaler"])
+    with pytest.raises(StagewiseError, match="adapter/ cannot be written. PeftModel.from_pretrained gives another"):
+        folders(settings)
+    assert not Path("results/toy/tuned/model.safetensors").exists()
 
 
 def test_plain_weights_load_into_a_wrapped_model_and_its_copied_modules():
@@ -264,7 +345,7 @@ def test_an_adapters_config_is_part_of_the_fingerprint(theirs):
     assert plan(language(init="theirs")).stages[0].fingerprint != before
 
 
-def test_within_a_users_module_the_adapter_belongs_to_the_language_model(caplog):
+def test_within_a_users_module_the_adapter_belongs_to_the_language_model():
     settings = language(model="tuning.Scorer", optimizer=None, adapter=LORA, trainable=["head.*"])
     settings["data"]["splits"]["validation"] = None
     (folder,) = folders(settings)
@@ -272,7 +353,6 @@ def test_within_a_users_module_the_adapter_belongs_to_the_language_model(caplog)
     assert not torch.equal(trained.head.weight, tuning.Scorer().head.weight)
     assert_same_answers(opened(folder.hugging_face), trained.body)
     assert_same_answers(peft.PeftModel.from_pretrained(tuning.llama(), folder.adapter), trained.body)
-    assert "train beside the adapter" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import stagewise
 import tuning
@@ -118,7 +119,7 @@ def test_a_folder_that_would_open_with_other_weights_is_not_written(caplog):
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
-        ({"model": "tuning.with_more_layers"}, "other weights than it was trained to: lm_head.weight"),
+        ({"model": "tuning.with_more_layers"}, "other weights than it was trained to: .*lm_head.weight"),
         ({"model": "tuning.Scorer", "optimizer": None}, "Name such a part of it as export.submodule: body"),
         ({"export": {"tokenizer": "many"}}, "is many, which has 18 tokens, while the model knows 16"),
     ],
@@ -128,6 +129,60 @@ def test_an_export_that_was_asked_for_and_cannot_be_right_fails(sections, messag
     tuning.tokenizer([*tuning.WORDS, "y", "z"]).save_pretrained("many")
     with pytest.raises(StagewiseError, match=message):
         run_all(language(**{"export": {"tokenizer": "words"}, **sections}))
+
+
+@pytest.mark.parametrize("model", ["with_hook", "gpt2_with_other_head", "AroundHook"])
+def test_a_folder_that_answers_otherwise_is_left_out_and_fails_if_it_is_to_be_published(model, caplog):
+    export = {"submodule": "body"} if model == "AroundHook" else {"dtype": "float64"}
+    (folder,) = folders(language({"name": "a", "steps": 1}, model=f"tuning.{model}", export=export))
+    assert "The stage gets no huggingface/" in caplog.text
+    assert not folder.hugging_face.exists()
+    assert [file.name for file in (folder.path / "export").iterdir()] == ["model.safetensors"]
+    published = language({"name": "a", "steps": 1}, model=f"tuning.{model}", export={**export, "publish": "org/mine"})
+    align_results(STORE, plan(published))
+    with pytest.raises(StagewiseError, match="huggingface/ cannot be written. from_pretrained"):
+        run_all(published)
+    assert not folder.model.exists()
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"model": "tuning.with_own_loss"},
+        {"trainer": {"precision": "bf16-mixed"}, "export": {"dtype": "bfloat16"}},
+        {"trainer": {"precision": "bf16-true"}, "export": {"dtype": "float32"}, "ema": {"decay": 0.9}},
+    ],
+)
+def test_another_loss_a_further_head_and_rounding_raise_no_alarm(sections, caplog):
+    (folder,) = folders(language({"name": "a", "steps": 2}, **sections))
+    assert folder.hugging_face.exists()
+    assert "gets no" not in caplog.text
+    assert "Only the weights" not in caplog.text
+
+
+def test_a_compiled_model_is_exported_under_its_own_keys():
+    settings = language({"name": "a", "steps": 1}, model="tuning.compiled", export={"dtype": "float32"})
+    (folder,) = folders(settings)
+    for made in (folder.model, folder.hugging_face / "model.safetensors", folder.path / "export/model.safetensors"):
+        assert set(load_file(made)) == set(tuning.llama().state_dict())
+    assert_same_answers(opened(folder.hugging_face), stagewise.load(folder.path))
+
+
+def test_generation_stops_at_the_named_tokenizers_end_token():
+    tuning.tokenizer().save_pretrained("words")
+    (folder,) = folders(language({"name": "a", "steps": 0}, export={"tokenizer": "words"}))
+    expected = tuning.llama()
+    transformers.trainer_utils.align_special_tokens(expected, tuning.tokenizer())
+    assert opened(folder.hugging_face).generation_config.eos_token_id == expected.generation_config.eos_token_id
+
+
+def test_an_adapter_that_an_earlier_release_has_not_checked_is_converted_again():
+    (folder,) = folders(settings := language({"name": "a", "steps": 1}, adapter=LORA))
+    stamp = json.loads(folder.conversion_stamp.read_text())
+    folder.conversion_stamp.write_text(json.dumps({key: stamp[key] for key in ("export", "files")}))
+    for expected in (["convert_a"], []):
+        align_results(STORE, plan(settings))
+        assert run_all(settings) == expected
 
 
 def test_a_folder_without_a_tokenizer_is_refused_before_training():

@@ -171,3 +171,70 @@ def entropy_of_next(logits, labels):
 
 def documents():
     return [{"input_ids": row["input_ids"]} for row in rows(4)]
+
+
+def with_more_tokens():
+    model = pretrained()
+    model.resize_token_embeddings(len(WORDS) + 2, mean_resizing=False)
+    return model
+
+
+def masked_bert():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(WORDS), initializer_range=0.3, **sizes))
+
+
+def classified():
+    return [{"input_ids": torch.tensor(row["input_ids"][:4]), "labels": row["input_ids"][0] % 2} for row in rows()]
+
+
+class Rescaler(lightning.Callback):
+    """Changes what no file of PEFT's holds."""
+
+    def on_train_start(self, trainer, module):
+        module.model.model.layers[0].self_attn.v_proj.scaling["default"] *= 3
+
+
+def with_hook():
+    model = llama()
+    model.model.norm.register_forward_hook(lambda module, inputs, output: 2 * output)
+    return model
+
+
+class AroundHook(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = with_hook()
+
+    def forward(self, **batch):
+        return self.body(**batch).loss
+
+
+def gpt2_with_other_head():
+    model = gpt2()
+    model.lm_head = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, len(WORDS)))
+    return model
+
+
+class WithOwnLoss(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.value = torch.nn.Linear(len(WORDS), 1)
+
+    def forward(self, **batch):
+        output = super().forward(**batch)
+        return {"loss": 2 * output.loss, "logits": output.logits, "values": self.value(output.logits)}
+
+
+def with_own_loss():
+    return WithOwnLoss(llama().config)
+
+
+def compiled():
+    model = llama()
+    model.model.norm = torch.compile(model.model.norm, backend="eager")
+    return model
+
+
+def packing(rows):
+    return transformers.DataCollatorWithFlattening()(rows)

@@ -26,7 +26,7 @@ from stagewise.data.prepared import Prepared
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.rows import Samples
 from stagewise.data.tabular.tables import GAPS, TABLE, Table, TableLayout
-from stagewise.errors import StagewiseError, needs_extra
+from stagewise.errors import StagewiseError, needs_extra, some_of
 from stagewise.evaluation.batches import batches_of, inputs_and_target, named_tensors
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.evaluation.trained_model import MODEL, open_folder, restore_without_split
@@ -170,7 +170,11 @@ def _read_table(path: Path, settings: Settings, files: StageFiles) -> Any:
     else:
         names = [name for name in table.names if name not in np.atleast_1d(spec.get("target", []))]
         if spec:
-            log.warning("The columns of %s cannot be matched to training's by name. They go in as they stand.", path)
+            expected = f" Name them as there: {some_of(training.names)}." if training else ""
+            raise StagewiseError(
+                f"The columns of {path} cannot be matched to the training table's by name.{expected} To give the "
+                "model's inputs by their position, save them as .npy."
+            )
     return torch.tensor(table.matrix(names, dict.fromkeys(names, "number"))).float()
 
 

@@ -16,8 +16,8 @@ from stagewise.store import migrations
 
 FORMAT = 2
 """The version of the format of stage folders and checkpoints."""
-REVISION = 1
-"""Counts the releases that corrected a wrong result. workflow/corrections.py knows what each one corrected."""
+REVISION = 2
+"""Counts the releases that corrected a wrong result: see workflow/corrections.py for 1, corrected_faults.py for 2."""
 MADE_FROM_COPY = ".made_from.json"
 """Stands in if stage.json is lost: the checkpoints cannot tell which code and data made them."""
 

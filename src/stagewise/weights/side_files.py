@@ -4,6 +4,7 @@ import json
 import logging
 import zlib
 from contextlib import suppress
+from typing import Any
 
 from stagewise.checkpoints import checksums
 from stagewise.plan.stages import Plan, Stage
@@ -12,7 +13,7 @@ from stagewise.store.folders import StageFolder, Store
 from stagewise.store.metrics_table import stored_table
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 from stagewise.weights.formats.envelopes import raw_entry
-from stagewise.weights.formats.stored_tensors import StoredTensor
+from stagewise.weights.formats.stored_tensors import StoredTensor, UnreadableCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +27,32 @@ def stamp_conversion(folder: StageFolder, stage: Stage) -> None:
     files = sorted(file for made in (folder.hugging_face, folder.adapter) for file in made.glob("*"))
     if files or folder.record().hugging_face:
         names = [file.relative_to(folder.path).as_posix() for file in files]
-        atomic.write_text(folder.conversion_stamp, json.dumps({"export": _conversion_settings(stage), "files": names}))
+        may_publish = bool(stage.settings.export.publish) or folder.hugging_face.exists()
+        stamp = {"export": _conversion_settings(stage), "files": names, "checked": True, "may_publish": may_publish}
+        atomic.write_text(folder.conversion_stamp, json.dumps(stamp))
+
+
+def _may_be_wrong(folder: StageFolder, stage: Stage, stamp: dict[str, Any]) -> bool:
+    """Whether the conversion was not checked for what the config now asks of it, or shows a corrected fault."""
+    if stage.settings.export.publish and folder.record().hugging_face and not stamp.get("may_publish"):
+        return True
+    if stamp.get("checked"):
+        return False
+    log_file = folder.log("convert")
+    if folder.adapter.exists() or (log_file.exists() and b"leaves out these weights" in log_file.read_bytes()):
+        return True
+    with suppress(UnreadableCheckpoint):
+        return folder.record().revision < 2 and any(
+            "_orig_mod." in key for key in open_checkpoint(folder.model).content
+        )
+    return False
 
 
 def _is_conversion_current(folder: StageFolder, stage: Stage) -> bool:
-    if folder.conversion_stamp.exists():
-        stamp = json.loads(folder.conversion_stamp.read_bytes())
+    stamp = json.loads(folder.conversion_stamp.read_bytes()) if folder.conversion_stamp.exists() else {}
+    if _may_be_wrong(folder, stage, stamp):
+        return False
+    if stamp:
         is_whole = all((folder.path / name).exists() for name in stamp["files"])
         return is_whole and stamp["export"] == _conversion_settings(stage)
     is_whole = all((folder.hugging_face / name).exists() for name in ("config.json", folder.model.name))

@@ -11,7 +11,7 @@ from stagewise.checkpoints.stage_entry import SavedAdapter
 from stagewise.checkpoints.state_dicts import submodule_state
 from stagewise.config.instantiate import build
 from stagewise.data.seeds import derive_seed, generators_restored, reseed
-from stagewise.errors import StagewiseError, errors_about, some_of
+from stagewise.errors import StagewiseError, errors_about
 from stagewise.plan.stages import Stage
 from stagewise.weights.loading import adapter_folders
 from stagewise.weights.loading.adapter_layers import adapted_parts, adapter_layers, merged_layer, plain_keys, plain_path
@@ -19,6 +19,8 @@ from stagewise.weights.loading.float_types import has_32_bit_weights
 from stagewise.weights.sources.repositories import pin_behind
 
 log = logging.getLogger(__name__)
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def adapter_config(stage: Stage) -> Any:
@@ -41,23 +43,10 @@ def add_adapter(model: nn.Module, stage: Stage) -> None:
         part, widens = adapter_folders.part_to_adapt(model), has_32_bit_weights(stage.settings.trainer.precision)
         adapter_folders.add_adapter_layers(part, adapter_config(stage), in_32_bits=widens)
         try:  # now, and not after the last step
-            merged_layer(next(iter(adapter_layers(model).values())), {})
+            for layer in {type(layer): layer for layer in adapter_layers(model).values()}.values():
+                merged_layer(layer, {})
         except (NotImplementedError, ValueError) as error:
             raise StagewiseError(f"cannot be merged into the model's weights: {error}") from None
-
-
-def warn_of_other_training(model: nn.Module) -> None:
-    """Name the weights that train beside an adapter, within the part that it belongs to."""
-    for part in adapted_parts(model).values():
-        state = part.state_dict(keep_vars=True)
-        saved = {key for name in part.peft_config for key in adapter_folders.adapter_weights(part, name) or ()}
-        unsaved = {plain: state[key] for plain, key in plain_keys(part).items() if key not in saved}
-        if keys := [plain for plain, weight in unsaved.items() if getattr(weight, "requires_grad", False)]:
-            log.warning(
-                "These weights train beside the adapter, so adapter/ alone may not give the trained model: %s. "
-                "To have them in it, list their modules in its modules_to_save.",
-                some_of(keys, 4),
-            )
 
 
 def merged_weights(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,11 +71,22 @@ def saved_adapters(model: nn.Module, weights: Mapping[str, Any], stage: Stage) -
             if own is None:
                 log.warning("The stage gets no adapter/, as this kind keeps weights outside the model's layers.")
                 continue
+            own.update({key: state[key] for key in _trained_beside(part)})
             found[plain_path(model, path)] = SavedAdapter(
                 config=_config_text(part.peft_config[name], stage),
                 weights={adapter_folders.KEY_PREFIX + key: value for key, value in own.items()},
             )
     return found
+
+
+def _trained_beside(part: nn.Module) -> list[str]:
+    """The keys of the base's tensors that training changes. PEFT loads those too, though it saves only some."""
+    state = part.state_dict(keep_vars=True)
+    return [
+        key
+        for key in plain_keys(part).values()
+        if (getattr(state[key], "requires_grad", False) and ".original_module." not in key) or key.endswith(_STATISTICS)
+    ]
 
 
 def _config_text(config: Any, stage: Stage) -> str:

@@ -14,15 +14,18 @@ from stagewise.checkpoints import single_file
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.config.schema.settings import Init
-from stagewise.errors import errors_about, some_of
+from stagewise.errors import StagewiseError, errors_about, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import Store
 from stagewise.training.model.adapters import adapter_config, add_adapter
 from stagewise.training.model.ensemble import Ensemble
 from stagewise.training.model.saved_attributes import restore_attributes
+from stagewise.weights.formats.detection import open_checkpoint
+from stagewise.weights.formats.envelopes import weights_in
+from stagewise.weights.formats.tensor_reader import read_tensor
 from stagewise.weights.loading.adapter_folders import differing_settings, saved_config
-from stagewise.weights.loading.adapter_layers import follow_new_base
+from stagewise.weights.loading.adapter_layers import adapter_layers, follow_new_base
 from stagewise.weights.loading.float_types import has_32_bit_weights, widen
 from stagewise.weights.loading.loader import load_source
 from stagewise.weights.loading.soups import load_average
@@ -67,9 +70,11 @@ def initialize_weights(
 def _load(store: Store, stage: Stage, model: nn.Module, init: Init, where: str) -> dict[str, Any]:
     checkpoint = open_input(store, stage, init.source)
     with errors_about(where):
-        saved_adapter = saved_config(checkpoint, init) if stage.settings.adapter else None
-    if saved_adapter and not differing_settings(saved_adapter, adapter_config(stage)):  # the stage trains it on
-        add_adapter(model, stage)
+        saved_adapter = saved_config(checkpoint, init)
+    if saved_adapter and stage.settings.adapter and not differing_settings(saved_adapter, adapter_config(stage)):
+        add_adapter(model, stage)  # the stage trains it on
+    elif saved_adapter and not adapter_layers(model) and has_32_bit_weights(stage.settings.trainer.precision):
+        widen(model)  # or merging would round it away
     report = load_source(model, checkpoint, init, where, piecewise=stage.settings.is_sharded)
     if isinstance(model, Ensemble) and init.source in stage.sources and init.into:  # a member is more than weights
         entry = StageEntry.read(decode(single_file.load(checkpoint.path)[ENTRY_KEY]))
@@ -95,17 +100,22 @@ def _zero(stage: Stage, model: nn.Module, loaded: Collection[str]) -> list[str]:
 
 
 def reinitialize_lost_weights(store: Store, stage: Stage, model: nn.Module, lost: Collection[str]) -> None:
-    """Bring back weights that a checkpoint of the first release left out, or warn that this cannot be done."""
+    """Bring back weights that a checkpoint of the first release left out, from where the stage had them."""
     if not lost:
         return
     settings = stage.settings
+    before = stage.parent if settings.handoff != "none" else None
+    parent = store.folder(before).final_checkpoint() if before else None
     can_open_sources = all(init.source in stage.files or init.source in stage.sources for init in settings.init)
-    if settings.init and can_open_sources and not stage.parent:
-        initialize_weights(store, stage, model)
-    elif settings.init or stage.parent:
-        log.warning(
-            "The checkpoint leaves out %s, which are as built here. If `init` or an earlier stage had set them, "
-            "this is not the trained model: train it again with --forcerun train_%s.",
-            some_of(lost, 4),
-            stage.name,
+    if not can_open_sources or (before and parent is None):
+        raise StagewiseError(
+            f"The checkpoint of {stage.name} leaves out {some_of(lost, 4)}. `init` or the stage before may have set "
+            "them, and that is not here. Use the stage through its config, with its sources and earlier stages in "
+            f"place, or train it again with --forcerun train_{stage.name}."
         )
+    if parent:
+        saved = weights_in(open_checkpoint(parent), "state_dict").tensors
+        names = saved.keys() & set(lost)
+        model.load_state_dict({name: read_tensor(saved[name]) for name in names}, strict=False)
+    if settings.init:
+        initialize_weights(store, stage, model)

@@ -29,9 +29,6 @@ class AdapterState(StatePart):
         if start_point.entry and not start_point.changes_adapter:
             adapters.add_adapter(model, self.context.stage)
 
-    def note_start(self) -> None:
-        adapters.warn_of_other_training(user_model(self.context.module))
-
 
 def weights_to_inherit(model: nn.Module, weights: Mapping[str, Any], merged: Mapping[str, Any] | None) -> Any:
     """The weights of the stage before, under this model's keys. An adapter that does not go on is merged."""

@@ -33,6 +33,11 @@ def raw_entry(checkpoint: CheckpointFile) -> dict[str, Any]:
     return section if isinstance(section, dict) and isinstance(section.get("model_prefix"), str) else {}
 
 
+def parts_in(checkpoint: CheckpointFile, field: str) -> dict[str, Any]:
+    """That entry's `pretrained` or `adapters`, by the paths that the parts have without wrappers."""
+    return {plain_name(f"{path}.").strip("."): part for path, part in (raw_entry(checkpoint).get(field) or {}).items()}
+
+
 def _flattened(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The entries by dotted name. A dict that holds no tensor counts as one entry."""
     if not isinstance(content, dict):
@@ -121,6 +126,15 @@ def unwrapped(keys: Iterable[str]) -> dict[str, str]:
     plain = {key: without_wrappers(key) for key in keys}
     counts = Counter(plain.values())
     return {name if counts[name] == 1 else key: key for key, name in plain.items()}
+
+
+def uncompiled(key: str) -> str:
+    return key.replace("_orig_mod.", "")
+
+
+def plain_name(key: str) -> str:
+    """A stage's key without what compiling and a PeftModel put on the way to it."""
+    return uncompiled(key).replace("base_model.model.", "")
 
 
 def without_wrappers(key: str) -> str:

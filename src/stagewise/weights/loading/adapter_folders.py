@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,7 @@ _INCIDENTAL = {
     *("auto_mapping", "base_model_name_or_path", "exclude_modules", "fan_in_fan_out", "inference_mode"),
     *("modules_to_save", "peft_version", "revision", "target_modules", "task_type"),
 }
+_SPLITTING = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -89,11 +91,23 @@ def saved_config(checkpoint: CheckpointFile, init: Init) -> Any:
 def differing_settings(first: Any, second: Any) -> list[str]:
     """Those by which two configs give the same weights another meaning."""
     old, new = first.to_dict(), second.to_dict()
-    return [
+    differing = [
         name
         for name in sorted(old.keys() - _INCIDENTAL)
         if old[name] != new.get(name) and "dropout" not in name and not name.startswith("init_")
     ]
+    return differing if splitting_init(old) == splitting_init(new) else [*differing, "init_lora_weights"]
+
+
+def splitting_init(config: Mapping[str, Any]) -> str | None:
+    """The initialization, if it is one like PiSSA, which takes the adapter's first values out of the base's weights."""
+    init = str(config.get("init_lora_weights")).lower()
+    return init if init.startswith(_SPLITTING) else None
+
+
+def is_repeated_on_loading(init: str) -> bool:
+    """Whether PEFT splits the base in the same way again. The others draw random numbers, or need data."""
+    return init in ("pissa", "olora")
 
 
 def load_adapter(model: nn.Module, checkpoint: CheckpointFile, config: Any, into: str) -> list[str]:
@@ -112,7 +126,8 @@ def load_adapter(model: nn.Module, checkpoint: CheckpointFile, config: Any, into
         if differing := differing_settings(config, part.peft_config[name]):
             raise StagewiseError(f"is an adapter that differs from the model's own in {some_of(differing)}.")
         _fill(part, name, weights)
-        return _keys_of(model, part, set(part.state_dict()) - set(plain_keys(part).values()))
+        of_adapter = set(part.state_dict()) - set(plain_keys(part).values())
+        return _keys_of(model, part, of_adapter | {key.removeprefix(KEY_PREFIX) for key in weights})
     return _keys_of(model, part_to_adapt(within), _merge(part_to_adapt(within), config, weights))
 
 
@@ -154,7 +169,7 @@ def _merge(part: nn.Module, config: Any, weights: dict[str, Any]) -> set[str]:
         for name, parameter in part.named_parameters(remove_duplicate=False):
             parameter.requires_grad = trains[name]
     log.info("The adapter is merged into the model's weights. To train it on, give the stage an equal `adapter`.")
-    return {key for key in part.state_dict() if key.startswith(layers)}
+    return {key for key in part.state_dict() if key.startswith(layers) or KEY_PREFIX + key in weights}
 
 
 def _refuse_tied_layers(part: nn.Module, layers: tuple[str, ...]) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from stagewise.errors import StagewiseError
+from stagewise.nested import tree_leaves
 
 _WRAPPED = "base_model.model."  # where a PeftModel keeps the model
 _WITHIN_LAYER = re.compile(r"(?<=\.)(base_layer|original_module|token_adapter)\.")
@@ -95,12 +96,25 @@ def has_adapter_layers(keys: Collection[str]) -> bool:
 
 def merged_layer(layer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
     """The state dict of the model's own layer, with the adapter merged in. `weights` replace those that it has now."""
-    layer = copy.deepcopy(layer).cpu()
+    # A layer that is tied to another keeps views of that one's weights, which PyTorch refuses to copy.
+    held = (value for module in layer.modules() for value in tree_leaves(vars(module)))
+    views = {id(value): value.detach() for value in held if torch.is_tensor(value) and not value.is_leaf}
+    layer = copy.deepcopy(layer, views).cpu()
     layer.load_state_dict(weights, strict=False)
     if hasattr(layer, "unload_and_optionally_merge_module"):
         return dict(layer.unload_and_optionally_merge_module(True, False, None).state_dict())
     layer.merge()
     return dict(layer.get_base_layer().state_dict())
+
+
+def remove_adapters(model: nn.Module) -> None:
+    """Put the model's own layers back, as they are."""
+    parts = adapted_parts(model)
+    for path, layer in adapter_layers(model).items():
+        own = getattr(layer, "token_adapter", layer)
+        model.set_submodule(path, own.get_base_layer() if hasattr(own, "get_base_layer") else own.original_module)
+    for part in parts.values():
+        del part.peft_config
 
 
 def follow_new_base(model: nn.Module, loaded: Collection[str]) -> None:

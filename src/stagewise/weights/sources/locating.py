@@ -133,6 +133,8 @@ def _highest_step(folder: Path) -> CheckpointFile:
         except checksums.DamagedCheckpoint as error:
             problems.append(str(error))
             continue
+        if checkpoint is not readable[0][1]:
+            raise UnreadableCheckpoint(f"{problems[-1]} To take the older {checkpoint.path} instead, name that file.")
         for problem in problems:
             log.warning("Passing over a checkpoint: %s", problem)
         return checkpoint

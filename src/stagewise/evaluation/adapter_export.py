@@ -1,0 +1,155 @@
+"""Writes a stage's adapter/, with all that PEFT needs to give the trained model on its base, and opens it so."""
+
+import json
+import logging
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagewise.checkpoints.stage_entry import EMA_KEY
+from stagewise.evaluation.export_check import ExportCheck, part_at
+from stagewise.job_context import JobContext
+from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
+from stagewise.store import atomic
+from stagewise.weights.formats import safetensors_writer
+from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
+from stagewise.weights.formats.envelopes import parts_in, plain_name, raw_entry, weights_in
+from stagewise.weights.formats.stored_tensors import StoredTensor
+from stagewise.weights.formats.tensor_reader import read_tensor
+from stagewise.weights.loading.adapter_folders import KEY_PREFIX, is_repeated_on_loading, splitting_init
+from stagewise.weights.loading.adapter_layers import plain_keys, remove_adapters
+from stagewise.weights.pretrained_folders import DoesNotOpen, PretrainedPart, open_origin
+
+log = logging.getLogger(__name__)
+
+Tensors = dict[str, StoredTensor]
+
+
+def write_adapter(job: JobContext, checkpoint: CheckpointFile, check: ExportCheck, part: PretrainedPart | None) -> None:
+    """`part` is the one that huggingface/ holds, if there is such a folder."""
+    adapters = parts_in(checkpoint, "adapters")
+    path = next(iter(adapters)) if len(adapters) == 1 else (job.stage.settings.export.submodule or "").rstrip(".")
+    if path not in adapters:
+        if adapters:
+            log.warning("The model has several adapters. For adapter/, name one's part as export.submodule.")
+        return
+    envelope = EMA_KEY if raw_entry(checkpoint).get("exports_ema") else "state_dict"
+    trained = _within(path, weights_in(checkpoint, envelope).tensors)
+    config = json.loads(adapters[path]["config"])
+    weights = {KEY_PREFIX + plain_name(key): value for key, value in adapters[path]["weights"].items()}
+    of_base = _saved_by_earlier_stages(job, path) & trained.keys()
+    if (init := splitting_init(config)) and not is_repeated_on_loading(init):
+        config["init_lora_weights"] = True
+        of_base |= {key for key in trained if ".base_layer." in key}
+    weights.update({KEY_PREFIX + key: trained[key] for key in of_base})
+    with atomic.new_folder(job.folder.adapter) as folder:
+        atomic.write_text(folder / ADAPTER_CONFIG, json.dumps(config, indent=2, sort_keys=True))
+        safetensors_writer.write_file(weights, folder / ADAPTER_FILES[0], {}, None)
+        if not (part and part.path == path and _complete_on_origin(folder, weights, trained, part, check)):
+            _check_on_rebuilt_model(folder, weights, trained, path, check)
+    log.info("PeftModel.from_pretrained takes %s.", job.folder.adapter)
+
+
+def _within(path: str, tensors: Mapping[str, StoredTensor]) -> Tensors:
+    prefix, plain = f"{path}." if path else "", {plain_name(key): value for key, value in tensors.items()}
+    return {key.removeprefix(prefix): value for key, value in plain.items() if key.startswith(prefix)}
+
+
+def _saved_by_earlier_stages(job: JobContext, path: str) -> set[str]:
+    """Weights that have trained beside the adapter may be frozen by now."""
+    keys: set[str] = set()
+    for fingerprint in reversed(job.stage.earlier):
+        result = job.store.folder(fingerprint).final_checkpoint()
+        if not (adapter := result and parts_in(open_checkpoint(result), "adapters").get(path)):
+            break
+        keys.update(map(plain_name, adapter["weights"]))
+    return keys
+
+
+def _complete_on_origin(
+    folder: Path, weights: Tensors, trained: Tensors, part: PretrainedPart, check: ExportCheck
+) -> bool:
+    """Add what the files that the model came from lack, such as a new pooler or new tokens. False if they are gone."""
+    if (origin := open_origin(part)) is None:
+        return False
+    model, lacking = _with_adapter(origin.model, folder), origin.lacking
+    own_keys = plain_keys(model)
+    differing = _differing(model, trained, weights)
+    outside_layers = [key for plain, key in own_keys.items() if key == plain and plain not in lacking]
+    names_origin = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+    if not names_origin and 2 * len(differing.intersection(outside_layers)) > len(outside_layers):
+        _load(model, {key: trained[key] for key in differing})  # its base is what an earlier stage has made of those
+    elif added := {KEY_PREFIX + key for key in differing | {own_keys.get(key, "") for key in lacking}} - set(weights):
+        added_weights = {KEY_PREFIX + key: value for key, value in trained.items() if KEY_PREFIX + key in added}
+        safetensors_writer.write_file({**weights, **added_weights}, folder / ADAPTER_FILES[0], {}, None)
+        del model, origin
+        again = open_origin(part)
+        assert again is not None
+        model = _with_adapter(again.model, folder)
+    check.compare(model, part.path, "PeftModel.from_pretrained")
+    return True
+
+
+def _check_on_rebuilt_model(folder: Path, weights: Tensors, trained: Tensors, path: str, check: ExportCheck) -> None:
+    """Only the user's code can build this base."""
+    if (restored := check.rebuild()) is None or not check.recorded_for(path, restored):
+        return
+    base = part_at(restored.model, path)
+    remove_adapters(base)
+    model = _with_adapter(base, folder)
+    _load(model, {key: trained[key] for key in _differing(model, trained, weights)})  # which PiSSA has split again
+    check.compare(model, path, "PeftModel.from_pretrained", restored)
+
+
+def check_merged_weights(check: ExportCheck) -> None:
+    """Raise unless the user's model, without its adapter, gives training's answer with the merged weights."""
+    if (restored := check.rebuild()) is None or not check.recorded_for("", restored):
+        return
+    remove_adapters(restored.model)
+    merged = _within("", weights_in(check.checkpoint).tensors)
+    for module in restored.model.modules():  # an adapter may have parted weights that were tied
+        for name, weight in module.named_parameters(recurse=False):
+            setattr(module, name, nn.Parameter(weight.clone()))
+    _load(restored.model, merged)
+    check.compare(restored.model, "", "Merging the adapter", restored)
+
+
+def _with_adapter(base: nn.Module, folder: Path) -> Any:
+    """The base, which PEFT changes in place."""
+    import peft
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # training has shown those about the config
+            peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise DoesNotOpen(f"PeftModel.from_pretrained cannot open it: {type(error).__name__}: {cause}") from None
+    return base
+
+
+def _differing(model: nn.Module, trained: Tensors, saved: Tensors) -> set[str]:
+    """The keys of the base's tensors that have other values than in training, and are not in the folder."""
+    state, found = model.state_dict(), set()
+    for key in plain_keys(model).values():
+        if key in trained and KEY_PREFIX + key not in saved and ".original_module." not in key:
+            now, then = state[key], read_tensor(trained[key])
+            if now.shape != then.shape or not torch.allclose(now, then.to(now.dtype), rtol=0, atol=_noise(key, now)):
+                found.add(key)
+    return found
+
+
+def _noise(key: str, tensor: torch.Tensor) -> float:
+    """A weight that PEFT splits anew has other last bits on other hardware."""
+    if ".base_layer." not in key or not tensor.is_floating_point() or not tensor.numel():
+        return 0
+    return float(tensor.abs().max()) * 1e-5
+
+
+def _load(model: nn.Module, tensors: Tensors) -> None:
+    state = {plain_name(key): value for key, value in model.state_dict().items()}
+    for key in tensors.keys() & state.keys():
+        state[key].copy_(read_tensor(tensors[key]))
