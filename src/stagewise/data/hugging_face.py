@@ -25,12 +25,24 @@ def is_hugging_face_splits(value: Any) -> bool:
     return _is_instance(value, "DatasetDict") or _is_instance(value, "IterableDatasetDict")
 
 
-def shuffle_buffers(dataset: Any) -> list[Any]:
-    """The links that shuffle in a buffer. The stream's state leaves out the samples in those."""
+def _links(dataset: Any) -> list[Any]:
     links = [dataset._ex_iterable] if is_hugging_face_stream(dataset) else []
     for link in links:  # grows on the way
         links += filter(None, [getattr(link, "ex_iterable", None), *getattr(link, "ex_iterables", ())])
-    return [link for link in links if "BufferShuffled" in type(link).__name__]
+    return links
+
+
+def users_functions(dataset: Any) -> list[Any]:
+    """Those that a table or a stream calls as it loads, and their arguments."""
+    if is_hugging_face_table(dataset):
+        return list(dataset.format["format_kwargs"].values())
+    names = ("function", "mask_function", "fn_kwargs", "generate_examples_fn")
+    return [found for link in _links(dataset) for name in names if (found := getattr(link, name, None))]
+
+
+def shuffle_buffers(dataset: Any) -> list[Any]:
+    """The links that shuffle in a buffer. The stream's state leaves out the samples in those."""
+    return [link for link in _links(dataset) if "BufferShuffled" in type(link).__name__]
 
 
 def shuffle_seeds(dataset: Any) -> list[int]:

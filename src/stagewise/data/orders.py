@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence, Sized
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.seeds import derive_seed
 
 Numbers = NDArray[np.uint64]
 
@@ -150,12 +151,26 @@ class Interleaved:
         return result
 
 
+class Seeding(Protocol):
+    """The generators that a sampler may draw from."""
+
+    def find(self) -> bool: ...
+
+    def seeded(self, key: int) -> AbstractContextManager[None]: ...
+
+
 class Sampled:
     """The user's own sampler, run through once for each epoch under a seed of that epoch."""
+
+    generators: Seeding
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
         self.listed: tuple[tuple[int, int], list[Any]] | None = None
+
+    def seed_with(self, generators: Seeding) -> None:
+        """Before the first use."""
+        self.generators, self.listed = generators, None
 
     def size(self, key: int, epoch: int) -> int:
         return len(self._list(key, epoch))
@@ -166,20 +181,17 @@ class Sampled:
     def refresh(self) -> None:
         self.listed = None
 
-    def repeats(self) -> bool:
-        """Whether a second run through the sampler gives what the last one did."""
-        assert self.listed is not None
-        (key, epoch), before = self.listed
-        self.refresh()
-        return all(map(np.array_equal, before[:_BLOCK], self._list(key, epoch)))
-
     def _list(self, key: int, epoch: int) -> list[Any]:
         if self.listed is None or self.listed[0] != (key, epoch):
-            reseed(derive_seed(key, epoch))
+            self.listed = (key, epoch), self.run_through(key, epoch)
+        return self.listed[1]
+
+    def run_through(self, key: int, epoch: int) -> list[Any]:
+        self.generators.find()
+        with self.generators.seeded(derive_seed(key, epoch)):
             for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
                 if set_epoch := getattr(sampler, "set_epoch", None):
                     set_epoch(epoch)
                 if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
-                    generator.manual_seed(derive_seed(key, epoch))
-            self.listed = (key, epoch), list(self.sampler)
-        return self.listed[1]
+                    generator.manual_seed(derive_seed(key, epoch))  # as stored results have it
+            return list(self.sampler)

@@ -23,6 +23,7 @@ class DataPosition:
     epoch: int
     step: int  # steps done within the epoch
     stream: dict[str, Any] | None = None  # a stream's own position after the last step
+    origins: dict[str, Any] | None = None  # the first states of the data's own random generators
 
     @classmethod
     def start_of(cls, epoch: int, origin: int) -> DataPosition:

@@ -1,6 +1,5 @@
 """Applies `holdout` and `blocks` to a dataset."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,8 +16,6 @@ from stagewise.data.tabular.rows import Rows, Samples
 from stagewise.data.tabular.tables import Table, TableLayout
 from stagewise.errors import StagewiseError, some_of
 
-log = logging.getLogger(__name__)
-
 
 def tables_in(provider: Any) -> Iterator[Table]:
     """The tables within a dataset, however it wraps or joins them."""
@@ -34,16 +31,22 @@ def tables_in(provider: Any) -> Iterator[Table]:
             yield from tables_in(member)
 
 
-def align_tables(provider: Any, training: TableLayout | None, *, may_drop_columns: bool) -> None:
-    """A model takes its columns by position, so every table must give them in the order of the first."""
+def align_tables(provider: Any, training: TableLayout | None, *, may_drop_columns: bool, by_name: bool) -> None:
+    """A model takes its columns by position, so every table must give them in the order of the first.
+
+    `by_name` says that blocks choose the columns, and so refuse a table that lacks one of theirs.
+    """
     for table in tables_in(provider):
         if training is None:
             training = table.layout()
         elif may_drop_columns or len(table.names) == len(training.names):
             table.read_like(training)
             lacking = [name for name in training.names if not table.find(name)]
-            if lacking and may_drop_columns:
-                log.warning("%s lacks %s, which the training table has.", table.path, some_of(lacking))
+            if lacking and may_drop_columns and not by_name:
+                raise StagewiseError(
+                    f"{table.path} lacks {some_of(lacking)}, which the training table has, so the model would get "
+                    "other columns in their place. Give both tables the same columns, under the same names."
+                )
 
 
 def _require_index(dataset: Any, section: str) -> None:

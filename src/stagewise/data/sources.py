@@ -13,6 +13,7 @@ from torch.utils import data
 from stagewise.data import orders
 from stagewise.data.combinators import MODES, Combine, Mix, Weighted
 from stagewise.data.hugging_face import is_hugging_face_splits, is_hugging_face_table
+from stagewise.data.web_datasets import use_global_generator
 from stagewise.errors import StagewiseError, some_of
 from stagewise.nested import tree_map
 
@@ -46,6 +47,9 @@ class DataSource:
     parts: list[DataPart] = field(default_factory=list)
     shape: Any = 0  # a part's number, or lists and dicts of those
     mode: str = MODES[0]
+    # Of its own random generators; own_generators.py has the details.
+    origins: dict[str, Any] = field(default_factory=dict)  # by path, the state in which each was first found
+    stream_starts: dict[int, Any] = field(default_factory=dict)  # by id, the state that a stream starts it from
 
     @property
     def names(self) -> list[str]:
@@ -120,6 +124,9 @@ def as_source(provided: Any, *, shuffle: bool, from_loader_method: bool = False)
         return len(source.parts) - 1
 
     source.shape = add(provided)
+    for part in source.parts:
+        for member in member_datasets(part.dataset):
+            use_global_generator(member)
     return source
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from stagewise.config.instantiate import build
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import SPLITS, Split
+from stagewise.data.entropy import fixed_entropy
 from stagewise.data.prepared import Prepared, align_tables, portion
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.sources import DataSource
@@ -32,9 +33,10 @@ def build_provider(
     reseed(derive_seed(settings.seed, "data", epoch))
     is_held_out = settings.is_held_out(split)
     offered = {"split": "training" if is_held_out else split, "epoch": epoch}
-    provider = build(spec, offered={name: offered[name] for name in offered_arguments(settings)})
+    with fixed_entropy(str(offered["split"])):
+        provider = build(spec, offered={name: offered[name] for name in offered_arguments(settings)})
     if not (settings.blocks and split == "training"):  # there, the fit has read them as they stand
-        align_tables(provider, table, may_drop_columns=split != "training")
+        align_tables(provider, table, may_drop_columns=split != "training", by_name=bool(settings.blocks))
     if is_held_out or (split == "training" and any(map(settings.is_held_out, SPLITS))):
         provider = portion(provider, settings.holdout, split)
     return Prepared(provider, blocks) if blocks else provider

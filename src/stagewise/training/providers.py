@@ -12,6 +12,7 @@ from stagewise.config.instantiate import build_callable, locate, takes
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import Split
 from stagewise.config.tree import TARGET
+from stagewise.data.entropy import fixed_entropy
 from stagewise.data.loading.training_data import build_epoch
 from stagewise.data.orders import InOrder
 from stagewise.data.prepared import tables_in
@@ -74,7 +75,7 @@ class SplitProviders:
         owner.setup = setup
 
     def _set_up(self, provider: Any, stage: str) -> None:
-        with self.process_group.rank_zero_first():
+        with self.process_group.rank_zero_first(), fixed_entropy(stage):
             reseed(derive_seed(self.settings.seed, "setup"))
             provider.setup(stage=stage)
 
@@ -108,7 +109,8 @@ def source_of(provider: Any, settings: Settings, split: Split, epoch: int = 0, *
     has_loader_method = hasattr(provider, LOADER_METHODS[split])
     if has_loader_method:
         reseed(derive_seed(settings.seed, "loader", epoch))
-        provider = getattr(provider, LOADER_METHODS[split])()
+        with fixed_entropy(split):
+            provider = getattr(provider, LOADER_METHODS[split])()
     shuffle = to_train and settings.loader.shuffle is not False
     source = as_source(unwrap_combined_loader(provider), shuffle=shuffle, from_loader_method=has_loader_method)
     keeps_order = any(part.order is None or type(part.order) is InOrder for part in source.parts)
@@ -118,6 +120,7 @@ def source_of(provider: Any, settings: Settings, split: Split, epoch: int = 0, *
             "Shuffle there, and remove loader.shuffle."
         )
     if settings.loader.collate:
-        collate = build_callable(settings.loader.collate)
+        with fixed_entropy(split, derive_seed(settings.seed, "collate")):
+            collate = build_callable(settings.loader.collate)
         source.parts = [replace(part, collate=collate) for part in source.parts]
     return source

@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -5,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import OWN, config, elsewhere, journal, launch, result, stop_at, train, train_through
+from harness import OWN, config, elsewhere, journal, launch, result, stop_at, train
 from stagewise import StagewiseError
 from stagewise.data.position import BatchLayout
 from stagewise.data.shards import ShardLayout
@@ -18,16 +19,17 @@ def sharded(steps=9, stream="SeekableFiles", sizes=(12,) * 4, **loader):
 
 
 def samples_by_step():
-    found = defaultdict(list)
+    found = defaultdict(set)  # a resume repeats the steps that were run past the save
     for file in Path("steps").iterdir():
         for step, value in map(str.split, file.read_text().splitlines()):
-            found[int(step)].append(float(value))
+            found[int(step)].add(float(value))
     return [sorted(found[step]) for step in sorted(found)]
 
 
 def reads():
-    """By process, the files that it has read from."""
-    return [{int(line) // 1000 for line in file.read_text().split()} for file in Path("reads").iterdir()]
+    """By process, the files that it has read from. A trial's child reads a single one, and is left out."""
+    read = [{int(line) // 1000 for line in file.read_text().split()} for file in Path("reads").iterdir()]
+    return [files for files in read if len(files) > 1]
 
 
 def alone(settings):
@@ -70,9 +72,12 @@ def test_each_process_reads_its_share_and_their_number_may_change_at_a_restart()
 
 
 def test_a_resume_reads_a_bounded_stretch_again():
-    train_through(sharded(steps=60, sizes=(200,) * 4), "on_train_batch_start 50 SIGTERM")
+    stop_at(settings := sharded(steps=60, sizes=(200,) * 4), 50)
+    shutil.rmtree("reads")
+    train(settings)
     counts = Counter(line for file in Path("reads").iterdir() for line in file.read_text().split())
-    assert sum(counts.values()) - len(counts) <= 3 * 8
+    assert sum(count for number, count in counts.items() if int(number) % 1000 >= 32) <= (10 + 3) * 8
+    assert not any(32 <= int(number) % 1000 < 2 * 50 for number in counts)  # a trial may read the first 32
 
 
 @given(

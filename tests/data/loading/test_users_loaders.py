@@ -4,17 +4,21 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import torch
 
 from harness import OWN, command, config, elsewhere, launch, result, rows, stop_at, train, train_through, uninterrupted
+from stagewise import StagewiseError
 
 WITNESS = config(OWN, model="habits.Witness", data="habits.Numbers", callbacks=["toys.Saboteur"])
 ONE_EPOCH = [{"name": "a", "epochs": 1}]
 
 
 def seen(file="seen"):
-    """Each step's samples."""
+    """Each step's samples, without the steps that a stopped attempt has run past its save."""
     steps = defaultdict(list)
     for step, *samples in (map(int, line.split()) for line in Path(file).read_text().splitlines()):
+        if file == "seen" and step < max(steps, default=0):
+            steps = defaultdict(list, {earlier: found for earlier, found in steps.items() if earlier < step})
         steps[step] += samples
     return list(steps.values())
 
@@ -115,25 +119,17 @@ def test_a_stream_whose_state_leaves_out_its_buffer_resumes_exactly_with_any_wor
         assert interrupted == seen()
 
 
-def test_a_stream_that_has_changed_is_named(caplog, monkeypatch):
-    chosen = config(WITNESS, data="habits.LevelledStream")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_has_changed_unseen_stops_the_resume(workers, monkeypatch):
+    chosen = config(WITNESS, data="habits.LevelledStream", loader={"workers": workers})
     stop_at(chosen, 2)
     monkeypatch.setattr("habits.LevelledStream.level", 1)
+    with pytest.raises(StagewiseError, match="training stream goes on with other samples"):
+        train(chosen)
+    assert not any(all_seen())
+    monkeypatch.setattr("habits.LevelledStream.level", 0)
     train(chosen)
-    assert "This resume is not exact: the training stream goes on with other samples" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("data", "finding"),
-    [
-        ({"_target_": "habits.Jittered", "source": "module"}, "a sample comes out differently each time"),
-        ({"_target_": "habits.Jittered", "source": "fresh"}, "a sample comes out differently each time"),
-        ("habits.counted_epochs", "the sampler gives another order each time"),
-    ],
-)
-def test_data_that_does_not_repeat_itself_is_named_at_the_start(data, finding, caplog):
-    train(config(WITNESS, data=data, stages=ONE_EPOCH))
-    assert f"An exact resume cannot be promised: {finding}" in caplog.text
+    assert seen() == [[0] * 8] * 12
 
 
 @pytest.mark.parametrize("count", [64, 16])
@@ -148,10 +144,20 @@ def test_a_dataset_of_another_size_is_named_and_its_epoch_starts_again(count, ca
     assert sorted(all_seen()[24:]) == list(range(count))
 
 
-def test_a_dataset_with_other_samples_is_named_and_an_unchanged_one_is_not(caplog):
-    train_through(WITNESS, "on_train_batch_start 2 SIGTERM")
-    assert "changed" not in caplog.text
-    stop_at(chosen := config(WITNESS, seed=1), 3)
-    Path("offset").write_text("1")
-    assert result(train(chosen).path) != uninterrupted(chosen)
-    assert "training data has changed since the checkpoint: other samples" in caplog.text
+def test_a_dataset_whose_samples_have_changed_unseen_stops_the_resume(monkeypatch):
+    stop_at(WITNESS, 3)
+    with monkeypatch.context() as patched:
+        patched.setattr("habits.Numbers.__getitem__", lambda self, index: torch.tensor(index + 1))
+        with pytest.raises(StagewiseError, match="changed since the checkpoint: the samples' contents differ"):
+            train(WITNESS)
+    assert result(train(WITNESS).path) == uninterrupted(WITNESS)
+
+
+def test_a_dataset_with_other_samples_goes_on_once_it_is_kept(caplog):
+    Path("offset").write_text("0")
+    stop_at(WITNESS, 4)
+    Path("offset").write_text("100")
+    command("keep")
+    train(WITNESS)
+    assert sorted(all_seen()[32:64]) == list(range(100, 132))
+    assert "The stage was kept, and goes on" in caplog.text

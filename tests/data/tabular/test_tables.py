@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from stagewise import StagewiseError, Table
+from stagewise.data.prepared import align_tables
 
 CLEAN = 'size,weight,town,kind\n1.5,1200.25,Köln,a\nNA,-3,"Bonn, West",b\n2,4e-3,,007\n'
 EXPECTED = [[1.5, 1200.25, "Köln", "a"], [None, -3, "Bonn, West", "b"], [2, 0.004, None, "007"]]
@@ -103,3 +104,11 @@ def test_a_label_in_other_capitals_is_named(caplog):
     Path("a.csv").write_text("x,species\n1,Adelie\n2,Gentoo\n3,ADELIE\n")
     Table("a.csv", "species")
     assert 'a.csv:4: "species" holds "ADELIE" here and "Adelie" above' in caplog.text
+
+
+def test_an_evaluation_table_under_other_names_is_refused_as_the_model_takes_columns_by_position():
+    Path("training.csv").write_text("a,b,y\n1,2,0\n3,4,1\n")
+    Path("validation.csv").write_text("b,c,y\n1,2,0\n3,4,1\n")
+    training, validation = Table("training.csv", "y"), Table("validation.csv", "y")
+    with pytest.raises(StagewiseError, match="validation.csv lacks a, which the training table has"):
+        align_tables(validation, training.layout(), may_drop_columns=True, by_name=False)

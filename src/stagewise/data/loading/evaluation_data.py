@@ -5,48 +5,69 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from stagewise.data.loading.workers import Workers, iterate_within, unaware_of_worker
+from stagewise.data.loading.seeded_loads import SeededLoads
+from stagewise.data.loading.trials import REPEATABLE, repeats_itself
+from stagewise.data.loading.workers import Workers, iterate_within, run_worker_inits, unaware_of_worker
+from stagewise.data.own_generators import OwnGenerators, note_origins, roots_of
 from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sources import DataPart, member_datasets
+from stagewise.data.sources import DataPart, DataSource, member_datasets
+from stagewise.errors import StagewiseError
 
 
 class _IndexedBatches:
     """For a batch's number, the batch and its number of samples."""
 
-    def __init__(self, part: DataPart, batch_size: int, key: int) -> None:
-        self.part = part
+    def __init__(self, source: DataSource, batch_size: int, key: int) -> None:
+        (self.part,) = source.parts
         self.batch_size = batch_size
         self.key = key
+        self.loads = SeededLoads(source, source.origins)
 
     def __getitem__(self, number: int) -> tuple[Any, int]:
         order = self.part.order
         assert order is not None
         start = number * self.batch_size
         indices = order.take(self.key, 0, start, min(start + self.batch_size, order.size(self.key, 0)))
-        reseed(derive_seed(self.key, number))
         size = len(indices[0] if self.part.by_index_list else indices)
-        return self.part.collate(self.part.samples(indices)), size
+        return self.loads.load(
+            lambda: self.part.collate(self.part.samples(indices)), derive_seed(self.key, number)
+        ), size
 
 
 class _StreamedBatches(IterableDataset[tuple[Any, int]]):
     """Each batch with its number of samples."""
 
-    def __init__(self, part: DataPart, batch_size: int, key: int) -> None:
-        self.part = part
+    def __init__(self, source: DataSource, batch_size: int, key: int) -> None:
+        (self.part,) = source.parts
+        self.generators = OwnGenerators(roots_of(source), source.origins)
         self.batch_size = batch_size
         self.key = key
-        members = member_datasets(part.dataset)
+        members = member_datasets(self.part.dataset)
         # A stream that remembers its position would otherwise let one pass depend on those before it.
         self.starts = [
             (member, copy.deepcopy(member.state_dict())) for member in members if hasattr(member, "load_state_dict")
         ]
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
-        return unaware_of_worker(self._batches)
+        self.generators.find()
+        running_on = partial(self.generators.running_on, self.generators.seeded_states(self.key))
+        return iterate_within(running_on, unaware_of_worker(self._batches))
+
+    def refuse_if_unrepeatable(self) -> None:
+        def read() -> Iterator[Any]:
+            run_worker_inits([self.part])
+            return iter(self)
+
+        if not repeats_itself(read):
+            raise StagewiseError(
+                f"The evaluation stream {type(self.part.dataset).__name__} gives other samples each time it is read, "
+                f"so the processes would count some twice and others never. {REPEATABLE}"
+            )
 
     def _batches(self) -> Iterator[tuple[Any, int]]:
         for stream, start in self.starts:
@@ -83,13 +104,16 @@ class EvaluationData:
         self.sizes: dict[int, int | None] = {}  # by the number of the batch
         self.numbers: list[int] | None = None  # of all batches; None for a stream
         self.wanted: list[int] = []  # of those that the workers are to load
+        self.was_tried = False
+        source = DataSource([part])
+        note_origins(source, {})
         if part.order is None:
-            stream = _StreamedBatches(part, self.batch_size, key)
+            stream = _StreamedBatches(source, self.batch_size, key)
             self.workers = Workers(stream, None, 0, pin_memory=pin_memory, parts=[part])
         else:
             count = math.ceil(part.order.size(key, 0) / self.batch_size)
             self.numbers = list(range(count)[:limit])
-            batches = _IndexedBatches(part, self.batch_size, key)
+            batches = _IndexedBatches(source, self.batch_size, key)
             self.workers = Workers(batches, self.wanted, workers, pin_memory=pin_memory, parts=[part])
 
     def __len__(self) -> int:
@@ -106,6 +130,10 @@ class EvaluationData:
         `evenly` gives all processes equally many: a short share ends with the set's last batch, which does not count.
         """
         if self.numbers is None:  # each process reads all of a stream
+            if processes > 1 and not self.was_tried:
+                self.was_tried = True
+                with self.as_single_process():
+                    self.workers.dataset.refuse_if_unrepeatable()
             number, batch = -1, None
             for number, batch in self._numbered(None):
                 if number % processes == rank:
@@ -122,6 +150,8 @@ class EvaluationData:
         self.sizes = {}
         self.wanted[:] = numbers or ()
         self.workers.close()  # new workers see the dataset as it is now, as they would after a resume
+        if numbers is not None:
+            self.workers.dataset.loads.may_have_changed = True
         batches = iterate_within(self.as_single_process, itertools.islice(self.workers, self.limit))
         for (batch, size), number in zip(batches, itertools.count() if numbers is None else numbers, strict=False):
             self.sizes[number] = size if self.counted else None

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
+from stagewise.data.loading.seeded_loads import SeededLoads
 from stagewise.data.loading.workers import Workers
 from stagewise.data.orders import DrawnBySampler, Order, Sampled
 from stagewise.data.position import BatchLayout, DataPosition, StepBatches, part_batch_sizes
 from stagewise.data.prepared import Prepared
-from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sources import DataSource, set_epoch
+from stagewise.data.seeds import derive_seed
+from stagewise.data.sources import DataSource
 from stagewise.data.tabular.tables import Table
 from stagewise.errors import StagewiseError
 
@@ -32,17 +33,18 @@ class _Loading:
         self.source = source
         self.key = key
         self.epoch: int | None = None
+        self.loads = SeededLoads(source, source.origins)
 
     def enter(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.epoch = epoch
-            for part in self.source.parts:
-                reseed(derive_seed(self.key, "epoch", epoch))
-                set_epoch(part.dataset, epoch)
+            self.loads.set_epoch(epoch, derive_seed(self.key, "epoch", epoch))
 
     def __getitem__(self, request: BatchRequest) -> Any:
         self.enter(request.epoch)
-        reseed(request.seed)
+        return self.loads.load(lambda: self._batch(request), request.seed)
+
+    def _batch(self, request: BatchRequest) -> Any:
         batches = [
             None if indices is None else part.collate(part.samples(indices))
             for part, indices in zip(self.source.parts, request.indices, strict=True)
@@ -91,6 +93,7 @@ class IndexedBatches:
         """Drop what was loaded ahead, and the workers with their copies, as a hook has changed the data."""
         self.workers.close()
         self.loaded = None
+        self.loading.loads.may_have_changed = True
         for order in self.orders:
             if not within_epoch and isinstance(order, Sampled | DrawnBySampler):
                 order.refresh()

@@ -14,10 +14,12 @@ from typing import Any, TypedDict, cast
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from stagewise.data.entropy import fixed_entropy
 from stagewise.data.loading.readers import reader_of_source
 from stagewise.data.loading.stream_steps import Step, Steps, StreamPosition
-from stagewise.data.loading.streamed import collate_rows, refuse_unequal_parts
+from stagewise.data.loading.streamed import RowCollator, refuse_unequal_parts
 from stagewise.data.loading.workers import Workers, one_thread
+from stagewise.data.own_generators import reseed_for_shard
 from stagewise.data.position import DataPosition, StepBatches
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.shards import ShardLayout, shard_of_source
@@ -80,8 +82,16 @@ class ShardedBatches:
     """Gets a step's samples from the workers, and collates them in this process, as a micro-batch may need several."""
 
     def __init__(
-        self, source: DataSource, layout: ShardLayout, key: int, workers: int, pins_memory: bool, gather: Gather
+        self,
+        source: DataSource,
+        layout: ShardLayout,
+        key: int,
+        workers: int,
+        pins_memory: bool,
+        gather: Gather,
+        on_astray: Callable[[], None],
     ) -> None:
+        """`on_astray` is called if a shard does not go on with the samples that were to follow its position."""
         refuse_unequal_parts(source, layout.batch)
         self.source = source
         self.layout = layout
@@ -94,6 +104,8 @@ class ShardedBatches:
         self.workers: Workers | None = None
         self.items: Iterator[dict[int, Step]] = iter(())
         self.has_warned = False
+        self.on_astray = on_astray
+        self.was_changed = False  # by a hook
 
     def steps_in(self, epoch: int) -> int | None:
         dataset, layout = self.source.parts[0].dataset, self.layout
@@ -104,6 +116,7 @@ class ShardedBatches:
 
     def note_change(self, *, within_epoch: bool) -> None:
         """Divide the stream anew and read on, as after a resume: a hook has changed it, and not its shards."""
+        self.was_changed = True
         self.close()
 
     def renew_workers(self) -> None:
@@ -126,7 +139,13 @@ class ShardedBatches:
             is_done = all(
                 shard in shards and shards[shard]["epochs_done"] > position.epoch for shard in self.own_shards
             )
-            ends_epoch = all(self.gather(is_done))
+            are_done, are_astray = zip(
+                *self.gather((is_done, any(step.is_astray for step in steps.values()))), strict=True
+            )
+            # After a hook's change, the samples are to differ, and the shards' states still say where they stand.
+            if any(are_astray) and not (self.was_changed and self.has_state):
+                self.on_astray()
+            ends_epoch = all(are_done)
             after = ShardedPosition(turn=before["turn"] + 1, shards=shards)
             position = replace(position, step=position.step + 1, stream=dict(after))
             yield StepBatches(iter(self._micro_batches(steps, before["turn"])), ends_epoch, position)
@@ -136,28 +155,37 @@ class ShardedBatches:
     def _start(self, position: DataPosition) -> None:
         saved, workers = _saved(position), self.count or 1
         shards = {shard: self._steps_of(shard, position) for shard in self.own_shards}
+        for steps in shards.values():
+            steps.check_state()
+        self.collate = RowCollator(self.source)
         keys = ((turn, worker) for turn in itertools.count(saved["turn"]) for worker in range(workers))
         parts = [part for steps in shards.values() for part in steps.source.parts]
         lane_steps = _LaneSteps(self.layout, shards, workers)
         self.workers = Workers(lane_steps, keys, self.count, pin_memory=False, parts=parts, each_alone=True)
         self.items = iter(self.workers)
 
+    def steps_from(self, position: DataPosition) -> Steps:
+        """Those of this process's first shard."""
+        return self._steps_of(self.own_shards[0], position)
+
     def _steps_of(self, shard: int, position: DataPosition) -> Steps:
-        source, key = shard_of_source(self.source, self.layout.shards, shard), derive_seed(self.key, "shard", shard)
+        key = derive_seed(self.key, "shard", shard)
+        reseed(derive_seed(self.key, "divide"))  # the same for all shards, as `shard` may shuffle what it divides
+        with fixed_entropy():
+            source = shard_of_source(self.source, self.layout.shards, shard)
+        reseed_for_shard(source, key)
         start = replace(position, stream=None)
         if saved := _saved(position)["shards"].get(shard):
             start = replace(position, epoch=saved["stream"]["epoch"], stream=dict(saved["stream"]))
-        steps = Steps(source, reader_of_source(source, key), self.layout.samples_per_lane, key, start, _packed)
-        steps.check_state()
-        return steps
+        return Steps(source, reader_of_source(source, key), self.layout.samples_per_lane, key, start, _packed)
 
     def _micro_batches(self, steps: Mapping[int, Step], turn: int) -> list[Any]:
         by_lane = {shard % self.layout.lanes: pickle.loads(step.data) for shard, step in steps.items()}
         batches = []
         for micro in self.layout.batch.local_micro_batches:
-            reseed(derive_seed(self.key, "collate", turn, micro))
+            rows = [by_lane[lane][place] for lane, place in self.layout.places(micro)]
             with one_thread():
-                batch = collate_rows(self.source, [by_lane[lane][place] for lane, place in self.layout.places(micro)])
+                batch = self.collate(rows, derive_seed(self.key, "collate", turn, micro))
             batches.append(pin_memory(batch) if self.pins_memory else batch)
         return batches
 

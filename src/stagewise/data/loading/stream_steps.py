@@ -7,16 +7,19 @@ a replay, has really led back there.
 import itertools
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 from torch.utils.data import IterableDataset
 
 from stagewise.data.loading.readers import Reader
-from stagewise.data.loading.trials import run_in_fork, sample_digest
-from stagewise.data.loading.workers import run_worker_inits, unaware_of_worker
+from stagewise.data.loading.trials import repeats_itself, run_in_fork, sample_digest
+from stagewise.data.loading.workers import iterate_within, run_worker_inits, unaware_of_worker
+from stagewise.data.own_generators import OwnGenerators, roots_of
 from stagewise.data.position import DataPosition
-from stagewise.data.seeds import derive_seed, generator_states, reseed
-from stagewise.data.sources import DataSource, member_datasets
+from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.sketches import Sketch, are_alike, sketch_of
+from stagewise.data.sources import DataSource
 from stagewise.errors import StagewiseError
 
 log = logging.getLogger(__name__)
@@ -29,7 +32,8 @@ class StreamPosition(TypedDict):
     samples: int  # read so far in that epoch
     state: Any  # the reader's, if it has one
     following: NotRequired[list[int]]  # digests of the next step's first samples
-    generators: NotRequired[int]  # a digest of the stream's own generators
+    sketches: NotRequired[list[Sketch]]  # of the same samples
+    own_generators: NotRequired[int]  # a digest of their states; 0 if it has none
     read_ahead: NotRequired[int]  # the samples that had been read beyond the step when that digest was taken
 
 
@@ -46,6 +50,7 @@ class Step(NamedTuple):
     data: Any
     ends_epoch: bool
     after: _Untouched
+    is_astray: bool  # the stream has gone on with other samples than those that its position holds digests of
 
     @property
     def position_after(self) -> StreamPosition:
@@ -75,9 +80,25 @@ class Steps(IterableDataset[Step]):
         self.saved = cast(StreamPosition, start.stream or {"epoch": start.epoch, "samples": 0, "state": None})
         # Without a state, the stream is read again from its beginning up to the position.
         self.replays = start.stream is not None and (not reader.stateful or self.saved["state"] is None)
+        self.is_astray = False
+        # Its own generators run on through the epochs, as in a plain loop, whatever else draws from them.
+        self.generators = OwnGenerators(roots_of(source, collates=False), source.origins)
+        self.generators.find()
+        self.first_states = {
+            path: source.stream_starts.get(id(self.generators.found[path]), state)
+            for path, state in self.generators.states().items()
+        }
+        self.has_generators: bool | None = None  # None until an epoch's first step has been read
 
     def __iter__(self) -> Iterator[Step]:
-        return unaware_of_worker(self._all_steps)
+        return self._read(self._all_steps)
+
+    def _read(self, items: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        return iterate_within(partial(self.generators.running_on, dict(self.first_states)), unaware_of_worker(items))
+
+    def _read_in_child(self, items: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        run_worker_inits(self.source.parts)
+        return self._read(items)
 
     def _all_steps(self) -> Iterator[Step]:
         saved = self.saved
@@ -90,7 +111,7 @@ class Steps(IterableDataset[Step]):
                 samples = itertools.islice(self._samples(epoch, 0, None), samples_read, None)
             else:
                 samples = self._samples(epoch, samples_read, saved["state"] if resumed else None)
-            if resumed:
+            if resumed and epoch >= self.start.epoch:  # no step takes what was left of an epoch that is over
                 samples = self._checked(samples)
             if epoch < self.start.epoch:  # only replayed
                 for _ in samples:
@@ -110,45 +131,56 @@ class Steps(IterableDataset[Step]):
                 return
 
     def _checked(self, samples: Iterator[Any]) -> Iterator[Any]:
-        """The same samples, with a warning if the first few are not those that were to follow."""
-        expected = iter(self.saved.get("following", ()))
-        for digest, sample in zip(expected, samples, strict=False):
-            if digest != sample_digest(sample):
-                log.warning(
-                    "This resume is not exact: the training stream goes on with other samples than it would have. "
-                    "It does not repeat itself, its data has changed, or a hook changes it within an epoch."
-                )
-                yield sample
-                break
-            yield sample
+        """The same samples. Notes if the first few are not those that were to follow."""
+        sketches = self.saved.get("sketches")
+        for number, digest in enumerate(self.saved.get("following", ())):
+            found = list(itertools.islice(samples, 1))
+            is_same = found and (
+                digest == sample_digest(found[0]) or (sketches and are_alike(sketches[number], sketch_of(found[0])))
+            )
+            self.is_astray |= not is_same
+            yield from found
         yield from samples
+
+    def can_resume(self) -> bool:
+        """False if a trial shows that neither a replay nor the stream's state would lead back to a position."""
+        if repeats_itself(partial(self._read_in_child, partial(self._samples, self.start.epoch, 0, None))):
+            return True
+        if not self.reader.stateful:
+            return False
+        after = run_in_fork(lambda: next(self._read_in_child(self._all_steps)).position_after, _PATIENCE_SECONDS)
+        return after is None or self._from_state(after) in (None, (after["following"], after["own_generators"]))
 
     def check_state(self) -> None:
         """Replay, if the stream's state does not lead back to its position."""
         if self.replays or "following" not in self.saved:
             return
-        expected = self.saved["following"], self.saved["generators"]
-        found = run_in_fork(self._from_state, _PATIENCE_SECONDS)
+        expected = self.saved["following"], self.saved.get("own_generators", 0)
+        found = self._from_state(self.saved)
         # A stream that gives other samples each time would gain nothing from a replay.
-        if found not in (None, expected) and found == run_in_fork(self._from_state, _PATIENCE_SECONDS):
+        if found not in (None, expected) and found == self._from_state(self.saved):
             log.warning("The training stream's state_dict does not lead back to its place, so the resume replays it.")
             self.replays = True
 
-    def _from_state(self) -> tuple[list[int], int]:
-        """The digests of the next step's samples and of the generators, after loading the saved state."""
-        saved = self.saved
-        run_worker_inits(self.source.parts)
-        samples = unaware_of_worker(lambda: self._samples(saved["epoch"], saved["samples"], saved["state"]))
-        step = list(itertools.islice(samples, saved["read_ahead"]))
-        return _digests(step), self._generators()
+    def _from_state(self, saved: StreamPosition) -> tuple[list[int], int] | None:
+        """The digests of the next step's samples and of the generators, after a child has loaded the saved state."""
 
-    def _generators(self) -> int:
-        """A digest of the stream's own generators, whose state may show in the samples only in a later epoch."""
-        datasets = [member for part in self.source.parts for member in member_datasets(part.dataset)]
-        return sample_digest([generator_states(dataset) for dataset in datasets]) if self.reader.stateful else 0
+        def digests() -> Iterator[tuple[list[int], int]]:
+            samples = self._samples(saved["epoch"], saved["samples"], saved["state"])
+            yield _digests(list(itertools.islice(samples, saved["read_ahead"]))), self._digest_of_generators()
+
+        return run_in_fork(lambda: next(self._read_in_child(digests)), _PATIENCE_SECONDS)
+
+    def _digest_of_generators(self) -> int:
+        """Their state may show in the samples only in a later epoch."""
+        if not self.reader.stateful or self.has_generators is False:
+            return 0
+        generators = OwnGenerators(self.generators.roots, {})  # the stream may have made new ones
+        self.has_generators = generators.find()
+        return derive_seed(repr(generators.states())) if self.has_generators else 0
 
     def _steps(self, epoch: int, samples_read: int, samples: Iterator[Any]) -> Iterator[Step]:
-        size = self.size
+        size, self.has_generators = self.size, None
         step = list(itertools.islice(samples, size))
         if len(step) < size and samples_read == 0:
             raise StagewiseError(
@@ -166,10 +198,12 @@ class Steps(IterableDataset[Step]):
                 samples=samples_read,
                 state=state,
                 following=_digests(step),
-                generators=self._generators(),
+                sketches=[sketch_of(sample) for sample in step[:_DIGESTED_SAMPLES]],
+                own_generators=self._digest_of_generators(),
                 read_ahead=size,
             )
-            yield Step(data, len(step) < size, _Untouched(after))
+            is_astray, self.is_astray = self.is_astray, False
+            yield Step(data, len(step) < size, _Untouched(after), is_astray)
 
 
 def _digests(step: list[Any]) -> list[int]:

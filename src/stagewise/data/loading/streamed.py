@@ -6,15 +6,18 @@ More readers would make the order depend on their number.
 
 import itertools
 import logging
-from collections.abc import Iterator, Sized
+import zlib
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from stagewise.data.loading.readers import reader_of_source
 from stagewise.data.loading.stream_steps import Step, Steps
 from stagewise.data.loading.workers import Workers
+from stagewise.data.own_generators import OwnGenerators, roots_of
 from stagewise.data.position import BatchLayout, DataPosition, StepBatches, part_batch_sizes
-from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.seeds import derive_seed
 from stagewise.data.sources import DataSource, MixedStreams
 from stagewise.errors import StagewiseError
 
@@ -28,17 +31,34 @@ def refuse_unequal_parts(source: DataSource, layout: BatchLayout) -> None:
         )
 
 
-def collate_rows(source: DataSource, rows: list[Any]) -> Any:
-    """A batch of what a reader has given. Of several parts, a row holds one sample of each."""
-    parts = source.parts
-    columns = [rows] if len(parts) == 1 else [list(column) for column in zip(*rows, strict=True)]
-    return source.assemble([part.collate(column) for part, column in zip(parts, columns, strict=True)])
+class RowCollator:
+    """Makes a batch of what a reader has given. Of several parts, a row holds one sample of each."""
+
+    def __init__(self, source: DataSource) -> None:
+        self.source = source
+        self.generators = OwnGenerators(roots_of(source, datasets=False), source.origins)
+        self.generators.find()
+
+    def __call__(self, rows: list[Any], seed: int) -> Any:
+        parts = self.source.parts
+        columns = [rows] if len(parts) == 1 else [list(column) for column in zip(*rows, strict=True)]
+        with self.generators.seeded(seed):
+            return self.source.assemble([part.collate(column) for part, column in zip(parts, columns, strict=True)])
 
 
 class StreamedBatches:
     """Reads whole steps from the stream, in this process or in one worker."""
 
-    def __init__(self, source: DataSource, layout: BatchLayout, key: int, workers: int, pin_memory: bool) -> None:
+    def __init__(
+        self,
+        source: DataSource,
+        layout: BatchLayout,
+        key: int,
+        workers: int,
+        pin_memory: bool,
+        on_astray: Callable[[], None],
+    ) -> None:
+        """`on_astray` is called if the stream does not go on with the samples that were to follow its position."""
         refuse_unequal_parts(source, layout)
         self.reader = reader_of_source(source, key)
         self.source = source
@@ -48,6 +68,8 @@ class StreamedBatches:
         self.pin_memory = pin_memory
         self.workers: Workers | None = None
         self.steps: Iterator[Step] = iter(())
+        self.on_astray = on_astray
+        self.digest = 0  # of the first samples of all steps in this attempt
 
     def steps_in(self, epoch: int) -> int | None:
         """What the stream says of its length; only running out ends an epoch."""
@@ -71,28 +93,35 @@ class StreamedBatches:
     def renew_workers(self) -> None:
         """Does nothing. The worker holds the stream's position, and so stays."""
 
+    def steps_from(self, position: DataPosition) -> Steps:
+        prepare = partial(self._micro_batches, RowCollator(self.source))
+        return Steps(self.source, self.reader, self.layout.batch_size, self.key, position, prepare)
+
     def rest_of_epoch(self, position: DataPosition) -> Iterator[StepBatches]:
         while True:
             if self.workers is None:
-                steps = Steps(self.source, self.reader, self.layout.batch_size, self.key, position, self._micro_batches)
+                steps = self.steps_from(position)
                 steps.check_state()
                 self.workers = Workers(steps, None, self.count, pin_memory=self.pin_memory, parts=self.source.parts)
                 self.steps = iter(self.workers)
             step = next(self.steps)
+            if step.is_astray:
+                self.on_astray()
             # Too little was left of the epoch for a step of a new size.
             if step.position_after["epoch"] > position.epoch:
                 self.steps = itertools.chain([step], self.steps)
                 return
+            self.digest = zlib.crc32(repr(step.position_after["following"]).encode(), self.digest)
             position = replace(position, step=position.step + 1, stream=dict(step.position_after))
             yield StepBatches(iter(step.data), step.ends_epoch, position)
             if step.ends_epoch:
                 return
 
-    def _micro_batches(self, step: list[Any], epoch: int, samples_read: int) -> list[Any]:
+    def _micro_batches(self, collate: RowCollator, step: list[Any], epoch: int, samples_read: int) -> list[Any]:
         size, batches = self.layout.micro_batch_size, []
         for micro in self.layout.local_micro_batches:
-            reseed(derive_seed(self.key, "collate", epoch, samples_read, micro))
-            batches.append(collate_rows(self.source, step[micro * size : (micro + 1) * size]))
+            seed = derive_seed(self.key, "collate", epoch, samples_read, micro)
+            batches.append(collate(step[micro * size : (micro + 1) * size], seed))
         return batches
 
     def close(self) -> None:

@@ -11,22 +11,24 @@ from stagewise.config.schema.settings import Settings
 from stagewise.data.hugging_face import shuffle_seeds
 from stagewise.data.loading.indexed import IndexedBatches
 from stagewise.data.loading.sharded import Gather, ShardedBatches
+from stagewise.data.loading.stateful_samplers import StatefulSampled
 from stagewise.data.loading.streamed import StreamedBatches
 from stagewise.data.loading.trial_batches import Group, trial_batches
-from stagewise.data.loading.trials import try_samples
+from stagewise.data.loading.trials import REPEATABLE, try_first_sample, try_samples
 from stagewise.data.loading.workers import iterate_within
+from stagewise.data.orders import Sampled
+from stagewise.data.own_generators import note_origins
 from stagewise.data.position import DataPosition, StepBatches, batch_layout, part_batch_sizes
-from stagewise.data.seeds import derive_seed, private_generators
+from stagewise.data.seeds import derive_seed
 from stagewise.data.shards import ShardLayout
 from stagewise.data.sources import DataSource, member_datasets
 from stagewise.data.splits import worker_count
 from stagewise.errors import some_of
 
-_INEXACT = "An exact resume cannot be promised"
 _REPLAY = (
     "The training stream has no state_dict, so a resume replays it up to its place. (That of a shuffled Hugging Face "
-    "stream leaves its buffer out, and counts as none without loader.stream_shards.) That is exact only if the stream "
-    "repeats itself. Add state_dict and load_state_dict to resume at once."
+    "stream leaves its buffer out, and counts as none without loader.stream_shards.) Add state_dict and "
+    "load_state_dict to resume at once."
 )
 
 Batches = IndexedBatches | StreamedBatches | ShardedBatches
@@ -81,8 +83,15 @@ class TrainingData:
         self.watcher: ChangeWatcher | None = None
         self.key = derive_seed(settings.seed, "order", position.origin)
         self.epoch = position.epoch
+        self.first_epoch = position.first_epoch
+        self.origins = dict(position.origins or {})  # of the data's own generators
+        self.on_astray: Callable[[], None] = lambda: None  # for when a stream does not go on where it stood
         self.steps_per_epoch: int | None = None
         self._build()
+        self.second_trial = None  # a resume compares with the checkpoint instead
+        if self.trial and (position.epoch, position.step) == (position.first_epoch, 0):
+            with processes.as_single_process():
+                self.second_trial = try_first_sample(self.source)
         self.layout = batch_layout(settings.loader, self.source, processes.rank, settings.resources.world_size)
         self.batches = self._batches()
 
@@ -95,11 +104,37 @@ class TrainingData:
         if self.watcher:
             self.watcher.note_build()
         with self.processes.as_single_process():
-            self.source = self.source_for(build_epoch(self.settings, self.epoch))
+            self.source = self._new_source()
             self.sizes = [len(part.dataset) for part in self.source.parts if part.order is not None]
             self.trial = try_samples(self.source) if len(self.sizes) == len(self.source.parts) else None
+        if self.trial:
+            self.origins.update({**self.trial.origins, **self.origins})
+        self._follow_samplers(self.source, max(self.first_epoch, build_epoch(self.settings, self.epoch)))
         if self.watcher:
             self.watcher.follow(self.source)
+
+    def _new_source(self) -> DataSource:
+        source = self.source_for(build_epoch(self.settings, self.epoch))
+        self._note_origins(source)
+        return source
+
+    def _note_origins(self, source: DataSource) -> None:
+        note_origins(source, self.origins, rebuilt_at=build_epoch(self.settings, self.epoch))
+
+    def _follow_samplers(self, source: DataSource, epoch: int) -> None:
+        """`epoch` is the one that a sampler with a state has come to."""
+        for number in self.trial.stateful_samplers if self.trial else ():
+            part = source.parts[number]
+            assert isinstance(part.order, Sampled)
+            part.order = StatefulSampled(part.order, derive_seed(self.key, number, 0), epoch)
+
+    def share_origins(self) -> None:
+        """All processes take the first one's seeds for the data's own generators, which may come from the clock."""
+        first = self.processes.gather(self.origins)[0]
+        if first != self.origins:
+            self.origins.update(first)
+            self._note_origins(self.source)
+            self.batches = self._batches()
 
     def _batches(self) -> Batches:
         workers, pin_memory = worker_count(self.settings, self.source), self.processes.accelerator == "cuda"
@@ -110,8 +145,12 @@ class TrainingData:
         if all(part.order is not None for part in source.parts):
             return IndexedBatches(source, self.layout, self.key, workers, pin_memory)
         if shards := self.settings.loader.stream_shards:
-            return ShardedBatches(source, ShardLayout(self.layout, shards), self.key, workers, pin_memory, gather)
-        return StreamedBatches(source, self.layout, self.key, workers, pin_memory)
+            layout = ShardLayout(self.layout, shards)
+            return ShardedBatches(source, layout, self.key, workers, pin_memory, gather, self._note_astray)
+        return StreamedBatches(source, self.layout, self.key, workers, pin_memory, self._note_astray)
+
+    def _note_astray(self) -> None:
+        self.on_astray()
 
     @contextmanager
     def _loading(self, *, within_epoch: bool) -> Iterator[None]:
@@ -128,6 +167,10 @@ class TrainingData:
         self.epoch = epoch
         if is_new:
             self.batches.close()
+            with self.processes.as_single_process():
+                for part in self.source.parts:
+                    if isinstance(part.order, StatefulSampled):  # the next build may use the same sampler
+                        part.order.catch_up(epoch)
             self._build()
             self.batches = self._batches()
         with self._loading(within_epoch=False):
@@ -166,17 +209,46 @@ class TrainingData:
 
     def position_to_save(self, position: DataPosition) -> DataPosition:
         """All processes call this, as each knows only where its own shards stand."""
+        position = replace(position, origins=self.origins or None)
         return self.batches.whole_position(position) if isinstance(self.batches, ShardedBatches) else position
 
     def signature(self) -> DataSignature:
         """What tells this data from other data, for a checkpoint or for the other processes."""
-        digests = []
-        if self.trial and self.trial.samples_repeat and self.trial.order_repeats:
-            digests = self.trial.digests
+        digests, sketches = (self.trial.digests, self.trial.sketches) if self.trial else ([], [])
         if isinstance(self.batches, ShardedBatches):  # the processes have no samples in common to compare
             streams = [member for part in self.source.parts for member in member_datasets(part.dataset)]
             digests = [seed for stream in streams for seed in shuffle_seeds(stream)]
-        return {"generation": build_epoch(self.settings, self.epoch), "sizes": self.sizes, "digests": digests}
+        generation = build_epoch(self.settings, self.epoch)
+        return {"generation": generation, "sizes": self.sizes, "digests": digests, "sketches": sketches}
+
+    def why_unrepeatable(self, position: DataPosition) -> str | None:
+        """What keeps a resume from getting the same samples, and the remedy; None if a trial finds nothing."""
+        with self.processes.as_single_process():
+            if isinstance(self.batches, IndexedBatches):
+                return self._why_indexed_is_unrepeatable()
+            if position.stream is not None or self.batches.steps_from(position).can_resume():
+                return None
+        names = [type(member).__name__ for part in self.source.parts for member in member_datasets(part.dataset)]
+        return (
+            f"The training stream ({some_of(names)}) gives other samples each time it is read, so a resume or several "
+            f"processes would take some twice and others never. {REPEATABLE}"
+        )
+
+    def _why_indexed_is_unrepeatable(self) -> str | None:
+        if self.trial is None:
+            return None
+        second = self.second_trial or self.trial
+        if second.orders != self.trial.orders:
+            return (
+                "The training sampler gives another order in each process, so a resume or several processes would "
+                f"take some samples twice and others never. {REPEATABLE}"
+            )
+        if not self.trial.batches_repeat or second.first_batch != self.trial.first_batch:
+            return (
+                "A training sample comes out differently each time it is loaded under the same seed, so the result "
+                f"would depend on workers and interruptions. Let loading change nothing in the dataset. {REPEATABLE}"
+            )
+        return None
 
     def samples_left_out(self) -> int:
         """Those of the current epoch that fill no whole step. Of a stream, that is not known."""
@@ -185,17 +257,15 @@ class TrainingData:
         return self.batches.left_over
 
     def notices(self) -> Iterator[str]:
-        """Where the promises cannot hold as they stand, or cost more than usual."""
+        """Where the data is loaded otherwise than the user may expect, or more slowly than it could be."""
         own_size = self.source.parts[0].batch_size
         if self.source.parts[0].prebatched:
             yield f"The training loader makes its own batches; a step takes {self.layout.batch_size} of them."
         elif own_size not in (None, self.layout.batch_size):
             yield f"loader.batch_size ({self.layout.batch_size}) replaces the DataLoader's own ({own_size})."
-        if isinstance(self.batches, IndexedBatches):
-            yield from self._notices_of_randomness()
-        elif isinstance(self.batches, ShardedBatches):
+        if isinstance(self.batches, ShardedBatches):
             yield from self._notices_of_shards(self.batches)
-        else:
+        elif isinstance(self.batches, StreamedBatches):
             if not self.batches.reader.stateful:
                 yield _REPLAY
             if worker_count(self.settings, self.source) > 1:
@@ -210,23 +280,6 @@ class TrainingData:
             yield f"Each process reads {own} of the stream's {shards} shards, which is more than its share. {remedy}"
         elif batches.count < worker_count(self.settings, self.source):
             yield f"The training stream is read by {batches.count} worker(s) in each process. {remedy}"
-
-    def _notices_of_randomness(self) -> Iterator[str]:
-        remedy = "Draw from the global generators of torch, NumPy or Python, or seed it from the index."
-        samplers = [getattr(part.order, "sampler", None) for part in self.source.parts]
-        names = [name for part in self.source.parts for name in private_generators(part.dataset)]
-        names += [
-            name for sampler in samplers for name in private_generators(sampler, 0) if not name.endswith(".generator")
-        ]
-        if names:
-            yield f"{_INEXACT}: {some_of(names)} is a random generator of its own. {remedy}"
-        elif self.trial and not self.trial.samples_repeat:
-            yield f"{_INEXACT}: a sample comes out differently each time, by a generator of its own. {remedy}"
-        elif self.trial and not self.trial.order_repeats:
-            yield (
-                f"{_INEXACT}: the sampler gives another order each time it is run through. Take the epoch from "
-                "set_epoch(epoch), and randomness from that or from the global generators."
-            )
 
     def close(self) -> None:
         self.batches.close()
@@ -249,7 +302,8 @@ class TrainingData:
         return iterate_within(self.processes.as_single_process, self._one_epoch())
 
     def _one_epoch(self) -> Iterator[Any]:
-        source = self.source_for(build_epoch(self.settings, self.epoch))
+        source = self._new_source()
+        self._follow_samplers(source, self.epoch)
         batches = self._batches_of(source, 0, False, lambda value: [value])
         try:
             for step in batches.rest_of_epoch(DataPosition.start_of(self.epoch, origin=0)):

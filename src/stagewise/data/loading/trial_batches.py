@@ -5,11 +5,13 @@ import itertools
 import math
 import pickle
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from stagewise.data.loading.readers import Cycle, reader_for
+from stagewise.data.loading.seeded_loads import SeededLoads
 from stagewise.data.loading.trials import run_in_fork
 from stagewise.data.loading.workers import run_worker_inits, unaware_of_worker
 from stagewise.data.seeds import derive_seed, reseed
@@ -26,14 +28,15 @@ def trial_batches(
 ) -> list[Any] | None:
     """A batch for each group, or None if a child process cannot make them. `sizes` is each part's batch size."""
 
-    def pickled_batches() -> bytes:  # a pipe's own pickler would leave tensors in the memory of the child
+    def pickled_batches() -> bytes:
         run_worker_inits(source.parts)
         count = 1 + max(number for numbers, _ in groups for number in numbers)
         columns = []  # for each part and sample number, its samples: a part with larger batches has several
         for number, (part, size) in enumerate(zip(source.parts, sizes, strict=True)):
             samples = _samples(part, derive_seed(key, number, 0), epoch)
             columns.append([list(itertools.islice(samples, math.ceil(size / sizes[0]))) for _ in range(count)])
-        return _pickled([_collate(source, columns, group) for group in groups])
+        loads = SeededLoads(source, source.origins)
+        return _pickled([loads.load(partial(_collate, source, columns, numbers), seed) for numbers, seed in groups])
 
     if any(part.prebatched for part in source.parts):
         return None
@@ -51,9 +54,7 @@ def _samples(part: DataPart, key: int, epoch: int) -> Iterator[bytes]:
     return unaware_of_worker(read) if part.order is None else read()
 
 
-def _collate(source: DataSource, columns: list[list[list[bytes]]], group: Group) -> Any:
-    numbers, seed = group
-    reseed(seed)
+def _collate(source: DataSource, columns: list[list[list[bytes]]], numbers: Sequence[int]) -> Any:
     chosen = [[pickle.loads(sample) for number in numbers for sample in column[number]] for column in columns]
     return source.assemble([part.collate(samples) for part, samples in zip(source.parts, chosen, strict=True)])
 

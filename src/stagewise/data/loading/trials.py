@@ -3,14 +3,16 @@
 A trial runs in a child process, so that it leaves no trace in the dataset, its generators or its open files.
 """
 
+import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import stat
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -20,16 +22,26 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from stagewise.data.entropy import fixed_entropy
+from stagewise.data.loading.seeded_loads import SeededLoads
 from stagewise.data.loading.workers import run_worker_inits
 from stagewise.data.orders import Sampled
+from stagewise.data.own_generators import AFTER_SETUP, OwnGenerators, States, roots_of
 from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.sketches import Sketch, sketch_of
 from stagewise.data.sources import DataPart, DataSource, set_epoch
 
 Result = TypeVar("Result")
 
+REPEATABLE = (
+    "Draw from the global generators of torch, NumPy or Python, or from one that the data holds as an attribute. Take "
+    "no seed from the clock, the process id or os.urandom, and put no such value into a sample."
+)
+
 _SAMPLES = 32
 _SECONDS_OF_LOADING = 2
 _TIMEOUT_SECONDS = 60
+_STREAM_TIMEOUT_SECONDS = 10
 _DIGESTED = 4096  # values of one tensor or list
 
 
@@ -37,9 +49,13 @@ _DIGESTED = 4096  # values of one tensor or list
 class Trial:
     """What loading a few samples twice has shown."""
 
-    digests: list[int]  # of the same few samples each time
-    samples_repeat: bool
-    order_repeats: bool
+    digests: list[int]  # of the same few samples each time; none if they differ
+    sketches: list[Sketch]  # of the same
+    batches_repeat: bool
+    first_batch: list[int]  # for each part, the digest of its first sample as a batch
+    orders: list[int]  # for each part, a digest of its sampler's first order
+    stateful_samplers: list[int]  # the parts whose sampler gives another order when it is run through again
+    origins: States  # what has become of the data's own generators
 
 
 def sample_digest(value: Any) -> int:
@@ -66,38 +82,107 @@ def try_samples(source: DataSource) -> Trial | None:
     return run_in_fork(lambda: _try_samples(source), _TIMEOUT_SECONDS)
 
 
-def _try_samples(source: DataSource) -> Trial:
-    run_worker_inits(source.parts)
-    digests = []
-    samples_repeat = True
-    order_repeats = True
+def try_first_sample(source: DataSource) -> Trial | None:
+    """A short trial to compare with, for what is the same within one process only."""
+
+    def later() -> Trial:
+        _move_clock()
+        return _try_samples(source, is_short=True)
+
+    return run_in_fork(later, _TIMEOUT_SECONDS)
+
+
+def _try_samples(source: DataSource, *, is_short: bool = False) -> Trial:
+    loads = SeededLoads(source, {})  # the digests are to tell the data apart, and not its seeds
+    _set_up(source, loads.generators)
     positions = []  # for each part, spread over its epoch
-    for part in source.parts:
+    orders, stateful_samplers = [], []
+    for number, part in enumerate(source.parts):
         assert part.order is not None
-        reseed(0)
-        set_epoch(part.dataset, 0)
         size = part.order.size(0, 0)
         stride = max(1, _SAMPLES // size)  # a small dataset has fewer
-        positions.append([size * number // _SAMPLES for number in range(0, _SAMPLES, stride)])
-        if isinstance(part.order, Sampled) and not part.order.repeats():
-            order_repeats = False
+        positions.append([size * at // _SAMPLES for at in range(0, _SAMPLES, stride)])
+        first = part.order.take(0, 0, 0, _DIGESTED) if isinstance(part.order, Sampled) else []
+        orders.append(sample_digest(first))
+        if isinstance(part.order, Sampled) and not is_short:
+            again = part.order.run_through(0, 0)
+            if not all(map(np.array_equal, first, again)):
+                stateful_samplers.append(number)
+    digests, sketches, of_batches, origins = [], [], [], _states(loads.generators)
+    samples_repeat = batches_repeat = True
     began = time.monotonic()
     for chosen in zip(*positions, strict=False):
         for part, position in zip(source.parts, chosen, strict=True):
-            digests.append(_digest_at(part, position))
-            if digests[-1] != _digest_at(part, position):
-                samples_repeat = False
-        if time.monotonic() - began > _SECONDS_OF_LOADING:
+            sketch, of_samples, of_batch = _load_at(part, position, loads)
+            _, of_samples_again, of_batch_again = _load_at(part, position, loads)
+            samples_repeat &= of_samples == of_samples_again
+            batches_repeat &= of_batch == of_batch_again
+            of_batches.append(of_batch)
+            digests.append(derive_seed(of_samples, of_batch))
+            sketches.append(sketch)
+        if not any(chosen):  # the first load, which may have made a generator
+            origins = {**_states(loads.generators), **origins}
+        if is_short or time.monotonic() - began > _SECONDS_OF_LOADING:
             break
-    return Trial(digests, samples_repeat, order_repeats)
+    if not (samples_repeat and batches_repeat):
+        digests, sketches = [], []
+    return Trial(digests, sketches, batches_repeat, of_batches[: len(source.parts)], orders, stateful_samplers, origins)
 
 
-def _digest_at(part: DataPart, position: int) -> int:
+def _set_up(source: DataSource, generators: OwnGenerators) -> None:
+    generators.find()
+    generators.seed(0)
+    with fixed_entropy():
+        reseed(0)
+        run_worker_inits(source.parts)
+        for part in source.parts:
+            reseed(0)
+            set_epoch(part.dataset, 0)
+            if isinstance(part.order, Sampled):
+                part.order.seed_with(OwnGenerators(roots_of(source), {}))
+
+
+def _states(generators: OwnGenerators) -> States:
+    generators.find()
+    return {AFTER_SETUP + path: derive_seed(repr(state)) for path, state in generators.states().items()}
+
+
+def _load_at(part: DataPart, position: int, loads: SeededLoads) -> tuple[Sketch, int, int]:
+    """The sample's sketch, its digest, and that of its batch."""
     assert part.order is not None
     indices = part.order.take(0, 0, position, position + 1)
-    reseed(derive_seed("trial", position))
-    samples = part.samples(indices)
-    return derive_seed(sample_digest(samples), sample_digest(part.collate(samples)))
+
+    def load() -> tuple[Sketch, int, int]:
+        samples = part.samples(indices)
+        return sketch_of(samples), sample_digest(samples), sample_digest(part.collate(samples))
+
+    return loads.load(load, derive_seed("trial", position))
+
+
+def _move_clock() -> None:
+    """In a child, so that a seed which is taken from the clock in whole seconds differs too."""
+    now = time.time
+    time.time = lambda: now() + 1
+
+
+def repeats_itself(read: Callable[[], Iterator[Any]]) -> bool:
+    """False if `read` starts with other items in one child process than in another."""
+
+    def first_digests() -> list[int]:
+        items = read()
+        digests = [sample_digest(item) for item in itertools.islice(items, 1)]
+        end = time.monotonic() + _SECONDS_OF_LOADING / 2
+        while len(digests) < _SAMPLES and time.monotonic() < end and (item := next(items, items)) is not items:
+            digests.append(sample_digest(item))
+        return digests
+
+    def later_digests() -> list[int]:
+        _move_clock()
+        return first_digests()
+
+    first = run_in_fork(first_digests, _STREAM_TIMEOUT_SECONDS)
+    second = run_in_fork(later_digests, _STREAM_TIMEOUT_SECONDS) if first else None
+    return all(one == other for one, other in zip(first or (), second or (), strict=False))
 
 
 def run_in_fork(function: Callable[[], Result], seconds: int) -> Result | None:
@@ -111,14 +196,14 @@ def run_in_fork(function: Callable[[], Result], seconds: int) -> Result | None:
             signal.alarm(seconds)  # in case the parent is killed
             _detach_files(sender)
             torch.set_num_threads(1)
-            sender.send(function())
+            sender.send_bytes(pickle.dumps(function()))  # `send` would leave tensors in this process's memory
         finally:
             os._exit(0)
     sender.close()
     try:
         with receiver, suppress(EOFError):
             if receiver.poll(seconds):
-                result: Result = receiver.recv()
+                result: Result = pickle.loads(receiver.recv_bytes())
                 return result
         return None
     finally:

@@ -1,18 +1,28 @@
-"""Whether the training data is the same in every process, and the same as at the checkpoint."""
+"""Whether the training data repeats itself, is the same in every process, and is the same as at the checkpoint."""
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 
 from stagewise.checkpoints.stage_entry import DataSignature
+from stagewise.data.loading.streamed import StreamedBatches
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import DataPosition
-from stagewise.errors import StagewiseError
+from stagewise.data.sketches import Sketch, are_alike
+from stagewise.errors import InexactResume, StagewiseError
+from stagewise.store.source_archives import sources_of
+from stagewise.store.standing import Today
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.state.start_point import StartPoint
+from stagewise.training.state.parts import StateContext
 
 log = logging.getLogger(__name__)
 
-_SAME_DATA = "Each must build all of it, whatever its rank and with a fixed seed: Stagewise takes each one's share."
+_SAME_DATA = (
+    "Each must build all of it in the same order, whatever its rank and with no seed from the clock: Stagewise takes "
+    "each one's share."
+)
+_OTHER_STREAMS = f"The processes read different samples from the training stream. {_SAME_DATA}"
+_RESTORE = "Put the data back as it was; if it is built at random, take no seed from the clock or from os.urandom."
 
 
 def _other_sizes(before: DataSignature, now: DataSignature) -> str | None:
@@ -21,52 +31,98 @@ def _other_sizes(before: DataSignature, now: DataSignature) -> str | None:
     return f"{' and '.join(map(str, before['sizes']))} samples against {' and '.join(map(str, now['sizes']))}"
 
 
-def _other_samples(before: DataSignature, now: DataSignature) -> str | None:
+def _are_alike(sketches: Sequence[Sketch], others: Sequence[Sketch]) -> bool:
+    return all(map(are_alike, sketches, others))
+
+
+def _other_samples(before: DataSignature, now: DataSignature, *, on_same_machine: bool) -> str | None:
+    """Another machine may round otherwise, or have other paths."""
     pairs = zip(before["digests"], now["digests"], strict=False)
     differs = before["generation"] == now["generation"] and any(old != new for old, new in pairs)
-    return "other samples in the same places" if differs else None
+    if differs and not on_same_machine and before.get("sketches") and now.get("sketches"):
+        differs = not _are_alike(before["sketches"], now["sketches"])
+    return "the samples' contents differ" if differs else None
 
 
 def compare_processes(data: TrainingData, process_group: ProcessGroup) -> None:
-    """Refuse training data that differs between the processes of a node, and warn if it does between nodes."""
+    """Refuse training data that differs between the processes."""
     first, *others = process_group.gather(data.signature())
     for rank, signature in enumerate(others, 1):
-        sizes, samples = _other_sizes(first, signature), _other_samples(first, signature)
-        if sizes or (samples and rank < process_group.per_node):
-            raise StagewiseError(f"The processes have different training data: {sizes or samples}. {_SAME_DATA}")
-        if samples:  # another machine may also round otherwise, or have other paths
-            log.warning("The nodes may have different training data: %s. %s", samples, _SAME_DATA)
-            return
+        samples = _other_samples(first, signature, on_same_machine=rank < process_group.per_node)
+        if difference := _other_sizes(first, signature) or samples:
+            raise StagewiseError(f"The processes have different training data: {difference}. {_SAME_DATA}")
 
 
 def compare_streams(position: DataPosition, process_group: ProcessGroup) -> None:
-    """Warn if the processes have read different samples from a stream in their first step."""
-    if position.stream is not None and "following" in position.stream:  # of shards, each reads others
-        first, *others = process_group.gather(position.stream["following"])
-        if any(other != first for other in others):
-            log.warning("The processes read different samples from the training stream. %s", _SAME_DATA)
+    """Refuse a stream that goes on from this position with other samples in one process than in another."""
+    if position.stream is not None and "sketches" in position.stream:  # of shards, each reads others
+        first, *others = process_group.gather(position.stream["sketches"])
+        if not all(len(other) == len(first) and _are_alike(first, other) for other in others):
+            raise StagewiseError(_OTHER_STREAMS)
 
 
-def position_to_go_on_from(start_point: StartPoint, data: TrainingData) -> DataPosition:
+def compare_streams_so_far(data: TrainingData, position: DataPosition, process_group: ProcessGroup) -> None:
+    """Before a checkpoint, as a stream may begin to differ in any step. Within a node, all steps count."""
+    if isinstance(data.batches, StreamedBatches) and process_group.size > 1:
+        compare_streams(position, process_group)
+        digests, per_node = process_group.gather(data.batches.digest), process_group.per_node
+        if any(digest != digests[rank - rank % per_node] for rank, digest in enumerate(digests)):
+            raise StagewiseError(_OTHER_STREAMS)
+
+
+def refuse_unrepeatable_data(context: StateContext) -> None:
+    """Before the first step, and not when a resume comes to need it."""
+    loop = context.loop
+    own = None if context.folder.made_from.inexact else loop.data.why_unrepeatable(loop.position)
+    if problem := next(filter(None, context.process_group.gather(own)), None):
+        raise InexactResume(problem)
+
+
+def refuse_stream_gone_astray(context: StateContext) -> None:
+    _refuse_unless_kept(
+        context,
+        "The training stream goes on with other samples than were to follow, so some may come twice and others never.",
+        "Let it give the same samples in the same order each time, and let hooks change it only between epochs.",
+    )
+
+
+def _refuse_unless_kept(context: StateContext, problem: str, remedy: str) -> None:
+    if not (context.folder.made_from.inexact or _goes_on_over_an_edit(context)):
+        raise InexactResume(f"{problem} {remedy}")
+    log.warning("%s The stage was kept, and goes on.", problem)
+
+
+def _goes_on_over_an_edit(context: StateContext) -> bool:
+    """Whether the checkpoint was made from other code or data. No run starts from such a one without `keep`."""
+    folder, stage, start_point = context.folder, context.stage, context.start_point
+    if stage.parent and not start_point.is_resume:
+        folder = folder.store.folder(stage.parent)
+    span = folder.made_from.span_of(start_point.step)
+    return span is not None and bool(Today(folder.store, sources_of(folder.store, stage)).edits(span))
+
+
+def position_to_go_on_from(context: StateContext) -> DataPosition:
     """Where to go on in data that the config says is the checkpoint's. If its size has changed, the epoch restarts."""
+    start_point, data = context.start_point, context.loop.data
     position, saved = start_point.position, start_point.saved
     if start_point.is_resume and saved.batch_size != data.layout.batch_size:
-        log.warning("The loader's batch size was %d, and is %d now.", saved.batch_size, data.layout.batch_size)
+        problem = f"The loader's batch size was {saved.batch_size}, and is {data.layout.batch_size} now."
+        _refuse_unless_kept(context, problem, "Give the DataLoader its earlier batch size.")
         return position.for_batch_size(saved.batch_size, data.layout.batch_size)
     sizes = samples = None
     if saved.evidence is not None:
         sizes = _other_sizes(saved.evidence, data.signature())
         # A later stage may rightly make other samples of the same data, as with another collate function.
         if start_point.is_resume:
-            samples = _other_samples(saved.evidence, data.signature())
+            samples = _other_samples(saved.evidence, data.signature(), on_same_machine=False)
     elif start_point.is_resume and position.stream is None and position.step >= (data.steps_per_epoch or 1):
         sizes = "it has shrunk"  # all that shows in a checkpoint of the first release
-    restarts = sizes is not None and position.step > 0 and position.stream is None
-    if sizes or samples:
-        log.warning(
-            "The training data has changed since the checkpoint: %s. So the result is not that of an uninterrupted "
-            "run.%s",
-            sizes or samples,
-            " The epoch starts again." if restarts else "",
-        )
-    return dataclasses.replace(position, step=0) if restarts else position
+    problem = f"The training data has changed since the checkpoint: {sizes or samples}."
+    if (sizes or samples) and start_point.is_resume:
+        _refuse_unless_kept(context, problem, _RESTORE)
+    elif sizes:
+        log.warning("%s", problem)
+    if sizes is None or position.step == 0 or position.stream is not None:
+        return position
+    log.warning("The epoch starts again.")
+    return dataclasses.replace(position, step=0)

@@ -1,6 +1,7 @@
 """Saves and restores the position in the training data, and the state of what provides that data."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 from stagewise.checkpoints.stage_entry import SavedDataChanges
@@ -9,8 +10,8 @@ from stagewise.plan.fingerprints import data_identity
 from stagewise.training.lightning.internals import has_batch_hooks, restore_datamodule
 from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.providers import SplitProviders
+from stagewise.training.state import data_checks
 from stagewise.training.state.data_changes import DataChanges
-from stagewise.training.state.data_checks import position_to_go_on_from
 from stagewise.training.state.parts import Fields, StateContext, StatePart
 
 
@@ -37,13 +38,16 @@ class DataState(StatePart):
             if saved := self._saved_changes():
                 self.changes.restore_build(saved["at_build"] if self._has_same_build() else saved["datamodule"])
         loop.setup_data()
+        loop.data.share_origins()
+        loop.data.on_astray = partial(data_checks.refuse_stream_gone_astray, self.context)
         if self.changes:
             loop.data.watch(self.changes)
 
     def restore_after_optimizers(self) -> None:
         start_point, loop = self.context.start_point, self.context.loop
         if start_point.keeps_data:
-            loop.move_to(position_to_go_on_from(start_point, loop.data))
+            loop.move_to(data_checks.position_to_go_on_from(self.context))
+        data_checks.refuse_unrepeatable_data(self.context)
 
     def restore_after_start(self) -> None:
         if self.changes and (saved := self._saved_changes()):
@@ -64,6 +68,7 @@ class DataState(StatePart):
 
     def save(self, checkpoint: dict[str, Any]) -> Fields:
         loop, providers = self.context.loop, self.providers
+        data_checks.compare_streams_so_far(loop.data, loop.position, self.context.process_group)
         return {
             "place": dataclasses.asdict(loop.data.position_to_save(loop.position)),
             "data": data_identity(self.context.stage.counted),
