@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install install-all demo test test-slow test-cluster test-gpu soak soak-local bench lint format
+.PHONY: install install-all demo test test-slow test-cluster test-gpu soak soak-local zoo bench lint format
 
 install: $(VENV)/installed
 
@@ -36,14 +36,17 @@ test-cluster: install
 test-gpu: install
 	$(BIN)/pytest -m gpu
 
-SOAK := PYTHONPATH=$(CURDIR)/tests:$(CURDIR)/tests/project
+TEST_PATH := PYTHONPATH=$(CURDIR)/tests:$(CURDIR)/tests/project
 SEED ?= 0
 
 soak: install
-	$(SOAK) tests/cluster/slurm-sandbox $(BIN)/python -m soak cluster $(or $(COUNT),21) $(SEED)
+	$(TEST_PATH) tests/cluster/slurm-sandbox $(BIN)/python -m soak cluster $(or $(COUNT),21) $(SEED)
 
 soak-local: install
-	$(SOAK) $(BIN)/python -m soak local $(or $(COUNT),1000) $(SEED)
+	$(TEST_PATH) $(BIN)/python -m soak local $(or $(COUNT),1000) $(SEED)
+
+zoo: install-all
+	$(TEST_PATH) $(BIN)/python -m zoo $(ZOO)
 
 bench: install-all demo
 	$(BIN)/python -m benchmarks $(ONLY)
