@@ -88,6 +88,18 @@ def test_a_scripts_checkpoint_goes_on_as_the_script_would(scripted):
     assert [row["step"] for row in rows(folder.path)] == [4, 5, 6]
 
 
+def test_a_schedule_that_the_script_has_not_saved_goes_on_by_the_step_or_is_refused(scripted):
+    torch.save({"model_state": scripted[0].state_dict(), "optimizer_state": scripted[1].state_dict()}, "a.pt")
+    settings = config(SCRIPTED, **{"continue": "a.pt"}, stages=[{"name": "a", "steps": 3}])
+    assert [row["lr"] for row in rows(train(settings).path)] == pytest.approx([1e-3, 1e-4, 1e-4])
+    other = scheduler("StepLR", step_size=2, gamma=0.5)
+    with pytest.raises(StagewiseError, match="StepLR does not give its rate at step 3"):
+        train(config(settings, scheduler=other))
+    advised = [{"name": "a", "steps": 0}, {"name": "b", "steps": 3, "scheduler": other}]
+    folder = train(config(settings, scheduler=None, stages=advised))
+    assert [row["lr"] for row in rows(folder.path)] == pytest.approx([0.01, 0.01, 0.005])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

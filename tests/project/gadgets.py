@@ -200,3 +200,19 @@ class Listeners(Callback):
         sockets = psutil.Process().net_connections()
         addresses = [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN]
         Path(f"listeners-{trainer.global_rank}").write_text(json.dumps(addresses))
+
+
+class HidesItsLength(Annealed):
+    def __init__(self, total, kind):
+        super().__init__(total, as_lambda=False)
+        self.kind = kind
+
+    def configure_optimizers(self):
+        optimizer, schedulers = torch.optim.SGD(self.parameters(), 0.06), torch.optim.lr_scheduler
+        if self.kind == "through self":
+            scheduler = schedulers.LambdaLR(optimizer, lambda step: 1 - step / self.total)
+        elif self.kind == "halved":
+            scheduler = schedulers.LinearLR(optimizer, 1, 0, self.total // 2)
+        else:
+            scheduler = schedulers.ExponentialLR(optimizer, 0.5)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]

@@ -287,6 +287,22 @@ def test_a_modules_own_schedule_starts_again_if_it_gets_the_length_as_an_argumen
     assert rates("a") == rates("b") == pytest.approx([0.06, 0.05, 0.04, 0.03, 0.02, 0.01])
 
 
+@pytest.mark.parametrize(("kind", "steps"), [("through self", 6), ("through self", 4), ("halved", 6)])
+def test_a_schedule_that_may_hide_the_stages_length_is_refused_where_it_would_run_past_its_end(kind, steps):
+    model = {"_target_": "gadgets.HidesItsLength", "total": "${steps}", "kind": kind}
+    with pytest.raises(StagewiseError, match="does not show whether it depends on that"):
+        train(config(OWN, model=model, stages=stages({}, {"steps": steps})))
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("halved", [1, 0.5, 0, 0]), ("unrelated", [2**-n for n in (6, 7, 8, 9)])]
+)
+def test_another_length_shows_whether_a_schedule_depends_on_it(kind, expected):
+    model = {"_target_": "gadgets.HidesItsLength", "total": "${steps}", "kind": kind}
+    train(config(OWN, model=model, stages=stages({}, {"steps": 4})))
+    assert rates("b") == pytest.approx([0.06 * factor for factor in expected])
+
+
 @pytest.mark.parametrize(("work", "code"), [("work", "lib"), ("ml-packages/work", "ml-packages/work")])
 def test_a_longer_stage_starts_over_after_an_edit_to_code_wherever_it_lies(work, code, monkeypatch, caplog):
     for folder in (work, code):

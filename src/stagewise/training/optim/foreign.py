@@ -1,6 +1,7 @@
 """Carries on from a checkpoint of plain Lightning, or of someone's own script."""
 
 import logging
+import math
 from typing import Any
 
 import torch
@@ -73,15 +74,19 @@ def take_over(trainer: Trainer, checkpoint: CheckpointFile) -> None:
         for group, saved in zip(groups, state["param_groups"], strict=True):
             _name_differences(group, saved)
         optimizer.load_state_dict({"state": state["state"], "param_groups": groups})
-    if len(schedules) != len(trainer.lr_scheduler_configs):
-        log.warning(
-            "The checkpoint holds %d scheduler(s) and the config %d, so the config's start afresh.",
-            len(schedules),
-            len(trainer.lr_scheduler_configs),
+    configs = trainer.lr_scheduler_configs
+    if schedules and configs and len(schedules) != len(configs):
+        raise StagewiseError(
+            f"{checkpoint.path} holds {len(schedules)} schedulers; the config, {len(configs)}. {_WAY_OUT}"
         )
-        return
-    for config, saved in zip(trainer.lr_scheduler_configs, schedules, strict=True):
-        _continue_schedule(config.scheduler, saved, states[trainer.optimizers.index(config.scheduler.optimizer)])
+    if schedules and not configs:
+        log.info("The config has no scheduler, so the checkpoint's schedule ends here.")
+    for number, config in enumerate(configs):
+        state = states[trainer.optimizers.index(config.scheduler.optimizer)]
+        if schedules:
+            _continue_schedule(config.scheduler, schedules[number], state)
+        else:
+            _find_place_in_schedule(config, state["param_groups"][0], checkpoint)
 
 
 def _check(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], checkpoint: CheckpointFile) -> None:
@@ -134,3 +139,25 @@ def _continue_schedule(scheduler: Any, saved: dict[str, Any], optimizer_state: d
     if not replay:  # what a plateau has cut stays cut
         for group, old in zip(scheduler.optimizer.param_groups, optimizer_state["param_groups"], strict=True):
             group["lr"] = min(group["lr"], old["lr"])
+
+
+def _find_place_in_schedule(config: Any, saved_group: dict[str, Any], checkpoint: CheckpointFile) -> None:
+    """For a checkpoint without a scheduler's state: go by its step, and see that this gives the rate that it has."""
+    scheduler = config.scheduler
+    if not saved_group.get("initial_lr"):  # which a scheduler leaves there
+        log.info("The checkpoint shows no schedule, so %s starts here.", type(scheduler).__name__)
+        return
+    step, epoch = step_and_epoch(checkpoint)
+    advances = (epoch if config.interval == "epoch" else step) // config.frequency
+    group, factors = scheduler.optimizer.param_groups[0], []
+    if group.get("initial_lr"):
+        for count in (max(advances - 1, 0), min(advances, 1)):  # a script may save before its scheduler's step
+            catch_up(scheduler, {"last_epoch": count}, replay=True)
+            factors.append(float(group["lr"] / group["initial_lr"]))
+    saved_factor = float(read_all(saved_group["lr"]) / read_all(saved_group["initial_lr"]))
+    if not any(math.isclose(factor, saved_factor, rel_tol=1e-6) for factor in factors):
+        raise StagewiseError(
+            f"{checkpoint.path} was trained with a scheduler whose state it does not hold, and the config's "
+            f"{type(scheduler).__name__} does not give its rate at step {step}. Make the config match. To start "
+            "another schedule here, continue in a stage with steps: 0 and no scheduler, and add it in the next."
+        )

@@ -110,6 +110,14 @@ def numbers_in(value: Any) -> Iterator[float]:
         yield from numbers_in({name: item for name, item in vars(value).items() if name not in _COUNTERS})
 
 
+def has_hidden_settings(scheduler: Any) -> bool:
+    """Whether the scheduler or a part of it calls a function that has taken values from where it was made."""
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        if not inspect.isfunction(function) or function.__closure__ or function.__defaults__:
+            return True
+    return any(map(has_hidden_settings, getattr(scheduler, "_schedulers", ())))
+
+
 def resume(trainer: Trainer, checkpoint: dict[str, Any], names: Sequence[list[list[str]]]) -> None:
     """Restore the optimizers and schedulers of the same stage, exactly as the checkpoint has them."""
     if len(names) != len(trainer.optimizers):

@@ -1,9 +1,9 @@
 """Restores the optimizers with all that belongs to them: schedulers, the gradient scaler, warm-up and gradients."""
 
-import logging
 from typing import Any
 
 from stagewise.checkpoints.stage_entry import BuiltOptimizer
+from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest, optimizer_specs
 from stagewise.plan.stages import scheduler_key
 from stagewise.training.lightning.internals import restore_precision_plugin
@@ -13,8 +13,6 @@ from stagewise.training.optim.schedules import Warmup
 from stagewise.training.state.callback_state import CallbackState
 from stagewise.training.state.parts import Fields, StateContext, StatePart
 from stagewise.weights.sources.stage_inputs import open_input
-
-log = logging.getLogger(__name__)
 
 
 class OptimizerState(StatePart):
@@ -79,13 +77,25 @@ class OptimizerState(StatePart):
             return []
         configs, length = self.context.trainer.lr_scheduler_configs, self.context.start_point.length
         numbers = [number for number, config in enumerate(configs) if length in handoff.numbers_in(config.scheduler)]
-        if len(numbers) < len(configs):
-            log.warning(
-                "The model gets the stage's length, but a scheduler of it does not show that number. Unless its "
-                "settings differ, it goes on from the stage before. To start it again in each stage, take its length "
-                "from trainer.estimated_stepping_batches."
-            )
+        for number, config in enumerate(configs):
+            if number not in numbers and self._may_hide_the_length(number, config.scheduler):
+                raise StagewiseError(
+                    f"{stage.where('model')} gets the stage's length, and its {type(config.scheduler).__name__} does "
+                    "not show whether it depends on that. To start the schedule again in each stage, take its length "
+                    "from trainer.estimated_stepping_batches. To let it go on, write the length as a number."
+                )
         return numbers
+
+    def _may_hide_the_length(self, number: int, scheduler: Any) -> bool:
+        """Whether a scheduler looks like its parent's, although it may have been built for this stage's length."""
+        saved = self.context.start_point.saved
+        before, now = (
+            [optimizer["schedulers"].get(number) for optimizer in built] for built in (saved.optimizers, self.built)
+        )
+        if before != now:  # so it starts again anyway
+            return False
+        had_same_length = not saved.limits or saved.limits["own_steps"] == self.context.trainer.limits()["own_steps"]
+        return had_same_length or handoff.has_hidden_settings(scheduler)
 
     def save(self, checkpoint: dict[str, Any]) -> Fields:
         trainer = self.context.trainer
