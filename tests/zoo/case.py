@@ -82,11 +82,13 @@ class Case(ABC):
     def run(self, model, batch):
         return model(**batch)
 
-    def backward(self, model, step, parts, share):
+    def backward(self, model, step, parts, share, only=None):
         """Compute a step's gradient, with the random numbers that Stagewise promises for it. Returns the loss."""
         model.zero_grad()
         (whole,), total = self.batch(step), 0
         for number, part in enumerate(self.batch(step, parts)):
+            if only not in (None, number):
+                continue
             reseed(derive_seed(0, "step", step, number))
             weight = SHARES[share](part, whole)
             loss = self.run(model, part)["loss"] * weight
@@ -108,6 +110,22 @@ class Case(ABC):
         for step in range(self.steps):
             self.after_step(optimizer.step(lambda step=step: self.backward(model, step, parts, share)))
         return Reference(model, first_weights, weights_of(model))
+
+    def reference_of_replicas(self, share):
+        """As DDP trains: each micro-batch has a model of its own, and the first one's is the result."""
+        first, *others = models = [self.build_model().train() for _ in range(PARTS)]
+        first_weights = weights_of(first)
+        optimizer = self.build_optimizer([weight for weight in first.parameters() if weight.requires_grad])
+        for step in range(self.steps):
+            for other in others:
+                other.load_state_dict(first.state_dict())
+            for number, model in enumerate(models):
+                self.backward(model, step, PARTS, share, only=number)
+            for weights in zip(*(model.parameters() for model in models), strict=True):
+                if gradients := [weight.grad for weight in weights if weight.grad is not None]:
+                    weights[0].grad = sum(gradients)
+            optimizer.step()
+        return Reference(first, first_weights, weights_of(first))
 
     def exact_share(self):
         """The key of SHARES by which micro-batches give the undivided gradient. None if samples see each other."""
@@ -165,6 +183,8 @@ class _NoRandomness(TorchFunctionMode):
             args, kwargs = args[:4], {**kwargs, **dict(zip(["dropout_p", "is_causal"], args[4:], strict=False))}
             kwargs["dropout_p"] = 0.0
         result = func(*args, **kwargs)
+        if isinstance(result, torch.nn.Parameter):  # of a module that is being built
+            return result
         if name in ("rand", "rand_like", "uniform_", "bernoulli", "bernoulli_", "exponential_"):
             return result.fill_(0.999)
         return result.zero_() if name in ("randn", "randn_like", "normal_") else result

@@ -27,7 +27,7 @@ _ARGUMENTS = {
     "LambdaCallback": {"on_train_epoch_end": _function("shrink_head")},
     "LearningRateFinder": {"num_training_steps": 20, "min_lr": 0.001},
     "ModelCheckpoint": {"monitor": "val_loss", "save_last": True},
-    "ModelPruning": {"pruning_fn": "l1_unstructured", "amount": 0.2},
+    "ModelPruning": {"pruning_fn": "l1_unstructured", "amount": 0.2, "use_lottery_ticket_hypothesis": False},
     "OnExceptionCheckpoint": {"dirpath": "on-exception"},
     "ProgressBar": {"_target_": "zoo.user_code.PlainBar"},
     "SpikeDetection": {"window": 3, "warmup": 2, "atol": 100},
@@ -71,6 +71,8 @@ class CallbackCase(Case):
             callbacks=[callback],
             logger=pl.loggers.CSVLogger("stock"),
             log_every_n_steps=1,
+            # Only what a callback monitors may change training. Validation's forward passes would change pruning.
+            limit_val_batches=1.0 if "monitor" in self.callback else 0,
             num_sanity_val_steps=0,
             enable_checkpointing=isinstance(callback, pl.callbacks.Checkpoint),
             enable_progress_bar=isinstance(callback, pl.callbacks.ProgressBar),

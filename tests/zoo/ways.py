@@ -33,14 +33,14 @@ def examine(case_class, name):
         ways = _Ways(case)
     except Skipped as reason:
         return Outcome("skipped", str(reason))
-    problems = {"failed": [], "refused": []}
+    problems = {"failed": [], "refused": [], "skipped": []}
     for chain in ([ways.straight, ways.exported], [ways.killed], [ways.divided, ways.on_two_processes]):
         for way in chain:
             try:
                 way()
                 continue
             except Skipped as reason:
-                ways.notes.append(f"not {way.__name__}, as {reason}")
+                problems["skipped"].append(f"{way.__name__}: {reason}")
             except StagewiseError as refusal:
                 problems["refused"].append(f"{way.__name__}: {refusal}")
             except Exception as error:
@@ -50,7 +50,7 @@ def examine(case_class, name):
         if ways.folder is None:
             break
     verdict = next((verdict for verdict, found in problems.items() if found), "passed")
-    return Outcome(verdict, " | ".join([*problems["failed"], *problems["refused"]]), ways.notes)
+    return Outcome(verdict, " | ".join(text for found in problems.values() for text in found), ways.notes)
 
 
 def rehearse(case):
@@ -63,7 +63,7 @@ class _Ways:
     def __init__(self, case):
         self.case = case
         self.notes = []
-        self.folder = self.divided_folder = None
+        self.folder = self.divided_folder = self.share = None
         with _without_stagewise("its reference fails"):
             self.reference = case.reference()
             self.answer = case.answer(self.reference.model)
@@ -124,7 +124,8 @@ class _Ways:
     def divided(self):
         with _without_stagewise("its reference fails when divided"):
             share = self.case.exact_share()
-            reference = self.case.reference(PARTS, share or "labels")
+            self.share = share or "labels"
+            reference = self.case.reference(PARTS, self.share)
         with elsewhere("divided"):
             self.divided_folder = train(self._divided_settings).path.resolve()
         try:
@@ -133,14 +134,16 @@ class _Ways:
             if share:
                 raise
             # No share is the right one, and the manual takes such a loss for a mean over its samples.
-            self._compare_weights(self.divided_folder, self.case.reference(PARTS, "samples"))
+            self.share = "samples"
+            self._compare_weights(self.divided_folder, self.case.reference(PARTS, self.share))
         recorded = [_division(folder) for folder in (self.folder, self.divided_folder)]
         if share is None and not all(recorded):
             raise Mismatch("its samples see each other, but the result does not record its division")
         if share is None:
             self.notes.append("depends on the division")
         elif any(recorded):
-            self.notes.append(f"recorded as dependent, though it equals the undivided batch: {recorded[1]}")
+            reason = next(filter(None, recorded))["reason"]
+            self.notes.append(f"recorded as dependent, though it equals the undivided batch: {reason}")
 
     def on_two_processes(self):
         with elsewhere("two"):
@@ -150,7 +153,14 @@ class _Ways:
             if error:
                 is_refusal = "Traceback" not in forks.LOG.read_text() and not error.startswith("exit statuses")
                 raise StagewiseError(error) if is_refusal else Mismatch(error)
-            _compare_bits(folder.path.resolve(), self.divided_folder)
+            path = folder.path.resolve()
+        try:
+            _compare_bits(path, self.divided_folder)
+        except Mismatch:
+            if not all((_division(one) or {}).get("processes") for one in (path, self.divided_folder)):
+                raise
+            self._compare_weights(path, self.case.reference_of_replicas(self.share))
+            self.notes.append("depends on the number of processes")
 
     def _compare_weights(self, folder, reference):
         expected, first, found = (
