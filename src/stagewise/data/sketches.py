@@ -1,6 +1,8 @@
 """Compares samples from different machines, which may round otherwise and keep their files in other folders."""
 
+import itertools
 import math
+import operator
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +15,7 @@ Sketch = tuple[int, float, float]
 
 _VALUES = 64  # of one tensor or list
 _TOLERANCE = 1e-3
+_WEIGHTS = [math.cos(number**2) for number in range(1021)]  # without a pattern, so that the order of values counts
 
 
 def sketch_of(sample: Any) -> Sketch:
@@ -23,20 +26,20 @@ def sketch_of(sample: Any) -> Sketch:
             floats += filter(math.isfinite, values)
         else:
             exact += values
-    numbers = np.array(floats, dtype=np.float64).clip(-1e100, 1e100)
-    weighted = numbers @ np.cos(np.arange(len(numbers)) ** 2.0)
-    return zlib.crc32(repr(exact).encode(errors="replace")), float(weighted), math.sqrt(numbers @ numbers)
+    weighted = sum(map(operator.mul, floats, itertools.cycle(_WEIGHTS)))
+    return zlib.crc32(repr(exact).encode(errors="replace")), float(weighted), math.hypot(*floats)
 
 
 def are_alike(one: Sketch, other: Sketch) -> bool:
-    return one[0] == other[0] and math.dist(one[1:], other[1:]) <= _TOLERANCE * one[2]
+    return one == other or (one[0] == other[0] and math.dist(one[1:], other[1:]) <= _TOLERANCE * one[2])
 
 
 def _leaves(value: Any) -> Iterator[list[Any]]:
     """Some values of each tensor, array, number and text in the sample."""
     if isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not value.is_complex():
-            yield value.reshape(-1)[:: value.numel() // _VALUES + 1].tolist()
+            flat = value.reshape(-1)
+            yield (flat if len(flat) < _VALUES else flat[:: len(flat) // _VALUES + 1]).tolist()
     elif hasattr(value, "__array_interface__"):
         if (array := np.asarray(value)).dtype.kind in "biuf":
             yield array.flat[:: array.size // _VALUES + 1].tolist()
