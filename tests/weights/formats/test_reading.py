@@ -95,8 +95,10 @@ def test_a_folder_gives_its_highest_readable_step(caplog):
     (folder / "step-00000012.ckpt").write_bytes(data)
     (folder / "step-00000099.ckpt").write_bytes(data[:500])
     (folder / "step-00000008.ckpt").rename(folder / "a.ckpt")
+    with pytest.raises(StagewiseError, match="step-00000012.ckpt is damaged.* the older .*a.ckpt instead, name that"):
+        open_source(folder)
+    (folder / "step-00000012.ckpt").unlink()
     assert open_source(folder).path.name == "a.ckpt"
-    assert "step-00000012.ckpt is damaged" in caplog.text
     assert "step-00000099.ckpt is cut off" in caplog.text
 
 
