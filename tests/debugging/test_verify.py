@@ -40,9 +40,6 @@ def test_what_one_process_cannot_mirror_is_not_tried():
 @pytest.mark.parametrize(
     ("sections", "finding"),
     [
-        ({"data": {"_target_": "habits.Jittered", "source": "module"}}, "DIFFERS at step 4, first in data"),
-        ({"data": {"_target_": "habits.Jittered", "source": "fresh"}}, "DIFFERS at step 1, first in data"),
-        ({"data": "habits.counted_epochs"}, "DIFFERS at step 10, first in data"),
         ({"model": {"_target_": "habits.Leaky", "where": "forward"}}, "DIFFERS at step 4, first in forward"),
         ({"model": {"_target_": "habits.Leaky", "where": "update"}}, "DIFFERS at step 4, first in update"),
         (

@@ -389,31 +389,6 @@ def hugging_face_stream():
     return numbers.shuffle(seed=5, buffer_size=16).with_format("torch")
 
 
-SHARED_GENERATOR = np.random.default_rng(0)
-
-
-class Jittered(Numbers):
-    def __init__(self, source):
-        super().__init__()
-        self.source = source
-
-    def __getitem__(self, index):
-        generator = SHARED_GENERATOR if self.source == "module" else np.random.default_rng()
-        return torch.tensor(index + generator.normal())
-
-
-class CountingSampler:
-    epoch = 0
-
-    def __iter__(self):
-        yield from random.Random(self.epoch).sample(range(32), 32)
-        self.epoch += 1
-
-
-def counted_epochs():
-    return data.DataLoader(Numbers(), 8, sampler=CountingSampler())
-
-
 @dataclasses.dataclass
 class Meter:
     mean: float = 1.0

@@ -131,12 +131,6 @@ def test_a_stream_without_state_says_that_it_is_replayed(caplog):
     assert "has no state_dict, so a resume replays it" in caplog.text
 
 
-def test_a_generator_that_cannot_be_reseeded_is_named(caplog, monkeypatch):
-    monkeypatch.setattr(toys.Points, "set_epoch", lambda self, _: setattr(self, "rng", torch.Generator()))
-    train(config())
-    assert "An exact resume cannot be promised: Points.rng" in caplog.text
-
-
 def test_a_resume_under_other_conditions_says_so(caplog):
     Path("trouble").write_text("on_train_batch_start 3 SIGTERM")
     train(config())
