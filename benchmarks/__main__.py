@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    checks,
     crowding,
     edits,
     files,
@@ -38,6 +39,7 @@ SUITES = {
     "resuming": resuming,
     "workflow": workflow,
     "edits": edits,
+    "checks": checks,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

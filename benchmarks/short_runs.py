@@ -56,6 +56,6 @@ def rows() -> Iterator[Row]:
     Path("config/config.yaml").write_text(yaml.safe_dump(CONFIG))
     whole = interleaved({side: lambda side=side: _whole(side) for side in COMMANDS}, 5).values()
     what = "Three stages of 200 quick steps, from the command to the test result"
-    yield ratio_row(what, "one stock Lightning script", *whole, "s", "≤ 2")
+    yield ratio_row(what, "one stock Lightning script", *whole, "s", "≤ 1.6")
     resumes = interleaved({side: lambda side=side: _to_first_step(side) for side in COMMANDS}, 3).values()
     yield ratio_row("From the command to the first step, after a kill", "that script's resume", *resumes, "s", "≤ 1.5")

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import itertools
 import os
 import random
 from pathlib import Path
@@ -510,25 +511,24 @@ class FiledJournal(toys.Journal):
         self.file = file
 
 
-CALLS = []
+CALLS = itertools.count(1)
 
 
 class Leaky(Witness):
-    """Depends on a global variable, which no checkpoint holds, or on its rank."""
+    """Depends on an iterator, which no checkpoint holds, or on its rank."""
 
     def __init__(self, where):
         super().__init__()
         self.where = where
 
     def training_step(self, batch, batch_idx):
-        CALLS.append(batch_idx)
-        factor = {"forward": len(CALLS), "update": 1, "rank": 1 + self.global_rank}[self.where]
+        factor = {"forward": next(CALLS), "update": 1, "rank": 1 + self.global_rank}[self.where]
         return super().training_step(batch, batch_idx) * factor
 
     def on_after_backward(self):
         if self.where == "update":
             for parameter in self.parameters():
-                parameter.grad /= len(CALLS)
+                parameter.grad /= next(CALLS)
 
 
 class ByWorker(Numbers):

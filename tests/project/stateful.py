@@ -234,6 +234,8 @@ class Coupled(Net):
         if self.how == "a file":
             with open("errors", "a") as file:  # noqa: PTH123
                 print(len(errors), file=file)
+        if self.how == "rank":
+            errors = errors * (1 + self.global_rank)
         if self.how == "batch_idx":
             errors = errors / (1 + batch_idx)
         self.log("loss", errors.mean(), sync_dist=True)
@@ -289,3 +291,10 @@ class Pooling(nn.Module):
     def forward(self, inputs):
         real = inputs.any(2, keepdim=True) if self.masks else torch.ones_like(inputs[..., :1])
         return (self.net(self.dropout(inputs)) * real).sum(1) / real.sum(1)
+
+
+def spoiled_rows(split="training"):
+    """The third step's batch holds a NaN."""
+    inputs, targets = (torch.cat([tensor] * 4) for tensor in rows().tensors)
+    inputs[20] = float("nan")
+    return torch.utils.data.TensorDataset(inputs, targets)

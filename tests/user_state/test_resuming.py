@@ -79,3 +79,15 @@ def test_a_model_that_is_loaded_gets_its_globals():
 def test_only_globals_that_the_model_names_are_saved():
     attributes = load(train(stateful_config("stateful.Net")).path)["stagewise"]["processes"][0]["attributes"]
     assert attributes == {}
+
+
+def test_a_rollback_to_the_start_takes_the_globals_back_too():
+    chosen = stateful_config(
+        {"_target_": "stateful.Drifting", "kept": "global counter"},
+        data={"_target_": "stateful.spoiled_rows", "splits": {"test": None}},
+        recovery={"back_steps": 4, "skip_steps": 2},
+        stages=[{"name": "a", "steps": 4}],
+    )
+    stateful.reset()
+    assert train({**chosen, "callbacks": None}).record().rollbacks
+    assert stateful.CALLS == 4

@@ -231,7 +231,7 @@ class StageFolder:
         return [int(file.stem.partition("-")[2]) for file in self.path.glob("checks/trace-*.json")]
 
     def probe_at(self, step: int) -> Path:
-        """The probe with the answers at a milestone."""
+        """The answers to the probe at a milestone, without its inputs."""
         return self.path / "checks" / f"probe-{step:08d}.pt"
 
     def result_at(self, step: int) -> Path:

@@ -35,7 +35,7 @@ def test_samples_that_see_each_other_depend_on_the_micro_batch_size(how):
     assert dependence(coupled(how)) == (8, None)
 
 
-@pytest.mark.parametrize("how", ["all_gather", "torch.distributed", "teacher", "batch_idx"])
+@pytest.mark.parametrize("how", ["all_gather", "torch.distributed", "teacher", "batch_idx", "rank"])
 def test_talk_and_changes_of_state_depend_on_the_processes_too(how):
     assert dependence(coupled(how, micro_batch_size=4)) == (4, 1)
 

@@ -162,16 +162,30 @@ def test_a_stage_that_has_begun_keeps_its_sum_unless_the_config_names_one():
     ("chosen", "strategy", "reason"),
     [
         (stack(loader={"micro_batch_size": None}), "ddp", "without loader.micro_batch_size"),
-        (stack("SyncBatchNorm"), "ddp", "SyncBatchNorm takes its statistics"),
         (stack(optimizer={"_target_": "torch.optim.AdamW", "fused": True}), "fsdp", "a fused AdamW"),
-        (stack("counts"), "ddp", "a forward pass changes model.calls,"),
-        (stack("spectral norm"), "fsdp", "a forward pass changes model.layers.0.parametrizations.weight.0._u"),
     ],
-    ids=["no micro-batch size", "SyncBatchNorm", "fused", "attribute", "buffer"],
+    ids=["no micro-batch size", "fused"],
 )
 def test_a_stage_says_why_it_cannot_keep_the_promise(chosen, strategy, reason):
     assert train_on(2, config(chosen, stages=[{"name": "a", "steps": 1}]), strategy=strategy).record().state == "done"
     assert f"{OTHER_BITS}: {reason}" in forks.LOG.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("chosen", "strategy", "reason"),
+    [
+        (stack("SyncBatchNorm"), "ddp", "SyncBatchNorm"),
+        (stack("counts"), "ddp", ".calls"),
+        (stack("spectral norm"), "fsdp", "_SpectralNorm._u"),
+    ],
+    ids=["SyncBatchNorm", "attribute", "buffer"],
+)
+def test_a_result_records_that_it_depends_on_the_number_of_processes(chosen, strategy, reason):
+    folder = train_on(2, config(chosen, stages=[{"name": "a", "steps": 1}]), strategy=strategy)
+    division = folder.made_from.spans[-1].division
+    assert (folder.record().state, division.processes) == ("done", 2)
+    assert reason in division.reason
 
 
 def test_another_number_of_threads_is_named(caplog):

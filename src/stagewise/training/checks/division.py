@@ -6,6 +6,7 @@ a few of them the step is tried on other batches. What cannot be shown to be ind
 
 import copy
 import logging
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -27,7 +28,7 @@ from stagewise.training.lightning.internals import (
     training_step_arguments,
     with_callback,
 )
-from stagewise.training.lightning.other_processes import noting_questions
+from stagewise.training.lightning.other_processes import as_other_process, noting_questions
 from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.state.dependence_state import DependenceState
@@ -38,6 +39,7 @@ from stagewise.user_state.snapshot import Snapshot
 log = logging.getLogger(__name__)
 
 _TRIED_STEPS = (1, 64, 4096)  # of an attempt, and its last
+_SHARE_OF_TIME = 0.005  # that trials may take after the first
 _TRIAL_SEED = "division"
 
 
@@ -87,6 +89,8 @@ class DivisionCheck:
         self.is_together = context.stage.settings.is_sharded and context.process_group.size > 1
         self.found: list[Dependence] = []
         self.batch: Any = None  # a copy of a micro-batch, until it has been tried
+        self.began = time.monotonic()
+        self.trial_seconds: list[float] = []
 
     def watches_next_step(self, *, is_last: bool) -> bool:
         is_due = is_last or (self.context.loop.step + 1 - self.first_step).bit_count() == 1
@@ -96,7 +100,7 @@ class DivisionCheck:
     def watching(self, batch: Any, *, is_last: bool) -> Iterator[None]:
         """Around the last micro-batch of a step that is watched."""
         context, watch = self.context, _Watch(self.context.trainer)
-        is_tried = is_last or context.loop.step + 1 - self.first_step in _TRIED_STEPS
+        is_tried = (is_last or context.loop.step + 1 - self.first_step in _TRIED_STEPS) and self._has_time()
         self.batch = _copied(batch) if is_tried else None
         watch.start()
         with with_callback(context.trainer, watch, first=True):
@@ -107,9 +111,16 @@ class DivisionCheck:
             self.found = [one for of_rank in context.process_group.gather(self.found) for one in of_rank]
         self._note(self.found)
         if is_tried and not self.state.is_settled:
-            found = self._by_trial()
+            batches = self._trial_batches if self._tries_samples else None
+            began, found = time.monotonic(), self._by_trial(batches)
+            self.trial_seconds.append(time.monotonic() - began)
             self._note(context.process_group.from_rank(0, lambda: found) if self.is_together else found)
         self.batch = None
+
+    def _has_time(self) -> bool:
+        allowed = max(2, _SHARE_OF_TIME * (time.monotonic() - self.began))
+        has_time = sum(self.trial_seconds) + min(self.trial_seconds, default=0) <= allowed
+        return self.context.process_group.from_rank(0, lambda: has_time) if self.is_together else has_time
 
     def _note(self, found: list[Dependence]) -> None:
         if found and self.state.depend_on_division(*max(found, key=lambda one: one.on_processes)):
@@ -136,11 +147,13 @@ class DivisionCheck:
         load = partial(TrialBatches.load, self.context.loop.data)
         return self.context.process_group.from_rank(0, load) if self.is_together else load()
 
-    def _by_trial(self) -> list[Dependence]:
+    @property
+    def _tries_samples(self) -> bool:
+        return self.state.division is None and not self.context.loop.data.source.parts[0].prebatched
+
+    def _by_trial(self, batches: TrialBatches | None) -> list[Dependence]:
         context = self.context
-        tries_samples = self.state.division is None and not context.loop.data.source.parts[0].prebatched
-        batches = self._trial_batches if tries_samples else None
-        found = [Dependence("its samples cannot be tried")] if tries_samples and batches is None else []
+        found = [Dependence("its samples cannot be tried")] if self._tries_samples and batches is None else []
         if self.is_together:
             self.batch = context.process_group.from_rank(0, lambda: self.batch)
         try:
@@ -150,15 +163,16 @@ class DivisionCheck:
             return [Dependence(f"its step cannot be tried: {_first_line(error)}", on_processes=True)]
 
     def _try(self, batches: TrialBatches | None) -> list[Dependence]:
-        batch = batches.pairs[0] if batches and self.batch is None else self.batch
-        with noting_questions(self.context.trainer) as questions:
+        batch, trainer = batches.pairs[0] if batches else self.batch, self.context.trainer
+        with noting_questions(trainer) as questions:
             first = self._totals(batch, 1, 0)
         if questions:
             return [Dependence(f"its step uses {questions[0]}", on_processes=True)]
-        if not isinstance(self.context.module, SharedModule) and repr(self._totals(batch, 1, 0, index=1)) != repr(
-            first
-        ):
-            return [Dependence("its step gives another loss for another batch_idx or call", on_processes=True)]
+        if not isinstance(self.context.module, SharedModule):
+            with as_other_process(trainer):
+                second = self._totals(batch, 1, 0, index=1)
+            if not sample_trials.are_equal(first, second):
+                return [Dependence("its loss goes by the rank, by batch_idx or by earlier calls", on_processes=True)]
         if batches is None:
             return []
         try:

@@ -118,7 +118,8 @@ class ProbeRecorder:
         )
         for path in paths if self.is_writer else ():
             path.parent.mkdir(exist_ok=True)
-            answered.save(path)
+            with_samples = path == self.path  # so that one file holds all training data that a result has
+            (answered if with_samples else dataclasses.replace(answered, calls=[], blank_batch=None)).save(path)
 
 
 def _answers_to(

@@ -1,5 +1,6 @@
 """The check of a model that a stage has rebuilt: at a hand-off, for `continue`, or as a step such as `base@4000`."""
 
+import dataclasses
 from collections.abc import Callable
 
 from stagewise.checkpoints.state_dicts import result_weights
@@ -58,6 +59,12 @@ def _probe_to_answer(context: StateContext) -> probe.Probe | None:
         return None
     if start.is_resume:
         folders = [context.folder.path] if start.step == stage.stops_at else []
+        inputs, answers = (
+            probe.Probe.load(path) if folders else None
+            for path in (context.folder.path / PROBE, context.folder.probe_at(start.step))
+        )
+        if inputs and answers:
+            return dataclasses.replace(answers, calls=inputs.calls)
     elif start.kind != "full" or _asks_for_other_model(context):
         return None
     else:

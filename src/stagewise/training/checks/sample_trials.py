@@ -112,6 +112,11 @@ def _allowed(parts: Sequence[Mapping[str, Total]], name: str, rounding: float) -
     return scale * max(rounding, *(2 * total.epsilon for total in totals))
 
 
+def are_equal(one: Totals, other: Totals) -> bool:
+    """But for the rounding of kernels that are not deterministic."""
+    return all(abs(one[name].value - other[name].value) <= _allowed([one, other], name, 0) for name in one)
+
+
 def samples_see_each_other(batches: TrialBatches, measure: Measure, rounding: float) -> bool:
     for seed in range(2):  # one permutation of a few samples may happen to stay within the groups
         ab, cd, ad, cb = parts = [measure(pair, 2 * batches.size, seed) for pair in batches.pairs]

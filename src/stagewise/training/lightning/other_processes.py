@@ -57,3 +57,14 @@ def noting_questions(trainer: Trainer) -> Iterator[list[str]]:
             method = noted(name, getattr(trainer.strategy, name), always=name == "all_gather")
             patches.enter_context(replaced(trainer.strategy, name, method))
         yield questions
+
+
+@contextmanager
+def as_other_process(trainer: Trainer) -> Iterator[None]:
+    """In here, the trainer says that this is the second process, and that it accumulates one more micro-batch."""
+    with ExitStack() as patches:
+        for name in ("global_rank", "local_rank"):
+            patches.callback(setattr, Trainer, name, vars(Trainer)[name])
+            setattr(Trainer, name, property(lambda trainer: 1))
+        patches.enter_context(replaced(trainer, "accumulate_grad_batches", trainer.accumulate_grad_batches + 1))
+        yield

@@ -93,12 +93,13 @@ def _link_what_goes_with_it(
     folder.note(spans=other.made_from.spans_until(step), seconds=seconds, inexact=other.made_from.inexact)
     if not stage.whole_stage:  # the other may stand only because the user has kept it
         _today(folder, stage).keep(StoredVersion.in_folder(folder), division=stage.division)
-    # There may be no step left in which to record the probe's inputs.
-    if probe := next((path for path in (other.probe_at(step), other.path / PROBE) if path.exists()), None):
-        atomic.hard_link(probe, folder.path / PROBE)
+    if (other.path / PROBE).exists():  # there may be no step left in which to record its inputs
+        atomic.hard_link(other.path / PROBE, folder.path / PROBE)
+    folder.probe_at(step).parent.mkdir(exist_ok=True)
+    if other.probe_at(step).exists():
+        atomic.hard_link(other.probe_at(step), folder.probe_at(step))
     for traced in other.traced_steps():
         if traced > step:
-            folder.trace_at(traced).parent.mkdir(exist_ok=True)
             atomic.hard_link(other.trace_at(traced), folder.trace_at(traced))
     own_rows = zlib.decompress(entry.curves[-1].numpy().tobytes()) if entry.curves else stored_table(other.metrics)
     MetricsTable(folder.metrics).start_with([own_rows], step)
