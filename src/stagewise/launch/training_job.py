@@ -112,7 +112,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
     atomic.remove_partial_files(folder.path)
     atomic.remove_partial_files(folder.checkpoints)
     attempts = folder.record().attempts + 1
-    if attempts == 1:
+    if not folder.has_work():
         folder.update(revision=REVISION)
     if attempts > 1 and not folder.has_work():  # those attempts may have had other code or data
         (folder.path / PROBE).unlink(missing_ok=True)

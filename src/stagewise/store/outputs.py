@@ -11,6 +11,7 @@ from stagewise.errors import StagewiseError
 from stagewise.file_digests import cached_digests, file_digest
 from stagewise.provenance.made_from import MadeFrom
 from stagewise.store import atomic, migrations
+from stagewise.store.records import REVISION
 
 
 class OutputRecord(BaseModel):
@@ -20,6 +21,7 @@ class OutputRecord(BaseModel):
 
     files: dict[str, str] = {}  # the digest of each file that the rule wrote, by its path from the record's folder
     made_from: MadeFrom = MadeFrom()
+    revision: int = 0  # of the release that wrote it
 
 
 def record_file(output: Path) -> Path:
@@ -44,7 +46,8 @@ def save_output_record(output: Path, made_from: MadeFrom, written: Iterable[Path
     files = [file for made in written for file in (made, *sorted(made.rglob("*"))) if file.is_file()]
     digests = cached_digests(output.parent, [file.relative_to(output.parent).as_posix() for file in files])
     atomic.write_text(
-        record_file(output), OutputRecord(files=digests, made_from=made_from).model_dump_json(indent=2) + "\n"
+        record_file(output),
+        OutputRecord(files=digests, made_from=made_from, revision=REVISION).model_dump_json(indent=2) + "\n",
     )
 
 

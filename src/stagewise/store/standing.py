@@ -13,12 +13,13 @@ from pydantic import TypeAdapter
 
 from stagewise.provenance.data_files import DataFiles
 from stagewise.provenance.edits import DataToday, edits_of_code, edits_of_data, finder_for
-from stagewise.provenance.made_from import Code, DivisionSettings, Inputs, Kept, MadeFrom
+from stagewise.provenance.made_from import Code, DivisionSettings, Inputs, Kept, MadeFrom, Span
 from stagewise.provenance.reachability import Reach
 from stagewise.provenance.sources import Sources
 from stagewise.provenance.watching import project_path, unwatched
 from stagewise.store import atomic
 from stagewise.store.attempts import attempts_at
+from stagewise.store.corrected_faults import faults_of_evaluation, faults_of_stage
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.outputs import made_from_of
 from stagewise.store.own_files import own_files
@@ -57,10 +58,31 @@ class StoredVersion:
 
     def kept(self) -> list[Kept]:
         """The decisions that still hold. One ends when the stage goes on, and its record then has a new span."""
-        with suppress(OSError, ValueError, IndexError):
+        with suppress(OSError, ValueError):
             decisions = _kept_list().validate_json(self.kept_file.read_bytes())
-            return [kept for kept in decisions if kept.instead_of == self.made_from.spans[-1].identity]
+            return [kept for kept in decisions if kept.instead_of == self.last_span.identity]
         return []
+
+    def faults(self) -> list[str]:
+        """Those of an earlier release that it can be seen to rest on."""
+        if self.folder:
+            return faults_of_stage(self.folder)
+        if self.path.parents[1].name != "evaluations":
+            return []
+        return faults_of_evaluation(Store(self.path.parents[4]).folder(self.path.parents[2].name), self.path)
+
+    def faults_not_kept(self) -> list[str]:
+        """A decision about a fault holds also after the stage has gone on."""
+        faults = self.faults()
+        with suppress(OSError, ValueError):
+            decisions = _kept_list().validate_json(self.kept_file.read_bytes()) if faults else []
+            return [fault for fault in faults if not any(fault in kept.edits for kept in decisions)]
+        return faults
+
+    @property
+    def last_span(self) -> Span:
+        """An empty one for an evaluation of format 1."""
+        return self.made_from.spans[-1] if self.made_from.spans else Span()
 
     def save_kept(self, decisions: list[Kept]) -> None:
         atomic.write_text(self.kept_file, _kept_list().dump_json(decisions, indent=2).decode() + "\n")
@@ -134,7 +156,7 @@ class Today:
         """The edits by which it is outdated; empty if it stands."""
         edits = self.own_edits(version, writer, untracked, division=division)
         is_kept = edits and any(not self.edits(kept, writer, untracked, division=division) for kept in version.kept())
-        return [] if is_kept else edits
+        return [*([] if is_kept else edits), *version.faults_not_kept()]
 
     def current(self, inputs: Inputs, writer: str = "", *, division: DivisionSettings | None = None) -> Inputs:
         """Today's version of the same code and data."""
@@ -148,7 +170,7 @@ class Today:
     def keep(self, version: StoredVersion, writer: str = "", *, division: DivisionSettings | None = None) -> None:
         """Let it stand for today's code and data too."""
         if edits := self.outdating(version, writer, division=division):
-            span = version.made_from.spans[-1]
+            span, edits = version.last_span, list(dict.fromkeys([*edits, *version.faults()]))
             decision = Kept(
                 **dict(self.current(span, writer, division=division)), instead_of=span.identity, edits=edits
             )

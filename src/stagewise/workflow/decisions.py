@@ -72,7 +72,7 @@ def redo(outlook: Outlook, names: Sequence[str]) -> list[str]:
     for job in chosen:
         _reserve(
             job,
-            outlook.today.current(version_of(job).made_from.spans[-1], job.owner.writer, division=job.owner.division),
+            outlook.today.current(version_of(job).last_span, job.owner.writer, division=job.owner.division),
         )
     shown = [job for job in chosen if names or not outlook.follows_from_its_stage(job)]
     return [f"{title_of(job)} will be computed again by the next run." for job in shown] or ["Nothing is outdated."]
