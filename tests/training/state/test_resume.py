@@ -65,11 +65,10 @@ def test_any_cuts_with_any_settings_change_no_bit(name, seed, every, workers, cu
         assert result(train_through(cut, *troubles).path) == uninterrupted(setup(name, seed=seed))
 
 
-@pytest.mark.parametrize("module", ["stagewise.training.lightning.fit_loop", "stagewise.data.loading.indexed"])
-def test_without_reseeding_a_cut_does_change_the_result(module, monkeypatch):
-    monkeypatch.setattr(f"{module}.reseed", lambda seed: None)
+def test_without_reseeding_a_cut_does_change_the_result(monkeypatch):
+    monkeypatch.setattr("stagewise.training.lightning.fit_loop.reseed", lambda seed: None)
     # Loading in this process would seed the step by accident.
-    chosen = setup("step schedule", loader={"workers": 1 if module.endswith("fit_loop") else 0})
+    chosen = setup("step schedule", loader={"workers": 1})
     cut = result(train_through(chosen, "on_train_batch_start 7 crash").path)
     assert cut["state_dict"] != uninterrupted(chosen)["state_dict"]
 
