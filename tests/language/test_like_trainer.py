@@ -109,6 +109,16 @@ def test_rotary_frequencies_keep_their_bits_in_true_16_bit_precision(stored, dty
     assert {one.dtype for one in stagewise.load(folder.path).parameters()} == {torch.bfloat16}
 
 
+def test_the_average_of_weights_of_16_bits_has_32(stored):
+    optimizer, stage = {**SMALL_STEPS, "lr": 0.1}, {"name": "a", "steps": 1}
+    (folder,) = folders(stored(stage, trainer={"precision": "bf16-true"}, ema={"decay": 0.999}, optimizer=optimizer))
+    before = load_file("base/model.safetensors")["lm_head.weight"].float()
+    after = load(folder.path)["state_dict"]["model.lm_head.weight"].float()
+    assert not torch.equal(before, after)
+    expected = before + 0.001 * (after - before)
+    torch.testing.assert_close(load_file(folder.model)["lm_head.weight"], expected, atol=1e-7, rtol=0)
+
+
 @pytest.mark.parametrize("adapter", [None, LORA])
 def test_dropout_is_on_as_in_a_model_that_is_built_in_train_mode(stored, adapter):
     dropout = {"attention_dropout": 0.5}
