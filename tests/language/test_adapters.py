@@ -362,6 +362,13 @@ def test_within_a_users_module_the_adapter_belongs_to_the_language_model():
         ({"adapter": "torch.nn.Identity"}, "adapter is a Identity, which is no config of PEFT's"),
         ({"adapter": {"_target_": "peft.PromptTuningConfig", "num_virtual_tokens": 2}}, "peft.get_peft_model"),
         ({"adapter": {"_target_": "peft.VeraConfig", **VERA}}, "peft.get_peft_model"),
+        *(
+            (
+                {"adapter": {"_target_": f"peft.{kind}Config", "target_modules": ["q_proj"], **more}},
+                "peft.get_peft_model",
+            )
+            for kind, more in {"TinyLora": {}, "UniLora": {"theta_d_length": 8}, "Lily": {}}.items()
+        ),
         ({"adapter": LORA, "model": "tuning.wrapped"}, "`model` builds one of its own"),
         ({"init": "theirs", "model": {"_target_": "tuning.wrapped", "lora_alpha": 1}}, "differs .* in lora_alpha"),
         ({"init": "theirs", "model": {"_target_": "tuning.llama", "width": 12}}, "for a model of other sizes"),

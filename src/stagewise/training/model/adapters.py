@@ -46,7 +46,10 @@ def add_adapter(model: nn.Module, stage: Stage) -> None:
             for layer in {type(layer): layer for layer in adapter_layers(model).values()}.values():
                 merged_layer(layer, {})
         except (NotImplementedError, ValueError) as error:
-            raise StagewiseError(f"cannot be merged into the model's weights: {error}") from None
+            raise StagewiseError(
+                f"cannot be merged into the model's weights: {str(error).rstrip('.')}. To train it unmerged, let "
+                "`model` name a function that returns peft.get_peft_model(...)."
+            ) from None
 
 
 def merged_weights(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Any]:

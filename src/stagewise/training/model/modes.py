@@ -68,7 +68,8 @@ def noting_eval_calls() -> Iterator[None]:
 
 def _is_called_by_loader() -> bool:
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name in ("_is_called_by_loader", "train", "eval"):
+    # The last is the wrapper of a `train` that is decorated with `torch.no_grad`.
+    while frame and frame.f_code.co_name in ("_is_called_by_loader", "train", "eval", "decorate_context"):
         frame = frame.f_back
     return frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_LOADERS)
 

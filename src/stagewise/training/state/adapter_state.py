@@ -53,7 +53,7 @@ def with_merged_adapters(checkpoint: dict[str, Any], model: nn.Module, stage: St
     entry["adapters"] = adapters.saved_adapters(model, weights, stage)
     try:
         merged = adapters.merged_weights(model, weights)
-    except (NotImplementedError, ValueError) as error:
+    except (RuntimeError, ValueError) as error:
         log.warning("The adapter cannot be merged into the model's weights: %s", error)
         return {**checkpoint, ENTRY_KEY: entry}
     state = model.state_dict(keep_vars=True)

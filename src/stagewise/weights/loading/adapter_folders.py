@@ -57,12 +57,18 @@ def add_adapter_layers(part: nn.Module, config: Any, *, in_32_bits: bool = True)
         raise StagewiseError(f"does not fit the model: {str(error).splitlines()[0]}") from None
     is_invoked_by_tokens = bool(getattr(config, "alora_invocation_tokens", None))
     has_own_forward = wrapper is None or "forward" in vars(type(wrapper.base_model))
-    if has_own_forward or is_invoked_by_tokens or adapter_weights(part, "default") is None:
+    if has_own_forward or is_invoked_by_tokens or _keeps_weights_of_its_own(wrapper, part):
         raise StagewiseError(
             "is of a kind that works only within a PeftModel. Let `model` name a function that returns "
             "peft.get_peft_model(...)."
         )
     return wrapper
+
+
+def _keeps_weights_of_its_own(wrapper: Any, part: nn.Module) -> bool:
+    """Whether PEFT saves more of the PeftModel than of the part within it, as of TinyLoRA's shared vectors."""
+    of_part = adapter_weights(part, "default")
+    return of_part is None or len(of_part) < len(adapter_weights(wrapper, "default") or ())
 
 
 def adapter_weights(part: nn.Module, name: str, state: dict[str, Any] | None = None) -> dict[str, Any] | None:
@@ -71,7 +77,7 @@ def adapter_weights(part: nn.Module, name: str, state: dict[str, Any] | None = N
 
     try:
         return dict(peft.get_peft_model_state_dict(part, state, adapter_name=name, save_embedding_layers=False))
-    except ValueError:
+    except (AttributeError, KeyError, ValueError):  # each kind misses them in its own way
         return None
 
 
