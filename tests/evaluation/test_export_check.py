@@ -1,6 +1,8 @@
 """No file is left that gives another answer than training has recorded."""
 
 import itertools
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,6 +66,11 @@ def test_a_file_that_an_evaluation_will_check_costs_no_rebuilding(monkeypatch):
     assert "convert_a" in run_all(config())
     with pytest.raises(StagewiseError, match="is not the one that was trained"):
         run_all(config(model=f"{__name__}.drifting"))
+
+
+def test_it_needs_no_torch_either():
+    code = "import sys, stagewise.evaluation.stage_exports; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_a_type_that_cannot_hold_the_weights_fails():

@@ -1,151 +1,51 @@
-"""The rules `convert` and `export`. What they write counts only once it has been opened and has answered rightly."""
+"""The rules `convert` and `export`. Converting a plain model that an evaluation will check imports no torch."""
 
 import logging
-from collections.abc import Mapping
-from pathlib import Path
 
 from stagewise.checkpoints.checksums import verified_result
-from stagewise.errors import StagewiseError, some_of
-from stagewise.evaluation.adapter_export import check_merged_weights, write_adapter
-from stagewise.evaluation.export_check import ExportCheck, refuse_other_values
+from stagewise.imports import importing_libraries
 from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
-from stagewise.store import atomic
 from stagewise.weights import side_files
-from stagewise.weights.conversion import fill_folder, stage_metadata, tensors_to_write
+from stagewise.weights.conversion import stage_metadata, tensors_to_write
 from stagewise.weights.formats import safetensors_writer
-from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
-from stagewise.weights.formats.envelopes import parts_in
-from stagewise.weights.formats.stored_tensors import StoredTensor
-from stagewise.weights.pretrained_folders import (
-    CONFIGS,
-    DoesNotOpen,
-    PretrainedPart,
-    add_tokenizer,
-    open_model,
-    pretrained_part,
-)
+from stagewise.weights.formats.detection import open_checkpoint
+from stagewise.weights.formats.envelopes import raw_entry
 
 log = logging.getLogger(__name__)
 
 
 def convert_stage(job: JobContext) -> None:
     """Write a finished stage's model.safetensors, and huggingface/ and adapter/ for a model that has such parts."""
-    checkpoint = open_checkpoint(verified_result(job.folder))
+    stage, checkpoint = job.stage, open_checkpoint(verified_result(job.folder))
     job.folder.remove_conversion()
-    try:
-        _convert(job, checkpoint)
-    except BaseException:
-        job.folder.remove_conversion()
-        raise
-    side_files.stamp_conversion(job.folder, job.stage)
-
-
-def _convert(job: JobContext, checkpoint: CheckpointFile) -> None:
-    stage, check = job.stage, ExportCheck(job, checkpoint)
     tensors, states = tensors_to_write(checkpoint, None, None)
     safetensors_writer.write_file(tensors, job.output, {**stage_metadata(checkpoint, stage), **states}, None)
     log.info("Wrote %d tensors to %s.", len(tensors), job.output)
-    part = _part_for_hugging_face(stage, checkpoint)
-    is_checked = False
-    try:
-        if part:
-            is_checked = _write_hugging_face(job, checkpoint, part, check) and _holds_same_weights(part, stage)
-    except DoesNotOpen as error:
-        _leave_out("huggingface/", error, is_needed=_needs_hugging_face(stage))
-        part = None
-    # An evaluation makes the same check when it reads the file. It does not read one with a merged adapter.
-    if not is_checked and (stage.settings.adapter or stage.settings.export.publish or not _is_evaluated(stage)):
-        _check_weights(job.output, tensors, check)
-    try:
-        write_adapter(job, checkpoint, check, part)
-    except DoesNotOpen as error:
-        _leave_out("adapter/", error, is_needed=bool(stage.settings.adapter))
+    has_parts = any(map(raw_entry(checkpoint).get, ("pretrained", "hugging_face", "adapters")))
+    checks_weights = not _is_checked_by_evaluation(stage)
+    if has_parts or checks_weights or stage.settings.export.tokenizer:
+        with importing_libraries():
+            from stagewise.evaluation.checked_exports import complete_conversion
+        try:
+            complete_conversion(job, checkpoint, tensors if checks_weights else None)
+        except BaseException:
+            job.folder.remove_conversion()
+            raise
+    side_files.stamp_conversion(job.folder, stage)
 
 
-def _check_weights(path: Path, tensors: Mapping[str, StoredTensor], check: ExportCheck) -> None:
-    """For weights that only the user's code can run: they are the checkpoint's, and those give training's answer."""
-    refuse_other_values(path, tensors)
-    if check.job.stage.settings.adapter:
-        check_merged_weights(check)
-    else:
-        check.rebuild()
-
-
-def _is_evaluated(stage: Stage) -> bool:
-    """A step of a stage is converted only for an evaluation."""
+def _is_checked_by_evaluation(stage: Stage) -> bool:
+    """One reads model.safetensors, unless that holds a merged adapter. Publishing does not wait for it."""
     settings = stage.settings
-    return stage.stops_at is not None or settings.has_split("validation") or (stage.last and settings.has_split("test"))
-
-
-def _needs_hugging_face(stage: Stage) -> bool:
-    return bool(stage.settings.export.tokenizer or stage.settings.export.publish or stage.settings.adapter)
-
-
-def _leave_out(what: str, error: DoesNotOpen, *, is_needed: bool) -> None:
-    if is_needed:
-        raise StagewiseError(f"{what} cannot be written. {error}") from None
-    log.warning("The stage gets no %s. %s", what, error)
-
-
-def _part_for_hugging_face(stage: Stage, checkpoint: CheckpointFile) -> PretrainedPart | None:
-    """The whole model if that is of Hugging Face's, and else the part that is exported or adapted."""
-    settings, adapted = stage.settings.export, list(parts_in(checkpoint, "adapters"))
-    paths = (None, settings.submodule, *(adapted if len(adapted) == 1 else ()))
-    part = next(filter(None, (pretrained_part(checkpoint, path) for path in paths)), None)
-    if part is None and settings.tokenizer:
-        found = some_of(parts_in(checkpoint, "pretrained")) or "it has none"
-        raise StagewiseError(
-            f"{stage.where('export', 'tokenizer')} is set, but the model is none that from_pretrained opens. "
-            f"Name such a part of it as export.submodule: {found}."
-        )
-    return part
-
-
-def _holds_same_weights(part: PretrainedPart, stage: Stage) -> bool:
-    """Whether the part's weights are those in model.safetensors."""
-    return not part.path and (part.envelope is None or bool(stage.settings.adapter))
-
-
-def _write_hugging_face(job: JobContext, checkpoint: CheckpointFile, part: PretrainedPart, check: ExportCheck) -> bool:
-    """Returns whether the folder's answer could be compared."""
-    with atomic.new_folder(job.folder.hugging_face) as temporary:
-        if _holds_same_weights(part, job.stage):
-            atomic.hard_link(job.output, temporary / job.output.name)
-        else:
-            tensors, _ = tensors_to_write(checkpoint, part.envelope, part.path)
-            safetensors_writer.write_folder(tensors, temporary, stage_metadata(checkpoint, job.stage), None, None)
-        part.write_configs(temporary, None)
-        was_compared = _finish_folder(temporary, part, job, check)
-    log.info("from_pretrained opens %s.", job.folder.hugging_face)
-    return was_compared
-
-
-def _finish_folder(folder: Path, part: PretrainedPart, job: JobContext, check: ExportCheck) -> bool:
-    """Open a folder that has its weights and configs, and add the tokenizer. Returns the same."""
-    if part.saved["model_class"] is None and not job.stage.settings.export.tokenizer:
-        return False
-    check.recorded_for(part.path)  # which may build the model, and so comes before a second one is there
-    model = open_model(folder, part)
-    add_tokenizer(folder, part, job, model)
-    return check.compare(model, part.path, "from_pretrained")
+    is_evaluated = settings.has_split("validation") or (stage.last and settings.has_split("test"))
+    is_step = stage.stops_at is not None  # which is converted only for an evaluation
+    return (is_evaluated or is_step) and not (settings.adapter or settings.export.publish)
 
 
 def export_stage(job: JobContext) -> None:
     """Write a finished stage's weights as its `export` section asks."""
-    settings, checkpoint = job.stage.settings.export, open_checkpoint(verified_result(job.folder))
-    part, check = pretrained_part(checkpoint, settings.submodule), ExportCheck(job, checkpoint)
-    tensors, states = tensors_to_write(checkpoint, part.envelope if part else None, settings.submodule)
-    metadata = {**stage_metadata(checkpoint, job.stage), **states}
-    with atomic.new_folder(job.output) as temporary:
-        fill_folder(checkpoint, part, tensors, temporary, metadata, settings.dtype, settings.shard_mb)
-        try:
-            is_checked = part is not None and _finish_folder(temporary, part, job, check)
-        except DoesNotOpen as error:
-            _leave_out("config.json in export/", error, is_needed=_needs_hugging_face(job.stage))
-            is_checked = False
-            for name in CONFIGS:
-                (temporary / name).unlink(missing_ok=True)
-        if not is_checked:
-            _check_weights(temporary, tensors, check)
-    log.info("Wrote %d tensors to %s.", len(tensors), job.output)
+    with importing_libraries():
+        from stagewise.evaluation.checked_exports import write_export
+
+    write_export(job, open_checkpoint(verified_result(job.folder)))
