@@ -169,3 +169,11 @@ def test_a_metric_compares_each_position_with_the_label_that_the_loss_does(model
     assert math.log(found["perplexity"]) == pytest.approx(found["loss"], rel=1e-5)
     assert found["entropy"] == pytest.approx(found["loss"], rel=1e-5)
     assert model == "bart_decoder" or found["by_itself"] == pytest.approx(found["loss"], rel=1e-5)
+
+
+def test_a_stage_that_unfreezes_some_of_a_small_base_raises_no_alarm_at_its_hand_off(stored):
+    stages = {"name": "a", "steps": 1}, {"name": "b", "steps": 1, "trainable": ["lm_head.*"]}
+    types = [
+        load(one.path)["state_dict"]["model.lm_head.weight"].dtype for one in folders(stored(*stages, adapter=LORA))
+    ]
+    assert types == [torch.bfloat16, torch.float32]

@@ -23,9 +23,6 @@ def take_swa_average(
     swa: SwaAdapter, settings: Settings, epoch_of_batches: Iterable[Any], kept_in_eval: Collection[nn.Module]
 ) -> None:
     """Put the average into the module, after the last step and before the last save."""
-    if settings.select == "best":
-        log.warning("With select: best, the result is the best checkpoint, not StochasticWeightAveraging's average.")
-        return
     if not swa.has_begun:
         log.warning("The stage has ended before StochasticWeightAveraging began, so its result is no average.")
         return

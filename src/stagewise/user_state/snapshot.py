@@ -94,6 +94,7 @@ class _Values:
     def __init__(self, tensor: Tensor, *, copies: bool) -> None:
         self.tensor = tensor
         self.copies = copies
+        self.memory = tensor.data  # which still has the values after an assignment to `.data`
         self.before = tensor.detach().clone() if copies else sampled(tensor)
 
     def has_changed(self) -> bool:
@@ -102,6 +103,8 @@ class _Values:
         return not (is_alike and torch.equal(_bytes_of(now), _bytes_of(self.before)))
 
     def restore(self) -> None:
+        if not self.copies and self.tensor.data_ptr() != self.memory.data_ptr():
+            self.tensor.data = self.memory
         if not self.copies or (self.tensor.is_cpu and not self.has_changed()):  # on a GPU, asking would wait
             return
         with torch.inference_mode(self.tensor.is_inference()):

@@ -26,6 +26,7 @@ from stagewise.user_state.owners import (
     set_attribute,
 )
 from stagewise.user_state.plain_values import PlainValues, Stamp, holds_module
+from stagewise.user_state.user_code import package_of
 
 _MAX_ITEMS = 1 << 20
 _MAX_ITEMS_IN_DATA = 1 << 16
@@ -213,6 +214,8 @@ def _assign(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, nn.Module) and is_requires_grad(name):
         if (parameter := getattr(owner, name.partition(".")[0], None)) is not None:
             parameter.requires_grad = value
+    elif package_of(type(owner)) == "transformers" and isinstance(value, str) and hasattr(type(owner), f"set_{name}"):
+        getattr(owner, f"set_{name}")(value)  # which may exchange submodules, as BigBird's set_attention_type does
     elif isinstance(owner, nn.Module) and name != "hparams":
         is_reference = isinstance(value, nn.Module) and name in vars(owner) and vars(owner)[name] is not None
         (set_attribute if is_reference else setattr)(owner, name, value)

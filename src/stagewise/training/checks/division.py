@@ -128,6 +128,19 @@ class DivisionCheck:
             assert division is not None
             log.info("The result depends on %s, as %s. Another is an edit.", division.subject, division.reason)
 
+    @contextmanager
+    def watching_first(self) -> Iterator[None]:
+        """Around the attempt's first micro-batch, in which a model may set itself up once for each process."""
+        watch = _Watch(self.context.trainer)
+        watch.start()
+        with with_callback(self.context.trainer, watch, first=True):
+            yield
+        watch.stop()
+        found = watch.found
+        if self.is_together:
+            found = [one for of_rank in self.context.process_group.gather(found) for one in of_rank]
+        self._note(found)
+
     def _by_structure(self) -> Iterator[Dependence]:
         context, module = self.context, self.context.module
         if not module.automatic_optimization:

@@ -58,7 +58,7 @@ def extra_pass(trainer: Trainer, function: Callable[[], Result]) -> Result:
     """
     module, should_stop = trainer.lightning_module, trainer.should_stop
     roots = {"": module} if isinstance(module, SharedModule) else training_objects(trainer, with_data=True)
-    snapshot = Snapshot(roots, Search(in_data=not isinstance(module, SharedModule)))
+    snapshot = Snapshot(roots, Search(in_data=not isinstance(module, SharedModule)), weights=True)
     try:
         with without_side_effects(module, snapshot), without_logger(trainer), _uncompiled(), _leaving_no_output():
             if not snapshot.iterators(with_files=True):

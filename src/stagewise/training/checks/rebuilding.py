@@ -79,7 +79,12 @@ def _asks_for_other_model(context: StateContext) -> bool:
     """Also where the code may rightly give the next stage another model, as a start hook that copies it does."""
     start, stage = context.start_point, context.stage
     is_other_precision = start.saved.config["trainer"].get("precision") != stage.settings.trainer.precision
-    if is_other_precision or start.changes("model", "adapter", "blocks") or context.initializes_weights:
+    saved_weights = start.checkpoint["state_dict"]
+    is_widened = any(  # as a weight of 16 bits trains from this stage on
+        getattr(saved_weights.get(name), "dtype", weight.dtype) != weight.dtype
+        for name, weight in context.module.named_parameters()
+    )
+    if is_other_precision or is_widened or start.changes("model", "adapter", "blocks") or context.initializes_weights:
         return True
     if stage.settings.continues:
         return False

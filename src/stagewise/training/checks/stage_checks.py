@@ -26,6 +26,7 @@ class StageChecks:
         self.validation = ValidationCheck(context)
         self.probe = ProbeRecorder(context)
         self.is_steered_by_validation = False
+        self.is_first_micro_batch = True
         self.is_last = self.traces = self.watches = self.checks_validation = False  # of the step that is under way
 
     def before_step(self, *, validates: bool, is_last: bool) -> None:
@@ -43,6 +44,9 @@ class StageChecks:
         with ExitStack() as checks:
             if self.watches and ends_step:
                 checks.enter_context(self.division.watching(batch, is_last=self.is_last))
+            elif self.watches and self.is_first_micro_batch:
+                checks.enter_context(self.division.watching_first())
+            self.is_first_micro_batch = False
             if self.checks_validation and ends_step:
                 checks.enter_context(self.validation.around_step())
             if self.traces:

@@ -99,6 +99,9 @@ class DividedEvaluationLoop(EvaluationLoop):
             log.info("Each process validates the whole split, so that every sample counts once: %s.", obstacle)
             self.can_divide = False
             state.restore()
+            # Earlier validations have logged these with `LogCall`'s options, and Lightning refuses others for a name.
+            for key in [key for key in self._results if key.startswith(("validation_step.", "on_validation_batch_"))]:
+                del self._results[key]
             self._run_all()
         else:
             self._apply(shares, metrics)

@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from stagewise.plan.fingerprints import digest
 from stagewise.training.lightning.internals import restore_callbacks
+from stagewise.training.lightning.stock_callbacks import fit_stock_callbacks
 from stagewise.training.lightning.swa import SwaAdapter
 from stagewise.training.optim.handoff import numbers_in
 from stagewise.training.state.parts import Fields, StateContext, StatePart
@@ -30,6 +31,7 @@ class CallbackState(StatePart):
         return self.context.stage.reads_length("callbacks") and self.context.start_point.length in numbers_in(spec)
 
     def restore_after_setup(self) -> None:
+        fit_stock_callbacks(self.context.trainer, self.context.stage)
         start_point = self.context.start_point
         if start_point.continues:
             checkpoint = start_point.checkpoint
