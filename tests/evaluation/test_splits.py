@@ -59,9 +59,8 @@ def calls(monkeypatch):
         return forward(self, inputs)
 
     monkeypatch.setattr(toys.Net, "forward", spy)
-    monkeypatch.setattr(
-        "stagewise.training.state.checkpointer.Checkpointer._answer_probe", lambda *_: None
-    )  # its passes are no evaluation
+    for passes in ("probe.ProbeRecorder.answer", "division.DivisionCheck._by_trial"):  # which are no evaluation
+        monkeypatch.setattr(f"stagewise.training.checks.{passes}", lambda *_: [])
     return seen
 
 

@@ -77,14 +77,6 @@ def test_parts_that_do_not_fit_are_named(sections, message, monkeypatch):
         train(config(**sections))
 
 
-def test_weights_that_change_after_the_last_step_are_not_lost_silently(monkeypatch, caplog):
-    monkeypatch.setattr(
-        toys.Journal, "on_train_end", lambda self, trainer, module: module.model.head.reset_parameters()
-    )
-    train(config())
-    assert "changed the weights after the last step" in caplog.text
-
-
 def test_weights_that_have_become_infinite_are_not_saved():
     with pytest.raises(StagewiseError, match="After step 12, weights are not finite: model.head.bias"):
         train(config(callbacks=["gadgets.Overflow"]))

@@ -94,8 +94,7 @@ def _offering_keep(folder: StageFolder, stage: Stage, process_group: ProcessGrou
         if process_group.rank == 0:
             folder.note(failed_resume=secret_values.hide(str(error)))
         raise StagewiseError(
-            f"{error} The checkpoint is untouched. To go on from it all the same, with a result that is marked as "
-            f"inexact: stagewise keep {stage.name}"
+            f"{error} To go on all the same, with a result that is marked as inexact: stagewise keep {stage.name}"
         ) from None
 
 

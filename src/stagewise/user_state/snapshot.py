@@ -151,8 +151,11 @@ class Snapshot:
         self.seen = set(map(id, self.owners.values()))
         modules = {path: owner for path, owner in self.owners.items() if isinstance(owner, nn.Module)}
         self.buffer_names = {path: set(module._buffers.keys()) for path, module in modules.items()}
+        self.classes = {path: type(owner) for path, owner in self.owners.items()}
         self.hooks = [
-            _Items(hooks) for one in modules.values() for hooks in (one._forward_pre_hooks, one._forward_hooks)
+            (path, _Items(hooks))
+            for path, one in modules.items()
+            for hooks in (one._forward_pre_hooks, one._forward_hooks)
         ]
         parameters = {
             Change(path, name): parameter
@@ -244,14 +247,17 @@ class Snapshot:
         ]
 
     def restore(self, only: Collection[Change] | None = None) -> None:
+        """A lazy module that has taken its final class stays as it is."""
+        alike = {path for path, kind in self.classes.items() if type(self.owners[path]) is kind}
         for change, _ in list(self._assigned()):
-            if only is None or change in only:
+            if change.path in alike and (only is None or change in only):
                 self._assign_again(change)
         for change, record in self.records:
             if only is None or change in only:
                 record.restore()
-        for hooks in self.hooks if only is None else ():  # with the flags that say that they are installed
-            hooks.restore()
+        for path, hooks in self.hooks if only is None else ():  # with the flags that say that they are installed
+            if path in alike:
+                hooks.restore()
 
     def _assign_again(self, change: Change) -> None:
         owner, (path, name) = self.owners[change.path], change

@@ -189,8 +189,8 @@ def test_recomputing_changes_no_bit_whatever_a_forward_pass_changes(habit):
     chosen["model"] = {"_target_": "torch.nn.Sequential", "_args_": [{"_target_": "towers.Stack", "habit": habit}]}
     folder = train(config(chosen, trainer={"recompute": "0"}))
     assert_same(result(folder.path), uninterrupted(chosen))
-    if habit == "counts":  # two steps of twelve micro-batches, and five batches of validation
-        assert load(folder.path)["stagewise"]["processes"][0]["attributes"]["model.0"]["calls"]["value"] == 29
+    if habit == "counts":  # two steps of twelve micro-batches; what validation adds is put back
+        assert load(folder.path)["stagewise"]["processes"][0]["attributes"]["model.0"]["calls"]["value"] == 24
 
 
 def test_recomputing_keeps_fewer_activations():

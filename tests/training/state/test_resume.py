@@ -109,19 +109,20 @@ def test_workers_validation_and_logging_never_change_the_weights(name):
     assert result(train(busy).path)["state_dict"] == uninterrupted(quiet)["state_dict"]
 
 
-def test_resuming_reads_no_sample_twice(monkeypatch):
+def test_resuming_reads_no_earlier_sample_again(monkeypatch):
     chosen = config(checkpoint={"every_steps": 1}, data={"_target_": "toys.Points", "count": 400})
     read, original = [], toys.Points.__getitem__
     monkeypatch.setattr(toys.Points, "__getitem__", lambda self, i: read.append(i) or original(self, i))
     train_through(chosen, "on_train_batch_start 8 SIGTERM")
-    assert len(read) == len(set(read)) == 12 * 8
+    assert len(set(read)) == 12 * 8
+    assert len(read) == (12 + 2) * 8  # two steps follow the save for a stop
 
 
 def test_a_stateful_stream_is_not_replayed(caplog):
     toys.StatefulStream.reads = 0
     chosen = config(data={"_target_": "toys.StatefulStream", "count": 400})
     train_through(chosen, "on_train_batch_start 8 SIGTERM")
-    assert toys.StatefulStream.reads == (12 + 2) * 8  # each attempt reads one step ahead
+    assert toys.StatefulStream.reads == (12 + 2 + 2) * 8  # each attempt reads one step ahead, and two follow a stop
     assert "replays" not in caplog.text
 
 
@@ -132,8 +133,9 @@ def test_a_stream_without_state_says_that_it_is_replayed(caplog):
 
 def test_a_resume_under_other_conditions_says_so(caplog):
     Path("trouble").write_text("on_train_batch_start 3 SIGTERM")
-    train(config())
-    train(config(loader={"micro_batch_size": 4}))
+    chosen = config(model={"_target_": "toys.Net", "norm": False}, callbacks=["toys.Saboteur"])
+    train(chosen)
+    train(config(chosen, loader={"micro_batch_size": 4}))
     assert "Resuming at step 4" in caplog.text
     assert "micro_batch_size was 8 and is 4" in caplog.text
 

@@ -51,6 +51,11 @@ def deviations_above(loss: float, recent: Sequence[float]) -> float:
     return rise
 
 
+def _is_skipped(trainer: Trainer) -> bool:
+    """On several processes, a zero stands in for the loss of a step that has returned None."""
+    return bool(getattr(trainer.strategy, "skips_micro_batch", False))
+
+
 @dataclass
 class _Step:
     number: int
@@ -83,7 +88,7 @@ class LossWatch(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, torch.Tensor) and not getattr(trainer.strategy, "skips_micro_batch", False):
+        if isinstance(loss, torch.Tensor) and not (self.process_group.size > 1 and _is_skipped(trainer)):
             self.unread[-1].losses.append(loss.detach() if loss.ndim == 0 else loss.detach().double().mean())
             if self.recovery is None:
                 self.finite_loss.add(loss, trainer)
