@@ -298,3 +298,26 @@ def spoiled_rows(split="training"):
     inputs, targets = (torch.cat([tensor] * 4) for tensor in rows().tensors)
     inputs[20] = float("nan")
     return torch.utils.data.TensorDataset(inputs, targets)
+
+
+class Scheduled(Net):
+    """Takes each epoch's weight from an iterator. With `restores`, it brings that back itself."""
+
+    def __init__(self, kind, restores=False):
+        super().__init__()
+        weights = [1.0, 0.5, 0.25, 0.125]
+        iterators = {"list": iter(weights), "generator": (0.5**number for number in range(9))}
+        self.weights, self.restores = iterators[kind], restores
+
+    def on_train_epoch_start(self):
+        self.weight = next(self.weights)
+
+    def training_step(self, batch, batch_idx):
+        return self.weight * super().training_step(batch, batch_idx)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["taken"] = (self.global_step + 3) // 4
+
+    def on_load_checkpoint(self, checkpoint):
+        for _ in range(checkpoint["taken"] * self.restores):
+            next(self.weights)

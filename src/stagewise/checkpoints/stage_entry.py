@@ -115,6 +115,7 @@ class ProcessState:
     metrics: dict[str, Any]  # the trainer's callback_metrics
     logged: dict[str, dict[str, Any]] = field(default_factory=dict)  # how each value was logged
     data: SavedDataChanges | None = None
+    iterators: dict[str, str] = field(default_factory=dict)  # how far each had come, to compare with
 
 
 @dataclass(frozen=True, kw_only=True)

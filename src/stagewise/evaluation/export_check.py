@@ -22,7 +22,7 @@ from stagewise.nested import tree_leaves, tree_map
 from stagewise.store.folders import PROBE
 from stagewise.training.checks.call_recorder import Call
 from stagewise.training.checks.extra_passes import Irreversible
-from stagewise.training.checks.probe import Answer, Probe, _answer, _distance, _evaluate, _rounding
+from stagewise.training.checks.probe import Answer, Probe, answer_to, distance_between, evaluate_with, expected_rounding
 from stagewise.training.lightning.caches import turn_caches_off
 from stagewise.training.process_state import process_state_restored
 from stagewise.weights.formats.detection import CheckpointFile
@@ -108,7 +108,7 @@ class ExportCheck:
             return [(call, _answer_of(part, call)) for call in calls[:1]]
 
         with suppress(Irreversible):
-            return _evaluate(restored.module, {}, self.settings, record)
+            return evaluate_with(restored.module, {}, self.settings, record)
         return []
 
     def compare(self, model: nn.Module, path: str, opener: str, restored: RestoredStage | None = None) -> bool:
@@ -123,7 +123,7 @@ class ExportCheck:
         measure = functools.partial(self._excess, model, recorded)
         try:
             if restored:
-                distance = _evaluate(restored.module, {}, self.settings, measure)
+                distance = evaluate_with(restored.module, {}, self.settings, measure)
             else:
                 with self._as_in_training():
                     distance = measure()
@@ -172,7 +172,7 @@ class ExportCheck:
 
     def _rounding(self, model: nn.Module) -> float:
         return max(
-            _rounding(self.settings, {"cpu", self._probe.device if self._probe else "cpu"}),
+            expected_rounding(self.settings, {"cpu", self._probe.device if self._probe else "cpu"}),
             _ROUNDING_IN_16_BITS * self._has_16_bits(model),
             _ROUNDING_OF_A_MERGE * bool(raw_entry(self.checkpoint).get("adapters") or self.job.stage.settings.adapter),
         )
@@ -234,7 +234,7 @@ class _Caller(nn.Module):
 
 def _answer_of(model: nn.Module, call: Call, seed: int = 0) -> Answer:
     caller: Any = _Caller(model.get_submodule(call.path))
-    return _answer(caller, Call("", call.arguments), seed)
+    return answer_to(caller, Call("", call.arguments), seed)
 
 
 def _largest_distance(found: list[Answer], expected: list[Answer]) -> float | None:
@@ -247,7 +247,7 @@ def _largest_distance(found: list[Answer], expected: list[Answer]) -> float | No
     for answer, wanted in zip(found, expected, strict=True):
         for tensor in [one for one in answer if one[0]] or answer:
             if alike := [other for other in wanted if other[0] == tensor[0]]:
-                distances.append(min(_distance([tensor], [other]) for other in alike))
+                distances.append(min(distance_between([tensor], [other]) for other in alike))
     return max(distances, default=None)
 
 

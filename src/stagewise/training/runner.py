@@ -4,34 +4,34 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback
 from torch import nn
 
-from stagewise import secret_values
 from stagewise.config.hub_repositories import using_pins
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import DataPosition
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.tabular.blocks import Blocks
-from stagewise.errors import InexactResume, StagewiseError, some_of
 from stagewise.plan.stages import Stage
 from stagewise.provenance.watching import validating
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.recording import watched
 from stagewise.training import differences, notices, trainer_setup
 from stagewise.training.checks.rebuilding import check_of_rebuilt_model
+from stagewise.training.checks.resuming import offering_keep
 from stagewise.training.checks.stage_checks import StageChecks
 from stagewise.training.control.controller import Controller
 from stagewise.training.control.deadline import Deadline
 from stagewise.training.control.loss_watch import BadLoss, LossWatch
 from stagewise.training.control.selection import Selection
 from stagewise.training.control.stop_request import Interrupted, RolledBack, StopRequest
+from stagewise.training.final_weights import taking_final_weights
 from stagewise.training.lightning.fit_loop import StageLoop
-from stagewise.training.lightning.internals import overridden_anywhere, user_callbacks
+from stagewise.training.lightning.internals import user_callbacks
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks
 from stagewise.training.logs.gradient_norm import GradientNorm
 from stagewise.training.logs.stage_logs import StageLogs
@@ -75,27 +75,12 @@ def run_stage(
     """Train the stage to its end, or raise Interrupted with its state saved. The caller holds the stage's lock."""
     folder, time_limit = store.folder(stage.fingerprint), clock() + seconds_left
     stage = with_code_of_whole_stage(folder, stage)
-    with watched(store, stage, folder.checkpoint), training(), _offering_keep(folder, stage, process_group):
+    with watched(store, stage, folder.checkpoint), training(), offering_keep(folder, stage, process_group):
         while True:
             with suppress(RolledBack), process_state_restored(), using_pins(store.pinned_folder):
                 StageRunner(folder, stage, process_group, stop, clock, time_limit).train()
                 return
             gc.collect()  # so that the device does not hold two models
-
-
-@contextmanager
-def _offering_keep(folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> Iterator[None]:
-    """Record a resume that is not exact, so that `stagewise keep` can let it go on."""
-    if process_group.rank == 0 and folder.made_from.failed_resume:
-        folder.note(failed_resume=None)
-    try:
-        yield
-    except InexactResume as error:
-        if process_group.rank == 0:
-            folder.note(failed_resume=secret_values.hide(str(error)))
-        raise StagewiseError(
-            f"{error} To go on all the same, with a result that is marked as inexact: stagewise keep {stage.name}"
-        ) from None
 
 
 class StageRunner:
@@ -247,6 +232,7 @@ class StageRunner:
         self.checks.resume.begin(is_edited=bool(writer and writer.recorder.edits))
         self.state.restore_after_start()
         refuse_other_model()
+        self.checks.resume.after_restoring(self.state.attributes.moved_iterators)
         self.controller.start()
 
     def is_over(self) -> bool:
@@ -349,21 +335,5 @@ class StageRunner:
             take_swa_average(swa, self.stage.settings, self.loop.data, self.kept_in_eval)
         self.checkpointer.save(wait=True, is_last=True)
 
-    @contextmanager
-    def around_end(self) -> Iterator[None]:
-        """Weights that `on_train_end` changes are the result's, as they are under a plain Trainer."""
-        if not overridden_anywhere(self.trainer, "on_train_end") or self.loop.step == self.stage.stops_at:
-            yield
-            return
-        snapshot = Snapshot({"": self.module}, weights=True)
-        yield
-        changes = filter(snapshot.is_tensor_of_module, snapshot.changes())
-        state = self.module.state_dict()
-        changed = {key: state[key] for key in (".".join(change).lstrip(".") for change in changes) if key in state}
-        if changed and self.stage.settings.is_sharded and self.process_group.size > 1:
-            raise StagewiseError(
-                f"on_train_end changes {some_of(changed, 3)}, which under fsdp cannot get into the result. "
-                "Change what is saved in on_save_checkpoint, or use trainer.strategy: zero."
-            )
-        if changed:
-            self.checkpointer.take_final_weights(changed)
+    def around_end(self) -> AbstractContextManager[None]:
+        return taking_final_weights(self.checkpointer)

@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import enum
 import functools
-import io
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -162,11 +161,6 @@ def label_of(path: str, owner: Any) -> str:
     return str(owner.__name__ if isinstance(owner, type | FunctionType) else type(owner).__name__)
 
 
-def uncompiled(path: str) -> str:
-    """A path or a key without the wrappers that `torch.compile` has put on the way."""
-    return path.replace("_orig_mod.", "")
-
-
 def is_shared(path: str) -> bool:
     """Whether the owner belongs to the whole process, and not to one model."""
     return path.startswith((GLOBALS, CLASS, FUNCTION))
@@ -191,11 +185,6 @@ def members(name: str, value: Any, nesting: int = _MAX_NESTING) -> Iterator[tupl
         held = {"self": value.__self__}
     for key, item in children(held) if nesting else ():
         yield from members(f"{name}/{key}", item, nesting - 1)
-
-
-def iterators_in(value: Any, *, with_files: bool) -> list[Any]:
-    found = (member for _, member in members("", value) if hasattr(type(member), "__next__"))
-    return [iterator for iterator in found if with_files or not isinstance(iterator, io.IOBase)]
 
 
 @dataclasses.dataclass(frozen=True)

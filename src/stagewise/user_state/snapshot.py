@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stagewise.user_state import generators
+from stagewise.user_state.iterators import iterators_in
 from stagewise.user_state.owners import (
     Search,
     as_owners,
     attributes_of,
     is_private_to_library,
     is_shared,
-    iterators_in,
     label_of,
     remove_attribute,
     set_attribute,

@@ -15,13 +15,13 @@ from torch import nn
 from stagewise import secret_values
 from stagewise.checkpoints.stage_entry import SavedAttribute, SavedAttributes
 from stagewise.errors import StagewiseError
+from stagewise.user_state.iterators import iterators_in, position_of
 from stagewise.user_state.owners import (
     Search,
     attributes_of,
     is_data,
     is_private_to_library,
     is_shared,
-    iterators_in,
     label_of,
     set_attribute,
 )
@@ -128,14 +128,15 @@ class AttributeTracker:
                 saved[path] = entries
         return saved
 
-    def iterators(self) -> list[str]:
-        """The attributes that hold one, other than a file. Nothing shows whether it has moved, and nothing saves it."""
-        return [
-            f"{label_of(path, owner)}.{name}"
-            for path, owner in self.owners.items()
-            for name, value in self._attributes(path, owner).items()
-            if iterators_in(value, with_files=False)
-        ]
+    def iterators(self) -> dict[str, str]:
+        """By a name for messages, the positions of the iterators that attributes hold, apart from files."""
+        found: dict[str, str] = {}
+        for path, owner in self.owners.items():
+            for name, value in self._attributes(path, owner).items():
+                for iterator in iterators_in(value, with_files=False):
+                    label = f"{label_of(path, owner)}.{name}"
+                    found[label] = found.get(label, "") + str(position_of(iterator))
+        return found
 
     def _entry(self, path: str, name: str, value: Any) -> SavedAttribute:
         return {

@@ -113,3 +113,14 @@ def test_a_stop_iteration_in_a_step_shows_where_it_was_raised():
     with pytest.raises(RuntimeError, match="raised StopIteration") as raised:
         train(chosen)
     assert isinstance(raised.value.__cause__, StopIteration)
+
+
+@pytest.mark.parametrize("kind", ["list", "generator"])
+def test_an_iterator_that_matters_only_in_the_next_epoch_stops_it_unless_the_model_restores_it(kind):
+    chosen = stateful_config({"_target_": "stateful.Scheduled", "kind": kind}, loader={"batch_size": 4})
+    stop_at(chosen, 1)
+    with pytest.raises(StagewiseError, match="starts the iterator Scheduled.weights again"):
+        train(chosen)
+    chosen["model"]["restores"] = True
+    folder = train_through(chosen, "on_train_batch_start 1 crash")
+    assert_has_weights_of(stock_fit(stateful.Scheduled(kind), batch_size=4), folder)

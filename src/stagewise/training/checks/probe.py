@@ -131,11 +131,11 @@ def _answers_to(
         answers: list[Answer | None] = [None] * len(calls)
         for number, call in enumerate(calls):
             with suppress(Exception):  # it may work only in training mode, or with a whole batch
-                answers[number] = _answer(module, call, seed=0)
+                answers[number] = answer_to(module, call, seed=0)
         return answers
 
     with suppress(Irreversible):
-        return _evaluate(module, weights, settings, answer_all)
+        return evaluate_with(module, weights, settings, answer_all)
     return [None] * len(calls)
 
 
@@ -155,7 +155,7 @@ def difference_from_training(
 ) -> str | None:
     """How the module's answers differ from the recorded ones, beyond rounding and its own randomness."""
     try:
-        return _evaluate(module, weights or {}, settings, partial(_difference, module, probe, settings))
+        return evaluate_with(module, weights or {}, settings, partial(_difference, module, probe, settings))
     except Irreversible as reason:
         log.info("The model is not checked against training, as %s.", reason)
         return None
@@ -163,19 +163,19 @@ def difference_from_training(
 
 def _difference(module: LightningModule, probe: Probe, settings: TrainerSettings) -> str | None:
     on_other_device = module.device.type != probe.device
-    rounding = _rounding(settings, {module.device.type, probe.device})
+    rounding = expected_rounding(settings, {module.device.type, probe.device})
     for call, recorded in zip(probe.calls, probe.answers, strict=True):
         if not recorded:
             continue
         name = call.path or "forward"
         try:
-            first = _answer(module, call, seed=0)
+            first = answer_to(module, call, seed=0)
         except Exception as error:
             if on_other_device:  # its code may name a device
                 log.info("%s cannot be checked against training on this device: %s", name, error)
                 continue
             return f"{name} fails with {type(error).__name__}: {error}"
-        distance = _distance(first, recorded)
+        distance = distance_between(first, recorded)
         if distance <= 10 * rounding:
             continue
         # Another device has other random numbers. On the same, only a generator that no checkpoint holds does.
@@ -183,21 +183,23 @@ def _difference(module: LightningModule, probe: Probe, settings: TrainerSettings
         if Snapshot({"": module}).iterators(with_files=False):  # whose next values are no randomness
             seeds = []
         jitter = torch.Generator().manual_seed(0)
-        spread = max((_distance(_answer(module, call, seed, rounding, jitter), first) for seed in seeds), default=0)
+        spread = max(
+            (distance_between(answer_to(module, call, seed, rounding, jitter), first) for seed in seeds), default=0
+        )
         if distance > 10 * rounding + _SPREADS_ALLOWED * spread:
             amount = f"differs by {distance:.2%}" if math.isfinite(distance) else "has another shape, or is not finite"
             return f"the output of {name} {amount}"
     return None
 
 
-def _rounding(settings: TrainerSettings, devices: set[str]) -> float:
+def expected_rounding(settings: TrainerSettings, devices: set[str]) -> float:
     """The relative error to expect in an output."""
     if "16" in settings.precision or settings.matmul_precision == "medium":
         return 5e-3
     return 1e-3 if "cuda" in devices or settings.matmul_precision == "high" else 1e-5
 
 
-def _answer(
+def answer_to(
     module: LightningModule, call: Call, seed: int, noise: float = 0, jitter: torch.Generator | None = None
 ) -> Answer:
     """Make the call under a seed. `noise` disturbs the inputs as rounding might, which some models magnify."""
@@ -234,7 +236,7 @@ def _collect(value: Any, found: list[Tensor]) -> None:
         _collect(getattr(value, "__dict__", {}), found)
 
 
-def _distance(found: Answer, expected: Answer) -> float:
+def distance_between(found: Answer, expected: Answer) -> float:
     """The largest relative error among the tensors."""
     if [shape for shape, _ in found] != [shape for shape, _ in expected]:
         return math.inf
@@ -249,7 +251,7 @@ def _distance(found: Answer, expected: Answer) -> float:
     return largest
 
 
-def _evaluate(
+def evaluate_with(
     module: LightningModule, weights: Mapping[str, Any], settings: TrainerSettings, function: Callable[[], Result]
 ) -> Result:
     """Call the function as an extra pass: with these weights, in eval mode and in training's precision."""

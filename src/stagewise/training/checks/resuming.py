@@ -11,13 +11,16 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
+from stagewise import secret_values
 from stagewise.checkpoints import retention
-from stagewise.errors import InexactResume, some_of
+from stagewise.errors import InexactResume, StagewiseError, some_of
+from stagewise.plan.stages import Stage
 from stagewise.provenance.packages import imported_packages
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.training.checks.traces import StepTrace, Tracer, first_difference
-from stagewise.training.lightning.internals import with_callback
+from stagewise.training.lightning.internals import overridden_anywhere, with_callback
+from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.state.parts import StateContext
 
 log = logging.getLogger(__name__)
@@ -59,19 +62,37 @@ class ResumeCheck:
         self.traces_until = -1  # the last step to trace
         self.expected: dict[int, SavedStep] = {}
         self.resumed_at = context.start_point.step
+        self.is_checked = False
         self.unsaved: list[str] = []
+        self.moved_iterators: list[str] = []
         self.packages: dict[str, str] = {}
 
     def begin(self, *, is_edited: bool) -> None:
-        """Before the first step. `is_edited` says that the stage was kept over an edit, and so may rightly differ."""
+        """Before the state is restored. A stage that `is_edited` was kept over an edit, and may rightly differ."""
         context, start = self.context, self.context.start_point
         is_excused = context.process_group.from_rank(0, lambda: is_edited or bool(context.folder.made_from.inexact))
         is_checked = start.is_resume and not is_excused
+        self.is_checked = is_checked
         self.unsaved = start.saved.unsaved_attributes if is_checked else []
         self.expected = context.process_group.from_rank(0, lambda: self._take_expected(is_checked=is_checked))
         self.traces_until = max(self.expected, default=-1)
-        if is_checked and not self.expected and not self._has_no_step_left():
+
+    def after_restoring(self, moved_iterators: list[str]) -> None:
+        """`moved_iterators` stand elsewhere than they did at the checkpoint."""
+        if not self.is_checked or self._has_no_step_left():
+            return
+        self.moved_iterators = self.context.process_group.from_rank(0, lambda: moved_iterators)
+        if not self.expected:
             self._cannot_judge("the attempt before ended right after its save")
+            self._refuse_moved_iterators()
+
+    def _refuse_moved_iterators(self) -> None:
+        """They may matter only later, as at an epoch's end."""
+        if self.moved_iterators:
+            raise InexactResume(
+                f"The resume from step {self.resumed_at} starts the iterator {some_of(self.moved_iterators, 4)} "
+                "again, as no checkpoint can hold its position. Keep such state in numbers or tensors."
+            )
 
     def _has_no_step_left(self) -> bool:
         context = self.context
@@ -116,6 +137,7 @@ class ResumeCheck:
         )
         if expected := self.expected.pop(step, None):
             self._compare(expected, found, step)
+            self._refuse_moved_iterators()
         if context.process_group.rank == 0:
             self._write(found, step)
 
@@ -157,7 +179,7 @@ class ResumeCheck:
         )
 
     def _cannot_judge(self, reason: str) -> None:
-        if self.unsaved:
+        if self.unsaved and not overridden_anywhere(self.context.trainer, "on_load_checkpoint"):  # which may restore it
             raise InexactResume(
                 f"The resume from step {self.resumed_at} cannot be compared, as {reason}. {self._cause()}"
             )
@@ -176,3 +198,18 @@ class ResumeCheck:
                 folder.trace_at(old).unlink(missing_ok=True)
         folder.trace_at(step).parent.mkdir(exist_ok=True)
         atomic.write_text(folder.trace_at(step), found.model_dump_json())
+
+
+@contextmanager
+def offering_keep(folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> Iterator[None]:
+    """Record a resume that is not exact, so that `stagewise keep` can let it go on."""
+    if process_group.rank == 0 and folder.made_from.failed_resume:
+        folder.note(failed_resume=None)
+    try:
+        yield
+    except InexactResume as error:
+        if process_group.rank == 0:
+            folder.note(failed_resume=secret_values.hide(str(error)))
+        raise StagewiseError(
+            f"{error} To go on all the same, with a result that is marked as inexact: stagewise keep {stage.name}"
+        ) from None

@@ -70,6 +70,7 @@ class TrainedAttributeState(StatePart):
     def __init__(self, context: StateContext, callbacks: CallbackState) -> None:
         super().__init__(context)
         self.callbacks = callbacks
+        self.moved_iterators: list[str] = []  # after a resume, those that stand elsewhere than at the checkpoint
 
     def note_start(self) -> None:
         self.tracker = _tracker(self.context)
@@ -92,9 +93,12 @@ class TrainedAttributeState(StatePart):
         has_other_parts = start_point.changes("model", "adapter", "loss", "losses", "batch_transforms")
         from_cpu = start_point.saved.conditions["device"] == "cpu"
         self.tracker.restore(attributes, self.context.module.device, other_model=has_other_parts, from_cpu=from_cpu)
+        if start_point.is_resume and (saved := self.context.saved_for_process.iterators):
+            now = self.tracker.iterators()
+            self.moved_iterators = [name for name, position in saved.items() if now.get(name) != position]
 
     def save_for_process(self) -> Fields:
-        return {"attributes": self.tracker.changes()}
+        return {"attributes": self.tracker.changes(), "iterators": self.tracker.iterators()}
 
     def save(self, checkpoint: dict[str, Any]) -> Fields:
-        return {"unsaved_attributes": self.tracker.unsaved + self.tracker.iterators()}
+        return {"unsaved_attributes": [*self.tracker.unsaved, *self.tracker.iterators()]}

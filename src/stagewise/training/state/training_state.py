@@ -49,6 +49,7 @@ class TrainingState:
         self.tokens = TokenState(context)
         self.data = DataState(context, providers)
         self.callbacks = CallbackState(context, callbacks)
+        self.attributes = TrainedAttributeState(context, self.callbacks)
         self.warmup = WarmupState(context)
         self.dependence = DependenceState(context)
         self.skips = SkipState(context, loss_watch)
@@ -62,7 +63,7 @@ class TrainingState:
             self.callbacks,
             OptimizerState(context, self.callbacks),
             self.warmup,
-            TrainedAttributeState(context, self.callbacks),
+            self.attributes,
             LoggedValueState(context),
             GradientState(context),
             ProgressState(context, selection),

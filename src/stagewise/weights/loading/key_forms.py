@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from stagewise.user_state.owners import uncompiled
+from stagewise.weights.formats.envelopes import uncompiled
 
 _WEIGHT, _MASK = "_orig", "_mask"
 
