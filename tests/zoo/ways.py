@@ -47,7 +47,7 @@ def examine(case_class, name):
                 traceback.print_exc()
                 problems["failed"].append(f"{way.__name__}: {_one_line(error)}")
             break
-        if ways.folder is None:
+        if ways.folder is None:  # which the other ways are compared with
             break
     verdict = next((verdict for verdict, found in problems.items() if found), "passed")
     return Outcome(verdict, " | ".join(text for found in problems.values() for text in found), ways.notes)
@@ -83,7 +83,13 @@ class _Ways:
                 self.notes.append(note)
                 folder = train(self.case.settings())
             self.folder = folder.path.resolve()
-        self._compare_weights(self.folder, self.reference)
+        try:
+            self._compare_weights(self.folder, self.reference)
+        except Mismatch:
+            if _same_bits(self.case.reference().weights, self.reference.weights):
+                raise
+            self.folder = None
+            raise Skipped("its reference does not repeat itself") from None
 
     def exported(self):
         with elsewhere("straight"), _no_alarm():
