@@ -56,7 +56,12 @@ class _Architecture(Case):
     def build_model(self):
         return self.open(self.base)
 
-    def exports(self, folder):
+    def exports(self, folder, trained):
+        if not (folder / "huggingface").exists():  # which is right only if the library's own export is wrong
+            trained.save_pretrained("own-export")
+            opened = self.open("own-export").state_dict()
+            if not all(torch.equal(opened[key], value) for key, value in trained.state_dict().items()):
+                raise Skipped("from_pretrained changes the weights that save_pretrained has written")
         return {"huggingface": self.open(folder / "huggingface")}
 
 

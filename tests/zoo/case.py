@@ -157,8 +157,11 @@ class Case(ABC):
             output = self.run(model.eval(), self.batch(0)[0])
         return {"loss": output["loss"], "logits": output["logits"]}
 
-    def exports(self, folder):
-        """By name, each export in a stage's folder as a user would open it. None for one that may be left out."""
+    def exports(self, folder, trained):
+        """By name, each export in a stage's folder as a user would open it. None for one that may be left out.
+
+        `trained` is the reference's model.
+        """
         model = self.build_model()
         model.load_state_dict(load_file(folder / "model.safetensors"))
         return {"model.safetensors": model}

@@ -100,7 +100,7 @@ class PeftCase(CausalCase):
         inner = {key: value for key, value in weights.items() if key.startswith(_WRAPPED)}
         return {key.removeprefix(_WRAPPED): value for key, value in (inner or weights).items()}
 
-    def exports(self, folder):
+    def exports(self, folder, trained):
         found = dict.fromkeys(["adapter", "huggingface"])
         if (folder / "adapter").exists() or not self.is_wrapped:
             trainable = self.method == "ADALORA"  # which otherwise cannot compute a loss

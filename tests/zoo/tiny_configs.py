@@ -107,6 +107,7 @@ _EXCEPTIONS = {
     "zamba": {
         "num_hidden_layers": 3,
         "attention_head_dim": WIDTH,
+        "attention_hidden_size": 2 * WIDTH,
         "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
     },
 }

@@ -98,7 +98,7 @@ class _Ways:
         loss = torch.tensor(metrics.get("loss", metrics.get("val_loss")))
         _compare("the validation's loss", loss, self.answer["loss"], 1e-4 * self.answer["loss"].abs())
         logits = self.answer["logits"]
-        for name, model in self.case.exports(self.folder).items():
+        for name, model in self.case.exports(self.folder, self.reference.model).items():
             if model is None:
                 self.notes.append(f"no {name}/")
             else:
