@@ -1,6 +1,7 @@
 """Models that keep state in each of the places where a checkpoint of Lightning's does not look."""
 
 import copy
+import functools
 import itertools
 import random
 
@@ -111,6 +112,8 @@ class Anchored(Net):
     def __init__(self, kept):
         super().__init__()
         self.kept = kept
+        if "hook" in kept:  # so that no checkpoint can make it from its layout
+            self.net.register_forward_hook(lambda module, inputs, outputs: 0.9 * outputs)
 
     def take_copy(self):
         first = copy.deepcopy(self.net).requires_grad_(False)
@@ -228,7 +231,10 @@ class Coupled(Net):
             outputs, targets = (self.all_gather(one, sync_grads=True).reshape(-1, 1) for one in (outputs, targets))
         if self.how == "torch.distributed" and torch.distributed.is_initialized():
             torch.distributed.all_reduce(targets)
-        if self.how == "negatives" or (self.how == "negatives later" and self.global_step > 4):
+        if self.how == "hardest":
+            return (outputs - targets).square().flatten().sort().values[-4:].mean()
+        epochs = {"negatives": range(4), "negatives later": [3], "negatives in between": [1]}
+        if self.current_epoch in epochs.get(self.how, ()):
             return nn.functional.cross_entropy(outputs @ targets.T, torch.arange(len(targets)))
         errors = (outputs - targets).square()
         if self.how == "a file":
@@ -321,3 +327,80 @@ class Scheduled(Net):
     def on_load_checkpoint(self, checkpoint):
         for _ in range(checkpoint["taken"] * self.restores):
             next(self.weights)
+
+
+class Lookahead(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.05)
+        self.steps, self.slow = 0, [weight.detach().clone() for weight in self.param_groups[0]["params"]]
+
+    def step(self, closure=None):
+        loss, self.steps = super().step(closure), self.steps + 1
+        for slow, weight in zip(self.slow, self.param_groups[0]["params"], strict=True) if self.steps % 4 == 0 else ():
+            weight.data.copy_(slow.lerp_(weight.data, 0.5))
+        return loss
+
+
+def absolute_error(outputs, targets):
+    return (outputs - targets).abs().mean()
+
+
+class ByEpoch(Net):
+    """What `kept` names is used or changed only at an epoch's end."""
+
+    def __init__(self, kept):
+        super().__init__()
+        self.kept, self.level, self.mean = kept, nn.Parameter(torch.zeros(())), np.float64(0)
+        self.second = torch.optim.Adam([self.level], 0.3)
+        self.criterion, self.history = nn.functional.mse_loss, {"training": 0.0, "validation": 0.0}
+
+    def configure_optimizers(self):
+        optimizer = (
+            Lookahead(self.net.parameters()) if self.kept == "optimizer class" else super().configure_optimizers()
+        )
+        self.schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.1)
+        return optimizer
+
+    def step_on(self, batch, split):
+        loss = self.criterion(self(batch[0]), batch[1])
+        self.history[split] += loss.item()
+        return loss
+
+    def training_step(self, batch, batch_idx):
+        return self.step_on(batch, "training") * self.level.detach().exp()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("error", self.step_on(batch, "validation"))
+
+    def on_train_epoch_end(self):
+        self.mean = (self.mean + 1).round(2)
+        if self.kept == "scheduler":
+            self.schedule.step()
+        elif self.kept == "second optimizer":
+            self.second.zero_grad()
+            (self.level * self.history["training"]).backward()
+            self.second.step()
+        elif self.kept == "function":
+            self.criterion = absolute_error
+        elif self.kept == "lambda":
+            self.criterion = lambda outputs, targets: absolute_error(outputs, targets)
+        elif self.kept == "history":
+            self.level.data -= 0.001 * self.history["validation"]
+
+
+@functools.cache
+def meter():
+    return {"total": 0.0}
+
+
+class Metered(Net):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        meter()["total"] += loss.item()
+        return loss
+
+    def on_fit_start(self):
+        meter.cache_clear()
+
+    def on_train_epoch_end(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.1 / meter()["total"]

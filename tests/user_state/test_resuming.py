@@ -37,7 +37,9 @@ def test_a_global_goes_on_in_the_next_stage():
     assert_has_weights_of(stock_fit(stateful.Drifting("global counter")), folder)
 
 
-@pytest.mark.parametrize("kept", ["list at the start", "submodule at the start", "list later", "submodule later"])
+@pytest.mark.parametrize(
+    "kept", ["list at the start", "submodule at the start", "list later", "submodule later", "later, with a hook"]
+)
 def test_a_copy_of_the_model_that_a_hook_makes_resumes_and_is_evaluated(kept):
     chosen = stateful_config({"_target_": "stateful.Anchored", "kept": kept})
     stock = stock_fit(stateful.Anchored(kept))
@@ -91,3 +93,11 @@ def test_a_rollback_to_the_start_takes_the_globals_back_too():
     stateful.reset()
     assert train({**chosen, "callbacks": None}).record().rollbacks
     assert stateful.CALLS == 4
+
+
+@pytest.mark.parametrize("kept", ["scheduler", "second optimizer", "optimizer class", "function"])
+def test_state_that_matters_only_at_an_epochs_end_resumes_and_is_evaluated(kept):
+    chosen, stock = stateful_config({"_target_": "stateful.ByEpoch", "kept": kept}), stock_fit(stateful.ByEpoch(kept))
+    assert_has_weights_of(stock, train_through(chosen, *CUTS))
+    expected = stock.step_on(stateful.rows("validation").tensors, "validation").item()
+    assert evaluate(chosen)["metrics"]["error"] == pytest.approx(expected)

@@ -37,9 +37,11 @@ from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store.folders import PROBE, Store
 from stagewise.store.outputs import verified_output
 from stagewise.training.checks import probe
+from stagewise.training.checks.mentions import Mentions
 from stagewise.training.lightning import outside_loops
 from stagewise.training.lightning.internals import (
     call_on_load_checkpoint,
+    overridden_anywhere,
     restore_callbacks,
     restore_datamodule,
     stateless_callbacks,
@@ -233,6 +235,7 @@ class RestoredStage:
                 self.module, {key: one for key, one in checkpoint["state_dict"].items() if key.startswith(added)}
             )
         self._check_answers(checkpoint["global_step"])
+        self._refuse_lost_attributes(entry)
 
     def _load_weights(self, checkpoint: dict[str, Any], entry: StageEntry) -> None:
         """Take the model's tensors from the exported file, and the rest, such as a loss's own, from the checkpoint."""
@@ -287,6 +290,19 @@ class RestoredStage:
                 as_trained.finish()
         elif difference := probe.difference_from_training(self.module, recorded, settings):
             raise StagewiseError(self._mismatch(difference))
+
+    def _refuse_lost_attributes(self, entry: StageEntry) -> None:
+        """For those that the probe may not reach, as when only a step uses them."""
+        changed = [label for label in entry.unsaved_attributes if label not in entry.processes[0].iterators]
+        if not changed or self.files.probe() is None or overridden_anywhere(self.trainer, "on_load_checkpoint"):
+            return
+        mentions, names = Mentions(self.trainer), {label: label.rpartition(".")[2] for label in changed}
+        if lost := [label for label, name in names.items() if mentions.at_epochs(name) and mentions.in_answers(name)]:
+            raise StagewiseError(
+                f"The model of {self.files.folder} cannot be rebuilt as it was trained: an epoch's hook has changed "
+                f"{some_of(lost, 4)}, which no checkpoint can hold. Keep such state in numbers, text or tensors, and "
+                f"train again. To use the model as it is built all the same, remove {self.files.folder / PROBE}."
+            )
 
     def _mismatch(self, difference: str) -> str:
         seed = self.files.entry.hash_seed if self.files.entry else None

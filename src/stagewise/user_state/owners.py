@@ -32,7 +32,7 @@ LIBRARIES = frozenset(
 )
 """Their objects hold no state of the experiment, or it is saved in another way."""
 
-GLOBALS, CLASS, FUNCTION, CALLBACK = "globals of ", "class ", "function ", "callback "
+GLOBALS, CLASS, FUNCTION, CALLBACK, OPTIMIZER = "globals of ", "class ", "function ", "callback ", "optimizer "
 """What the paths of those owners start with."""
 
 _MAX_HELPERS = 1024
@@ -118,6 +118,9 @@ def attributes_of(owner: Any) -> dict[str, Any]:
         return {str(name): value for name, value in owner.items_ex(resolve=False)}
     if _is_hparams(owner):
         return dict(owner)
+    if isinstance(owner, torch.optim.Optimizer):  # what the user's subclass keeps beside its state dict
+        named = frozenset().union(*map(names_in, methods_of(kind))) - {"state", "param_groups", "defaults", "step"}
+        return {name: value for name, value in vars(owner).items() if name in named}
     left_out = _set_by_frameworks(kind)
     fields = fields_of(owner).items()
     found = {name: value for name, value in fields if name not in left_out and not name.startswith("__composable_api")}

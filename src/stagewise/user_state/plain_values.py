@@ -1,6 +1,7 @@
 """The values that attributes may hold to be saved: how to tell that one has changed, store it and bring it back."""
 
 import collections
+import copy
 import dataclasses
 import enum
 import hashlib
@@ -10,21 +11,24 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
-from types import SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
 
 from stagewise.checkpoints.state_dicts import weights_digest
 from stagewise.errors import StagewiseError
 from stagewise.user_state import generators
 from stagewise.user_state.owners import attributes_of, fields_of
-from stagewise.user_state.user_code import is_users
+from stagewise.user_state.user_code import is_users, package_of
 
 MAX_ELEMENTS = 1 << 26
 """Of the tensors and arrays in one attribute."""
+WITH_STATE_DICT = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler
+
 _SMALL_ELEMENTS = 1 << 20  # larger tensors get a quicker checksum
 _SAMPLED = 64
 _KIND = "__attribute__"
@@ -137,6 +141,10 @@ class PlainValues:
             yield value
         elif generators.is_generator(value):
             yield generators.state_of(value)
+        elif isinstance(value, WITH_STATE_DICT):
+            yield from self._leaves(value.state_dict(), budget)
+        elif _function_name(value):
+            yield _function_name(value)
         elif isinstance(value, nn.Module):  # of any size, as a copy of the model is
             yield kind.__name__
             yield from (tensor for tensor in value.state_dict().values() if _is_dense(tensor))
@@ -168,7 +176,16 @@ class PlainValues:
             return {_KIND: "generator", "class": generators.kind_of(value), "state": generators.state_of(value)}
         if isinstance(value, nn.Module):
             weights = {key: self.packed(one.data) for key, one in value.state_dict().items() if _is_dense(one)}
-            return {_KIND: "module", "layout": self._layout(value), "weights": weights}
+            frozen = [name for name, parameter in value.named_parameters() if not parameter.requires_grad]
+            in_eval = [name for name, part in value.named_modules() if not part.training]
+            looks = {"class": _class_name(kind), "frozen": frozen, "in_eval": in_eval}
+            return {_KIND: "module", "layout": self._layout(value), "weights": weights, **looks}
+        if isinstance(value, WITH_STATE_DICT):
+            return {_KIND: "state dict", "items": self.packed(value.state_dict())}
+        if name := _function_name(value):
+            return {_KIND: "function", "name": name}
+        if kind is np.float64:  # which a checkpoint would hold as a float
+            return {_KIND: "float64", "items": float(value)}
         if kind in _SCALARS or not _is_record(kind):
             return value
         return {_KIND: "record", "class": _class_name(kind), "items": self.packed(_record_fields(value))}
@@ -193,13 +210,18 @@ class PlainValues:
         }
 
     def _module(self, stored: dict[str, Any], device: torch.device | str, like: Any) -> nn.Module:
-        """The one that the code has built in its place gets its weights. Without one, it is made from its layout."""
+        """The one that the code has built in its place gets its weights. Otherwise its layout makes it, or a copy."""
         if isinstance(like, nn.Module) and stored["weights"].keys() <= like.state_dict().keys():
             like.load_state_dict(stored["weights"], strict=False)
             return like
-        if stored["layout"] is None:
-            raise StagewiseError("it is a module that only its constructor can make")
-        return self._built(stored["layout"], self.unpacked(stored["weights"], device), "")
+        if stored["layout"] is not None:
+            return self._built(stored["layout"], self.unpacked(stored["weights"], device), "")
+        shapes = {key: weight.shape for key, weight in stored["weights"].items()}
+        for original in self.objects.values():
+            is_alike = isinstance(original, nn.Module) and _class_name(type(original)) == stored["class"]
+            if is_alike and shapes == {key: one.shape for key, one in original.state_dict().items() if _is_dense(one)}:
+                return _copy_of(original, stored)
+        raise StagewiseError("it is a module that only its constructor can make")
 
     def _built(self, layout: dict[str, Any], weights: dict[str, torch.Tensor], prefix: str) -> nn.Module:
         kind = _imported_class(layout["class"])
@@ -235,6 +257,15 @@ class PlainValues:
             return self.objects.get(stored["path"], like)
         if kind == "module":
             return self._module(stored, device, like)
+        if kind == "function":
+            return _function(stored["name"])
+        if kind == "float64":
+            return np.float64(stored["items"])
+        if kind == "state dict":
+            if not isinstance(like, WITH_STATE_DICT):
+                raise StagewiseError("it is an optimizer or a scheduler that the code has not built")
+            like.load_state_dict(self.unpacked(stored["items"], "cpu"))
+            return like
         if kind == "generator":
             is_alike = generators.is_generator(like) and generators.kind_of(like) == stored["class"]
             if not is_alike and generators.is_generator(like):
@@ -254,6 +285,36 @@ class PlainValues:
     def is_on_device(self, value: Any) -> bool:
         leaves = self._leaves(value, _Budget(self.max_items, MAX_ELEMENTS))
         return any(isinstance(leaf, torch.Tensor) and not leaf.is_cpu for leaf in leaves)
+
+
+def _copy_of(original: nn.Module, stored: dict[str, Any]) -> nn.Module:
+    module = copy.deepcopy(original)
+    module.load_state_dict(stored["weights"], strict=False)
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad = name not in stored["frozen"]
+    for name, part in module.named_modules():
+        part.training = name not in stored["in_eval"]
+    return module
+
+
+def _function_name(value: Any) -> str | None:
+    """Only the user's functions and those that compute on tensors have one: a checkpoint must name no other."""
+    if not isinstance(value, FunctionType | BuiltinFunctionType):
+        return None
+    own_name = value.__name__
+    if not own_name.startswith("_") and id(vars(functional).get(own_name)) == id(value):
+        return f"{functional.__name__}:{own_name}"
+    if value.__name__ in ("relu", "sigmoid", "tanh") and vars(torch)[value.__name__] is value:
+        return f"torch:{value.__name__}"
+    name = f"{value.__module__}:{value.__qualname__}"
+    return name if isinstance(value, FunctionType) and is_users(value) and _imported_class(name) is value else None
+
+
+def _function(name: str) -> Any:
+    function = _imported_class(name)
+    if _function_name(function) != name:
+        raise StagewiseError(f"its function, {name}, is not imported")
+    return function
 
 
 def _is_dense(value: Any) -> bool:
@@ -330,6 +391,8 @@ def _sketch(value: Any, depth: int = 3) -> str:
         parts += [value._version, _leaf_text(flat[:: flat.numel() // _SMALL_ELEMENTS + 1])]
     elif kind is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         parts.append(zlib.crc32(value.flat[:: value.size // _SMALL_ELEMENTS + 1].tobytes()))
+    elif package_of(kind) == "pandas" and hasattr(value, "tail"):
+        parts += [value.shape, value.tail(_SAMPLED).to_csv()]
     elif isinstance(value, _CONTAINERS):
         parts.append(len(value))
         if depth:

@@ -1,7 +1,10 @@
 """A copy of the user's state in memory: tells what a piece of their code has changed, and undoes that."""
 
+import enum
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,12 +24,14 @@ from stagewise.user_state.owners import (
     remove_attribute,
     set_attribute,
 )
+from stagewise.user_state.user_code import package_of
 
 _MAX_FOLLOWED_ITEMS = 256
 _MAX_COPIED_ELEMENTS = 1 << 24  # of one tensor
 _MAX_COPIED_WEIGHTS = 1 << 22  # of all parameters together
 _SAMPLED_ELEMENTS = 256
 _SCALARS = {type(None), bool, int, float, str, bytes}
+_WITHOUT_STATE = (type, FunctionType, BuiltinFunctionType, torch.dtype, torch.device, PurePath, enum.Enum, np.generic)
 _ABSENT = object()
 
 
@@ -148,6 +153,7 @@ class Snapshot:
         self.owners = {path: owner for path, owner in owners.items() if is_shared(path) or not only_shared}
         self.before = {path: _entries(owner) for path, owner in self.owners.items()}
         self.records: list[tuple[Change, _Record]] = []
+        self.has_unknown_objects = False  # whose changes it would miss
         self.seen = set(map(id, self.owners.values()))
         modules = {path: owner for path, owner in self.owners.items() if isinstance(owner, nn.Module)}
         self.buffer_names = {path: set(module._buffers.keys()) for path, module in modules.items()}
@@ -195,6 +201,8 @@ class Snapshot:
                     self._add(change, item)
         elif generators.is_generator(value):
             self.records.append((change, _GeneratorState(value)))
+        elif not isinstance(value, _WITHOUT_STATE) and package_of(type(value)) != "stagewise":
+            self.has_unknown_objects = True
 
     def _add_tensor(self, change: Change, tensor: Tensor, *, copies: bool) -> None:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided

@@ -5,7 +5,7 @@ since training started is saved and put back: in modules, callbacks, their helpe
 """
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from stagewise.checkpoints.stage_entry import SavedAttribute, SavedAttributes
 from stagewise.errors import StagewiseError
 from stagewise.user_state.iterators import iterators_in, position_of
 from stagewise.user_state.owners import (
+    OPTIMIZER,
     Search,
     attributes_of,
     is_data,
@@ -56,7 +57,14 @@ def added_submodules(*saved: SavedAttributes) -> tuple[str, ...]:
 class AttributeTracker:
     """Tells which attributes of a model or of its data have changed since this object was made, and puts them back."""
 
-    def __init__(self, parts: Mapping[str, nn.Module], others: Mapping[str, Any], max_items: int) -> None:
+    def __init__(
+        self,
+        parts: Mapping[str, nn.Module],
+        others: Mapping[str, Any],
+        max_items: int,
+        is_saved_elsewhere: Callable[[Any], bool] = lambda value: False,
+    ) -> None:
+        self.is_saved_elsewhere = is_saved_elsewhere
         self.parts = parts  # by path, the modules of the model
         self.others = others  # and the objects that are no part of it
         self.owners = {**parts, **others}
@@ -66,13 +74,23 @@ class AttributeTracker:
             path: {name: self.values.stamp(value) for name, value in found.items()}
             for path, found in self.objects_at_start.items()
         }
+        # An optimizer is built on the weights that were restored, so what it began with does not come back by itself.
+        self.stamps_at_start.update({path: {} for path in self.owners if path.startswith(OPTIMIZER)})
         self.unsaved: list[str] = []  # what has changed, and could not be saved or brought back
 
     @classmethod
-    def of_model(cls, model: nn.Module, callbacks: Mapping[str, Any] | None = None) -> Self:
+    def of_model(
+        cls,
+        model: nn.Module,
+        helpers: Mapping[str, Any] | None = None,
+        is_saved_elsewhere: Callable[[Any], bool] = lambda value: False,
+    ) -> Self:
+        """`helpers` has the callbacks and the optimizers whose attributes are tracked too."""
         parts = dict(model.named_modules())
-        owners = Search().owners({**parts, **(callbacks or {})})
-        return cls(parts, {path: owner for path, owner in owners.items() if path not in parts}, _MAX_ITEMS)
+        owners = Search().owners({**parts, **(helpers or {})})
+        return cls(
+            parts, {path: owner for path, owner in owners.items() if path not in parts}, _MAX_ITEMS, is_saved_elsewhere
+        )
 
     @classmethod
     def of_data(cls, roots: Mapping[str, Any], model: nn.Module) -> Self:
@@ -86,7 +104,8 @@ class AttributeTracker:
         found = {
             name: value
             for name, value in attributes_of(owner).items()
-            if not is_private_to_library(owner, name, value)
+            if not (is_private_to_library(owner, name, value) or self.is_saved_elsewhere(value))
+            and not (isinstance(owner, torch.optim.Optimizer) and isinstance(value, torch.optim.Optimizer))
             and not (isinstance(value, str) and secret_values.is_secret_name(name) and is_shared(path))
         }
         if not isinstance(owner, nn.Module):

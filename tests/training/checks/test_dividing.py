@@ -30,7 +30,9 @@ def test_randomness_alone_is_no_dependence(how, micro_batch_size):
     assert dependence(coupled(how, micro_batch_size=micro_batch_size)) is None
 
 
-@pytest.mark.parametrize("how", ["batch norm", "centered", "negatives", "negatives later", "sum"])
+@pytest.mark.parametrize(
+    "how", ["batch norm", "centered", "negatives", "negatives later", "negatives in between", "hardest", "sum"]
+)
 def test_samples_that_see_each_other_depend_on_the_micro_batch_size(how):
     assert dependence(coupled(how)) == (8, None)
 
@@ -42,6 +44,10 @@ def test_talk_and_changes_of_state_depend_on_the_processes_too(how):
 
 def test_a_step_that_holds_an_iterator_depends_on_both():
     assert dependence(stateful_config({"_target_": "stateful.Drifting", "kept": "iterator"})) == (8, 1)
+
+
+def test_trials_leave_no_trace_in_state_that_cannot_be_found():
+    assert_has_weights_of(stock_fit(stateful.Metered()), train(stateful_config("stateful.Metered")))
 
 
 def test_a_step_that_writes_a_file_is_not_run_again():

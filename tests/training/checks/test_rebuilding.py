@@ -38,3 +38,8 @@ def test_weights_that_the_last_hook_changes_are_the_result():
 
 def test_a_later_stage_goes_on_from_the_weights_before_the_last_hook():
     assert_has_weights_of(stock_fit(stateful.Shrinking()), train(stateful_config("stateful.Shrinking", stages=HALVES)))
+
+
+def test_an_evaluation_stops_if_a_hook_has_set_what_its_step_uses_and_nothing_can_save():
+    with pytest.raises(StagewiseError, match="an epoch's hook has changed ByEpoch.criterion"):
+        evaluate(stateful_config({"_target_": "stateful.ByEpoch", "kept": "lambda"}))

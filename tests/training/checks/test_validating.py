@@ -45,3 +45,11 @@ def test_a_hook_that_joins_the_processes_counts_each_sample_once():
     chosen = stateful_config("stateful.Gathering", validation={"every_steps": 4}, loader={"micro_batch_size": 4})
     found = [(row["count"], row["share"]) for row in rows(train_on(2, chosen).path) if "count" in row]
     assert found == [(16, 16)] * 2
+
+
+def test_what_its_batches_collect_for_an_epochs_hook_stays():
+    stock = stateful.ByEpoch("history")
+    stock.val_dataloader = lambda: stateful.torch.utils.data.DataLoader(stateful.rows("validation"), 8)
+    folder = train(stateful_config({"_target_": "stateful.ByEpoch", "kept": "history"}, validation={"every_epochs": 1}))
+    assert_has_weights_of(stock_fit(stock, num_sanity_val_steps=0), folder)
+    assert "validation" in folder.made_from.conditions

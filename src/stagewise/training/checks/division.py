@@ -38,7 +38,7 @@ from stagewise.user_state.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
-_TRIED_STEPS = (1, 64, 4096)  # of an attempt, and its last
+_TRIED_STEPS = (1, 16, 256, 4096, 65536)  # of an attempt; so are its last, and the first of an epoch
 _SHARE_OF_TIME = 0.005  # that trials may take after the first
 _TRIAL_SEED = "division"
 
@@ -93,14 +93,15 @@ class DivisionCheck:
         self.trial_seconds: list[float] = []
 
     def watches_next_step(self, *, is_last: bool) -> bool:
-        is_due = is_last or (self.context.loop.step + 1 - self.first_step).bit_count() == 1
+        is_due = is_last or self._starts_epoch or (self.context.loop.step + 1 - self.first_step).bit_count() == 1
         return is_due and not self.state.is_settled and (self.is_together or self.context.process_group.rank == 0)
 
     @contextmanager
     def watching(self, batch: Any, *, is_last: bool) -> Iterator[None]:
         """Around the last micro-batch of a step that is watched."""
         context, watch = self.context, _Watch(self.context.trainer)
-        is_tried = (is_last or context.loop.step + 1 - self.first_step in _TRIED_STEPS) and self._has_time()
+        is_due = is_last or self._starts_epoch or context.loop.step + 1 - self.first_step in _TRIED_STEPS
+        is_tried = is_due and self._has_time(is_last=is_last)
         self.batch = _copied(batch) if is_tried else None
         watch.start()
         with with_callback(context.trainer, watch, first=True):
@@ -117,8 +118,16 @@ class DivisionCheck:
             self._note(context.process_group.from_rank(0, lambda: found) if self.is_together else found)
         self.batch = None
 
-    def _has_time(self) -> bool:
-        allowed = max(2, _SHARE_OF_TIME * (time.monotonic() - self.began))
+    @property
+    def _starts_epoch(self) -> bool:
+        """For a module with steps of its own, whose loss may go by the epoch. After the 16th, few count."""
+        position = self.context.loop.position
+        epoch = position.epoch - position.first_epoch
+        is_own = not isinstance(self.context.module, SharedModule)
+        return is_own and position.step == 0 and (epoch < 16 or epoch.bit_count() == 1)
+
+    def _has_time(self, *, is_last: bool) -> bool:
+        allowed = max(2 if is_last else 1, _SHARE_OF_TIME * (time.monotonic() - self.began))
         has_time = sum(self.trial_seconds) + min(self.trial_seconds, default=0) <= allowed
         return self.context.process_group.from_rank(0, lambda: has_time) if self.is_together else has_time
 
@@ -199,14 +208,17 @@ class DivisionCheck:
         if sample_trials.samples_see_each_other(batches, self._totals, 2e-3 if is_rough else 2e-6):
             yield "a sample's loss depends on the others in its micro-batch"
             return
-        add_up = partial(sample_trials.halves_add_up, batches, self._totals, 2e-2 if is_rough else 1e-4)
+        real = batches.with_halves_of(self.batch, self.context.loop.data.layout.micro_batch_size)
+        rounding = 2e-2 if is_rough else 1e-4
+        if not all(self._halves_add_up(tried, rounding) for tried in (batches, real) if tried):
+            yield "the losses of two half batches do not add up to that of the whole"
+
+    def _halves_add_up(self, batches: TrialBatches, rounding: float) -> bool:
         try:
             with in_eval_mode(self.context.module):  # without dropout, as its masks go by the batch's shape
-                are_equal = add_up()
+                return sample_trials.halves_add_up(batches, self._totals, rounding)
         except Exception:  # it has no loss in eval mode
-            are_equal = add_up()
-        if not are_equal:
-            yield "the losses of two half batches do not add up to that of the whole"
+            return sample_trials.halves_add_up(batches, self._totals, rounding)
 
     def _totals(self, batch: Any, samples: int, seed: int, index: int = 0) -> Totals:
         trainer = self.context.trainer

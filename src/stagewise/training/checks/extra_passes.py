@@ -27,7 +27,7 @@ from stagewise.user_state.snapshot import Snapshot
 
 Result = TypeVar("Result")
 
-_SECONDS_IN_FORK = 300
+_SECONDS_IN_FORK = 600
 _WRITING = os.O_WRONLY | os.O_RDWR
 _NOT_THE_USERS = ("__pycache__", "/.cache/", "/dev/", "/proc/", "torchinductor", "/.triton/")
 _thread = threading.local()
@@ -54,24 +54,28 @@ def training_objects(trainer: Trainer, *, with_data: bool) -> dict[str, Any]:
 def extra_pass(trainer: Trainer, function: Callable[[], Result]) -> Result:
     """Call a function that runs the model. Raises Irreversible where that could leave a trace.
 
-    State is put back from a snapshot. An iterator cannot be, so a model that holds one runs in a child process.
+    State is put back from a snapshot. Code that may have state beyond that runs in a child process, on the CPU.
     """
     module, should_stop = trainer.lightning_module, trainer.should_stop
     roots = {"": module} if isinstance(module, SharedModule) else training_objects(trainer, with_data=True)
     snapshot = Snapshot(roots, Search(in_data=not isinstance(module, SharedModule)), weights=True)
     try:
         with without_side_effects(module, snapshot), without_logger(trainer), _uncompiled(), _leaving_no_output():
-            if not snapshot.iterators(with_files=True):
-                return function()
-            if module.device.type != "cpu" or any(map(is_sharded, module.parameters())):
+            holds_iterator = bool(snapshot.iterators(with_files=True))
+            may_hide_state = trainer.training and (snapshot.has_unknown_objects or not isinstance(module, SharedModule))
+            can_fork = module.device.type == "cpu" and not any(map(is_sharded, module.parameters()))
+            if can_fork and (holds_iterator or may_hide_state):
+                return _in_fork(function)
+            if holds_iterator:
                 raise Irreversible("it holds an iterator")
-            return _in_fork(function)
+            return function()
     finally:
         trainer.should_stop = should_stop
 
 
 def _in_fork(function: Callable[[], Result]) -> Result:
     def outcome() -> bytes:  # by plain pickle, as torch's would need the child to live on
+        torch.distributed.group.WORLD = None  # its threads are not forked, so an exchange would wait for ever
         try:
             return pickle.dumps((function(), None))
         except (Exception, Irreversible) as error:
@@ -79,7 +83,7 @@ def _in_fork(function: Callable[[], Result]) -> Result:
 
     sent = run_in_fork(outcome, _SECONDS_IN_FORK)
     if sent is None:
-        raise Irreversible("it holds an iterator, and does not run in a child process")
+        raise Irreversible("it does not run in a child process")
     result, error = pickle.loads(sent)
     if error:
         raise error

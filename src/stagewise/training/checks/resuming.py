@@ -18,6 +18,7 @@ from stagewise.plan.stages import Stage
 from stagewise.provenance.packages import imported_packages
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
+from stagewise.training.checks.mentions import Mentions
 from stagewise.training.checks.traces import StepTrace, Tracer, first_difference
 from stagewise.training.lightning.internals import overridden_anywhere, with_callback
 from stagewise.training.parallel.process_group import ProcessGroup
@@ -64,6 +65,7 @@ class ResumeCheck:
         self.resumed_at = context.start_point.step
         self.is_checked = False
         self.unsaved: list[str] = []
+        self.iterators: list[str] = []
         self.moved_iterators: list[str] = []
         self.packages: dict[str, str] = {}
 
@@ -73,6 +75,7 @@ class ResumeCheck:
         is_excused = context.process_group.from_rank(0, lambda: is_edited or bool(context.folder.made_from.inexact))
         is_checked = start.is_resume and not is_excused
         self.is_checked = is_checked
+        self.iterators = list(start.saved.processes[0].iterators) if is_checked else []
         self.unsaved = start.saved.unsaved_attributes if is_checked else []
         self.expected = context.process_group.from_rank(0, lambda: self._take_expected(is_checked=is_checked))
         self.traces_until = max(self.expected, default=-1)
@@ -84,10 +87,18 @@ class ResumeCheck:
         self.moved_iterators = self.context.process_group.from_rank(0, lambda: moved_iterators)
         if not self.expected:
             self._cannot_judge("the attempt before ended right after its save")
-            self._refuse_moved_iterators()
+            self._refuse_later_differences()
 
-    def _refuse_moved_iterators(self) -> None:
-        """They may matter only later, as at an epoch's end."""
+    def _refuse_later_differences(self) -> None:
+        """State that is known to be lost may matter only later, as at an epoch's end."""
+        trainer = self.context.trainer
+        if self.unsaved and not overridden_anywhere(trainer, "on_load_checkpoint"):
+            mentions, changed = Mentions(trainer), [name for name in self.unsaved if name not in self.iterators]
+            if lost := [name for name in changed if mentions.at_epochs(name.rpartition(".")[2])]:
+                raise InexactResume(
+                    f"The resume from step {self.resumed_at} lacks {some_of(lost, 4)}, which an epoch's hook uses and "
+                    "no checkpoint can hold. Keep such state in numbers or tensors, or save it in on_save_checkpoint."
+                )
         if self.moved_iterators:
             raise InexactResume(
                 f"The resume from step {self.resumed_at} starts the iterator {some_of(self.moved_iterators, 4)} "
@@ -137,7 +148,7 @@ class ResumeCheck:
         )
         if expected := self.expected.pop(step, None):
             self._compare(expected, found, step)
-            self._refuse_moved_iterators()
+            self._refuse_later_differences()
         if context.process_group.rank == 0:
             self._write(found, step)
 
@@ -174,8 +185,9 @@ class ResumeCheck:
         if self.unsaved:
             return f"No checkpoint can hold {some_of(self.unsaved, 4)}. Keep such state in numbers or tensors."
         return (
-            "The code depends on something that no checkpoint holds, such as the clock, a generator without a seed, or "
-            "state within a library. Save that in on_save_checkpoint, or draw from the global generators."
+            "The code depends on something that no checkpoint holds, such as the clock, a generator without a seed, "
+            "state within a library, or a sampler that is changed within an epoch. Save that in on_save_checkpoint, "
+            "draw from the global generators, and change a sampler only between epochs."
         )
 
     def _cannot_judge(self, reason: str) -> None:

@@ -5,6 +5,7 @@ random numbers, and the losses must add up as before. And a batch must give what
 """
 
 import copy
+import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -62,33 +63,44 @@ class TrialBatches:
         whole, collated, rest = loaded[0], loaded[1:5], loaded[5:]
         halves = list(zip(rest[::3], rest[1::3], rest[2::3], strict=True))
         try:  # rows of one batch have one padding, and so get the same random numbers
-            rows = [_rows(whole, collated[0], pair, 4 * size) for pair in pairs]
-            of_a = [_rows(collated[number], halves[0][1], a, 2 * size) for number in (0, 2)]
+            rows = [_rows(whole, collated[0], pair, 4 * size, 2 * size) for pair in pairs]
+            of_a = [_rows(collated[number], halves[0][1], a, 2 * size, size) for number in (0, 2)]
         except _NoRows:
             return cls(size, collated, halves, is_mixed_in_collating=False)
         return cls(size, rows, halves, is_mixed_in_collating=_have_other_values(*of_a))
 
+    def with_halves_of(self, batch: Any, count: int) -> Self | None:
+        """With a real micro-batch of `count` samples in the place of ab. None if it cannot be cut into two."""
+        size, small = count // 2, self.halves[0][1]
+        if count % 2 or size <= self.size:
+            return None
+        try:
+            first, second = (_rows(batch, small, range(at, at + size), count, self.size) for at in (0, size))
+        except (_NoRows, KeyError, TypeError, AttributeError):
+            return None
+        return dataclasses.replace(self, size=size, halves=[(batch, first, second)] * _SEEDS)
 
-def _rows(batch: Any, half: Any, rows: Sequence[int], count: int) -> Any:
-    """Some samples of a batch that has `count`. A batch of half as many shows which dimension counts them."""
+
+def _rows(batch: Any, small: Any, rows: Sequence[int], count: int, small_count: int) -> Any:
+    """Some samples of a batch that has `count`. A smaller batch shows which dimension counts them."""
     if isinstance(batch, Tensor | np.ndarray):
-        if batch.shape == half.shape:
+        if batch.shape == small.shape:
             return batch
-        for dimension, sizes in enumerate(zip(batch.shape, half.shape, strict=False)):
-            if sizes == (count, count // 2):
+        for dimension, sizes in enumerate(zip(batch.shape, small.shape, strict=False)):
+            if sizes == (count, small_count):
                 index: Any = (*[slice(None)] * dimension, list(rows))
                 return batch[index]
     elif isinstance(batch, MutableMapping):
         chosen = copy.copy(batch)
-        chosen.update({key: _rows(batch[key], half[key], rows, count) for key in batch})
+        chosen.update({key: _rows(batch[key], small[key], rows, count, small_count) for key in batch})
         return chosen
     elif isinstance(batch, list | tuple):
         make: Any = getattr(batch, "_make", type(batch))
-        if len(batch) == len(half):
-            return make(_rows(item, other, rows, count) for item, other in zip(batch, half, strict=True))
+        if len(batch) == len(small):
+            return make(_rows(item, other, rows, count, small_count) for item, other in zip(batch, small, strict=True))
         if len(batch) == count:
             return make(batch[row] for row in rows)
-    elif batch is None or (isinstance(batch, str | float | bool) and type(batch) is type(half)):
+    elif batch is None or (isinstance(batch, str | float | bool) and type(batch) is type(small)):
         return batch
     raise _NoRows
 

@@ -6,22 +6,22 @@ training can see it, the result depends on the validation.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from stagewise.training.checks.extra_passes import training_objects
+from stagewise.training.checks.mentions import Mentions
 from stagewise.training.lightning.evaluation_loop import around_batches
-from stagewise.training.lightning.internals import user_objects
 from stagewise.training.state.parts import StateContext
 from stagewise.user_state.generators import is_generator
-from stagewise.user_state.owners import CALLBACK, Search, as_owners, members
+from stagewise.user_state.owners import CALLBACK, Search, members
 from stagewise.user_state.snapshot import Change, Snapshot
-from stagewise.user_state.user_code import NamedCode, is_users, methods_of, names_in
+from stagewise.user_state.user_code import is_users, methods_of, names_in
 
 SEARCH = Search(leave_out=lambda value: isinstance(value, Metric | MetricCollection))
-_OUTSIDE_TRAINING = ("validation", "test", "predict", "checkpoint", "state_dict", "__init__", "fit_", "train_start")
 
 
 class ValidationCheck:
@@ -63,25 +63,37 @@ class ValidationCheck:
         if trainer.should_stop != should_stop:
             remaining.append("trainer.should_stop")
 
+    @cached_property
+    def _mentions(self) -> Mentions:
+        return Mentions(self.context.trainer)
+
     def _is_training_state(self, snapshot: Snapshot, change: Change) -> bool:
-        if change.path.startswith(CALLBACK):
+        """False for what the code for validation changes on purpose, or an epoch's hook may be waiting for."""
+        root, name = _root_and_name(snapshot, change)
+        is_in_library = isinstance(root, nn.Module) and not is_users(type(root))
+        if change.path.startswith(CALLBACK) or (not is_in_library and self._mentions.at_epochs(name)):
             return False
-        holds_generator = any(is_generator(member) for _, member in members("", snapshot.value_of(change)))
-        return snapshot.is_tensor_of_module(change) or holds_generator or change in self.changed_by_steps
+        if any(is_generator(member) for _, member in members("", snapshot.value_of(change))):
+            return True
+        is_meant = not is_in_library and self._mentions.in_validation(name)
+        return not is_meant and (snapshot.is_tensor_of_module(change) or change in self.changed_by_steps)
 
     def _is_seen_by_training(self, snapshot: Snapshot, change: Change) -> bool:
         """False where only the code for validation names the attribute, as with a best score so far."""
-        root_path, *way = change.path.split("/")
-        root, name = snapshot.owners.get(root_path), (*way, change.name)[0]
-        if snapshot.is_tensor_of_module(change) or root_path == "optimizers":
+        root, name = _root_and_name(snapshot, change)
+        if snapshot.is_tensor_of_module(change) or change.path.startswith("optimizers"):
             return True
-        if root_path.startswith(CALLBACK):
-            functions: Any = [method for method in methods_of(type(root)) if method.__name__.startswith("on_")]
-        elif isinstance(root, nn.Module) and not is_users(type(root)):
-            return True
-        else:
-            code = NamedCode(in_data=False)
-            SEARCH.owners(as_owners(user_objects(self.context.trainer), SEARCH), code)
-            functions = code.functions
-        in_training = (one for one in functions if not any(word in one.__name__ for word in _OUTSIDE_TRAINING))
-        return any(name in names_in(function) for function in in_training)
+        if change.path.startswith(CALLBACK):
+            hooks = [
+                method
+                for method in methods_of(type(root))
+                if method.__name__.startswith(("on_train", "on_before", "on_after"))
+            ]
+            return any(name in names_in(hook) for hook in hooks if hook.__name__ != "on_train_start")
+        return (isinstance(root, nn.Module) and not is_users(type(root))) or self._mentions.in_training(name)
+
+
+def _root_and_name(snapshot: Snapshot, change: Change) -> tuple[Any, str]:
+    """The module, callback or class through which the change is reached, and its attribute that leads there."""
+    root_path, *way = change.path.split("/")
+    return snapshot.owners.get(root_path), (*way, change.name)[0]

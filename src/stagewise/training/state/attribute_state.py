@@ -9,13 +9,25 @@ from stagewise.nested import tree_leaves
 from stagewise.training.lightning.internals import callback_path, stateless_callbacks
 from stagewise.training.state.callback_state import CallbackState
 from stagewise.training.state.parts import Fields, StateContext, StatePart
-from stagewise.user_state.owners import CALLBACK
-from stagewise.user_state.plain_values import holds_module
+from stagewise.user_state.owners import CALLBACK, OPTIMIZER
+from stagewise.user_state.plain_values import WITH_STATE_DICT, holds_module
 from stagewise.user_state.tracker import AttributeTracker, is_mode, is_requires_grad
+from stagewise.user_state.user_code import is_users
 
 
 def _tracker(context: StateContext) -> AttributeTracker:
-    return AttributeTracker.of_model(context.module, stateless_callbacks(context.trainer))
+    trainer = context.trainer
+
+    def is_trainers(value: Any) -> bool:
+        if not isinstance(value, WITH_STATE_DICT):
+            return False
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        own = (*trainer.optimizers, *schedulers, getattr(trainer.precision_plugin, "scaler", None))
+        inner = getattr(value, "optimizer", value) if isinstance(value, torch.optim.Optimizer) else value
+        return any(one is value or one is inner for one in own)
+
+    optimizers = {f"{OPTIMIZER}{at}": one for at, one in enumerate(trainer.optimizers) if is_users(type(one))}
+    return AttributeTracker.of_model(context.module, {**stateless_callbacks(trainer), **optimizers}, is_trainers)
 
 
 class StartAttributeState(StatePart):
@@ -91,6 +103,8 @@ class TrainedAttributeState(StatePart):
             if not path.startswith(CALLBACK) or path.startswith(going_on) or start_point.is_resume
         }
         has_other_parts = start_point.changes("model", "adapter", "loss", "losses", "batch_transforms")
+        if has_other_parts or start_point.changes("optimizer", "optimizers", "trainable", "frozen"):
+            attributes = {path: entries for path, entries in attributes.items() if not path.startswith(OPTIMIZER)}
         from_cpu = start_point.saved.conditions["device"] == "cpu"
         self.tracker.restore(attributes, self.context.module.device, other_model=has_other_parts, from_cpu=from_cpu)
         if start_point.is_resume and (saved := self.context.saved_for_process.iterators):
