@@ -108,7 +108,9 @@ def test_the_command_gives_a_prompt_and_the_bits_of_a_job_after_snakemake_has_ma
     make_project(settings)
     first, second = (stage["name"] for stage in settings["stages"])
     write(
-        EDITED.format(line="if __import__('os').environ.pop('ASK', '') == __import__('sys').argv[1]: breakpoint()"),
+        EDITED.format(
+            line="if self.training and __import__('os').environ.pop('ASK', '') == __import__('sys').argv[1]: breakpoint()"
+        ),
         "edited.py",
     )
     done = subprocess.run(

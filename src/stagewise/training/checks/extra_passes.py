@@ -18,7 +18,7 @@ from lightning.pytorch import Trainer
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.loading.trials import run_in_fork
 from stagewise.data.sources import member_datasets
-from stagewise.training.lightning.internals import user_callbacks, user_objects, without_logger
+from stagewise.training.lightning.internals import replaced, user_callbacks, user_objects, without_logger
 from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.model.side_effects import without_side_effects
 from stagewise.training.parallel.shares import is_sharded
@@ -110,11 +110,11 @@ def _uncompiled() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _leaving_no_output() -> Iterator[None]:
-    """In here, what this thread prints is dropped, and it cannot open a file for writing."""
+    """In here, what is printed is dropped, breakpoints are passed over, and this thread cannot write a file."""
     _install_audit_hook()
     _thread.refuses_writes = True
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), replaced(sys, "breakpointhook", lambda *_, **__: None):
             yield
     finally:
         _thread.refuses_writes = False
@@ -123,6 +123,8 @@ def _leaving_no_output() -> Iterator[None]:
 @functools.cache
 def _install_audit_hook() -> None:
     def refuse_write(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "pdb.Pdb" and getattr(_thread, "refuses_writes", False):
+            raise Irreversible("it starts a debugger")
         if event == "open" and getattr(_thread, "refuses_writes", False) and arguments[2] & _WRITING:
             path = arguments[0]
             is_users = not isinstance(path, int) and not any(part in os.fsdecode(path) for part in _NOT_THE_USERS)
