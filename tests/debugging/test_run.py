@@ -107,12 +107,8 @@ def test_the_command_gives_a_prompt_and_the_bits_of_a_job_after_snakemake_has_ma
     settings = {**TWO_STAGES, "model": "edited.Net", "data": {"_target_": "toys.Points", "splits": {"test": None}}}
     make_project(settings)
     first, second = (stage["name"] for stage in settings["stages"])
-    write(
-        EDITED.format(
-            line="if self.training and __import__('os').environ.pop('ASK', '') == __import__('sys').argv[1]: breakpoint()"
-        ),
-        "edited.py",
-    )
+    is_asked = "__import__('os').environ.pop('ASK', '') == __import__('sys').argv[1]"
+    write(EDITED.format(line=f"if self.training and {is_asked}: breakpoint()"), "edited.py")
     done = subprocess.run(
         [BIN / "stagewise", "run", second],
         input="p 'shape', tuple(inputs.shape)\nc\n",
