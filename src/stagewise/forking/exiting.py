@@ -7,14 +7,15 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
 from stagewise.provenance.watching import is_installed
 
 
-def call_and_exit(function: Callable[[], int | None]) -> NoReturn:
+def call_and_exit(function: Callable[[], int | None], libraries: Container[str]) -> NoReturn:
+    """`libraries` has the names of the modules that the server has imported."""
     try:
         status = function() or 0
     except SystemExit as request:
@@ -25,17 +26,18 @@ def call_and_exit(function: Callable[[], int | None]) -> NoReturn:
         traceback.print_exc()
         status = 1
     try:
-        _finalize()
+        _finalize(libraries)
     finally:
         os._exit(status)
 
 
-def _finalize() -> None:
+def _finalize(libraries: Container[str]) -> None:
     """Wait for threads, call the exit handlers, and let go of the user's objects, which closes their files."""
     threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
     atexit._run_exitfuncs()  # noqa: SLF001
     gc.collect()
-    for variables in reversed([getattr(module, "__dict__", {}) for module in list(sys.modules.values())]):
+    later = [sys.modules[name] for name in list(sys.modules) if name not in libraries]
+    for variables in reversed([getattr(module, "__dict__", {}) for module in later]):
         if _is_of_users_module(variables):
             for key in reversed([key for key in variables if not key.startswith("__")]):
                 variables[key] = None

@@ -141,8 +141,9 @@ def _ignore_stop_signals() -> None:
 def main(descriptor: str, unread: str, *libraries: str) -> NoReturn:
     _ignore_stop_signals()
     listener = socket.socket(fileno=int(descriptor))
-    function = Server(unread.split(","), libraries).serve(listener)
-    call_and_exit(pkgutil.resolve_name(function))
+    server = Server(unread.split(","), libraries)
+    imported = frozenset(sys.modules)
+    call_and_exit(pkgutil.resolve_name(server.serve(listener)), imported)
 
 
 if __name__ == "__main__":

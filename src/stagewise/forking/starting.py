@@ -18,10 +18,11 @@ _LIBRARIES = (
     "stagewise.jobs.command_line",
     "stagewise.jobs.check",
     "stagewise.launch.training_job",
-    "stagewise.training.runner",
+    "stagewise.launch.worker",
     "stagewise.evaluation.measuring",
     "stagewise.evaluation.stage_exports",
     "stagewise.report.page",
+    "tabulate",  # which the compiler imports as each process exits
     "threadpoolctl",
     "torch._dynamo",  # which each optimizer imports
 )

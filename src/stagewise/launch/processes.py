@@ -17,7 +17,7 @@ from stagewise.store.locks import Descriptors
 from stagewise.terminal import ERROR
 from stagewise.training.control.stop_request import INTERRUPTED, OUT_OF_TIME
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
 _ERROR_LINE = re.compile(rf"\[[^\]]*\] {ERROR}(.*)")
 _NOISE = "find_unused_parameters=True was specified"  # printed by C++, which no warning filter reaches
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|NCCL|gloo|DistNetworkError")
