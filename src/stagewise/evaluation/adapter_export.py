@@ -76,7 +76,7 @@ def _complete_on_origin(
     """Add what the files that the model came from lack, such as a new pooler or new tokens. False if they are gone."""
     if (origin := open_origin(part)) is None:
         return False
-    model, lacking = _with_adapter(origin.model, folder), origin.lacking
+    model, lacking, wrapper = origin.model, origin.lacking, _with_adapter(origin.model, folder)
     own_keys = plain_keys(model)
     differing = _differing(model, trained, weights)
     outside_layers = [key for plain, key in own_keys.items() if key == plain and plain not in lacking]
@@ -86,11 +86,11 @@ def _complete_on_origin(
     elif added := {KEY_PREFIX + key for key in differing | {own_keys.get(key, "") for key in lacking}} - set(weights):
         added_weights = {KEY_PREFIX + key: value for key, value in trained.items() if KEY_PREFIX + key in added}
         safetensors_writer.write_file({**weights, **added_weights}, folder / ADAPTER_FILES[0], {}, None)
-        del model, origin
+        del model, origin, wrapper
         again = open_origin(part)
         assert again is not None
-        model = _with_adapter(again.model, folder)
-    check.compare(model, part.path, "PeftModel.from_pretrained")
+        model, wrapper = again.model, _with_adapter(again.model, folder)
+    check.compare(_to_call(model, wrapper, check, part.path), part.path, "PeftModel.from_pretrained")
     return True
 
 
@@ -98,11 +98,11 @@ def _check_on_rebuilt_model(folder: Path, weights: Tensors, trained: Tensors, pa
     """Only the user's code can build this base."""
     if (restored := check.rebuild()) is None or not check.recorded_for(path, restored):
         return
-    base = part_at(restored.model, path)
-    remove_adapters(base)
-    model = _with_adapter(base, folder)
+    model = part_at(restored.model, path)
+    remove_adapters(model)
+    wrapper = _with_adapter(model, folder)
     _load(model, {key: trained[key] for key in _differing(model, trained, weights)})  # which PiSSA has split again
-    check.compare(model, path, "PeftModel.from_pretrained", restored)
+    check.compare(_to_call(model, wrapper, check, path), path, "PeftModel.from_pretrained", restored)
 
 
 def check_merged_weights(check: ExportCheck) -> None:
@@ -119,16 +119,21 @@ def check_merged_weights(check: ExportCheck) -> None:
 
 
 def _with_adapter(base: nn.Module, folder: Path) -> Any:
-    """The base, which PEFT changes in place."""
+    """The PeftModel. PEFT changes the base in place."""
     import peft
 
     try:
         with warnings.catch_warnings(action="ignore"):  # training has shown those about the config
-            peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+            return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         raise DoesNotOpen(f"PeftModel.from_pretrained cannot open it: {type(error).__name__}: {cause}") from None
-    return base
+
+
+def _to_call(base: nn.Module, wrapper: nn.Module, check: ExportCheck, path: str) -> nn.Module:
+    """A kind that the user's code has wrapped may take arguments through its PeftModel, as Poly takes `task_ids`."""
+    is_called_whole = not any(call.path for call, _ in check.recorded_for(path))
+    return wrapper if is_called_whole and not check.job.stage.settings.adapter else base
 
 
 def _differing(model: nn.Module, trained: Tensors, saved: Tensors) -> set[str]:

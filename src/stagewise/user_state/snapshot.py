@@ -153,7 +153,7 @@ class Snapshot:
         self.owners = {path: owner for path, owner in owners.items() if is_shared(path) or not only_shared}
         self.before = {path: _entries(owner) for path, owner in self.owners.items()}
         self.records: list[tuple[Change, _Record]] = []
-        self.has_unknown_objects = False  # whose changes it would miss
+        self.is_partial = False  # whether it has met an object of an unknown kind, or a tensor too large to copy
         self.seen = set(map(id, self.owners.values()))
         modules = {path: owner for path, owner in self.owners.items() if isinstance(owner, nn.Module)}
         self.buffer_names = {path: set(module._buffers.keys()) for path, module in modules.items()}
@@ -202,12 +202,13 @@ class Snapshot:
         elif generators.is_generator(value):
             self.records.append((change, _GeneratorState(value)))
         elif not isinstance(value, _WITHOUT_STATE) and package_of(type(value)) != "stagewise":
-            self.has_unknown_objects = True
+            self.is_partial = True
 
     def _add_tensor(self, change: Change, tensor: Tensor, *, copies: bool) -> None:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested):
             self.records.append((change, _Values(tensor, copies=copies)))
+            self.is_partial |= not copies
 
     def _assigned(self) -> Iterator[tuple[Change, Any]]:
         """The attributes that have been set or removed since, with their values now."""

@@ -62,7 +62,7 @@ def extra_pass(trainer: Trainer, function: Callable[[], Result]) -> Result:
     try:
         with without_side_effects(module, snapshot), without_logger(trainer), _uncompiled(), _leaving_no_output():
             holds_iterator = bool(snapshot.iterators(with_files=True))
-            may_hide_state = trainer.training and (snapshot.has_unknown_objects or not isinstance(module, SharedModule))
+            may_hide_state = trainer.training and (snapshot.is_partial or not isinstance(module, SharedModule))
             can_fork = module.device.type == "cpu" and not any(map(is_sharded, module.parameters()))
             if can_fork and (holds_iterator or may_hide_state):
                 return _in_fork(function)
