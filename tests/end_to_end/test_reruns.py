@@ -37,7 +37,7 @@ def test_a_moved_folder_with_touched_files_and_other_resources_has_nothing_to_do
     shutil.rmtree(".snakemake")
     for name in ("b/model.safetensors", "b/checkpoint.ckpt", "a/checkpoint.ckpt"):
         os.utime(f"results/toy/{name}")
-    write(config(TWO_STAGES, resources={"threads": 2, "mem_mb": 100}, loader={"workers": 0, "micro_batch_size": 2}))
+    write(config(TWO_STAGES, resources={"threads": 2, "mem_mb": 100}, loader={"workers": 0}))
     assert "Nothing to be done" in snakemake().output
 
 
