@@ -34,7 +34,7 @@ def whole(tensor: Any) -> Tensor:
 def rows_of_rank(tensor: Any, rank: int | None = None) -> range:
     """Of a sharded tensor; by default, those of this process."""
     mesh, count = tensor.device_mesh, tensor.shape[0]
-    rank = mesh.get_local_rank() if rank is None else rank
+    rank = mesh.get_coordinate()[0] if rank is None else rank  # which also holds within `as_single_process`
     each = math.ceil(count / mesh.size())
     return range(min(rank * each, count), min((rank + 1) * each, count))
 
