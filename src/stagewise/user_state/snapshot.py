@@ -255,7 +255,7 @@ class Snapshot:
             if iterators_in(value, with_files=with_files)
         ]
 
-    def restore(self, only: Collection[Change] | None = None) -> None:
+    def restore(self, only: Collection[Change] | None = None, *, with_hooks: bool = True) -> None:
         """A lazy module that has taken its final class stays as it is."""
         alike = {path for path, kind in self.classes.items() if type(self.owners[path]) is kind}
         for change, _ in list(self._assigned()):
@@ -264,7 +264,9 @@ class Snapshot:
         for change, record in self.records:
             if only is None or change in only:
                 record.restore()
-        for path, hooks in self.hooks if only is None else ():  # with the flags that say that they are installed
+        for path, hooks in (
+            self.hooks if with_hooks and only is None else ()
+        ):  # with the flags that say that they are installed
             if path in alike:
                 hooks.restore()
 

@@ -59,11 +59,12 @@ class _Repetition:
         self.undoing = ExitStack()
 
     def __enter__(self) -> None:
-        self.undoing.callback(self.look().restore)
+        # The backward pass has hooks of its own, which stay.
+        self.undoing.callback(self.look().restore, with_hooks=False)
         self.undoing.enter_context(generators_restored())
         self.undoing.callback(setattr, _thread, "is_recomputing", is_recomputing())
         _thread.is_recomputing = True
-        self.at_first.restore()
+        self.at_first.restore(with_hooks=False)
         self.generators.restore()
 
     def __exit__(self, *error: object) -> None:
