@@ -87,7 +87,6 @@ class DivisionCheck:
         self.state = state
         self.first_step = context.start_point.step
         self.is_together = context.stage.settings.is_sharded and context.process_group.size > 1
-        self.found: list[Dependence] = []
         self.batch: Any = None  # a copy of a micro-batch, until it has been tried
         self.began = time.monotonic()
         self.trial_seconds: list[float] = []
@@ -99,18 +98,12 @@ class DivisionCheck:
     @contextmanager
     def watching(self, batch: Any, *, is_last: bool) -> Iterator[None]:
         """Around the last micro-batch of a step that is watched."""
-        context, watch = self.context, _Watch(self.context.trainer)
+        context = self.context
         is_due = is_last or self._starts_epoch or context.loop.step + 1 - self.first_step in _TRIED_STEPS
         is_tried = is_due and self._has_time(is_last=is_last)
         self.batch = _copied(batch) if is_tried else None
-        watch.start()
-        with with_callback(context.trainer, watch, first=True):
+        with self.watching_state(with_structure=True):
             yield
-        watch.stop()
-        self.found = [*self._by_structure(), *(watch.found if context.module.automatic_optimization else ())]
-        if self.is_together:
-            self.found = [one for of_rank in context.process_group.gather(self.found) for one in of_rank]
-        self._note(self.found)
         if is_tried and not self.state.is_settled:
             batches = self._trial_batches if self._tries_samples else None
             began, found = time.monotonic(), self._by_trial(batches)
@@ -138,16 +131,18 @@ class DivisionCheck:
             log.info("The result depends on %s, as %s. Another is an edit.", division.subject, division.reason)
 
     @contextmanager
-    def watching_first(self) -> Iterator[None]:
-        """Around the attempt's first micro-batch, in which a model may set itself up once for each process."""
-        watch = _Watch(self.context.trainer)
+    def watching_state(self, *, with_structure: bool = False) -> Iterator[None]:
+        """By itself, around the attempt's first micro-batch, in which a model may set itself up in each process."""
+        context, watch = self.context, _Watch(self.context.trainer)
         watch.start()
-        with with_callback(self.context.trainer, watch, first=True):
+        with with_callback(context.trainer, watch, first=True):
             yield
         watch.stop()
-        found = watch.found
+        found = list(self._by_structure()) if with_structure else []
+        if context.module.automatic_optimization:
+            found += watch.found
         if self.is_together:
-            found = [one for of_rank in self.context.process_group.gather(found) for one in of_rank]
+            found = [one for of_rank in context.process_group.gather(found) for one in of_rank]
         self._note(found)
 
     def _by_structure(self) -> Iterator[Dependence]:

@@ -58,21 +58,22 @@ def _probe_to_answer(context: StateContext) -> probe.Probe | None:
     if start.path is None:
         return None
     if start.is_resume:
-        folders = [context.folder.path] if start.step == stage.stops_at else []
-        inputs, answers = (
-            probe.Probe.load(path) if folders else None
-            for path in (context.folder.path / PROBE, context.folder.probe_at(start.step))
-        )
-        if inputs and answers:
-            return dataclasses.replace(answers, calls=inputs.calls)
-    elif start.kind != "full" or _asks_for_other_model(context):
+        return _probe_of_step(context) if start.step == stage.stops_at else None
+    if start.kind != "full" or _asks_for_other_model(context):
         return None
-    else:
-        folders = list(start.path.resolve().parents[:3])  # its second name lies in checkpoints/
-    for folder in folders:
+    for folder in start.path.resolve().parents[:3]:  # its second name lies in checkpoints/
         if (recorded := probe.Probe.load(folder / PROBE)) and recorded.step == start.checkpoint["global_step"]:
             return recorded
     return None
+
+
+def _probe_of_step(context: StateContext) -> probe.Probe | None:
+    """With the answers that the whole stage gave at that step, if it was a milestone or its end."""
+    folder, step = context.folder, context.start_point.step
+    recorded, answers = probe.Probe.load(folder.path / PROBE), probe.Probe.load(folder.probe_at(step))
+    if recorded and answers:
+        return dataclasses.replace(answers, calls=recorded.calls)
+    return recorded if recorded and recorded.step == step else None
 
 
 def _asks_for_other_model(context: StateContext) -> bool:

@@ -45,7 +45,7 @@ class StageChecks:
             if self.watches and ends_step:
                 checks.enter_context(self.division.watching(batch, is_last=self.is_last))
             elif self.watches and self.is_first_micro_batch:
-                checks.enter_context(self.division.watching_first())
+                checks.enter_context(self.division.watching_state())
             self.is_first_micro_batch = False
             if self.checks_validation and ends_step:
                 checks.enter_context(self.validation.around_step())

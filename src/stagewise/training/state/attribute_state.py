@@ -82,6 +82,7 @@ class TrainedAttributeState(StatePart):
     def __init__(self, context: StateContext, callbacks: CallbackState) -> None:
         super().__init__(context)
         self.callbacks = callbacks
+        self.iterators: dict[str, str] = {}  # their positions at the save that is under way
         self.moved_iterators: list[str] = []  # after a resume, those that stand elsewhere than at the checkpoint
 
     def note_start(self) -> None:
@@ -112,7 +113,8 @@ class TrainedAttributeState(StatePart):
             self.moved_iterators = [name for name, position in saved.items() if now.get(name) != position]
 
     def save_for_process(self) -> Fields:
-        return {"attributes": self.tracker.changes(), "iterators": self.tracker.iterators()}
+        self.iterators = self.tracker.iterators()
+        return {"attributes": self.tracker.changes(), "iterators": self.iterators}
 
     def save(self, checkpoint: dict[str, Any]) -> Fields:
-        return {"unsaved_attributes": [*self.tracker.unsaved, *self.tracker.iterators()]}
+        return {"unsaved_attributes": [*self.tracker.unsaved, *self.iterators]}
