@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from harness import STORE
 from stagewise import StagewiseError
 from stagewise.store import atomic, locks
+from stagewise.store.folders import Store
 from stagewise.store.metrics_table import MetricsTable
 
 HOLDER = """
@@ -69,3 +71,20 @@ def test_a_long_metrics_table_is_cut_from_its_end_and_its_copy_stands_in_for_an_
         Path("m.csv").write_text(edit)
     MetricsTable.open(Path("m.csv"), 9_000).add(9_001, {"loss": 1 / 9_001})
     assert Path("m.csv").read_text() == "".join(lines[:9_002])
+
+
+def test_two_threads_lose_none_of_each_others_changes_to_a_record():
+    folder = Store().folder("0" * 16)
+    folder.path.mkdir(parents=True)
+
+    def count_attempts():
+        for number in range(1, 101):
+            folder.update(attempts=number)
+            assert folder.record().attempts == number
+
+    with ThreadPoolExecutor() as pool:
+        counting = pool.submit(count_attempts)
+        for number in range(100):
+            folder.note(unchecked_resumes=[number])
+            assert folder.made_from.unchecked_resumes == [number]
+        counting.result()

@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import shutil
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from stagewise.store.records import MADE_FROM_COPY, Record, record_in
 
 FROZEN_WEIGHTS = "frozen.ckpt"
 PROBE = "probe.pt"
+_RECORD_LOCK = threading.RLock()  # training and its saves in the background both change the record
 
 
 @dataclass(frozen=True)
@@ -271,8 +273,9 @@ class StageFolder:
         """Change fields of the record."""
         if changes.get("error"):
             changes["error"] = secret_values.hide(changes["error"])
-        record = self.record().model_copy(update=changes)
-        atomic.write_text(self.path / "stage.json", record.model_dump_json(indent=2) + "\n")
+        with _RECORD_LOCK:
+            record = self.record().model_copy(update=changes)
+            atomic.write_text(self.path / "stage.json", record.model_dump_json(indent=2) + "\n")
 
     @property
     def made_from(self) -> MadeFrom:
@@ -280,9 +283,10 @@ class StageFolder:
 
     def note(self, **changes: Any) -> None:
         """Change fields of the record of what it was made from."""
-        made_from = self.made_from.model_copy(update=changes)
-        atomic.write_text(self.path / MADE_FROM_COPY, made_from.model_dump_json())
-        self.update(made_from=made_from)
+        with _RECORD_LOCK:
+            made_from = self.made_from.model_copy(update=changes)
+            atomic.write_text(self.path / MADE_FROM_COPY, made_from.model_dump_json())
+            self.update(made_from=made_from)
 
     def depend_on(self, conditions: Mapping[str, str]) -> None:
         """Add to the conditions that the result depends on."""
