@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -271,3 +272,19 @@ def test_another_splits_table_and_a_later_stages_are_read_in_trainings_order():
     )
     later = {"name": "b", "steps": 0, "data": {"path": "b.csv"}}
     assert evaluate(config(TABLE, stages=[*TABLE["stages"], later]))["metrics"] == expected
+
+
+def test_without_its_checkpoint_a_model_loads_only_if_its_weights_give_the_trained_answer():
+    for name, model in {
+        "plain": "habits.Regression",
+        "scaled": {"_target_": "habits.Calibrated", "kept": "attribute"},
+    }.items():
+        expected = evaluate(config(REGRESSION, model=model))["metrics"]["error"]
+        shutil.copytree("results/toy/a", name, ignore=shutil.ignore_patterns("checkpoint*"))
+        if name == "plain":
+            assert error_of(stagewise.load(name)) == pytest.approx(expected, rel=1e-3, abs=1e-9)
+    with pytest.raises(StagewiseError, match="is not the one that was trained"):
+        stagewise.load("scaled")
+    Path("scaled/probe.pt").unlink()
+    with pytest.raises(StagewiseError, match="neither checkpoint.ckpt nor probe.pt"):
+        stagewise.load("scaled")

@@ -79,7 +79,7 @@ def weights_precision(precision: str) -> str:
 
 
 class StageFiles:
-    """What a finished stage has stored. Of a folder that was copied, only config and weights may be left."""
+    """What a finished stage has stored. Of a folder that was copied, only config, weights and probe may be left."""
 
     def __init__(self, store: Store, folder: Path, checkpoint: Path | None, weights: Path | None) -> None:
         self.store = store  # which holds the sources of its `init`
@@ -213,7 +213,13 @@ class RestoredStage:
         """Load the trained state. Lightning calls this after `setup`, where it would load a checkpoint."""
         if self.files.checkpoint is None:
             assert self.files.weights is not None
+            if (recorded := self.files.probe()) is None:
+                raise StagewiseError(
+                    f"{self.files.folder} has neither checkpoint.ckpt nor {PROBE}, so nothing shows that its weights "
+                    "are all that training has changed. Copy one of them there from the stage's folder."
+                )
             load_weights(self.model, self.files.weights, prefix="")
+            self._check_answers(recorded.step)
             return
         device = self.trainer.strategy.root_device
         checkpoint = decode(load_checkpoint(self.files.checkpoint, lazily=self.stage.settings.is_sharded))

@@ -60,8 +60,6 @@ def open_folder(folder: Path, weights_name: str = MODEL) -> tuple[Stage, StageFi
             raise StagewiseError(f"{needed} does not exist. Name a finished stage's folder, or its model's file.")
     if has_checkpoint:
         checksums.verify(checkpoint)
-    else:
-        log.warning("Without its checkpoint.ckpt, the model gets its weights only, and is not checked.")
     if weights.is_file():
         verified_output(weights)
     stored = yaml.safe_load(config.read_bytes())
