@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import OWN, config, elsewhere, journal, launch, result, stop_at, train
+from harness import OWN, command, config, elsewhere, journal, launch, result, stop_at, train
 from stagewise import StagewiseError
 from stagewise.data.position import BatchLayout
 from stagewise.data.shards import ShardLayout
@@ -37,6 +37,12 @@ def alone(settings):
         return result(train(settings).path), samples_by_step()
 
 
+def keep_short_shard(settings):
+    with pytest.raises(StagewiseError, match="Shard . of the training stream has run out.*stagewise keep a"):
+        train(settings)
+    command("keep", "a")
+
+
 def test_an_epoch_holds_each_sample_once_and_a_step_equally_many_of_each_shard():
     folder = train(sharded())
     steps = samples_by_step()
@@ -50,6 +56,9 @@ def test_an_epoch_holds_each_sample_once_and_a_step_equally_many_of_each_shard()
 @pytest.mark.parametrize("shards", [4, 3])
 def test_neither_restarts_nor_workers_change_a_bit(stream, shards):
     settings = sharded(stream=stream, sizes=(12, 9, 16, 12), stream_shards=shards)
+    for folder in ("alone", ".") if shards == 4 else ():  # three take turns, and none leads by more than a step
+        with elsewhere(folder):
+            keep_short_shard(settings)
     expected, _ = alone(settings)
     for step, workers in ((2, 2), (5, 0), (7, 3)):
         settings["loader"]["workers"] = workers
@@ -93,9 +102,15 @@ def test_any_layout_gives_each_sample_one_place(processes, micro_batch_size, acc
         assert sorted(lane for one in layouts for lane in one.local_lanes()) == list(range(first.lanes))
 
 
-def test_a_short_shard_is_named(caplog):
-    train(sharded(sizes=(12, 4, 12, 12)))
-    assert "Shard 1 of the training stream has run out before others" in caplog.text
+def test_a_short_shard_stops_the_stage_until_it_is_kept():
+    keep_short_shard(settings := sharded(sizes=(12, 4, 12, 12)))
+    assert len(samples_by_step()) == 3  # its two steps, and one that it may lead by
+    assert train(settings).made_from.inexact
+
+
+def test_shards_may_differ_by_one_percent_in_every_epoch():
+    settings = sharded(steps=210, sizes=(404, 400), stream_shards=2, micro_batch_size=8)
+    assert train(config(settings, callbacks=[])).record().state == "done"
 
 
 def test_a_stream_that_cannot_be_divided_is_refused():

@@ -5,7 +5,6 @@ ended theirs.
 """
 
 import itertools
-import logging
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -26,7 +25,7 @@ from stagewise.data.shards import ShardLayout, shard_of_source
 from stagewise.data.sources import DataSource, MixedStreams
 from stagewise.nested import tree_map
 
-log = logging.getLogger(__name__)
+_TOLERATED_LEAD = 1.01  # of a shard's passes over those of the slowest
 
 Gather = Callable[[Any], list[Any]]
 """From a value of this process to those of all."""
@@ -90,8 +89,12 @@ class ShardedBatches:
         pins_memory: bool,
         gather: Gather,
         on_astray: Callable[[], None],
+        on_short_shard: Callable[[int], None],
     ) -> None:
-        """`on_astray` is called if a shard does not go on with the samples that were to follow its position."""
+        """`on_astray` is called if a shard does not go on with the samples that were to follow its position.
+
+        `on_short_shard` is called once, with a shard whose samples come more often than those of others.
+        """
         refuse_unequal_parts(source, layout.batch)
         self.source = source
         self.layout = layout
@@ -103,7 +106,8 @@ class ShardedBatches:
         self.has_state = reader_of_source(shard_of_source(source, layout.shards, self.own_shards[0]), key).stateful
         self.workers: Workers | None = None
         self.items: Iterator[dict[int, Step]] = iter(())
-        self.has_warned = False
+        self.has_short_shard = False
+        self.on_short_shard = on_short_shard
         self.on_astray = on_astray
         self.was_changed = False  # by a hook
 
@@ -134,14 +138,15 @@ class ShardedBatches:
             for shard, step in steps.items():
                 epochs_done = step.position_after["epoch"] + step.ends_epoch
                 shards[shard] = ShardPosition(stream=step.position_after, epochs_done=epochs_done)
-                if step.position_after["epoch"] > position.epoch:
-                    self._warn_of_short_shard(shard)
             is_done = all(
                 shard in shards and shards[shard]["epochs_done"] > position.epoch for shard in self.own_shards
             )
-            are_done, are_astray = zip(
-                *self.gather((is_done, any(step.is_astray for step in steps.values()))), strict=True
-            )
+            is_astray = any(step.is_astray for step in steps.values())
+            short = [shard for shard, step in steps.items() if self._is_far_ahead(step.position_after, position)]
+            are_done, are_astray, are_short = zip(*self.gather((is_done, is_astray, short)), strict=True)
+            if any(are_short) and not self.has_short_shard:
+                self.has_short_shard = True
+                self.on_short_shard(min(itertools.chain(*are_short)))
             # After a hook's change, the samples are to differ, and the shards' states still say where they stand.
             if any(are_astray) and not (self.was_changed and self.has_state):
                 self.on_astray()
@@ -189,14 +194,15 @@ class ShardedBatches:
             batches.append(pin_memory(batch) if self.pins_memory else batch)
         return batches
 
-    def _warn_of_short_shard(self, shard: int) -> None:
-        if not self.has_warned:
-            self.has_warned = True
-            log.warning(
-                "Shard %d of the training stream has run out before others, and starts again. So its samples come "
-                "more often than theirs. Shards of equal size avoid that.",
-                shard,
-            )
+    def _is_far_ahead(self, shard: StreamPosition, position: DataPosition) -> bool:
+        """Whether, before its last step, the shard had made more passes than are tolerated in the stage's epoch."""
+        if shard["epoch"] <= position.epoch:
+            return False
+        size, whole_passes = self.layout.samples_per_lane, shard["epoch"] - position.first_epoch
+        given = _saved(position)["turn"] // len(self.layout.shards_of(0)) * size
+        in_this_pass = max(0, shard["samples"] - size)
+        passes = whole_passes * given / max(1, given - in_this_pass)
+        return passes > _TOLERATED_LEAD * (position.epoch - position.first_epoch + 1)
 
     def whole_position(self, position: DataPosition) -> DataPosition:
         """The position with the shards of all processes, which must all call this."""

@@ -86,6 +86,7 @@ class TrainingData:
         self.first_epoch = position.first_epoch
         self.origins = dict(position.origins or {})  # of the data's own generators
         self.on_astray: Callable[[], None] = lambda: None  # for when a stream does not go on where it stood
+        self.on_short_shard: Callable[[int], None] = lambda shard: None
         self.steps_per_epoch: int | None = None
         self._build()
         self.second_trial = None  # a resume compares with the checkpoint instead
@@ -146,11 +147,16 @@ class TrainingData:
             return IndexedBatches(source, self.layout, self.key, workers, pin_memory)
         if shards := self.settings.loader.stream_shards:
             layout = ShardLayout(self.layout, shards)
-            return ShardedBatches(source, layout, self.key, workers, pin_memory, gather, self._note_astray)
+            return ShardedBatches(
+                source, layout, self.key, workers, pin_memory, gather, self._note_astray, self._note_short_shard
+            )
         return StreamedBatches(source, self.layout, self.key, workers, pin_memory, self._note_astray)
 
     def _note_astray(self) -> None:
         self.on_astray()
+
+    def _note_short_shard(self, shard: int) -> None:
+        self.on_short_shard(shard)
 
     @contextmanager
     def _loading(self, *, within_epoch: bool) -> Iterator[None]:

@@ -86,6 +86,14 @@ def refuse_stream_gone_astray(context: StateContext) -> None:
     )
 
 
+def refuse_short_shard(context: StateContext, shard: int) -> None:
+    _refuse_unless_kept(
+        context,
+        f"Shard {shard} of the training stream has run out before others, so its samples would come more often.",
+        "Give the shards equally many samples, within 1%, or remove loader.stream_shards.",
+    )
+
+
 def _refuse_unless_kept(context: StateContext, problem: str, remedy: str) -> None:
     if not (context.folder.made_from.inexact or _goes_on_over_an_edit(context)):
         raise InexactResume(f"{problem} {remedy}")

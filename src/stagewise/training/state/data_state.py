@@ -39,6 +39,7 @@ class DataState(StatePart):
                 self.changes.restore_build(saved["at_build"] if self._has_same_build() else saved["datamodule"])
         loop.setup_data()
         loop.data.share_origins()
+        loop.data.on_short_shard = partial(data_checks.refuse_short_shard, self.context)
         loop.data.on_astray = partial(data_checks.refuse_stream_gone_astray, self.context)
         if self.changes:
             loop.data.watch(self.changes)
