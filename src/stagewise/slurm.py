@@ -1,6 +1,7 @@
 """Slurm's commands, as far as Stagewise asks them anything."""
 
 import getpass
+import os
 import re
 import subprocess
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMO
 
 _WAITING = ("PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 _ITS_TURN = ("None", "Priority", "Resources", "BeginTime", "Prolog", "Cleaning")
-_GIVEN_UP = ("JobHoldMaxRequeue", "launch failed requeued held")
+_GIVEN_UP = ("JobHoldMaxRequeue", "requeued held")  # the ends of reasons
+_OPTIONS = ("SQUEUE_", "SACCT_", "SCANCEL_")  # such variables are the user's filters, and would hide jobs
 _TIMEOUT_SECONDS = 120
 
 
@@ -32,7 +34,7 @@ class QueuedJob:
     @property
     def is_held_by_slurm(self) -> bool:
         """Whether Slurm has given up on it, after too many requeues or a launch that failed."""
-        return self.state not in ENDED and self.reason in _GIVEN_UP
+        return self.state not in ENDED and self.reason.endswith(_GIVEN_UP)
 
     @property
     def is_stuck(self) -> bool:
@@ -41,8 +43,9 @@ class QueuedJob:
 
 
 def _run_command(*command: str) -> str:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OPTIONS)}
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmError(f"{command[0]} failed: {error}") from None
     if done.returncode:
