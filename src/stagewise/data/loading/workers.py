@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -117,6 +118,7 @@ class Workers:
                 pin_memory=pin_memory,
                 worker_init_fn=functools.partial(run_worker_inits, parts, alone=each_alone),
                 persistent_workers=True,
+                multiprocessing_context="fork" if sys.platform == "linux" else None,  # the default before Python 3.14
                 generator=torch.Generator(),  # or starting an epoch would draw from the global one
             )
 
