@@ -18,7 +18,7 @@ STEPS, ROUNDS = 60, 9
 def _speed(count: int, *, as_openmp_comes: bool = False, crowded: bool = False) -> float:
     variables = threads.variables(count)
     if as_openmp_comes:
-        variables = {name: value for name, value in variables.items() if name.endswith("NUM_THREADS")}
+        variables["GOMP_SPINCOUNT"] = "300000"  # its default, which Stagewise leaves alone once it is named
     settings = [f"{name}={value}" for name, value in variables.items()]
     shutil.rmtree("results", ignore_errors=True)
     Path("speed").unlink(missing_ok=True)

@@ -3,17 +3,14 @@
 The other files here are links to this one. A run that an earlier release started calls them, without --kind.
 """
 
-import os
 import pkgutil
 import sys
 
-from stagewise import threads
 from stagewise.forking.stand_in import run_in_fork
 
 MAIN = "stagewise.jobs.command_line:main"
 
 if __name__ == "__main__":  # and not a child that `multiprocessing` has spawned
     if "--kind=task" not in sys.argv:  # a task imports what it likes, and may set the libraries up first
-        os.environ.update(threads.waiting())
         run_in_fork(MAIN)
     pkgutil.resolve_name(MAIN)()

@@ -1,21 +1,29 @@
-"""How many threads a process computes with, which decides the last bits, and how those wait for work."""
+"""How many threads a process computes with, which decides the last bits, and how those wait for work.
 
+OpenMP's threads spin for milliseconds before they sleep. That is quickest on cores of the job's own; beside a busy
+process, it starves the thread that they wait for. So a job watches whether its cores are its own.
+"""
+
+import ctypes
+import functools
 import os
 import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 _COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-# OpenMP's threads spin for milliseconds by default. Beside a busy process, that starves the thread they wait for.
-_SPINS = {"GOMP_SPINCOUNT": "100"}
-
-
-def waiting() -> dict[str, str]:
-    """The variables to set before torch is imported. What the user has said about waiting stays."""
-    return {} if "OMP_WAIT_POLICY" in os.environ or _SPINS.keys() & os.environ.keys() else _SPINS
+_USERS_CHOICE = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")
+_LOOK_SECONDS = 0.25
+_CROWDED_SHARE = 0.05  # of its running time, for which a process on crowded cores waits for one
+_CALM_LOOKS = 4  # in a row, before the threads spin again
 
 
 def variables(count: int) -> dict[str, str]:
     """For the environment of a new process."""
-    return {**dict.fromkeys(_COUNTS, str(count)), **waiting()}
+    return dict.fromkeys(_COUNTS, str(count))
 
 
 def resize_pools() -> None:
@@ -26,4 +34,58 @@ def resize_pools() -> None:
     import threadpoolctl
 
     torch.set_num_threads(int(asked))
-    threadpoolctl.threadpool_limits(int(asked), user_api="blas")
+    libraries = threadpoolctl.ThreadpoolController()
+    libraries.limit(limits=int(asked), user_api="blas")
+    if int(asked) > 1 and sys.platform == "linux" and os.environ.keys().isdisjoint(_USERS_CHOICE):
+        for openmp in libraries.select(prefix="libgomp").info():
+            _start_watching(openmp["filepath"], os.getpid())
+
+
+@functools.cache
+def _start_watching(library: str, process: int) -> None:
+    """Once for each library and process."""
+    threading.Thread(target=_watch, args=[ctypes.CDLL(library)], daemon=True).start()
+
+
+def _watch(openmp: ctypes.CDLL) -> None:
+    looks = crowding()
+
+    def until_calm() -> None:
+        while any(next(looks) for _ in range(_CALM_LOOKS)):
+            pass
+
+    for is_crowded in looks:
+        if is_crowded:
+            (holder := threading.Thread(target=spin_briefly, args=[openmp, until_calm], daemon=True)).start()
+            holder.join()
+
+
+def spin_briefly(openmp: ctypes.CDLL, wait: Callable[[], object]) -> None:
+    """Until this thread ends, after `wait`.
+
+    GNU's OpenMP reads its settings only when it is loaded. But it spins just 100 times while it has more threads than
+    there are cores, so this starts that many. They sleep, and end with this thread.
+    """
+    does_nothing = ctypes.CDLL(None).getpid
+    openmp.GOMP_parallel(does_nothing, None, len(os.sched_getaffinity(0)) + 1, 0)
+    wait()
+
+
+def crowding() -> Iterator[bool]:
+    """At intervals, whether this process's threads have had to wait for cores. True where Linux does not say."""
+    before = _thread_times()
+    while True:
+        time.sleep(_LOOK_SECONDS)
+        now = _thread_times()
+        running, waiting = (sum(now[one][kind] - before[one][kind] for one in now.keys() & before) for kind in (0, 1))
+        yield not now or waiting > _CROWDED_SHARE * max(running, _LOOK_SECONDS * 1e9)
+        before = now
+
+
+def _thread_times() -> dict[str, list[int]]:
+    """For each thread, the nanoseconds for which it has run, and for which it has waited for a core."""
+    times = {}
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # it has ended
+            times[thread.name] = [int(number) for number in (thread / "schedstat").read_bytes().split()]
+    return times
