@@ -111,6 +111,8 @@ class PlainValues:
         self.objects = objects
         self.max_items = max_items
         self.paths = {id(value): path for path, value in objects.items()}
+        self.marks_host = False
+        self.from_cpu = False  # whether the values to unpack were saved where all was on the CPU
 
     def stamp(self, value: Any) -> Stamp:
         try:
@@ -154,6 +156,16 @@ class PlainValues:
         else:
             raise _Unsaveable
 
+    def packed_with_devices(self, value: Any) -> tuple[Any, bool]:
+        """The packed value, and whether any of it is on a GPU. If so, its parts on the CPU are marked."""
+        leaves = self._leaves(value, _Budget(self.max_items, MAX_ELEMENTS))
+        is_on_device = any(isinstance(leaf, torch.Tensor | torch.device) and not _is_on_host(leaf) for leaf in leaves)
+        self.marks_host = is_on_device
+        try:
+            return self.packed(value), is_on_device
+        finally:
+            self.marks_host = False
+
     def packed(self, value: Any) -> Any:
         """A copy that a checkpoint can hold, of a value whose stamp says that it can be saved."""
         kind = type(value)
@@ -168,14 +180,15 @@ class PlainValues:
             return {_KIND: kind.__name__, "items": self.packed(dict(value)), "factory": factory}
         if kind in (collections.deque, *_SETS):
             return {_KIND: kind.__name__, "items": self.packed(list(value)), "maxlen": getattr(value, "maxlen", None)}
-        if kind is torch.Tensor:
-            return value.detach().to("cpu", copy=True)
+        if kind in (torch.Tensor, torch.device):
+            stored = value.detach().to("cpu", copy=True) if kind is torch.Tensor else value
+            return {_KIND: "on host", "items": stored} if self.marks_host and _is_on_host(value) else stored
         if kind is np.ndarray:
             return value.copy()
         if generators.is_generator(value):
             return {_KIND: "generator", "class": generators.kind_of(value), "state": generators.state_of(value)}
         if isinstance(value, nn.Module):
-            weights = {key: self.packed(one.data) for key, one in value.state_dict().items() if _is_dense(one)}
+            weights = {key: one.data.to("cpu", copy=True) for key, one in value.state_dict().items() if _is_dense(one)}
             frozen = [name for name, parameter in value.named_parameters() if not parameter.requires_grad]
             in_eval = [name for name, part in value.named_modules() if not part.training]
             looks = {"class": _class_name(kind), "frozen": frozen, "in_eval": in_eval}
@@ -240,7 +253,10 @@ class PlainValues:
     def unpacked(self, stored: Any, device: torch.device | str, like: Any = None) -> Any:
         """`like` is the value that the code has built in its place, which may have a factory that no file can hold."""
         if isinstance(stored, torch.Tensor):
-            return stored.to(device, copy=True)
+            stays = self.from_cpu and isinstance(like, torch.Tensor) and like.is_cpu
+            return stored.to("cpu" if stays else device, copy=True)
+        if isinstance(stored, torch.device) and stored.type != "meta":
+            return torch.device(device)
         if type(stored) in (list, tuple):
             built_items = itertools.chain(like if type(like) is type(stored) else (), itertools.repeat(None))
             return type(stored)(
@@ -253,6 +269,8 @@ class PlainValues:
             fresh = getattr(like, "default_factory", None) or (lambda: None)
             return {key: self.unpacked(item, device, built.get(key, fresh())) for key, item in stored.items()}
         kind = stored[_KIND]
+        if kind == "on host":
+            return stored["items"].clone() if isinstance(stored["items"], torch.Tensor) else stored["items"]
         if kind == "object":
             return self.objects.get(stored["path"], like)
         if kind == "module":
@@ -282,9 +300,9 @@ class PlainValues:
             return collections.defaultdict(_factory(stored["factory"], like), items)
         return next(known for known in (*_SETS, *_MAPPINGS) if known.__name__ == kind)(items)
 
-    def is_on_device(self, value: Any) -> bool:
-        leaves = self._leaves(value, _Budget(self.max_items, MAX_ELEMENTS))
-        return any(isinstance(leaf, torch.Tensor) and not leaf.is_cpu for leaf in leaves)
+
+def _is_on_host(value: torch.Tensor | torch.device) -> bool:
+    return (value.device if isinstance(value, torch.Tensor) else value).type in ("cpu", "meta")
 
 
 def _copy_of(original: nn.Module, stored: dict[str, Any]) -> nn.Module:

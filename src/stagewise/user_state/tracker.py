@@ -158,10 +158,11 @@ class AttributeTracker:
         return found
 
     def _entry(self, path: str, name: str, value: Any) -> SavedAttribute:
+        packed, is_on_device = self.values.packed_with_devices(value)
         return {
-            "value": self.values.packed(value),
+            "value": packed,
             "at_start": self._stored_stamp(path, name),
-            "on_device": self.values.is_on_device(value),
+            "on_device": is_on_device,
             "in_place": value is self.objects_at_start[path].get(name),
         }
 
@@ -176,6 +177,7 @@ class AttributeTracker:
 
         `from_cpu` says that the model ran on the CPU, so that its tensors do not tell where they belong.
         """
+        self.values.from_cpu = from_cpu
         own_paths = {_plain(path): path for path in self.owners}  # of a compiled module's two, the inner one
         for saved_path, entries in saved.items():
             if (path := own_paths.get(_plain(saved_path))) is None:
@@ -187,11 +189,10 @@ class AttributeTracker:
                 if is_other or (name not in current and is_private_to_library(owner, name, entry["value"])):
                     continue
                 now = current.get(name)
-                is_on_device = entry["on_device"]
-                if from_cpu:
-                    is_on_device = not (isinstance(now, torch.Tensor) and now.is_cpu)
                 try:
-                    value = self.values.unpacked(entry["value"], device if is_on_device else "cpu", now)
+                    value = self.values.unpacked(
+                        entry["value"], device if entry["on_device"] or from_cpu else "cpu", now
+                    )
                 except StagewiseError:
                     self._note_unsaved(path, name)
                     continue
