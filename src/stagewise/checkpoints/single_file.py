@@ -2,7 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,6 +13,20 @@ import torch
 from stagewise.checkpoints import frozen_weights
 from stagewise.checkpoints.checksums import COMMENT_LENGTH, NO_COMMENT, label
 from stagewise.store import atomic
+
+_is_saving = ContextVar("is_saving", default=False)
+# A file names the device of each tensor, and `torch.load` fails where there is none such. Ours all name the CPU.
+torch.serialization.register_package(1, lambda storage: "cpu" if _is_saving.get() else None, lambda storage, tag: None)
+
+
+@contextmanager
+def as_if_on_cpu() -> Iterator[None]:
+    """In here, `torch.save` writes a file that opens without a GPU. It copies one tensor at a time to the host."""
+    token = _is_saving.set(True)
+    try:
+        yield
+    finally:
+        _is_saving.reset(token)
 
 
 class _HashingWriter:
@@ -40,7 +56,7 @@ def save(
 ) -> None:
     """Write the file whole or not at all. Its zip comment holds the step, `keep` and the checksum."""
     start = label(checkpoint["global_step"], keep)
-    with atomic.replacing(path) as temporary, temporary.open("wb") as file:
+    with atomic.replacing(path) as temporary, temporary.open("wb") as file, as_if_on_cpu():
         writer = _HashingWriter(file)
         (write or torch.save)(checkpoint, writer)  # type: ignore[arg-type]
         if writer.error:

@@ -89,6 +89,10 @@ def _shared_settings(source: str, saved: dict[str, Any], base: Path | None) -> d
         left_out = ["vars", "evaluations"]
     elif saved:
         settings = validate(Settings, read_text(_text(saved["config"]), source))
+        if saved.get("format", 1) == 1 and not settings.trainer.deterministic:  # then, `false` stood for unset
+            settings = settings.model_copy(
+                update={"trainer": settings.trainer.model_copy(update={"deterministic": None})}
+            )
         left_out = ["vars", "evaluations", "track", "resources"]  # the last two belong to the checkpoint's machine
     else:
         raise StagewiseError(

@@ -70,7 +70,7 @@ class TrainerTranslation:
         for key, own_key in _SAME_MEANING.items():
             value = self.trainer.get(key)
             if key == "deterministic" and value == "warn":
-                self._set(key, own_key, True)
+                self._made[key] = "left out; that is the default on a GPU"
             elif value and not isinstance(value, dict):
                 self._set(key, own_key)
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagewise import devices
+
 _last_seed = [0]
 
 
@@ -24,8 +26,7 @@ def reseed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
+    devices.seed(seed)
 
 
 def last_seed() -> int:
@@ -43,7 +44,8 @@ class GeneratorStates:
 
     @classmethod
     def now(cls) -> "GeneratorStates":
-        gpu = torch.cuda.get_rng_state().numpy() if torch.cuda.is_initialized() else None
+        state = devices.generator_state()
+        gpu = None if state is None else state.numpy()
         return cls(random.getstate(), np.random.get_state(), torch.get_rng_state().numpy(), gpu)
 
     def restore(self) -> None:
@@ -51,7 +53,7 @@ class GeneratorStates:
         np.random.set_state(self.numpy)
         torch.set_rng_state(torch.from_numpy(self.cpu))
         if self.gpu is not None:
-            torch.cuda.set_rng_state(torch.from_numpy(self.gpu))
+            devices.set_generator_state(torch.from_numpy(self.gpu))
 
 
 @contextmanager

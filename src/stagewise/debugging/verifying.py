@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
+from stagewise import devices
 from stagewise.config.load import Config, load_config
 from stagewise.config.schema.settings import Checkpoint, Resources, Settings
 from stagewise.config.stage_configs import StageConfig
@@ -81,7 +80,7 @@ def _on_one_process(settings: Settings, steps: int) -> Settings:
     return settings.model_copy(
         update={
             "steps": steps,
-            "resources": Resources(gpus=min(1, resources.gpus, torch.cuda.device_count()), threads=threads),
+            "resources": Resources(gpus=min(1, resources.gpus, devices.count()), threads=threads),
             "loader": loader.model_copy(update={"batch_size": batch_size}),
             "checkpoint": Checkpoint(keep_best=settings.checkpoint.keep_best),
             "trainer": settings.trainer.model_copy(update={"profiler": None}),
@@ -140,7 +139,7 @@ def _with_other_workers(trials: Trials, stage: Stage, straight: list[list[TrialS
 def _on_two_processes(trials: Trials, stage: Stage, first: TrialStep) -> Finding:
     """Compare two processes with one that takes the same micro-batches."""
     title, settings = "On two processes", stage.settings
-    if settings.resources.gpus and torch.cuda.device_count() < 2:
+    if settings.resources.gpus and devices.count() < 2:
         return Finding(f"{title}: not tried, as there is one GPU.")
     batch_size, micro_batch_size = first.batch_size, first.micro_batch_size
     if batch_size // micro_batch_size % 2:
@@ -156,7 +155,7 @@ def _on_two_processes(trials: Trials, stage: Stage, first: TrialStep) -> Finding
         found = trials.trace(alone.with_settings(resources=resources), "two-processes")
     except FailedTrial as failure:
         return Finding(f"{title}: FAILS. {failure.cause}", is_fault=True)
-    accelerator = "cuda" if settings.resources.gpus and settings.trainer.accelerator != "cpu" else "cpu"
+    accelerator = "cuda" if settings.uses_gpus else "cpu"
     if choose_gradient_sum(settings.trainer, accelerator, None) == "ordered":
         return _verdict(title, first_difference(expected, found), "the same batches, and the same bits")
     is_rough = "16" in settings.trainer.precision or settings.trainer.matmul_precision != "highest"

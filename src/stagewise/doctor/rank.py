@@ -31,13 +31,12 @@ def _try_locks(trial: findings.Trial, rank: int) -> None:
             raise StagewiseError("A lock that the submitting machine holds is free here.")
 
 
-def _try_gpu(stage: Stage) -> None:
+def _try_gpu() -> None:
     import torch
 
-    from stagewise.training.parallel.process_group import pick_accelerator
+    from stagewise import devices
 
-    pick_accelerator(stage.settings, int(os.environ["LOCAL_WORLD_SIZE"]))
-    ones = torch.ones(8, 8, device=f"cuda:{os.environ['LOCAL_RANK']}")
+    ones = torch.ones(8, 8, device=devices.choose(int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])))
     (ones @ ones).sum().item()
 
 
@@ -66,9 +65,9 @@ def main(plan: str, name: str) -> None:
     with trial.trying(findings.ENVIRONMENT, who):
         _try_environment(trial)
     has_gpu = False
-    if stage.settings.resources.gpus and stage.settings.trainer.accelerator != "cpu":
+    if stage.settings.uses_gpus:
         with trial.trying(findings.GPUS, who):
-            _try_gpu(stage)
+            _try_gpu()
             has_gpu = True
     if stage.settings.resources.world_size > 1:
         with trial.trying(findings.MEETING, who):

@@ -213,7 +213,7 @@ class RestoredStage:
         """Load the trained state. Lightning calls this after `setup`, where it would load a checkpoint."""
         if self.files.checkpoint is None:
             assert self.files.weights is not None
-            if (recorded := self.files.probe()) is None:
+            if (recorded := self.files.probe()) is None or recorded.step is None:
                 raise StagewiseError(
                     f"{self.files.folder} has neither checkpoint.ckpt nor {PROBE}, so nothing shows that its weights "
                     "are all that training has changed. Copy one of them there from the stage's folder."

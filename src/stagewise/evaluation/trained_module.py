@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from stagewise.evaluation.trained_model import load
 from stagewise.training.lightning.caches import turn_caches_off
+from stagewise.training.lightning.transfers import follow_conversion
 from stagewise.weights.loading.float_types import convert_tensors
 
 
@@ -41,6 +42,7 @@ class Trained(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda` and `half` call."""
         convert_tensors(self._held.model, fn)
+        follow_conversion(self._held.model, fn)
         return self
 
     # An owner gathers its tensors from each module's own tables, and so does not see what these two give.

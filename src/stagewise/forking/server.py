@@ -17,7 +17,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from stagewise import hash_seeds, threads
+from stagewise import hash_seeds, local_gpus, threads
 from stagewise.forking import protocol
 from stagewise.forking.exiting import call_and_exit
 from stagewise.imports import importing_libraries
@@ -30,6 +30,7 @@ _SET_FOR_EACH_JOB = {
     *("TMPDIR", "TMP", "TEMP", "TEMPDIR", "PWD", "OLDPWD", "SHLVL", "_"),
     *("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
     hash_seeds.VARIABLE,
+    local_gpus.VISIBLE,  # which CUDA reads when a job starts it
 }
 _OWN_PREFIX = "STAGEWISE_"
 _READ_AT_IMPORT = ("STAGEWISE_ARRIVAL_SECONDS", "STAGEWISE_SILENCE_SECONDS")
@@ -56,7 +57,7 @@ class Server:
 
     def can_stand_for(self, request: Mapping[str, Any]) -> bool:
         """Whether a fork is as a fresh process would be after its imports."""
-        import torch
+        from stagewise import devices
 
         asked, seed = request["environment"], self.environment[hash_seeds.VARIABLE]
         # A fork's own commands have inherited what the libraries have set.
@@ -66,7 +67,7 @@ class Server:
             and request["session"] == os.getsid(0)  # or the fork could not join the command's process group
             and asked.get(hash_seeds.VARIABLE, seed) == seed
             and self._read_at_import(found) == self._read_at_import(expected)
-            and not torch.cuda._is_in_bad_fork()  # noqa: SLF001
+            and not devices.is_bad_fork()
         )
 
     def serve(self, listener: socket.socket) -> str:

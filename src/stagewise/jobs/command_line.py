@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stagewise import hash_seeds, threads
+from stagewise import hash_seeds, local_gpus, threads
 from stagewise.config.hub_repositories import using_pins
 from stagewise.imports import importing_libraries
 from stagewise.job_context import JobContext, TaskContext
@@ -42,6 +42,8 @@ def main() -> None:
             hash_seeds.restart_with(hash_seed_of(store, owner))
         if isinstance(owner, Task) and spec.makes_result:
             continue_under_supervisor()
+        if not options.slurm_job:
+            local_gpus.claim(spec.gpus_for(owner))
         function = _import_function(spec.function)
         output = spec.output(store.folder(owner.fingerprint), owner, options.argument)
         if isinstance(owner, Task):

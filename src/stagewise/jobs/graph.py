@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from stagewise import local_gpus
 from stagewise.config.names import safe_name
 from stagewise.config.stage_configs import EVALUATION
 from stagewise.config.sweeps import variant_name
@@ -65,7 +66,10 @@ class Job:
     def resource_request(self) -> ResourceRequest:
         if self.spec.resources is None:
             return ResourceRequest(threads=1, resources={})
-        return self.spec.resources(self.owner.settings.resources)
+        request = self.spec.resources(self.owner.settings.resources)
+        if request.gpus and (gpus := self.spec.gpus_for(self.owner)):
+            return replace(request, resources={**request.resources, local_gpus.RESOURCE: gpus})
+        return request
 
     def error(self) -> str | None:
         """Why its last attempt failed, if it did."""

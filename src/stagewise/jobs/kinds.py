@@ -76,6 +76,11 @@ class JobKind(Generic[Owner]):
     def is_local(self) -> bool:
         return self.resources is None
 
+    def gpus_for(self, owner: Stage | Task) -> int:
+        """How many of a machine's GPUs the job uses, if it runs outside a cluster."""
+        stays_on_cpu = isinstance(owner, Stage) and not owner.settings.uses_gpus
+        return 0 if stays_on_cpu or self.resources is None else self.resources(owner.settings.resources).gpus
+
 
 def _remote_sources(stage: Stage) -> list[str]:
     weights = [located.identity for located in stage.files.values() if located.path is None]

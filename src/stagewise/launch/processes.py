@@ -9,13 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Self
 
 from stagewise.launch.commands import GRACE_SECONDS, Command
 from stagewise.store.locks import Descriptors
 from stagewise.terminal import ERROR
-from stagewise.training.control.stop_request import INTERRUPTED, OUT_OF_TIME
+from stagewise.training.control.stop_request import INTERRUPTED, OUT_OF_TIME, STARTS_AGAIN
 
 _POLL_SECONDS = 0.02
 _ERROR_LINE = re.compile(rf"\[[^\]]*\] {ERROR}(.*)")
@@ -30,6 +30,7 @@ class Outcome:
     interrupted: bool = False
     error: str | None = None
     out_of_time: bool = False  # a kind of interruption
+    was_asked_to_stop: bool = False
 
 
 class ChildProcesses:
@@ -40,6 +41,7 @@ class ChildProcesses:
         self.write = write
         self.running: list[subprocess.Popen[bytes]] = []
         self.readers: list[threading.Thread] = []
+        self.was_asked_to_stop = False
         self.errors: list[str] = []  # the causes that the processes have printed
 
     @classmethod
@@ -72,6 +74,7 @@ class ChildProcesses:
 
     def ask_to_stop(self) -> None:
         """Let each process finish its step, save and exit."""
+        self.was_asked_to_stop = True
         for command, process in zip(self.commands, self.running, strict=True):
             if command.arguments[0] == "srun":  # SIGTERM would make srun kill its tasks
                 _close_input(process)
@@ -92,9 +95,11 @@ class ChildProcesses:
             process.wait()
             _close_input(process)
             reader.join(1)  # orphaned loader workers may hold the pipe open for a while
-        return self._outcome(statuses)
+        return replace(self._outcome(statuses), was_asked_to_stop=self.was_asked_to_stop)
 
     def _outcome(self, statuses: list[int | None]) -> Outcome:
+        if STARTS_AGAIN in statuses:
+            return Outcome(interrupted=True)
         causes = sorted(self.errors, key=lambda error: bool(_LOST_PEER.search(error)))  # real causes first
         stopped = any(status in (INTERRUPTED, OUT_OF_TIME, -signal.SIGTERM, -signal.SIGINT) for status in statuses)
         if stopped and all(map(_LOST_PEER.search, causes)):

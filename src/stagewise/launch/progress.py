@@ -25,7 +25,7 @@ class ProgressDisplay:
         self.folder = folder
         self.stage = stage
         resources = stage.settings.resources
-        gpus = 0 if stage.settings.trainer.accelerator == "cpu" else resources.gpus * resources.nodes
+        gpus = resources.world_size if stage.settings.uses_gpus else 0
         self.attempt = Attempt(number=folder.record().attempts, gpus=gpus)
         self.began = time.monotonic()
         self.written = 0.0  # when the attempt's file last was

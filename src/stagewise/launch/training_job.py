@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
-from stagewise import hash_seeds, secret_values, slurm
+from stagewise import hash_seeds, local_gpus, secret_values, slurm
 from stagewise.errors import StagewiseError
 from stagewise.file_digests import text_digest
 from stagewise.job_context import JobContext
@@ -76,6 +76,8 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Ou
             refuse_damaged_inputs(folder.store, stage.uses.get("training", ()))
             _prepare_folder(folder, stage)
             outcome = train(lock)
+            if _note_missing_kernel(folder) and not outcome.was_asked_to_stop:
+                outcome = train(lock)
         if folder.restore_result_names():
             return Outcome()
         if not (outcome.interrupted or outcome.error):
@@ -88,6 +90,15 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Ou
                 out_of_time=outcome.out_of_time,
             )
         return outcome
+
+
+def _note_missing_kernel(folder: StageFolder) -> bool:
+    """Whether a process has reported one. From now on, the stage trains with the kernels that there are."""
+    if not folder.missing_kernel.exists():
+        return False
+    folder.note(nondeterministic=folder.missing_kernel.read_text(encoding="utf-8"))
+    folder.missing_kernel.unlink()
+    return True
 
 
 @contextmanager
@@ -111,12 +122,14 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
     store = folder.store
     atomic.remove_partial_files(folder.path)
     atomic.remove_partial_files(folder.checkpoints)
+    folder.missing_kernel.unlink(missing_ok=True)
     attempts = folder.record().attempts + 1
     if not folder.has_work():
         folder.update(revision=REVISION)
     if attempts > 1 and not folder.has_work():  # those attempts may have had other code or data
         (folder.path / PROBE).unlink(missing_ok=True)
         folder.blocks.unlink(missing_ok=True)
+        folder.note(nondeterministic=None)
     conditions = {**folder.made_from.conditions, **stage.certain_conditions}
     folder.note(conditions=conditions, results=store.digests(stage.built_on))
     folder.update(
@@ -195,6 +208,9 @@ def rank_commands(job: JobContext, port: int, program: str = commands.WORKER) ->
 
 def _run_processes(job: JobContext, lock: Descriptors) -> Outcome:
     with log_writer(job.folder, job.stage) as write, commands.reserved_port() as port:
+        settings = job.stage.settings
+        if not (settings.resources.gpus or settings.trainer.accelerator == "cpu") and local_gpus.has_idle_gpu():
+            write(f"[{job.stage.key}] This trains on the CPU. To use the idle GPU, write resources: {{gpus: 1}}.\n")
         processes = ChildProcesses.start(rank_commands(job, port), lock, write)
         with on_stop_signal(processes.ask_to_stop):
             outcome = processes.wait()

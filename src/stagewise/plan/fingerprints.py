@@ -96,8 +96,9 @@ def training_parts(settings: Settings) -> dict[str, Any]:
         "matmul_precision",
         "gradient_clip_val",
         "gradient_clip_algorithm",
-        "deterministic",
     )
+    if settings.trainer.deterministic:  # `false` gives the same on a CPU as leaving it out
+        trainer["deterministic"] = True
     callbacks = [spec for spec in settings.callbacks if not _only_logs(spec[TARGET])]
     schedulers = [scope["scheduler"] for scope in optimizer_specs(settings).values() if scope["scheduler"]]
     watches_validation = any(

@@ -17,6 +17,7 @@ class ResourceRequest:
 
     threads: int
     resources: dict[str, Any]
+    gpus: int = 0  # that the job needs if it runs on one machine
 
 
 def _passed_on(resources: Resources) -> dict[str, Any]:
@@ -38,11 +39,11 @@ def for_training(resources: Resources) -> ResourceRequest:
         # As an MPI job it is left to call srun itself. The plugin would take `tasks` for tasks on each GPU.
         extra = f"--ntasks-per-node=1 {asked.get('slurm_extra', '')}".strip()
         asked.update(mpi="srun", nodes=resources.nodes, tasks=resources.nodes, tasks_per_gpu=0, slurm_extra=extra)
-    return ResourceRequest(resources.threads or resources.per_node, asked)
+    return ResourceRequest(resources.threads or resources.per_node, asked, resources.gpus * resources.nodes)
 
 
 def for_task(resources: Resources) -> ResourceRequest:
-    return ResourceRequest(resources.threads or 1, _with_gpus(resources, resources.gpus))
+    return ResourceRequest(resources.threads or 1, _with_gpus(resources, resources.gpus), resources.gpus)
 
 
 def _share_of_one_process(asked: dict[str, Any], resources: Resources) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def _share_of_one_process(asked: dict[str, Any], resources: Resources) -> dict[s
 def for_evaluation(resources: Resources) -> ResourceRequest:
     """One process, with one process's share of the node."""
     threads = max(1, (resources.threads or 1) // resources.per_node)
-    return ResourceRequest(threads, _share_of_one_process(_with_gpus(resources, 1), resources))
+    return ResourceRequest(threads, _share_of_one_process(_with_gpus(resources, 1), resources), min(1, resources.gpus))
 
 
 def for_conversion(resources: Resources) -> ResourceRequest:

@@ -103,6 +103,7 @@ class MadeFrom(_Stored):
     spans: list[Span] = []  # none before it has saved anything
     seconds: float = 0  # that it took
     inexact: list[str] = []  # each resume that was not exact, and that the user has let go on
+    nondeterministic: str | None = None  # why it has trained on a GPU with kernels whose bits may differ each time
     failed_resume: str | None = None  # why the last attempt has stopped, until the user lets it go on
     unchecked_resumes: list[int] = []  # the steps at which there was nothing to compare with
 

@@ -55,7 +55,9 @@ class StageStatus:
     outdated_because: list[str] = field(default_factory=list)
     kept_over: list[str] = field(default_factory=list)  # the edits since its last step, over which the user has kept it
     spans: list[dict[str, Any]] = field(default_factory=list)  # each with `from_step`, `code` and `changes`
-    inexact: list[str] = field(default_factory=list)  # each resume that was not exact, and was kept
+    inexact: list[str] = field(
+        default_factory=list
+    )  # each inexact resume that was kept, and kernels that are not exact
     parent: str | None = None  # such as base, or base@4000
     evaluations: dict[str, Metrics] = field(default_factory=dict)  # the further ones, by name and step
     rollbacks: list[dict[str, Any]] = field(default_factory=list)  # each with `step`, `at`, `steps` and `cause`
@@ -184,7 +186,7 @@ class RunStatus:
             status.error = f"{job.rule}: {error}"
             status.log = str(job.log)
         status.spans = _span_rows(record.made_from.spans)
-        status.inexact = record.made_from.inexact
+        status.inexact = [*record.made_from.inexact, *filter(None, [record.made_from.nondeterministic])]
         self._add_edits(status, stage)
         return status
 

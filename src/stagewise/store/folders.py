@@ -225,6 +225,11 @@ class StageFolder:
     def checkpoint_at(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.ckpt"
 
+    @property
+    def missing_kernel(self) -> Path:
+        """Where any process tells the launcher of an operation without a deterministic kernel."""
+        return self.path / "missing-kernel.txt"
+
     def trace_at(self, step: int) -> Path:
         """What a step that followed a save has computed, for the check of a resume."""
         return self.path / "checks" / f"trace-{step:08d}.json"

@@ -24,6 +24,8 @@ _INEXACT = "An exact resume cannot be promised"
 def announce_start(context: StateContext, span: StageSpan, *, steered_by_validation: bool) -> None:
     start_point, settings = context.start_point, context.stage.settings
     messages = [*context.loop.data.notices(), *_inexactness(context.trainer, settings, steered_by_validation)]
+    if reason := context.folder.made_from.nondeterministic:
+        messages.append(f"The stage is marked as inexact, as {reason}: another run may give other last bits.")
     if start_point.is_resume:
         messages += _changed_conditions(context.changed_conditions())
     if context.process_group.size > 1:
@@ -51,8 +53,6 @@ def _inexactness(trainer: StageTrainer, settings: Settings, steered_by_validatio
         yield f"{_INEXACT} if stopping.max_minutes ends the stage: that goes by the clock."
     if any(isinstance(callback, Timer) for callback in callbacks):
         yield f"{_INEXACT}: the Timer callback ends training by the clock."
-    if trainer.strategy.root_device.type == "cuda" and not settings.trainer.deterministic:
-        yield f"{_INEXACT} on a GPU without trainer.deterministic: the last bits may differ."
 
 
 def _changed_conditions(changed: Mapping[str, tuple[Any, Any]]) -> Iterator[str]:

@@ -19,6 +19,7 @@ def process_state_restored() -> Iterator[None]:
     benchmark = torch.backends.cudnn.benchmark
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    fills_memory = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     levels = {name: logging.getLogger(name).level for name in LIGHTNING_LOGS}
     try:
         with generators_restored(), warnings.catch_warnings():
@@ -27,6 +28,7 @@ def process_state_restored() -> Iterator[None]:
         torch.set_float32_matmul_precision(matmul_precision)
         torch.backends.cudnn.benchmark = benchmark
         torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        torch.utils.deterministic.fill_uninitialized_memory = fills_memory  # type: ignore[attr-defined]
         for name, level in levels.items():
             logging.getLogger(name).setLevel(level)
 

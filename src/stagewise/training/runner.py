@@ -4,7 +4,7 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from stagewise.plan.stages import Stage
 from stagewise.provenance.watching import validating
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.recording import watched
-from stagewise.training import differences, notices, trainer_setup
+from stagewise.training import differences, kernels, notices, trainer_setup
 from stagewise.training.checks.rebuilding import check_of_rebuilt_model
 from stagewise.training.checks.resuming import offering_keep
 from stagewise.training.checks.stage_checks import StageChecks
@@ -43,6 +43,7 @@ from stagewise.training.model.initialization import initialize_weights
 from stagewise.training.model.large_models import apply_recompute, blocks_to_shard
 from stagewise.training.model.memory import building_memory, give_back_freed_memory
 from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.nondeterminism import recording_nondeterminism
 from stagewise.training.optim.ema import build_average
 from stagewise.training.optim.handoff import refuse_divided_closures
 from stagewise.training.parallel.gradient_sums import choose_gradient_sum
@@ -75,7 +76,12 @@ def run_stage(
     """Train the stage to its end, or raise Interrupted with its state saved. The caller holds the stage's lock."""
     folder, time_limit = store.folder(stage.fingerprint), clock() + seconds_left
     stage = with_code_of_whole_stage(folder, stage)
-    with watched(store, stage, folder.checkpoint), training(), offering_keep(folder, stage, process_group):
+    with (
+        watched(store, stage, folder.checkpoint),
+        training(),
+        offering_keep(folder, stage, process_group),
+        recording_nondeterminism(folder, stage, process_group),
+    ):
         while True:
             with suppress(RolledBack), process_state_restored(), using_pins(store.pinned_folder):
                 StageRunner(folder, stage, process_group, stop, clock, time_limit).train()
@@ -276,10 +282,18 @@ class StageRunner:
             self.checks.around_micro_batch(batch, ends_step=ends_step) if self.checks.looks_at_step else nullcontext()
         )
 
-    def around_validation(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def around_validation(self) -> Iterator[None]:
         if self.interruption:
             raise self.interruption
-        return self.checks.around_validation()
+        settings = self.stage.settings
+        decides_result = self.checks.is_steered_by_validation or settings.selects or self.state.dependence.on_validation
+        is_strict = decides_result or settings.trainer.deterministic
+        with (
+            self.checks.around_validation(),
+            nullcontext() if is_strict else kernels.relaxed(prefers_deterministic=True),
+        ):
+            yield
 
     def logs_tokens(self) -> bool:
         """Whether the step that is under way gets a row with its tokens and its gradient's norm."""

@@ -19,6 +19,7 @@ from stagewise.training.control.cadence import StageSpan
 from stagewise.training.lightning.fit_loop import StageLoop
 from stagewise.training.lightning.internals import leave_unscaling_to_scaler
 from stagewise.training.lightning.stage_trainer import StageTrainer, TrainerHooks, build_trainer
+from stagewise.training.lightning.transfers import logging_numbers_without_waiting
 from stagewise.training.model.memory import building_memory
 from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.notices import out_of_memory
@@ -47,6 +48,7 @@ def build_training_trainer(
         hooks,
         precision=section.precision,
         callbacks=callbacks,
+        has_strict_kernels=not process_group.from_rank(0, lambda: folder.made_from.nondeterministic),
         logger=logger,
         strategy=strategy,
         default_root_dir=folder.path,
@@ -84,9 +86,9 @@ def fit(trainer: StageTrainer, loop: StageLoop, providers: SplitProviders) -> No
     reseed(derive_seed(settings.seed, "setup"))
     providers.seed_next_setup(providers.datamodule)
     # TorchScript rewrites a graph after its first runs, so the steps after a resume would round differently.
-    is_inexact_anyway = trainer.strategy.root_device.type == "cuda" and not settings.trainer.deterministic
+    is_inexact_anyway = trainer.strategy.root_device.type == "cuda" and settings.trainer.deterministic is False
     try:
-        with torch.jit.optimized_execution(is_inexact_anyway):  # type: ignore[attr-defined]
+        with torch.jit.optimized_execution(is_inexact_anyway), logging_numbers_without_waiting():  # type: ignore[attr-defined]
             trainer.fit(module, datamodule=providers.datamodule)
     except torch.OutOfMemoryError as error:
         raise StagewiseError(out_of_memory(error, loop.layout)) from None

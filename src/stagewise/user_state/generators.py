@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagewise import devices
 from stagewise.user_state.owners import Search, as_owners, attributes_of, members
 
 Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
@@ -18,7 +19,7 @@ def is_generator(value: Any) -> bool:
     """False for the global ones, which are seeded for each step, and for one that has no state."""
     if not isinstance(value, Generator) or isinstance(value, random.SystemRandom):
         return False
-    return not any(value is one for one in (*_GLOBAL, *torch.cuda.default_generators))
+    return not any(value is one for one in (*_GLOBAL, *devices.generators()))
 
 
 def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:

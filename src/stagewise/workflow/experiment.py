@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from stagewise import secret_values
+from stagewise import local_gpus, secret_values
 from stagewise.checkpoints.retention import protect_result
 from stagewise.config.load import DEFAULT_FILE, load_config
 from stagewise.errors import FORCING_FLAGS
@@ -97,6 +97,9 @@ class Experiment:
             self.snakemake.rewrite_targets(
                 lambda rule: [rule, *(job.rule for job in steps.get(rule, ()))], only_forced=True
             )
+        runs_here = self.snakemake.executes and self.snakemake.runs_jobs_here
+        if runs_here and any(job.spec.gpus_for(job.owner) for job in self.jobs) and (gpus := local_gpus.visible()):
+            self.snakemake.offer_resource(local_gpus.RESOURCE, len(gpus))
         self.snakemake.drop_rule_globals([job.rule for job in self.jobs])
 
     def environment(self, owner: Stage | Task) -> str:

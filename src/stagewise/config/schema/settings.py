@@ -81,7 +81,7 @@ class Trainer(Section):
     matmul_precision: Literal["highest", "high", "medium"] = "highest"
     gradient_clip_val: Positive | None = None
     gradient_clip_algorithm: Literal["norm", "value"] = "norm"
-    deterministic: bool = False
+    deterministic: bool | None = None
     compile: bool = False
     accelerator: Literal["auto", "cpu"] = "auto"
     strategy: Literal["ddp", "zero", "fsdp"] = "ddp"
@@ -309,6 +309,10 @@ class Settings(Shared, Length):
     def may_end_elsewhere(self) -> bool:
         """Whether the stage may end at another step than its length says."""
         return bool(self.monitors or self.stopping.max_minutes)
+
+    @property
+    def uses_gpus(self) -> bool:
+        return bool(self.resources.gpus) and self.trainer.accelerator != "cpu"
 
     @property
     def is_sharded(self) -> bool:

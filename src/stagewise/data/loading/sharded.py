@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any, TypedDict, cast
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from stagewise.data.entropy import fixed_entropy
 from stagewise.data.loading.readers import reader_of_source
@@ -86,7 +85,6 @@ class ShardedBatches:
         layout: ShardLayout,
         key: int,
         workers: int,
-        pins_memory: bool,
         gather: Gather,
         on_astray: Callable[[], None],
         on_short_shard: Callable[[int], None],
@@ -100,7 +98,6 @@ class ShardedBatches:
         self.layout = layout
         self.key = key
         self.count = min(workers, len(layout.local_lanes()))  # of workers
-        self.pins_memory = pins_memory
         self.gather = gather
         self.own_shards = [shard for lane in layout.local_lanes() for shard in layout.shards_of(lane)]
         self.has_state = reader_of_source(shard_of_source(source, layout.shards, self.own_shards[0]), key).stateful
@@ -191,7 +188,7 @@ class ShardedBatches:
             rows = [by_lane[lane][place] for lane, place in self.layout.places(micro)]
             with one_thread():
                 batch = self.collate(rows, derive_seed(self.key, "collate", turn, micro))
-            batches.append(pin_memory(batch) if self.pins_memory else batch)
+            batches.append(batch)
         return batches
 
     def _is_far_ahead(self, shard: StreamPosition, position: DataPosition) -> bool:

@@ -147,9 +147,7 @@ class TrainingData:
             return IndexedBatches(source, self.layout, self.key, workers, pin_memory)
         if shards := self.settings.loader.stream_shards:
             layout = ShardLayout(self.layout, shards)
-            return ShardedBatches(
-                source, layout, self.key, workers, pin_memory, gather, self._note_astray, self._note_short_shard
-            )
+            return ShardedBatches(source, layout, self.key, workers, gather, self._note_astray, self._note_short_shard)
         return StreamedBatches(source, self.layout, self.key, workers, pin_memory, self._note_astray)
 
     def _note_astray(self) -> None:

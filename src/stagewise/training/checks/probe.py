@@ -61,7 +61,7 @@ class Probe:
         if not path.exists():
             return None
         try:
-            stored = torch.load(path, weights_only=True)
+            stored = torch.load(path, map_location="cpu", weights_only=True)
             return cls(**{**stored, "calls": [Call(**call) for call in stored["calls"]]})
         except Exception:  # damage can show as any error
             raise StagewiseError(f"{path} is damaged. Remove it; the model is then rebuilt without a check.") from None

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import BaseModel
 
 from stagewise import secret_values
@@ -18,6 +17,7 @@ from stagewise.plan.stages import Stage
 from stagewise.provenance.packages import imported_packages
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
+from stagewise.training import kernels
 from stagewise.training.checks.mentions import Mentions
 from stagewise.training.checks.traces import StepTrace, Tracer, first_difference
 from stagewise.training.lightning.internals import overridden_anywhere, with_callback
@@ -155,12 +155,13 @@ class ResumeCheck:
     def _conditions(self) -> dict[str, Any]:
         context, trainer = self.context, self.context.stage.settings.trainer
         how = trainer.model_dump(mode="json", include={"strategy", "recompute", "shard"})
-        return {**context.conditions(), **how, "gradient_sum": context.gradient_sum}
+        kinds = {"deterministic": kernels.are_deterministic()} if context.process_group.accelerator == "cuda" else {}
+        return {**context.conditions(), **how, "gradient_sum": context.gradient_sum, **kinds}
 
     def _compare(self, expected: SavedStep, found: SavedStep, step: int) -> None:
         changed = [name for name, value in found.conditions.items() if expected.conditions.get(name) != value]
         upgraded = [name for name, version in expected.packages.items() if found.packages.get(name, version) != version]
-        is_deterministic = found.conditions["device"] == "cpu" or torch.are_deterministic_algorithms_enabled()
+        is_deterministic = found.conditions["device"] == "cpu" or kernels.are_deterministic()
         is_exact = is_deterministic and not (changed or upgraded) and expected.position == found.position
         if not is_exact:  # and so the next step follows other weights than it did
             self._forget_expected()

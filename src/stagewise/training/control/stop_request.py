@@ -7,6 +7,8 @@ INTERRUPTED = 75
 """The exit status of a process that stopped with its work saved (EX_TEMPFAIL)."""
 OUT_OF_TIME = 76
 """The same, because the job's time limit was near."""
+STARTS_AGAIN = 77
+"""The exit status of a process that asks the launcher to start all of them again."""
 
 
 class Interrupted(BaseException):
@@ -23,6 +25,12 @@ class OutOfTime(Interrupted):
 
 class RolledBack(Interrupted):
     """Training was stopped at a bad loss, and is to go on from an earlier step. `run_stage` sees to that."""
+
+
+class StartsAgain(Interrupted):
+    """Training has met an operation without a deterministic kernel, and is to go on from its last checkpoint."""
+
+    status = STARTS_AGAIN
 
 
 class StopRequest:

@@ -30,6 +30,7 @@ from stagewise.training.lightning.evaluation_loop import EvaluationLoop, Evaluat
 from stagewise.training.lightning.internals import apply_batch_hooks, replaced
 from stagewise.training.lightning.joined_metrics import JoinedMetrics
 from stagewise.training.lightning.logged_values import LoggedValues
+from stagewise.training.parallel.device_gathering import gather_on_device
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
 
@@ -161,7 +162,7 @@ class StepLoop(_TrainingEpochLoop):
 
     def _join(self, strategy: OrderedStrategy, metrics: JoinedMetrics) -> None:
         own = list(zip(metrics.take_rounds(), self.logged.take_rounds(), strict=True))
-        for by_rank in zip(*strategy.process_group.gather(own), strict=True):
+        for by_rank in zip(*gather_on_device(strategy.process_group, own), strict=True):
             for updates, calls in by_rank:
                 metrics.apply(updates)
                 for call in calls:

@@ -8,6 +8,8 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
+from stagewise import devices
+
 HOOKS_OF_A_MICRO_BATCH = (
     *("on_train_batch_start", "training_step", "on_before_backward"),
     *("backward", "on_after_backward", "on_train_batch_end"),
@@ -40,10 +42,10 @@ class LogCall:
             "sync_dist_group": None,
             "metric_attribute": None if is_tensor else options["metric_attribute"],
         }
-        return cls(hook, name, number.detach().to("cpu", copy=True) if isinstance(number, Tensor) else None, options)
+        return cls(hook, name, number.detach().clone() if isinstance(number, Tensor) else None, options)
 
     def make(self, results: _ResultCollection, module: LightningModule) -> None:
-        value: Any = None if self.value is None else self.value.to(module.device)
+        value: Any = None if self.value is None else devices.send(self.value, module.device)
         if (path := self.options["metric_attribute"]) is not None:
             metric: Any = module.get_submodule(path)
             metric._forward_cache, value = value, metric

@@ -74,7 +74,7 @@ class JoinedMetrics:
         # One process runs the hooks around the optimizer's step once, after the last micro-batch.
         is_last_rank = self.process_group.rank == self.process_group.size - 1
         if is_last_rank or self.module._current_fx_name in HOOKS_OF_A_MICRO_BATCH:
-            self.rounds[-1].append((path, added and metric_parts.on_cpu(added)))
+            self.rounds[-1].append((path, added))
         return output
 
     def take_rounds(self) -> list[list[Update]]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.logger_connector import result
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _METRICS,
     _Metadata,
@@ -14,6 +15,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
 )
 from typing_extensions import override
 
+from stagewise.training.lightning.internals import replaced
 from stagewise.training.lightning.joined_logs import HOOKS_OF_A_MICRO_BATCH, UNSYNCED, LogCall
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
@@ -132,7 +134,8 @@ class LoggedValues(_ResultCollection):
 
     @override
     def metrics(self, on_step: bool) -> _METRICS:
-        metrics = super().metrics(on_step)
+        with replaced(result, "convert_tensors_to_scalars", lambda value: value):  # see `progress_bar_metrics`
+            metrics = super().metrics(on_step)
         if on_step and len(self.unwritten) < len(self):
             fresh = {self._forked_name(self[key], on_step)[1] for key in self.unwritten}
             metrics["log"] = {name: value for name, value in metrics["log"].items() if name in fresh}

@@ -1,7 +1,6 @@
 """A Lightning trainer that is set up from a stage's settings, and leaves signals and restoring to Stagewise."""
 
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
@@ -26,8 +26,10 @@ from stagewise.config.schema.settings import Trainer as TrainerSettings
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import ConfigError, StagewiseError, some_of
 from stagewise.plan.stages import Stage
+from stagewise.training import kernels
 from stagewise.training.lightning.caches import turn_caches_off
 from stagewise.training.lightning.old_name import adopt, under_new_name
+from stagewise.training.lightning.transfers import adapt_strategy
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.weights.loading.float_types import convert_tensors, has_32_bit_weights, narrow_weights, widening_to_fit
 
@@ -138,13 +140,21 @@ class StageTrainer(Trainer):
     callbacks: list[Callback]
     datamodule: LightningDataModule | None
 
-    def __init__(self, hooks: TrainerHooks, **options: Any) -> None:
+    def __init__(self, hooks: TrainerHooks, process_group: ProcessGroup, **options: Any) -> None:
         self.hooks = hooks
+        self.process_group = process_group
         self.length_was_read = False
         self.own_steps_were_read = False
         super().__init__(**options)
         self._signal_connector = _NoSignals(self)
         self._checkpoint_connector = _AfterSetup(self, hooks.after_setup)
+        adapt_strategy(self)
+
+    @property
+    @override
+    def progress_bar_metrics(self) -> dict[str, Any]:
+        """They become numbers only here, as that waits for a GPU."""
+        return convert_tensors_to_scalars(super().progress_bar_metrics)  # type: ignore[no-any-return]
 
     @property
     @override
@@ -226,6 +236,7 @@ def build_trainer(
     *,
     precision: str,
     callbacks: list[Callback],
+    has_strict_kernels: bool = False,
     **options: Any,
 ) -> StageTrainer:
     """`options` go to Lightning. This sets flags of the whole process; see `process_state_restored`."""
@@ -234,8 +245,7 @@ def build_trainer(
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     torch.set_float32_matmul_precision(settings.matmul_precision)
-    if settings.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    deterministic = kernels.choose(settings.deterministic, process_group.accelerator, is_strict=has_strict_kernels)
     plugins: list[Any] = [_Environment(process_group)]
     if precision == "16-mixed" and process_group.accelerator == "cpu":  # Lightning would swap in bf16
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
@@ -245,12 +255,14 @@ def build_trainer(
         options["precision"] = precision
     return StageTrainer(
         hooks,
+        process_group,
         accelerator=process_group.accelerator,
         devices=process_group.per_node,
         num_nodes=process_group.size // process_group.per_node,
         plugins=plugins,
         callbacks=callbacks,
-        deterministic=settings.deterministic,
+        deterministic=deterministic,
+        benchmark=True if process_group.accelerator == "cuda" and not deterministic else None,
         enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
         enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
         enable_model_summary=False,

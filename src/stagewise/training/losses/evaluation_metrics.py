@@ -13,6 +13,7 @@ from stagewise.config.instantiate import build_callable
 from stagewise.config.schema.sections import metric_spec
 from stagewise.config.tree import TARGET
 from stagewise.nested import children
+from stagewise.training import kernels
 from stagewise.training.losses.objectives import pick
 from stagewise.training.losses.reductions import Term, watch_losses
 from stagewise.training.losses.shifted_labels import shifts_by_itself
@@ -85,7 +86,9 @@ class EvaluationMetrics:
                 if not self.shifts_by_itself[name]:
                     output, target = shifted
             if isinstance(metric, Metric):
-                metric.update(output, target)
+                # With deterministic kernels, torchmetrics counts in a table of samples by classes by classes.
+                with kernels.relaxed(prefers_deterministic=False):
+                    metric.update(output, target)
             else:
                 mean, calls = watch_losses(partial(metric, output, target), counts=True)
                 key = self._name(name, set_index)

@@ -8,6 +8,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from stagewise import devices
 from stagewise.errors import StagewiseError
 
 
@@ -21,7 +22,7 @@ class Blend:
 
 
 def reordered(values: Any, order: Tensor) -> Any:
-    return apply_to_collection(values, Tensor, lambda tensor: tensor[order.to(tensor.device)])
+    return apply_to_collection(values, Tensor, lambda tensor: tensor[devices.send(order, tensor.device)])
 
 
 class Mixup:

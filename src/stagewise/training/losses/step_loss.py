@@ -1,13 +1,14 @@
 """Adds up the losses of a step's micro-batches, each with its share of the step."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from stagewise.training.losses.reductions import Reduction, Term
 from stagewise.training.losses.step_weights import StepWeights, scaled
+from stagewise.training.parallel.device_gathering import gather_on_device
 from stagewise.training.parallel.process_group import ProcessGroup
 
 Terms = Mapping[str, Term]
@@ -42,12 +43,20 @@ class StepLoss:
 
     def add_round(self, terms: Terms, process_group: ProcessGroup, *, is_last: bool) -> tuple[Tensor, list[float]]:
         """Add each process's micro-batch in turn. Returns this one's loss, and the factors of all."""
-        by_rank = process_group.gather_numbers([number for term in terms.values() for number in _as_numbers(term)])
         added = []
-        for rank, numbers in enumerate(by_rank):
-            of_rank = terms if rank == process_group.rank else _from_numbers(numbers, like=terms)
+        for rank, gathered in enumerate(_gather(terms, process_group)):
+            of_rank = terms if rank == process_group.rank else gathered
             added.append(self.add(of_rank, is_last=is_last and rank == process_group.size - 1))
         return added[process_group.rank][0], [rescale for _, rescale in added]
+
+
+def _gather(terms: Terms, process_group: ProcessGroup) -> Sequence[Terms]:
+    """On the CPU they travel as plain numbers, which takes one exchange and not two."""
+    if process_group.accelerator == "cuda":
+        detached = {name: Term(term.value.detach(), term.reduction) for name, term in terms.items()}
+        return gather_on_device(process_group, detached)
+    by_rank = process_group.gather_numbers([number for term in terms.values() for number in _as_numbers(term)])
+    return [_from_numbers(numbers, like=terms) for numbers in by_rank]
 
 
 def _as_numbers(term: Term) -> list[float]:

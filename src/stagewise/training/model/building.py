@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import nn
 
+from stagewise import devices
 from stagewise.config.instantiate import SettingProblem, build, with_offered_arguments
 from stagewise.config.schema.settings import Settings
 from stagewise.data.seeds import reseed
@@ -36,6 +37,7 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
     """Build the model under the stage's seed, and wrap it unless it is a Lightning module."""
     settings = stage.settings
     reseed(settings.seed)
+    devices.seed_on_first_use(settings.seed)
     spec = _model_spec(settings, blocks)
     with building_memory(settings), noting_eval_calls():
         model = build(spec)

@@ -263,8 +263,8 @@ class SharedModule(LightningModule):
     def _sum_over_processes(self, counts: Counts) -> Counts:
         if self.trainer.world_size == 1 or self._ordered:
             return counts
-        local = torch.tensor(list(counts.values()), dtype=torch.float64, device=self.device)
-        return dict(zip(counts, self.trainer.strategy.reduce(local, reduce_op="sum").tolist(), strict=True))
+        sums = self.trainer.process_group.sum_numbers(list(counts.values()))  # type: ignore[attr-defined]
+        return dict(zip(counts, sums, strict=True))
 
     def configure_optimizers(self) -> Any:
         if not self.optimizer_specs:  # a stage of no steps

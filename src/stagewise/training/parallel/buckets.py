@@ -5,7 +5,7 @@ those to its running total in the order of the ranks. After a step's last round,
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -55,6 +55,8 @@ class _Bucket:
             else:
                 view.copy_(parameter.grad)
                 self.used.add(parameter)
+        if flat.is_cuda:  # reading them would wait for it, so the hosts exchange them
+            return flat
         flags = flat[self.flags_at : self.flags_at + len(has_gradient)]
         if all(has_gradient):
             flags.fill_(1)
@@ -90,11 +92,11 @@ class _Bucket:
             self.sent = torch.empty(0)
         self.received = torch.empty(0)
 
-    def end_step(self) -> None:
-        """Give each parameter the sum, unless no process had a gradient for it."""
+    def end_step(self, used_by_others: Collection[nn.Parameter]) -> None:
+        """Give each parameter the sum, unless no process had a gradient for it. Only a GPU needs `used_by_others`."""
         self.work.wait()
-        flags = [True] * len(self.parameters)
-        if len(self.used) < len(self.parameters):  # only then must the device be waited for
+        flags = [parameter in self.used or parameter in used_by_others for parameter in self.parameters]
+        if self.sent.is_cpu and not all(flags):
             flags = self.sent[self.flags_at : self.flags_at + len(flags)].bool().tolist()
         for parameter, view, is_used in zip(self.parameters, self._views(self.sent), flags, strict=True):
             parameter.grad = view if is_used else None
@@ -213,10 +215,15 @@ class OrderedBuckets:
         if self.buckets:
             self.buckets[-1].add(self.rescales, is_last=self.is_last)
         if self.is_last:
+            used = self._used_anywhere() if self.process_group.accelerator == "cuda" else set()
             for bucket in self.buckets:
-                bucket.end_step()
+                bucket.end_step(used)
         for parameter in self.sparse:
             self._add_sparse(parameter)
+
+    def _used_anywhere(self) -> set[nn.Parameter]:
+        counts = self.process_group.sum_numbers([one in bucket.used for one, bucket in self.bucket_of.items()])
+        return {parameter for parameter, count in zip(self.bucket_of, counts, strict=True) if count}
 
     def _add_sparse(self, parameter: nn.Parameter) -> None:
         total = self.sparse[parameter]

@@ -18,7 +18,7 @@ def choose_gradient_sum(settings: TrainerSettings, accelerator: str, resumed: St
         return settings.gradient_sum
     if resumed and (begun_with := resumed.sum_in_use()):
         return begun_with
-    return "fastest" if accelerator == "cuda" and not settings.deterministic else "ordered"
+    return "fastest" if accelerator == "cuda" and settings.deterministic is False else "ordered"
 
 
 def add_in_order(total: Tensor | None, received: Tensor, rescales: Sequence[float]) -> Tensor:

@@ -15,6 +15,7 @@ import torch
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from stagewise import devices
 from stagewise.config.schema.settings import Settings
 from stagewise.errors import StagewiseError
 from stagewise.training.parallel import meeting
@@ -36,18 +37,6 @@ _SINGLE_PROCESS = {
     "SLURM_PROCID": "0",
     "SLURM_NTASKS": "1",
 }
-
-
-def pick_accelerator(settings: Settings, needed: int) -> str:
-    """ "cuda" or "cpu". `needed` is the number of GPUs on this machine, if the stage asks for any."""
-    if not settings.resources.gpus or settings.trainer.accelerator == "cpu":
-        return "cpu"
-    if (visible := torch.cuda.device_count()) < needed:
-        raise StagewiseError(
-            f"resources.gpus asks for {needed} GPU(s) here, but {visible or 'none'} can be seen. "
-            "To train on the CPU all the same, write trainer: {accelerator: cpu}."
-        )
-    return "cuda"
 
 
 class _Votes:
@@ -95,7 +84,7 @@ class ProcessGroup:
 
     @classmethod
     def alone(cls, settings: Settings) -> "ProcessGroup":
-        return cls(pick_accelerator(settings, 1))
+        return cls(devices.choose(int(settings.uses_gpus)))
 
     @classmethod
     def join(cls, settings: Settings) -> "ProcessGroup":
@@ -103,9 +92,7 @@ class ProcessGroup:
         rank, size, per_node = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
         if size != settings.resources.world_size:
             raise StagewiseError(f"{size} process(es) were started, not {settings.resources.world_size}.")
-        accelerator = pick_accelerator(settings, per_node)
-        if accelerator == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        accelerator = devices.choose(per_node if settings.uses_gpus else 0, int(os.environ["LOCAL_RANK"]))
         if size == 1:
             return cls(accelerator)
         backend = "nccl" if accelerator == "cuda" else "gloo"
@@ -121,7 +108,7 @@ class ProcessGroup:
         )
 
     def gpu_model(self) -> str | None:
-        return torch.cuda.get_device_name() if self.accelerator == "cuda" else None
+        return devices.gpu_model() if self.accelerator == "cuda" else None
 
     def as_single_process(self) -> AbstractContextManager[None]:
         """In here, the trainer, torch.distributed and the environment say that this is rank 0 of 1.
@@ -183,6 +170,12 @@ class ProcessGroup:
         own = torch.tensor(numbers, dtype=torch.float64).repeat(self.size, 1)
         distributed.all_to_all_single(rows, own, group=self._cpu_group)
         return rows.tolist()
+
+    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
+        """Each number's sum over the processes."""
+        sums = torch.tensor(numbers, dtype=torch.float64)
+        distributed.all_reduce(sums, group=self._cpu_group)
+        return sums.tolist()
 
     def from_rank(self, rank: int, make: Callable[[], Value]) -> Value:
         """What `make` gives on that process."""

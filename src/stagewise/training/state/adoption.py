@@ -90,7 +90,13 @@ def _link_what_goes_with_it(
     folder.update(revision=other.record().revision)
     source, share = StoredVersion.in_folder(other), step / max(1, other.record().reached or other.record().step or 0)
     seconds = min(source.seconds() * min(1, share), _LONGEST_SECONDS) if step else 0
-    folder.note(spans=other.made_from.spans_until(step), seconds=seconds, inexact=other.made_from.inexact)
+    nondeterministic = other.made_from.nondeterministic or folder.made_from.nondeterministic
+    folder.note(
+        spans=other.made_from.spans_until(step),
+        seconds=seconds,
+        inexact=other.made_from.inexact,
+        nondeterministic=nondeterministic,
+    )
     if not stage.whole_stage:  # the other may stand only because the user has kept it
         _today(folder, stage).keep(StoredVersion.in_folder(folder), division=stage.division)
     if (other.path / PROBE).exists():  # there may be no step left in which to record its inputs

@@ -53,8 +53,9 @@ def _refuse_other_way(folder: StageFolder, stage: Stage, first_step: int) -> Non
 def _refuse_other_losses(folder: StageFolder, stage: Stage, first_step: int, span: Span) -> None:
     """Compare the steps that were trained again with what the stage has logged. `span` is this attempt's."""
     spans = spans_of_whole_stage(folder, stage)
-    logged, found = (_losses(one.metrics) for one in (folder.store.folder(str(stage.whole_stage)), folder))
-    repeats_bits = span.hardware.get("device") == "cpu" or bool(stage.settings.trainer.deterministic)
+    whole = folder.store.folder(str(stage.whole_stage))
+    logged, found = (_losses(one.metrics) for one in (whole, folder))
+    repeats_bits = not any(one.made_from.nondeterministic for one in (whole, folder))
     is_exact = repeats_bits and all(earlier.hardware and not span.differences_from(earlier) for earlier in spans)
     compared = [key for key in found if key in logged and (is_exact or key[0] > first_step)]
     for step, name in compared if is_exact else compared[:1]:

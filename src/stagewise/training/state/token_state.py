@@ -1,11 +1,11 @@
 """Counts the tokens that training has seen, where the batches hold any."""
 
-import resource
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from stagewise import devices
 from stagewise.training.logs.progress_reports import Usage
 from stagewise.training.state.parts import Fields, StateContext, StatePart
 
@@ -59,15 +59,9 @@ class TokenState(StatePart):
             self.in_batches = any(process_group.gather(self.in_batches))
         if not (self.in_batches and (is_due or steps == 1)):
             return None
-        counts, peaks = zip(*process_group.gather((self.own, self._peak_memory())), strict=True)
+        peak = devices.peak_memory(self.context.module.device)
+        counts, peaks = zip(*process_group.gather((self.own, peak)), strict=True)
         return Usage(self._total(sum(counts)), sum(counts) / steps, max(peaks) / 1e6)
-
-    def _peak_memory(self) -> int:
-        """In bytes: of the tensors on the GPU, or else of the whole process."""
-        device = self.context.module.device
-        if device.type == "cuda":
-            return torch.cuda.max_memory_allocated(device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def _total(self, in_attempt: int) -> int | None:
         return None if self.at_start is None else self.at_start + in_attempt

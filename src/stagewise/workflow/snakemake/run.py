@@ -162,6 +162,11 @@ class SnakemakeRun:
         workflow._onsuccess = joined(lambda: on_end(True), workflow._onsuccess)
         workflow._onerror = joined(lambda: on_end(False), workflow._onerror)
 
+    def offer_resource(self, name: str, amount: int) -> None:
+        """As --resources does, unless that names it."""
+        if name not in self._workflow.global_resources:
+            self._workflow.register_resource(name, amount)
+
     def keep_going(self) -> None:
         """Let independent jobs go on after a failure, as --keep-going does."""
         self._workflow.scheduler.keepgoing = True

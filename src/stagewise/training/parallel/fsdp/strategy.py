@@ -132,11 +132,6 @@ class ShardedStrategy(OrderedStrategy):
         if hooks := [hook for hook in _HOOKS_ON_GRADIENTS if _defines(self.module, hook)]:
             yield f"if {hooks[0]} sums over weights or gradients, their shares round otherwise."
 
-    @override
-    def teardown(self) -> None:
-        """Lightning's would move the model to the CPU, where its mesh is not."""
-        self.precision_plugin.teardown()
-
 
 def _defines(module: LightningModule, hook: str) -> bool:
     return getattr(type(module), hook) is not getattr(LightningModule, hook)

@@ -1,0 +1,166 @@
+"""The one module that knows CUDA: choosing a device, seeding it, waiting for it, copying to it and measuring it.
+
+local_gpus.py divides a machine's GPUs among jobs, before any of them imports torch.
+"""
+
+import functools
+import mmap
+import os
+import resource
+import weakref
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from stagewise.errors import StagewiseError
+
+Accelerator = Literal["cpu", "cuda"]
+
+_SMALL_BYTES = 1 << 20
+_host_copies = WeakIdKeyDictionary()  # by a tensor on the GPU: its version, and its values at that version
+
+
+def count() -> int:
+    """The GPUs that this process can see."""
+    return torch.cuda.device_count()
+
+
+def choose(needed: int, index: int = 0) -> Accelerator:
+    """Make the GPU `index` this process's own. `needed` is the number that its job needs here, or 0 for the CPU."""
+    if not needed:
+        return "cpu"
+    if (visible := count()) < needed:
+        raise StagewiseError(
+            f"resources.gpus asks for {needed} GPU(s) here, but {visible or 'none'} can be seen. "
+            "To train on the CPU all the same, write trainer: {accelerator: cpu}."
+        )
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which cuBLAS needs to be deterministic
+    torch.cuda.set_device(index)
+    torch.cuda.init()
+    return "cuda"
+
+
+def gpu_model() -> str:
+    return torch.cuda.get_device_name()
+
+
+def is_bad_fork() -> bool:
+    """Whether this process was forked from one that had started CUDA, and so cannot use it."""
+    return bool(torch.cuda._is_in_bad_fork())  # noqa: SLF001
+
+
+def seed(value: int) -> None:
+    """Seed the GPU's generator, if one is in use. This is quick enough for every step."""
+    if torch.cuda.is_initialized():
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(value)
+
+
+def seed_on_first_use(value: int) -> None:
+    """For code that may start CUDA itself."""
+    if not torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(value)
+
+
+def generators() -> Sequence[torch.Generator]:
+    return torch.cuda.default_generators
+
+
+def generator_state() -> Tensor | None:
+    """None unless a GPU is in use."""
+    return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+
+def set_generator_state(state: Tensor) -> None:
+    torch.cuda.set_rng_state(state)
+
+
+def wait() -> None:
+    """Until the GPU has done all that it was given, if one is in use."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on the device. A copy to a GPU is not waited for."""
+    if not _can_be_pinned(tensor) or device.type != "cuda":
+        return tensor.to(device)
+    return _pinned(tensor).to(device, non_blocking=True)
+
+
+def send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
+    """The same on a stream of its own, so that the copy runs while the GPU is still at earlier work.
+
+    The values stay known to `on_host`.
+    """
+    if not _can_be_pinned(tensor):
+        return tensor.to(device)
+    pinned, copying, computing = _pinned(tensor), _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        sent = pinned.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    sent.record_stream(computing)
+    note_host_copy(sent, pinned)
+    return sent
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _can_be_pinned(tensor: Tensor) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_cpu and not (tensor.requires_grad or tensor.is_quantized)
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """`pin_memory` would fail on an expanded tensor."""
+    return tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
+def note_host_copy(tensor: Tensor, copy: Tensor) -> None:
+    if not tensor.is_inference():  # such a tensor does not count its changes
+        _host_copies[tensor] = tensor._version, copy  # noqa: SLF001
+
+
+def on_host(tensor: Tensor, *, fetch: bool = False) -> Tensor:
+    """A copy on the CPU, if one is known and the tensor has not changed since; and else the tensor itself.
+
+    `fetch` makes such a copy, which waits for the GPU once.
+    """
+    if tensor.is_cpu or torch.compiler.is_compiling():
+        return tensor
+    version, copy = _host_copies.get(tensor, (None, tensor))
+    if version is not None and version == tensor._version:  # noqa: SLF001
+        return copy  # type: ignore[no-any-return]
+    if not fetch:
+        return tensor
+    note_host_copy(tensor, fetched := tensor.detach().cpu())
+    return fetched
+
+
+def host_buffer(like: Tensor) -> Tensor:
+    """Memory on the CPU to copy that tensor into, again and again. For a GPU's tensor it is pinned.
+
+    PyTorch's own pinned memory rounds each size up to a power of two, so a large buffer is mapped here. The mapping is
+    shared, as Linux copies private pinned pages at each fork of a loader's worker.
+    """
+    if not like.is_cuda or like.nbytes < _SMALL_BYTES:
+        return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+    flat = torch.frombuffer(mmap.mmap(-1, like.nbytes, mmap.MAP_SHARED), dtype=like.dtype)
+    storage, runtime, owner = flat.untyped_storage(), torch.cuda.cudart(), os.getpid()
+    torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0))
+    buffer = flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
+    # The storage lives until then.
+    weakref.finalize(buffer, lambda: os.getpid() == owner and runtime.cudaHostUnregister(storage.data_ptr()))
+    return buffer
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: of the tensors on a GPU, or else of the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
