@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install install-all demo test test-slow test-cluster test-gpu soak soak-local zoo bench lint format
+.PHONY: install install-all demo test test-slow test-cluster test-gpu gpu-report soak soak-local zoo bench lint format
 
 install: $(VENV)/installed
 
@@ -33,10 +33,17 @@ test-slow: install-all
 test-cluster: install
 	tests/cluster/slurm-sandbox $(BIN)/pytest -m cluster
 
-test-gpu: install
-	$(BIN)/pytest -m gpu
-
 TEST_PATH := PYTHONPATH=$(CURDIR)/tests:$(CURDIR)/tests/project
+
+# On this machine's GPUs, or else on emulated ones.
+test-gpu: install
+	$(TEST_PATH) $(BIN)/python -m emulator $(PYTEST) -m gpu
+
+# This installs nothing. It uses the checkout's environment if there is one, and else that of PYTHON.
+gpu-report: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/tests:$(PYTHONPATH)
+gpu-report:
+	$(PYTHON) -m emulator $(PYTHON) -m benchmarks.gpu_report
+
 SEED ?= 0
 
 soak: install

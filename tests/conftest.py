@@ -27,7 +27,7 @@ registry.entry_points = functools.cache(registry.entry_points)  # each Trainer r
 def pytest_configure():
     """One fork server for all runs, where each would start its own. tests/forking tries that."""
     of_pytest = ["CURRENT_TEST", "VERSION", "XDIST_TESTRUNUID", "XDIST_WORKER", "XDIST_WORKER_COUNT"]
-    set_by_training = ["CUBLAS_WORKSPACE_CONFIG", "CRC32C_SW_MODE"]
+    set_by_training = ["CUBLAS_WORKSPACE_CONFIG", "CRC32C_SW_MODE", "CUDA_DEVICE_ORDER"]
     set_by_imports = ["COLUMNS", "LINES", "KMP_INIT_AT_FORK"]  # of readline and scikit-learn
     unread = ["PATH", *set_by_training, *set_by_imports, *(f"PYTEST_{name}" for name in of_pytest)]
     start_server(unread, ["stagewise.training.parallel.fsdp.strategy", "stagewise.training.state.share_writer"])

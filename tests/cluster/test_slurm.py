@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 from editing import LINE, by_hand, edit, metric, status, weight, write_line_project
+from emulator import with_emulator
 from harness import bits, config, elsewhere, launch, load, result, rows, train, uninterrupted, write
 from running import BIN, ENVIRONMENT, snakemake, started, wait_for
 from sandbox import SLURM, ask, preempt, set_up, stopped
 from setups import PORTABLE
+from stagewise import slurm
 from tower_setups import TOWERS, assert_same
 
 pytestmark = pytest.mark.cluster
@@ -53,12 +55,22 @@ def empty_queue():
         ask("scancel", *own)
 
 
+def test_the_users_filters_for_squeue_hide_no_job(monkeypatch):
+    job = ask("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap", "true")
+    with monkeypatch.context() as patches:
+        patches.setenv("SQUEUE_PARTITION", "urgent")
+        assert job not in ask("squeue", "-h", "-o", "%i").split()
+        assert slurm.queue()[job].state == "PENDING"
+
+
 def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_reruns_alone(monkeypatch):
     first = {"name": "a", "steps": 6, "resources": {"gpus": 2, "threads": 2, "mem_mb": 3000, "runtime": "1h"}}
     first["resources"]["gpu_model"] = "a100-80gb"
     second = {"name": "b", "steps": 6, "resources": {"gpus": 1, "nodes": 2, "threads": 1}}
-    chosen = config(PORTABLE, stages=[first, second])
-    set_up(chosen)
+    for name, value in with_emulator(ENVIRONMENT).items():
+        monkeypatch.setitem(ENVIRONMENT, name, value)
+    on_gpus = config(PORTABLE, trainer={"accelerator": "auto"})
+    set_up(config(on_gpus, stages=[first, second]))
     Path("trouble").write_text("on_train_batch_start 9 SIGKILL 1")
     failed = snakemake(*SLURM, "--retries", "0", ok=False)
     assert 'Stage "b" failed: Rank 1 was killed by SIGKILL' in failed.output
@@ -76,7 +88,10 @@ def test_a_curriculum_runs_on_two_gpus_and_then_two_nodes_and_a_failed_stage_rer
     assert "gpu" not in by_rule["convert_b"]["ReqTRES"]
     assert "gres/gpu=1" in by_rule["validate_a"]["ReqTRES"]
     with elsewhere("alone"):
-        alone = train(PORTABLE).path.absolute()
+        set_up(config(on_gpus, resources={"gpus": 1}))
+        snakemake("--until", "train_a")
+        alone = Path("results/toy/a").absolute()
+    assert load("results/toy/b")["stagewise"]["conditions"]["device"] == "cuda"
     assert bits(load("results/toy/b")["state_dict"]) == bits(load(alone)["state_dict"])
     assert rows("results/toy/b") == rows(alone)[6:]
 

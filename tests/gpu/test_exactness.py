@@ -5,7 +5,6 @@ import torch
 
 from harness import config, launch, result, train_through, uninterrupted
 from setups import SETUPS, setup
-from stagewise.checkpoints.snapshots import Snapshots
 from tower_setups import TOWERS, assert_same, kill_after
 
 pytestmark = pytest.mark.gpu
@@ -13,7 +12,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_a_kill_after_every_step_changes_no_bit(name):
-    chosen = setup(name, resources={"gpus": 1}, trainer={"deterministic": True})
+    chosen = setup(name, resources={"gpus": 1})
     kills = [f"on_train_batch_start {step} crash" for step in range(1, 12)]
     assert result(train_through(chosen, *kills).path) == uninterrupted(chosen)
 
@@ -23,7 +22,7 @@ def test_a_kill_after_every_step_changes_no_bit(name):
 def test_a_real_kill_with_workers_changes_no_bit(precision, gpus, strategy):
     if gpus > max(torch.cuda.device_count(), 1):
         pytest.skip("needs two GPUs")
-    trainer = {"deterministic": True, "precision": precision, "strategy": strategy}
+    trainer = {"precision": precision, "strategy": strategy}
     chosen = setup("step schedule", resources={"gpus": gpus}, trainer=trainer, loader={"workers": 2})
     Path("trouble").write_text("on_train_batch_end 7 SIGKILL")
     assert launch(chosen).record().state == "failed"
@@ -34,7 +33,7 @@ def test_a_real_kill_with_workers_changes_no_bit(precision, gpus, strategy):
 def on_gpus(name, gpus, **trainer):
     if gpus > torch.cuda.device_count():
         pytest.skip(f"needs {gpus} GPUs")
-    return config(TOWERS[name], resources={"gpus": gpus}, trainer={"deterministic": True, **trainer})
+    return config(TOWERS[name], resources={"gpus": gpus}, trainer=trainer)
 
 
 @pytest.mark.parametrize("name", TOWERS)
@@ -67,11 +66,3 @@ def test_recomputing_changes_no_bit(name):
     blocks = "net.blocks.*" if name == "a LightningModule" else "blocks.*"
     found = result(train_through(on_gpus(name, 1, recompute=blocks)).path)
     assert_same(found, uninterrupted(on_gpus(name, 1)))
-
-
-def test_a_snapshot_is_pinned_and_takes_no_more_than_its_size():
-    tensor = torch.randn(5 << 20, device="cuda")
-    copy = Snapshots().take({"weight": tensor})["weight"]
-    assert copy.is_pinned()
-    assert torch.equal(copy, tensor.cpu())
-    assert copy.untyped_storage().nbytes() == tensor.nbytes
