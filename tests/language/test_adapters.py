@@ -27,11 +27,22 @@ from harness import (
     uninterrupted,
 )
 from language_harness import BATCH, LORA, assert_same_answers, folders, language, logits, opened
+from stagewise.config.instantiate import build
+from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
 
 pytestmark = pytest.mark.slow
 BASE = {"name": "base", "steps": 6}
 VERA = {"r": 2, "target_modules": ["q_proj"]}
+PROMPT = {"_target_": "peft.PromptTuningConfig", "task_type": "CAUSAL_LM", "num_virtual_tokens": 2}
+# These need their PeftModel.
+KEPT = {
+    "prompt": {**PROMPT, "prompt_tuning_init": "SAMPLE_VOCAB"},
+    "encoder": {**PROMPT, "_target_": "peft.PromptEncoderConfig", "encoder_hidden_size": 4},
+    "vera": {"_target_": "peft.VeraConfig", **VERA},
+    "tiny": {"_target_": "peft.TinyLoraConfig", **VERA},
+    "lily": {"_target_": "peft.LilyConfig", **VERA},
+}
 
 
 def tuned(name="tuned", steps=6, **settings):
@@ -199,11 +210,110 @@ def test_a_model_that_the_user_wraps_takes_over_exports_and_hands_back(model):
         assert_same_answers(stagewise.load(folder.path), trained)
 
 
-def test_an_adapter_with_weights_on_its_wrapper_is_exported_merged(caplog):
+def test_an_adapter_with_weights_on_its_wrapper_gives_both_folders():
     (folder,) = folders(language(model={"_target_": "tuning.with_vera", **VERA}))
     assert_same_answers(opened(folder.hugging_face), stagewise.load(folder.path))
-    assert not folder.adapter.exists()
-    assert "gets no adapter/" in caplog.text
+    assert_same_answers(peft.PeftModel.from_pretrained(tuning.llama(), folder.adapter), stagewise.load(folder.path))
+
+
+def trained_by_hand(base, adapter, steps):
+    reseed(derive_seed(0, "adapter"))
+    model = peft.get_peft_model(base, build({"_convert_": "all", **adapter})).train()
+    optimizer, rows = torch.optim.AdamW(model.parameters(), lr=0.01), list(tuning.rows())
+    for number, step in enumerate(steps):
+        reseed(derive_seed(0, "step", step, 0))
+        optimizer.zero_grad()
+        model(**tuning.padding()(rows[4 * number : 4 * number + 4]), use_cache=False).loss.backward()
+        optimizer.step()
+    return model.eval()
+
+
+@pytest.mark.parametrize("kind", ["prompt", "tiny"])
+def test_a_kind_that_needs_its_peft_model_follows_a_plain_stage_resumes_and_goes_on_as_in_a_loop(kind):
+    tuning.llama(attention_dropout=0.3).save_pretrained("base")
+    stages = BASE, {"name": "a", "steps": 4, "adapter": KEPT[kind]}, {"name": "b", "steps": 2}
+    sections = {"loader": {"shuffle": False}, "checkpoint": {"every_steps": 2}, "data": {"_target_": "tuning.table"}}
+    settings = language(*stages, model="tuning.pretrained", **sections)
+    train_through(settings, "on_train_batch_start 9 crash")
+    base, _, last = folders(settings)
+    expected = trained_by_hand(opened(base.hugging_face), KEPT[kind], range(6, 12))
+    torch.testing.assert_close(stagewise.load(last.path).state_dict(), expected.state_dict(), atol=0, rtol=0)
+    assert_same_answers(stagewise.load(last.path), expected)
+    tested = json.loads((last.path / "test.json").read_text())["metrics"]["loss"]
+    assert [validation_loss(last), tested] == pytest.approx(2 * [expected(**BATCH).loss.item()], rel=1e-5)
+    assert_same_answers(peft.PeftModel.from_pretrained(opened(base.hugging_face), last.adapter), expected)
+    assert last.hugging_face.exists() == (kind == "tiny")
+    Path("copy").mkdir()
+    for name in ("config.yaml", "model.safetensors", "probe.pt"):
+        shutil.copy(last.path / name, "copy")
+    assert_same_answers(stagewise.load("copy"), expected)
+
+
+def test_the_exports_of_such_a_kind_hold_its_average():
+    (folder,) = folders(language(adapter=KEPT["tiny"], ema={"decay": 0.8}))
+    trained, checkpoint = stagewise.load(folder.path), load(folder.path)
+    name = next(name for name, weight in trained.named_parameters() if weight.requires_grad)
+    assert torch.equal(trained.state_dict()[name], checkpoint["ema_state_dict"][name])
+    assert not torch.equal(trained.state_dict()[name], checkpoint["state_dict"][f"model.{name}"])
+    assert_same_answers(peft.PeftModel.from_pretrained(tuning.llama(), folder.adapter), trained)
+
+
+def test_the_adapter_of_a_prompt_is_that_of_the_best_step():
+    sections = {"select": "best", "validation": {"every_steps": 2}, "score": {"loss": "max"}}
+    (folder,) = folders(language(adapter=KEPT["encoder"], **sections))
+    assert folder.record().step == 2
+    assert_same_answers(peft.PeftModel.from_pretrained(tuning.llama(), folder.adapter), stagewise.load(folder.path))
+
+
+def test_such_a_kind_is_merged_for_the_next_stage_where_it_can_be():
+    stages = {"name": "a", "steps": 3, "adapter": KEPT["vera"]}, {"name": "b", "steps": 0, "adapter": PROMPT}
+    adapted, after = folders(language(*stages))
+    assert not torch.allclose(logits(stagewise.load(adapted.path)), logits(tuning.llama()), atol=1e-4)
+    assert_same_answers(stagewise.load(after.path).get_base_model(), stagewise.load(adapted.path))
+
+
+@pytest.mark.parametrize("kind", ["prompt", "lily"])
+def test_an_adapter_that_cannot_be_merged_is_never_left_behind(kind):
+    first = {"name": "a", "steps": 1, "adapter": KEPT[kind]}
+    (folder,) = folders(language(first))
+    for after, message in [
+        ({"adapter": None}, "stage before has an adapter that cannot be merged"),
+        ({"adapter": LORA}, "stage before has an adapter that cannot be merged"),
+        ({"parent": "none", "init": "stage:a"}, "init.* has an adapter that is not merged"),
+        ({"parent": "none", "init": str(folder.model)}, "init.* has an adapter that is not merged"),
+        ({"parent": "none", "average": ["a"]}, "average.* has an adapter that is not merged"),
+        ({"parent": "none", "init": str(folder.adapter)}, "only PEFT can load"),
+        ({"parent": "none", "init": str(folder.adapter), "adapter": KEPT[kind]}, "only PEFT can load"),
+    ]:
+        with pytest.raises(StagewiseError, match=message):
+            train(language(first, {"name": "b", "steps": 0, **after}))
+
+
+def test_within_a_users_module_the_peft_model_takes_the_language_models_place():
+    first = {"name": "a", "steps": 3, "adapter": PROMPT, "trainable": ["head.*", "*.lm_head.*"]}
+    settings = language(first, model="tuning.Scorer", optimizer=None)
+    settings["data"]["splits"]["validation"] = None
+    (folder,) = folders(settings)
+    trained = stagewise.load(folder.path).body
+    assert not torch.equal(trained.lm_head.weight, tuning.llama().lm_head.weight)
+    assert_same_answers(peft.PeftModel.from_pretrained(tuning.llama(), folder.adapter), trained)
+    settings["stages"].append({"name": "b", "steps": 0, "adapter": None})
+    with pytest.raises(StagewiseError, match="cannot be merged"):
+        train(settings)
+
+
+def test_a_result_in_which_such_a_kind_was_left_in_place_still_opens(monkeypatch):
+    with monkeypatch.context() as as_released:
+        as_released.setattr("stagewise.weights.loading.adapter_folders.needs_wrapper", lambda wrapper: False)
+        folder = train(language(adapter=KEPT["tiny"]))
+        trained = stagewise.load(folder.path)
+    assert_same_answers(stagewise.load(folder.path), trained)
+
+
+def test_a_prompt_that_opens_as_another_model_fails_its_rule():
+    tuning.llama().save_pretrained("base")
+    with pytest.raises(StagewiseError, match="adapter/ cannot be written. PeftModel.from_pretrained gives another"):
+        folders(language(adapter=PROMPT, model="tuning.pretrained_with_hook"))
 
 
 def test_biases_that_the_adapter_saves_come_back():
@@ -360,20 +470,17 @@ def test_within_a_users_module_the_adapter_belongs_to_the_language_model():
     [
         ({"adapter": {**LORA, "target_modules": ["query"]}}, r"config.yaml:\d+: adapter does not fit the model.*query"),
         ({"adapter": "torch.nn.Identity"}, "adapter is a Identity, which is no config of PEFT's"),
-        ({"adapter": {"_target_": "peft.PromptTuningConfig", "num_virtual_tokens": 2}}, "peft.get_peft_model"),
-        ({"adapter": {"_target_": "peft.VeraConfig", **VERA}}, "peft.get_peft_model"),
-        *(
-            (
-                {"adapter": {"_target_": f"peft.{kind}Config", "target_modules": ["q_proj"], **more}},
-                "peft.get_peft_model",
-            )
-            for kind, more in {"TinyLora": {}, "UniLora": {"theta_d_length": 8}, "Lily": {}}.items()
-        ),
+        ({"adapter": {**PROMPT, "task_type": None}}, "needs a task_type"),
+        ({"adapter": PROMPT, "export": {"tokenizer": "theirs"}}, "export.tokenizer needs the adapter merged"),
+        ({"adapter": PROMPT, "export": {"submodule": "model"}}, "export.submodule needs the adapter merged"),
+        ({"adapter": KEPT["vera"], "model": "tuning.Distiller", "optimizer": None}, "around a LightningModule"),
+        ({"adapter": {"_target_": "peft.XLoraConfig", "use_trainable_adapters": True}}, "X-LoRA's experts"),
         ({"adapter": LORA, "model": "tuning.wrapped"}, "`model` builds one of its own"),
         ({"init": "theirs", "model": {"_target_": "tuning.wrapped", "lora_alpha": 1}}, "differs .* in lora_alpha"),
         ({"init": "theirs", "model": {"_target_": "tuning.llama", "width": 12}}, "for a model of other sizes"),
     ],
 )
 def test_an_adapter_that_cannot_work_is_refused(theirs, sections, message):
+    tuning.llama().save_pretrained("base")
     with pytest.raises(StagewiseError, match=message):
         train(language(**sections))

@@ -195,8 +195,12 @@ class Rescaler(lightning.Callback):
         module.model.model.layers[0].self_attn.v_proj.scaling["default"] *= 3
 
 
-def with_hook():
-    model = llama()
+def pretrained_with_hook():
+    return with_hook(pretrained())
+
+
+def with_hook(model=None):
+    model = model or llama()
     model.model.norm.register_forward_hook(lambda module, inputs, output: 2 * output)
     return model
 

@@ -70,10 +70,6 @@ class Case(ABC):
             **self.sections(),
         }
 
-    def follow_advice(self, refusal):
-        """Change the config as a refusal says, if that is foreseen. Returns a note of the change, or None."""
-        return
-
     def batch(self, step, parts=1):
         """The micro-batches of a step."""
         start, size = step * BATCH_SIZE % len(self.samples), BATCH_SIZE // parts

@@ -13,6 +13,7 @@ from zoo.tiny_configs import LENGTH, WIDTH
 
 _SEED = derive_seed(0, "adapter")
 _WRAPPED = "base_model.model."
+_UNMERGED = ("ADAPTION_PROMPT", "LILY", "POLY", "SHADOW", "XLORA")  # beside the prompts
 # By the name of the setting, for each method that has it.
 _SMALL = {"r": 4, "target_modules": ["q_proj", "v_proj"], "n_frequency": 20, "num_virtual_tokens": 3}
 _SETTINGS = {
@@ -45,7 +46,7 @@ class PeftCase(CausalCase):
         return sorted(kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING)
 
     def __init__(self, name):
-        self.method, self.is_wrapped = name, False
+        self.method = name
         config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[name]
         small = {key: value for key, value in _SMALL.items() if key in config_class.__dataclass_fields__}
         self.adapter = {"_target_": f"peft.{config_class.__name__}", "task_type": "CAUSAL_LM", **small}
@@ -76,17 +77,7 @@ class PeftCase(CausalCase):
         return sample
 
     def sections(self):
-        base = super().sections()["model"]
-        if not self.is_wrapped:
-            return {"model": base, "adapter": self.adapter}
-        wrapping = {"_target_": "zoo.user_code.with_adapter", "_convert_": "all"}
-        return {"model": {**wrapping, "model": base, "config": self.adapter, "seed": _SEED}}
-
-    def follow_advice(self, refusal):
-        if self.is_wrapped or "get_peft_model" not in refusal:
-            return None
-        self.is_wrapped = True
-        return "wrapped by get_peft_model, as the refusal of `adapter` advises"
+        return {"model": super().sections()["model"], "adapter": self.adapter}
 
     def build_model(self):
         base = self.open(self.base)
@@ -94,21 +85,17 @@ class PeftCase(CausalCase):
         return peft.get_peft_model(base, build(self.adapter))
 
     def comparable(self, weights):
-        if self.is_wrapped:
-            return weights
-        # What the PeftModel itself holds are second names of the layers' weights.
-        inner = {key: value for key, value in weights.items() if key.startswith(_WRAPPED)}
-        return {key.removeprefix(_WRAPPED): value for key, value in (inner or weights).items()}
+        # RandLoRA goes in place. What its PeftModel holds are second names of the layers' weights.
+        kept = {key: value for key, value in weights.items() if not key.startswith("base_model.randlora_")}
+        return {key.removeprefix(_WRAPPED): value for key, value in kept.items()}
 
     def exports(self, folder, trained):
-        found = dict.fromkeys(["adapter", "huggingface"])
-        if (folder / "adapter").exists() or not self.is_wrapped:
-            trainable = self.method == "ADALORA"  # which otherwise cannot compute a loss
-            found["adapter"] = peft.PeftModel.from_pretrained(
-                self.open(self.base), folder / "adapter", is_trainable=trainable
-            )
-        if (folder / "huggingface").exists() or not self.is_wrapped:
-            found["huggingface"] = self.open(folder / "huggingface")
-        model = self.build_model() if self.is_wrapped else self.open(self.base)
+        options = {"is_trainable": self.method == "ADALORA"}  # which otherwise cannot compute a loss
+        if self.method == "XLORA":
+            options["adapters"] = self.adapter["adapters"]
+        adapted = peft.PeftModel.from_pretrained(self.open(self.base), folder / "adapter", **options)
+        can_be_merged = self.method not in _UNMERGED and not trained.active_peft_config.is_prompt_learning
+        model = self.open(self.base) if can_be_merged else self.build_model()
         model.load_state_dict(load_file(folder / "model.safetensors"))
-        return {**found, "model.safetensors": model}
+        merged = self.open(folder / "huggingface") if can_be_merged or (folder / "huggingface").exists() else None
+        return {"adapter": adapted, "huggingface": merged, "model.safetensors": model}

@@ -103,13 +103,6 @@ def batch_size(batch):
     return len(batch["labels"])
 
 
-def with_adapter(model, config, seed):
-    import peft
-
-    torch.manual_seed(seed)
-    return peft.get_peft_model(model, config)
-
-
 class Killer(pl.Callback):
     """In the first attempt, kills its process after so many steps, once a checkpoint is whole."""
 

@@ -75,14 +75,7 @@ class _Ways:
 
     def straight(self):
         with elsewhere("straight"):
-            try:
-                folder = train(self.case.settings())
-            except StagewiseError as refusal:
-                if not (note := self.case.follow_advice(str(refusal))):
-                    raise
-                self.notes.append(note)
-                folder = train(self.case.settings())
-            self.folder = folder.path.resolve()
+            self.folder = train(self.case.settings()).path.resolve()
         try:
             self._compare_weights(self.folder, self.reference)
         except Mismatch:

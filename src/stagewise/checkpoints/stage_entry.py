@@ -63,6 +63,7 @@ class SavedAdapter(TypedDict):
 
     config: str  # the text of adapter_config.json
     weights: dict[str, Any]
+    is_wrapped: NotRequired[bool]  # whether the model has the PeftModel itself, and so its keys
 
 
 class DataSignature(TypedDict):
@@ -201,6 +202,12 @@ class StageEntry:
     def state_of_rank(self, rank: int) -> ProcessState:
         """A process that the checkpoint does not know gets the state of the first."""
         return self.processes[rank] if rank < len(self.processes) else self.processes[0]
+
+
+def has_unmerged_adapter(checkpoint: Mapping[str, Any]) -> bool:
+    """Whether a stage's checkpoint has an adapter, and no weights that stand for it in a model without one."""
+    entry = checkpoint[ENTRY_KEY]
+    return MERGED_KEY not in checkpoint and bool(entry["config"].get("adapter") or entry.get("adapters"))
 
 
 def _known_fields(record: Any, stored: Mapping[str, Any]) -> dict[str, Any]:

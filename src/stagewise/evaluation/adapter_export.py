@@ -17,11 +17,11 @@ from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
 from stagewise.store import atomic
 from stagewise.weights.formats import safetensors_writer
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
-from stagewise.weights.formats.envelopes import parts_in, plain_name, raw_entry, weights_in
+from stagewise.weights.formats.envelopes import is_unmerged, parts_in, plain_name, raw_entry, uncompiled, weights_in
 from stagewise.weights.formats.stored_tensors import StoredTensor
 from stagewise.weights.formats.tensor_reader import read_tensor
 from stagewise.weights.loading.adapter_folders import KEY_PREFIX, is_repeated_on_loading, splitting_init
-from stagewise.weights.loading.adapter_layers import plain_keys, remove_adapters
+from stagewise.weights.loading.adapter_layers import base_within, plain_keys, without_adapters
 from stagewise.weights.pretrained_folders import DoesNotOpen, PretrainedPart, open_origin
 
 log = logging.getLogger(__name__)
@@ -38,14 +38,16 @@ def write_adapter(job: JobContext, checkpoint: CheckpointFile, check: ExportChec
             log.warning("The model has several adapters. For adapter/, name one's part as export.submodule.")
         return
     envelope = EMA_KEY if raw_entry(checkpoint).get("exports_ema") else "state_dict"
-    trained = _within(path, weights_in(checkpoint, envelope).tensors)
+    trained = _of_peft_model(path, weights_in(checkpoint, envelope).tensors, _is_wrapped(checkpoint, path))
+    if is_unmerged(checkpoint) and (described := parts_in(checkpoint, "pretrained").get(path)):
+        part = PretrainedPart(path, described)
     config = json.loads(adapters[path]["config"])
-    weights = {KEY_PREFIX + plain_name(key): value for key, value in adapters[path]["weights"].items()}
+    weights = {uncompiled(key): value for key, value in adapters[path]["weights"].items()}
     of_base = _saved_by_earlier_stages(job, path) & trained.keys()
     if (init := splitting_init(config)) and not is_repeated_on_loading(init):
         config["init_lora_weights"] = True
         of_base |= {key for key in trained if ".base_layer." in key}
-    weights.update({KEY_PREFIX + key: trained[key] for key in of_base})
+    weights.update({key: trained[key] for key in of_base})
     with atomic.new_folder(job.folder.adapter) as folder:
         atomic.write_text(folder / ADAPTER_CONFIG, json.dumps(config, indent=2, sort_keys=True))
         safetensors_writer.write_file(weights, folder / ADAPTER_FILES[0], {}, None)
@@ -54,9 +56,14 @@ def write_adapter(job: JobContext, checkpoint: CheckpointFile, check: ExportChec
     log.info("PeftModel.from_pretrained takes %s.", job.folder.adapter)
 
 
-def _within(path: str, tensors: Mapping[str, StoredTensor]) -> Tensors:
-    prefix, plain = f"{path}." if path else "", {plain_name(key): value for key, value in tensors.items()}
-    return {key.removeprefix(prefix): value for key, value in plain.items() if key.startswith(prefix)}
+def _is_wrapped(checkpoint: CheckpointFile, path: str) -> bool:
+    return bool(parts_in(checkpoint, "adapters")[path].get("is_wrapped"))
+
+
+def _of_peft_model(path: str, tensors: Mapping[str, StoredTensor], is_wrapped: bool) -> Tensors:
+    prefix = f"{path}." if path else ""
+    name, added = (uncompiled, "") if is_wrapped else (plain_name, KEY_PREFIX)
+    return {added + name(key).removeprefix(prefix): one for key, one in tensors.items() if name(key).startswith(prefix)}
 
 
 def _saved_by_earlier_stages(job: JobContext, path: str) -> set[str]:
@@ -66,7 +73,7 @@ def _saved_by_earlier_stages(job: JobContext, path: str) -> set[str]:
         result = job.store.folder(fingerprint).final_checkpoint()
         if not (adapter := result and parts_in(open_checkpoint(result), "adapters").get(path)):
             break
-        keys.update(map(plain_name, adapter["weights"]))
+        keys.update(map(uncompiled, adapter["weights"]))
     return keys
 
 
@@ -76,21 +83,21 @@ def _complete_on_origin(
     """Add what the files that the model came from lack, such as a new pooler or new tokens. False if they are gone."""
     if (origin := open_origin(part)) is None:
         return False
-    model, lacking, wrapper = origin.model, origin.lacking, _with_adapter(origin.model, folder)
-    own_keys = plain_keys(model)
-    differing = _differing(model, trained, weights)
-    outside_layers = [key for plain, key in own_keys.items() if key == plain and plain not in lacking]
+    lacking, wrapper = origin.lacking, _with_adapter(origin.model, folder)
+    own_keys = plain_keys(wrapper)
+    differing = _differing(wrapper, trained, weights)
+    outside_layers = [key for plain, key in own_keys.items() if key.endswith(f".{plain}") and plain not in lacking]
     names_origin = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
     if not names_origin and 2 * len(differing.intersection(outside_layers)) > len(outside_layers):
-        _load(model, {key: trained[key] for key in differing})  # its base is what an earlier stage has made of those
-    elif added := {KEY_PREFIX + key for key in differing | {own_keys.get(key, "") for key in lacking}} - set(weights):
-        added_weights = {KEY_PREFIX + key: value for key, value in trained.items() if KEY_PREFIX + key in added}
+        _load(wrapper, {key: trained[key] for key in differing})  # its base is what an earlier stage has made of those
+    elif added := (differing | {own_keys.get(key) for key in lacking}) & (trained.keys() - weights.keys()):
+        added_weights = {key: value for key, value in trained.items() if key in added}
         safetensors_writer.write_file({**weights, **added_weights}, folder / ADAPTER_FILES[0], {}, None)
-        del model, origin, wrapper
+        del origin, wrapper
         again = open_origin(part)
         assert again is not None
-        model, wrapper = again.model, _with_adapter(again.model, folder)
-    check.compare(_to_call(model, wrapper, check, part.path), part.path, "PeftModel.from_pretrained")
+        wrapper = _with_adapter(again.model, folder)
+    check.compare(_to_call(wrapper, check, part.path), part.path, "PeftModel.from_pretrained")
     return True
 
 
@@ -98,49 +105,50 @@ def _check_on_rebuilt_model(folder: Path, weights: Tensors, trained: Tensors, pa
     """Only the user's code can build this base."""
     if (restored := check.rebuild()) is None or not check.recorded_for(path, restored):
         return
-    model = part_at(restored.model, path)
-    remove_adapters(model)
-    wrapper = _with_adapter(model, folder)
-    _load(model, {key: trained[key] for key in _differing(model, trained, weights)})  # which PiSSA has split again
-    check.compare(_to_call(model, wrapper, check, path), path, "PeftModel.from_pretrained", restored)
+    wrapper = _with_adapter(without_adapters(part_at(restored.model, path)), folder)
+    _load(wrapper, {key: trained[key] for key in _differing(wrapper, trained, weights)})  # which PiSSA has split again
+    check.compare(_to_call(wrapper, check, path), path, "PeftModel.from_pretrained", restored)
 
 
 def check_merged_weights(check: ExportCheck) -> None:
     """Raise unless the user's model, without its adapter, gives training's answer with the merged weights."""
     if (restored := check.rebuild()) is None or not check.recorded_for("", restored):
         return
-    remove_adapters(restored.model)
-    merged = _within("", weights_in(check.checkpoint).tensors)
-    for module in restored.model.modules():  # an adapter may have parted weights that were tied
+    model = without_adapters(restored.model)
+    for module in model.modules():  # an adapter may have parted weights that were tied
         for name, weight in module.named_parameters(recurse=False):
             setattr(module, name, nn.Parameter(weight.clone()))
-    _load(restored.model, merged)
-    check.compare(restored.model, "", "Merging the adapter", restored)
+    _load(model, {uncompiled(key): value for key, value in weights_in(check.checkpoint).tensors.items()})
+    check.compare(model, "", "Merging the adapter", restored)
 
 
 def _with_adapter(base: nn.Module, folder: Path) -> Any:
     """The PeftModel. PEFT changes the base in place."""
     import peft
 
+    experts = json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("adapters")  # X-LoRA must be told again
     try:
         with warnings.catch_warnings(action="ignore"):  # training has shown those about the config
-            return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+            return peft.PeftModel.from_pretrained(
+                base, folder, torch_device="cpu", **({"adapters": experts} if experts else {})
+            )
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         raise DoesNotOpen(f"PeftModel.from_pretrained cannot open it: {type(error).__name__}: {cause}") from None
 
 
-def _to_call(base: nn.Module, wrapper: nn.Module, check: ExportCheck, path: str) -> nn.Module:
-    """A kind that the user's code has wrapped may take arguments through its PeftModel, as Poly takes `task_ids`."""
+def _to_call(wrapper: Any, check: ExportCheck, path: str) -> nn.Module:
+    """What training has called. AdaLoRA's PeftModel only adds to the loss, and fails at that unless it trains."""
     is_called_whole = not any(call.path for call, _ in check.recorded_for(path))
-    return wrapper if is_called_whole and not check.job.stage.settings.adapter else base
+    is_needed = _is_wrapped(check.checkpoint, path) and wrapper.peft_type != "ADALORA"
+    return wrapper if is_called_whole and is_needed else base_within(wrapper)
 
 
 def _differing(model: nn.Module, trained: Tensors, saved: Tensors) -> set[str]:
     """The keys of the base's tensors that have other values than in training, and are not in the folder."""
-    state, found = model.state_dict(), set()
-    for key in plain_keys(model).values():
-        if key in trained and KEY_PREFIX + key not in saved and ".original_module." not in key:
+    state, found = {uncompiled(key): value for key, value in model.state_dict().items()}, set()
+    for key in map(uncompiled, plain_keys(model).values()):
+        if key in trained and key not in saved and ".original_module." not in key:
             now, then = state[key], read_tensor(trained[key])
             if now.shape != then.shape or not torch.allclose(now, then.to(now.dtype), rtol=0, atol=_noise(key, now)):
                 found.add(key)
@@ -155,6 +163,6 @@ def _noise(key: str, tensor: torch.Tensor) -> float:
 
 
 def _load(model: nn.Module, tensors: Tensors) -> None:
-    state = {plain_name(key): value for key, value in model.state_dict().items()}
+    state = {uncompiled(key): value for key, value in model.state_dict().items()}
     for key in tensors.keys() & state.keys():
         state[key].copy_(read_tensor(tensors[key]))

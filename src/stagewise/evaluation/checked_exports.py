@@ -13,8 +13,9 @@ from stagewise.store import atomic
 from stagewise.weights.conversion import fill_folder, stage_metadata, tensors_to_write
 from stagewise.weights.formats import safetensors_writer
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import parts_in
+from stagewise.weights.formats.envelopes import is_unmerged, parts_in
 from stagewise.weights.formats.stored_tensors import StoredTensor
+from stagewise.weights.loading.adapter_folders import NEEDS_MERGING
 from stagewise.weights.pretrained_folders import (
     CONFIGS,
     DoesNotOpen,
@@ -51,7 +52,7 @@ def complete_conversion(
 def _check_weights(path: Path, tensors: Mapping[str, StoredTensor], check: ExportCheck) -> None:
     """For weights that only the user's code can run: they are the checkpoint's, and those give training's answer."""
     refuse_other_values(path, tensors)
-    if check.job.stage.settings.adapter:
+    if check.job.stage.settings.adapter and not is_unmerged(check.checkpoint):
         check_merged_weights(check)
     else:
         check.rebuild()
@@ -73,6 +74,8 @@ def _part_for_hugging_face(stage: Stage, checkpoint: CheckpointFile) -> Pretrain
     paths = (None, settings.submodule, *(adapted if len(adapted) == 1 else ()))
     part = next(filter(None, (pretrained_part(checkpoint, path) for path in paths)), None)
     if part is None and settings.tokenizer:
+        if is_unmerged(checkpoint):
+            raise StagewiseError(f"{stage.where('export', 'tokenizer')} {NEEDS_MERGING}")
         found = some_of(parts_in(checkpoint, "pretrained")) or "it has none"
         raise StagewiseError(
             f"{stage.where('export', 'tokenizer')} is set, but the model is none that from_pretrained opens. "

@@ -29,6 +29,7 @@ from stagewise.weights.formats.detection import CheckpointFile
 from stagewise.weights.formats.envelopes import plain_name, raw_entry, weights_in
 from stagewise.weights.formats.stored_tensors import StoredTensor
 from stagewise.weights.formats.tensor_reader import read_tensor
+from stagewise.weights.loading.adapter_layers import peft_models
 from stagewise.weights.loading.float_types import convert_tensors
 from stagewise.weights.pretrained_folders import DoesNotOpen
 
@@ -209,9 +210,9 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def part_at(model: nn.Module, path: str) -> nn.Module:
-    """The part with this plain path, without any wrapper around it."""
+    """The part with this plain path: its PeftModel if it has one, and without any other wrapper around it."""
     parts: list[nn.Module] = [part for name, part in model.named_modules() if plain_name(f"{name}.").strip(".") == path]
-    return parts[-1]
+    return next((part for part in parts if part in peft_models(model).values()), parts[-1])
 
 
 class _Caller(nn.Module):

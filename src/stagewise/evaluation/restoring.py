@@ -61,6 +61,7 @@ from stagewise.training.state.checkpoint_files import load_checkpoint
 from stagewise.user_state.tracker import AttributeTracker, added_submodules
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.detection import open_checkpoint
+from stagewise.weights.formats.envelopes import is_unmerged
 from stagewise.weights.formats.lazy_tensors import LazyTensor
 from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 from stagewise.weights.loading.key_forms import in_form_of, prune_like
@@ -218,6 +219,8 @@ class RestoredStage:
                     f"{self.files.folder} has neither checkpoint.ckpt nor {PROBE}, so nothing shows that its weights "
                     "are all that training has changed. Copy one of them there from the stage's folder."
                 )
+            if is_unmerged(open_checkpoint(self.files.weights)):
+                add_adapter(self.module, self.stage)
             load_weights(self.model, self.files.weights, prefix="")
             self._check_answers(recorded.step)
             return
@@ -226,7 +229,7 @@ class RestoredStage:
         entry = StageEntry.read(checkpoint[ENTRY_KEY])
         outside_loops.restore_counters(self.trainer, checkpoint)
         with building_memory(self.stage.settings):
-            add_adapter(self.model, self.stage)
+            add_adapter(self.module, self.stage, checkpoint["state_dict"])
             self._load_weights(checkpoint, entry)
         prune_like(self.module, checkpoint["state_dict"])
         self.module.to(device)

@@ -36,7 +36,7 @@ from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callb
 from stagewise.training.logs.gradient_norm import GradientNorm
 from stagewise.training.logs.stage_logs import StageLogs
 from stagewise.training.model import modes
-from stagewise.training.model.adapters import add_adapter
+from stagewise.training.model.adapters import add_adapter, refuse_exports_without_adapter
 from stagewise.training.model.building import build_module, user_model
 from stagewise.training.model.freezing import freeze
 from stagewise.training.model.initialization import initialize_weights
@@ -129,7 +129,7 @@ class StageRunner:
 
         saved_losses = resumed.losses if resumed else {}
         self.loss_watch = LossWatch(stage.recovery, process_group, saved_losses, in_order=in_order)
-        average = build_average(stage, user_model(self.module))
+        self.average = average = build_average(stage, user_model(self.module))
         configured = build_callbacks(stage)
         self.gradient_norm = GradientNorm(self.logs_tokens)
         callbacks: list[Callback] = [self.loss_watch, self.gradient_norm]
@@ -176,9 +176,9 @@ class StageRunner:
 
     def after_setup(self) -> None:
         """Give the model its weights, freeze what is not to train, shard it, and build the loaders."""
-        stage, model = self.stage, user_model(self.module)
+        stage = self.stage
         with building_memory(stage.settings):
-            self._load_weights()
+            model = self._load_weights()
             self.kept_in_eval = freeze(model, stage) + modes.apply_modes(model, stage.settings)
             self.checkpointer.note_first_weights()
         apply_recompute(self.module, stage)
@@ -188,17 +188,23 @@ class StageRunner:
         trainer_setup.refuse_indivisible_steps(stage, self.module, self.trainer)
         reseed(derive_seed(stage.settings.seed, "optimizers"))  # Lightning builds them next
 
-    def _load_weights(self) -> None:
-        stage, model = self.stage, user_model(self.module)
+    def _load_weights(self) -> nn.Module:
+        """Returns the model, which `adapter` may have wrapped."""
         self.state.restore_after_setup()
+        stage, model = self.stage, user_model(self.module)
         if not self.start_point.is_resume:
             folder, is_foreign = self.state.context.folder, self.start_point.kind == "foreign"
             report = initialize_weights(folder.store, stage, model, self.state.weights.inherited, foreign=is_foreign)
             if report and self.process_group.rank == 0:
                 report.save(folder.load_reports)
         if stage.settings.adapter:
-            add_adapter(model, stage)
+            add_adapter(self.module, stage)
+            model = user_model(self.module)
+            refuse_exports_without_adapter(model, stage)
+            if self.average:
+                self.average.model = model
             self.state.start_attributes.take_model_as_built()
+        return model
 
     def build_training_data(self) -> TrainingData:
         source_for = partial(self.providers.training_source, self.trainer)

@@ -13,7 +13,7 @@ from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.weights.formats import extra_state, safetensors_writer
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import raw_entry, uncompiled, weights_in
+from stagewise.weights.formats.envelopes import UNMERGED, is_unmerged, parts_in, raw_entry, uncompiled, weights_in
 from stagewise.weights.formats.stored_tensors import StoredTensor
 from stagewise.weights.loading.quantized import refuse_quantized
 from stagewise.weights.pretrained_folders import PretrainedPart, pretrained_part
@@ -60,7 +60,7 @@ def convert(
 def tensors_to_write(
     checkpoint: CheckpointFile, key: str | None, submodule: str | None
 ) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """The tensors to write, and the metadata that holds the rest of the modules' extra states."""
+    """The tensors to write, and the metadata that holds the rest of the modules' extra states or marks an adapter."""
     weights = weights_in(checkpoint, key)
     if weights.skipped:
         log.warning("These entries are no dense tensors, and are left out: %s", some_of(weights.skipped))
@@ -76,6 +76,8 @@ def tensors_to_write(
         hint = did_you_mean(submodule, tops) or f" It has: {some_of(tops)}."
         raise StagewiseError(f'{checkpoint.path} has no submodule "{submodule}".{hint}')
     within_states, metadata = extra_state.for_safetensors(within(weights.extra_states))
+    if is_unmerged(checkpoint) and (not submodule or submodule.rstrip(".") in parts_in(checkpoint, "adapters")):
+        metadata.update(UNMERGED)
     return {**tensors, **within_states}, metadata
 
 

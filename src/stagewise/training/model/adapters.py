@@ -2,9 +2,10 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from stagewise.checkpoints.stage_entry import SavedAdapter
@@ -13,8 +14,20 @@ from stagewise.config.instantiate import build
 from stagewise.data.seeds import derive_seed, generators_restored, reseed
 from stagewise.errors import StagewiseError, errors_about
 from stagewise.plan.stages import Stage
+from stagewise.training.model.building import user_model
 from stagewise.weights.loading import adapter_folders
-from stagewise.weights.loading.adapter_layers import adapted_parts, adapter_layers, merged_layer, plain_keys, plain_path
+from stagewise.weights.loading.adapter_layers import (
+    acts_outside_layers,
+    adapted_parts,
+    adapter_layers,
+    base_within,
+    can_be_merged,
+    has_adapter,
+    merged_layer,
+    peft_models,
+    plain_keys,
+    plain_path,
+)
 from stagewise.weights.loading.float_types import has_32_bit_weights
 from stagewise.weights.sources.repositories import pin_behind
 
@@ -29,31 +42,71 @@ def adapter_config(stage: Stage) -> Any:
 
 
 def refuse_second_adapter(model: nn.Module, stage: Stage) -> None:
-    if stage.settings.adapter and adapter_layers(model):
+    if stage.settings.adapter and has_adapter(model):
         raise StagewiseError(f"{stage.where('adapter')} is set, but `model` builds one of its own. Remove either.")
 
 
-def add_adapter(model: nn.Module, stage: Stage) -> None:
-    """Put the stage's adapter into the model and freeze all else, unless it has none or that is done."""
-    if not stage.settings.adapter or adapter_layers(model):
+def add_adapter(module: LightningModule, stage: Stage, saved: Collection[str] = ()) -> None:
+    """Put the stage's adapter into the model and freeze all else, unless it has none or that is done.
+
+    For a kind that needs its PeftModel, that takes the place of the adapted part, which may be the whole model.
+    `saved` has the keys that will be loaded, which show where an earlier release has left such a kind in place.
+    """
+    wrapper = _add_layers(user_model(module), stage)
+    if wrapper is None or (saved and not any("base_model." in key for key in saved)):
         return
+    where, part = stage.where("adapter"), base_within(wrapper)
+    if part is module:
+        raise StagewiseError(
+            f"{where} is of a kind that works only within a PeftModel, which cannot stand around a LightningModule. "
+            "Let the module wrap its network with peft.get_peft_model, and remove `adapter`."
+        )
+    if stage.settings.is_sharded:
+        raise StagewiseError(
+            f"{where} is of a kind that works only within a PeftModel, which fsdp cannot shard. Use ddp or zero."
+        )
+    for path in [path for path, found in module.named_modules(remove_duplicate=False) if found is part]:
+        module.set_submodule(path, wrapper)
+
+
+def add_adapter_to_fill(model: nn.Module, stage: Stage, where: str) -> None:
+    """The same, for the folder of PEFT's at `where` to be loaded into."""
+    if _add_layers(model, stage) is not None:
+        raise StagewiseError(f"{where} {adapter_folders.ONLY_PEFT_LOADS}")
+
+
+def _add_layers(model: nn.Module, stage: Stage) -> Any:
+    """Returns the PeftModel if it must be kept."""
+    if not stage.settings.adapter or has_adapter(model):
+        return None
     model.requires_grad_(False)
     with generators_restored(), errors_about(stage.where("adapter")):
         reseed(derive_seed(stage.settings.seed, "adapter"))
         part, widens = adapter_folders.part_to_adapt(model), has_32_bit_weights(stage.settings.trainer.precision)
-        adapter_folders.add_adapter_layers(part, adapter_config(stage), in_32_bits=widens)
-        try:  # now, and not after the last step
-            for layer in {type(layer): layer for layer in adapter_layers(model).values()}.values():
-                merged_layer(layer, {})
-        except (NotImplementedError, ValueError) as error:
+        config = adapter_config(stage)
+        if getattr(config, "use_trainable_adapters", False):
             raise StagewiseError(
-                f"cannot be merged into the model's weights: {str(error).rstrip('.')}. To train it unmerged, let "
-                "`model` name a function that returns peft.get_peft_model(...)."
-            ) from None
+                "trains X-LoRA's experts, which PEFT's files leave out. Remove use_trainable_adapters, or let `model` "
+                "name a function that returns peft.get_peft_model(...)."
+            )
+        wrapper = adapter_folders.add_adapter_layers(part, config, in_32_bits=widens)
+        return wrapper if adapter_folders.needs_wrapper(wrapper) else None
+
+
+def refuse_exports_without_adapter(model: nn.Module, stage: Stage) -> None:
+    """Now, and not after the last step."""
+    export = stage.settings.export
+    for path, wrapper in peft_models(model).items():
+        is_within = f"{export.submodule or ''}".rstrip(".").startswith(f"{path}." if path else "")
+        key = "tokenizer" if export.tokenizer else "submodule" if export.submodule and is_within else None
+        if key and not can_be_merged(wrapper):
+            raise StagewiseError(f"{stage.where('export', key)} {adapter_folders.NEEDS_MERGING}")
 
 
 def merged_weights(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Any]:
     """By plain key, the model's `weights` with its adapters merged in. What they lack is taken from the model."""
+    if any(map(acts_outside_layers, peft_models(model).values())):
+        raise ValueError("it is more than a change of those")
     state = {**model.state_dict(), **weights}
     merged = {plain: state[key] for plain, key in plain_keys(model).items()}
     for path, layer in adapter_layers(model).items():
@@ -62,24 +115,41 @@ def merged_weights(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, An
     return merged
 
 
+def take_adapter_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """After training. PEFT reads some from the model whatever it is given, and runs a prompt's encoder to save it."""
+    if peft_models(model):
+        of_adapters = (model.state_dict().keys() - plain_keys(model).values()) & weights.keys()
+        model.eval().load_state_dict({key: weights[key] for key in of_adapters}, strict=False)
+
+
 def saved_adapters(model: nn.Module, weights: Mapping[str, Any], stage: Stage) -> dict[str, SavedAdapter]:
     """By plain path, the adapter in use in each part that has just one."""
-    found = {}
-    for path, part in adapted_parts(model).items():
-        names = {name for layer in adapter_layers(part).values() for name in layer.active_adapters}
-        if len(names) == 1:
-            (name,) = names
-            state = {**part.state_dict(), **submodule_state(weights, f"{path}." if path else "")}
-            own = adapter_folders.adapter_weights(part, name, state)
-            if own is None:
-                log.warning("The stage gets no adapter/, as this kind keeps weights outside the model's layers.")
-                continue
-            own.update({key: state[key] for key in _trained_beside(part)})
-            found[plain_path(model, path)] = SavedAdapter(
-                config=_config_text(part.peft_config[name], stage),
-                weights={adapter_folders.KEY_PREFIX + key: value for key, value in own.items()},
-            )
+    found, wrappers = {}, peft_models(model)
+    bases = [base_within(wrapper) for wrapper in wrappers.values()]
+    in_place = {path: part for path, part in adapted_parts(model).items() if part not in bases}
+    for path, part in {**wrappers, **in_place}.items():
+        if len(names := _names_in_use(part)) != 1:
+            continue
+        (name,) = names
+        state = {**part.state_dict(), **submodule_state(weights, f"{path}." if path else "")}
+        own = adapter_folders.adapter_weights(part, name, state)
+        if own is None:
+            log.warning("The stage gets no adapter/, as this kind keeps weights outside the model's layers.")
+            continue
+        own.update({key: state[key] for key in _trained_beside(part)})
+        prefix = "" if path in wrappers else adapter_folders.KEY_PREFIX
+        found[plain_path(model, path)] = SavedAdapter(
+            config=_config_text(part.peft_config[name], stage),
+            weights={prefix + key: value.detach().cpu() for key, value in own.items()},
+            is_wrapped=path in wrappers,
+        )
     return found
+
+
+def _names_in_use(part: Any) -> set[str]:
+    if "" in peft_models(part) and acts_outside_layers(part):
+        return {part.active_adapter}
+    return {name for layer in adapter_layers(part).values() for name in layer.active_adapters}
 
 
 def _trained_beside(part: nn.Module) -> list[str]:

@@ -120,5 +120,5 @@ def model_prefix(module: LightningModule) -> str:
 
 
 def user_model(module: LightningModule) -> nn.Module:
-    """The model as the user's code has built it."""
+    """The model as the user's code has built it, or the PeftModel that `adapter` has put around that."""
     return module.model if isinstance(module, SharedModule) else module

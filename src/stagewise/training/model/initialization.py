@@ -18,7 +18,7 @@ from stagewise.errors import StagewiseError, errors_about, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import Store
-from stagewise.training.model.adapters import adapter_config, add_adapter
+from stagewise.training.model.adapters import adapter_config, add_adapter_to_fill
 from stagewise.training.model.ensemble import Ensemble
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.weights.formats.detection import open_checkpoint
@@ -72,7 +72,7 @@ def _load(store: Store, stage: Stage, model: nn.Module, init: Init, where: str) 
     with errors_about(where):
         saved_adapter = saved_config(checkpoint, init)
     if saved_adapter and stage.settings.adapter and not differing_settings(saved_adapter, adapter_config(stage)):
-        add_adapter(model, stage)  # the stage trains it on
+        add_adapter_to_fill(model, stage, where)  # the stage trains it on
     elif saved_adapter and not adapter_layers(model) and has_32_bit_weights(stage.settings.trainer.precision):
         widen(model)  # or merging would round it away
     report = load_source(model, checkpoint, init, where, piecewise=stage.settings.is_sharded)

@@ -12,6 +12,7 @@ from torch import nn
 
 from stagewise.config.schema.settings import Settings
 from stagewise.weights.loading.adapter_folders import is_pretrained
+from stagewise.weights.loading.adapter_layers import base_within, peft_models
 
 _LOADERS = ("transformers.", "peft.", "diffusers.", "huggingface_hub.", "stagewise.evaluation.")
 # For each module that was put into eval mode: whether the user's code did that, and none of those packages.
@@ -86,8 +87,9 @@ def train_pretrained_parts(model: nn.Module, settings: Settings) -> None:
         groups = [group for optimizer in model.trainer.optimizers for group in optimizer.param_groups]
         trained &= {parameter for group in groups for parameter in group["params"]}
     chosen = [module for module in model.modules() if not module.training and _is_chosen.get(module)]
+    around = {base_within(wrapper): wrapper for wrapper in peft_models(model).values()}  # which may hold a prompt
     for part in model.modules():
         is_left_by_loader = not part.training and not _is_chosen.get(part, not is_pretrained(part))
-        if is_left_by_loader and not trained.isdisjoint(part.parameters()):
+        if is_left_by_loader and not trained.isdisjoint(around.get(part, part).parameters()):
             part.train()
     keep_in_eval(chosen)

@@ -8,18 +8,21 @@ from torch import nn
 from stagewise.checkpoints.stage_entry import SavedPretrained
 from stagewise.training.lightning.caches import caches_as_built
 from stagewise.weights.loading.adapter_folders import is_pretrained
-from stagewise.weights.loading.adapter_layers import adapter_layers, plain_path
+from stagewise.weights.loading.adapter_layers import acts_outside_layers, adapter_layers, peft_models, plain_path
 
 
 def pretrained_parts(model: nn.Module) -> dict[str, SavedPretrained]:
     """By the path that each would have without adapters."""
+    prompted = {part for one in peft_models(model).values() if acts_outside_layers(one) for part in one.modules()}
     with caches_as_built(model):
         return {
-            plain_path(model, path): _described(part) for path, part in model.named_modules() if is_pretrained(part)
+            plain_path(model, path): _described(part, has_adapter=part in prompted or bool(adapter_layers(part)))
+            for path, part in model.named_modules()
+            if is_pretrained(part)
         }
 
 
-def _described(part: Any) -> SavedPretrained:
+def _described(part: Any, *, has_adapter: bool) -> SavedPretrained:
     model_class = _class_to_open_with(part)
     config = {**json.loads(part.config.to_json_string()), "architectures": [(model_class or type(part)).__name__]}
     if model_class:  # the config may name that of the files which it came with
@@ -31,7 +34,7 @@ def _described(part: Any) -> SavedPretrained:
         files=files,
         model_class=f"{model_class.__module__}:{model_class.__qualname__}" if model_class else None,
         origin=str(getattr(part.config, "name_or_path", "")),
-        has_adapter=bool(adapter_layers(part)),
+        has_adapter=has_adapter,
     )
 
 

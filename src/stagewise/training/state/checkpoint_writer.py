@@ -36,7 +36,7 @@ from stagewise.training.state.earlier_steps import StepRecorder
 from stagewise.training.state.histories import record_history, saved_history
 from stagewise.training.state.keeping import Keeping
 from stagewise.training.state.spans import SpanRecorder
-from stagewise.weights.loading.adapter_layers import adapter_layers
+from stagewise.weights.loading.adapter_layers import has_adapter
 
 if TYPE_CHECKING:
     from stagewise.training.state.share_writer import ShareWriter
@@ -78,7 +78,7 @@ class CheckpointWriter:
     def note_first_weights(self, module: LightningModule) -> None:
         """No checkpoint is written in which more values than now are not finite."""
         self.infinities = count_infinities(module)
-        self.has_adapter = bool(adapter_layers(module))
+        self.has_adapter = has_adapter(module)
         if self.has_adapter and not self.stage.settings.is_sharded:
             state = module.state_dict(keep_vars=True)
             keys = {key for key, value in state.items() if not getattr(value, "requires_grad", False)}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stagewise.checkpoints.stage_entry import EMA_KEY, MERGED_KEY
+from stagewise.checkpoints.stage_entry import EMA_KEY
 from stagewise.checkpoints.state_dicts import submodule_state
 from stagewise.errors import StagewiseError, some_of
 from stagewise.training.lightning.internals import call_on_load_checkpoint
@@ -75,7 +75,7 @@ class WeightState(StatePart):
     def _inherit_model_weights(self) -> None:
         model, start_point = user_model(self.context.module), self.context.start_point
         weights = submodule_state(start_point.checkpoint["state_dict"], start_point.saved.model_prefix)
-        weights = weights_to_inherit(model, weights, start_point.checkpoint.get(MERGED_KEY))
+        weights = weights_to_inherit(model, weights, start_point.checkpoint)
         found = load_state(model, weights)
         if found.other_shape or (weights and not found.loaded):
             difference = some_of(found.other_shape) or "no weight has kept its name"

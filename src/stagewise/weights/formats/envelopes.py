@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY, MERGED_KEY
+from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY, MERGED_KEY, has_unmerged_adapter
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.weights.formats import deepspeed, extra_state
 from stagewise.weights.formats.detection import CheckpointFile
 from stagewise.weights.formats.stored_tensors import StoredTensor
 
 _ENVELOPES = ("state_dict", "model_state_dict", "model_state", "model")
+UNMERGED = {"adapter": "unmerged"}
+"""The metadata of a file that was converted from a checkpoint with such an adapter."""
 _WRAPPERS = ("module", "_orig_mod")
 _TRAINING_STATE = ("optim", "sched", "scaler", "callback", "loops", "rng", "random")
 
@@ -36,6 +38,13 @@ def raw_entry(checkpoint: CheckpointFile) -> dict[str, Any]:
 def parts_in(checkpoint: CheckpointFile, field: str) -> dict[str, Any]:
     """That entry's `pretrained` or `adapters`, by the paths that the parts have without wrappers."""
     return {plain_name(f"{path}.").strip("."): part for path, part in (raw_entry(checkpoint).get(field) or {}).items()}
+
+
+def is_unmerged(checkpoint: CheckpointFile) -> bool:
+    """Whether a stage has written it, and a model without its adapter would get only the weights under that."""
+    if raw_entry(checkpoint):
+        return has_unmerged_adapter(checkpoint.content)
+    return UNMERGED.items() <= checkpoint.metadata.items()
 
 
 def _flattened(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -11,9 +11,17 @@ from stagewise.config.schema.settings import Init
 from stagewise.errors import StagewiseError, needs_extra, some_of
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import weights_in
+from stagewise.weights.formats.envelopes import is_unmerged, weights_in
 from stagewise.weights.formats.tensor_reader import read_tensor
-from stagewise.weights.loading.adapter_layers import adapted_parts, adapter_layers, is_peft_wrapper, plain_keys
+from stagewise.weights.loading.adapter_layers import (
+    adapted_parts,
+    adapter_layers,
+    base_within,
+    can_be_merged,
+    has_adapter,
+    is_peft_wrapper,
+    plain_keys,
+)
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +32,11 @@ _INCIDENTAL = {
     *("auto_mapping", "base_model_name_or_path", "exclude_modules", "fan_in_fan_out", "inference_mode"),
     *("modules_to_save", "peft_version", "revision", "target_modules", "task_type"),
 }
+ONLY_PEFT_LOADS = "is of a kind that only PEFT can load. Let `model` call peft.PeftModel.from_pretrained."
+NEEDS_MERGING = (
+    "needs the adapter merged into the model's weights, which this kind cannot be. Remove that key, and use the "
+    "stage's adapter/."
+)
 _SPLITTING = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
@@ -49,26 +62,23 @@ def add_adapter_layers(part: nn.Module, config: Any, *, in_32_bits: bool = True)
     if not isinstance(config, peft.PeftConfig):
         raise StagewiseError(f"is a {type(config).__name__}, which is no config of PEFT's, such as peft.LoraConfig.")
     config.base_model_name_or_path = None
-    try:
-        wrapper = (
-            None if config.is_prompt_learning else peft.get_peft_model(part, config, autocast_adapter_dtype=in_32_bits)
+    if config.is_prompt_learning and not (config.task_type and is_pretrained(part)):
+        raise StagewiseError(
+            "is a kind of prompt, which needs a task_type such as CAUSAL_LM, and one model of Hugging Face's."
         )
+    try:
+        return peft.get_peft_model(part, config, autocast_adapter_dtype=in_32_bits)
     except ValueError as error:
         raise StagewiseError(f"does not fit the model: {str(error).splitlines()[0]}") from None
-    is_invoked_by_tokens = bool(getattr(config, "alora_invocation_tokens", None))
-    has_own_forward = wrapper is None or "forward" in vars(type(wrapper.base_model))
-    if has_own_forward or is_invoked_by_tokens or _keeps_weights_of_its_own(wrapper, part):
-        raise StagewiseError(
-            "is of a kind that works only within a PeftModel. Let `model` name a function that returns "
-            "peft.get_peft_model(...)."
-        )
-    return wrapper
 
 
-def _keeps_weights_of_its_own(wrapper: Any, part: nn.Module) -> bool:
-    """Whether PEFT saves more of the PeftModel than of the part within it, as of TinyLoRA's shared vectors."""
-    of_part = adapter_weights(part, "default")
-    return of_part is None or len(of_part) < len(adapter_weights(wrapper, "default") or ())
+def needs_wrapper(wrapper: Any) -> bool:
+    """Whether the layers that a PeftModel has put into its base cannot be run, saved or merged without it."""
+    is_invoked_by_tokens = bool(getattr(wrapper.active_peft_config, "alora_invocation_tokens", None))
+    if is_invoked_by_tokens or "forward" in vars(type(wrapper.base_model)) or not can_be_merged(wrapper):
+        return True
+    of_base = adapter_weights(base_within(wrapper), "default")  # which lacks TinyLoRA's shared vectors, for one
+    return of_base is None or len(of_base) < len(adapter_weights(wrapper, "default") or ())
 
 
 def adapter_weights(part: nn.Module, name: str, state: dict[str, Any] | None = None) -> dict[str, Any] | None:
@@ -116,6 +126,15 @@ def is_repeated_on_loading(init: str) -> bool:
     return init in ("pissa", "olora")
 
 
+def refuse_base_alone(model: nn.Module, checkpoint: CheckpointFile) -> None:
+    if is_unmerged(checkpoint) and not has_adapter(model):
+        raise StagewiseError(
+            "has an adapter that is not merged into its weights, so this model would get nothing of what that has "
+            "learned. To train it on, make its stage the `parent` and keep its `adapter`. For the weights under it, "
+            "name the stage or source that they came from."
+        )
+
+
 def load_adapter(model: nn.Module, checkpoint: CheckpointFile, config: Any, into: str) -> list[str]:
     """Returns the model's keys that have changed."""
     try:
@@ -148,7 +167,7 @@ def _fill(part: Any, name: str, weights: dict[str, Any]) -> None:
     given = {key.removeprefix(KEY_PREFIX): value for key, value in weights.items()}
     expected = adapter_weights(part, name)
     if expected is None:
-        raise StagewiseError("is of a kind that only PEFT can load. Let `model` call peft.PeftModel.from_pretrained.")
+        raise StagewiseError(ONLY_PEFT_LOADS)
     if missing := [key for key in expected if key not in given]:
         raise StagewiseError(f"is an adapter that does not fill {some_of(missing, 4)}.")
     if other := [key for key in expected if expected[key].shape != given[key].shape]:
@@ -161,7 +180,8 @@ def _fill(part: Any, name: str, weights: dict[str, Any]) -> None:
 def _merge(part: nn.Module, config: Any, weights: dict[str, Any]) -> set[str]:
     """Returns the part's keys that have changed."""
     trains = {name: parameter.requires_grad for name, parameter in part.named_parameters(remove_duplicate=False)}
-    wrapper = add_adapter_layers(part, config)
+    if config.is_prompt_learning or needs_wrapper(wrapper := add_adapter_layers(part, config)):
+        raise StagewiseError(ONLY_PEFT_LOADS)
     layers = tuple(f"{path}." for path in adapter_layers(part))
     try:
         _fill(part, "default", weights)

@@ -1,4 +1,4 @@
-"""What Stagewise must know of the layers that PEFT puts into a model.
+"""What Stagewise must know of the layers that PEFT puts into a model, and the wrappers that it puts around one.
 
 A *plain* key or path is the one that the model would have without them. PEFT is imported only where it is in use.
 """
@@ -15,7 +15,6 @@ from torch import nn
 from stagewise.errors import StagewiseError
 from stagewise.nested import tree_leaves
 
-_WRAPPED = "base_model.model."  # where a PeftModel keeps the model
 _WITHIN_LAYER = re.compile(r"(?<=\.)(base_layer|original_module|token_adapter)\.")
 _ROUNDING = 0.01  # of a weight's norm, for 16 bits
 
@@ -32,6 +31,51 @@ def is_peft_wrapper(module: nn.Module) -> bool:
     from peft.tuners.tuners_utils import BaseTuner
 
     return isinstance(module, PeftModel | PeftMixedModel | BaseTuner)
+
+
+def _inner_path(module: nn.Module) -> str | None:
+    """Where a PeftModel keeps the model, or an adaption prompt its attention. None for any other module."""
+    from peft import PeftMixedModel, PeftModel, XLoraModel
+    from peft.tuners.adaption_prompt.layer import AdaptedAttention, AdaptedAttentionGPT
+
+    if isinstance(module, AdaptedAttention | AdaptedAttentionGPT):
+        return "model"
+    if not isinstance(module, PeftModel | PeftMixedModel):
+        return None
+    if hasattr(module, "prompt_encoder") and module.active_peft_config.is_prompt_learning:
+        return "base_model"
+    return "base_model.lora_model.model" if isinstance(module.base_model, XLoraModel) else "base_model.model"
+
+
+def _wrappers(model: nn.Module) -> dict[str, str]:
+    """From the path of each such module to the path within it, outermost first."""
+    modules = model.named_modules(remove_duplicate=False) if _has_peft() else ()
+    return {path: inner for path, module in modules if (inner := _inner_path(module))}
+
+
+def peft_models(model: nn.Module) -> dict[str, Any]:
+    """By path."""
+    if not _has_peft():
+        return {}
+    from peft import PeftModel
+
+    return {path: module for path, module in model.named_modules() if isinstance(module, PeftModel)}
+
+
+def base_within(module: nn.Module) -> nn.Module:
+    """The model that a PeftModel stands around, with the adapter's layers. Any other module is its own."""
+    return module.get_submodule(_inner_path(module) or "") if _has_peft() else module
+
+
+def acts_outside_layers(wrapper: Any) -> bool:
+    """Whether a PeftModel's adapter is more than layers that could be merged, as a prompt or X-LoRA's router is."""
+    from peft.tuners.tuners_utils import BaseTuner
+
+    return not isinstance(wrapper.base_model, BaseTuner) or _inner_path(wrapper) != "base_model.model"
+
+
+def has_adapter(model: nn.Module) -> bool:
+    return bool(adapter_layers(model) or peft_models(model))
 
 
 def adapter_layers(model: nn.Module) -> dict[str, Any]:
@@ -59,34 +103,38 @@ def adapted_parts(model: nn.Module) -> dict[str, Any]:
 
 
 def plain_path(model: nn.Module, path: str) -> str:
-    """The path of a part, or a key, without the PeftModels that lie on the way to it."""
-    rest, plain, module = f"{path}." if path else "", "", model
-    while rest:
-        if is_peft_wrapper(module) and rest.startswith(_WRAPPED):
-            rest, module = rest.removeprefix(_WRAPPED), module.get_submodule(_WRAPPED.rstrip("."))
-            continue
-        name, _, rest = rest.partition(".")
-        plain += f"{name}."
-        if (child := dict(module.named_children()).get(name)) is None:
-            break
-        module = child
-    return (plain + rest).rstrip(".")
+    """The path of a part, or a key, without the wrappers that lie on the way to it."""
+    plain = _without_wrappers(path, _wrappers(model))
+    return path if plain is None else plain
 
 
 def plain_keys(model: nn.Module) -> dict[str, str]:
     """From each plain key to the model's own. The adapters' weights have none."""
-    keys = list(model.state_dict(keep_vars=True))
-    layers = tuple(f"{path}." for path in adapter_layers(model))
-    if not layers:
-        return {key: key for key in keys}
-    names = {name for part in adapted_parts(model).values() for name in part.peft_config}
+    layers, wrappers = tuple(f"{path}." for path in adapter_layers(model)), _wrappers(model)
+    names = {
+        name for part in (*adapted_parts(model).values(), *peft_models(model).values()) for name in part.peft_config
+    }
     found = {}
-    for key in keys:
+    for key in model.state_dict(keep_vars=True):
+        if (plain := _without_wrappers(key, wrappers)) is None:
+            continue
         if not key.startswith(layers):
-            found[plain_path(model, key)] = key
+            found[plain] = key
         elif names.isdisjoint(key.split(".")):  # a layer keeps each adapter's weights under that one's name
-            found[_WITHIN_LAYER.sub("", plain_path(model, key))] = key
+            found[_WITHIN_LAYER.sub("", plain)] = key
     return found
+
+
+def _without_wrappers(path: str, wrappers: dict[str, str]) -> str | None:
+    """None for what belongs to a wrapper itself, such as a prompt."""
+    rest = f"{path}." if path else ""
+    for outer, inner in reversed(wrappers.items()):
+        prefix = f"{outer}." if outer else ""
+        if rest.startswith(f"{prefix}{inner}."):
+            rest = prefix + rest.removeprefix(f"{prefix}{inner}.")
+        elif rest.startswith(prefix) and rest != prefix:
+            return None
+    return rest.rstrip(".")
 
 
 def has_adapter_layers(keys: Collection[str]) -> bool:
@@ -107,14 +155,30 @@ def merged_layer(layer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
     return dict(layer.get_base_layer().state_dict())
 
 
-def remove_adapters(model: nn.Module) -> None:
-    """Put the model's own layers back, as they are."""
+def can_be_merged(model: nn.Module) -> bool:
+    """Tries one layer of each class."""
+    try:
+        for layer in {type(layer): layer for layer in adapter_layers(model).values()}.values():
+            merged_layer(layer, {})
+    except (NotImplementedError, ValueError):
+        return False
+    return not any(map(acts_outside_layers, peft_models(model).values()))
+
+
+def without_adapters(model: nn.Module) -> nn.Module:
+    """Put the model's own layers back, as they are. Returns the model, or its base if it is a PeftModel."""
     parts = adapted_parts(model)
     for path, layer in adapter_layers(model).items():
         own = getattr(layer, "token_adapter", layer)
         model.set_submodule(path, own.get_base_layer() if hasattr(own, "get_base_layer") else own.original_module)
+    for wrapper in peft_models(model).values():
+        if not acts_outside_layers(wrapper):
+            wrapper.base_model.unload()  # its hooks
     for part in parts.values():
-        del part.peft_config
+        vars(part).pop("peft_config", None)
+    for path in filter(None, reversed(_wrappers(model))):
+        model.set_submodule(path, base_within(model.get_submodule(path)))
+    return base_within(model)
 
 
 def follow_new_base(model: nn.Module, loaded: Collection[str]) -> None:

@@ -15,7 +15,7 @@ from stagewise.config.schema.settings import Init
 from stagewise.errors import StagewiseError, did_you_mean, errors_about, some_of
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import Weights, raw_entry, unwrapped, weights_in, without_wrappers
+from stagewise.weights.formats.envelopes import Weights, is_unmerged, raw_entry, unwrapped, weights_in, without_wrappers
 from stagewise.weights.formats.lazy_tensors import LazyTensor
 from stagewise.weights.formats.stored_tensors import StoredTensor
 from stagewise.weights.formats.tensor_reader import read_all, read_tensor
@@ -79,6 +79,8 @@ def load_source(
         if config := adapter_folders.saved_config(checkpoint, init):
             loaded = adapter_folders.load_adapter(model, checkpoint, config, init.into)
             return LoadReport(init.source, "", "", "", loaded)
+        if not init.names_keys:
+            adapter_folders.refuse_base_alone(model, checkpoint)
     report, values = _prepare_load(model, checkpoint, init, where, LazyTensor if piecewise else read_tensor)
     model.load_state_dict(values, strict=False)
     return report
@@ -106,7 +108,8 @@ def _prepare_load(
     with errors_about(where):
         target = _names_within(model, model_tensors, init.into)
         names = renamed(list(entries), init.rename)
-        if adapter_layers.adapter_layers(model) and not adapter_layers.has_adapter_layers(names):
+        is_plain = not (adapter_layers.has_adapter_layers(names) or is_unmerged(checkpoint))
+        if adapter_layers.adapter_layers(model) and is_plain:
             target = _plain_names(model, target, init.into)
         source = {plain: entries[names[key]] for plain, key in unwrapped(names).items()}
         states = {name: source.pop(name) for name in list(source) if extra_state.is_within(name)}

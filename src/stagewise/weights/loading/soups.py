@@ -10,12 +10,13 @@ from torch.nn.parameter import is_lazy
 
 from stagewise.checkpoints.codec import decode
 from stagewise.config.names import STAGE_SOURCE
-from stagewise.errors import ConfigError, some_of
+from stagewise.errors import ConfigError, errors_about, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import Store
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.envelopes import Weights, raw_entry, weights_in
 from stagewise.weights.formats.tensor_reader import read_all, read_tensor
+from stagewise.weights.loading.adapter_folders import refuse_base_alone
 from stagewise.weights.sources.stage_inputs import open_input
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,9 @@ class _Member:
 
 def load_average(store: Store, stage: Stage, model: nn.Module) -> list[str]:
     """Returns the keys that were filled."""
+    for name in stage.settings.average:
+        with errors_about(stage.where("average", name)):
+            refuse_base_alone(model, open_input(store, stage, STAGE_SOURCE + name))
     members = _members(store, stage)
     first = members[0]
     first_shapes = first.shapes()
