@@ -42,7 +42,7 @@ test-gpu: install
 # This installs nothing. It uses the checkout's environment if there is one, and else that of PYTHON.
 gpu-report: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/tests:$(PYTHONPATH)
 gpu-report:
-	$(PYTHON) -m emulator $(PYTHON) -m benchmarks.gpu_report
+	env $(PYTHON) -m emulator $(PYTHON) -m benchmarks.gpu_report
 
 SEED ?= 0
 
