@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -9,16 +10,21 @@ from tower_setups import TOWERS, assert_same, kill_after
 
 pytestmark = pytest.mark.gpu
 
+# The emulator has the CPU's kernels, which the other suites try in every combination.
+IS_EMULATED = "CUDA_EMULATOR" in os.environ
+HARDWARE = [(1, "ddp"), (2, "ddp"), (2, "zero"), (2, "fsdp")]
+REAL_KILLS = [(precision, *hardware) for precision in ("bf16-mixed", "16-mixed") for hardware in HARDWARE]
+REAL_KILLS = [REAL_KILLS[0], REAL_KILLS[-1]] if IS_EMULATED else REAL_KILLS
+
 
 @pytest.mark.parametrize("name", SETUPS)
-def test_a_kill_after_every_step_changes_no_bit(name):
+def test_kills_change_no_bit(name):
     chosen = setup(name, resources={"gpus": 1})
-    kills = [f"on_train_batch_start {step} crash" for step in range(1, 12)]
+    kills = [f"on_train_batch_start {step} crash" for step in ((4, 7) if IS_EMULATED else range(1, 12))]
     assert result(train_through(chosen, *kills).path) == uninterrupted(chosen)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-@pytest.mark.parametrize(("gpus", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "zero"), (2, "fsdp")])
+@pytest.mark.parametrize(("precision", "gpus", "strategy"), REAL_KILLS)
 def test_a_real_kill_with_workers_changes_no_bit(precision, gpus, strategy):
     if gpus > max(torch.cuda.device_count(), 1):
         pytest.skip("needs two GPUs")
@@ -41,7 +47,7 @@ def on_gpus(name, gpus, **trainer):
     "hardware",
     [
         [(2, "fsdp"), (1, "ddp"), (2, "zero")],
-        [(2, "ddp"), (2, "fsdp"), (2, "fsdp")],
+        pytest.param([(2, "ddp"), (2, "fsdp"), (2, "fsdp")], marks=pytest.mark.skipif(IS_EMULATED, reason="for time")),
         [(4, "fsdp"), (3, "zero"), (4, "ddp")],
         [(6, "fsdp"), (3, "ddp"), (6, "zero")],
     ],

@@ -20,8 +20,9 @@ _MAX_ELEMENTS = 1 << 20  # so that pictures are left alone
 
 def repeat_on_host(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
     """After a call on the GPU: make its result known to `devices.on_host`, if its arguments are."""
-    name = getattr(function, "__name__", "")
-    if not (args and (name in _REPEATED or name in _CASTS)) or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not args:
+        return
+    if (name := getattr(function, "__name__", "")) not in _REPEATED and name not in _CASTS:
         return
     if not (isinstance(args[0], Tensor) and isinstance(result, Tensor) and result.is_cuda and args[0].is_cuda):
         return
