@@ -21,6 +21,15 @@ from stagewise.training.lightning.joined_logs import HOOKS_OF_A_MICRO_BATCH, UNS
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
 
 
+class _MovedOnlyIfNeeded(_ResultMetric):
+    """Lightning moves an entry to its value's device at each `self.log`, which takes a tenth of a quick step."""
+
+    @override
+    def to(self, *args: Any, **kwargs: Any) -> _ResultMetric:
+        is_there = not kwargs and args == (self.value.device,)
+        return self if is_there else super().to(*args, **kwargs)
+
+
 class LoggedValues(_ResultCollection):
     """Lightning's collection of logged values, which can be saved and restored.
 
@@ -130,6 +139,8 @@ class LoggedValues(_ResultCollection):
         if self.rounds and self._is_joined(self[key].meta.fx):
             self.sums_before_step.setdefault(key, _sums_of(self[key]))
         super().update_metrics(key, value, batch_size)
+        if self[key].is_tensor and type(self[key]) is _ResultMetric:
+            self[key].__class__ = _MovedOnlyIfNeeded
         self.unwritten.add(key)
 
     @override

@@ -110,6 +110,12 @@ class SharedModule(LightningModule):
         self.log_every_step = log_every_step
         self._transient = _Transient()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Lightning sets it 45 times in a step, and PyTorch's way is slow
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
