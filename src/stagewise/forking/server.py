@@ -20,8 +20,8 @@ from typing import Any, NoReturn
 from stagewise import hash_seeds, local_gpus, threads
 from stagewise.forking import protocol
 from stagewise.forking.exiting import call_and_exit
+from stagewise.forking.warming import warm_up
 from stagewise.imports import importing_libraries
-from stagewise.provenance.packages import imported_packages
 
 # What Snakemake, its shell and the launcher set for each job. A difference in any other variable rules a fork out.
 _SET_FOR_EACH_JOB = {
@@ -45,7 +45,7 @@ class Server:
         with importing_libraries():
             for name in libraries:
                 importlib.import_module(name)
-            imported_packages()  # whose versions are remembered
+            warm_up()
         self.set_by_libraries = {name: text for name, text in os.environ.items() if text != self.environment.get(name)}
 
     def _read_at_import(self, environment: Mapping[str, str]) -> dict[str, str]:

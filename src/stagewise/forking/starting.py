@@ -19,11 +19,13 @@ _LIBRARIES = (
     "stagewise.jobs.check",
     "stagewise.launch.training_job",
     "stagewise.launch.worker",
+    "stagewise.training.runner",
     "stagewise.evaluation.measuring",
     "stagewise.evaluation.stage_exports",
     "stagewise.report.page",
     "tabulate",  # which the compiler imports as each process exits
     "threadpoolctl",
+    "torch.utils.serialization.config",
     "torch._dynamo",  # which each optimizer imports
 )
 
