@@ -9,6 +9,7 @@ import importlib.metadata
 import importlib.util
 import os
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def build():
     if not library.exists():
         library.parent.mkdir(exist_ok=True)
         partial = library.with_suffix(f".{os.getpid()}")
-        compiling = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", f"-I{torch}/include"]
+        compiling = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", f"-I{torch}/include", f"-I{sys.prefix}/include"]
         linking = [f"-L{torch}/lib", "-ltorch_cpu", "-lc10", f"-Wl,-rpath,{torch}/lib"]
         subprocess.run(["g++", *compiling, HERE / "native/emulator.cpp", *linking, "-o", partial], check=True)
         partial.rename(library)
