@@ -9,7 +9,8 @@ import os
 import resource
 import weakref
 from collections.abc import Sequence
-from typing import Literal
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +21,12 @@ from stagewise.errors import StagewiseError
 Accelerator = Literal["cpu", "cuda"]
 
 _SMALL_BYTES = 1 << 20
-_host_copies = WeakIdKeyDictionary()  # by a tensor on the GPU: its version, and its values at that version
+_CHANGED_UNSEEN = (
+    "Labels or class weights were changed on the GPU, outside PyTorch. Let that code write into a new tensor."
+)
+_host_copies = WeakIdKeyDictionary()  # by a tensor on the GPU
+_DATA: Any = Tensor.data
+_UNTRACKED = "_stagewise_untracked"  # marks a storage that may change without a new version
 
 
 def count() -> int:
@@ -40,6 +46,7 @@ def choose(needed: int, index: int = 0) -> Accelerator:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which cuBLAS needs to be deterministic
     torch.cuda.set_device(index)
     torch.cuda.init()
+    _watch_data_attribute()
     return "cuda"
 
 
@@ -121,25 +128,58 @@ def _pinned(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
-def note_host_copy(tensor: Tensor, copy: Tensor) -> None:
-    if not tensor.is_inference():  # such a tensor does not count its changes
-        _host_copies[tensor] = tensor._version, copy  # noqa: SLF001
+class _HostCopy(NamedTuple):
+    values: Tensor
+    version: int  # of the tensor on the GPU, which counts the changes to it and to its views
+    storage: weakref.ref[torch.UntypedStorage]
 
 
-def on_host(tensor: Tensor, *, fetch: bool = False) -> Tensor:
-    """A copy on the CPU, if one is known and the tensor has not changed since; and else the tensor itself.
+def note_host_copy(tensor: Tensor, values: Tensor) -> None:
+    if not tensor.is_inference():  # such a tensor has no version
+        _host_copies[tensor] = _HostCopy(values, tensor._version, weakref.ref(tensor.untyped_storage()))  # noqa: SLF001
 
-    `fetch` makes such a copy, which waits for the GPU once.
+
+@functools.cache
+def _watch_data_attribute() -> None:
+    """A write through `tensor.data` leaves the version as it is. So no host copy stands for such a tensor any more."""
+
+    def read(tensor: Tensor) -> Any:
+        if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cuda and tensor.layout == torch.strided:
+            with suppress(NotImplementedError):  # within vmap, a tensor has no storage
+                setattr(tensor.untyped_storage(), _UNTRACKED, True)
+        return _DATA.__get__(tensor)
+
+    Tensor.data = property(read, _DATA.__set__)  # type: ignore[assignment]
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """As `tensor.data.copy_(values)`, after which a new host copy can be made."""
+    _DATA.__get__(tensor).copy_(values)
+    if tensor.is_cuda:
+        _host_copies.pop(tensor, None)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A copy on the CPU, if one is known and the tensor has not changed since; and else the tensor itself."""
+    if tensor.is_cpu or torch.compiler.is_compiling() or (copy := _host_copies.get(tensor)) is None:
+        return tensor
+    storage = tensor.untyped_storage()
+    is_current = copy.version == tensor._version and copy.storage() is storage  # noqa: SLF001
+    return copy.values if is_current and not hasattr(storage, _UNTRACKED) else tensor
+
+
+def checked_on_host(tensor: Tensor, *, fetch: bool = False) -> Tensor:
+    """The same for values that decide a result. `fetch` makes a copy if none is known, which waits for the GPU.
+
+    Compiled code could change the tensor unseen. So the GPU compares the two in its own time, and ends the process.
     """
-    if tensor.is_cpu or torch.compiler.is_compiling():
-        return tensor
-    version, copy = _host_copies.get(tensor, (None, tensor))
-    if version is not None and version == tensor._version:  # noqa: SLF001
-        return copy  # type: ignore[no-any-return]
-    if not fetch:
-        return tensor
-    note_host_copy(tensor, fetched := tensor.detach().cpu())
-    return fetched
+    if (values := on_host(tensor)) is not tensor:
+        sent = send(values, tensor.device)
+        is_same = torch.isclose(tensor, sent, rtol=1e-2, equal_nan=True) if sent.is_floating_point() else tensor == sent
+        torch._assert_async(is_same.all(), _CHANGED_UNSEEN)  # noqa: SLF001
+    elif fetch and tensor.is_cuda:
+        note_host_copy(tensor, values := tensor.detach().cpu())
+    return values
 
 
 def host_buffer(like: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from stagewise import devices
 from stagewise.user_state import generators
 from stagewise.user_state.iterators import iterators_in
 from stagewise.user_state.owners import (
@@ -99,7 +100,7 @@ class _Values:
     def __init__(self, tensor: Tensor, *, copies: bool) -> None:
         self.tensor = tensor
         self.copies = copies
-        self.memory = tensor.data  # which still has the values after an assignment to `.data`
+        self.memory = tensor.detach()  # which still has the values after an assignment to `.data`
         self.before = tensor.detach().clone() if copies else sampled(tensor)
 
     def has_changed(self) -> bool:
@@ -114,7 +115,7 @@ class _Values:
             return
         with torch.inference_mode(self.tensor.is_inference()):
             if self.before.shape == self.tensor.shape and 0 not in self.tensor.stride():
-                self.tensor.data.copy_(self.before)
+                devices.overwrite(self.tensor, self.before)
             else:
                 self.tensor.data = self.before.clone()
 

@@ -25,7 +25,7 @@ class _MovedOnlyIfNeeded(_ResultMetric):
     """Lightning moves an entry to its value's device at each `self.log`, which takes a tenth of a quick step."""
 
     @override
-    def to(self, *args: Any, **kwargs: Any) -> _ResultMetric:
+    def to(self, *args: Any, **kwargs: Any) -> Any:
         is_there = not kwargs and args == (self.value.device,)
         return self if is_there else super().to(*args, **kwargs)
 

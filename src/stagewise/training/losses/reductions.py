@@ -51,7 +51,7 @@ class Term:
 
 def counted_term(value: Tensor, count: Any) -> Term:
     """The term of a loss whose code says how many items it averaged."""
-    count = devices.on_host(count) if isinstance(count, Tensor) else count
+    count = devices.checked_on_host(count) if isinstance(count, Tensor) else count
     is_number = isinstance(count, int | float) or (isinstance(count, Tensor) and count.numel() == 1)
     if not (is_number and isinstance(value, Tensor) and value.numel() == 1 and 0 <= float(count) < float("inf")):
         raise StagewiseError("A loss with a count is two numbers: the mean, and how many items it is the mean of.")
@@ -78,14 +78,14 @@ def _items(kind: Any, target: Tensor, options: Mapping[str, Any]) -> Any:
     if reduction == "batchmean":
         return len(target)
     if reduction == "mean" and kind in _OVER_LABELS and not target.is_floating_point():
-        target = devices.on_host(target)
+        target = devices.checked_on_host(target)
         labelled = target != options.get("ignore_index", -100)
         if weight is None:
             return labelled.sum()
-        weight = devices.on_host(weight, fetch=True) if target.is_cpu else weight
+        weight = devices.checked_on_host(weight, fetch=True) if target.is_cpu else weight
         return (weight[torch.where(labelled, target, 0).long()].double() * labelled).sum()
     if reduction == "mean" and kind in _OVER_WEIGHTS and weight is not None:
-        return devices.on_host(weight).sum()
+        return devices.checked_on_host(weight).sum()
     return target.numel()
 
 
