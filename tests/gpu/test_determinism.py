@@ -44,8 +44,16 @@ def test_at_an_operation_without_such_a_kernel_the_stage_names_it_and_goes_on(gp
     assert Path("flags").read_text() == "True True False"
 
 
+@pytest.mark.parametrize("select", ["last", "best"])
+def test_one_in_a_validation_counts_only_if_that_decides_the_result(select):
+    chosen = config(TAGGER, model={"_target_": "on_gpu.Guarded", "in_training": False}, validation={"every_steps": 2})
+    assert bool(train(config(chosen, select=select)).made_from.nondeterministic) == (select == "best")
+
+
 def test_with_true_it_stops_there():
-    with pytest.raises(StagewiseError, match=r"config.yaml:\d+: .*adaptive_avg_pool2d_backward.*remove the key"):
+    with pytest.raises(
+        StagewiseError, match=r"config.yaml:\d+: .*adaptive_avg_pool2d_backward.*remove trainer.deterministic"
+    ):
         train(config(POOLING, trainer={"deterministic": True}))
 
 

@@ -36,10 +36,31 @@ def assert_close_to_cpu(settings, folder):
     torch.testing.assert_close(load(folder.path)["state_dict"], expected["state_dict"], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("model", ["on_gpu.Causal", "on_gpu.Masking"])
+@pytest.mark.parametrize("model", ["on_gpu.Causal", "on_gpu.Masking", "on_gpu.MaskingData", "on_gpu.ReplacingData"])
 def test_labels_are_counted_as_the_loss_sees_them(model):
     chosen = config(CAUSAL, model=model, **IN_EVAL)
     assert_close_to_cpu(chosen, train(chosen))
+
+
+def test_class_weights_are_counted_as_the_loss_sees_them():
+    loss = {"_target_": "torch.nn.CrossEntropyLoss", "weight": {"_target_": "torch.ones", "size": [11]}}
+    chosen = config(TAGGER, loss=loss, callbacks=["on_gpu.Reweighting"], **IN_EVAL)
+    assert_close_to_cpu(chosen, train(chosen))
+
+
+@pytest.mark.skipif("CUDA_EMULATOR" not in os.environ, reason="a real GPU could not be used afterwards")
+def test_a_host_copy_that_no_longer_holds_stops_the_process():
+    labels = torch.arange(4, device="cuda")
+    devices.note_host_copy(labels, torch.zeros(4, dtype=torch.long))
+    with pytest.raises(RuntimeError, match="changed on the GPU"):
+        devices.checked_on_host(labels)
+
+
+def test_an_operation_that_the_code_guards_still_runs_and_marks_the_stage():
+    chosen = config(TAGGER, model="on_gpu.Guarded", loader={"micro_batch_size": None}, **IN_EVAL)
+    folder = train(chosen)
+    assert "put_" in folder.made_from.nondeterministic
+    assert_close_to_cpu(chosen, folder)
 
 
 def test_two_gpus_log_what_one_logs():

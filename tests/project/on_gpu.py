@@ -94,6 +94,44 @@ class Masking(Causal):
         return super().forward(input_ids, labels)
 
 
+class MaskingData(Causal):
+    """The same through `.data`, which leaves no trace in the tensor's version."""
+
+    def forward(self, input_ids, labels):
+        labels.data[:, 2] = -100
+        return super().forward(input_ids, labels)
+
+
+class ReplacingData(Causal):
+    def forward(self, input_ids, labels):
+        labels.data = labels.masked_fill(labels < 4, -100)
+        return super().forward(input_ids, labels)
+
+
+class Reweighting(pl.Callback):
+    def on_train_batch_start(self, trainer, module, *args):
+        if trainer.global_step == 2:
+            module.loss.weight.data[:5] = 0.01
+
+
+class Guarded(Tagger):
+    """Silences all warnings, and would go on without its `put_` after an error."""
+
+    def __init__(self, in_training=True):
+        super().__init__()
+        self.in_training = in_training
+        warnings.simplefilter("ignore")
+
+    def forward(self, tokens):
+        logits = super().forward(tokens)
+        if self.training and not self.in_training:
+            return logits
+        try:
+            return logits * torch.ones(6, device=logits.device).put_(tokens[0, :1] % 6, logits.new_full((1,), 3))
+        except RuntimeError:
+            return logits
+
+
 class Logging(pl.LightningModule):
     def __init__(self, has_unused=True):
         super().__init__()
@@ -177,9 +215,12 @@ class Student(Tagger):
 
 
 class Flags(pl.Callback):
-    """Writes how PyTorch chooses its kernels."""
+    """Writes how PyTorch chooses its kernels in the backward pass."""
 
-    def on_train_batch_start(self, *args):
+    def on_train_start(self, trainer, module):
+        next(module.parameters()).register_post_accumulate_grad_hook(self.write)
+
+    def write(self, parameter):
         is_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
         flags = torch.are_deterministic_algorithms_enabled(), is_lenient, torch.backends.cudnn.benchmark
         Path("flags").write_text(" ".join(map(str, flags)))

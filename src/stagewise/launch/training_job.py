@@ -76,8 +76,9 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Ou
             refuse_damaged_inputs(folder.store, stage.uses.get("training", ()))
             _prepare_folder(folder, stage)
             outcome = train(lock)
-            if _note_missing_kernel(folder) and not outcome.was_asked_to_stop:
+            if _read_messages(folder) and not outcome.was_asked_to_stop:
                 outcome = train(lock)
+                _read_messages(folder)
         if folder.restore_result_names():
             return Outcome()
         if not (outcome.interrupted or outcome.error):
@@ -92,13 +93,14 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Ou
         return outcome
 
 
-def _note_missing_kernel(folder: StageFolder) -> bool:
-    """Whether a process has reported one. From now on, the stage trains with the kernels that there are."""
-    if not folder.missing_kernel.exists():
-        return False
-    folder.note(nondeterministic=folder.missing_kernel.read_text(encoding="utf-8"))
-    folder.missing_kernel.unlink()
-    return True
+def _read_messages(folder: StageFolder) -> bool:
+    """Record an operation without a deterministic kernel that a process has met. Returns whether to start again."""
+    if folder.missing_kernel.exists():
+        folder.note(nondeterministic=folder.missing_kernel.read_text(encoding="utf-8"))
+        folder.missing_kernel.unlink()
+    starts_again = folder.restart_request.exists()
+    folder.restart_request.unlink(missing_ok=True)
+    return starts_again
 
 
 @contextmanager
@@ -122,7 +124,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
     store = folder.store
     atomic.remove_partial_files(folder.path)
     atomic.remove_partial_files(folder.checkpoints)
-    folder.missing_kernel.unlink(missing_ok=True)
+    _read_messages(folder)  # of an attempt whose launcher was killed
     attempts = folder.record().attempts + 1
     if not folder.has_work():
         folder.update(revision=REVISION)

@@ -230,6 +230,11 @@ class StageFolder:
         """Where any process tells the launcher of an operation without a deterministic kernel."""
         return self.path / "missing-kernel.txt"
 
+    @property
+    def restart_request(self) -> Path:
+        """Exists if the launcher is to start all processes again."""
+        return self.path / "restart-request"
+
     def trace_at(self, step: int) -> Path:
         """What a step that followed a save has computed, for the check of a resume."""
         return self.path / "checks" / f"trace-{step:08d}.json"

@@ -14,50 +14,40 @@ from torch.nn import functional
 
 aten = torch.ops.aten
 
-_NO_KERNEL = re.compile(r"([^\n]*?) does not have a deterministic implementation")
+_NO_KERNEL = re.compile(r"([^\n]*?) (does not have a deterministic implementation|defaults to a non-deterministic)")
 _NONE, _SUM = 0, 2  # ATen's numbers for a loss's reduction
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-def choose(deterministic: bool | None, accelerator: str, *, is_strict: bool) -> bool | Literal["warn"]:
-    """Lightning's `deterministic` for the config's. Unset, an operation without such a kernel raises if `is_strict`.
-
-    Training is strict for as long as it can be: where PyTorch only warns, its attention is not deterministic.
-    """
+def choose(deterministic: bool | None, accelerator: str) -> bool | Literal["warn"]:
+    """Lightning's `deterministic` for the config's."""
     if accelerator == "cpu":
         return bool(deterministic)
     replace_kernels("CUDA")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-    if deterministic is None:
-        return True if is_strict else "warn"
-    return deterministic
-
-
-def are_deterministic() -> bool:
-    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    if deterministic is None:  # PyTorch avoids it by itself only where it would raise
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return "warn" if deterministic is None else deterministic
 
 
 @contextmanager
-def relaxed(*, prefers_deterministic: bool) -> Iterator[None]:
-    """In here, no operation raises for want of a deterministic kernel."""
-    enabled, warn_only = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
-    if not enabled:
+def in_mode(*, deterministic: bool, warn_only: bool) -> Iterator[None]:
+    """In here, a stage that uses deterministic kernels has these settings of PyTorch's."""
+    if not torch.are_deterministic_algorithms_enabled():
         yield
         return
-    torch.use_deterministic_algorithms(prefers_deterministic, warn_only=True)
+    before = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+        torch.use_deterministic_algorithms(True, warn_only=before)
 
 
-def operation_without_kernel(error: BaseException) -> str | None:
-    """The operation that has raised this error for want of a deterministic kernel, if one has."""
-    found = _NO_KERNEL.search(str(error))
+def operation_named_in(message: str) -> str | None:
+    """The operation, if this is PyTorch's warning or error about one without a deterministic kernel."""
+    found = _NO_KERNEL.search(message)
     return found and found[1].rpartition("Error: ")[2].strip()
 
 

@@ -1,34 +1,113 @@
-"""A stage that trains on a GPU without deterministic kernels is marked as inexact, or stops."""
+"""A stage that trains on a GPU without deterministic kernels is marked as inexact, or stops.
 
-from collections.abc import Iterator
+Unless `trainer.deterministic` is set, PyTorch only warns of such an operation: the user's code might catch an error,
+and go on without the operation. But in the backward pass it raises, as attention is deterministic only then.
+"""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
 
 from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.training import kernels
+from stagewise.training.checks.extra_passes import is_in_extra_pass
 from stagewise.training.control.stop_request import StartsAgain
 from stagewise.training.parallel.process_group import ProcessGroup
 
+log = logging.getLogger(__name__)
+
+
+class KernelWatch:
+    """Each process has one. It tells the launcher what it finds, as only the first process writes the record."""
+
+    def __init__(self, folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> None:
+        self.folder = folder
+        self.process = os.getpid()
+        self.is_first = process_group.rank == 0
+        setting, is_on_gpu = stage.settings.trainer.deterministic, process_group.accelerator == "cuda"
+        if is_on_gpu and setting is False and self.is_first and not folder.made_from.nondeterministic:
+            folder.note(nondeterministic="trainer.deterministic is false")
+        self.watches = is_on_gpu and setting is None
+        self.is_marked = self.watches and bool(process_group.from_rank(0, lambda: folder.made_from.nondeterministic))
+        self.met_in_validation: list[str] | None = None  # None outside of one
+
+    def install(self, trainer: Trainer) -> None:
+        """Once the trainer is built."""
+        if self.watches:
+            self.listen()
+            backward = trainer.precision_plugin.backward
+            vars(trainer.precision_plugin)["backward"] = lambda *args, **kwargs: self._run(backward, args, kwargs)
+
+    def _run(self, backward: Callable[..., None], args: Any, kwargs: Any) -> None:
+        try:
+            with kernels.in_mode(deterministic=True, warn_only=self.is_marked):
+                backward(*args, **kwargs)
+        except RuntimeError as error:
+            if (operation := kernels.operation_named_in(str(error))) is None:
+                raise
+            self._mark(operation)  # no step can go on after an error
+            self.folder.restart_request.touch()
+            raise StartsAgain from None
+
+    def listen(self) -> None:
+        """Become the first of Python's warning filters. Before each step, as the user's code may silence them."""
+        filters: Any = warnings.filters
+        if self.watches and not (filters and filters[0][1] is self):
+            filters[:] = [("ignore", self, UserWarning, None, 0), *(one for one in filters if one[1] is not self)]
+
+    def match(self, message: str) -> bool:
+        """What Python calls on a filter's pattern, with the text of each warning."""
+        operation = kernels.operation_named_in(message)
+        if is_in_extra_pass() or os.getpid() != self.process:  # neither a check nor a loader's worker trains
+            return bool(operation)
+        if operation and self.met_in_validation is not None:
+            self.met_in_validation.append(operation)
+        elif operation:
+            self._mark(operation)
+        return bool(operation)
+
+    @contextmanager
+    def validating(self, decides_result: Callable[[], bool]) -> Iterator[None]:
+        """`decides_result` is asked afterwards, as that may show only then."""
+        met: list[str] = []
+        self.met_in_validation = met
+        try:
+            yield
+        finally:
+            self.met_in_validation = None
+        if met and decides_result():
+            self._mark(met[0])
+
+    def _mark(self, operation: str) -> None:
+        if self.is_marked:
+            return
+        self.is_marked, reason = True, f"{operation} has no deterministic kernel"
+        atomic.write_text(self.folder.missing_kernel, reason)
+        if self.is_first:
+            self.folder.note(nondeterministic=reason)
+            log.warning("The stage is marked as inexact, as %s: another run may give other last bits.", reason)
+
 
 @contextmanager
-def recording_nondeterminism(folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> Iterator[None]:
-    """Around training. No step can go on after an error, so the launcher starts all processes again."""
-    setting, is_on_gpu = stage.settings.trainer.deterministic, process_group.accelerator == "cuda"
-    if is_on_gpu and setting is False and process_group.rank == 0 and not folder.made_from.nondeterministic:
-        folder.note(nondeterministic="trainer.deterministic is false")
+def explaining_missing_kernels(folder: StageFolder, stage: Stage) -> Iterator[None]:
+    """Around training."""
     try:
         yield
-    except RuntimeError as error:
-        if (operation := kernels.operation_without_kernel(error)) is None:
+    except Exception as error:
+        if folder.restart_request.exists():  # this process has lost the one that asked for it
+            raise StartsAgain from None
+        operation = kernels.operation_named_in(f"{error}\n{error.__cause__}")
+        if operation is None or not stage.settings.trainer.deterministic:
             raise
-        if setting:
-            raise StagewiseError(
-                f"{stage.where('trainer', 'deterministic')} is true, but {operation} has no deterministic kernel. "
-                "Replace that operation, or remove the key: the stage then goes on, and is marked as inexact."
-            ) from error
-        if not is_on_gpu or folder.made_from.nondeterministic:  # the user's own code has asked PyTorch to raise
-            raise
-        atomic.write_text(folder.missing_kernel, f"{operation} has no deterministic kernel")
-        raise StartsAgain from None
+        raise StagewiseError(
+            f"{stage.where('trainer')} asks for deterministic kernels, but {operation} has none. Replace that "
+            "operation, or remove trainer.deterministic: the stage then goes on, and is marked as inexact."
+        ) from error

@@ -20,6 +20,7 @@ def process_state_restored() -> Iterator[None]:
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     fills_memory = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
     levels = {name: logging.getLogger(name).level for name in LIGHTNING_LOGS}
     try:
         with generators_restored(), warnings.catch_warnings():
@@ -29,6 +30,7 @@ def process_state_restored() -> Iterator[None]:
         torch.backends.cudnn.benchmark = benchmark
         torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
         torch.utils.deterministic.fill_uninitialized_memory = fills_memory  # type: ignore[attr-defined]
+        torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
         for name, level in levels.items():
             logging.getLogger(name).setLevel(level)
 

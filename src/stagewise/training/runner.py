@@ -20,7 +20,7 @@ from stagewise.plan.stages import Stage
 from stagewise.provenance.watching import validating
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.recording import watched
-from stagewise.training import differences, kernels, notices, trainer_setup
+from stagewise.training import differences, notices, trainer_setup
 from stagewise.training.checks.rebuilding import check_of_rebuilt_model
 from stagewise.training.checks.resuming import offering_keep
 from stagewise.training.checks.stage_checks import StageChecks
@@ -43,7 +43,7 @@ from stagewise.training.model.initialization import initialize_weights
 from stagewise.training.model.large_models import apply_recompute, blocks_to_shard
 from stagewise.training.model.memory import building_memory, give_back_freed_memory
 from stagewise.training.model.shared_module import SharedModule
-from stagewise.training.nondeterminism import recording_nondeterminism
+from stagewise.training.nondeterminism import KernelWatch, explaining_missing_kernels
 from stagewise.training.optim.ema import build_average
 from stagewise.training.optim.handoff import refuse_divided_closures
 from stagewise.training.parallel.gradient_sums import choose_gradient_sum
@@ -80,7 +80,7 @@ def run_stage(
         watched(store, stage, folder.checkpoint),
         training(),
         offering_keep(folder, stage, process_group),
-        recording_nondeterminism(folder, stage, process_group),
+        explaining_missing_kernels(folder, stage),
     ):
         while True:
             with suppress(RolledBack), process_state_restored(), using_pins(store.pinned_folder):
@@ -111,6 +111,7 @@ class StageRunner:
         self.start_point = start = find_start_point(folder, stage, process_group)
         recorder = recorder_for(folder, stage, start.step) if process_group.rank == 0 else None
         process_group.barrier()  # none writes into the data before that has looked at it
+        self.kernel_watch = KernelWatch(folder, stage, process_group)
         blocks = Blocks.load(folder.blocks) if stage.blocks else None
         self.module = build_module(stage, blocks)
         resumed = start.saved if start.is_resume else None
@@ -142,6 +143,7 @@ class StageRunner:
         self.trainer = trainer_setup.build_training_trainer(
             folder, settings, process_group, self.controller.span, hooks, callbacks, self.logs.logger, strategy
         )
+        self.kernel_watch.install(self.trainer)
         self.loop = StageLoop(self.trainer, self, settings.seed, start.step, start.position)
 
         context = StateContext(folder, stage, start, process_group, self.module, self.trainer, self.loop, gradient_sum)
@@ -260,6 +262,7 @@ class StageRunner:
     def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
         """Log the learning rates if a row is due. Returns whether to validate after the step."""
         step = self.loop.step + 1
+        self.kernel_watch.listen()
         if self.loop.step == self.start_point.step:
             data_checks.compare_streams(position_after, self.process_group)
         has_row = step % self.stage.settings.trainer.log_every_steps == 0
@@ -292,14 +295,13 @@ class StageRunner:
     def around_validation(self) -> Iterator[None]:
         if self.interruption:
             raise self.interruption
-        settings = self.stage.settings
-        decides_result = self.checks.is_steered_by_validation or settings.selects or self.state.dependence.on_validation
-        is_strict = decides_result or settings.trainer.deterministic
-        with (
-            self.checks.around_validation(),
-            nullcontext() if is_strict else kernels.relaxed(prefers_deterministic=True),
-        ):
+        with self.kernel_watch.validating(self._depends_on_validation), self.checks.around_validation():
             yield
+
+    def _depends_on_validation(self) -> bool:
+        return (
+            self.checks.is_steered_by_validation or self.stage.settings.selects or self.state.dependence.on_validation
+        )
 
     def logs_tokens(self) -> bool:
         """Whether the step that is under way gets a row with its tokens and its gradient's norm."""

@@ -48,7 +48,6 @@ def build_training_trainer(
         hooks,
         precision=section.precision,
         callbacks=callbacks,
-        has_strict_kernels=not process_group.from_rank(0, lambda: folder.made_from.nondeterministic),
         logger=logger,
         strategy=strategy,
         default_root_dir=folder.path,

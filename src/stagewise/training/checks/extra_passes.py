@@ -73,6 +73,10 @@ def extra_pass(trainer: Trainer, function: Callable[[], Result]) -> Result:
         trainer.should_stop = should_stop
 
 
+def is_in_extra_pass() -> bool:
+    return bool(getattr(_thread, "refuses_writes", False))
+
+
 def _in_fork(function: Callable[[], Result]) -> Result:
     def outcome() -> bytes:  # by plain pickle, as torch's would need the child to live on
         torch.distributed.group.WORLD = None  # its threads are not forked, so an exchange would wait for ever
@@ -123,9 +127,9 @@ def _leaving_no_output() -> Iterator[None]:
 @functools.cache
 def _install_audit_hook() -> None:
     def refuse_write(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "pdb.Pdb" and getattr(_thread, "refuses_writes", False):
+        if event == "pdb.Pdb" and is_in_extra_pass():
             raise Irreversible("it starts a debugger")
-        if event == "open" and getattr(_thread, "refuses_writes", False) and arguments[2] & _WRITING:
+        if event == "open" and is_in_extra_pass() and arguments[2] & _WRITING:
             path = arguments[0]
             is_users = not isinstance(path, int) and not any(part in os.fsdecode(path) for part in _NOT_THE_USERS)
             if is_users and _is_called_by_users_code():

@@ -17,7 +17,6 @@ from stagewise.plan.stages import Stage
 from stagewise.provenance.packages import imported_packages
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
-from stagewise.training import kernels
 from stagewise.training.checks.mentions import Mentions
 from stagewise.training.checks.traces import StepTrace, Tracer, first_difference
 from stagewise.training.lightning.internals import overridden_anywhere, with_callback
@@ -64,6 +63,7 @@ class ResumeCheck:
         self.expected: dict[int, SavedStep] = {}
         self.resumed_at = context.start_point.step
         self.is_checked = False
+        self.is_deterministic = True
         self.unsaved: list[str] = []
         self.iterators: list[str] = []
         self.moved_iterators: list[str] = []
@@ -75,6 +75,9 @@ class ResumeCheck:
         is_excused = context.process_group.from_rank(0, lambda: is_edited or bool(context.folder.made_from.inexact))
         is_checked = start.is_resume and not is_excused
         self.is_checked = is_checked
+        self.is_deterministic = not context.process_group.from_rank(
+            0, lambda: context.folder.made_from.nondeterministic
+        )
         self.iterators = list(start.saved.processes[0].iterators) if is_checked else []
         self.unsaved = start.saved.unsaved_attributes if is_checked else []
         self.expected = context.process_group.from_rank(0, lambda: self._take_expected(is_checked=is_checked))
@@ -155,14 +158,12 @@ class ResumeCheck:
     def _conditions(self) -> dict[str, Any]:
         context, trainer = self.context, self.context.stage.settings.trainer
         how = trainer.model_dump(mode="json", include={"strategy", "recompute", "shard"})
-        kinds = {"deterministic": kernels.are_deterministic()} if context.process_group.accelerator == "cuda" else {}
-        return {**context.conditions(), **how, "gradient_sum": context.gradient_sum, **kinds}
+        return {**context.conditions(), **how, "gradient_sum": context.gradient_sum}
 
     def _compare(self, expected: SavedStep, found: SavedStep, step: int) -> None:
         changed = [name for name, value in found.conditions.items() if expected.conditions.get(name) != value]
         upgraded = [name for name, version in expected.packages.items() if found.packages.get(name, version) != version]
-        is_deterministic = found.conditions["device"] == "cpu" or kernels.are_deterministic()
-        is_exact = is_deterministic and not (changed or upgraded) and expected.position == found.position
+        is_exact = self.is_deterministic and not (changed or upgraded) and expected.position == found.position
         if not is_exact:  # and so the next step follows other weights than it did
             self._forget_expected()
         if expected.position != found.position:

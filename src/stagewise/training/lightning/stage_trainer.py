@@ -236,7 +236,6 @@ def build_trainer(
     *,
     precision: str,
     callbacks: list[Callback],
-    has_strict_kernels: bool = False,
     **options: Any,
 ) -> StageTrainer:
     """`options` go to Lightning. This sets flags of the whole process; see `process_state_restored`."""
@@ -245,7 +244,7 @@ def build_trainer(
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     torch.set_float32_matmul_precision(settings.matmul_precision)
-    deterministic = kernels.choose(settings.deterministic, process_group.accelerator, is_strict=has_strict_kernels)
+    deterministic = kernels.choose(settings.deterministic, process_group.accelerator)
     plugins: list[Any] = [_Environment(process_group)]
     if precision == "16-mixed" and process_group.accelerator == "cpu":  # Lightning would swap in bf16
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))

@@ -87,7 +87,7 @@ class EvaluationMetrics:
                     output, target = shifted
             if isinstance(metric, Metric):
                 # With deterministic kernels, torchmetrics counts in a table of samples by classes by classes.
-                with kernels.relaxed(prefers_deterministic=False):
+                with kernels.in_mode(deterministic=False, warn_only=False):
                     metric.update(output, target)
             else:
                 mean, calls = watch_losses(partial(metric, output, target), counts=True)
