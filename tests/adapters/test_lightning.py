@@ -46,6 +46,8 @@ REVIEWED = {
     "_AfterSetup._restore_modules_and_callbacks": "8a1e9a75",
     "_Environment.world_size": "2c312eb1",
     "_Environment.global_rank": "12728c72",
+    "_MovedOnlyIfNeeded.to": "f45ccd76",
+    "StageTrainer.progress_bar_metrics": "a8c0d513",
     "StageTrainer.logger": "06b43c0e",
     "StageTrainer.num_devices": "0d900d0f",
     "StageTrainer.num_nodes": "b860c289",
