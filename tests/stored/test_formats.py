@@ -24,8 +24,6 @@ from safetensors.torch import load_file
 from harness import STORE, command, evaluate, rows
 from running import CHECKOUT
 from stagewise.jobs.graph import jobs_of
-from stagewise.store import migrations
-from stagewise.store.plans import load_plan
 from stagewise.store.records import FORMAT
 from stagewise.workflow.planning import read_plan
 
@@ -41,8 +39,10 @@ def unpack(name):
 
 
 @pytest.fixture(params=FORMATS)
-def expected(request):
-    return unpack(request.param)
+def expected(request, monkeypatch, project):
+    monkeypatch.syspath_prepend(project)
+    yield unpack(request.param)
+    sys.modules.pop("stopper", None)
 
 
 @pytest.fixture(params=OTHER_KINDS)
@@ -57,15 +57,6 @@ def submitted_plan():
     return path
 
 
-def as_far_as(stored, current):
-    """`current`, without the keys that a later release has added to a record of `stored`."""
-    if isinstance(stored, dict) and isinstance(current, dict):
-        return {key: as_far_as(stored[key], item) for key, item in current.items() if key in stored}
-    if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
-        return [as_far_as(*pair) for pair in zip(stored, current, strict=True)]
-    return current
-
-
 def assert_ends_as_expected(expected):
     folder = Path("results/stored/second")
     record = json.loads((folder / "stage.json").read_text())
@@ -77,13 +68,11 @@ def assert_ends_as_expected(expected):
     assert validation["metrics"] == pytest.approx(expected["validation"], abs=1e-5)
 
 
-def test_a_finished_stage_has_nothing_to_do_and_a_queued_job_reads_its_plan(expected):
+def test_a_finished_stage_has_nothing_to_do(expected):
     plan = read_plan(STORE)
     assert {job.rule for job in jobs_of(STORE, plan) if job.output.exists()} == set(expected["done"])
     states = [(stage["state"], stage["step"]) for stage in json.loads(command("status", "--json"))["stages"]]
     assert states == [("done", 20), ("interrupted", expected["stopped_at"])]
-    (submitted,) = Path("results/_store/plans").glob("*.yaml")
-    assert [stage.settings for stage in load_plan(submitted).stages] == [stage.settings for stage in plan.stages]
 
 
 def test_a_stored_model_predicts_with_its_fitted_blocks(expected):
@@ -103,18 +92,11 @@ def test_a_stopped_stage_resumes_to_the_same_end(expected, caplog):
 
 
 @pytest.mark.parametrize("name", [*FORMATS, *OTHER_KINDS])
-def test_the_whole_of_a_queued_plan_is_read_and_is_what_this_release_plans(name):
+def test_this_release_plans_the_folders_that_were_planned_then(name):
     unpack(name)
-    stored = migrations.current_plan(yaml.safe_load(submitted_plan().read_text()))
-    queued, current = load_plan(submitted_plan()), read_plan(STORE)
-    assert as_far_as(stored, queued.model_dump(by_alias=True)) == stored
-    for stage in stored["stages"]:  # these are taken when a plan is saved
-        stage.pop("snapshot", None)
-        stage.pop("commit", None)
-    assert as_far_as(stored, current.model_dump(by_alias=True)) == stored
-    jobs = [[(job.rule, job.output, job.needs) for job in jobs_of(STORE, plan)] for plan in (queued, current)]
-    assert jobs[0] == jobs[1]
-    assert queued.stages[1].parent == queued.stages[0].fingerprint
+    stored = yaml.safe_load(submitted_plan().read_text())["stages"]
+    planned = [(stage.name, stage.fingerprint, stage.lineage) for stage in read_plan(STORE).stages]
+    assert planned == [(stage["name"], stage["fingerprint"], stage["lineage"]) for stage in stored]
 
 
 def test_each_kind_of_stopped_stage_resumes_to_the_same_end(expected_of_kind, caplog):
@@ -131,13 +113,13 @@ def test_each_kind_of_finished_stage_hands_off_to_the_same_end(expected_of_kind,
     assert_ends_as_expected(expected_of_kind)
 
 
-@pytest.mark.slow
-def test_jobs_that_an_earlier_release_has_queued_run_with_its_commands():
-    expected = unpack("format-1-module")
-    for script, *options in (["train.py", "--threads", "1"], ["convert.py"], ["validate.py"]):
-        words = [sys.executable, "-P", "-u", CHECKOUT / "scripts" / script, submitted_plan(), "second", *options]
-        subprocess.run(words, check=True)
-    assert_ends_as_expected(expected)
+def test_a_job_that_an_earlier_release_has_queued_says_to_run_the_command_again():
+    unpack("format-1")
+    words = [sys.executable, CHECKOUT / "scripts" / "job.py", "--kind=train", submitted_plan(), "second"]
+    job = subprocess.run(words, capture_output=True, text=True)
+    assert job.returncode == 1
+    assert "run your command again" in job.stderr
+    assert "Traceback" not in job.stderr
 
 
 def test_a_result_of_format_1_is_judged_by_its_hashes_and_can_be_kept(monkeypatch, project):

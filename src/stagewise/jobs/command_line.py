@@ -105,8 +105,7 @@ def _run_and_record(
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
-    script = Path(sys.argv[0]).stem  # earlier releases name the kind by the script that they call
-    parser.add_argument("--kind", default="onnx" if script == "export_onnx" else script)
+    parser.add_argument("--kind", required=True)
     parser.add_argument("plan", type=Path)
     parser.add_argument("stage", nargs="?", default="")
     parser.add_argument("argument", nargs="?", default="")

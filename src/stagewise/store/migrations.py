@@ -35,11 +35,11 @@ def current_record(stored: dict[str, Any]) -> dict[str, Any]:
     return {**stored, "format": 2, "made_from": made_from}
 
 
-def current_plan(stored: dict[str, Any]) -> dict[str, Any]:
-    for result in (*stored["stages"], *stored.get("tasks", ())):
-        if "aspects" in result:
-            result["conditions"] = result.pop("aspects")
-    return stored
+def current_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 wrote `deterministic: false` also where the config had left that out."""
+    if stored.get("trainer", {}).get("deterministic") is not False:
+        return stored
+    return {**stored, "trainer": {**stored["trainer"], "deterministic": None}}
 
 
 def results_read_by(output: Path) -> dict[str, str]:

@@ -8,13 +8,15 @@ from typing import BinaryIO
 
 import yaml
 
+from stagewise.errors import StagewiseError
 from stagewise.plan.job_scopes import targets_in, task_scope
 from stagewise.plan.stages import Plan
 from stagewise.provenance.packages import commit
 from stagewise.provenance.reachability import imported_modules
 from stagewise.provenance.sources import Sources
-from stagewise.store import atomic, migrations
+from stagewise.store import atomic
 from stagewise.store.folders import Store
+from stagewise.store.records import FORMAT
 from stagewise.store.source_archives import save_archive
 
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -22,7 +24,8 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def _text(plan: Plan) -> str:
-    return yaml.dump(plan.model_dump(by_alias=True), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    stored = {"format": FORMAT, **plan.model_dump(by_alias=True)}
+    return yaml.dump(stored, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def new_plan_file(store: Store) -> Path:
@@ -79,4 +82,10 @@ def plans_in_use(store: Store) -> list[Path]:
 
 
 def load_plan(path: Path) -> Plan:
-    return Plan.model_validate(migrations.current_plan(yaml.load(path.read_bytes(), Loader=_Loader)))
+    stored = yaml.load(path.read_bytes(), Loader=_Loader)
+    if stored.pop("format", None) != FORMAT:
+        raise StagewiseError(
+            f"{path} belongs to a run that another release of Stagewise started. "
+            "When that run has ended, run your command again: its results and checkpoints are kept."
+        )
+    return Plan.model_validate(stored)
