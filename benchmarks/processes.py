@@ -41,7 +41,8 @@ def rows() -> Iterator[Row]:
 
     for name, loop in LOOPS.items():
         yield row(f"Steps a second on 2 processes, `{name}`, `fastest`", loop, f"{name} fastest", name, "≥ 0.95")
-        yield row("", "the same with our thread policy", f"{name} fastest", f"{name} patient")
+        target = "≥ 0.95" if name == "ddp" else ""
+        yield row("", "the same with our thread policy", f"{name} fastest", f"{name} patient", target)
         yield row("The same, `ordered`", loop, f"{name} ordered", name, "≥ 0.9")
         yield row("", "the same with our thread policy", f"{name} ordered", f"{name} patient")
         yield row("The same at 4 micro-batches a process", loop, f"{name} ordered 4", f"{name} 4")

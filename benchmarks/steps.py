@@ -74,4 +74,5 @@ def rows() -> Iterator[Row]:
     speeds = _race(lambda: _here(_config("mlp", MLP_STEPS, **mlp)), _stock, 15)
     yield ratio_row("Steps a second, a small MLP", "stock Lightning", *speeds, "steps/s", "≥ 1.0")
     speeds = _race(lambda: _here(transformer(TRANSFORMER_STEPS)), lambda: by_hand.train(TRANSFORMER_STEPS, DEVICE), 25)
-    yield ratio_row("Steps a second, the demo's transformer", "a hand-written loop", *speeds, "steps/s", "≥ 0.95")
+    what = "Steps a second, the demo's transformer"
+    yield ratio_row(what, "a hand-written loop", *speeds, "steps/s", "≥ 0.97", confidence=True)
