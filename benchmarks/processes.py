@@ -26,7 +26,9 @@ from stagewise.training.runner import StageRunner
 STEPS = 60
 ROUNDS = int(os.environ.get("ROUNDS", 15))
 RESOURCES = {"gpus": 2} if torch.cuda.device_count() >= 2 else {"processes": 2}
-LOOPS = {"ddp": "a hand-written DDP loop", "fsdp": "a hand-written FSDP2 loop"}
+STRATEGIES = os.environ.get("STRATEGIES", "ddp zero fsdp").split()
+LOOPS = {name: loop for name, loop in [("ddp", "DDP"), ("fsdp", "FSDP2")] if name in STRATEGIES}
+SHARDED = [name for name in STRATEGIES if name != "ddp"]
 SAVED_MEGABYTES = 40  # 10 million parameters
 
 
@@ -39,14 +41,15 @@ def rows() -> Iterator[Row]:
     def row(what: str, beside: str, ours: str, theirs: str, target: str = "") -> Row:
         return ratio_row(what, beside, found[ours], found[theirs], "steps/s", target, confidence=True)
 
-    for name, loop in LOOPS.items():
+    for name, library in LOOPS.items():
+        loop = f"a hand-written {library} loop"
         yield row(f"Steps a second on 2 processes, `{name}`, `fastest`", loop, f"{name} fastest", name, "≥ 0.95")
         target = "≥ 0.95" if name == "ddp" else ""
         yield row("", "the same with our thread policy", f"{name} fastest", f"{name} patient", target)
         yield row("The same, `ordered`", loop, f"{name} ordered", name, "≥ 0.9")
         yield row("", "the same with our thread policy", f"{name} ordered", f"{name} patient")
         yield row("The same at 4 micro-batches a process", loop, f"{name} ordered 4", f"{name} 4")
-    for name in ("zero", "fsdp"):
+    for name in SHARDED:
         what = f"Training blocked for a checkpoint of 10M parameters, `{name}`"
         yield ratio_row(what, "a copy of the share", found[f"{name} save"], found[f"{name} copy"], "s", confidence=True)
 
@@ -129,7 +132,9 @@ def main() -> None:
     torch.set_num_threads(1)
     group = ProcessGroup.join(Settings.model_validate({"model": "torch.nn.Identity", "resources": RESOURCES}))
     timed = {name: partial(_speed, group, name, train) for name, train in _contestants(group).items()}
-    results = {**interleaved(timed, ROUNDS), **_saves(group, "zero"), **_saves(group, "fsdp")}
+    results = interleaved(timed, ROUNDS)
+    for strategy in SHARDED:
+        results |= _saves(group, strategy)
     if group.rank == 0:
         Path("results.json").write_text(json.dumps(results))
     group.leave()
