@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measuring import DEVICE, Row, interleaved, plan_of, ratio_row, runner_for, verdict
-from stagewise.checkpoints import single_file
+from stagewise.checkpoints.storage import load_checkpoint, save_checkpoint
 from stagewise.data import orders
 from stagewise.store import atomic
 from stagewise.store.folders import Store
@@ -56,7 +56,7 @@ def rows() -> Iterator[Row]:
         raise RuntimeError("The stage did not stop.")
 
     train(UntilTen)
-    checkpoint = single_file.load(folder.checkpoint_at(FIRST))
+    checkpoint = load_checkpoint(folder.checkpoint_at(FIRST))
     for count in (EARLY, LATE):
         lines = (f"{step},{1 / step!r},{0.001 / step!r},0\n" for step in range(1, count + 1))
         Path(f"{count}.csv").write_text("step,loss,lr,epoch\n" + "".join(lines))
@@ -68,7 +68,7 @@ def rows() -> Iterator[Row]:
             shutil.copyfile(f"{step}.csv", table)
             atomic.sync(table)
         checkpoint["global_step"] = checkpoint["stagewise"]["place"]["step"] = step
-        single_file.save(checkpoint, folder.checkpoint_at(step))
+        save_checkpoint(checkpoint, folder.checkpoint_at(step))
         orders._shuffled_block.cache_clear()
         began = time.perf_counter()
         runner = train(OneStep)

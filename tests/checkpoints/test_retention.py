@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import toys
 from harness import config, result, stop_at, train, uninterrupted
 from stagewise import StagewiseError
-from stagewise.checkpoints import checksums, single_file
+from stagewise.checkpoints import checksums
+from stagewise.checkpoints.storage import save_checkpoint
 
 OFTEN = config(checkpoint={"every_steps": 2, "keep_last": 3})
 
@@ -71,7 +72,7 @@ def test_with_no_readable_checkpoint_a_stage_does_not_start_again_unasked():
 
 @given(st.floats(0, 1) | st.floats(0.9, 1))
 def test_any_flipped_bit_is_noticed(at):
-    single_file.save({"global_step": 3, "weights": torch.ones(9)}, Path("file"))
+    save_checkpoint({"global_step": 3, "weights": torch.ones(9)}, Path("file"))
     assert checksums.verify(Path("file")).step == 3
     flip(Path("file"), at)
     with pytest.raises(checksums.DamagedCheckpoint):
@@ -85,7 +86,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole():
     resource.setrlimit(resource.RLIMIT_FSIZE, (folder.checkpoint_at(4).stat().st_size // 2, limits[1]))
     try:
         with pytest.raises(StagewiseError, match="step-00000006.ckpt could not be written.*Free some space"):
-            single_file.save(torch.load(folder.checkpoint_at(4)), folder.checkpoint_at(6))
+            save_checkpoint(torch.load(folder.checkpoint_at(4)), folder.checkpoint_at(6))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(folder.checkpoints.iterdir()) == [folder.checkpoint_at(4)]

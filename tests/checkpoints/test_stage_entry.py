@@ -4,8 +4,8 @@ import pytest
 
 from harness import config, load, stop_at, train
 from running import CHECKOUT
-from stagewise.checkpoints import single_file
 from stagewise.checkpoints.stage_entry import ProcessState, StageEntry
+from stagewise.checkpoints.storage import load_checkpoint, save_checkpoint
 from stagewise.errors import StagewiseError
 from stagewise.store.records import FORMAT
 
@@ -13,9 +13,9 @@ from stagewise.store.records import FORMAT
 def stopped_with(**changes):
     """Stop a stage, and change the entry of its checkpoint."""
     path = stop_at(config(), 5).checkpoint_at(5)
-    checkpoint = single_file.load(path)
+    checkpoint = load_checkpoint(path)
     checkpoint["stagewise"].update(changes)
-    single_file.save(checkpoint, path)
+    save_checkpoint(checkpoint, path)
 
 
 def test_a_checkpoint_holds_exactly_the_fields_of_the_schema():

@@ -15,7 +15,7 @@ from language_harness import LORA, assert_same_answers, folders, language, logit
 from stagewise.errors import ConfigError, StagewiseError
 from stagewise.jobs.check import check_plan
 from stagewise.jobs.graph import jobs_of
-from stagewise.workflow.corrections import warn_of_corrected_faults
+from stagewise.weights.side_files import restore_side_files
 from stagewise.workflow.planning import align_results
 
 pytestmark = pytest.mark.slow
@@ -191,12 +191,13 @@ def test_a_folder_without_a_tokenizer_is_refused_before_training():
         check_plan(STORE, plan(language(export={"tokenizer": "model"})))
 
 
-def test_an_unmerged_export_of_an_earlier_release_is_named(caplog):
+def test_an_unmerged_export_of_an_earlier_release_is_converted_again():
     settings = language(model="tuning.wrapped")
     (folder,) = folders(settings)
-    warn_of_corrected_faults(STORE, plan(settings))
-    assert "random weights" not in caplog.text
     folder.conversion_stamp.unlink()
+    shutil.rmtree(folder.adapter)
+    restore_side_files(STORE, plan(settings))
+    assert folder.model.exists()
     shutil.copy(folder.model, folder.hugging_face / "model.safetensors")
-    warn_of_corrected_faults(STORE, plan(settings))
-    assert 'huggingface/ of stage "a" opens with random weights' in caplog.text
+    restore_side_files(STORE, plan(settings))
+    assert not folder.model.exists()

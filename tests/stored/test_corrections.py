@@ -1,12 +1,13 @@
-"""A result of the first release that can be seen to rest on a corrected fault is named, and kept."""
+"""A result of the first release that can be seen to rest on a corrected fault is outdated, and says why."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from harness import OWN, STORE, config, evaluate, plan, scheduler, train
-from stagewise.workflow.corrections import warn_of_corrected_faults
+from harness import OWN, STORE, command, config, evaluate, run_all, scheduler, train
+from stagewise.config.load import load_config
+from stagewise.workflow.planning import outlook_for
 
 SUMMED = {"_target_": "torch.nn.CrossEntropyLoss", "reduction": "sum"}
 SWA = {"_target_": "lightning.pytorch.callbacks.StochasticWeightAveraging", "swa_lrs": 0.1, "swa_epoch_start": 1}
@@ -25,40 +26,48 @@ def as_the_first_release_left_it():
         record.unlink()
 
 
-def warnings_for(settings, caplog):
-    caplog.clear()
-    warn_of_corrected_faults(STORE, plan(settings))
-    return caplog.messages
+def outdated():
+    """For each job that is, its causes."""
+    outlook = outlook_for(STORE, load_config([], []))
+    return {job.rule: outlook.edits_of(job) for job in outlook.outdated}
 
 
 @pytest.mark.parametrize(
-    ("sections", "finding", "rules"),
+    ("sections", "cause", "rule"),
     [
-        ({"loss": SUMMED, "loader": {"micro_batch_size": 4}}, "micro-batches counted equally", "train_a"),
-        ({"loss": SUMMED}, "batches counted by their samples", "validate_a"),
-        ({"callbacks": [SWA]}, "the last weights, not their average", "train_a"),
-        ({"scheduler": scheduler("LinearLR", total_iters="${steps}"), "stages": TWO}, "went on from", "train_b"),
+        ({"loss": SUMMED, "loader": {"micro_batch_size": 4}}, "micro-batches equally", "train_a"),
+        ({"loss": SUMMED}, "batches by their samples", "validate_a"),
+        ({"callbacks": [SWA]}, "not their average", "train_a"),
+        ({"scheduler": scheduler("LinearLR", total_iters="${steps}"), "stages": TWO}, "schedule", "train_b"),
     ],
 )
-def test_an_old_result_is_named_with_its_remedy_and_a_new_one_is_not(sections, finding, rules, caplog):
+def test_an_old_result_is_outdated_until_it_is_kept_and_a_new_one_is_not(sections, cause, rule):
     evaluate(chosen := config(**sections))
-    assert warnings_for(chosen, caplog) == []
+    assert outdated() == {}
     as_the_first_release_left_it()
-    (message,) = warnings_for(chosen, caplog)
-    assert finding in message
-    assert message.endswith(f"snakemake --forcerun {rules}")
+    (found,) = outdated()[rule]
+    assert cause in found
+    command("keep", *outdated())
+    assert outdated() == {}
     assert train(chosen).record().attempts == 1
 
 
+def test_an_old_result_that_shows_no_fault_is_reused():
+    evaluate(config(loader={"micro_batch_size": 4}, scheduler=scheduler("LinearLR", total_iters=2), stages=TWO))
+    as_the_first_release_left_it()
+    assert outdated() == {}
+
+
 @pytest.mark.parametrize(("base", "name"), [(config(), "loss"), (OWN, "val_loss")])
-def test_an_old_validation_that_disagrees_with_trainings_is_named_until_it_is_computed_again(base, name, caplog):
+def test_an_old_validation_that_disagrees_with_trainings_is_outdated_until_it_is_computed_again(base, name):
     found = evaluate(chosen := config(base, validation={"every_steps": 6}))
     as_the_first_release_left_it()
-    assert warnings_for(chosen, caplog) == []
+    assert outdated() == {}
     Path("results/toy/a/validation.json").write_text(json.dumps({**found, "metrics": {name: 9}}))
-    assert f"{name} is 9 there and was {found['metrics'][name]:.4g} in training" in warnings_for(chosen, caplog)[0]
-    evaluate(chosen)
-    assert warnings_for(chosen, caplog) == []
+    assert f"{name} is 9 there and was {found['metrics'][name]:.4g} in training" in outdated()["validate_a"][0]
+    command("redo")
+    assert run_all(chosen)[0] == "validate_a"
+    assert outdated() == {}
 
 
 def test_an_old_result_without_a_record_of_its_tracked_files_is_kept():

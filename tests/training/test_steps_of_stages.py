@@ -7,7 +7,7 @@ import pytest
 
 from harness import SHARED, STORE, bits, config, elsewhere, plan, result, stop_at, train, train_through, uninterrupted
 from setups import setup
-from stagewise.checkpoints import single_file
+from stagewise.checkpoints.storage import load_checkpoint
 from stagewise.errors import ConfigError
 from stagewise.store.records import record_in
 
@@ -28,7 +28,7 @@ def trained():
 
 
 def state(path):
-    checkpoint = single_file.load(path)
+    checkpoint = load_checkpoint(path)
     return {
         key: bits(checkpoint.get(key)) for key in ("state_dict", "optimizer_states", "lr_schedulers", "ema_state_dict")
     }

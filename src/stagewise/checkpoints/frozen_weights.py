@@ -1,46 +1,53 @@
-"""Gives a resume checkpoint the frozen weights back that lie under an adapter, and that its stage stores only once.
+"""Writes the frozen weights under an adapter once, and takes them out of each resume checkpoint."""
 
-Such a checkpoint has None in their place, and an entry that says where in the stage's frozen.ckpt each one is.
-"""
-
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from stagewise.checkpoints import checksums
-from stagewise.store.folders import FROZEN_WEIGHTS
-
-FROZEN_KEY = "frozen_weights"
-
-
-class FrozenReference(TypedDict):
-    """checkpoint["frozen_weights"]."""
-
-    checksum: str  # of frozen.ckpt
-    names: dict[str, dict[str, str]]  # by the checkpoint's entry and the key within it, the key in frozen.ckpt
+from stagewise.checkpoints.opening import FROZEN_KEY, FrozenReference, is_intact
+from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY
+from stagewise.checkpoints.storage import load_checkpoint, save_checkpoint
 
 
-def fill_in(checkpoint: Any, path: Path, read: Callable[[Path], Mapping[str, Any]]) -> list[Path]:
-    """Complete the checkpoint that was read from `path`. Returns the other files that this took."""
-    if not (isinstance(checkpoint, dict) and "stagewise" in checkpoint and FROZEN_KEY in checkpoint):
-        return []
-    reference: FrozenReference = checkpoint.pop(FROZEN_KEY)
-    file = path.resolve().parent.parent / FROZEN_WEIGHTS
-    if not is_intact(file, reference["checksum"]):
-        raise checksums.DamagedCheckpoint(
-            f"{path} needs {file}, which holds the frozen weights under its adapter, and is missing or damaged. "
-            f"Restore that file from a backup. To start the stage again, remove {path.parent} or use --forcerun."
-        )
-    weights = read(file)["state_dict"]
-    for entry, names in reference["names"].items():
-        checkpoint[entry].update({key: weights[name] for key, name in names.items()})
-    return [file]
+class FrozenFile:
+    """A stage's frozen.ckpt. A weight is left out of a checkpoint only while it has the very bits of that file."""
+
+    def __init__(self, path: Path, keys: Collection[str]) -> None:
+        """`keys` are those of the state dict that do not train."""
+        self.path = path
+        self.keys = keys
+        self.is_checked = False
+
+    def without_frozen(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        if not (self.path.exists() and (self.is_checked or is_intact(self.path))):
+            state = checkpoint["state_dict"]
+            weights = {key: value for key, value in state.items() if key in self.keys and _is_dense(value)}
+            save_checkpoint({"global_step": 0, "state_dict": weights}, self.path)
+        self.is_checked = True
+        frozen = load_checkpoint(self.path)["state_dict"]
+        reference = FrozenReference(checksum=checksums.read_seal(self.path).checksum, names={})
+        smaller = {**checkpoint, FROZEN_KEY: reference}
+        for entry, prefix in (("state_dict", ""), (EMA_KEY, checkpoint[ENTRY_KEY]["model_prefix"])):
+            if entry not in checkpoint:
+                continue
+            same = [key for key, value in checkpoint[entry].items() if _have_same_bits(value, frozen.get(prefix + key))]
+            reference["names"][entry] = {key: prefix + key for key in same}
+            smaller[entry] = copy.copy(checkpoint[entry])
+            smaller[entry].update(dict.fromkeys(same))
+        return smaller
 
 
-def is_intact(file: Path, checksum: str | None = None) -> bool:
-    """Whether the file is there and whole, and has this checksum if one is given."""
-    try:
-        found = checksums.verify(file).checksum
-    except (FileNotFoundError, checksums.DamagedCheckpoint):
+def _is_dense(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_quantized
+
+
+def _have_same_bits(value: Any, frozen: Tensor | None) -> bool:
+    if frozen is None or not _is_dense(value) or (value.dtype, value.shape) != (frozen.dtype, frozen.shape):
         return False
-    return checksum in (None, found)
+    first, second = (tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for tensor in (value, frozen))
+    return torch.equal(first, second)

@@ -1,7 +1,6 @@
 """The schema of a checkpoint's `stagewise` entry: all of a stage's state that Lightning does not save.
 
-Checkpoints store these fields by name, so none may be renamed. A field that a later release added has a default,
-which stands in for it in older checkpoints.
+Checkpoints store these fields by name, so none may be renamed. store/migrations fills in those that an older one lacks.
 """
 
 import dataclasses
@@ -114,9 +113,9 @@ class ProcessState:
     attributes: SavedAttributes  # those of the module that training has changed
     epoch_sums: dict[str, dict[str, Any]]  # behind values that are logged with on_epoch=True
     metrics: dict[str, Any]  # the trainer's callback_metrics
-    logged: dict[str, dict[str, Any]] = field(default_factory=dict)  # how each value was logged
-    data: SavedDataChanges | None = None
-    iterators: dict[str, str] = field(default_factory=dict)  # how far each had come, to compare with
+    logged: dict[str, dict[str, Any]]  # how each value was logged
+    data: SavedDataChanges | None
+    iterators: dict[str, str]  # how far each had come, to compare with
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,10 +125,10 @@ class StageEntry:
     format: int
     stage: str  # its name
     config: dict[str, Any]  # its settings
-    counted_config: dict[str, Any] | None = None  # the same as its fingerprint counts them, if that differs
+    counted_config: dict[str, Any] | None  # the same as its fingerprint counts them, if that differs
     conditions: Conditions
-    hash_seed: str | None = None
-    gradient_sum: GradientSum | None = None
+    hash_seed: str | None
+    gradient_sum: GradientSum | None  # None if one process trained it, and made no choice
 
     # Progress
     start: int  # the step at which the stage began
@@ -137,24 +136,23 @@ class StageEntry:
     place: dict[str, Any]  # and now
     length_was_read: bool  # whether a longer stage might have trained these steps otherwise
     ended_by_callback: bool
-    limits: Limits | None = None
+    limits: Limits | None
     selection: dict[str, Any]  # the validations so far, and what the monitors have decided
     curves: list[Any] = field(default_factory=list)  # in a result, each stage's metrics.csv, compressed, as a tensor
-    skipped: dict[int, int] = field(default_factory=dict)  # by step, how many steps' data it has passed over there
-    rollbacks: list[dict[str, Any]] = field(default_factory=list)
-    losses: dict[str, Any] = field(default_factory=dict)  # the recent ones, and how far any has risen above those
-    division: dict[str, Any] | None = None  # the Division that the result depends on
-    depends_on_validation: bool = False  # as the hooks of a validation have changed what training sees
+    skipped: dict[int, int]  # by step, how many steps' data it has passed over there
+    rollbacks: list[dict[str, Any]]
+    losses: dict[str, Any]  # the recent ones, and how far any has risen above those
+    division: dict[str, Any] | None  # the Division that the result depends on
+    depends_on_validation: bool  # as the hooks of a validation have changed what training sees
 
     # The model
     model_prefix: str  # what stands before the keys of the user's model in the state dict
-    hugging_face: dict[str, str]  # the `files` of `pretrained` for the whole model, as earlier releases read them
-    pretrained: dict[str, SavedPretrained] = field(default_factory=dict)  # by the path that each has without adapters
+    pretrained: dict[str, SavedPretrained]  # by the path that each has without adapters
     adapters: dict[str, SavedAdapter] = field(default_factory=dict)  # by the same; only in the stage's result
     exports_ema: bool
-    left_out: SavedLeftOut | None = None
-    start_attributes: SavedAttributes = field(default_factory=dict)  # set by the hooks that start a fit
-    unsaved_attributes: list[str] = field(default_factory=list)
+    left_out: SavedLeftOut | None
+    start_attributes: SavedAttributes  # set by the hooks that start a fit
+    unsaved_attributes: list[str]
     callbacks: dict[str, str]  # by state key, a digest of each callback's settings
 
     # The optimizers
@@ -166,12 +164,12 @@ class StageEntry:
     # The data
     data: str  # a digest of the settings that decide its order
     batch_size: int
-    evidence: DataSignature | None = None
-    table: dict[str, Any] | None = None  # the TableLayout of the training table
+    evidence: DataSignature | None
+    table: dict[str, Any] | None  # the TableLayout of the training table
     blocks: str | None  # the text of blocks.json
-    has_datamodule: bool | None = None
-    has_batch_hooks: bool | None = None
-    tokens: int | None = None  # seen so far, also in the stages before
+    has_datamodule: bool | None
+    has_batch_hooks: bool | None
+    tokens: int | None  # seen so far, also in the stages before
 
     processes: list[ProcessState]  # by rank
 
@@ -191,10 +189,6 @@ class StageEntry:
     def all_attributes(self) -> tuple[SavedAttributes, SavedAttributes]:
         """The first process's, in the order in which they were set."""
         return self.start_attributes, self.processes[0].attributes
-
-    def sum_in_use(self) -> GradientSum | None:
-        """Before the field was added, several processes used DDP's sum. One process had made no choice."""
-        return self.gradient_sum or ("fastest" if self.conditions["processes"] > 1 else None)
 
     def has_bits_of_one_process(self) -> bool:
         return self.conditions["processes"] == 1 or self.gradient_sum == "ordered"

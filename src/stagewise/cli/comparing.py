@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
+from stagewise.tensor_files.reading import read_tensor
+from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats.envelopes import weights_in
-from stagewise.weights.formats.stored_tensors import StoredTensor
-from stagewise.weights.formats.tensor_reader import read_tensor
 from stagewise.weights.loading.prefixes import best_prefixes
 from stagewise.weights.sources.fetching import open_source
 

@@ -19,7 +19,7 @@ from stagewise.config.tree import TARGET, Node
 from stagewise.config.yaml_reader import read_scalar, read_text
 from stagewise.errors import StagewiseError
 from stagewise.nested import tree_map
-from stagewise.store import atomic, migrations
+from stagewise.store import atomic
 from stagewise.store.folders import Store
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.fetching import open_source
@@ -88,8 +88,7 @@ def _shared_settings(source: str, saved: dict[str, Any], base: Path | None) -> d
             settings = [stage for stage in read_plan(Store(), [base]).stages if stage.name == last.name][-1].settings
         left_out = ["vars", "evaluations"]
     elif saved:
-        stored = migrations.current_settings(saved["config"]) if saved.get("format") == 1 else saved["config"]
-        settings = validate(Settings, read_text(_text(stored), source))
+        settings = validate(Settings, read_text(_text(saved["config"]), source))
         left_out = ["vars", "evaluations", "track", "resources"]  # the last two belong to the checkpoint's machine
     else:
         raise StagewiseError(

@@ -92,9 +92,8 @@ def _share_inputs(real: Store, scratch: Store, plan: Plan) -> None:
     """Link the finished tasks and downloads of real runs, which trials only read."""
     today = Today(real, Sources())
     for task in plan.tasks:
-        if is_finished(real, task) and not today.outdating(
-            StoredVersion.in_folder(real.folder(task.fingerprint)), task.writer
-        ):
+        version = StoredVersion.in_folder(real.folder(task.fingerprint))
+        if is_finished(real, task) and not today.outdating(version, task.comparison):
             atomic.symlink(scratch.folder(task.fingerprint).path, real.folder(task.fingerprint).path)
     for address in {address for stage in plan.stages for address in KINDS["fetch"].arguments(stage)}:
         if real.source(address).fetched.exists():

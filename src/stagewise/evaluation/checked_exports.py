@@ -10,11 +10,11 @@ from stagewise.evaluation.export_check import ExportCheck, refuse_other_values
 from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
+from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.conversion import fill_folder, stage_metadata, tensors_to_write
 from stagewise.weights.formats import safetensors_writer
 from stagewise.weights.formats.detection import CheckpointFile
 from stagewise.weights.formats.envelopes import is_unmerged, parts_in
-from stagewise.weights.formats.stored_tensors import StoredTensor
 from stagewise.weights.loading.adapter_folders import NEEDS_MERGING
 from stagewise.weights.pretrained_folders import (
     CONFIGS,

@@ -20,6 +20,8 @@ from stagewise.evaluation.trained_model import restore_without_split
 from stagewise.job_context import JobContext
 from stagewise.nested import tree_leaves, tree_map
 from stagewise.store.folders import PROBE
+from stagewise.tensor_files.reading import read_tensor
+from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.training.checks.call_recorder import Call
 from stagewise.training.checks.extra_passes import Irreversible
 from stagewise.training.checks.probe import Answer, Probe, answer_to, distance_between, evaluate_with, expected_rounding
@@ -27,8 +29,6 @@ from stagewise.training.lightning.caches import turn_caches_off
 from stagewise.training.process_state import process_state_restored
 from stagewise.weights.formats.detection import CheckpointFile
 from stagewise.weights.formats.envelopes import plain_name, raw_entry, weights_in
-from stagewise.weights.formats.stored_tensors import StoredTensor
-from stagewise.weights.formats.tensor_reader import read_tensor
 from stagewise.weights.loading.adapter_layers import peft_models
 from stagewise.weights.loading.float_types import convert_tensors
 from stagewise.weights.pretrained_folders import DoesNotOpen

@@ -19,10 +19,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from stagewise import hash_seeds
-from stagewise.checkpoints import checksums, single_file
+from stagewise.checkpoints import checksums
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import result_weights
+from stagewise.checkpoints.storage import load_checkpoint, load_entry
 from stagewise.config.instantiate import locate
 from stagewise.config.schema.value_types import Split
 from stagewise.config.tree import TARGET
@@ -32,10 +33,13 @@ from stagewise.data.tabular.tables import TABLE, TableLayout
 from stagewise.errors import StagewiseError, some_of
 from stagewise.job_context import JobContext
 from stagewise.nested import tree_leaves
+from stagewise.patches import of_lightning
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store.folders import PROBE, Store
 from stagewise.store.outputs import verified_output
+from stagewise.tensor_files.reading import LazyTensor
+from stagewise.tensor_files.stored_tensors import UnreadableCheckpoint
 from stagewise.training.checks import probe
 from stagewise.training.checks.mentions import Mentions
 from stagewise.training.lightning import outside_loops
@@ -49,21 +53,19 @@ from stagewise.training.lightning.internals import (
 from stagewise.training.lightning.old_name import adopted_class
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks, build_trainer
 from stagewise.training.model.adapters import add_adapter
-from stagewise.training.model.building import build_module, user_model
+from stagewise.training.model.building import build_module
 from stagewise.training.model.initialization import reinitialize_lost_weights
 from stagewise.training.model.memory import building_memory
 from stagewise.training.model.saved_attributes import restore_attributes
+from stagewise.training.model.train_module import user_model
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.process_state import is_training
 from stagewise.training.providers import SplitProviders
 from stagewise.training.state import left_out
-from stagewise.training.state.checkpoint_files import load_checkpoint
 from stagewise.user_state.tracker import AttributeTracker, added_submodules
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.detection import open_checkpoint
 from stagewise.weights.formats.envelopes import is_unmerged
-from stagewise.weights.formats.lazy_tensors import LazyTensor
-from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 from stagewise.weights.loading.key_forms import in_form_of, prune_like
 from stagewise.weights.loading.loader import load_weights
 from stagewise.weights.loading.matching import load_state, mismatched_keys
@@ -88,7 +90,7 @@ class StageFiles:
         self.checkpoint = checkpoint
         self.weights = weights
         self.blocks = Blocks.load(folder / "blocks.json") if (folder / "blocks.json").exists() else None
-        self.entry = StageEntry.read(decode(single_file.load(checkpoint)[ENTRY_KEY])) if checkpoint else None
+        self.entry = load_entry(checkpoint) if checkpoint else None
 
     @classmethod
     def of(cls, job: JobContext) -> "StageFiles":
@@ -196,7 +198,7 @@ class RestoredStage:
         if (datamodule or self.module) not in done_already:
             self.providers.seed_next_setup(datamodule)
         for owner in done_already:  # which may not bear a second call
-            vars(owner)["setup"] = lambda stage: None
+            of_lightning.skip_setup(owner)
         return datamodule
 
     def finish(self, provider: Any = None, split: Split = "validation") -> None:

@@ -22,7 +22,7 @@ def convert_stage(job: JobContext) -> None:
     tensors, states = tensors_to_write(checkpoint, None, None)
     safetensors_writer.write_file(tensors, job.output, {**stage_metadata(checkpoint, stage), **states}, None)
     log.info("Wrote %d tensors to %s.", len(tensors), job.output)
-    has_parts = any(map(raw_entry(checkpoint).get, ("pretrained", "hugging_face", "adapters")))
+    has_parts = any(map(raw_entry(checkpoint).get, ("pretrained", "adapters")))
     checks_weights = not _is_checked_by_evaluation(stage)
     if has_parts or checks_weights or stage.settings.export.tokenizer:
         with importing_libraries():

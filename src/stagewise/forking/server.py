@@ -99,7 +99,8 @@ class Server:
     def _become(self, request: Mapping[str, Any], files: list[int]) -> None:
         """Take over all by which the command's process differs from this one."""
         import numpy as np
-        from lightning.pytorch.utilities import rank_zero_only
+
+        from stagewise.patches import of_lightning
 
         for standard, file in enumerate(files[:3]):
             os.dup2(file, standard)
@@ -113,7 +114,7 @@ class Server:
         importlib.invalidate_caches()
         tempfile.tempdir = None
         np.random.seed()
-        vars(rank_zero_only)["rank"] = int(os.environ.get("RANK", 0))
+        of_lightning.set_rank(int(os.environ.get("RANK", 0)))
         threads.resize_pools()
 
 

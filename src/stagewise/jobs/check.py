@@ -24,7 +24,7 @@ from stagewise.plan.results import key_of
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.store.folders import Store
-from stagewise.training.model.building import FROM_BLOCKS, keeps_own_steps, section_problems
+from stagewise.training.model.building import FROM_BLOCKS, is_lightning_module, section_problems
 from stagewise.training.model.shared_module import STAGE_STEPS
 from stagewise.weights.pretrained_folders import holds_tokenizer
 
@@ -112,7 +112,7 @@ def _is_lightning_module(settings: Settings) -> bool:
         target = locate(settings.model[TARGET])
     except ConfigError:  # which is reported for its own section
         return False
-    return isinstance(target, type) and keeps_own_steps(settings, target)
+    return isinstance(target, type) and is_lightning_module(target)
 
 
 def _task_problems(task: Task) -> Iterator[SettingProblem]:

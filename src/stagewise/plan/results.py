@@ -1,6 +1,7 @@
 """What stages and tasks have in common: each is a node of the run's graph, with a fingerprint and a folder."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
@@ -18,6 +19,16 @@ WHOLE_LENGTH = "whole_length"
 
 def key_of(values: Mapping[str, str], name: str) -> str:
     return f"{variant_name(dict(values))}/{name}" if values else name
+
+
+@dataclass(frozen=True)
+class ComparisonContext:
+    """What the config adds to the current code and data, when a stored result is compared with those."""
+
+    writer: str = ""  # whose written files are no input: see `Result.writer`
+    untracked: Collection[str] = ()  # paths
+    division: DivisionSettings | None = None
+    conditions: Mapping[str, str] = field(default_factory=dict)
 
 
 class UsedResult(BaseModel):
@@ -81,6 +92,10 @@ class Result(BaseModel):
     def division(self) -> DivisionSettings | None:
         """Only a stage has one."""
         return None
+
+    @property
+    def comparison(self) -> ComparisonContext:
+        return ComparisonContext(self.comparison, conditions=self.conditions)
 
     def conflicts_with(self, recorded: Mapping[str, str]) -> bool:
         """Whether a stored result that depends on these conditions certainly is not this one."""

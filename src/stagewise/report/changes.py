@@ -100,7 +100,7 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
             "a result that it uses has changed" if "training" in stage.uses and same_start else "its parent changed"
         )
     found = found or Today(store, sources_for(store, plan.name)).own_edits(
-        StoredVersion.in_folder(linked), division=stage.division
+        StoredVersion.in_folder(linked), stage.comparison
     )
     return found or ["a tracked file or a source of init has changed"]
 

@@ -15,8 +15,9 @@ import yaml
 from stagewise import slurm
 from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Plan
-from stagewise.store import locks, migrations, submissions
+from stagewise.store import locks, submissions
 from stagewise.store.folders import StageFolder, Store
+from stagewise.store.migrations import format_1
 from stagewise.store.plans import load_plan, plans_in_use
 
 _SNAPSHOT_SECONDS = 24 * 60 * 60  # a younger one may be that of a run which is just starting
@@ -177,7 +178,7 @@ def remove(store: Store, leftover: Leftover) -> None:
 
     with locks.hold(leftover.lock or store.lock("clean"), refuse):
         if leftover.path.parent == store.path:
-            migrations.keep_way_to_former_folders(store.claims, leftover.path)
+            format_1.keep_way_to_former_folders(leftover.path)
         if leftover.path.is_dir():
             # The record goes last, so that a folder which is half removed is listed again.
             for path in sorted(leftover.path.iterdir(), key=lambda path: path.name == "stage.json"):

@@ -51,11 +51,6 @@ class Store:
         return self.path / "set-aside"
 
     @property
-    def claims(self) -> Path:
-        """Only format 1 wrote here."""
-        return self.path / "claims"
-
-    @property
     def archives(self) -> Path:
         """The snapshots of runs, and the source of each result."""
         return self.path / "code"
@@ -151,11 +146,6 @@ class StageFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.csv"
-
-    @property
-    def metrics_copy(self) -> Path:
-        """The compressed copy of metrics.csv that earlier releases kept beside a result that is a best checkpoint."""
-        return self.path / ".metrics.csv.z"
 
     @property
     def config(self) -> Path:

@@ -1,7 +1,7 @@
 """One writer for each stage. The kernel releases the lock when its holder dies.
 
-A holder takes two locks. GPFS keeps `flock` to one machine, and spans them only with fcntl's; the first release knew
-only `flock`. They are on two files, as NFS makes one of the other, and a holder would then wait for itself.
+A holder takes two locks. GPFS keeps `flock` to one machine, and spans machines only with fcntl's lock, whose
+inheritable kind exists only on Linux. They are on two files, as NFS makes one of the other.
 """
 
 import errno

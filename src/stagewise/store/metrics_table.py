@@ -19,7 +19,7 @@ def hidden_copy(path: Path) -> Path:
 
 
 def stored_table(path: Path) -> bytes:
-    """An earlier release kept no copy."""
+    """The hidden copy if there is one, and else the file itself."""
     return next((file.read_bytes() for file in (hidden_copy(path), path) if file.exists()), b"")
 
 

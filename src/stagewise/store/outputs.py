@@ -10,7 +10,8 @@ from pydantic import BaseModel, ConfigDict
 from stagewise.errors import StagewiseError
 from stagewise.file_digests import cached_digests, file_digest
 from stagewise.provenance.made_from import MadeFrom
-from stagewise.store import atomic, migrations
+from stagewise.store import atomic
+from stagewise.store.migrations import format_1
 from stagewise.store.records import REVISION
 
 
@@ -38,7 +39,7 @@ def output_record(output: Path) -> OutputRecord | None:
 
 def made_from_of(output: Path) -> MadeFrom:
     record = output_record(output)
-    return record.made_from if record else MadeFrom(results=migrations.results_read_by(output))
+    return record.made_from if record else MadeFrom(results=format_1.results_read_by(output))
 
 
 def save_output_record(output: Path, made_from: MadeFrom, written: Iterable[Path] = ()) -> None:

@@ -76,7 +76,7 @@ def refuse_other_inputs(folder: StageFolder, result: Result) -> None:
         codes = [inputs.code for inputs in (*version.kept(), version.made_from.spans[-1])]
         edits = min(map(today.code_edits, codes), key=len)
     else:
-        edits = today.outdating(version, result.writer, division=result.division)
+        edits = today.outdating(version, result.comparison)
     if edits:
         raise StagewiseError(
             f"{folder.path} holds work of other code or data than this job has: {some_of(edits)}. "

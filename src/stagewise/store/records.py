@@ -12,12 +12,12 @@ from stagewise.config.schema.sections import Skip
 from stagewise.errors import StagewiseError
 from stagewise.plan.rollbacks import Rollback
 from stagewise.provenance.made_from import MadeFrom
-from stagewise.store import migrations
+from stagewise.store.migrations import format_1
 
 FORMAT = 2
 """The version of the format of stage folders and checkpoints."""
 REVISION = 2
-"""Counts the releases that corrected a wrong result: see workflow/corrections.py for 1, corrected_faults.py for 2."""
+"""Counts the releases that corrected a wrong result: see migrations/corrected_faults.py."""
 MADE_FROM_COPY = ".made_from.json"
 """Stands in if stage.json is lost: the checkpoints cannot tell which code and data made them."""
 
@@ -68,7 +68,7 @@ def record_in(folder: Path) -> Record:
         stored = json.loads(file.read_bytes())
         if stored["format"] > FORMAT:
             raise StagewiseError(f"{folder} was written by a newer Stagewise. Upgrade to use it.")
-        return Record.model_validate(migrations.current_record(stored))
+        return Record.model_validate(format_1.current_record(stored))
     except (FileNotFoundError, NotADirectoryError):
         with suppress(OSError, ValueError):
             return Record(made_from=MadeFrom.model_validate_json((folder / MADE_FROM_COPY).read_bytes()))

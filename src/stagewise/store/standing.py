@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +10,23 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
+from stagewise.plan.results import ComparisonContext
 from stagewise.provenance.data_files import DataFiles
 from stagewise.provenance.edits import DataToday, edits_of_code, edits_of_data, finder_for
-from stagewise.provenance.made_from import Code, DivisionSettings, Inputs, Kept, MadeFrom, Span
+from stagewise.provenance.made_from import Code, Inputs, Kept, MadeFrom, Span
 from stagewise.provenance.reachability import Reach
 from stagewise.provenance.sources import Sources
 from stagewise.provenance.watching import project_path, unwatched
 from stagewise.store import atomic
 from stagewise.store.attempts import attempts_at
-from stagewise.store.corrected_faults import faults_of_evaluation, faults_of_stage
 from stagewise.store.folders import StageFolder, Store
+from stagewise.store.migrations import format_1
+from stagewise.store.migrations.corrected_faults import faults_of_evaluation, faults_of_stage
 from stagewise.store.outputs import made_from_of
 from stagewise.store.own_files import own_files
 from stagewise.store.source_archives import read_archive, stored_code
+
+_DEFAULT = ComparisonContext()
 
 
 @functools.cache
@@ -50,11 +53,11 @@ class StoredVersion:
         return cls(output, made_from_of(output), output.with_name(f".{output.name}.kept"), output.exists())
 
     def seconds(self) -> float:
-        """How long it took. Steps whose time an early release has not recorded are taken to be costly."""
+        """How long it took. Steps whose time is not recorded count as costly."""
         attempts = attempts_at(self.folder) if self.folder else []
         seconds = self.made_from.seconds + sum(attempt.seconds for attempt in attempts)
-        is_of_format_1 = not any(span.hardware for span in self.made_from.spans)
-        return math.inf if is_of_format_1 and not seconds and self.folder and self.folder.record().step else seconds
+        is_unknown = not seconds and format_1.may_lack_times(self.made_from)
+        return math.inf if is_unknown and self.folder and self.folder.record().step else seconds
 
     def kept(self) -> list[Kept]:
         """The decisions that still hold. One ends when the stage goes on, and its record then has a new span."""
@@ -63,17 +66,17 @@ class StoredVersion:
             return [kept for kept in decisions if kept.instead_of == self.last_span.identity]
         return []
 
-    def faults(self) -> list[str]:
+    def faults(self, context: ComparisonContext) -> list[str]:
         """Those of an earlier release that it can be seen to rest on."""
         if self.folder:
-            return faults_of_stage(self.folder)
+            return faults_of_stage(self.folder, context.conditions)
         if self.path.parents[1].name != "evaluations":
             return []
         return faults_of_evaluation(Store(self.path.parents[4]).folder(self.path.parents[2].name), self.path)
 
-    def faults_not_kept(self) -> list[str]:
+    def faults_not_kept(self, context: ComparisonContext) -> list[str]:
         """A decision about a fault holds also after the stage has gone on."""
-        faults = self.faults()
+        faults = self.faults(context)
         with suppress(OSError, ValueError):
             decisions = _kept_list().validate_json(self.kept_file.read_bytes()) if faults else []
             return [fault for fault in faults if not any(fault in kept.edits for kept in decisions)]
@@ -81,7 +84,7 @@ class StoredVersion:
 
     @property
     def last_span(self) -> Span:
-        """An empty one for an evaluation of format 1."""
+        """An empty one if none is recorded."""
         return self.made_from.spans[-1] if self.made_from.spans else Span()
 
     def save_kept(self, decisions: list[Kept]) -> None:
@@ -116,69 +119,39 @@ class Today:
                 self._edits_of_code[key] = edits_of_code(code, self.sources, self.read_archive)
         return self._edits_of_code[key]
 
-    def data_edits(self, inputs: Inputs, writer: str = "", untracked: Collection[str] = ()) -> list[str]:
-        with unwatched():
-            return edits_of_data(inputs, self._data_of(writer).version_of(inputs, untracked)) if inputs.data else []
+    def edits(self, inputs: Inputs, context: ComparisonContext = _DEFAULT) -> list[str]:
+        """A phrase for each definition and file that differs from `inputs`, and for a batch divided differently."""
+        before, found = inputs.division, list(self.code_edits(inputs.code))
+        if inputs.data:
+            with unwatched():
+                found += edits_of_data(inputs, self._data_of(context.writer).version_of(inputs, context.untracked))
+        return found + (before.edits_to(before.under(context.division)) if before and context.division else [])
 
-    def edits(
-        self,
-        inputs: Inputs,
-        writer: str = "",
-        untracked: Collection[str] = (),
-        *,
-        division: DivisionSettings | None = None,
-    ) -> list[str]:
-        """A phrase for each definition and each file that differs from these, and for another `division`."""
-        before = inputs.division
-        of_division = before.edits_to(before.under(division)) if before and division else []
-        return [*self.code_edits(inputs.code), *self.data_edits(inputs, writer, untracked), *of_division]
+    def own_edits(self, version: StoredVersion, context: ComparisonContext = _DEFAULT) -> list[str]:
+        """The edits since its last steps, whether the user has kept it over them or not."""
+        return self.edits(version.last_span, context) if version.made_from.spans else []
 
-    def own_edits(
-        self,
-        version: StoredVersion,
-        writer: str = "",
-        untracked: Collection[str] = (),
-        *,
-        division: DivisionSettings | None = None,
-    ) -> list[str]:
-        """Those since its last span, whether it was kept over them or not."""
-        spans = version.made_from.spans
-        return self.edits(spans[-1], writer, untracked, division=division) if spans else []
+    def outdating(self, version: StoredVersion, context: ComparisonContext = _DEFAULT) -> list[str]:
+        """Why it is outdated; empty if it is up to date."""
+        edits = self.own_edits(version, context)
+        is_kept = edits and any(not self.edits(kept, context) for kept in version.kept())
+        return [*([] if is_kept else edits), *version.faults_not_kept(context)]
 
-    def outdating(
-        self,
-        version: StoredVersion,
-        writer: str = "",
-        untracked: Collection[str] = (),
-        *,
-        division: DivisionSettings | None = None,
-    ) -> list[str]:
-        """The edits by which it is outdated; empty if it stands."""
-        edits = self.own_edits(version, writer, untracked, division=division)
-        is_kept = edits and any(not self.edits(kept, writer, untracked, division=division) for kept in version.kept())
-        return [*([] if is_kept else edits), *version.faults_not_kept()]
-
-    def current(self, inputs: Inputs, writer: str = "", *, division: DivisionSettings | None = None) -> Inputs:
-        """Today's version of the same code and data."""
+    def current(self, inputs: Inputs, context: ComparisonContext) -> Inputs:
+        """The current version of the same code and data."""
         find = finder_for(inputs.code, self.sources, self.read_archive)
-        roots = inputs.code.roots or [f"{name}:*" for name in inputs.code.modules]  # format 1 recorded none
-        reach = Reach(find, roots, inputs.code.modules)
-        with_data = self._data_of(writer).version_of(inputs)
-        divided = inputs.division.under(division) if inputs.division and division else inputs.division
-        return with_data.model_copy(update={"code": stored_code(self.store, self.sources, reach), "division": divided})
+        code = stored_code(self.store, self.sources, Reach(find, format_1.roots_of(inputs.code), inputs.code.modules))
+        division = inputs.division.under(context.division) if inputs.division and context.division else inputs.division
+        return self._data_of(context.writer).version_of(inputs).model_copy(update={"code": code, "division": division})
 
-    def keep(self, version: StoredVersion, writer: str = "", *, division: DivisionSettings | None = None) -> None:
-        """Let it stand for today's code and data too."""
-        if edits := self.outdating(version, writer, division=division):
-            span, edits = version.last_span, list(dict.fromkeys([*edits, *version.faults()]))
-            decision = Kept(
-                **dict(self.current(span, writer, division=division)), instead_of=span.identity, edits=edits
-            )
+    def keep(self, version: StoredVersion, context: ComparisonContext) -> None:
+        """Record that it is valid for the current code and data too."""
+        if edits := self.outdating(version, context):
+            span, edits = version.last_span, list(dict.fromkeys([*edits, *version.faults(context)]))
+            decision = Kept(**dict(self.current(span, context)), instead_of=span.identity, edits=edits)
             version.save_kept([*version.kept(), decision])
 
-    def stop_keeping(
-        self, version: StoredVersion, writer: str = "", *, division: DivisionSettings | None = None
-    ) -> None:
+    def stop_keeping(self, version: StoredVersion, context: ComparisonContext) -> None:
         decisions = version.kept()
-        if len(others := [kept for kept in decisions if self.edits(kept, writer, division=division)]) < len(decisions):
+        if len(others := [kept for kept in decisions if self.edits(kept, context)]) < len(decisions):
             version.save_kept(others)

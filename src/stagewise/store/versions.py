@@ -10,13 +10,14 @@ from pathlib import Path
 
 from stagewise.config.untracked import values_at
 from stagewise.nested import tree_leaves
+from stagewise.plan.results import ComparisonContext
 from stagewise.plan.rollbacks import RECOVERY, recovers_otherwise
 from stagewise.plan.surroundings import FolderRequest
 from stagewise.provenance.edits import edits_between
 from stagewise.provenance.made_from import DivisionSettings
 from stagewise.provenance.watching import project_path
-from stagewise.store import migrations
 from stagewise.store.folders import Store
+from stagewise.store.migrations import format_1
 from stagewise.store.standing import StoredVersion, Today
 
 _FOUND_BY_TRAINING = ("validation", "length")  # a result depends on these conditions only if it turns out to
@@ -84,10 +85,11 @@ class VersionChooser:
 
     def _stored_names(self, request: FolderRequest) -> list[str]:
         names = self.listing(self.store.path).get(request.fingerprint, [])
-        if not names and request.fingerprint not in self.listing(self.store.claims):
+        claims = format_1.claims_folder(self.store.path)
+        if not names and request.fingerprint not in self.listing(claims):
             return []
-        former = migrations.former_folders(
-            self.store.claims,
+        former = format_1.former_folders(
+            claims,
             request.fingerprint,
             request.conditions,
             lambda name: self.version_in(name).made_from.conditions,
@@ -103,7 +105,8 @@ class VersionChooser:
         if request.untracked and version.folder:  # a key may have joined the list since
             values = tree_leaves(values_at(version.folder.stored_settings(), request.untracked))
             untracked = [project_path(os.path.expanduser(text)) for text in values if text and isinstance(text, str)]  # noqa: PTH111
-        return self.today.outdating(version, request.writer, untracked, division=request.division)
+        context = ComparisonContext(request.writer, untracked, request.division, request.conditions)
+        return self.today.outdating(version, context)
 
     def version_of(self, output: Path) -> str:
         """What the folder of an evaluation or an export ends in. `output` is the file's path in the first."""

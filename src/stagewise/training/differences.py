@@ -8,8 +8,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from stagewise.training.lightning.internals import overrides
-from stagewise.training.model.shared_module import SharedModule
-from stagewise.training.state.parts import StateContext
+from stagewise.training.state.context import StateContext
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +18,7 @@ def announce_differences(context: StateContext, provider: Any, *, validates: boo
     if context.start_point.is_resume:
         return
     messages = list(_of_any_model(context))
-    if not isinstance(context.module, SharedModule):
+    if context.train_module.has_user_hooks:
         messages += [*_of_counting(context), *_of_validation(context, provider, validates)]
     for message in messages:
         log.info("%s", message)

@@ -14,6 +14,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from stagewise.errors import StagewiseError
+from stagewise.patches import of_lightning
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
@@ -43,10 +44,9 @@ class KernelWatch:
         """Once the trainer is built."""
         if self.watches:
             self.listen()
-            backward = trainer.precision_plugin.backward
-            vars(trainer.precision_plugin)["backward"] = lambda *args, **kwargs: self._run(backward, args, kwargs)
+            of_lightning.wrap_backward(trainer.precision_plugin, self._run)
 
-    def _run(self, backward: Callable[..., None], args: Any, kwargs: Any) -> None:
+    def _run(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         try:
             with kernels.in_mode(deterministic=True, warn_only=self.is_marked):
                 backward(*args, **kwargs)

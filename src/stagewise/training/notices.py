@@ -14,7 +14,7 @@ from stagewise.training.control.cadence import StageSpan
 from stagewise.training.control.stop_request import Interrupted, OutOfTime
 from stagewise.training.lightning.stage_trainer import StageTrainer
 from stagewise.training.parallel.ordered import OTHER_BITS, OrderedStrategy
-from stagewise.training.state.parts import StateContext
+from stagewise.training.state.context import StateContext
 
 log = logging.getLogger(__name__)
 

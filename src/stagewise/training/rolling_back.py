@@ -8,8 +8,8 @@ from stagewise.plan.rollbacks import History, Rollback
 from stagewise.store.folders import PROBE
 from stagewise.training.control.loss_watch import BadLoss
 from stagewise.training.control.stop_request import RolledBack
+from stagewise.training.state.context import StateContext
 from stagewise.training.state.histories import record_history
-from stagewise.training.state.parts import StateContext
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """Trains one stage, in one of its processes. This file is the order of a stage's events, and the work is elsewhere."""
 
 import gc
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -36,16 +37,15 @@ from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callb
 from stagewise.training.logs.gradient_norm import GradientNorm
 from stagewise.training.logs.stage_logs import StageLogs
 from stagewise.training.model import modes
-from stagewise.training.model.adapters import add_adapter, refuse_exports_without_adapter
-from stagewise.training.model.building import build_module, user_model
+from stagewise.training.model.adapters import add_adapter, refuse_exports_without_adapter, refuse_second_adapter
+from stagewise.training.model.building import build_module
 from stagewise.training.model.freezing import freeze
-from stagewise.training.model.initialization import initialize_weights
 from stagewise.training.model.large_models import apply_recompute, blocks_to_shard
 from stagewise.training.model.memory import building_memory, give_back_freed_memory
-from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.model.train_module import train_module
 from stagewise.training.nondeterminism import KernelWatch, explaining_missing_kernels
 from stagewise.training.optim.ema import build_average
-from stagewise.training.optim.handoff import refuse_divided_closures
+from stagewise.training.optim.optimizer_state import refuse_divided_closures
 from stagewise.training.parallel.gradient_sums import choose_gradient_sum
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
@@ -55,14 +55,18 @@ from stagewise.training.providers import SplitProviders
 from stagewise.training.rolling_back import roll_back
 from stagewise.training.state import data_checks
 from stagewise.training.state.checkpointer import Checkpointer
+from stagewise.training.state.context import StateContext
 from stagewise.training.state.curves import open_curves
 from stagewise.training.state.earlier_steps import recorder_for, with_code_of_whole_stage
-from stagewise.training.state.parts import StateContext
+from stagewise.training.state.handoff import Handoff
+from stagewise.training.state.resume import Resume
 from stagewise.training.state.start_point import find_start_point
 from stagewise.training.state.training_state import TrainingState
 from stagewise.training.swa_result import take_swa_average
 from stagewise.training.validation import set_up_validation, steers_by_validation
 from stagewise.user_state.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
 
 
 def run_stage(
@@ -116,7 +120,8 @@ class StageRunner:
         self.module = build_module(stage, blocks)
         resumed = start.saved if start.is_resume else None
         gradient_sum = choose_gradient_sum(settings.trainer, process_group.accelerator, resumed)
-        has_user_hooks = bool(settings.callbacks) or not isinstance(self.module, SharedModule)
+        self.train_module = train_module(self.module)
+        has_user_hooks = bool(settings.callbacks) or self.train_module.has_user_hooks
         strategy = build_strategy(settings.trainer, process_group, gradient_sum, has_user_hooks=has_user_hooks)
         in_order = isinstance(strategy, OrderedStrategy) and self.module.automatic_optimization
         selection = Selection(settings, process_group, start.selection(), in_order=in_order)
@@ -130,7 +135,7 @@ class StageRunner:
 
         saved_losses = resumed.losses if resumed else {}
         self.loss_watch = LossWatch(stage.recovery, process_group, saved_losses, in_order=in_order)
-        self.average = average = build_average(stage, user_model(self.module))
+        self.average = average = build_average(stage, self.train_module.model)
         configured = build_callbacks(stage)
         self.gradient_norm = GradientNorm(self.logs_tokens)
         callbacks: list[Callback] = [self.loss_watch, self.gradient_norm]
@@ -148,6 +153,7 @@ class StageRunner:
 
         context = StateContext(folder, stage, start, process_group, self.module, self.trainer, self.loop, gradient_sum)
         self.state = TrainingState(context, self.providers, configured, selection, average, self.loss_watch)
+        self.restorer = Resume(self.state) if start.is_resume else Handoff(self.state)
         self.checks = StageChecks(self.state)
         self.checkpointer = Checkpointer(
             self.state, self.controller, self.logs.writer, recorder, self.checks.probe.answer
@@ -192,21 +198,15 @@ class StageRunner:
 
     def _load_weights(self) -> nn.Module:
         """Returns the model, which `adapter` may have wrapped."""
-        self.state.restore_after_setup()
-        stage, model = self.stage, user_model(self.module)
-        if not self.start_point.is_resume:
-            folder, is_foreign = self.state.context.folder, self.start_point.kind == "foreign"
-            report = initialize_weights(folder.store, stage, model, self.state.weights.inherited, foreign=is_foreign)
-            if report and self.process_group.rank == 0:
-                report.save(folder.load_reports)
-        if stage.settings.adapter:
-            add_adapter(self.module, stage)
-            model = user_model(self.module)
-            refuse_exports_without_adapter(model, stage)
+        refuse_second_adapter(self.train_module.model, self.stage)
+        self.restorer.after_setup()
+        if self.stage.settings.adapter:  # unless it has come with the checkpoint
+            add_adapter(self.module, self.stage)
+            refuse_exports_without_adapter(self.train_module.model, self.stage)
             if self.average:
-                self.average.model = model
-            self.state.start_attributes.take_model_as_built()
-        return model
+                self.average.model = self.train_module.model
+            self.state.track_attributes()
+        return self.train_module.model
 
     def build_training_data(self) -> TrainingData:
         source_for = partial(self.providers.training_source, self.trainer)
@@ -227,7 +227,8 @@ class StageRunner:
             refuse_divided_closures(self.trainer)
         trainer_setup.unscale_before_clipping(self.trainer)
         data_checks.compare_processes(self.loop.data, self.process_group)
-        self.state.restore_after_optimizers()
+        self.restorer.after_optimizers()
+        self.state.warmup.attach(self.trainer.optimizers)
         self.logs.begin(self.loop.step)
         with validating():
             self.validates = set_up_validation(self.trainer, self.loop, self.providers)
@@ -239,25 +240,29 @@ class StageRunner:
 
     def after_start(self) -> None:
         """Restore what the start hooks may have reset."""
-        modes.train_pretrained_parts(user_model(self.module), self.stage.settings)
+        modes.train_pretrained_parts(self.train_module.model, self.stage.settings)
         modes.keep_in_eval(self.kept_in_eval)
         refuse_other_model = check_of_rebuilt_model(self.state.context)
         writer = self.checkpointer.writer
         self.checks.resume.begin(is_edited=bool(writer and writer.recorder.edits))
-        self.state.restore_after_start()
+        self.restorer.after_start_hooks()
+        self.start_point.release()
         refuse_other_model()
-        self.checks.resume.after_restoring(self.state.attributes.moved_iterators)
+        self.checks.resume.after_restoring(self.state.attributes.iterators)
         self.controller.start()
 
     def is_over(self) -> bool:
         return self.trainer.should_stop or self.controller.is_over(self.loop.step, self.loop.position)
 
     def skip_is_due(self) -> bool:
-        return self.state.skips.is_due()
+        return self.loop.step in self.state.planned_skips and self.loop.step not in self.state.skipped
 
     def before_skip(self) -> int:
+        """Returns the number of steps whose data is to be skipped now."""
         self._check_losses()
-        return self.state.skips.take()
+        count = self.state.skipped[self.loop.step] = self.state.planned_skips[self.loop.step]
+        log.info("Passing over the data of %d step(s) after step %d.", count, self.loop.step)
+        return count
 
     def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
         """Log the learning rates if a row is due. Returns whether to validate after the step."""
@@ -268,7 +273,7 @@ class StageRunner:
         has_row = step % self.stage.settings.trainer.log_every_steps == 0
         if has_row:
             self.loss_watch.finite_loss.check_loss(self.trainer)
-            self.logs.log_learning_rates(self.state.warmup.warmup.rates(self.trainer.optimizers))
+            self.logs.log_learning_rates(self.state.warmup.rates(self.trainer.optimizers))
         epoch_steps = self.loop.data.steps_per_epoch
         validates = self.validates and self.controller.plan_validation(step, position_after, ends_epoch, epoch_steps)
         self.loss_watch.begin_step(step, self.loop.position, waits_anyway=has_row or validates or ends_epoch)
@@ -277,12 +282,7 @@ class StageRunner:
         return validates
 
     def before_micro_batches(self, micro_batches: Iterator[Any]) -> Iterator[Any]:
-        """Let the shared module count the step's items first, if its losses need that."""
-        if not (isinstance(self.module, SharedModule) and self.module.counts_ahead):
-            return micro_batches
-        loaded = list(micro_batches)
-        self.module.count_ahead(self.loop.preview(loaded))
-        return iter(loaded)
+        return self.train_module.before_micro_batches(micro_batches, self.loop.preview)
 
     def around_micro_batch(self, batch: Any, ends_step: bool) -> AbstractContextManager[None]:
         self.state.tokens.count(batch)
@@ -353,7 +353,7 @@ class StageRunner:
         """Save the result. It is the state after the last step, so that a longer stage would pass through it."""
         self._check_losses()
         stops_early = not (self.trainer.should_stop or self.controller.span.is_over(self.loop.step, self.loop.position))
-        if (swa := self.state.callbacks.swa) and not stops_early:
+        if (swa := self.state.swa) and not stops_early:
             take_swa_average(swa, self.stage.settings, self.loop.data, self.kept_in_eval)
         self.checkpointer.save(wait=True, is_last=True)
 

@@ -10,11 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from stagewise.config.schema.settings import Settings
 from stagewise.data.seeds import derive_seed, reseed
-from stagewise.training.lightning.internals import apply_batch_hooks, training_step_arguments
+from stagewise.training.lightning.internals import apply_batch_hooks
 from stagewise.training.lightning.stage_trainer import StageTrainer
 from stagewise.training.lightning.swa import SwaAdapter
-from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.model.side_effects import without_side_effects
+from stagewise.training.model.train_module import train_module
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,7 @@ def _measure_statistics(trainer: StageTrainer, norms: list[_BatchNorm], batches:
         for number, loaded in enumerate(batches):
             reseed(derive_seed(seed, "statistics", number))
             batch = apply_batch_hooks(trainer, loaded)
-            if isinstance(module, SharedModule):
-                module.run_forward(batch)
-            else:
-                module.training_step(*training_step_arguments(trainer, batch, number))
+            train_module(module).forward_pass(batch, number)
         measured = [{name: one.clone() for name, one in norm.named_buffers(recurse=False)} for norm in norms]
     with torch.no_grad():
         for norm, buffers in zip(norms, measured, strict=True):

@@ -2,7 +2,6 @@
 
 import logging
 from functools import partial
-from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -13,6 +12,7 @@ from lightning.pytorch.strategies import Strategy
 from stagewise.config.schema.settings import Settings
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import ConfigError, StagewiseError
+from stagewise.patches import of_lightning
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
 from stagewise.training.control.cadence import StageSpan
@@ -21,7 +21,7 @@ from stagewise.training.lightning.internals import leave_unscaling_to_scaler
 from stagewise.training.lightning.stage_trainer import StageTrainer, TrainerHooks, build_trainer
 from stagewise.training.lightning.transfers import logging_numbers_without_waiting
 from stagewise.training.model.memory import building_memory
-from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.model.train_module import train_module
 from stagewise.training.notices import out_of_memory
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.providers import SplitProviders
@@ -59,7 +59,7 @@ def build_training_trainer(
         detect_anomaly=section.detect_anomaly,
         profiler=_profiler(section.profiler, folder) if section.profiler else None,
     )
-    vars(trainer.strategy)["model_sharded_context"] = partial(building_memory, settings)  # around `configure_model`
+    of_lightning.wrap_configure_model(trainer.strategy, partial(building_memory, settings))
     if settings.validation.during_training:
         trainer.check_val_every_n_epoch = None  # tells callbacks to act after each validation
     return trainer
@@ -80,7 +80,7 @@ def unscale_before_clipping(trainer: StageTrainer) -> None:
 def fit(trainer: StageTrainer, loop: StageLoop, providers: SplitProviders) -> None:
     """Run Lightning's `fit` with the stage's loop."""
     settings = providers.settings
-    module = _compiled(providers.module) if settings.trainer.compile else providers.module
+    module = train_module(providers.module).compiled() if settings.trainer.compile else providers.module
     loop.install()
     reseed(derive_seed(settings.seed, "setup"))
     providers.seed_next_setup(providers.datamodule)
@@ -91,15 +91,6 @@ def fit(trainer: StageTrainer, loop: StageLoop, providers: SplitProviders) -> No
             trainer.fit(module, datamodule=providers.datamodule)
     except torch.OutOfMemoryError as error:
         raise StagewiseError(out_of_memory(error, loop.layout)) from None
-
-
-def _compiled(module: LightningModule) -> Any:
-    if isinstance(module, SharedModule):
-        module.model.compile()
-        return module
-    for name in ("log", "log_dict"):  # the compiler fails on Lightning's inspection of the hooks
-        setattr(module, name, torch.compiler.disable(getattr(module, name)))
-    return torch.compile(module)
 
 
 def refuse_indivisible_steps(stage: Stage, module: LightningModule, trainer: StageTrainer) -> None:

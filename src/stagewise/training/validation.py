@@ -16,7 +16,7 @@ from stagewise.training.lightning.evaluation_loop import EvaluationSets
 from stagewise.training.lightning.fit_loop import StageLoop
 from stagewise.training.lightning.internals import overrides
 from stagewise.training.lightning.stage_trainer import StageTrainer
-from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.model.train_module import train_module
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.providers import SplitProviders, source_of
 
@@ -69,8 +69,7 @@ def evaluation_sets(providers: SplitProviders, provider: Any, split: Split, limi
 
     def build() -> list[EvaluationData]:
         sets = build_evaluation_data(provider, providers.settings, split, process_group, limit)
-        if isinstance(module, SharedModule):
-            module.expect_sets(list(sets))
+        train_module(module).name_evaluation_sets(list(sets))
         return list(sets.values())
 
     return EvaluationSets(provider, build)
@@ -88,11 +87,7 @@ def steers_by_validation(trainer: StageTrainer) -> bool:
         for callback in trainer.callbacks
         if getattr(callback, "monitor", None) and not isinstance(callback, Checkpoint)
     ]
-    module = trainer.lightning_module
-    if not isinstance(module, SharedModule):  # its names do not tell which metrics are the validation's
-        return bool(watchers)
-    follows_validation = any(spec["interval"] == "validation" for spec in module.schedules)
-    return follows_validation or any(watcher.monitor != "loss" for watcher in watchers)
+    return train_module(trainer.lightning_module).depends_on_validation(watchers)
 
 
 def set_up_validation(trainer: StageTrainer, loop: StageLoop, providers: SplitProviders) -> bool:
@@ -103,7 +98,7 @@ def set_up_validation(trainer: StageTrainer, loop: StageLoop, providers: SplitPr
         return False
     provider = providers.provider_of("validation", trainer)
     if reason := why_not_evaluable(module, provider, settings, "validation"):
-        if is_asked_for or isinstance(module, SharedModule):
+        if is_asked_for or not train_module(module).has_user_hooks:
             raise StagewiseError(f"This stage is to validate during training, but {reason}.")
         return False  # so what a user's module watches is a metric of training
     sets = evaluation_sets(providers, provider, "validation", settings.validation.limit_batches)

@@ -17,7 +17,7 @@ from stagewise.job_context import JobContext
 from stagewise.nested import tree_leaves
 from stagewise.store import atomic
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import parts_in, plain_name, raw_entry, weights_in
+from stagewise.weights.formats.envelopes import parts_in, plain_name, weights_in
 from stagewise.weights.sources.locating import open_local
 
 log = logging.getLogger(__name__)
@@ -52,12 +52,8 @@ class PretrainedPart:
 
 def pretrained_part(checkpoint: CheckpointFile, submodule: str | None) -> PretrainedPart | None:
     """None if that part of the model is none of Hugging Face's, or has an adapter that is not merged."""
-    entry, path = raw_entry(checkpoint), plain_name(f"{submodule or ''}.").strip(".")
-    parts = parts_in(checkpoint, "pretrained")
-    if "pretrained" not in entry and entry.get("hugging_face"):  # of a release that described only the whole model
-        has_adapter = any(".base_layer." in key for key in checkpoint.content["state_dict"])
-        parts = {"": SavedPretrained(files=entry["hugging_face"], model_class=None, origin="", has_adapter=has_adapter)}
-    saved = parts.get(path)
+    path = plain_name(f"{submodule or ''}.").strip(".")
+    saved = parts_in(checkpoint, "pretrained").get(path)
     if saved is None or (saved["has_adapter"] and MERGED_KEY not in checkpoint.content):
         return None
     return PretrainedPart(path, saved)
@@ -143,7 +139,7 @@ def open_model(folder: Path, part: PretrainedPart) -> Any:
     """The model in a folder that has its weights and configs. Raises unless it has taken those weights."""
     import torch
 
-    from stagewise.weights.formats.tensor_reader import read_tensor
+    from stagewise.tensor_files.reading import read_tensor
 
     try:
         model_class = _model_class(part)

@@ -3,7 +3,6 @@
 import json
 import logging
 import zlib
-from contextlib import suppress
 from typing import Any
 
 from stagewise.checkpoints import checksums
@@ -11,9 +10,11 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.metrics_table import stored_table
+from stagewise.store.migrations import format_1
+from stagewise.store.migrations.corrected_faults import is_faulty_conversion
+from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 from stagewise.weights.formats.envelopes import raw_entry
-from stagewise.weights.formats.stored_tensors import StoredTensor, UnreadableCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -36,16 +37,7 @@ def _may_be_wrong(folder: StageFolder, stage: Stage, stamp: dict[str, Any]) -> b
     """Whether the conversion was not checked for what the config now asks of it, or shows a corrected fault."""
     if stage.settings.export.publish and folder.record().hugging_face and not stamp.get("may_publish"):
         return True
-    if stamp.get("checked"):
-        return False
-    log_file = folder.log("convert")
-    if folder.adapter.exists() or (log_file.exists() and b"leaves out these weights" in log_file.read_bytes()):
-        return True
-    with suppress(UnreadableCheckpoint):
-        return folder.record().revision < 2 and any(
-            "_orig_mod." in key for key in open_checkpoint(folder.model).content
-        )
-    return False
+    return not stamp.get("checked") and is_faulty_conversion(folder)
 
 
 def _is_conversion_current(folder: StageFolder, stage: Stage) -> bool:
@@ -89,8 +81,8 @@ def _restore(folder: StageFolder, stage: Stage) -> None:
 
 def _packed_metrics(folder: StageFolder, checkpoint: CheckpointFile) -> bytes:
     """The newest compressed copy of metrics.csv."""
-    with suppress(FileNotFoundError):
-        return folder.metrics_copy.read_bytes()
+    if packed := format_1.packed_metrics(folder.path):
+        return packed
     table: StoredTensor = raw_entry(checkpoint)["curves"][-1]
     assert table.blob is not None
     with table.blob.opened(table.offset) as file:

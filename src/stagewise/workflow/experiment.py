@@ -28,7 +28,6 @@ from stagewise.store.recording import foreseen_span
 from stagewise.store.runs import remember_run
 from stagewise.terminal import start_logging
 from stagewise.workflow.closing_lines import failure_lines, result_lines
-from stagewise.workflow.corrections import warn_of_corrected_faults
 from stagewise.workflow.decisions import reserve_for_job
 from stagewise.workflow.files import CPU_ENVIRONMENT, CUDA_ENVIRONMENT, JOB_SCRIPT, PACKAGE, SCRATCH, config_options
 from stagewise.workflow.outdated import Outlook
@@ -84,7 +83,6 @@ class Experiment:
         self.check_marker = str(SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
         self.check_log = str(plan_file.with_suffix(".log"))
         self._settled: set[str] | None = None
-        self._has_ended = False
         self._plan_in_use: BinaryIO | None = None  # stays open until the process ends
 
     def prepare_rules(self) -> None:
@@ -205,7 +203,6 @@ class Experiment:
         forced = {job.general_name for job in self.jobs if self.snakemake.forces_rule(job.rule)}
         starts_jobs = self.snakemake.executes and not self.snakemake.only_touches
         self.outlook.announce(config_options(files, overrides), executes=starts_jobs, forced=forced)
-        warn_of_corrected_faults(self.store, self.plan)
         if not self.snakemake.executes or (self.outlook.outdated and not starts_jobs):
             return
         if starts_jobs:
@@ -215,7 +212,7 @@ class Experiment:
 
     def on_start(self) -> None:
         """Before the first job: save the plan, and guard the results that Snakemake is about to remove."""
-        if self.snakemake.only_touches or self._plan_in_use:  # a Snakefile of an earlier release calls this too
+        if self.snakemake.only_touches:
             return
         os.environ[FORCING_FLAGS] = " and ".join(self.snakemake.forcing_flags)
         if self.snakemake.runs_jobs_here and not self.snakemake.uses_conda:
@@ -266,9 +263,8 @@ class Experiment:
 
     def on_end(self, succeeded: bool) -> None:
         """After the last job: report what there is, and print the results or why the run stopped."""
-        if self.snakemake.only_touches or self._has_ended:
+        if self.snakemake.only_touches:
             return
-        self._has_ended = True
         with without_traceback():
             Path(self.check_marker).unlink(missing_ok=True)
             invalidation.set_replaced_aside(self.store, self.plan)

@@ -27,11 +27,11 @@ from harness import (
 )
 from stagewise import StagewiseError
 from stagewise.checkpoints import retention
+from stagewise.checkpoints.retention import Keeping
 from stagewise.config.schema.sections import Recovery
 from stagewise.report.page import write_report
 from stagewise.training.control.loss_watch import LossWatch
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.state.keeping import Keeping
 
 RECOVERY = {"spike": 6, "back_steps": 4, "skip_steps": 6}
 # Samples 114 to 119 come in step 20.

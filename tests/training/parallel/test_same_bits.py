@@ -13,7 +13,7 @@ from torch.nn import functional
 import forks
 import towers
 from harness import bits, config, load, result, stop_at, train, train_on, uninterrupted
-from stagewise.checkpoints import single_file
+from stagewise.checkpoints.storage import load_checkpoint, save_checkpoint
 from stagewise.data.seeds import derive_seed, reseed
 from tower_setups import TOWERS, assert_same, kill_after, learner, stack, tower
 
@@ -144,13 +144,13 @@ def test_so_it_is_with_less_usual_models(chosen, strategy):
 def test_a_stage_that_has_begun_keeps_its_sum_unless_the_config_names_one():
     chosen = stack(stages=[{"name": "a", "steps": 6}])
     path = stop_at(chosen, 1).checkpoint_at(1)
-    checkpoint = single_file.load(path)
+    checkpoint = load_checkpoint(path)
     del checkpoint["stagewise"]["gradient_sum"]  # as a release that knew only DDP's wrote it
     checkpoint["stagewise"]["conditions"]["processes"] = 3
-    single_file.save(checkpoint, path)
+    save_checkpoint(checkpoint, path)
     Path("trouble").write_text("on_train_batch_start 2 SIGTERM")
     folder = train_on(3, chosen)
-    assert single_file.load(folder.checkpoint_at(folder.record().step))["stagewise"]["gradient_sum"] == "fastest"
+    assert load_checkpoint(folder.checkpoint_at(folder.record().step))["stagewise"]["gradient_sum"] == "fastest"
     assert "bits will differ" not in forks.LOG.read_text()
     assert "set trainer.gradient_sum: ordered" in forks.LOG.read_text()
     assert load(train_on(3, chosen, gradient_sum="ordered").path)["stagewise"]["gradient_sum"] == "ordered"

@@ -7,36 +7,37 @@ import torch
 import toys
 from harness import bits, config, elsewhere, train
 from stagewise import StagewiseError
-from stagewise.checkpoints import single_file
-from stagewise.checkpoints.snapshots import Snapshots
+from stagewise.checkpoints import storage
+from stagewise.checkpoints.async_writes import Snapshots
+from stagewise.checkpoints.storage import load_checkpoint
 
 
 def test_training_goes_on_during_a_save_and_cannot_change_it(monkeypatch):
     with elsewhere("short"):
         expected = bits(
-            single_file.load(train(config(stages=[{"name": "a", "steps": 4}])).checkpoint)["optimizer_states"]
+            load_checkpoint(train(config(stages=[{"name": "a", "steps": 4}])).checkpoint)["optimizer_states"]
         )
-    moved_on, save = threading.Event(), single_file.save
+    moved_on, save = threading.Event(), storage.save
 
     def slow_save(*arguments, **options):
         assert moved_on.wait(60)
         save(*arguments, **options)
 
-    monkeypatch.setattr(single_file, "save", slow_save)
+    monkeypatch.setattr(storage, "save", slow_save)
     monkeypatch.setattr(
         toys.Journal, "on_train_batch_start", lambda self, trainer, *_: trainer.global_step == 9 and moved_on.set()
     )
     folder = train(config(checkpoint={"milestones": [4]}))
-    assert bits(single_file.load(folder.checkpoint_at(4))["optimizer_states"]) == expected
+    assert bits(load_checkpoint(folder.checkpoint_at(4))["optimizer_states"]) == expected
 
 
 def test_a_failed_write_in_the_background_is_raised(monkeypatch):
-    save = single_file.save
+    save = storage.save
 
     def failing_once(checkpoint, path, **options):
         save(checkpoint, Path("config/config.yaml/x") if checkpoint["global_step"] == 4 else path, **options)
 
-    monkeypatch.setattr(single_file, "save", failing_once)
+    monkeypatch.setattr(storage, "save", failing_once)
     with pytest.raises((StagewiseError, OSError), match="config.yaml"):
         train(config(checkpoint={"milestones": [4]}))
 

@@ -14,8 +14,8 @@ from torch.nn.modules import module as torch_module
 from torchmetrics import Metric
 
 from stagewise.checkpoints.codec import NotPortable, decode, encode
-from stagewise.training.lightning.internals import replaced
-from stagewise.training.model.shared_module import SharedModule
+from stagewise.patches.replacing import replaced
+from stagewise.training.model.train_module import train_module
 
 _MAX_CALLS = 8
 _MAX_ROWS = 4
@@ -50,8 +50,8 @@ class CallRecorder:
     def recording(self, *, is_compiled: bool) -> Iterator[None]:
         """Record the calls in here. Compiled code gets no hooks, as they could change its bits."""
         with ExitStack() as stack:
-            if isinstance(self.root, SharedModule):
-                stack.enter_context(self.root.observing_inputs(self._note_inputs))
+            if observing := train_module(self.root).observing_inputs(self._note_inputs):
+                stack.enter_context(observing)
             elif not is_compiled:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", ".*when there are global hooks")

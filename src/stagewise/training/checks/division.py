@@ -7,7 +7,7 @@ a few of them the step is tried on other batches. What cannot be shown to be ind
 import copy
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -25,14 +25,13 @@ from stagewise.training.checks.sample_trials import Total, Totals, TrialBatches
 from stagewise.training.lightning.internals import (
     apply_batch_hooks,
     overridden_anywhere,
-    training_step_arguments,
     with_callback,
 )
 from stagewise.training.lightning.other_processes import as_other_process, noting_questions
-from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.model.train_module import train_module
 from stagewise.training.parallel.ordered import OrderedStrategy
+from stagewise.training.state.context import StateContext
 from stagewise.training.state.dependence_state import DependenceState
-from stagewise.training.state.parts import StateContext
 from stagewise.user_state.owners import Search
 from stagewise.user_state.snapshot import Snapshot
 
@@ -59,9 +58,9 @@ class _Watch(Callback):
         self.snapshot: Snapshot | None = None
 
     def start(self) -> None:
-        is_plain = isinstance(self.trainer.lightning_module, SharedModule)
-        search = Search(in_data=not is_plain, leave_out=lambda value: isinstance(value, Metric | MetricCollection))
-        self.snapshot = Snapshot(training_objects(self.trainer, with_data=not is_plain), search, weights=True)
+        has_hooks = train_module(self.trainer.lightning_module).has_user_hooks
+        search = Search(in_data=has_hooks, leave_out=lambda value: isinstance(value, Metric | MetricCollection))
+        self.snapshot = Snapshot(training_objects(self.trainer, with_data=has_hooks), search, weights=True)
 
     def stop(self) -> None:
         snapshot, self.snapshot = self.snapshot, None
@@ -116,8 +115,9 @@ class DivisionCheck:
         """For a module with steps of its own, whose loss may go by the epoch. After the 16th, few count."""
         position = self.context.loop.position
         epoch = position.epoch - position.first_epoch
-        is_own = not isinstance(self.context.module, SharedModule)
-        return is_own and position.step == 0 and (epoch < 16 or epoch.bit_count() == 1)
+        return (
+            self.context.train_module.has_user_hooks and position.step == 0 and (epoch < 16 or epoch.bit_count() == 1)
+        )
 
     def _has_time(self, *, is_last: bool) -> bool:
         allowed = max(2 if is_last else 1, _SHARE_OF_TIME * (time.monotonic() - self.began))
@@ -185,7 +185,7 @@ class DivisionCheck:
             first = self._totals(batch, 1, 0)
         if questions:
             return [Dependence(f"its step uses {questions[0]}", on_processes=True)]
-        if not isinstance(self.context.module, SharedModule):
+        if self.context.train_module.has_user_hooks:
             with as_other_process(trainer):
                 second = self._totals(batch, 1, 0, index=1)
             if not sample_trials.are_equal(first, second):
@@ -233,16 +233,10 @@ class DivisionCheck:
                 return run()
 
     def _totals_of_step(self, batch: Any, samples: int, index: int) -> Totals:
-        module = self.context.module
-        if isinstance(module, SharedModule):
-            terms = module.trial_terms(batch).items()
-            return {
-                name: _total(term.value, 1 if term.reduction.is_sum else term.reduction.count(samples))
-                for name, term in terms
-            }
-        output = module.training_step(*training_step_arguments(self.context.trainer, batch, index))
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        return {"loss": _total(torch.zeros(()) if loss is None else loss, samples)}
+        return {
+            name: _total(term.value, 1 if term.reduction.is_sum else term.reduction.count(samples))
+            for name, term in self.context.train_module.loss_terms(batch, index).items()
+        }
 
 
 def _total(mean: Tensor, items: float) -> Total:

@@ -18,9 +18,10 @@ from lightning.pytorch import Trainer
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.loading.trials import run_in_fork
 from stagewise.data.sources import member_datasets
-from stagewise.training.lightning.internals import replaced, user_callbacks, user_objects, without_logger
-from stagewise.training.model.shared_module import SharedModule
+from stagewise.patches.replacing import replaced
+from stagewise.training.lightning.internals import user_callbacks, user_objects, without_logger
 from stagewise.training.model.side_effects import without_side_effects
+from stagewise.training.model.train_module import train_module
 from stagewise.training.parallel.shares import is_sharded
 from stagewise.user_state.owners import Search
 from stagewise.user_state.snapshot import Snapshot
@@ -40,7 +41,7 @@ class Irreversible(BaseException):
 def training_objects(trainer: Trainer, *, with_data: bool) -> dict[str, Any]:
     """All that the user's steps and hooks can change. A plain model without callbacks reaches only itself."""
     roots = user_objects(trainer)
-    if isinstance(trainer.lightning_module, SharedModule) and not user_callbacks(trainer):
+    if not (train_module(trainer.lightning_module).has_user_hooks or user_callbacks(trainer)):
         return roots
     schedulers = [vars(config.scheduler) for config in trainer.lr_scheduler_configs]
     groups = [optimizer.param_groups for optimizer in trainer.optimizers]
@@ -57,12 +58,13 @@ def extra_pass(trainer: Trainer, function: Callable[[], Result]) -> Result:
     State is put back from a snapshot. Code that may have state beyond that runs in a child process, on the CPU.
     """
     module, should_stop = trainer.lightning_module, trainer.should_stop
-    roots = {"": module} if isinstance(module, SharedModule) else training_objects(trainer, with_data=True)
-    snapshot = Snapshot(roots, Search(in_data=not isinstance(module, SharedModule)), weights=True)
+    has_hooks = train_module(module).has_user_hooks
+    roots = training_objects(trainer, with_data=True) if has_hooks else {"": module}
+    snapshot = Snapshot(roots, Search(in_data=has_hooks), weights=True)
     try:
         with without_side_effects(module, snapshot), without_logger(trainer), _uncompiled(), _leaving_no_output():
             holds_iterator = bool(snapshot.iterators(with_files=True))
-            may_hide_state = trainer.training and (snapshot.is_partial or not isinstance(module, SharedModule))
+            may_hide_state = trainer.training and (snapshot.is_partial or has_hooks)
             can_fork = module.device.type == "cpu" and not any(map(is_sharded, module.parameters()))
             if can_fork and (holds_iterator or may_hide_state):
                 return _in_fork(function)

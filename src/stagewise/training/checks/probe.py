@@ -20,14 +20,15 @@ from stagewise.checkpoints.codec import NotPortable, encode
 from stagewise.config.schema.settings import Trainer as TrainerSettings
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
+from stagewise.patches import of_lightning
 from stagewise.store import atomic
 from stagewise.store.folders import PROBE
 from stagewise.training.checks.call_recorder import Call, CallRecorder
 from stagewise.training.checks.extra_passes import Irreversible, extra_pass, in_eval_mode
-from stagewise.training.lightning.internals import pretending_to_validate, replaced
+from stagewise.training.lightning.internals import pretending_to_validate
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.shares import divided_like, is_sharded, local
-from stagewise.training.state.parts import StateContext
+from stagewise.training.state.context import StateContext
 from stagewise.user_state.snapshot import Snapshot
 from stagewise.weights.loading.matching import storage_identity
 
@@ -93,13 +94,13 @@ class ProbeRecorder:
             context.trainer.strategy,
             CallRecorder(context.module, context.loop.data.layout.micro_batch_size),
         )
-        training_step, blank = strategy.training_step, _blank(batch)
+        blank = _blank(batch)
 
-        def recorded_step(*args: Any, **kwargs: Any) -> Any:
+        def recorded_step(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with recorder.recording(is_compiled=context.stage.settings.trainer.compile):
                 return training_step(*args, **kwargs)
 
-        with replaced(strategy, "training_step", recorded_step):
+        with of_lightning.wrapping_training_step(strategy, recorded_step):
             yield
         self.probe = Probe(recorder.calls, blank)
         self.probe.save(self.path)

@@ -10,7 +10,7 @@ from stagewise.store.source_archives import sources_of
 from stagewise.store.standing import Today
 from stagewise.training.checks import probe
 from stagewise.training.lightning.internals import overridden_anywhere
-from stagewise.training.state.parts import StateContext
+from stagewise.training.state.context import StateContext
 from stagewise.user_state.tracker import is_mode
 
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from stagewise.training.checks.mentions import Mentions
 from stagewise.training.checks.traces import StepTrace, Tracer, first_difference
 from stagewise.training.lightning.internals import overridden_anywhere, with_callback
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.state.parts import StateContext
+from stagewise.training.state.context import StateContext
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class ResumeCheck:
         self.is_checked = False
         self.is_deterministic = True
         self.unsaved: list[str] = []
-        self.iterators: list[str] = []
+        self.iterators: dict[str, str] = {}  # their positions in the checkpoint
         self.moved_iterators: list[str] = []
         self.packages: dict[str, str] = {}
 
@@ -78,16 +78,17 @@ class ResumeCheck:
         self.is_deterministic = not context.process_group.from_rank(
             0, lambda: context.folder.made_from.nondeterministic
         )
-        self.iterators = list(start.saved.processes[0].iterators) if is_checked else []
+        self.iterators = start.saved.processes[0].iterators if is_checked else {}
         self.unsaved = start.saved.unsaved_attributes if is_checked else []
         self.expected = context.process_group.from_rank(0, lambda: self._take_expected(is_checked=is_checked))
         self.traces_until = max(self.expected, default=-1)
 
-    def after_restoring(self, moved_iterators: list[str]) -> None:
-        """`moved_iterators` stand elsewhere than they did at the checkpoint."""
+    def after_restoring(self, iterator_positions: Callable[[], Mapping[str, str]]) -> None:
         if not self.is_checked or self._has_no_step_left():
             return
-        self.moved_iterators = self.context.process_group.from_rank(0, lambda: moved_iterators)
+        now = iterator_positions() if self.iterators else {}
+        moved = [name for name, position in self.iterators.items() if now.get(name) != position]
+        self.moved_iterators = self.context.process_group.from_rank(0, lambda: moved)
         if not self.expected:
             self._cannot_judge("the attempt before ended right after its save")
             self._refuse_later_differences()

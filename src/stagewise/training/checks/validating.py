@@ -15,7 +15,7 @@ from torchmetrics import Metric, MetricCollection
 from stagewise.training.checks.extra_passes import training_objects
 from stagewise.training.checks.mentions import Mentions
 from stagewise.training.lightning.evaluation_loop import around_batches
-from stagewise.training.state.parts import StateContext
+from stagewise.training.state.context import StateContext
 from stagewise.user_state.generators import is_generator
 from stagewise.user_state.owners import CALLBACK, Search, members
 from stagewise.user_state.snapshot import Change, Snapshot

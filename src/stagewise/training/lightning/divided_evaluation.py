@@ -18,8 +18,9 @@ from typing_extensions import override
 
 from stagewise.data.seeds import GeneratorStates
 from stagewise.errors import some_of
+from stagewise.patches.replacing import replaced
 from stagewise.training.lightning.evaluation_loop import EvaluationLoop, EvaluationSets
-from stagewise.training.lightning.internals import replaced, user_objects
+from stagewise.training.lightning.internals import user_objects
 from stagewise.training.lightning.joined_logs import LogCall
 from stagewise.training.parallel.fsdp.call_order import OtherBlocks
 from stagewise.training.parallel.metric_parts import MetricParts, State, relink_collections

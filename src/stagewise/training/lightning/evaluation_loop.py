@@ -15,7 +15,8 @@ from typing_extensions import override
 
 from stagewise.config.schema.value_types import Split
 from stagewise.data.loading.evaluation_data import EvaluationData
-from stagewise.training.lightning.internals import batch_hooks_of, replaced
+from stagewise.patches.replacing import replaced
+from stagewise.training.lightning.internals import batch_hooks_of
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.running_statistics import copy_from_first_rank
 

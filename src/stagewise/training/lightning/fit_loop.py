@@ -24,10 +24,11 @@ from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import BatchLayout, DataPosition, StepBatches
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
+from stagewise.patches.replacing import replaced
 from stagewise.provenance.watching import validating
 from stagewise.training.lightning.divided_evaluation import DividedEvaluationLoop
 from stagewise.training.lightning.evaluation_loop import EvaluationLoop, EvaluationSets
-from stagewise.training.lightning.internals import apply_batch_hooks, replaced
+from stagewise.training.lightning.internals import apply_batch_hooks
 from stagewise.training.lightning.joined_metrics import JoinedMetrics
 from stagewise.training.lightning.logged_values import LoggedValues
 from stagewise.training.parallel.device_gathering import gather_on_device

@@ -21,25 +21,13 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from stagewise.data.combinators import Combine
+from stagewise.patches.replacing import replaced
 from stagewise.user_state.owners import CALLBACK, LIBRARIES
 from stagewise.user_state.user_code import package_of
 
 log = logging.getLogger(__name__)
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """In here, the object has this attribute, whether it had one of its own or its class had."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
 
 
 def is_accumulating(trainer: Trainer) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torchmetrics import Metric
 
-from stagewise.training.lightning.internals import replaced
+from stagewise.patches.replacing import replaced
 from stagewise.training.lightning.joined_logs import HOOKS_OF_A_MICRO_BATCH
 from stagewise.training.parallel import metric_parts
 from stagewise.training.parallel.metric_parts import State

@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
 )
 from typing_extensions import override
 
-from stagewise.training.lightning.internals import replaced
+from stagewise.patches.replacing import replaced
 from stagewise.training.lightning.joined_logs import HOOKS_OF_A_MICRO_BATCH, UNSYNCED, LogCall
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")

@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.distributed import distributed_c10d
 
-from stagewise.training.lightning.internals import replaced
+from stagewise.patches.replacing import replaced
 
 # What these ask decides no result, or is made the same for any number of processes.
 _FRAMEWORKS = (

@@ -15,7 +15,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from stagewise import devices
-from stagewise.training.lightning.internals import overrides, replaced
+from stagewise.patches.replacing import replaced
+from stagewise.training.lightning.internals import overrides
 
 _TO_TENSOR = "_LightningModule__to_tensor"
 

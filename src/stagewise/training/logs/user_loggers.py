@@ -13,6 +13,7 @@ from stagewise.config.instantiate import build
 from stagewise.config.schema.sections import BUILT_IN_LOGGERS
 from stagewise.config.tree import TARGET
 from stagewise.errors import ConfigError
+from stagewise.patches import of_lightning
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
@@ -59,20 +60,15 @@ def build_loggers(store: Store, stage: Stage, first_step: int = 0, evaluation: s
         if not isinstance(logger, Logger):
             raise ConfigError(f"{stage.where('loggers', index)} is a {type(logger).__name__}, no Lightning logger.")
         if secret_values.are_in_use():
-            _hide_secrets_from(logger)
+            of_lightning.wrap_log_hyperparams(logger, _log_without_secrets)
         loggers.append(logger)
     return loggers
 
 
-def _hide_secrets_from(logger: Logger) -> None:
+def _log_without_secrets(log_hyperparams: Callable[..., None], params: Any, *args: Any, **kwargs: Any) -> None:
     """A module may log its own hyperparameters, which hold what its constructor was given."""
-    log_hyperparams = logger.log_hyperparams
-
-    def without_secrets(params: Any, *args: Any, **kwargs: Any) -> None:
-        plain, _ = encode_hyperparameters(params if isinstance(params, Mapping) else vars(params))
-        log_hyperparams(plain, *args, **kwargs)
-
-    vars(logger)["log_hyperparams"] = without_secrets
+    plain, _ = encode_hyperparameters(params if isinstance(params, Mapping) else vars(params))
+    log_hyperparams(plain, *args, **kwargs)
 
 
 class UserLoggers:

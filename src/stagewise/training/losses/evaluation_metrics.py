@@ -17,6 +17,7 @@ from stagewise.training import kernels
 from stagewise.training.losses.objectives import pick
 from stagewise.training.losses.reductions import Term, watch_losses
 from stagewise.training.losses.shifted_labels import shifts_by_itself
+from stagewise.training.parallel.metric_parts import turn_off_syncing
 
 
 class Prediction(NamedTuple):
@@ -141,7 +142,7 @@ def _build_metric(entry: dict[str, Any], device: torch.device) -> Any:
     if isinstance(metric, nn.Module):
         metric.to(device)
     for part in _metrics_within(metric):  # each process ends with all batches
-        part.sync_on_compute = part._to_sync = False  # noqa: SLF001
+        turn_off_syncing(part)
     return metric
 
 

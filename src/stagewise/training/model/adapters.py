@@ -8,13 +8,13 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from stagewise.checkpoints.stage_entry import SavedAdapter
-from stagewise.checkpoints.state_dicts import submodule_state
+from stagewise.checkpoints.stage_entry import ENTRY_KEY, MERGED_KEY, SavedAdapter
+from stagewise.checkpoints.state_dicts import result_weights, submodule_state
 from stagewise.config.instantiate import build
 from stagewise.data.seeds import derive_seed, generators_restored, reseed
 from stagewise.errors import StagewiseError, errors_about
 from stagewise.plan.stages import Stage
-from stagewise.training.model.building import user_model
+from stagewise.training.model.train_module import user_model
 from stagewise.weights.loading import adapter_folders
 from stagewise.weights.loading.adapter_layers import (
     acts_outside_layers,
@@ -29,6 +29,7 @@ from stagewise.weights.loading.adapter_layers import (
     plain_path,
 )
 from stagewise.weights.loading.float_types import has_32_bit_weights
+from stagewise.weights.loading.matching import untied_pair
 from stagewise.weights.sources.repositories import pin_behind
 
 log = logging.getLogger(__name__)
@@ -171,3 +172,23 @@ def _config_text(config: Any, stage: Stage) -> str:
     elif base and (pin := pin_behind(base)):
         described.update(base_model_name_or_path=pin["repository"], revision=pin["commit"])
     return json.dumps(described, indent=2, sort_keys=True, default=sorted)
+
+
+def with_merged_adapters(checkpoint: dict[str, Any], model: nn.Module, stage: Stage) -> dict[str, Any]:
+    """The checkpoint as a stage's result, with all that is needed to use its adapters without the model's code."""
+    entry = dict(checkpoint[ENTRY_KEY])
+    weights = submodule_state(result_weights(checkpoint), entry["model_prefix"])
+    take_adapter_weights(model, weights)
+    entry["adapters"] = saved_adapters(model, weights, stage)
+    try:
+        merged = merged_weights(model, weights)
+    except (RuntimeError, ValueError) as error:
+        log.warning("The stage gets no merged weights, as its adapter cannot be merged into the model's: %s", error)
+        return {**checkpoint, ENTRY_KEY: entry}
+    state = model.state_dict(keep_vars=True)
+    if pair := untied_pair(merged, {plain: state[key] for plain, key in plain_keys(model).items()}):
+        for path, part in entry["pretrained"].items():
+            if all(key.startswith(path) for key in pair):  # or `from_pretrained` would tie them again
+                config = {**json.loads(part["files"]["config.json"]), "tie_word_embeddings": False}
+                part["files"]["config.json"] = json.dumps(config, indent=2)
+    return {**checkpoint, ENTRY_KEY: entry, MERGED_KEY: merged}

@@ -1,7 +1,6 @@
 """Builds a stage's Lightning module: the user's own, or the shared one around the user's model."""
 
 import inspect
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,8 +19,6 @@ from stagewise.training.lightning.old_name import adopt, adopted_class
 from stagewise.training.model.memory import building_memory
 from stagewise.training.model.modes import noting_eval_calls
 from stagewise.training.model.shared_module import SharedModule
-
-log = logging.getLogger(__name__)
 
 FROM_BLOCKS = ("in_features", "out_features", "categories")
 _SHARED_ONLY = ("loss", "losses", "batch_transforms", "metrics", "optimizer", "optimizers", "scheduler")
@@ -45,18 +42,11 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
         raise ConfigError(f"{stage.where('model')} builds a {type(model).__name__}, which is no torch.nn.Module.")
     if problem := next(section_problems(settings, type(model)), None):
         raise ConfigError(f"{stage.where(*problem.path)} {problem.predicate}")
-    if keeps_own_steps(settings, type(model)):
+    if is_lightning_module(type(model)):
         for part in model.modules():
             adopt(part)
         assert isinstance(model, LightningModule)
         return model
-    if issubclass(adopted_class(type(model)), LightningModule):
-        log.warning(
-            "%s is a LightningModule, but its steps, hooks and configure_optimizers are not used, as the config has "
-            "its own. To use them, remove: %s.",
-            type(model).__name__,
-            ", ".join(_shared_sections(settings)),
-        )
     return SharedModule(
         spec,
         settings.loss,
@@ -71,26 +61,17 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
     )
 
 
-def _shared_sections(settings: Settings) -> list[str]:
-    return [section for section in _SHARED_ONLY if getattr(settings, section)]
-
-
-def keeps_own_steps(settings: Settings, model_class: type) -> bool:
-    """Whether the model runs as a LightningModule.
-
-    The first release took one of `pytorch_lightning` for a plain module. A config that does so means what it did.
-    """
-    if issubclass(model_class, LightningModule):
-        return True
-    return issubclass(adopted_class(model_class), LightningModule) and not _shared_sections(settings)
+def is_lightning_module(model_class: type) -> bool:
+    """Under either of Lightning's import names."""
+    return issubclass(adopted_class(model_class), LightningModule)
 
 
 def section_problems(settings: Settings, model_class: type) -> Iterator[SettingProblem]:
     """Sections that this kind of model would ignore, or cannot do without."""
     name = model_class.__name__
-    if keeps_own_steps(settings, model_class):
+    if is_lightning_module(model_class):
         module_class: Any = adopted_class(model_class)
-        for section in _shared_sections(settings):
+        for section in (key for key in _SHARED_ONLY if getattr(settings, key)):
             yield SettingProblem(
                 (section,),
                 f"would have no effect: {name} is a LightningModule, which keeps its own steps and "
@@ -112,13 +93,3 @@ def section_problems(settings: Settings, model_class: type) -> Iterator[SettingP
         yield SettingProblem(
             ("metrics", "loss"), "has the name of the loss itself, which is always reported. Rename it."
         )
-
-
-def model_prefix(module: LightningModule) -> str:
-    """What stands before the user's own keys in the module's state dict."""
-    return "model." if isinstance(module, SharedModule) else ""
-
-
-def user_model(module: LightningModule) -> nn.Module:
-    """The model as the user's code has built it, or the PeftModel that `adapter` has put around that."""
-    return module.model if isinstance(module, SharedModule) else module

@@ -10,20 +10,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagewise.checkpoints import single_file
-from stagewise.checkpoints.codec import decode
-from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
+from stagewise.checkpoints.storage import load_entry
 from stagewise.config.schema.settings import Init
 from stagewise.errors import StagewiseError, errors_about, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import Store
+from stagewise.tensor_files.reading import read_tensor
 from stagewise.training.model.adapters import adapter_config, add_adapter_to_fill
 from stagewise.training.model.ensemble import Ensemble
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.weights.formats.detection import open_checkpoint
 from stagewise.weights.formats.envelopes import weights_in
-from stagewise.weights.formats.tensor_reader import read_tensor
 from stagewise.weights.loading.adapter_folders import differing_settings, saved_config
 from stagewise.weights.loading.adapter_layers import adapter_layers, follow_new_base
 from stagewise.weights.loading.float_types import has_32_bit_weights, widen
@@ -77,7 +75,7 @@ def _load(store: Store, stage: Stage, model: nn.Module, init: Init, where: str) 
         widen(model)  # or merging would round it away
     report = load_source(model, checkpoint, init, where, piecewise=stage.settings.is_sharded)
     if isinstance(model, Ensemble) and init.source in stage.sources and init.into:  # a member is more than weights
-        entry = StageEntry.read(decode(single_file.load(checkpoint.path)[ENTRY_KEY]))
+        entry = load_entry(checkpoint.path)
         member = model.get_submodule(init.into)
         restore_attributes(member, entry, torch.device("cpu"), within=entry.model_prefix.rstrip("."))
     for line in report.lines():

@@ -1,16 +1,15 @@
 """Decides which modules run with dropout: as `modes` asks, and else as the user's code has left them."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from weakref import WeakKeyDictionary
 
-import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
 from stagewise.config.schema.settings import Settings
+from stagewise.patches import of_torch
 from stagewise.weights.loading.adapter_folders import is_pretrained
 from stagewise.weights.loading.adapter_layers import base_within, peft_models
 
@@ -50,27 +49,20 @@ def keep_in_eval(modules: Sequence[nn.Module]) -> None:
         module.training = False
 
 
-@contextmanager
-def noting_eval_calls() -> Iterator[None]:
+def noting_eval_calls() -> AbstractContextManager[None]:
     """In here, note who calls `eval()`. The mode alone cannot tell a teacher from a model that is to be tuned."""
-    plain_train = nn.Module.train
+    return of_torch.observing_eval_calls(_note_eval_call)
 
-    def train(self: nn.Module, mode: bool = True) -> Any:
-        if not (mode or torch.compiler.is_compiling()):
-            _is_chosen[self] = not _is_called_by_loader()
-        return plain_train(self, mode)
 
-    nn.Module.train = train  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        nn.Module.train = plain_train  # type: ignore[method-assign]
+def _note_eval_call(module: nn.Module) -> None:
+    _is_chosen[module] = not _is_called_by_loader()
 
 
 def _is_called_by_loader() -> bool:
     frame = inspect.currentframe()
     # The last is the wrapper of a `train` that is decorated with `torch.no_grad`.
-    while frame and frame.f_code.co_name in ("_is_called_by_loader", "train", "eval", "decorate_context"):
+    on_the_way = ("_is_called_by_loader", "_note_eval_call", "train", "eval", "decorate_context")
+    while frame and frame.f_code.co_name in on_the_way:
         frame = frame.f_back
     return frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_LOADERS)
 

@@ -166,13 +166,9 @@ class SharedModule(LightningModule):
             batch = transform(batch)
         return batch
 
-    def run_forward(self, batch: Any) -> None:
-        """The forward pass of a training step, and no more."""
-        self._forward_and_loss(self._transformed(batch), counts=False)
-
-    def trial_terms(self, batch: Any) -> dict[str, Term]:
-        """The terms of a training step's loss, with their counts. Nothing is logged."""
-        return self._forward_and_loss(self._transformed(batch), counts=True).terms
+    def loss_terms(self, batch: Any, *, counts: bool) -> dict[str, Term]:
+        """The forward pass of a training step. Nothing is logged."""
+        return self._forward_and_loss(self._transformed(batch), counts=counts).terms
 
     @property
     def counts_ahead(self) -> bool:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
 from stagewise.data.seeds import generators_restored
-from stagewise.training.lightning.internals import replaced
+from stagewise.patches import of_lightning
 from stagewise.user_state.snapshot import Snapshot
 
 
@@ -21,10 +20,5 @@ def without_side_effects(root: nn.Module, snapshot: Snapshot | None = None) -> I
         undoing.callback(snapshot.restore)
         for module in root.modules():
             if isinstance(module, LightningModule):
-                undoing.enter_context(replaced(module, "log", _do_nothing))
-                undoing.enter_context(replaced(module, "log_dict", _do_nothing))
+                undoing.enter_context(of_lightning.without_logging(module))
         yield
-
-
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    pass

@@ -9,9 +9,9 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from stagewise.errors import StagewiseError, some_of
-from stagewise.training.optim.handoff import catch_up, parameter_names, steps_taken, unsharded
+from stagewise.tensor_files.reading import read_all
+from stagewise.training.optim.optimizer_state import catch_up, parameter_names, steps_taken, unsharded
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.tensor_reader import read_all
 
 log = logging.getLogger(__name__)
 

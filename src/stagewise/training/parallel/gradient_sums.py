@@ -16,8 +16,8 @@ def choose_gradient_sum(settings: TrainerSettings, accelerator: str, resumed: St
     """The config's sum, else the one that the stage has begun with, else the default."""
     if settings.gradient_sum:
         return settings.gradient_sum
-    if resumed and (begun_with := resumed.sum_in_use()):
-        return begun_with
+    if resumed and resumed.gradient_sum:
+        return resumed.gradient_sum
     return "fastest" if accelerator == "cuda" and settings.deterministic is False else "ordered"
 
 

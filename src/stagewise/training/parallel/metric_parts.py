@@ -16,7 +16,7 @@ _UPDATES = "_update_count"
 
 
 def _reductions(metric: Metric) -> Mapping[str, Any]:
-    return metric._reductions  # noqa: SLF001
+    return metric._reductions
 
 
 def is_additive(metric: Metric) -> bool:
@@ -29,10 +29,14 @@ def is_additive(metric: Metric) -> bool:
     )
 
 
+def turn_off_syncing(metric: Metric) -> None:
+    metric.sync_on_compute = metric._to_sync = False
+
+
 def take_state(metric: Metric) -> State:
     """Return the metric's state, and leave it empty. Its own `reset` would also empty the metrics within it."""
     state = {name: getattr(metric, name) for name in (*_reductions(metric), _UPDATES)}
-    for name, default in metric._defaults.items():  # noqa: SLF001
+    for name, default in metric._defaults.items():
         setattr(metric, name, [] if isinstance(default, list) else default.to(state[name].device, copy=True))
     vars(metric).update({_UPDATES: 0, "_computed": None})
     return state
@@ -81,7 +85,7 @@ class MetricParts:
         """After a batch: by their numbers, the states of the metrics that it has updated."""
         parts = {}
         for number, metric in enumerate(self.metrics):
-            was_computed = metric._computed is not None  # noqa: SLF001
+            was_computed = metric._computed is not None
             if was_computed or (metric.update_count and not is_additive(metric)):
                 self.obstacle = type(metric).__name__
             if metric.update_count:

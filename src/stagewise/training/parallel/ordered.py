@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from stagewise.data.seeds import GeneratorStates
 from stagewise.errors import StagewiseError, some_of
+from stagewise.patches import of_lightning
 from stagewise.training.parallel.buckets import OrderedBuckets, sparse_parameters
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.running_statistics import RunningStatistics, copy_from_first_rank
@@ -112,12 +113,11 @@ class OrderedStrategy(DDPStrategy):
     def setup_precision_plugin(self) -> None:
         """Sum within the plugin's backward pass, so that `on_after_backward` sees the sum."""
         super().setup_precision_plugin()
-        plain_backward = self.precision_plugin.backward
 
-        def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        def backward(plain_backward: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
             self.backward_pass(loss, lambda prepared: plain_backward(prepared, *args, **kwargs))
 
-        vars(self.precision_plugin)["backward"] = backward
+        of_lightning.wrap_backward(self.precision_plugin, backward)
 
     def backward_pass(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
         if self.is_first_round:

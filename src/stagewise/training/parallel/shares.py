@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from stagewise.weights.formats.lazy_tensors import LazyTensor
+from stagewise.tensor_files.reading import LazyTensor
 
 _GATHERED_BYTES = 1 << 25  # at a time, on each process
 

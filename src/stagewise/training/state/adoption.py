@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stagewise.checkpoints import checksums, retention
 from stagewise.checkpoints.stage_entry import StageEntry
+from stagewise.checkpoints.storage import load_entry
 from stagewise.config.schema.messages import keys_of
 from stagewise.config.schema.settings import Length
 from stagewise.data.position import DataPosition
@@ -23,7 +24,6 @@ from stagewise.store.metrics_table import MetricsTable, stored_table
 from stagewise.store.source_archives import sources_of
 from stagewise.store.standing import StoredVersion, Today
 from stagewise.training.control.cadence import StageSpan
-from stagewise.training.state.checkpoint_files import load_entry
 from stagewise.training.state.earlier_steps import spans_of_whole_stage
 from stagewise.training.state.histories import rollbacks_through
 
@@ -98,7 +98,7 @@ def _link_what_goes_with_it(
         nondeterministic=nondeterministic,
     )
     if not stage.whole_stage:  # the other may stand only because the user has kept it
-        _today(folder, stage).keep(StoredVersion.in_folder(folder), division=stage.division)
+        _today(folder, stage).keep(StoredVersion.in_folder(folder), stage.comparison)
     if (other.path / PROBE).exists():  # there may be no step left in which to record its inputs
         atomic.hard_link(other.path / PROBE, folder.path / PROBE)
     folder.probe_at(step).parent.mkdir(exist_ok=True)
@@ -145,7 +145,7 @@ def _has_same_inputs(other: StageFolder, folder: StageFolder, stage: Stage) -> b
     today = _today(folder, stage)
     wanted = spans_of_whole_stage(folder, stage)
     if not wanted:
-        return not today.outdating(StoredVersion.in_folder(other), division=stage.division)
+        return not today.outdating(StoredVersion.in_folder(other), stage.comparison)
     spans = other.made_from.spans_until(stage.stops_at or 0)
     edited_at = [[span.from_step for span in listed if span.kept] for listed in (spans, wanted)]
     return edited_at[0] == edited_at[1] and not (spans and edits_between(spans[-1], wanted[-1], today.read_archive))

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch import LightningModule
 
-from stagewise.checkpoints import checksums, retention, single_file
-from stagewise.checkpoints.frozen_file import FrozenFile
+from stagewise.checkpoints import checksums, retention
+from stagewise.checkpoints.frozen_weights import FrozenFile
+from stagewise.checkpoints.retention import Keeping
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import result_weights, weights_digest
+from stagewise.checkpoints.storage import join_shares, load_checkpoint, save_checkpoint
 from stagewise.errors import StagewiseError, carry_on
 from stagewise.plan.results import WHOLE_LENGTH
 from stagewise.plan.rollbacks import RECOVERY
@@ -27,14 +29,12 @@ from stagewise.training.control.cadence import is_milestone
 from stagewise.training.control.finite_checks import REMEDY, count_infinities, count_non_finite, weights_problem
 from stagewise.training.control.monitors import ValidationResult
 from stagewise.training.logs.metrics_logger import MetricsWriter
-from stagewise.training.model.building import user_model
+from stagewise.training.model.adapters import with_merged_adapters
+from stagewise.training.model.train_module import user_model
 from stagewise.training.parallel.shares import replace_shares
-from stagewise.training.state.adapter_state import with_merged_adapters
 from stagewise.training.state.adoption import rely_on_length
-from stagewise.training.state.checkpoint_files import join_shares, load_checkpoint
 from stagewise.training.state.earlier_steps import StepRecorder
 from stagewise.training.state.histories import record_history, saved_history
-from stagewise.training.state.keeping import Keeping
 from stagewise.training.state.spans import SpanRecorder
 from stagewise.weights.loading.adapter_layers import has_adapter
 
@@ -124,7 +124,7 @@ class CheckpointWriter:
             self.shares.write(checkpoint, path, keep=keep, check=is_sound)
         elif is_sound({}):
             with retention.making_way(path, for_folder=False):
-                single_file.save(checkpoint, path, keep=keep)
+                save_checkpoint(checkpoint, path, keep=keep)
         if path.exists():
             self._record_and_prune(step, details)
         self.longest_write = max(self.longest_write, time.monotonic() - began)
@@ -162,7 +162,7 @@ class CheckpointWriter:
             return None
         checkpoint.setdefault("current_model_state", copy.copy(saved))
         saved.update(new)
-        single_file.save(checkpoint, path, keep=checksums.read_seal(path).keep)
+        save_checkpoint(checkpoint, path, keep=checksums.read_seal(path).keep)
         log.info("on_train_end has changed weights. The result has them so, and a later stage goes on without that.")
         return result_weights(checkpoint)
 
@@ -186,7 +186,7 @@ class CheckpointWriter:
             reached=reached,
             ended_by=ended_by,
             weights=weights,
-            hugging_face=bool(entry.hugging_face or entry.pretrained or self.has_adapter),
+            hugging_face=bool(entry.pretrained or self.has_adapter),
             error=None,
         )
         return step
@@ -194,10 +194,10 @@ class CheckpointWriter:
     def _complete(self, step: int, module: LightningModule) -> None:
         """Write the result of a stage with an adapter again, so that it needs no other file."""
         path = self.folder.result_at(step)
-        checkpoint = single_file.load(path)
+        checkpoint = load_checkpoint(path)
         replace_shares(module, checkpoint["state_dict"])
         whole = with_merged_adapters(checkpoint, user_model(module), self.stage)
-        single_file.save(whole, path, keep=checksums.read_seal(path).keep)
+        save_checkpoint(whole, path, keep=checksums.read_seal(path).keep)
         if list(retention.seals(self.folder.checkpoints)) == [path]:
             self.folder.frozen_weights.unlink(missing_ok=True)
 

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stagewise.checkpoints.async_writes import BackgroundWrites
+from stagewise.checkpoints.retention import Keeping
 from stagewise.checkpoints.state_dicts import result_weights
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store.folders import PROBE
@@ -14,11 +16,9 @@ from stagewise.training.control.cadence import is_milestone
 from stagewise.training.control.controller import Controller
 from stagewise.training.logs.metrics_logger import MetricsWriter
 from stagewise.training.state.adoption import refuse_step_beyond
-from stagewise.training.state.background import BackgroundWrites
 from stagewise.training.state.checkpoint_writer import CheckpointWriter
+from stagewise.training.state.context import StateContext
 from stagewise.training.state.earlier_steps import StepRecorder
-from stagewise.training.state.keeping import Keeping
-from stagewise.training.state.parts import StateContext
 from stagewise.training.state.spans import SpanRecorder
 from stagewise.training.state.training_state import TrainingState
 

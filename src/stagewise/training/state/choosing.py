@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stagewise.checkpoints import checksums, retention
+from stagewise.checkpoints.storage import load_entry
 from stagewise.errors import StagewiseError
 from stagewise.plan.rollbacks import Rollback
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.training.state.adoption import adopt_checkpoint, lacks_best, refuse_step_beyond
-from stagewise.training.state.checkpoint_files import load_entry
 from stagewise.training.state.histories import rollbacks_through, take_history_of_whole_stage
 from stagewise.weights.formats.envelopes import raw_entry
 from stagewise.weights.sources.stage_inputs import open_input

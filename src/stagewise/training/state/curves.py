@@ -4,11 +4,11 @@ import functools
 import zlib
 
 from stagewise.checkpoints.stage_entry import StageEntry
+from stagewise.checkpoints.storage import load_entry
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
 from stagewise.store.metrics_table import MetricsTable, hidden_copy
 from stagewise.training.logs.metrics_logger import Curves
-from stagewise.training.state.checkpoint_files import load_entry
 from stagewise.training.state.start_point import StartPoint
 
 

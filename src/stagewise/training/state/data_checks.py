@@ -13,7 +13,7 @@ from stagewise.errors import InexactResume, StagewiseError
 from stagewise.store.source_archives import sources_of
 from stagewise.store.standing import Today
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.state.parts import StateContext
+from stagewise.training.state.context import StateContext
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ _SAME_DATA = (
     "each one's share."
 )
 _OTHER_STREAMS = f"The processes read different samples from the training stream. {_SAME_DATA}"
+_CHANGED = "The training data has changed since the checkpoint: {}."
 _RESTORE = "Put the data back as it was; if it is built at random, take no seed from the clock or from os.urandom."
 
 
@@ -109,28 +110,36 @@ def _goes_on_over_an_edit(context: StateContext) -> bool:
     return span is not None and bool(Today(folder.store, sources_of(folder.store, stage)).edits(span))
 
 
-def position_to_go_on_from(context: StateContext) -> DataPosition:
-    """Where to go on in data that the config says is the checkpoint's. If its size has changed, the epoch restarts."""
-    start_point, data = context.start_point, context.loop.data
-    position, saved = start_point.position, start_point.saved
-    if start_point.is_resume and saved.batch_size != data.layout.batch_size:
+def position_to_resume_at(context: StateContext) -> DataPosition:
+    """The checkpoint's position, if the data is still the same or the user has kept the stage."""
+    data, position, saved = context.loop.data, context.start_point.position, context.start_point.saved
+    if saved.batch_size != data.layout.batch_size:
         problem = f"The loader's batch size was {saved.batch_size}, and is {data.layout.batch_size} now."
         _refuse_unless_kept(context, problem, "Give the DataLoader its earlier batch size.")
         return position.for_batch_size(saved.batch_size, data.layout.batch_size)
     sizes = samples = None
     if saved.evidence is not None:
         sizes = _other_sizes(saved.evidence, data.signature())
-        # A later stage may rightly make other samples of the same data, as with another collate function.
-        if start_point.is_resume:
-            samples = _other_samples(saved.evidence, data.signature(), on_same_machine=False)
-    elif start_point.is_resume and position.stream is None and position.step >= (data.steps_per_epoch or 1):
-        sizes = "it has shrunk"  # all that shows in a checkpoint of the first release
-    problem = f"The training data has changed since the checkpoint: {sizes or samples}."
-    if (sizes or samples) and start_point.is_resume:
-        _refuse_unless_kept(context, problem, _RESTORE)
-    elif sizes:
-        log.warning("%s", problem)
-    if sizes is None or position.step == 0 or position.stream is not None:
+        samples = _other_samples(saved.evidence, data.signature(), on_same_machine=False)
+    elif position.stream is None and position.step >= (data.steps_per_epoch or 1):
+        sizes = "it has shrunk"
+    if sizes or samples:
+        _refuse_unless_kept(context, _CHANGED.format(sizes or samples), _RESTORE)
+    return _start_of_epoch(position) if sizes else position
+
+
+def position_after_handoff(context: StateContext) -> DataPosition:
+    """Only the sizes are compared: a later stage may make other samples of the same data, as with another collate."""
+    position, signature = context.start_point.position, context.start_point.saved.evidence
+    if signature is None or not (sizes := _other_sizes(signature, context.loop.data.signature())):
+        return position
+    log.warning("%s", _CHANGED.format(sizes))
+    return _start_of_epoch(position)
+
+
+def _start_of_epoch(position: DataPosition) -> DataPosition:
+    """For data whose size has changed. A stream keeps its position."""
+    if position.step == 0 or position.stream is not None:
         return position
     log.warning("The epoch starts again.")
     return dataclasses.replace(position, step=0)

@@ -1,29 +1,25 @@
-"""Saves and restores the position in the training data, and the state of what provides that data."""
+"""Builds the training data, and restores what the data module and hooks have changed in it."""
 
-import dataclasses
 from functools import partial
-from typing import Any
 
 from stagewise.checkpoints.stage_entry import SavedDataChanges
 from stagewise.data.loading.training_data import build_epoch
-from stagewise.plan.fingerprints import data_identity
-from stagewise.training.lightning.internals import has_batch_hooks, restore_datamodule
-from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.lightning.internals import restore_datamodule
 from stagewise.training.providers import SplitProviders
 from stagewise.training.state import data_checks
+from stagewise.training.state.context import StateContext
 from stagewise.training.state.data_changes import DataChanges
-from stagewise.training.state.parts import Fields, StateContext, StatePart
 
 
-class DataState(StatePart):
-    """The position, the data module's state, what hooks have changed, and what tells this data from other data."""
+class DataState:
+    """Nothing is restored unless the stage continues in the data of its checkpoint."""
 
     def __init__(self, context: StateContext, providers: SplitProviders) -> None:
-        super().__init__(context)
+        self.context = context
         self.providers = providers
         self.changes: DataChanges | None = None  # only where the user has hooks that could make any
 
-    def restore_after_setup(self) -> None:
+    def restore_datamodule(self) -> None:
         if self.context.start_point.keeps_data:
             restore_datamodule(self.providers.datamodule, self.context.start_point.checkpoint)
 
@@ -33,7 +29,7 @@ class DataState(StatePart):
         A data module makes its loaders as it stood when they were last rebuilt.
         """
         module, datamodule, loop = self.context.module, self.providers.datamodule, self.context.loop
-        if self.context.stage.settings.callbacks or datamodule or not isinstance(module, SharedModule):
+        if self.context.stage.settings.callbacks or datamodule or self.context.train_module.has_user_hooks:
             self.changes = DataChanges(module, datamodule)
             if saved := self._saved_changes():
                 self.changes.restore_build(saved["at_build"] if self._has_same_build() else saved["datamodule"])
@@ -44,13 +40,7 @@ class DataState(StatePart):
         if self.changes:
             loop.data.watch(self.changes)
 
-    def restore_after_optimizers(self) -> None:
-        start_point, loop = self.context.start_point, self.context.loop
-        if start_point.keeps_data:
-            loop.move_to(data_checks.position_to_go_on_from(self.context))
-        data_checks.refuse_unrepeatable_data(self.context)
-
-    def restore_after_start(self) -> None:
+    def restore_changes(self) -> None:
         if self.changes and (saved := self._saved_changes()):
             self.changes.restore(saved["datamodule"], saved["parts"] if self._has_same_build() else {})
 
@@ -61,22 +51,5 @@ class DataState(StatePart):
         """Whether the data is not yet due to be rebuilt."""
         start_point = self.context.start_point
         signature = start_point.saved.evidence
-        assert signature is not None  # the release that saves changes saves this too
+        assert signature is not None
         return signature["generation"] == build_epoch(start_point.settings, start_point.position.epoch)
-
-    def save_for_process(self) -> Fields:
-        return {"data": self.changes.dump() if self.changes else None}
-
-    def save(self, checkpoint: dict[str, Any]) -> Fields:
-        loop, providers = self.context.loop, self.providers
-        data_checks.compare_streams_so_far(loop.data, loop.position, self.context.process_group)
-        return {
-            "place": dataclasses.asdict(loop.data.position_to_save(loop.position)),
-            "data": data_identity(self.context.stage.counted),
-            "evidence": loop.data.signature(),
-            "batch_size": loop.data.layout.batch_size,
-            "table": dataclasses.asdict(providers.table) if providers.table else None,
-            "blocks": providers.blocks.text() if providers.blocks else None,
-            "has_datamodule": providers.datamodule is not None,
-            "has_batch_hooks": has_batch_hooks(self.context.module, providers.datamodule),
-        }

@@ -1,24 +1,16 @@
 """What the checks have found the result to depend on, beside its config, code and data."""
 
-from typing import Any
-
 from stagewise.provenance.made_from import Division
-from stagewise.training.state.parts import Fields, StateContext, StatePart
+from stagewise.training.state.context import StateContext
 
 
-class DependenceState(StatePart):
+class DependenceState:
     """It holds for the whole stage, and so through a resume."""
 
     def __init__(self, context: StateContext) -> None:
-        super().__init__(context)
-        saved = context.start_point.saved if context.start_point.is_resume else None
-        self.saved_division = Division(**saved.division) if saved and saved.division else None
+        self.context = context
         self.division: Division | None = None
-        self.on_validation = bool(saved and saved.depends_on_validation)
-
-    def restore_after_optimizers(self) -> None:
-        if saved := self.saved_division:  # the user may have kept the stage over another division
-            self.depend_on_division(saved.reason, on_processes=saved.processes is not None)
+        self.on_validation = False
 
     @property
     def is_settled(self) -> bool:
@@ -37,7 +29,3 @@ class DependenceState(StatePart):
             processes=layout.processes if on_processes else None,
         )
         return True
-
-    def save(self, checkpoint: dict[str, Any]) -> Fields:
-        division = self.division.model_dump() if self.division else None
-        return {"division": division, "depends_on_validation": self.on_validation}

@@ -43,7 +43,7 @@ def _refuse_other_way(folder: StageFolder, stage: Stage, first_step: int) -> Non
     if first_step >= min(stage.stops_at or 0, reached):
         return
     edits = [edit for span in spans if span.from_step > first_step for edit in span.kept]
-    if edits := edits or Today(folder.store, sources_of(folder.store, stage)).edits(spans[-1], division=stage.division):
+    if edits := edits or Today(folder.store, sources_of(folder.store, stage)).edits(spans[-1], stage.comparison):
         raise StagewiseError(
             f"{stage.where('stops_at')} needs {stage.name}, whose checkpoint is gone. The steps from {first_step} on "
             f"cannot be trained as they were: {some_of(edits)}. {_remedy(stage)}"

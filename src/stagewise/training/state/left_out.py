@@ -50,7 +50,8 @@ class LeftOutWeights:
         self.as_built = {name: _sample(parameter, _COMPARED) for name, parameter in module.named_parameters()}
         self.changed: set[str] = set()
 
-    def note_restored(self, entry: StageEntry) -> None:
+    def restore(self, state_dict: dict[str, Any], entry: StageEntry) -> None:
+        add_kept_values(state_dict, entry)
         if entry.left_out:
             self.changed.update(entry.left_out["values"])
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise.checkpoints import checksums, outlines, retention, share_folders, single_file
+from stagewise.checkpoints import checksums, opening, retention, share_folders
 from stagewise.checkpoints.share_folders import Share
+from stagewise.checkpoints.storage import join_shares, save_checkpoint
 from stagewise.file_digests import file_digest
 from stagewise.nested import children, tree_map
 from stagewise.store import atomic
 from stagewise.training.control.finite_checks import count_non_finite
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.shares import is_sharded, local, rows_of_rank, whole
-from stagewise.training.state.checkpoint_files import join_shares
 
 _SHARES = "shares"
 Place = tuple[str, ...]
@@ -53,7 +53,7 @@ class ShareWriter:
                     share = Share(tensor=rows, first_row=first_row, whole_shape=tuple(value.shape), place=place)
                     if rows.numel():
                         shares[names[identity]] = share
-            return outlines.stand_in(names[identity])
+            return opening.placeholder(names[identity])
 
         outline = outlined(checkpoint, ())
         if self.process_group.rank:
@@ -102,8 +102,8 @@ class ShareWriter:
     def _complete(self, outline: dict[str, Any], folder: Path, digests: dict[str, str], keep: bool) -> None:
         for name in digests:
             atomic.wait_until_visible(folder / name)
-        single_file.save(outline, folder / outlines.OUTLINE)
-        digests[outlines.OUTLINE] = file_digest(folder / outlines.OUTLINE)
+        save_checkpoint(outline, folder / opening.OUTLINE)
+        digests[opening.OUTLINE] = file_digest(folder / opening.OUTLINE)
         checksums.seal_folder(folder, outline["global_step"], keep, digests)
 
     def _put_in_place(self, folder: Path, path: Path) -> None:

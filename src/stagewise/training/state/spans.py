@@ -1,5 +1,6 @@
 """Records with which code, data, packages and hardware each stretch of a stage's steps was trained."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -43,10 +44,8 @@ class SpanRecorder:
         self.first_step = step
         self.earlier = folder.made_from.spans_until(step) if is_resume else []
         if self.earlier:
-            untracked = self.recorder.untracked
-            self.edits = Today(folder.store, sources_of(folder.store, stage)).edits(
-                self.earlier[-1], "", untracked, division=stage.division
-            )
+            context = dataclasses.replace(stage.comparison, untracked=self.recorder.untracked)
+            self.edits = Today(folder.store, sources_of(folder.store, stage)).edits(self.earlier[-1], context)
             # This attempt need not import or read all that the one before did.
             self.recorder.take_over(self.earlier[-1])
         if self.edits:

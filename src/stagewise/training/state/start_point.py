@@ -7,6 +7,7 @@ from typing import Any, Literal
 from stagewise import secret_values
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
+from stagewise.checkpoints.storage import load_checkpoint
 from stagewise.config.schema.consistency import skip_problem
 from stagewise.config.schema.settings import Settings
 from stagewise.config.untracked import with_untracked_values
@@ -22,7 +23,6 @@ from stagewise.store.folders import StageFolder, Store
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.optim.foreign import step_and_epoch
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.state.checkpoint_files import load_checkpoint
 from stagewise.training.state.choosing import Choice, choose
 from stagewise.weights.sources.stage_inputs import open_input
 
@@ -55,14 +55,9 @@ class StartPoint:
         return self.kind == "resume"
 
     @property
-    def continues(self) -> bool:
-        """Whether more than weights carries over."""
-        return self.kind in ("resume", "full")
-
-    @property
     def keeps_data(self) -> bool:
         """Whether the stage goes on in the data of its checkpoint."""
-        return self.continues and self.saved.data == data_identity(self.settings)
+        return self.kind in ("resume", "full") and self.saved.data == data_identity(self.settings)
 
     @property
     def length(self) -> int:
@@ -73,13 +68,13 @@ class StartPoint:
     def changes(self, *sections: str) -> bool:
         """Whether this stage sets one of the sections otherwise than the stage before."""
         before, now = self.saved.counted_config or self.saved.config, self.settings.plain()
-        return not self.is_resume and any(digest(before.get(key)) != digest(now.get(key)) for key in sections)
+        return any(digest(before.get(key)) != digest(now.get(key)) for key in sections)
 
     @property
     def changes_adapter(self) -> bool:
         """Whether this stage drops the `adapter` of the stage before, or starts a fresh one. Dropout may differ."""
         before, now = (self.saved.counted_config or self.saved.config).get("adapter"), self.settings.adapter
-        if self.is_resume or not (before or now):
+        if not (before or now):
             return False
         if self.kind == "none" or self.settings.average:
             return True

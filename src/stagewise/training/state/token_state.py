@@ -7,7 +7,7 @@ import torch
 
 from stagewise import devices
 from stagewise.training.logs.progress_reports import Usage
-from stagewise.training.state.parts import Fields, StateContext, StatePart
+from stagewise.training.state.context import StateContext
 
 _TOKENS, _MASK = "input_ids", "attention_mask"
 
@@ -31,18 +31,13 @@ def tokens_in(batch: Any) -> int | None:
     return sum(found) if found else None
 
 
-class TokenState(StatePart):
+class TokenState:
     """Each process counts its own batches. They add their counts up only for a row or a checkpoint."""
 
     def __init__(self, context: StateContext) -> None:
-        super().__init__(context)
-        start_point = context.start_point
-        self.at_start: int | None = 0  # of this attempt; None after a checkpoint of a release that did not count
-        if start_point.is_resume:
-            self.at_start = start_point.saved.tokens
-        elif start_point.entry and start_point.kind != "none":
-            self.at_start = start_point.saved.tokens or 0
-        self.first_step = start_point.step
+        self.context = context
+        self.at_start: int | None = 0  # of this attempt; None if its checkpoint has no count
+        self.first_step = context.start_point.step
         self.own = 0  # in this attempt and this process
         self.in_batches: bool | None = None  # known from the first batch on
 
@@ -66,5 +61,6 @@ class TokenState(StatePart):
     def _total(self, in_attempt: int) -> int | None:
         return None if self.at_start is None else self.at_start + in_attempt
 
-    def save(self, checkpoint: dict[str, Any]) -> Fields:
-        return {"tokens": self._total(sum(self.context.process_group.gather(self.own)))}
+    def total(self) -> int | None:
+        """For a checkpoint. All processes call this."""
+        return self._total(sum(self.context.process_group.gather(self.own)))

@@ -1,30 +1,57 @@
-"""A stage's whole state: its parts, and the checkpoint that they make together."""
+"""What a stage keeps track of beside Lightning's own state, and the checkpoint that holds both.
 
+resume.py and handoff.py decide what is restored, and when. The steps that they have in common are methods here.
+"""
+
+import dataclasses
 import logging
+from collections.abc import Collection
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback
 
 from stagewise.checkpoints.codec import encode, encode_hyperparameters
-from stagewise.checkpoints.stage_entry import ENTRY_KEY, ProcessState, StageEntry
+from stagewise.checkpoints.stage_entry import (
+    EMA_KEY,
+    ENTRY_KEY,
+    BuiltOptimizer,
+    ProcessState,
+    SavedAttributes,
+    StageEntry,
+)
 from stagewise.errors import some_of
+from stagewise.plan.fingerprints import data_identity, digest, optimizer_specs
+from stagewise.plan.rollbacks import skipped_steps
 from stagewise.store.records import FORMAT
 from stagewise.training.control.loss_watch import LossWatch
 from stagewise.training.control.selection import Selection
-from stagewise.training.lightning.internals import dump_checkpoint
+from stagewise.training.lightning.internals import (
+    dump_checkpoint,
+    has_batch_hooks,
+    restore_callback_metrics,
+    restore_callbacks,
+    stateless_callbacks,
+)
+from stagewise.training.lightning.stock_callbacks import fit_stock_callbacks
+from stagewise.training.lightning.swa import SwaAdapter
+from stagewise.training.model.pretrained_parts import pretrained_parts
+from stagewise.training.model.shared_module import spans_stage
+from stagewise.training.optim import optimizer_state
 from stagewise.training.optim.ema import Average
+from stagewise.training.optim.schedules import Warmup
 from stagewise.training.providers import SplitProviders
-from stagewise.training.state.adapter_state import AdapterState
-from stagewise.training.state.attribute_state import StartAttributeState, TrainedAttributeState
-from stagewise.training.state.callback_state import CallbackState
+from stagewise.training.state import data_checks, left_out
+from stagewise.training.state.context import StateContext
 from stagewise.training.state.data_state import DataState
 from stagewise.training.state.dependence_state import DependenceState
-from stagewise.training.state.optimizer_state import GradientState, OptimizerState, WarmupState
-from stagewise.training.state.parts import Fields, StateContext, StatePart
-from stagewise.training.state.progress_state import LoggedValueState, ProgressState
-from stagewise.training.state.skip_state import SkipState
 from stagewise.training.state.token_state import TokenState
-from stagewise.training.state.weight_state import MovingAverageState, WeightState
+from stagewise.user_state.owners import OPTIMIZER
+from stagewise.user_state.plain_values import WITH_STATE_DICT
+from stagewise.user_state.tracker import AttributeTracker
+from stagewise.user_state.user_code import is_users
+from stagewise.weights.loading.key_forms import own_names
+from stagewise.weights.loading.matching import load_state
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +59,10 @@ _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 class TrainingState:
-    """Passes each event on to all parts. New state takes a `StatePart` here, and its fields in `StageEntry`."""
+    """As constructed, this is the state of a stage that has taken over nothing."""
+
+    left_out: left_out.LeftOutWeights  # from `note_model_as_built` on
+    attributes: AttributeTracker  # from then on, what the start hooks change; after them, what training changes
 
     def __init__(
         self,
@@ -43,66 +73,190 @@ class TrainingState:
         average: Average | None,
         loss_watch: LossWatch,
     ) -> None:
+        """`callbacks` are those of the config, in its order."""
+        settings = context.stage.settings
         self.context = context
-        self.start_attributes = StartAttributeState(context)
-        self.weights = WeightState(context)
-        self.tokens = TokenState(context)
+        self.callbacks = callbacks
+        self.selection = selection
+        self.average = average
+        self.loss_watch = loss_watch
         self.data = DataState(context, providers)
-        self.callbacks = CallbackState(context, callbacks)
-        self.attributes = TrainedAttributeState(context, self.callbacks)
-        self.warmup = WarmupState(context)
+        self.tokens = TokenState(context)
         self.dependence = DependenceState(context)
-        self.skips = SkipState(context, loss_watch)
-        # In the order of restoring. Attributes come after weights, whose loading may set some.
-        self.parts: list[StatePart] = [
-            AdapterState(context),
-            self.start_attributes,
-            self.weights,
-            self.data,
-            self.tokens,
-            self.callbacks,
-            OptimizerState(context, self.callbacks),
-            self.warmup,
-            self.attributes,
-            LoggedValueState(context),
-            GradientState(context),
-            ProgressState(context, selection),
-            MovingAverageState(context, average),
-            self.skips,
-            self.dependence,
+        self.warmup = Warmup(settings.warmup_steps, context.start_point.stage_start, lambda: context.loop.step)
+        specs = zip(callbacks, context.stage.counted.callbacks, strict=True)
+        self.callback_digests = {callback.state_key: digest(spec) for callback, spec in specs}
+        self.swa: SwaAdapter | None = None
+        self.optimizers_as_built: list[BuiltOptimizer] = []
+        self.set_by_start_hooks: SavedAttributes = {}
+        # By step, the number of steps' data to skip after it. A skip follows its step's checkpoint, which so serves
+        # with and without it.
+        self.planned_skips = skipped_steps([*settings.skip, *context.start_point.rollbacks])
+        self.skipped: dict[int, int] = {}
+        self.length_was_read = settings.selects  # then the last step is validated, and may be chosen
+        self.unsaved_hyperparameters: set[str] = set()  # that the log has named
+
+    def note_model_as_built(self) -> None:
+        """Before anything is loaded into the model."""
+        self.track_attributes()
+        self.left_out = left_out.LeftOutWeights(self.context.module)
+
+    def track_attributes(self) -> None:
+        """Only changes from here on are saved."""
+        self.attributes = _attribute_tracker(self.context)
+
+    def prepare_saved_weights(self) -> None:
+        """Add the weights that the module leaves out of its state dict, and give parameters their current names."""
+        start, parameters = self.context.start_point, dict(self.context.module.named_parameters())
+        left_out.refuse_other_build(self.context.train_module.model, start.saved)
+        self.left_out.restore(start.checkpoint["state_dict"], start.saved)
+        for groups in (*start.saved.parameter_names, *(optimizer["names"] for optimizer in start.saved.optimizers)):
+            for names in groups:  # the saved ones may be those of a compiled or pruned model
+                renamed = own_names(names, parameters)
+                names[:] = [renamed.get(name, name) for name in names]
+
+    def callbacks_with_same_settings(self) -> list[str]:
+        """The state keys of the checkpoint's callbacks whose settings have not changed."""
+        start = self.context.start_point
+        keys = dict.fromkeys([*start.checkpoint["callbacks"], *start.saved.callbacks])
+        return [key for key in keys if start.saved.callbacks.get(key) == self.callback_digests.get(key)]
+
+    def restore_callbacks(self, keys: Collection[str] | None) -> None:
+        """Set up the callbacks, and load the states with these keys. None also skips `on_load_checkpoint`."""
+        trainer, checkpoint = self.context.trainer, self.context.start_point.checkpoint
+        fit_stock_callbacks(trainer, self.context.stage)
+        if keys is not None:
+            checkpoint["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if key in keys}
+            restore_callbacks(trainer, checkpoint)
+        self.swa = SwaAdapter.take_over(trainer)
+
+    @property
+    def swa_has_begun(self) -> bool:
+        """Whether `StochasticWeightAveraging` has replaced the scheduler with its own."""
+        return self.swa is not None and self.swa.has_begun
+
+    def note_optimizers_as_built(self) -> None:
+        """Describe them before any state is loaded. The next stage compares its own with this description."""
+        trainer, this_stage = self.context.trainer, f"from step {self.context.start_point.stage_start}"
+        specs = [scope["scheduler"] for scope in optimizer_specs(self.context.stage.counted).values()]
+        schedules: list[str | None] = [
+            digest(spec) + (this_stage if spans_stage(spec) else "") for spec in specs if spec
         ]
-        self.objects_left_out: set[str] = set()  # the hyperparameters that the log has named
+        if not schedules:  # a module's own, which only their states describe
+            schedules = [this_stage if trainer.own_steps_were_read else None for _ in trainer.lr_scheduler_configs]
+        self.optimizers_as_built = optimizer_state.as_built(trainer, schedules)
 
-    def restore_after_setup(self) -> None:
-        for part in self.parts:
-            part.restore_after_setup()
+    def note_start_hooks(self, first_values: SavedAttributes | None = None) -> None:
+        """Record what the start hooks have set. Evaluation needs that, and calls no such hook."""
+        if first_values is not None:
+            self.restore_attributes(first_values)
+        self.set_by_start_hooks = self.attributes.changes()
+        self.track_attributes()
 
-    def restore_after_optimizers(self) -> None:
-        for part in self.parts:
-            part.restore_after_optimizers()
+    def reload_weights(self) -> None:
+        checkpoint = self.context.start_point.checkpoint
+        # Lightning's weight averaging keeps the weights that train under a key of its own.
+        load_state(self.context.module, checkpoint.get("current_model_state", checkpoint["state_dict"]))
 
-    def restore_after_start(self) -> None:
-        for part in self.parts:
-            part.note_start()
-        for part in self.parts:
-            part.restore_after_start()
-        self.context.start_point.release()
+    def restore_attributes(self, attributes: SavedAttributes, *, other_model: bool = False) -> None:
+        from_cpu = self.context.start_point.saved.conditions["device"] == "cpu"
+        self.attributes.restore(attributes, self.context.module.device, other_model=other_model, from_cpu=from_cpu)
+
+    def restore_logged_values(self, *, other_model: bool = False) -> None:
+        """What the module has logged with `self.log`, and no row holds yet."""
+        context, saved = self.context, self.context.start_point.saved
+        own, rank = context.saved_for_process, context.process_group.rank
+        if context.loop.position.step:  # in the middle of an epoch
+            is_new_rank = rank >= len(saved.processes)
+            if saved.has_bits_of_one_process():  # each rank has saved the sums of all
+                is_new_rank = rank > 0 and not context.loop.logged.joins_processes
+            sums = {} if is_new_rank else own.epoch_sums
+            context.loop.logged.restore(sums, {} if other_model else own.logged, context.trainer)
+            if other_model:  # so that what a hook derives from the model's arguments is current
+                context.loop.repeat_epoch_start_hooks()
+        restore_callback_metrics(context.trainer, own.metrics)
+
+    def restore_gradients(self) -> None:
+        """Those that a module accumulates by hand over several steps."""
+        saved = self.context.start_point.saved.gradients
+        for name, parameter in self.context.module.named_parameters():
+            if name in saved and parameter.requires_grad:
+                parameter.grad = saved[name].to(parameter, copy=True)
 
     def checkpoint(self) -> dict[str, Any]:
-        """The state as a checkpoint holds it, without the curves. All processes call this; the first one's counts."""
-        process_fields: Fields = {}
-        for part in self.parts:
-            process_fields.update(part.save_for_process())
+        """The whole checkpoint but for the curves. All processes call this, and rank 0's is written."""
+        own = self._state_of_process()  # before any `on_save_checkpoint` has run
         checkpoint = dump_checkpoint(self.context.trainer)
-        fields: Fields = {}
-        for part in self.parts:
-            fields.update(part.save(checkpoint))
-        processes = self.context.process_group.gather(ProcessState(**process_fields))
-        checkpoint[ENTRY_KEY] = StageEntry(format=FORMAT, processes=processes, **fields).plain()
+        checkpoint[ENTRY_KEY] = self._entry(checkpoint, own).plain()
         encoded = {key: self._encode(key, value) for key, value in checkpoint.items()}
         # These are read without `decode`. They hold no secret, but may hold a text that equals one.
         encoded[ENTRY_KEY].update({key: checkpoint[ENTRY_KEY][key] for key in ("stage", "config", "blocks")})
         return encoded
+
+    def _state_of_process(self) -> ProcessState:
+        logged, metrics = self.context.loop.logged, self.context.trainer.callback_metrics
+        return ProcessState(
+            data=self.data.changes.dump() if self.data.changes else None,
+            iterators=self.attributes.iterators(),
+            attributes=self.attributes.changes(),
+            epoch_sums=logged.sums(),
+            logged=logged.entries(),
+            metrics={name: value.detach().cpu() for name, value in metrics.items()},
+        )
+
+    def _entry(self, checkpoint: dict[str, Any], own: ProcessState) -> StageEntry:
+        context, providers, division = self.context, self.data.providers, self.dependence.division
+        stage, start = context.stage, context.start_point
+        module, trainer, loop = context.module, context.trainer, context.loop
+        gather = context.process_group.gather
+        data_checks.compare_streams_so_far(loop.data, loop.position, context.process_group)
+        optimizers: list[Any] = self.optimizers_as_built
+        if self.swa_has_begun:  # a later stage cannot continue that callback's schedule
+            optimizers = [{**optimizer, "schedulers": {0: "SWALR"}} for optimizer in optimizers]
+        accumulating = () if module.automatic_optimization else module.named_parameters()
+        if self.average:
+            checkpoint[EMA_KEY] = self.average.weights()
+        return StageEntry(
+            format=FORMAT,
+            stage=stage.name,
+            config=stage.settings.plain(),
+            counted_config=stage.counted_settings.plain() if stage.counted_settings else None,
+            conditions=context.conditions(),
+            hash_seed=context.folder.record().hash_seed,
+            gradient_sum=context.gradient_sum,
+            start=start.stage_start,
+            start_place=dataclasses.asdict(start.stage_start_position),
+            place=dataclasses.asdict(loop.data.position_to_save(loop.position)),
+            length_was_read=any(gather(self.length_was_read or trainer.length_was_read)),
+            ended_by_callback=trainer.should_stop,
+            limits=trainer.limits(),
+            selection=self.selection.dump(),
+            skipped=dict(self.skipped),
+            rollbacks=[rollback.model_dump() for rollback in start.rollbacks],
+            losses=self.loss_watch.dump(),
+            division=division.model_dump() if division else None,
+            depends_on_validation=self.dependence.on_validation,
+            model_prefix=context.train_module.model_prefix,
+            pretrained=pretrained_parts(context.train_module.model),
+            exports_ema=self.average is not None and self.average.is_used,
+            left_out=self.left_out.dump(checkpoint["state_dict"]),
+            start_attributes=self.set_by_start_hooks,
+            unsaved_attributes=[*self.attributes.unsaved, *own.iterators],
+            callbacks=self.callback_digests,
+            optimizers=optimizers,
+            parameter_names=[optimizer_state.parameter_names(trainer, one) for one in trainer.optimizers],
+            gradients={name: weight.grad for name, weight in accumulating if weight.grad is not None},
+            warmup_start=self.warmup.start,
+            data=data_identity(stage.counted),
+            batch_size=loop.data.layout.batch_size,
+            evidence=loop.data.signature(),
+            table=dataclasses.asdict(providers.table) if providers.table else None,
+            blocks=providers.blocks.text() if providers.blocks else None,
+            has_datamodule=providers.datamodule is not None,
+            has_batch_hooks=has_batch_hooks(module, providers.datamodule),
+            tokens=self.tokens.total(),
+            processes=gather(own),
+        )
 
     def _encode(self, key: str, value: Any) -> Any:
         """One entry of the checkpoint, in a form that loads without running code."""
@@ -111,7 +265,22 @@ class TrainingState:
         if key not in _HYPERPARAMETERS:
             return encode(value, f"checkpoint[{key!r}]")
         encoded, objects = encode_hyperparameters(value)
-        if unnamed := [name for name in objects if name not in self.objects_left_out]:
-            self.objects_left_out.update(unnamed)
+        if unnamed := [name for name in objects if name not in self.unsaved_hyperparameters]:
+            self.unsaved_hyperparameters.update(unnamed)
             log.info("Hyperparameters that are objects stay out of checkpoints: %s.", some_of(unnamed))
         return encoded
+
+
+def _attribute_tracker(context: StateContext) -> AttributeTracker:
+    trainer = context.trainer
+
+    def is_trainers(value: Any) -> bool:
+        if not isinstance(value, WITH_STATE_DICT):
+            return False
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        own = (*trainer.optimizers, *schedulers, getattr(trainer.precision_plugin, "scaler", None))
+        inner = getattr(value, "optimizer", value) if isinstance(value, torch.optim.Optimizer) else value
+        return any(one is value or one is inner for one in own)
+
+    optimizers = {f"{OPTIMIZER}{at}": one for at, one in enumerate(trainer.optimizers) if is_users(type(one))}
+    return AttributeTracker.of_model(context.module, {**stateless_callbacks(trainer), **optimizers}, is_trainers)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from stagewise.weights.formats.stored_tensors import StoredTensor, UnreadableCheckpoint
+from stagewise.tensor_files.stored_tensors import StoredTensor, UnreadableCheckpoint
 
 ENVELOPE = "module"
 _MARKS = ("ds_version", "ds_config", "param_shapes")

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stagewise.checkpoints import checksums, frozen_weights, outlines
+from stagewise.checkpoints import checksums, opening
 from stagewise.errors import StagewiseError, some_of
-from stagewise.nested import tree_map
-from stagewise.weights.formats import torch_archives
-from stagewise.weights.formats.distributed import files_beside, read_by_name, read_distributed
-from stagewise.weights.formats.safetensors_reader import read_safetensors
-from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
-from stagewise.weights.formats.unpickling import ModuleEntries, simplified
+from stagewise.tensor_files import torch_archives
+from stagewise.tensor_files.distributed import files_beside, read_distributed
+from stagewise.tensor_files.safetensors_reader import read_safetensors
+from stagewise.tensor_files.stored_tensors import UnreadableCheckpoint
+from stagewise.tensor_files.unpickling import ModuleEntries, simplified
 
 
 @dataclass(frozen=True)
@@ -56,17 +55,15 @@ def _is_count(value: Any) -> bool:
 def open_checkpoint(path: Path) -> CheckpointFile:
     """`path` is a file, the index of shards, or the folder of a distributed checkpoint."""
     with _reporting_damage(path):
-        if (path / outlines.OUTLINE).exists():
-            return _open_stage_shares(path)
+        if (path / opening.OUTLINE).exists():
+            return CheckpointFile(path, "torch.distributed.checkpoint", *opening.open_folder(path))
         if path.is_dir():
             content, files = read_distributed(path)
             return CheckpointFile(path, "torch.distributed.checkpoint", content, files)
         with path.open("rb") as file:
             head = file.read(256)
         if head.startswith(torch_archives.ZIP_MAGIC):
-            content = simplified(torch_archives.read_zip(path))
-            others = frozen_weights.fill_in(content, path, lambda file: open_checkpoint(file).content)
-            return CheckpointFile(path, "PyTorch zip", content, [path, *others])
+            return CheckpointFile(path, "PyTorch zip", *opening.open_file(path))
         if torch_archives.LEGACY_MAGIC in head[:32]:
             return CheckpointFile(path, "PyTorch legacy", simplified(torch_archives.read_legacy(path)), [path])
         if head[8:9] == b"{" and head[4:8] == bytes(4):  # a length of eight bytes, and then JSON
@@ -75,15 +72,6 @@ def open_checkpoint(path: Path) -> CheckpointFile:
         if path.name.endswith(".index.json"):
             return _open_shards(path)
     raise UnreadableCheckpoint(f"{path} {_describe_other_file(head)}")
-
-
-def _open_stage_shares(folder: Path) -> CheckpointFile:
-    checksums.read_seal(folder)
-    shares, files = read_by_name(folder)
-    outline = simplified(torch_archives.read_zip(folder / outlines.OUTLINE))
-    content = tree_map(lambda value: shares[name] if (name := outlines.name_of_share(value)) else value, outline)
-    others = frozen_weights.fill_in(content, folder, lambda file: open_checkpoint(file).content)
-    return CheckpointFile(folder, "torch.distributed.checkpoint", content, [folder / outlines.OUTLINE, *files, *others])
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from typing import Any
 
 from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY, MERGED_KEY, has_unmerged_adapter
 from stagewise.errors import StagewiseError, did_you_mean, some_of
+from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats import deepspeed, extra_state
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.stored_tensors import StoredTensor
 
 _ENVELOPES = ("state_dict", "model_state_dict", "model_state", "model")
 UNMERGED = {"adapter": "unmerged"}

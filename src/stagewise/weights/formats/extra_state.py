@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stagewise.weights.formats.stored_tensors import StoredTensor
+from stagewise.tensor_files.stored_tensors import StoredTensor
 
 KEY = "_extra_state"
 _METADATA = "extra_state"

@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from stagewise.errors import StagewiseError
 from stagewise.store import atomic
+from stagewise.tensor_files.stored_tensors import DTYPES, StoredTensor, UnreadableCheckpoint
 from stagewise.terminal import progress
-from stagewise.weights.formats.stored_tensors import DTYPES, StoredTensor, UnreadableCheckpoint
 
 MODEL = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -59,7 +59,7 @@ def _copy(tensor: StoredTensor, dtype: str, file: BinaryIO, advance: Callable[[i
                 advance(file.write(block))
                 atomic.start_syncing(file, wanted)
         return
-    from stagewise.weights.formats.tensor_reader import bytes_of  # torch takes seconds to import
+    from stagewise.tensor_files.reading import bytes_of  # torch takes seconds to import
 
     for piece in _pieces(tensor):
         advance(file.write(bytes_of(piece, dtype)))

@@ -10,9 +10,9 @@ from torch import nn
 from stagewise.config.schema.settings import Init
 from stagewise.errors import StagewiseError, needs_extra, some_of
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
+from stagewise.tensor_files.reading import read_tensor
 from stagewise.weights.formats.detection import CheckpointFile
 from stagewise.weights.formats.envelopes import is_unmerged, weights_in
-from stagewise.weights.formats.tensor_reader import read_tensor
 from stagewise.weights.loading.adapter_layers import (
     adapted_parts,
     adapter_layers,

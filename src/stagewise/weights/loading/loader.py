@@ -13,12 +13,11 @@ from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import MERGED_KEY
 from stagewise.config.schema.settings import Init
 from stagewise.errors import StagewiseError, did_you_mean, errors_about, some_of
+from stagewise.tensor_files.reading import LazyTensor, read_all, read_tensor
+from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.detection import CheckpointFile
 from stagewise.weights.formats.envelopes import Weights, is_unmerged, raw_entry, unwrapped, weights_in, without_wrappers
-from stagewise.weights.formats.lazy_tensors import LazyTensor
-from stagewise.weights.formats.stored_tensors import StoredTensor
-from stagewise.weights.formats.tensor_reader import read_all, read_tensor
 from stagewise.weights.loading import adapter_folders, adapter_layers, quantized
 from stagewise.weights.loading.float_types import narrow_weights
 from stagewise.weights.loading.matching import matching_keys, storage_identity, unmatched

@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from stagewise.errors import did_you_mean, some_of
-from stagewise.weights.formats.lazy_tensors import LazyTensor
+from stagewise.tensor_files.reading import LazyTensor
 from stagewise.weights.loading.key_forms import in_form_of
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from stagewise.errors import StagewiseError
-from stagewise.weights.formats.stored_tensors import StoredTensor
+from stagewise.tensor_files.stored_tensors import StoredTensor
 
 _SCALE = re.compile(r"(^|[._])(scal(e|es|er|ing)|SCB|absmax|zero_points?|qzeros|quant_state)($|[._])")
 _PACKED = ("qweight", "W_q", "weight_packed")

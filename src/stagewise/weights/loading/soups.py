@@ -13,9 +13,9 @@ from stagewise.config.names import STAGE_SOURCE
 from stagewise.errors import ConfigError, errors_about, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import Store
+from stagewise.tensor_files.reading import read_all, read_tensor
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.envelopes import Weights, raw_entry, weights_in
-from stagewise.weights.formats.tensor_reader import read_all, read_tensor
 from stagewise.weights.loading.adapter_folders import refuse_base_alone
 from stagewise.weights.sources.stage_inputs import open_input
 

@@ -15,8 +15,8 @@ from stagewise.job_context import JobContext, TaskContext
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
 from stagewise.store import atomic, locks
 from stagewise.store.folders import SourceFolder
+from stagewise.tensor_files.stored_tensors import UnreadableCheckpoint
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint, shard_names
-from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 from stagewise.weights.sources import downloads
 from stagewise.weights.sources.hub_errors import explaining_hub_errors
 from stagewise.weights.sources.locating import SUFFIXES, USUAL_NAMES, HubFile, open_local, remote, verified

@@ -10,10 +10,10 @@ from stagewise.checkpoints import checksums
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.plan.stages import ADAPTER_FILES
 from stagewise.store.outputs import verified_output, verify_side_files
+from stagewise.tensor_files.distributed import is_distributed
+from stagewise.tensor_files.stored_tensors import UnreadableCheckpoint
 from stagewise.weights.formats import deepspeed
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
-from stagewise.weights.formats.distributed import is_distributed
-from stagewise.weights.formats.stored_tensors import UnreadableCheckpoint
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,12 @@ from typing_extensions import override
 
 from stagewise.errors import StagewiseError
 from stagewise.nested import tree_map
+from stagewise.patches import of_lightning, of_torch
+from stagewise.tensor_files.reading import LazyTensor
 from stagewise.training.parallel.fsdp.sharded_model import STALE_PARAMETER, ShardedModel
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.shares import divided_like, is_sharded, local, total_norm
-from stagewise.weights.formats.lazy_tensors import LazyTensor
 
 # Each of their operations gives an element the same bits wherever in a tensor it stands.
 _EXACT_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.RAdam, optim.NAdam)
@@ -109,9 +110,9 @@ class ShardedStrategy(OrderedStrategy):
     @override
     def setup_precision_plugin(self) -> None:
         super().setup_precision_plugin()
-        vars(self.precision_plugin).update(clip_grad_by_norm=self._clip_by_norm, clip_grad_by_value=_clip_by_value)
+        of_lightning.replace_clipping(self.precision_plugin, self._clip_by_norm, _clip_by_value)
         if scaler := getattr(self.precision_plugin, "scaler", None):
-            vars(scaler)["_unscale_grads_"] = partial(_unscale_shares, scaler._unscale_grads_)
+            of_torch.wrap_unscaling(scaler, _unscale_shares)
 
     @torch.no_grad()
     def _clip_by_norm(self, optimizer: optim.Optimizer, limit: float) -> None:

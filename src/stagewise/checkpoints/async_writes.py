@@ -1,6 +1,8 @@
-"""A copy of a checkpoint that training cannot change, in buffers that are kept from one save to the next."""
+"""Writes checkpoints in the background, from a copy of the state in buffers that are reused."""
 
 import copy
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -42,3 +44,28 @@ class Snapshots:
         elif self.buffers[number].shape != like.shape or self.buffers[number].dtype != like.dtype:
             self.buffers[number] = devices.host_buffer(like)
         return self.buffers[number]
+
+
+class BackgroundWrites:
+    """The thread that writes, and the copy of the state that it writes from."""
+
+    def __init__(self) -> None:
+        self.snapshots = Snapshots()
+        self.thread = ThreadPoolExecutor(1)
+        self.writing: Future[None] | None = None
+
+    def submit(self, write: Callable[[dict[str, Any]], None], checkpoint: dict[str, Any], *, wait: bool) -> None:
+        self.settle(wait=True)
+        if wait:  # training stands still, so it needs no copy
+            write(checkpoint)
+        else:
+            self.writing = self.thread.submit(write, self.snapshots.take(checkpoint))
+
+    def settle(self, *, wait: bool) -> None:
+        """Raise what the write in the background has raised, if it has ended. `wait` lets it end first."""
+        if self.writing is not None and (wait or self.writing.done()):
+            writing, self.writing = self.writing, None
+            writing.result()
+
+    def close(self) -> None:
+        self.thread.shutdown()

@@ -1,56 +1,107 @@
-"""Opens a stage's checkpoint, be it a file or a folder of shares, and joins the shares into a file."""
+"""Saves a stage's checkpoint as a file that ends with its checksum, and loads one of any form with its tensors."""
 
 import functools
+import hashlib
 import io
+import os
 import pickle
 import sys
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from stagewise.checkpoints import checksums, frozen_weights, single_file
+from stagewise.checkpoints import checksums, opening
+from stagewise.checkpoints.checksums import COMMENT_LENGTH, NO_COMMENT, label
 from stagewise.checkpoints.codec import decode
-from stagewise.checkpoints.outlines import OUTLINE, name_of_share
 from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY, MERGED_KEY, StageEntry
-from stagewise.nested import tree_map
-from stagewise.weights.formats.detection import open_checkpoint
-from stagewise.weights.formats.distributed import read_by_name
-from stagewise.weights.formats.lazy_tensors import LazyTensor
-from stagewise.weights.formats.stored_tensors import StoredTensor, dense_stride
-from stagewise.weights.formats.tensor_reader import read_tensor
+from stagewise.store import atomic
+from stagewise.tensor_files.distributed import read_by_name
+from stagewise.tensor_files.reading import LazyTensor, read_tensor
+from stagewise.tensor_files.stored_tensors import StoredTensor, dense_stride
 
+_is_saving = ContextVar("is_saving", default=False)
+# A file names the device of each tensor, and `torch.load` fails where there is none such. Ours all name the CPU.
+torch.serialization.register_package(1, lambda storage: "cpu" if _is_saving.get() else None, lambda storage, tag: None)
 _LARGE_ENTRIES = ("state_dict", EMA_KEY, MERGED_KEY, "optimizer_states")
 
 
+@contextmanager
+def as_if_on_cpu() -> Iterator[None]:
+    """In here, `torch.save` writes a file that opens without a GPU. It copies one tensor at a time to the host."""
+    token = _is_saving.set(True)
+    try:
+        yield
+    finally:
+        _is_saving.reset(token)
+
+
+class _HashingWriter:
+    """Hashes what `torch.save` writes, on its way to the file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.hash = hashlib.sha256()
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        # torch would replace this error with an assertion of its own, or abort while unwinding.
+        if self.error is None:
+            try:
+                self.file.write(data)
+                self.hash.update(data)
+            except OSError as error:
+                self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+
+def save_checkpoint(
+    checkpoint: dict[str, Any], path: Path, *, keep: bool = False, write: Callable[[Any, Any], None] | None = None
+) -> None:
+    """Write the file whole or not at all. Its zip comment holds the step, `keep` and the checksum."""
+    start = label(checkpoint["global_step"], keep)
+    with atomic.replacing(path) as temporary, temporary.open("wb") as file, as_if_on_cpu():
+        writer = _HashingWriter(file)
+        (write or torch.save)(checkpoint, writer)  # type: ignore[arg-type]
+        if writer.error:
+            raise writer.error
+        writer.hash.update(start)
+        file.seek(-len(NO_COMMENT), os.SEEK_END)
+        file.write(COMMENT_LENGTH + start + writer.hash.hexdigest().encode())
+
+
 def load_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
-    """Open a verified checkpoint. `lazily` is for a process that cannot hold all of it."""
+    """Open a verified checkpoint, whose tensors are mapped. `lazily` is for a process that cannot hold them all."""
     make_tensor = functools.cache(LazyTensor if lazily else read_tensor)  # tied weights stay one
-    if path.is_dir():
-        checkpoint = _filled_outline(path, make_tensor)
-        frozen_weights.fill_in(checkpoint, path, single_file.load)
-        return checkpoint
-    checkpoint = single_file.load(path)
-    if lazily:  # a mapped file would stay in memory once it has been read
-        stored = open_checkpoint(path).content
+    checkpoint = _joined(path, make_tensor) if path.is_dir() else _mapped(path)
+    opening.complete(checkpoint, path, _mapped)
+    if lazily and not path.is_dir():  # a mapped file would stay in memory once it has been read
+        stored, _ = opening.open_file(path)
         for key in checkpoint.keys() & _LARGE_ENTRIES:
             checkpoint[key] = _with_lazy_tensors(checkpoint[key], stored[key], make_tensor)
     return checkpoint
 
 
 def load_entry(path: Path) -> StageEntry:
-    return StageEntry.read(decode(load_checkpoint(path, lazily=True)[ENTRY_KEY]))
+    return StageEntry.read(decode(load_checkpoint(path, lazily=path.is_dir())[ENTRY_KEY]))
 
 
-def _filled_outline(folder: Path, make_tensor: Any) -> dict[str, Any]:
-    shares, _ = read_by_name(folder)
-    outline = torch.load(folder / OUTLINE, map_location="cpu", weights_only=True, mmap=True)
-    filled: dict[str, Any] = tree_map(
-        lambda value: make_tensor(shares[name]) if (name := name_of_share(value)) else value, outline
-    )
-    return filled
+def _mapped(file: Path) -> dict[str, Any]:
+    checkpoint: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    return checkpoint
+
+
+def _joined(folder: Path, make_tensor: Any) -> dict[str, Any]:
+    shards, _ = read_by_name(folder)
+    return dict(opening.with_shards(_mapped(folder / opening.OUTLINE), lambda name: make_tensor(shards[name])))
 
 
 def _with_lazy_tensors(loaded: Any, stored: Any, make_tensor: Any) -> Any:
@@ -66,8 +117,8 @@ def _with_lazy_tensors(loaded: Any, stored: Any, make_tensor: Any) -> Any:
 
 def join_shares(folder: Path, path: Path) -> None:
     """Write the folder's checkpoint as one file, with one tensor in memory at a time."""
-    checkpoint = _filled_outline(folder, functools.cache(LazyTensor))
-    single_file.save(checkpoint, path, keep=checksums.read_seal(folder).keep, write=_save_piecewise)
+    checkpoint = _joined(folder, functools.cache(LazyTensor))
+    save_checkpoint(checkpoint, path, keep=checksums.read_seal(folder).keep, write=_save_piecewise)
 
 
 class _Pickler(pickle.Pickler):

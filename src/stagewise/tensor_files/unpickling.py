@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any, ClassVar, NamedTuple
 
-from stagewise.weights.formats.stored_tensors import DTYPES, Blob, StoredTensor
+from stagewise.tensor_files.stored_tensors import DTYPES, Blob, StoredTensor
 
 MAX_DEPTH = 60
 MAX_VALUES = 5_000_000

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from stagewise.weights.formats.stored_tensors import (
+from stagewise.tensor_files.stored_tensors import (
     DTYPES,
     Blob,
     StoredTensor,
@@ -12,7 +12,7 @@ from stagewise.weights.formats.stored_tensors import (
     check_numbers,
     dense_stride,
 )
-from stagewise.weights.formats.unpickling import InertObject
+from stagewise.tensor_files.unpickling import InertObject
 
 MAX_HEADER_BYTES = 100_000_000
 _BY_CODE = {dtype.code: name for name, dtype in DTYPES.items()}

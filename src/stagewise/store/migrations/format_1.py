@@ -1,5 +1,6 @@
 """Reads what format 1 stored, and gives it in today's form."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,6 +15,15 @@ from stagewise.store import atomic
 
 _RECORDED_BY_MISTAKE = "stagewise/forking/server.py"  # under an editable install
 _MAX_MOVES = 1000
+# For each field that a checkpoint may lack, the value that stands for it. None means that it is not known.
+_ADDED_TO_ENTRY: dict[str, Any] = {
+    **dict.fromkeys(["counted_config", "hash_seed", "gradient_sum", "limits", "division", "left_out", "evidence"]),
+    **dict.fromkeys(["table", "has_datamodule", "has_batch_hooks", "tokens"]),
+    **{name: {} for name in ("skipped", "losses", "pretrained", "adapters", "start_attributes")},
+    **{name: [] for name in ("curves", "rollbacks", "unsaved_attributes")},
+    "depends_on_validation": False,
+}
+_ADDED_TO_PROCESS: dict[str, Any] = {"logged": {}, "data": None, "iterators": {}}
 
 
 def current_record(stored: dict[str, Any]) -> dict[str, Any]:
@@ -35,11 +45,30 @@ def current_record(stored: dict[str, Any]) -> dict[str, Any]:
     return {**stored, "format": 2, "made_from": made_from}
 
 
-def current_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 wrote `deterministic: false` also where the config had left that out."""
-    if stored.get("trainer", {}).get("deterministic") is not False:
-        return stored
-    return {**stored, "trainer": {**stored["trainer"], "deterministic": None}}
+def roots_of(code: Code) -> list[str]:
+    """Where a job entered the user's code. Without that record, every definition of its modules counts."""
+    return list(code.roots) or [f"{name}:*" for name in code.modules]
+
+
+def may_lack_times(made_from: MadeFrom) -> bool:
+    return not any(span.hardware for span in made_from.spans)
+
+
+def upgrade_checkpoint(checkpoint: Any) -> None:
+    """Give a stage's checkpoint the fields that it lacks. Anyone else's stays as it is."""
+    entry = checkpoint.get("stagewise") if isinstance(checkpoint, dict) else None
+    if not (isinstance(entry, dict) and isinstance(entry.get("processes"), list)):
+        return
+    if files := "pretrained" not in entry and entry.get("hugging_face"):  # which described only the whole model
+        has_adapter = any(".base_layer." in key for key in checkpoint["state_dict"])
+        entry["pretrained"] = {"": {"files": files, "model_class": None, "origin": "", "has_adapter": has_adapter}}
+    if not entry.get("gradient_sum") and len(entry["processes"]) > 1:
+        entry["gradient_sum"] = "fastest"  # DDP's. One process had made no choice.
+    trainer = entry.get("config", {}).get("trainer", {})
+    if entry.get("format") == 1 and trainer.get("deterministic") is False:  # also where the config had left it out
+        trainer["deterministic"] = None
+    for fields, added in ((entry, _ADDED_TO_ENTRY), *((one, _ADDED_TO_PROCESS) for one in entry["processes"])):
+        fields.update({name: copy.copy(value) for name, value in added.items() if name not in fields})
 
 
 def results_read_by(output: Path) -> dict[str, str]:
@@ -49,9 +78,16 @@ def results_read_by(output: Path) -> dict[str, str]:
     return {}
 
 
-def has_revision_mark(output: Path) -> bool:
-    """The first release wrote none beside its evaluations."""
-    return output.with_name(f".{output.name}.revision").exists()
+def packed_metrics(folder: Path) -> bytes | None:
+    """The compressed metrics.csv that was kept beside a result which is a best checkpoint."""
+    with suppress(FileNotFoundError):
+        return (folder / ".metrics.csv.z").read_bytes()
+    return None
+
+
+def claims_folder(store: Path) -> Path:
+    """It holds the conditions of results that have been removed."""
+    return store / "claims"
 
 
 def former_folders(
@@ -84,8 +120,9 @@ def _beside_in_one_plan(fingerprint: str, conditions: Mapping[str, str]) -> list
     return [digest([fingerprint, {RECOVERY: conditions.get(RECOVERY, "none")}])]
 
 
-def keep_way_to_former_folders(claims: Path, folder: Path) -> None:
+def keep_way_to_former_folders(folder: Path) -> None:
     """Before a folder is removed. The first release wrote no claims."""
+    claims = claims_folder(folder.parent)
     with suppress(OSError, ValueError):
         relied_on = json.loads((folder / "stage.json").read_bytes()).get("relied_on")
         if relied_on and not (claims / folder.name).exists():

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.errors import some_of
-from stagewise.weights.formats import torch_archives
-from stagewise.weights.formats.safetensors_reader import read_safetensors
-from stagewise.weights.formats.stored_tensors import StoredTensor, UnreadableCheckpoint
-from stagewise.weights.formats.unpickling import simplified, unpickle
+from stagewise.tensor_files import torch_archives
+from stagewise.tensor_files.safetensors_reader import read_safetensors
+from stagewise.tensor_files.stored_tensors import StoredTensor, UnreadableCheckpoint
+from stagewise.tensor_files.unpickling import simplified, unpickle
 
 _INDEX = ".metadata"
 _SHARES = "shard-*-model-*-of-*.safetensors"  # from the writer for Hugging Face, which leaves no index

@@ -1,4 +1,4 @@
-"""The parts of a stage's state. Each saves itself into a checkpoint, and restores itself from one."""
+"""The objects of one attempt at a stage, as saving, restoring and the checks need them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +12,13 @@ from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
 from stagewise.training.lightning.fit_loop import StageLoop
 from stagewise.training.lightning.stage_trainer import StageTrainer
+from stagewise.training.model.train_module import TrainModule, train_module
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.state.start_point import StartPoint
-
-Fields = dict[str, Any]
-"""Some of the fields of a `StageEntry` or a `ProcessState`, by name."""
 
 
 @dataclass(frozen=True)
 class StateContext:
-    """What all parts may look at."""
-
     folder: StageFolder
     stage: Stage
     start_point: StartPoint
@@ -31,6 +27,10 @@ class StateContext:
     trainer: StageTrainer
     loop: StageLoop
     gradient_sum: GradientSum
+
+    @property
+    def train_module(self) -> TrainModule:
+        return train_module(self.module)
 
     @property
     def saved_for_process(self) -> ProcessState:
@@ -63,35 +63,5 @@ class StateContext:
         if saved.has_bits_of_one_process() and (self.process_group.size == 1 or self.gradient_sum == "ordered"):
             del now["processes"]
         elif before["processes"] == now["processes"]:
-            before["gradient_sum"], now["gradient_sum"] = saved.sum_in_use(), self.gradient_sum
+            before["gradient_sum"], now["gradient_sum"] = saved.gradient_sum, self.gradient_sum
         return {key: (before[key], now[key]) for key in now if key in before and before[key] != now[key]}
-
-
-class StatePart:
-    """The methods stand in the order in which a stage calls them, on every process. A part has those that it needs.
-
-    What there is to restore depends on the start point: all of it on a resume, and less or nothing in a new stage.
-    """
-
-    def __init__(self, context: StateContext) -> None:
-        self.context = context
-
-    def restore_after_setup(self) -> None:
-        """Lightning has called `setup`. Neither loaders nor optimizers exist yet."""
-
-    def restore_after_optimizers(self) -> None:
-        """Loaders and optimizers are built. The hooks that start training are next."""
-
-    def note_start(self) -> None:
-        """Those hooks have run. Look at what they have done, before anything is restored over it."""
-
-    def restore_after_start(self) -> None:
-        """Undo what those hooks have reset, as they ran only once in a stage that was never interrupted."""
-
-    def save_for_process(self) -> Fields:
-        """This part's fields of the `ProcessState`, before any `on_save_checkpoint` hook has run."""
-        return {}
-
-    def save(self, checkpoint: dict[str, Any]) -> Fields:
-        """This part's fields of the `StageEntry`. `checkpoint` is all that Lightning saves."""
-        return {}

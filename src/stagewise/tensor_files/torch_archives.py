@@ -6,8 +6,8 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any, cast
 
-from stagewise.weights.formats.stored_tensors import DTYPES, Blob, UnreadableCheckpoint
-from stagewise.weights.formats.unpickling import Storage, storage_dtype, unpickle
+from stagewise.tensor_files.stored_tensors import DTYPES, Blob, UnreadableCheckpoint
+from stagewise.tensor_files.unpickling import Storage, storage_dtype, unpickle
 
 MAX_PICKLE_BYTES = 1 << 30
 ZIP_MAGIC = b"PK\x03\x04"

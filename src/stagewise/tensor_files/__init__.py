@@ -1,0 +1,1 @@
+"""Reads tensors from the files of PyTorch and safetensors, without running code. Only `reading` imports torch."""
