@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.subjects import Timed
-from stagewise.training.parallel.fsdp.blocks import entries_of_lists
+from stagewise.training.parallel.fsdp.wrap_policy import entries_of_lists
 
 BATCH_SIZE, CONTEXT, LOG_EVERY = 24, 48, 50
 

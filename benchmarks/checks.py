@@ -9,7 +9,7 @@ from unittest import mock
 from benchmarks.measuring import Row, plan_of, runner_for, seconds, verdict
 from benchmarks.steps import transformer
 from stagewise.training.checks.probe import ProbeRecorder
-from stagewise.training.checks.resuming import ResumeCheck
+from stagewise.training.checks.resume_check import ResumeCheck
 from stagewise.training.checks.stage_checks import StageChecks
 from stagewise.training.checks.traces import Tracer
 from stagewise.user_state.snapshot import Snapshot

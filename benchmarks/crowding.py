@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import steps
 from benchmarks.measuring import Row, interleaved, plan_of, ratio_row, run, runner_for
-from stagewise import threads
+from stagewise.runtime import threads
 
 STEPS, ROUNDS = 60, 9
 

@@ -21,7 +21,7 @@ from stagewise.launch.processes import Outcome
 from stagewise.launch.training_job import attempt
 from stagewise.provenance import watching
 from stagewise.store.folders import Store
-from stagewise.training.control.stop_request import StopRequest
+from stagewise.training.control.interruptions import StopRequest
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.runner import run_stage
 

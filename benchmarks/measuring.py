@@ -15,7 +15,7 @@ import yaml
 
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store.folders import Store
-from stagewise.training.control.stop_request import StopRequest
+from stagewise.training.control.interruptions import StopRequest
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.runner import StageRunner
 from stagewise.workflow.planning import read_plan

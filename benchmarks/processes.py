@@ -18,9 +18,9 @@ from benchmarks.measuring import BIN, Row, interleaved, plan_of, ratio_row, run
 from stagewise.config.schema.settings import Settings
 from stagewise.launch.commands import reserved_port
 from stagewise.store.folders import Store
-from stagewise.training.control.stop_request import StopRequest
-from stagewise.training.parallel.process_group import ProcessGroup, _patient_threads
-from stagewise.training.parallel.shares import local
+from stagewise.training.control.interruptions import StopRequest
+from stagewise.training.parallel.process_group import ProcessGroup, _sched_batch
+from stagewise.training.parallel.sharded_tensors import local
 from stagewise.training.runner import StageRunner
 
 STEPS = 60
@@ -68,7 +68,7 @@ def _ours(group: ProcessGroup, strategy: str, gradient_sum: str, passes: int = 1
 
 def _contestants(group: ProcessGroup) -> dict[str, Callable[[], None]]:
     as_it_comes = distributed.new_group()
-    with _patient_threads():
+    with _sched_batch():
         patient = distributed.new_group()
     contestants = {}
     for name in LOOPS:

@@ -13,7 +13,7 @@ from stagewise.data import orders
 from stagewise.store import atomic
 from stagewise.store.folders import Store
 from stagewise.store.metrics_table import hidden_copy
-from stagewise.training.control.stop_request import Interrupted
+from stagewise.training.control.interruptions import Interrupted
 from stagewise.training.runner import StageRunner
 
 EARLY, LATE = 1000, 1_000_000

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.measuring import CHECKOUT, Row, interleaved, plan_of, ratio_row, runner_for
-from stagewise.job_context import JobContext
 from stagewise.launch.training_job import train_stage
 from stagewise.store.folders import Store
+from stagewise.store.job_context import JobContext
 from stagewise.store.plans import save_plan
 
 SHARDS, BUFFER = 16, 8

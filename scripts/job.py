@@ -3,7 +3,7 @@
 import pkgutil
 import sys
 
-from stagewise.forking.stand_in import run_in_fork
+from stagewise.forking.client import run_in_fork
 
 MAIN = "stagewise.jobs.command_line:main"
 

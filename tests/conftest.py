@@ -30,7 +30,7 @@ def pytest_configure():
     set_by_training = ["CUBLAS_WORKSPACE_CONFIG", "CRC32C_SW_MODE", "CUDA_DEVICE_ORDER"]
     set_by_imports = ["COLUMNS", "LINES", "KMP_INIT_AT_FORK"]  # of readline and scikit-learn
     unread = ["PATH", *set_by_training, *set_by_imports, *(f"PYTEST_{name}" for name in of_pytest)]
-    start_server(unread, ["stagewise.training.parallel.fsdp.strategy", "stagewise.training.state.share_writer"])
+    start_server(unread, ["stagewise.training.parallel.fsdp.strategy", "stagewise.training.state.shard_writer"])
 
 
 def pytest_collection_finish():

@@ -17,7 +17,7 @@ from stagewise.launch.processes import Outcome
 from stagewise.launch.signals import on_stop_signal
 from stagewise.store.folders import Store
 from stagewise.terminal import ERROR, reporting_failure, start_logging
-from stagewise.training.control.stop_request import INTERRUPTED, Interrupted, StopRequest
+from stagewise.training.control.interruptions import INTERRUPTED, Interrupted, StopRequest
 from stagewise.training.parallel.fsdp import call_order
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.runner import run_stage
@@ -30,7 +30,7 @@ _context.set_forkserver_preload(
         "stagewise.training.runner",
         "stagewise.training.parallel.fsdp.strategy",
         "stagewise.training.parallel.zero",
-        "stagewise.training.state.share_writer",
+        "stagewise.training.state.shard_writer",
         "torch._dynamo",
     ]
 )

@@ -16,7 +16,6 @@ from typer.testing import CliRunner
 import forks
 import toys
 from stagewise.cli.main import app
-from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs import command_line
 from stagewise.jobs.graph import jobs_of
 from stagewise.jobs.kinds import KINDS, TASK_KINDS
@@ -26,8 +25,9 @@ from stagewise.launch.signals import on_stop_signal
 from stagewise.launch.training_job import attempt, train_stage
 from stagewise.plan.tasks import Task
 from stagewise.store.folders import Store
+from stagewise.store.job_context import JobContext, TaskContext
 from stagewise.store.plans import save_plan
-from stagewise.training.control.stop_request import Interrupted, StopRequest
+from stagewise.training.control.interruptions import Interrupted, StopRequest
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.runner import run_stage
 from stagewise.workflow.planning import read_plan

@@ -1,6 +1,6 @@
 import pytest
 
-from stagewise.slurm import QueuedJob
+from stagewise.runtime.slurm import QueuedJob
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import threadpoolctl
 import torch  # noqa: F401 (it loads OpenMP)
 
 from running import wait_for
-from stagewise import threads
+from stagewise.runtime import threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says how long threads wait")
 

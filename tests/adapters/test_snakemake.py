@@ -13,7 +13,7 @@ from snakemake.scheduling.job_scheduler import JobScheduler
 from snakemake_executor_plugin_slurm import Executor
 
 from running import snakemake
-from stagewise.workflow.snakemake import shortcuts
+from stagewise.workflow.snakemake import run
 from stagewise.workflow.snakemake.slurm_plugins import accept_any_gpu_model
 
 SNAKEFILE = """
@@ -112,5 +112,5 @@ def test_the_scheduler_and_the_plugin_have_the_attributes_that_the_supervisor_re
 @pytest.mark.parametrize("target", ["a/b.c+", "a/bxc+", "a/b.c+/d"])
 def test_the_shortcut_matches_outputs_as_snakemake_does(pattern, target):
     output = IOFile(pattern, rule=SimpleNamespace(wildcard_constraints={}, pathvars=SimpleNamespace(apply=str)))
-    found, expected = (match(output, target) for match in (shortcuts._match, shortcuts._match_pattern))
+    found, expected = (match(output, target) for match in (run._match, run._match_pattern))
     assert (found and found.groupdict()) == (expected and expected.groupdict())

@@ -13,7 +13,7 @@ from harness import bits, config, elsewhere, launch, load, result, rows, train, 
 from running import BIN, ENVIRONMENT, snakemake, started, wait_for
 from sandbox import SLURM, ask, preempt, set_up, stopped
 from setups import PORTABLE
-from stagewise import slurm
+from stagewise.runtime import slurm
 from tower_setups import TOWERS, assert_same
 
 pytestmark = pytest.mark.cluster

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from harness import STORE, command, plan, write
 from running import CHECKOUT
-from stagewise.config.composing import composer
+from stagewise.config.composing import compositions
 from stagewise.config.instantiate import build
 from stagewise.errors import ConfigError
 from stagewise.workflow.planning import read_plan
@@ -143,8 +143,8 @@ def test_the_cache_spares_hydra_until_anything_that_it_read_changes(monkeypatch)
     write("10", "number")
     write("", "classes/cat")
     settings = composed("model.cfg.width=${total:}", "model.cfg.norm=${oc.env:NORM,no}", imports=["mine"])
-    starts, start = [], composer._start_hydra
-    monkeypatch.setattr(composer, "_start_hydra", lambda: starts.append(1) or start())
+    starts, start = [], compositions._start_hydra
+    monkeypatch.setattr(compositions, "_start_hydra", lambda: starts.append(1) or start())
 
     def values():
         return tuple(models(settings)[0]["cfg"].values())

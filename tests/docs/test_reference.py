@@ -8,7 +8,7 @@ import pytest
 import stagewise
 from running import CHECKOUT
 from stagewise.config.load import TOP_LEVEL
-from stagewise.config.schema.messages import SECTIONS, keys_of
+from stagewise.config.schema.schema_errors import SECTIONS, keys_of
 from stagewise.config.schema.sections import Compose
 from stagewise.config.schema.settings import TaskSettings
 from stagewise.config.stage_configs import STAGE_LEVEL

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from running import CHECKOUT, ENVIRONMENT, snakemake
-from stagewise.forking.protocol import ADDRESS
+from stagewise.forking.client import ADDRESS
 
 pytestmark = pytest.mark.slow
 

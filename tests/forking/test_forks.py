@@ -11,7 +11,7 @@ import pytest
 
 from harness import config, elsewhere, result
 from running import BIN, ENVIRONMENT, make_project, snakemake, started, wait_for
-from stagewise.forking.protocol import ADDRESS
+from stagewise.forking.client import ADDRESS
 
 WITNESS = """
 import json, os, sys

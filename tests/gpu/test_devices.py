@@ -17,7 +17,7 @@ import on_gpu
 import stagewise
 from gpu_setups import CAUSAL, LOGGING, TAGGER, on_gpus
 from harness import config, elsewhere, launch, load, result, rows, run_all, stop_at, train, train_through, uninterrupted
-from stagewise import devices
+from stagewise.runtime import devices
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*another hash seed")]
 

@@ -10,7 +10,7 @@ import pytest
 from gpu_setups import TAGGER, on_gpus
 from harness import config, elsewhere, launch
 from running import ENVIRONMENT, make_project, snakemake, started
-from stagewise import local_gpus
+from stagewise.runtime import local_gpus
 
 pytestmark = pytest.mark.gpu
 

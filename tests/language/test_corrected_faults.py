@@ -15,7 +15,7 @@ from stagewise import StagewiseError
 from stagewise.launch import training_job
 from stagewise.store import outputs
 from stagewise.training.lightning import stage_trainer
-from stagewise.training.model import freezing, modes, shared_module
+from stagewise.training.model import freezing, shared_module
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def earlier_release():
             patch.setattr(module, "REVISION", 1)
         patch.setattr(freezing, "widen", lambda model: None)
         patch.setattr(stage_trainer, "narrow_weights", lambda model: {})
-        patch.setattr(modes, "train_pretrained_parts", lambda *arguments: None)
+        patch.setattr(freezing, "train_pretrained_parts", lambda *arguments: None)
         patch.setattr(shared_module, "predicts_next_label", lambda *arguments: False)
         yield
     for log in Path("results/_store").glob("*/train.log"):  # which would hold that release's warning

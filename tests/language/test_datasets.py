@@ -9,9 +9,9 @@ import stagewise
 import tuning
 from harness import result, rows, train, train_through, uninterrupted
 from language_harness import language
+from stagewise.data.data_sources import as_source
 from stagewise.data.hugging_face import shuffle_buffers
 from stagewise.data.shards import shard_of_source
-from stagewise.data.sources import as_source
 from stagewise.errors import StagewiseError
 
 pytestmark = pytest.mark.slow

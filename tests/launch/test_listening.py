@@ -7,8 +7,7 @@ import socket
 from pathlib import Path
 
 from harness import config, train_on
-from stagewise.launch.commands import reserved_port
-from stagewise.launch.relay import KEY_VARIABLE, start_relay
+from stagewise.launch.commands import KEY_VARIABLE, reserved_port, start_relay
 
 
 def test_local_ranks_listen_on_loopback_only():

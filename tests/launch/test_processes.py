@@ -129,8 +129,8 @@ def test_running_out_of_memory_suggests_a_micro_batch_size():
 
 
 def test_a_job_that_fails_before_its_processes_start_is_failed_with_its_cause(monkeypatch):
-    monkeypatch.setattr("stagewise.slurm.seconds_left", lambda job: None)
-    monkeypatch.setattr("stagewise.slurm.nodes", lambda job: ["only"])
+    monkeypatch.setattr("stagewise.runtime.slurm.seconds_left", lambda job: None)
+    monkeypatch.setattr("stagewise.runtime.slurm.nodes", lambda job: ["only"])
     made = plan(config(resources={"nodes": 2}))
     link_results(STORE, made)
     with pytest.raises(StagewiseError):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import ACCURACY, config, plan, scheduler
-from stagewise.config.schema.messages import SECTIONS, keys_of
+from stagewise.config.schema.schema_errors import SECTIONS, keys_of
 from stagewise.config.schema.settings import Settings
 
 L1 = {"loss": "torch.nn.L1Loss"}

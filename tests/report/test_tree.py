@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import STORE, command, config, plan, rows, run_all, write
+from stagewise.report.dag_picture import lay_out
 from stagewise.report.figures import figures
-from stagewise.report.graph_layout import lay_out
 from stagewise.report.page import write_report
 
 TREE = config(

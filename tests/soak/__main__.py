@@ -15,7 +15,7 @@ parser.add_argument("count", type=int, help="of disturbances")
 parser.add_argument("seed", type=int)
 given = parser.parse_args()
 
-start_server(["PATH"], ["stagewise.training.state.share_writer"])  # which outlasts the kills, and so saves time
+start_server(["PATH"], ["stagewise.training.state.shard_writer"])  # which outlasts the kills, and so saves time
 from soak import cluster, local  # noqa: E402 (they note the environment)
 
 folder, began = tempfile.mkdtemp(prefix="stagewise-soak-"), time.monotonic()

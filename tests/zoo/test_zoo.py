@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 pytest.importorskip("peft")
 
-from stagewise.training.checks.division import DivisionCheck
-from stagewise.training.losses import step_weights
+from stagewise.training.checks.division_check import DivisionCheck
+from stagewise.training.losses import step_loss
 from stagewise.training.optim import handoff, optimizer_building
 from stagewise.weights import conversion
 from zoo import subjects
@@ -45,7 +45,7 @@ FAULTS = {
     "exported": ("optimizer/SGD", swapped_rows()),
     "killed": ("optimizer/SGD", (handoff, "resume", lambda *_: None)),
     "on_two_processes": ("optimizer/SGD", faster_on("1")),
-    "divided: model": ("causal/llama", (step_weights, "counts_of", lambda terms: dict.fromkeys(terms, 1))),
+    "divided: model": ("causal/llama", (step_loss, "counts_of", lambda terms: dict.fromkeys(terms, 1))),
     "divided: its samples see each other": ("image/resnet", (DivisionCheck, "_note", lambda *_: None)),
 }
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise import devices
 from stagewise.nested import tree_map
+from stagewise.runtime import devices
 
 
-class Snapshots:
+class StagingBuffers:
     """Takes the copies. Each one overwrites the one before."""
 
     def __init__(self) -> None:
@@ -46,11 +46,11 @@ class Snapshots:
         return self.buffers[number]
 
 
-class BackgroundWrites:
+class AsyncWriter:
     """The thread that writes, and the copy of the state that it writes from."""
 
     def __init__(self) -> None:
-        self.snapshots = Snapshots()
+        self.snapshots = StagingBuffers()
         self.thread = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
 

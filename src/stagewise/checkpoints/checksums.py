@@ -17,7 +17,7 @@ from stagewise.file_digests import file_digest
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 
-_SEAL = re.compile(rb"(stagewise 1 step=(\d{19}) keep=([01]) sha256=)([0-9a-f]{64})")
+_TRAILER = re.compile(rb"(stagewise 1 step=(\d{19}) keep=([01]) sha256=)([0-9a-f]{64})")
 NO_COMMENT = b"\0\0"  # the last field of a zip archive is the length of its comment
 _BLOCK = 1 << 22
 _LISTING = "checksums"
@@ -27,8 +27,8 @@ def label(step: int, keep: bool) -> bytes:
     return f"stagewise 1 step={step:019d} keep={keep:d} sha256=".encode()
 
 
-_SEAL_LENGTH = len(label(0, False)) + 64
-COMMENT_LENGTH = _SEAL_LENGTH.to_bytes(2, "little")
+_TRAILER_LENGTH = len(label(0, False)) + 64
+COMMENT_LENGTH = _TRAILER_LENGTH.to_bytes(2, "little")
 
 
 class DamagedCheckpoint(StagewiseError):
@@ -36,7 +36,7 @@ class DamagedCheckpoint(StagewiseError):
 
 
 @dataclass(frozen=True)
-class Seal:
+class ChecksumTrailer:
     """What the zip comment at a checkpoint's end says."""
 
     step: int
@@ -44,7 +44,7 @@ class Seal:
     checksum: str
 
 
-def seal_folder(folder: Path, step: int, keep: bool, digests: Mapping[str, str]) -> None:
+def write_folder_checksums(folder: Path, step: int, keep: bool, digests: Mapping[str, str]) -> None:
     """`digests` holds the SHA-256 of each of its files, by name."""
     listing = "".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items())).encode()
     checksum = hashlib.sha256(listing + NO_COMMENT + label(step, keep)).hexdigest()
@@ -58,48 +58,48 @@ def _listing_of(folder: Path) -> Path:
     return folder / _LISTING
 
 
-def _verify_folder(folder: Path) -> Seal:
-    seal = verify(_listing_of(folder))
-    for line in _listing_of(folder).read_bytes()[: -_SEAL_LENGTH - 2].decode().splitlines():
+def _verify_folder(folder: Path) -> ChecksumTrailer:
+    trailer = verify(_listing_of(folder))
+    for line in _listing_of(folder).read_bytes()[: -_TRAILER_LENGTH - 2].decode().splitlines():
         digest, _, name = line.partition("  ")
         if not (folder / name).is_file():
             raise DamagedCheckpoint(f"{folder} is not whole: it lacks {name}.")
         if file_digest(folder / name) != digest:
             raise DamagedCheckpoint(f"{folder} is damaged: {name} does not match its checksum.")
-    return seal
+    return trailer
 
 
-def read_seal(path: Path) -> Seal:
+def read_trailer(path: Path) -> ChecksumTrailer:
     if path.is_dir():
-        return read_seal(_listing_of(path))
+        return read_trailer(_listing_of(path))
     with path.open("rb") as file:
-        file.seek(max(0, file.seek(0, 2) - _SEAL_LENGTH - 2))
+        file.seek(max(0, file.seek(0, 2) - _TRAILER_LENGTH - 2))
         tail = file.read()
-    match = _SEAL.fullmatch(tail[2:])
+    match = _TRAILER.fullmatch(tail[2:])
     if match is None or tail[:2] != COMMENT_LENGTH:
         raise DamagedCheckpoint(f"{path} is cut off or damaged: it does not end with its checksum.")
-    return Seal(int(match[2]), match[3] == b"1", match[4].decode())
+    return ChecksumTrailer(int(match[2]), match[3] == b"1", match[4].decode())
 
 
-def verify(path: Path) -> Seal:
+def verify(path: Path) -> ChecksumTrailer:
     if path.is_dir():
         return _verify_folder(path)
-    seal = read_seal(path)
+    trailer = read_trailer(path)
     checksum = hashlib.sha256()
-    left = path.stat().st_size - _SEAL_LENGTH - 2
+    left = path.stat().st_size - _TRAILER_LENGTH - 2
     with path.open("rb") as file:
         while left and (block := file.read(min(left, _BLOCK))):
             checksum.update(block)
             left -= len(block)
-    checksum.update(NO_COMMENT + label(seal.step, seal.keep))
-    if checksum.hexdigest() != seal.checksum:
+    checksum.update(NO_COMMENT + label(trailer.step, trailer.keep))
+    if checksum.hexdigest() != trailer.checksum:
         raise DamagedCheckpoint(f"{path} is damaged: its contents do not match its checksum.")
-    return seal
+    return trailer
 
 
-def is_sealed(path: Path) -> bool:
+def has_checksum(path: Path) -> bool:
     try:
-        return path.exists() and bool(read_seal(path))
+        return path.exists() and bool(read_trailer(path))
     except DamagedCheckpoint:
         return False
 
@@ -117,9 +117,9 @@ def verified_result(folder: StageFolder) -> Path:
     return path
 
 
-def verify_if_sealed(path: Path) -> None:
+def verify_if_checksummed(path: Path) -> None:
     """For a checkpoint that anyone may have written. A file within a folder of shares is checked with that folder."""
-    if is_sealed(path) or (path / _LISTING).is_file():
+    if has_checksum(path) or (path / _LISTING).is_file():
         verify(path)
-    elif (path.parent / _LISTING).is_file() and is_sealed(path.parent):
+    elif (path.parent / _LISTING).is_file() and has_checksum(path.parent):
         verify(path.parent)

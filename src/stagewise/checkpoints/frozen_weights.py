@@ -30,7 +30,7 @@ class FrozenFile:
             save_checkpoint({"global_step": 0, "state_dict": weights}, self.path)
         self.is_checked = True
         frozen = load_checkpoint(self.path)["state_dict"]
-        reference = FrozenReference(checksum=checksums.read_seal(self.path).checksum, names={})
+        reference = FrozenReference(checksum=checksums.read_trailer(self.path).checksum, names={})
         smaller = {**checkpoint, FROZEN_KEY: reference}
         for entry, prefix in (("state_dict", ""), (EMA_KEY, checkpoint[ENTRY_KEY]["model_prefix"])):
             if entry not in checkpoint:

@@ -38,7 +38,7 @@ def open_file(path: Path) -> tuple[Any, list[Path]]:
 
 def open_folder(folder: Path) -> tuple[Any, list[Path]]:
     """The same for a sharded checkpoint."""
-    checksums.read_seal(folder)
+    checksums.read_trailer(folder)
     shards, files = read_by_name(folder)
     content = with_shards(simplified(torch_archives.read_zip(folder / OUTLINE)), shards.__getitem__)
     return content, [folder / OUTLINE, *files, *complete(content, folder, lambda file: open_file(file)[0])]

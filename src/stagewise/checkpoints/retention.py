@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stagewise.checkpoints import checksums
-from stagewise.checkpoints.checksums import DamagedCheckpoint, Seal
+from stagewise.checkpoints.checksums import ChecksumTrailer, DamagedCheckpoint
 from stagewise.config.schema.sections import Recovery
 from stagewise.errors import StagewiseError
 from stagewise.plan.rollbacks import Rollback
@@ -19,20 +19,20 @@ log = logging.getLogger(__name__)
 _PATTERN = "step-*.ckpt"
 
 
-def seals(folder: Path, pattern: str = _PATTERN) -> dict[Path, Seal]:
+def trailers(folder: Path, pattern: str = _PATTERN) -> dict[Path, ChecksumTrailer]:
     """The checkpoints that end with a seal, by the step that it records: the highest first."""
     found = {}
     for path in sorted(folder.glob(pattern)):
         with suppress(DamagedCheckpoint, FileNotFoundError):
-            found[path] = checksums.read_seal(path)
+            found[path] = checksums.read_trailer(path)
     return dict(sorted(found.items(), key=lambda item: -item[1].step))
 
 
 def newest(folder: Path, without: Collection[Path] = ()) -> Path | None:
     """The highest step that is whole. Damaged files on the way are named, and renamed to *.damaged."""
-    with_seal = seals(folder)
+    with_trailer = trailers(folder)
     damaged: dict[Path, str] = {}
-    for path in [*(path for path in sorted(folder.glob(_PATTERN)) if path not in with_seal), *with_seal]:
+    for path in [*(path for path in sorted(folder.glob(_PATTERN)) if path not in with_trailer), *with_trailer]:
         if path in without:
             continue
         try:
@@ -55,7 +55,7 @@ def newest(folder: Path, without: Collection[Path] = ()) -> Path | None:
 
 
 @contextmanager
-def making_way(path: Path, *, for_folder: bool) -> Iterator[None]:
+def replacing_checkpoint(path: Path, *, for_folder: bool) -> Iterator[None]:
     """Around putting a checkpoint at `path`. Only a file replaces a file at once; any other stays valid beside it."""
     earlier = path.with_suffix(".earlier.ckpt")
     if path.is_dir() or (for_folder and path.exists()):
@@ -65,7 +65,7 @@ def making_way(path: Path, *, for_folder: bool) -> Iterator[None]:
     atomic.remove(earlier)
 
 
-def expendable(found: Mapping[Path, Seal], keep_last: int) -> list[Path]:
+def expendable(found: Mapping[Path, ChecksumTrailer], keep_last: int) -> list[Path]:
     """All but the last few and the milestones."""
     by_step = sorted(found, key=lambda path: -found[path].step)
     return [path for path in by_step[keep_last:] if not found[path].keep]
@@ -73,9 +73,9 @@ def expendable(found: Mapping[Path, Seal], keep_last: int) -> list[Path]:
 
 def protect_result(folder: StageFolder) -> None:
     """Give a result its second name before Snakemake removes checkpoint.ckpt, which may be the only one left."""
-    if folder.restore_result_names() or not checksums.is_sealed(folder.checkpoint):
+    if folder.restore_result_names() or not checksums.has_checksum(folder.checkpoint):
         return
-    second_name = folder.result_at(checksums.read_seal(folder.checkpoint).step)  # its record is lost
+    second_name = folder.result_at(checksums.read_trailer(folder.checkpoint).step)  # its record is lost
     if not second_name.exists():
         atomic.hard_link(folder.checkpoint, second_name)
 
@@ -86,7 +86,7 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Keeping:
+class RetentionPolicy:
     """As it stands at one step."""
 
     step: int

@@ -115,10 +115,10 @@ def _with_lazy_tensors(loaded: Any, stored: Any, make_tensor: Any) -> Any:
     return loaded
 
 
-def join_shares(folder: Path, path: Path) -> None:
+def join_shards(folder: Path, path: Path) -> None:
     """Write the folder's checkpoint as one file, with one tensor in memory at a time."""
     checkpoint = _joined(folder, functools.cache(LazyTensor))
-    save_checkpoint(checkpoint, path, keep=checksums.read_seal(folder).keep, write=_save_piecewise)
+    save_checkpoint(checkpoint, path, keep=checksums.read_trailer(folder).keep, write=_save_piecewise)
 
 
 class _Pickler(pickle.Pickler):

@@ -6,8 +6,8 @@ import torch
 
 from stagewise.tensor_files.reading import read_tensor
 from stagewise.tensor_files.stored_tensors import StoredTensor
-from stagewise.weights.formats.envelopes import weights_in
-from stagewise.weights.loading.prefixes import best_prefixes
+from stagewise.weights.formats.weight_entries import weights_in
+from stagewise.weights.loading.matching import best_prefixes
 from stagewise.weights.sources.fetching import open_source
 
 

@@ -12,7 +12,7 @@ import yaml
 
 from stagewise import secret_values
 from stagewise.config.load import load_config
-from stagewise.config.schema.messages import keys_of, validate
+from stagewise.config.schema.schema_errors import keys_of, validate
 from stagewise.config.schema.settings import Settings, Shared
 from stagewise.config.sweeps import set_at_key
 from stagewise.config.tree import TARGET, Node
@@ -21,7 +21,7 @@ from stagewise.errors import StagewiseError
 from stagewise.nested import tree_map
 from stagewise.store import atomic
 from stagewise.store.folders import Store
-from stagewise.weights.formats.envelopes import raw_entry
+from stagewise.weights.formats.weight_entries import raw_entry
 from stagewise.weights.sources.fetching import open_source
 from stagewise.weights.sources.locating import remote
 from stagewise.workflow.files import workflow_options

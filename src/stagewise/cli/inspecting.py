@@ -12,7 +12,7 @@ from stagewise.errors import StagewiseError, some_of
 from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.terminal import size_text
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import Weights, candidates, raw_entry, weights_in
+from stagewise.weights.formats.weight_entries import Weights, candidates, raw_entry, weights_in
 from stagewise.weights.sources.fetching import open_unverified
 
 _MAX_GROUPS = 24

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from stagewise import hash_seeds, secret_values
+from stagewise import secret_values
 from stagewise.errors import StagewiseError
-from stagewise.imports import importing_libraries
+from stagewise.runtime import hash_seeds
+from stagewise.runtime.imports import importing_libraries
 from stagewise.terminal import start_logging
 
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

@@ -16,12 +16,20 @@ from rich.text import Text
 from stagewise.config.load import load_config
 from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.tasks import Task
-from stagewise.report.stage_tree import TreeRow, tree_rows
-from stagewise.report.status import RunStatus, StageStatus, TaskStatus, history_text, metrics_text, usage_text
+from stagewise.report.status import (
+    RunStatus,
+    StageStatus,
+    TaskStatus,
+    TreeRow,
+    history_text,
+    metrics_text,
+    tree_rows,
+    usage_text,
+)
 from stagewise.store.folders import Store
 from stagewise.terminal import duration_text
 from stagewise.workflow.files import config_options
-from stagewise.workflow.outdated import Outlook
+from stagewise.workflow.outdated import RunOutlook
 from stagewise.workflow.planning import outlook_for
 
 _STYLES = {
@@ -65,7 +73,7 @@ def show_status(files: Sequence[Path], overrides: Sequence[str], *, as_json: boo
                 console.print(update)
 
 
-def status_of(outlook: Outlook) -> RunStatus:
+def status_of(outlook: RunOutlook) -> RunStatus:
     """Outdated results are shown in their places, until a run or `redo` replaces them."""
     return RunStatus(outlook.store, outlook.as_kept if outlook.outdated else outlook.plan, outlook.causes())
 

@@ -7,15 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stagewise.config.composing.composer import Composer
-from stagewise.config.composing.compositions import Compositions, compose_sections
+from stagewise.config.composing.compositions import Composer, Compositions, compose_sections
 from stagewise.config.debug_mode import with_debug_settings
 from stagewise.config.interpolation import Resolver
 from stagewise.config.names import checked_name, safe_run_name
-from stagewise.config.schema.messages import refuse_unknown_keys
-from stagewise.config.stage_configs import OF_FIRST_STAGE, OF_LAST_STAGE, SHARED, StageConfig
+from stagewise.config.schema.schema_errors import refuse_unknown_keys
+from stagewise.config.stage_configs import OF_FIRST_STAGE, OF_LAST_STAGE, SHARED, StageConfig, TaskConfig
 from stagewise.config.sweeps import Sweep
-from stagewise.config.task_configs import TaskConfig
 from stagewise.config.tree import Node, merge
 from stagewise.config.untracked import refuse_unset_keys, with_untracked_values
 from stagewise.config.variants import Variant, read_variant

@@ -1,17 +1,16 @@
-"""Gives each stage its parent, the settings that it inherits from that one, and its stretch of the run's steps."""
+"""Gives each stage its parent, its inherited settings and its range of steps, and each task its settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stagewise.config.composing.compositions import Composition, Compositions, compose_sections
 from stagewise.config.composing.run_values import has_run_values
 from stagewise.config.interpolation import Resolver
 from stagewise.config.names import STAGE_SOURCE, safe_name
-from stagewise.config.ordering import in_dependency_order
-from stagewise.config.result_references import Reference, ResultNames, ResultUse, uses_in, where_used
-from stagewise.config.schema.consistency import check_consistency, check_skips
-from stagewise.config.schema.messages import keys_of, refuse_unknown_keys, validate
-from stagewise.config.schema.settings import Length, Settings, Shared
+from stagewise.config.result_references import OUT_MARKER, Reference, ResultNames, ResultUse, uses_in, where_used
+from stagewise.config.schema.consistency import check_consistency, check_skips, refuse_tracked_results
+from stagewise.config.schema.schema_errors import keys_of, refuse_unknown_keys, validate
+from stagewise.config.schema.settings import Length, Settings, Shared, TaskSettings
 from stagewise.config.schema.value_types import EVALUATED
 from stagewise.config.tree import TARGET, Node, merge
 from stagewise.config.untracked import checked_keys
@@ -28,6 +27,9 @@ EVALUATION = "evaluation-"
 _LENGTH = keys_of(Length)
 _NO_PARENT = "none"
 _NOT_FOR_TRAINING = ("vars", "data", "metrics", "evaluations", "export")
+Dependencies = Mapping[str, Mapping[str, Node]]
+"""For each name, the names that it depends on, and where the config says so."""
+MAX_TASKS = 200
 
 
 @dataclass(frozen=True)
@@ -296,3 +298,79 @@ def _uses(settings: Settings) -> dict[str, list[ResultUse]]:
         read[EVALUATION + name] = [evaluated.split(evaluation.split), evaluated.metrics]
     uses = {purpose: list(dict.fromkeys(uses_in(value))) for purpose, value in read.items()}
     return {purpose: listed for purpose, listed in uses.items() if listed}
+
+
+def in_dependency_order(dependencies: Dependencies) -> list[str]:
+    """The names in their given order, as far as their dependencies allow. Raises a ConfigError for a cycle."""
+    ordered: dict[str, None] = {}
+
+    def visit(name: str, path: list[str]) -> None:
+        if name in ordered:
+            return
+        for needed, node in dependencies[name].items():
+            if needed in (*path, name):
+                cycle = [*path, name][[*path, name].index(needed) :]
+                raise node.error(_cycle_message(cycle))
+            visit(needed, [*path, name])
+        ordered[name] = None
+
+    for name in dependencies:
+        visit(name, [])
+    return list(ordered)
+
+
+def _cycle_message(cycle: list[str]) -> str:
+    chain = ", which needs ".join([*cycle[1:], cycle[0]])
+    return (
+        f"closes a cycle: {cycle[0]} needs {chain}. Remove one of these references. A stage also needs its parent, "
+        "which is the stage above it unless `parent` says otherwise, and inherits what that one and the top level name."
+    )
+
+
+@dataclass(frozen=True)
+class TaskConfig:
+    """One task, with its references resolved."""
+
+    name: str
+    settings: TaskSettings
+    tree: Node
+    command: list[str]  # `shell` in pieces: the user's own text, then what a reference gives, and so on in turn
+    uses: list[ResultUse]
+
+    @property
+    def references(self) -> dict[Reference, Node]:
+        """The results that it needs, and where each is named."""
+        return {use.reference: where_used(self.tree, use.reference) for use in self.uses}
+
+
+def task_entries(root: Node) -> dict[str, Node]:
+    """The entries of `tasks`, by their names as written. One that is null is left out."""
+    section = root.child("tasks")
+    if section is None or section.value is None:
+        return {}
+    if not isinstance(section.value, dict):
+        raise section.error("is no mapping. It looks like tasks: {tokens: {run: prepare.tokenize}}.")
+    if len(section.value) > MAX_TASKS:
+        raise section.error(f"has more than the limit of {MAX_TASKS} tasks.")
+    return {str(name): entry for name, entry in section.children() if entry.value is not None}
+
+
+def task_config(root: Node, written_name: str, names: ResultNames, compositions: Compositions) -> TaskConfig:
+    """A task's references start at the config's top level."""
+    key, entry = next((key, entry) for key, entry in root.value["tasks"].children() if str(key) == written_name)
+    if not isinstance(entry.value, dict):
+        raise entry.error("is no mapping. A task looks like {run: prepare.tokenize} or {shell: sort a > ${out}/b}.")
+    refuse_unknown_keys(entry, keys_of(TaskSettings))
+    debug = root.child("debug")
+    scope = {**root.value, "debug": root.with_value(bool(debug and debug.value))}
+    shell = entry.child("shell")
+    has_command = shell is not None and isinstance(shell.value, str)
+    if has_command:
+        scope["out"] = root.with_value(OUT_MARKER)
+    resolver = Resolver(root.with_value(scope), names, compositions.of(compose_sections(root), root))
+    tree = resolver.resolve(entry, ("tasks", key))
+    settings = validate(TaskSettings, tree)
+    refuse_tracked_results(settings.track, tree)
+    command = resolver.pieces(shell, ("tasks", key, "shell")) if shell and has_command else []
+    uses = list(dict.fromkeys(uses_in([settings.run, command])))
+    return TaskConfig(names.tasks[written_name], settings, tree, command, uses)

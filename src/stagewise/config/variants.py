@@ -4,10 +4,16 @@ from dataclasses import dataclass
 
 from stagewise.config.composing.compositions import Compositions
 from stagewise.config.names import STAGE_SOURCE, checked_name, safe_name
-from stagewise.config.ordering import in_dependency_order
 from stagewise.config.result_references import Reference, ResultNames
-from stagewise.config.stage_configs import EVALUATION, StageConfig, stage_configs
-from stagewise.config.task_configs import TaskConfig, task_config, task_entries
+from stagewise.config.stage_configs import (
+    EVALUATION,
+    StageConfig,
+    TaskConfig,
+    in_dependency_order,
+    stage_configs,
+    task_config,
+    task_entries,
+)
 from stagewise.config.tree import TARGET, Node
 
 

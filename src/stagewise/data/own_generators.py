@@ -11,12 +11,11 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from stagewise.data.entropy import fixed_entropy, is_unseeded
+from stagewise.data.data_sources import DataSource, member_datasets
 from stagewise.data.hugging_face import users_functions
 from stagewise.data.orders import Sampled
 from stagewise.data.prepared import Prepared
-from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sources import DataSource, member_datasets
+from stagewise.data.seeds import derive_seed, fixed_entropy, is_unseeded, reseed
 from stagewise.user_state.generators import Generator, generators_in, seed, set_state, state_of
 from stagewise.user_state.owners import is_shared
 

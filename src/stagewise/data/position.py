@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from stagewise.config.schema.batch_sizes import micro_batch_problem
+from stagewise.config.schema.consistency import micro_batch_problem
 from stagewise.config.schema.settings import Loader
-from stagewise.data.sources import DataSource
+from stagewise.data.data_sources import DataSource
 from stagewise.errors import StagewiseError
 
 

@@ -8,9 +8,9 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from stagewise.config.schema.sections import Holdout
 from stagewise.config.schema.value_types import Split
 from stagewise.data.combinators import Combine, Mix, Weighted
+from stagewise.data.data_sources import is_stream, set_epoch
 from stagewise.data.orders import shuffled
 from stagewise.data.seeds import derive_seed
-from stagewise.data.sources import is_stream, set_epoch
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.rows import Rows, Samples
 from stagewise.data.tabular.tables import Table, TableLayout

@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils.data import Subset
 
 from stagewise.data import orders
+from stagewise.data.data_sources import DataPart, DataSource, MixedStreams, is_stream
 from stagewise.data.hugging_face import is_hugging_face_stream, shuffle_buffers
 from stagewise.data.position import BatchLayout
-from stagewise.data.sources import DataPart, DataSource, MixedStreams, is_stream
 from stagewise.errors import StagewiseError
 
 

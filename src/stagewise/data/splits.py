@@ -5,10 +5,9 @@ from typing import Any
 from stagewise.config.instantiate import build
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import SPLITS, Split
-from stagewise.data.entropy import fixed_entropy
+from stagewise.data.data_sources import DataSource
 from stagewise.data.prepared import Prepared, align_tables, portion
-from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sources import DataSource
+from stagewise.data.seeds import derive_seed, fixed_entropy, reseed
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.tables import TableLayout
 

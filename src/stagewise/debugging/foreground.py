@@ -2,24 +2,25 @@
 
 import bdb
 import collections
+import importlib
 import json
 import logging
 import os
 import pkgutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from stagewise import hash_seeds
+import psutil
+
+from stagewise import terminal
 from stagewise.config.load import DEFAULT_FILE, load_config
-from stagewise.debugging.callers_process import current_modules, like_a_job, logging_to
-from stagewise.debugging.choosing import named_stage
 from stagewise.errors import StagewiseError, carry_on
-from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs.command_line import run_job
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.jobs.output_links import link_results
@@ -30,26 +31,31 @@ from stagewise.plan.job_scopes import targets_in
 from stagewise.plan.resources import for_training
 from stagewise.plan.stages import Plan, Stage
 from stagewise.provenance.notebook import notebook_definitions
+from stagewise.provenance.reachability import Module, imported_modules
+from stagewise.provenance.sources import Sources
+from stagewise.runtime import hash_seeds
+from stagewise.runtime.imports import importing_from_working_directory
 from stagewise.store import invalidation
 from stagewise.store.folders import Store
+from stagewise.store.job_context import JobContext, TaskContext
 from stagewise.store.links import stage_link
 from stagewise.store.locks import Descriptors
-from stagewise.store.notebooks import save_definitions
-from stagewise.store.plans import load_plan, mark_in_use, save_plan
+from stagewise.store.plans import load_plan, mark_in_use, remember_run, save_plan
 from stagewise.store.recording import watched
-from stagewise.store.runs import remember_run
-from stagewise.store.source_archives import sources_of
-from stagewise.terminal import cause_of, users_traceback
-from stagewise.training.control.stop_request import Interrupted, StopRequest
+from stagewise.store.source_archives import save_definitions, sources_of
+from stagewise.terminal import LabelFormatter, cause_of, users_traceback
+from stagewise.training.control.interruptions import Interrupted, StopRequest
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 from stagewise.workflow.files import config_options, workflow_options
-from stagewise.workflow.planning import align_results, outlook_for
+from stagewise.workflow.planning import align_results, named_stage, outlook_for
 
 log = logging.getLogger(__name__)
 
 FilePath = str | os.PathLike[str]
 
 _LINES_OF_A_FAILURE = 15
+# By name, the spec of each module that a call has imported, and its source.
+_imported_sources: dict[str, tuple[object, bytes]] = {}
 
 
 def run(
@@ -214,3 +220,91 @@ def _train_here(job: JobContext, lock: Descriptors) -> Outcome:
         except SystemExit as error:
             raise StagewiseError(f"The stage's code has called exit: {cause_of(error)}") from error
     return Outcome()
+
+
+class _LineHandler(logging.Handler):
+    def __init__(self, write: Callable[[str], object]) -> None:
+        super().__init__()
+        self.write = write
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.write(f"{self.format(record)}\n")
+
+
+@contextmanager
+def logging_to(write: Callable[[str], object], label: str) -> Iterator[None]:
+    """In here, the library's log goes to `write`, line by line."""
+    handlers, propagates, level = terminal.log.handlers, terminal.log.propagate, terminal.log.level
+    handler = _LineHandler(write)
+    handler.setFormatter(LabelFormatter(label))
+    terminal.log.handlers, terminal.log.propagate = [handler], False
+    terminal.log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        terminal.log.handlers, terminal.log.propagate = handlers, propagates
+        terminal.log.setLevel(level)
+
+
+@contextmanager
+def like_a_job(threads: int) -> Iterator[None]:
+    """In here, torch has its defaults and a job's threads."""
+    import torch
+
+    environment, own_threads, dtype = dict(os.environ), torch.get_num_threads(), torch.get_default_dtype()
+    torch.set_num_threads(threads)
+    torch.set_default_dtype(torch.float32)
+    try:
+        with chdir(Path.cwd()), importing_from_working_directory(), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(own_threads)
+        torch.set_default_dtype(dtype)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+
+
+@contextmanager
+def current_modules(sources: Sources, targets: Iterable[str]) -> Iterator[None]:
+    """If one of the modules behind the targets was edited after its import, all of them are imported again.
+
+    The caller gets its own imports back afterwards.
+    """
+    modules = imported_modules(sources.finder({}), targets)
+    modules.pop("__main__", None)
+    replaced = {}
+    if any(_is_stale(module) for module in modules.values() if module.name in sys.modules):
+        replaced = {name: sys.modules.pop(name) for name in modules.keys() & sys.modules.keys()}
+    present = modules.keys() & sys.modules.keys()
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        new = (modules.keys() & sys.modules.keys()) - present
+        if all(_is_ours(name, module) for name, module in replaced.items()):
+            _imported_sources.update({name: (sys.modules[name].__spec__, modules[name].source) for name in new})
+        else:
+            for name in new:
+                del sys.modules[name]
+            sys.modules.update(replaced)
+
+
+def _is_ours(name: str, module: ModuleType) -> bool:
+    """Whether an earlier call has imported it. A reload replaces its spec."""
+    return name in _imported_sources and _imported_sources[name][0] is module.__spec__
+
+
+def _is_stale(module: Module) -> bool:
+    imported = sys.modules[module.name]
+    if Path(getattr(imported, "__file__", None) or "").resolve() != Path(module.path).resolve():
+        return not _has_source(imported, module.source)
+    if _is_ours(module.name, imported):
+        return _imported_sources[module.name][1] != module.source
+    return Path(module.path).stat().st_ctime > psutil.Process().create_time()
+
+
+def _has_source(imported: ModuleType, source: bytes) -> bool:
+    """For a module of the same name from elsewhere, as after a change of the working directory."""
+    file = Path(getattr(imported, "__file__", None) or "")
+    return file.is_file() and file.read_bytes() == source

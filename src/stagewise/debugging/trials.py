@@ -7,18 +7,21 @@ import logging
 import multiprocessing
 import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 
 from stagewise.config.tree import TARGET
-from stagewise.debugging.trace_files import FileTracer, TrialStep, read_traces
+from stagewise.data.loading.training_data import TrainingData
+from stagewise.data.splits import worker_count
 from stagewise.errors import StagewiseError
-from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs.command_line import run_job
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.launch.commands import GRACE_SECONDS, reserved_port
@@ -28,11 +31,66 @@ from stagewise.launch.training_job import attempt
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.store.folders import Store
+from stagewise.store.job_context import JobContext, TaskContext
 from stagewise.store.locks import Descriptors
 from stagewise.terminal import ERROR, reporting_failure, start_logging
-from stagewise.training.control.stop_request import INTERRUPTED, Interrupted, StopRequest
+from stagewise.training.checks.traces import StepTrace, Tracer
+from stagewise.training.control.interruptions import INTERRUPTED, Interrupted, StopRequest
+from stagewise.training.lightning.internals import is_accumulating
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.runner import run_stage
+
+
+class TrialStep(StepTrace):
+    """With how it was loaded, which the next trials vary."""
+
+    batch_size: int
+    micro_batch_size: int
+    workers: int
+
+
+class FileTracer(Tracer):
+    """Writes each step of each process into `folder`, and asks for a stop after each step in `stops`."""
+
+    def __init__(self, folder: str, stops: Sequence[int]) -> None:
+        super().__init__(thorough=True)
+        self.folder = Path(folder)
+        self.stops = stops
+        self.step = 0  # counts from the stage's start, and from 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.step = state_dict["step"]
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if not self.trace.batches:
+            self.step += 1
+            if self.step in self.stops:
+                signal.raise_signal(signal.SIGTERM)
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if is_accumulating(trainer):
+            return
+        data = trainer.train_dataloader
+        assert isinstance(data, TrainingData)
+        step = TrialStep(
+            **dict(self.take()),
+            batch_size=data.layout.batch_size,
+            micro_batch_size=data.layout.micro_batch_size,
+            workers=worker_count(data.settings, data.source),
+        )
+        file = self.folder / f"{self.step:08d}" / f"{trainer.global_rank:04d}.json"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(step.model_dump_json(), encoding="utf-8")
+
+
+def read_traces(folder: Path) -> list[list[TrialStep]]:
+    """For each step, what each process has recorded when it last trained it."""
+    steps = sorted(folder.iterdir()) if folder.exists() else []
+    return [[TrialStep.model_validate_json(file.read_bytes()) for file in sorted(step.iterdir())] for step in steps]
 
 
 class FailedTrial(StagewiseError):
@@ -78,7 +136,7 @@ class Trials:
         tracer = {TARGET: f"{FileTracer.__module__}.{FileTracer.__name__}", "folder": str(folder), "stops": list(stops)}
         changes = {"fingerprint": name, "lineage": name, "milestones": [], "needed_steps": {}}
         # Last in both lists, so that the user's own callbacks keep their places.
-        for field in ("settings", "counted_settings"):
+        for field in ("settings", "fingerprinted_settings"):
             if settings := getattr(stage, field):
                 changes[field] = settings.model_copy(update={"callbacks": [*settings.callbacks, tracer]})
         # The trials show the difference themselves, over more steps than the check of a resume does.

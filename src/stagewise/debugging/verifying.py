@@ -7,26 +7,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from stagewise import devices
 from stagewise.config.load import Config, load_config
 from stagewise.config.schema.settings import Checkpoint, Resources, Settings
-from stagewise.config.stage_configs import StageConfig
-from stagewise.config.task_configs import TaskConfig
-from stagewise.debugging.choosing import named_stage
-from stagewise.debugging.trace_files import TrialStep
-from stagewise.debugging.trials import FailedTrial, Trials
+from stagewise.config.stage_configs import StageConfig, TaskConfig
+from stagewise.debugging.trials import FailedTrial, Trials, TrialStep
 from stagewise.jobs.check import check_plan
 from stagewise.jobs.kinds import KINDS
 from stagewise.plan.stages import Plan, Stage
 from stagewise.provenance.sources import Sources
+from stagewise.runtime import devices
 from stagewise.store import atomic
 from stagewise.store.folders import Store
-from stagewise.store.standing import StoredVersion, Today
 from stagewise.store.task_folders import is_finished
+from stagewise.store.validity import CurrentInputs, StoredVersion
 from stagewise.training.checks.traces import Difference, first_difference
 from stagewise.training.parallel.gradient_sums import choose_gradient_sum
 from stagewise.workflow.files import SCRATCH
-from stagewise.workflow.planning import outlook_for
+from stagewise.workflow.planning import named_stage, outlook_for
 
 _STEPS_ON_TWO_PROCESSES = 3
 _ROUNDING = 1e-4
@@ -34,14 +31,14 @@ _ROUNDING_IN_16_BITS = 5e-2
 
 
 @dataclass(frozen=True)
-class Finding:
+class Comparison:
     """One line of the command's output."""
 
     text: str
     is_fault: bool = False
 
 
-def verify(name: str | None, files: Sequence[Path], overrides: Sequence[str], steps: int) -> Iterator[Finding]:
+def verify(name: str | None, files: Sequence[Path], overrides: Sequence[str], steps: int) -> Iterator[Comparison]:
     """Try the named stage, or else each stage of the first variant."""
     config = _shortened(load_config(files, [*overrides, "debug=true"]), steps)
     SCRATCH.mkdir(parents=True, exist_ok=True)
@@ -53,9 +50,9 @@ def verify(name: str | None, files: Sequence[Path], overrides: Sequence[str], st
         trials = Trials(store, plan)
         trials.in_forks("check", [partial(check_plan, store, plan)])
         for stage in stages:
-            yield Finding(f"{stage.key}:")
+            yield Comparison(f"{stage.key}:")
             if stage.settings.steps == 0:
-                yield Finding("  It has no steps.")
+                yield Comparison("  It has no steps.")
                 continue
             trials.prepare(stage)
             for finding in _findings(trials, stage, steps):
@@ -90,7 +87,7 @@ def _on_one_process(settings: Settings, steps: int) -> Settings:
 
 def _share_inputs(real: Store, scratch: Store, plan: Plan) -> None:
     """Link the finished tasks and downloads of real runs, which trials only read."""
-    today = Today(real, Sources())
+    today = CurrentInputs(real, Sources())
     for task in plan.tasks:
         version = StoredVersion.in_folder(real.folder(task.fingerprint))
         if is_finished(real, task) and not today.outdating(version, task.comparison):
@@ -100,46 +97,46 @@ def _share_inputs(real: Store, scratch: Store, plan: Plan) -> None:
             atomic.symlink(scratch.source(address).path, real.source(address).path)
 
 
-def _findings(trials: Trials, stage: Stage, steps: int) -> Iterator[Finding]:
+def _findings(trials: Trials, stage: Stage, steps: int) -> Iterator[Comparison]:
     straight = trials.trace(stage, "straight")
-    yield from (Finding(line.partition("] ")[2]) for line in trials.output().splitlines() if "] Warning: " in line)
+    yield from (Comparison(line.partition("] ")[2]) for line in trials.output().splitlines() if "] Warning: " in line)
     stops = sorted({max(1, steps // 4), steps * 3 // 4})
     title = f"With a restart after step {' and '.join(map(str, stops))} of {steps}"
     try:
         difference = first_difference(straight, trials.trace(stage, "restarts", stops))
     except FailedTrial as failure:
-        yield Finding(f"{title}: FAILS. {failure.cause}", is_fault=True)
+        yield Comparison(f"{title}: FAILS. {failure.cause}", is_fault=True)
         return
     yield _verdict(title, difference)
     if difference and difference.step <= stops[0]:
-        yield Finding("That is before any restart, so no two runs are the same. Nothing else can be tried.")
+        yield Comparison("That is before any restart, so no two runs are the same. Nothing else can be tried.")
         return
     first = straight[0][0]
     yield _with_other_workers(trials, stage, straight, workers=0 if first.workers else 2)
     yield _on_two_processes(trials, stage, first)
 
 
-def _verdict(title: str, difference: Difference | None, same: str = "the same bits") -> Finding:
+def _verdict(title: str, difference: Difference | None, same: str = "the same bits") -> Comparison:
     if difference is None:
-        return Finding(f"{title}: {same}.")
+        return Comparison(f"{title}: {same}.")
     text = f"{title}: DIFFERS at step {difference.step}, first in {difference.arose_in}: {difference.detail}."
-    return Finding(text, is_fault=True)
+    return Comparison(text, is_fault=True)
 
 
-def _with_other_workers(trials: Trials, stage: Stage, straight: list[list[TrialStep]], workers: int) -> Finding:
+def _with_other_workers(trials: Trials, stage: Stage, straight: list[list[TrialStep]], workers: int) -> Comparison:
     title = f"With {workers} workers in place of {straight[0][0].workers}"
     loader = stage.settings.loader.model_copy(update={"workers": workers})
     try:
         return _verdict(title, first_difference(straight, trials.trace(stage.with_settings(loader=loader), "workers")))
     except FailedTrial as failure:
-        return Finding(f"{title}: FAILS. {failure.cause}", is_fault=True)
+        return Comparison(f"{title}: FAILS. {failure.cause}", is_fault=True)
 
 
-def _on_two_processes(trials: Trials, stage: Stage, first: TrialStep) -> Finding:
+def _on_two_processes(trials: Trials, stage: Stage, first: TrialStep) -> Comparison:
     """Compare two processes with one that takes the same micro-batches."""
     title, settings = "On two processes", stage.settings
     if settings.resources.gpus and devices.count() < 2:
-        return Finding(f"{title}: not tried, as there is one GPU.")
+        return Comparison(f"{title}: not tried, as there is one GPU.")
     batch_size, micro_batch_size = first.batch_size, first.micro_batch_size
     if batch_size // micro_batch_size % 2:
         batch_size *= 2
@@ -148,12 +145,12 @@ def _on_two_processes(trials: Trials, stage: Stage, first: TrialStep) -> Finding
     try:
         expected = trials.trace(alone, "one-process")
     except FailedTrial as failure:
-        return Finding(f"{title}: not tried, as one process cannot take both of their batches. {failure.cause}")
+        return Comparison(f"{title}: not tried, as one process cannot take both of their batches. {failure.cause}")
     resources = Resources(gpus=2 * settings.resources.gpus, processes=2, threads=settings.resources.threads)
     try:
         found = trials.trace(alone.with_settings(resources=resources), "two-processes")
     except FailedTrial as failure:
-        return Finding(f"{title}: FAILS. {failure.cause}", is_fault=True)
+        return Comparison(f"{title}: FAILS. {failure.cause}", is_fault=True)
     accelerator = "cuda" if settings.uses_gpus else "cpu"
     if choose_gradient_sum(settings.trainer, accelerator, None) == "ordered":
         return _verdict(title, first_difference(expected, found), "the same batches, and the same bits")

@@ -11,11 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stagewise.debugging.choosing import named_stage
 from stagewise.doctor import findings
 from stagewise.doctor.findings import Check, Finding, Trial
 from stagewise.errors import some_of
-from stagewise.forking import protocol
+from stagewise.forking import client
 from stagewise.launch.signals import on_stop_signal
 from stagewise.plan.stages import Plan, Stage
 from stagewise.provenance.packages import core_packages
@@ -23,7 +22,7 @@ from stagewise.store import atomic, locks
 from stagewise.store.folders import Store
 from stagewise.store.plans import save_plan
 from stagewise.workflow.files import ROOT
-from stagewise.workflow.planning import read_plan
+from stagewise.workflow.planning import named_stage, read_plan
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ def _run_snakemake(trial: Trial, profile: str | None) -> list[str]:
     command += ["--profile", profile] if profile else ["--cores", "all"]
     command += ["--config", f"plan={trial.plan_file}"]
     environment = {"STAGEWISE_ARRIVAL_SECONDS": _ARRIVAL_SECONDS, **os.environ}
-    environment.pop(protocol.ADDRESS, None)
+    environment.pop(client.ADDRESS, None)
     lines = []
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"

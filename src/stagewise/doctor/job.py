@@ -3,13 +3,13 @@
 import sys
 from pathlib import Path
 
-from stagewise import slurm
 from stagewise.doctor import findings
 from stagewise.errors import StagewiseError
-from stagewise.job_context import JobContext
 from stagewise.launch import commands
 from stagewise.launch.processes import ChildProcesses
 from stagewise.launch.training_job import rank_commands
+from stagewise.runtime import slurm
+from stagewise.store.job_context import JobContext
 from stagewise.store.plans import load_plan
 from stagewise.terminal import log, reporting_failure, start_logging
 

@@ -34,7 +34,7 @@ def _try_locks(trial: findings.Trial, rank: int) -> None:
 def _try_gpu() -> None:
     import torch
 
-    from stagewise import devices
+    from stagewise.runtime import devices
 
     ones = torch.ones(8, 8, device=devices.choose(int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])))
     (ones @ ones).sum().item()

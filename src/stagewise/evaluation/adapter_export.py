@@ -12,14 +12,21 @@ from torch import nn
 
 from stagewise.checkpoints.stage_entry import EMA_KEY
 from stagewise.evaluation.export_check import ExportCheck, part_at
-from stagewise.job_context import JobContext
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
 from stagewise.store import atomic
+from stagewise.store.job_context import JobContext
 from stagewise.tensor_files.reading import read_tensor
 from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats import safetensors_writer
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
-from stagewise.weights.formats.envelopes import is_unmerged, parts_in, plain_name, raw_entry, uncompiled, weights_in
+from stagewise.weights.formats.weight_entries import (
+    is_unmerged,
+    parts_in,
+    plain_name,
+    raw_entry,
+    uncompiled,
+    weights_in,
+)
 from stagewise.weights.loading.adapter_folders import KEY_PREFIX, is_repeated_on_loading, splitting_init
 from stagewise.weights.loading.adapter_layers import base_within, plain_keys, without_adapters
 from stagewise.weights.pretrained_folders import DoesNotOpen, PretrainedPart, open_origin

@@ -7,14 +7,14 @@ from pathlib import Path
 from stagewise.errors import StagewiseError, some_of
 from stagewise.evaluation.adapter_export import check_merged_weights, write_adapter
 from stagewise.evaluation.export_check import ExportCheck, refuse_other_values
-from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
+from stagewise.store.job_context import JobContext
 from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.conversion import fill_folder, stage_metadata, tensors_to_write
 from stagewise.weights.formats import safetensors_writer
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import is_unmerged, parts_in
+from stagewise.weights.formats.weight_entries import is_unmerged, parts_in
 from stagewise.weights.loading.adapter_folders import NEEDS_MERGING
 from stagewise.weights.pretrained_folders import (
     CONFIGS,

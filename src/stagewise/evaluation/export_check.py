@@ -17,9 +17,9 @@ from stagewise.checkpoints.codec import NotPortable, decode, encode
 from stagewise.errors import StagewiseError, some_of
 from stagewise.evaluation.restoring import RestoredStage, StageFiles, weights_precision
 from stagewise.evaluation.trained_model import restore_without_split
-from stagewise.job_context import JobContext
 from stagewise.nested import tree_leaves, tree_map
 from stagewise.store.folders import PROBE
+from stagewise.store.job_context import JobContext
 from stagewise.tensor_files.reading import read_tensor
 from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.training.checks.call_recorder import Call
@@ -28,7 +28,7 @@ from stagewise.training.checks.probe import Answer, Probe, answer_to, distance_b
 from stagewise.training.lightning.caches import turn_caches_off
 from stagewise.training.process_state import process_state_restored
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import plain_name, raw_entry, weights_in
+from stagewise.weights.formats.weight_entries import plain_name, raw_entry, weights_in
 from stagewise.weights.loading.adapter_layers import peft_models
 from stagewise.weights.loading.float_types import convert_tensors
 from stagewise.weights.pretrained_folders import DoesNotOpen

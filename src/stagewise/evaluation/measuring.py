@@ -6,13 +6,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from stagewise.checkpoints.checksums import read_seal
+from stagewise.checkpoints.checksums import read_trailer
 from stagewise.config import debug_mode
 from stagewise.config.schema.value_types import Split
 from stagewise.config.stage_configs import EVALUATION
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
-from stagewise.job_context import JobContext
 from stagewise.store import atomic
+from stagewise.store.job_context import JobContext
 from stagewise.store.task_folders import refuse_damaged_inputs
 from stagewise.training.lightning.evaluation_loop import run_evaluation
 from stagewise.training.logs.metrics_logger import MetricsLogger
@@ -57,7 +57,7 @@ def _measure_split(job: JobContext, split: Split, purpose: str) -> None:
         inference_mode=section.inference_mode,
     )
     assert files.checkpoint is not None
-    result: dict[str, Any] = {"step": read_seal(files.checkpoint).step, "metrics": {}}
+    result: dict[str, Any] = {"step": read_trailer(files.checkpoint).step, "metrics": {}}
     reason = why_not_evaluable(restored.module, None, settings, split)
     if reason is None:
         restored.set_up()

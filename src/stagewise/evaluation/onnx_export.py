@@ -13,9 +13,9 @@ from stagewise.config.schema.value_types import Split
 from stagewise.errors import StagewiseError, needs_extra
 from stagewise.evaluation.batches import batches_of, inputs_and_target, named_tensors
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
-from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
+from stagewise.store.job_context import JobContext
 from stagewise.training.lightning.internals import has_batch_hooks
 from stagewise.training.model.shared_module import call_model
 from stagewise.training.parallel.process_group import ProcessGroup

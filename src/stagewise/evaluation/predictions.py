@@ -30,9 +30,9 @@ from stagewise.errors import StagewiseError, needs_extra, some_of
 from stagewise.evaluation.batches import batches_of, inputs_and_target, named_tensors
 from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.evaluation.trained_model import MODEL, open_folder, restore_without_split
-from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
+from stagewise.store.job_context import JobContext
 from stagewise.store.metrics_table import as_text
 from stagewise.training.lightning.internals import apply_batch_hooks, has_batch_hooks, overrides
 from stagewise.training.model.shared_module import call_model

@@ -18,7 +18,6 @@ from lightning.pytorch.loggers import Logger
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from stagewise import hash_seeds
 from stagewise.checkpoints import checksums
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
@@ -31,12 +30,13 @@ from stagewise.data.seeds import derive_seed, generators_restored, reseed
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.tables import TABLE, TableLayout
 from stagewise.errors import StagewiseError, some_of
-from stagewise.job_context import JobContext
 from stagewise.nested import tree_leaves
 from stagewise.patches import of_lightning
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
+from stagewise.runtime import hash_seeds
 from stagewise.store.folders import PROBE, Store
+from stagewise.store.job_context import JobContext
 from stagewise.store.outputs import verified_output
 from stagewise.tensor_files.reading import LazyTensor
 from stagewise.tensor_files.stored_tensors import UnreadableCheckpoint
@@ -50,7 +50,7 @@ from stagewise.training.lightning.internals import (
     restore_datamodule,
     stateless_callbacks,
 )
-from stagewise.training.lightning.old_name import adopted_class
+from stagewise.training.lightning.pytorch_lightning_classes import adopted_class
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks, build_trainer
 from stagewise.training.model.adapters import add_adapter
 from stagewise.training.model.building import build_module
@@ -61,11 +61,11 @@ from stagewise.training.model.train_module import user_model
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.process_state import is_training
 from stagewise.training.providers import SplitProviders
-from stagewise.training.state import left_out
+from stagewise.training.state import omitted_weights
 from stagewise.user_state.tracker import AttributeTracker, added_submodules
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.detection import open_checkpoint
-from stagewise.weights.formats.envelopes import is_unmerged
+from stagewise.weights.formats.weight_entries import is_unmerged
 from stagewise.weights.loading.key_forms import in_form_of, prune_like
 from stagewise.weights.loading.loader import load_weights
 from stagewise.weights.loading.matching import load_state, mismatched_keys
@@ -251,14 +251,14 @@ class RestoredStage:
     def _load_weights(self, checkpoint: dict[str, Any], entry: StageEntry) -> None:
         """Take the model's tensors from the exported file, and the rest, such as a loss's own, from the checkpoint."""
         module, exported = self.module, self._exported(checkpoint, entry.model_prefix)
-        lost = left_out.lost_weights(module, checkpoint["state_dict"], entry)
+        lost = omitted_weights.lost_weights(module, checkpoint["state_dict"], entry)
         reinitialize_lost_weights(self.files.store, self.stage, self.model, lost)
         saved_keys = set(checkpoint["state_dict"])
         exported = dict(in_form_of(saved_keys, exported))
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key in saved_keys})
         call_on_load_checkpoint(self.trainer, checkpoint)
-        left_out.refuse_other_build(self.model, entry)
-        left_out.add_kept_values(checkpoint["state_dict"], entry)
+        omitted_weights.refuse_other_build(self.model, entry)
+        omitted_weights.add_kept_values(checkpoint["state_dict"], entry)
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key not in saved_keys})
         found, added_later = load_state(module, checkpoint["state_dict"]), added_submodules(*entry.all_attributes)
         if keys := mismatched_keys(found, strict=module.strict_loading, added_later=added_later):

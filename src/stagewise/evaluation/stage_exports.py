@@ -3,14 +3,14 @@
 import logging
 
 from stagewise.checkpoints.checksums import verified_result
-from stagewise.imports import importing_libraries
-from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
+from stagewise.runtime.imports import importing_libraries
+from stagewise.store.job_context import JobContext
 from stagewise.weights import side_files
 from stagewise.weights.conversion import stage_metadata, tensors_to_write
 from stagewise.weights.formats import safetensors_writer
 from stagewise.weights.formats.detection import open_checkpoint
-from stagewise.weights.formats.envelopes import raw_entry
+from stagewise.weights.formats.weight_entries import raw_entry
 
 log = logging.getLogger(__name__)
 

@@ -1,31 +1,35 @@
-"""Opens a trained stage by the path of its folder, without the config that made it."""
+"""Opens a trained stage by the path of its folder: with `stagewise.load`, or as a part of another model."""
 
 import logging
 import os
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, Self
 
 import yaml
-from torch import nn
+from torch import Tensor, nn
 
-from stagewise import hash_seeds
 from stagewise.checkpoints import checksums
 from stagewise.config.hub_repositories import using_pins
 from stagewise.config.schema.settings import Settings
 from stagewise.errors import StagewiseError
 from stagewise.evaluation.restoring import RestoredStage, StageFiles, weights_precision
-from stagewise.imports import importing_from_working_directory
 from stagewise.plan.job_scopes import targets_in
 from stagewise.plan.stages import Stage
 from stagewise.provenance import watching
+from stagewise.runtime import hash_seeds
+from stagewise.runtime.imports import importing_from_working_directory
 from stagewise.store.folders import Store
 from stagewise.store.outputs import verified_output
 from stagewise.store.records import hash_seed_in, record_in
-from stagewise.training.lightning.caches import restore_caches
+from stagewise.training.lightning.caches import restore_caches, turn_caches_off
 from stagewise.training.lightning.internals import overrides
-from stagewise.training.lightning.old_name import release
+from stagewise.training.lightning.pytorch_lightning_classes import release
+from stagewise.training.lightning.transfers import follow_conversion
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.process_state import process_state_restored
+from stagewise.weights.loading.float_types import convert_tensors
 
 log = logging.getLogger(__name__)
 
@@ -118,3 +122,61 @@ def _restore(stage: Stage, files: StageFiles, precision: str, needs_batch_hooks:
         restored.set_up(with_data=False)
     restored.finish()
     return restored
+
+
+class _Held:
+    """Holds the model where neither PyTorch's walk over submodules nor the search for state to save finds it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+
+class Trained(nn.Module):
+    """Calls the model of a stage's folder. It is frozen, always in eval mode, and in no checkpoint or export.
+
+    It follows its owner to a device or a dtype, and has the model's other methods and attributes. Gradients pass
+    through it to its inputs.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.folder = str(folder)
+        self._held = _Held(load(folder).requires_grad_(False))
+        self.training = False
+        turn_caches_off(self._held.model)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._held.model(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `cuda` and `half` call."""
+        convert_tensors(self._held.model, fn)
+        follow_conversion(self._held.model, fn)
+        return self
+
+    # An owner gathers its tensors from each module's own tables, and so does not see what these two give.
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        return self._held.model.named_parameters(prefix, recurse, remove_duplicate) if recurse else iter(())
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._held.model.named_buffers(prefix, recurse, remove_duplicate) if recurse else iter(())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "_held" not in vars(self):
+            return super().__getattr__(name)
+        return getattr(self._held.model, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """It never changes, so copies of its owner can share it, as can saved hyperparameters."""
+        return self
+
+    def extra_repr(self) -> str:
+        return self.folder

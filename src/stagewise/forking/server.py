@@ -3,6 +3,9 @@
 For each command it forks a keeper, which forks the job, reports how that has ended, and kills it if the command dies.
 """
 
+import atexit
+import ctypes
+import gc
 import importlib
 import json
 import os
@@ -13,15 +16,16 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Collection, Mapping
+import traceback
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from stagewise import hash_seeds, local_gpus, threads
-from stagewise.forking import protocol
-from stagewise.forking.exiting import call_and_exit
+from stagewise.forking import client
 from stagewise.forking.warming import warm_up
-from stagewise.imports import importing_libraries
+from stagewise.provenance.watching import is_installed
+from stagewise.runtime import hash_seeds, local_gpus, threads
+from stagewise.runtime.imports import importing_libraries
 
 # What Snakemake, its shell and the launcher set for each job. A difference in any other variable rules a fork out.
 _SET_FOR_EACH_JOB = {
@@ -57,7 +61,7 @@ class Server:
 
     def can_stand_for(self, request: Mapping[str, Any]) -> bool:
         """Whether a fork is as a fresh process would be after its imports."""
-        from stagewise import devices
+        from stagewise.runtime import devices
 
         asked, seed = request["environment"], self.environment[hash_seeds.VARIABLE]
         # A fork's own commands have inherited what the libraries have set.
@@ -76,15 +80,15 @@ class Server:
         while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
             connection, _ = listener.accept()
             with connection:
-                if protocol.is_same_user(connection) and os.fork() == 0:
+                if client.is_same_user(connection) and os.fork() == 0:
                     listener.close()
                     return self._fork_job(connection)
         os._exit(0)
 
     def _fork_job(self, connection: socket.socket) -> str:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        _, files, _, _ = socket.recv_fds(connection, 1, protocol.MAX_FILES)
-        request = json.loads(connection.recv(protocol.receive_number(connection) or 0, socket.MSG_WAITALL))
+        _, files, _, _ = socket.recv_fds(connection, 1, client.MAX_FILES)
+        request = json.loads(connection.recv(client.receive_number(connection) or 0, socket.MSG_WAITALL))
         if not self.can_stand_for(request):
             os._exit(0)
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -120,17 +124,17 @@ class Server:
 
 def _keep(job: int, connection: socket.socket) -> NoReturn:
     def kill_without_command() -> None:
-        protocol.receive_number(connection)
+        client.receive_number(connection)
         os.kill(job, signal.SIGKILL)
 
     _ignore_stop_signals()
     with suppress(OSError):
-        protocol.send_number(connection, job)
+        client.send_number(connection, job)
     threading.Thread(target=kill_without_command, daemon=True).start()
     ended = os.waitid(os.P_PID, job, os.WEXITED | os.WNOWAIT)  # its id stays taken, so no signal reaches another
     assert ended is not None
     with suppress(OSError):
-        protocol.send_number(connection, ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+        client.send_number(connection, ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
     os._exit(0)
 
 
@@ -150,3 +154,42 @@ def main(descriptor: str, unread: str, *libraries: str) -> NoReturn:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+
+
+def call_and_exit(function: Callable[[], int | None], libraries: Container[str]) -> NoReturn:
+    """`libraries` has the names of the modules that the server has imported."""
+    try:
+        status = function() or 0
+    except SystemExit as request:
+        status = request.code if isinstance(request.code, int) else int(request.code is not None)
+        if isinstance(request.code, str):
+            print(request.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    try:
+        _finalize(libraries)
+    finally:
+        os._exit(status)
+
+
+def _finalize(libraries: Container[str]) -> None:
+    """Wait for threads, call the exit handlers, and let go of the user's objects, which closes their files."""
+    threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
+    atexit._run_exitfuncs()  # noqa: SLF001
+    gc.collect()
+    later = [sys.modules[name] for name in list(sys.modules) if name not in libraries]
+    for variables in reversed([getattr(module, "__dict__", {}) for module in later]):
+        if _is_of_users_module(variables):
+            for key in reversed([key for key in variables if not key.startswith("__")]):
+                variables[key] = None
+    gc.collect()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    ctypes.CDLL(None).fflush(None)
+
+
+def _is_of_users_module(variables: Mapping[str, object]) -> bool:
+    file, name = variables.get("__file__"), str(variables.get("__name__"))
+    return isinstance(file, str) and not is_installed(file) and not name.startswith(("stagewise", "torch", "__main__"))

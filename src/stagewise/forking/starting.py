@@ -8,8 +8,8 @@ import sys
 import uuid
 from collections.abc import Sequence
 
-from stagewise import hash_seeds, threads
-from stagewise.forking import protocol
+from stagewise.forking import client
+from stagewise.runtime import hash_seeds, threads
 
 SWITCH = "STAGEWISE_FORK"
 """With this variable at 0, every job starts afresh."""
@@ -35,11 +35,11 @@ def start_server(unread: Sequence[str] = (), libraries: Sequence[str] = ()) -> N
 
     `unread` names further variables that no library reads when it is imported, and `libraries` further modules.
     """
-    if sys.platform != "linux" or os.environ.get(SWITCH) == "0" or protocol.ADDRESS in os.environ:
+    if sys.platform != "linux" or os.environ.get(SWITCH) == "0" or client.ADDRESS in os.environ:
         return
     name = f"stagewise-{uuid.uuid4().hex}"
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(protocol.socket_address(name))
+        listener.bind(client.socket_address(name))
         listener.listen(socket.SOMAXCONN)
         arguments = [str(listener.fileno()), ",".join(unread), *_LIBRARIES, *libraries]
         server = subprocess.Popen(
@@ -51,7 +51,7 @@ def start_server(unread: Sequence[str] = (), libraries: Sequence[str] = ()) -> N
             pass_fds=[listener.fileno()],
         )
     atexit.register(_end, server, os.getpid())
-    os.environ[protocol.ADDRESS] = name
+    os.environ[client.ADDRESS] = name
 
 
 def _end(server: subprocess.Popen[bytes], parent: int) -> None:

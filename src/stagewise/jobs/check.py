@@ -12,13 +12,13 @@ from torch.utils.data import Dataset
 
 from stagewise.config.hub_repositories import tokenizer_repository
 from stagewise.config.instantiate import SettingProblem, locate, problems, takes
+from stagewise.config.names import AFTER_TRAINING, find_metric, suggest_metric
 from stagewise.config.schema.sections import BUILT_IN_LOGGERS, metric_spec
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import EVALUATED, SCHEDULER_KEYS, SPLITS, without_nulls
 from stagewise.config.tree import TARGET
 from stagewise.data.splits import offered_arguments
 from stagewise.errors import ConfigError
-from stagewise.metric_names import AFTER_TRAINING, find_metric, suggest_metric
 from stagewise.plan.fingerprints import optimizer_specs
 from stagewise.plan.results import key_of
 from stagewise.plan.stages import Plan, Stage

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stagewise import hash_seeds, local_gpus, threads
 from stagewise.config.hub_repositories import using_pins
-from stagewise.imports import importing_libraries
-from stagewise.job_context import JobContext, TaskContext
 from stagewise.jobs.kinds import KINDS, WHOLE_RUN, kinds_of
 from stagewise.jobs.output_links import link_outputs
 from stagewise.jobs.task_processes import continue_under_supervisor
 from stagewise.plan.tasks import Task
 from stagewise.provenance.made_from import MadeFrom
 from stagewise.provenance.scopes import Scope
+from stagewise.runtime import hash_seeds, local_gpus, threads
+from stagewise.runtime.imports import importing_libraries
+from stagewise.store.job_context import JobContext, TaskContext
 from stagewise.store.outputs import record_file, save_output_record
 from stagewise.store.plans import load_plan, store_of
 from stagewise.store.recording import foreseen_span, recording, span_so_far, watched

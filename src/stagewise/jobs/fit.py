@@ -10,11 +10,11 @@ from stagewise.data.splits import build_provider
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.rows import Rows, Samples
 from stagewise.errors import ConfigError
-from stagewise.job_context import JobContext
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store import atomic
-from stagewise.weights.formats.envelopes import raw_entry
+from stagewise.store.job_context import JobContext
+from stagewise.weights.formats.weight_entries import raw_entry
 from stagewise.weights.sources.stage_inputs import open_input
 
 log = logging.getLogger(__name__)

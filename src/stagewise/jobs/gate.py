@@ -5,13 +5,13 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+from stagewise.config.names import AFTER_TRAINING, find_metric, suggest_metric
 from stagewise.config.schema.sections import read_bound
 from stagewise.errors import StagewiseError
-from stagewise.job_context import JobContext, TaskContext
-from stagewise.metric_names import AFTER_TRAINING, find_metric, suggest_metric
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
 from stagewise.store import atomic
+from stagewise.store.job_context import JobContext, TaskContext
 from stagewise.store.task_folders import TaskFolder
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stagewise import local_gpus
 from stagewise.config.names import safe_name
 from stagewise.config.stage_configs import EVALUATION
 from stagewise.config.sweeps import variant_name
@@ -14,6 +13,7 @@ from stagewise.jobs.kinds import JobKind, kinds_of
 from stagewise.plan.resources import ResourceRequest
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
+from stagewise.runtime import local_gpus
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.task_folders import output_behind
 from stagewise.terminal import ERROR

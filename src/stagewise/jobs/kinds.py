@@ -149,7 +149,9 @@ def _gate_file(folder: StageFolder, stage: Stage, argument: str) -> Path:
 
 def _predictions_file(folder: StageFolder, stage: Stage, split: str) -> Path:
     name = f"predictions-{split}.csv"
-    return folder.output(f"predictions-{split}", stage.counted.split(as_split(split)), name, stage.version_of(name))
+    return folder.output(
+        f"predictions-{split}", stage.fingerprinted.split(as_split(split)), name, stage.version_of(name)
+    )
 
 
 def _by_export_settings(label: str, file_name: str, *keys: str) -> Output:

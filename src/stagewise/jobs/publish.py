@@ -8,9 +8,9 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from stagewise.errors import StagewiseError
-from stagewise.job_context import JobContext
 from stagewise.jobs.kinds import KINDS
 from stagewise.store import atomic
+from stagewise.store.job_context import JobContext
 from stagewise.store.outputs import verified_output, verify_side_files
 
 log = logging.getLogger(__name__)

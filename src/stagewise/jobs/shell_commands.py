@@ -1,17 +1,22 @@
-"""Runs a task's `shell`, in which whatever a reference gives stays one word of text.
+"""Runs a task's `shell`, with each reference as one word of text, and with the snapshot's version of its .sh scripts.
 
 The values reach bash as environment variables, so it never reads them as code.
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from stagewise import secret_values
-from stagewise.errors import StagewiseError
+from stagewise.errors import StagewiseError, carry_on, some_of
+from stagewise.provenance.watching import unwatched
+from stagewise.store import atomic
 
 
 def run_command(pieces: Sequence[str]) -> None:
@@ -53,3 +58,35 @@ def _ends_in_single_quotes(script: str) -> bool:
         elif char in "'\"" or (char == "#" and not script[position - 1 : position].strip()):
             opened = char
     return opened == "'"
+
+
+@contextmanager
+def scripts_of_snapshot(pieces: Sequence[str], scripts: Mapping[str, bytes]) -> Iterator[list[str]]:
+    """Yields the command's pieces. If a script was edited, they name hidden copies, which lie beside the scripts."""
+    if not _edited(scripts):
+        yield list(pieces)
+        if edited := _edited(scripts):  # a shell reads a script as it goes
+            raise StagewiseError(f"{some_of(edited)} changed while the task ran. To run it anew, {carry_on()}.")
+        return
+    prefix = f".{uuid.uuid4().hex[:8]}-"
+    names = "|".join(re.escape(Path(path).name) for path in scripts)
+
+    def naming_copies(text: str) -> str:
+        return re.sub(rf"(?<![\w.-])(?=(?:{names})(?![\w.-]))", prefix, text)
+
+    copies = {Path(path).with_name(prefix + Path(path).name): text for path, text in scripts.items()}
+    try:
+        for copy, text in copies.items():
+            with unwatched(), atomic.writing(copy):
+                copy.write_bytes(os.fsencode(naming_copies(os.fsdecode(text))))
+                copy.chmod(0o700)
+        yield [naming_copies(piece) for piece in pieces]
+    finally:
+        with unwatched():
+            for copy in copies:
+                copy.unlink(missing_ok=True)
+
+
+def _edited(scripts: Mapping[str, bytes]) -> list[str]:
+    with unwatched():
+        return [path for path, text in scripts.items() if not Path(path).exists() or Path(path).read_bytes() != text]

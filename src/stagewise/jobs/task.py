@@ -2,10 +2,12 @@
 
 import json
 import logging
+import math
 import os
 import random
 import sys
 import time
+from collections.abc import Iterator, Mapping
 from contextlib import chdir, suppress
 from pathlib import Path
 
@@ -15,10 +17,7 @@ from stagewise.config.hub_repositories import using_pins
 from stagewise.config.instantiate import build
 from stagewise.errors import StagewiseError
 from stagewise.file_digests import cached_digests
-from stagewise.job_context import TaskContext
-from stagewise.jobs.shell_commands import run_command
-from stagewise.jobs.shell_scripts import scripts_of_snapshot
-from stagewise.jobs.task_metrics import collect_metrics
+from stagewise.jobs.shell_commands import run_command, scripts_of_snapshot
 from stagewise.jobs.task_processes import ending_new_processes
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.job_scopes import task_scope
@@ -28,13 +27,16 @@ from stagewise.provenance.recorder import Recorder
 from stagewise.provenance.watching import unwatched
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
-from stagewise.store.recording import recording, span_so_far
+from stagewise.store.job_context import TaskContext
+from stagewise.store.recording import recording, sole_writer, span_so_far
 from stagewise.store.records import REVISION, TaskRecord
 from stagewise.store.task_folders import LISTED_FILES, TaskFolder, refuse_damaged_inputs
-from stagewise.store.writers import sole_writer
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 
 log = logging.getLogger(__name__)
+
+FILE_NAME = "metrics.json"
+MAX_METRICS = 1000
 
 
 def run_task(job: TaskContext) -> None:
@@ -153,3 +155,34 @@ def _finish(folder: StageFolder, out: Path, metrics: dict[str, float | None]) ->
     atomic.symlink(paths.files, out)
     folder.update(state="done", weights=digest(digests), task=record)
     log.info("Finished, with %d file(s).", len(digests))
+
+
+def collect_metrics(out: Path, returned: object) -> dict[str, float | None]:
+    """The numbers of both, with None for one that is not finite. Returned ones also get the file, if there is none."""
+    file = out / FILE_NAME
+    try:
+        written = json.loads(file.read_bytes()) if file.exists() else {}
+    except ValueError as error:
+        raise StagewiseError(f'{file} is no JSON ({error}). Write something like {{"accuracy": 0.9}}.') from None
+    if isinstance(written, dict) and isinstance(written.get("metrics"), dict):  # the form of validation.json
+        written = written["metrics"]
+    metrics = {**dict(_numbers(written, "")), **dict(_numbers(returned, ""))}
+    if len(metrics) > MAX_METRICS:
+        raise StagewiseError(
+            f"The task gives more than the limit of {MAX_METRICS:,} metrics. Put those in another file."
+        )
+    if metrics and not file.exists():
+        atomic.write_text(file, json.dumps(metrics, indent=2, ensure_ascii=False) + "\n")
+    return metrics
+
+
+def _numbers(value: object, name: str) -> Iterator[tuple[str, float | None]]:
+    """Those within mappings are named by their keys, joined by slashes. A number alone is named `value`."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _numbers(item, f"{name}/{key}" if name else str(key))
+        return
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:  # of NumPy or torch
+        value = value.item()
+    if isinstance(value, int | float):
+        yield name or "value", float(value) if math.isfinite(value) else None

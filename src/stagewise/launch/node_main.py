@@ -10,14 +10,14 @@ from pathlib import Path
 
 from stagewise.errors import StagewiseError
 from stagewise.launch import commands
+from stagewise.launch.commands import start_relay
 from stagewise.launch.processes import ChildProcesses
-from stagewise.launch.relay import start_relay
 from stagewise.launch.signals import on_stop_signal, when_parent_dies
 from stagewise.store.atomic import wait_until_visible
 from stagewise.store.plans import load_plan
 from stagewise.terminal import log, reporting_failure, start_logging
-from stagewise.training.control.stop_request import INTERRUPTED, OUT_OF_TIME
-from stagewise.training.parallel import meeting
+from stagewise.training.control.interruptions import INTERRUPTED, OUT_OF_TIME
+from stagewise.training.parallel import rendezvous
 
 
 def _write(line: str) -> None:
@@ -41,7 +41,7 @@ def main(plan: str, name: str, threads: int, nodes: list[str], program: str) -> 
         _refuse_other_nodes(here, nodes)
         count = load_plan(wait_until_visible(Path(plan))).stage(name).settings.resources.per_node
         start_relay(port, is_first_node=here == nodes[0])
-        environment = {meeting.PORT_VARIABLE: str(port)}
+        environment = {rendezvous.PORT_VARIABLE: str(port)}
         ranks = commands.ranks([plan, name], count, threads, environment, nodes.index(here), len(nodes), program)
         processes = ChildProcesses.start(ranks, (), _write)
         # Slurm kills a job's script at once, and gives only its steps time to save.

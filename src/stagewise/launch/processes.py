@@ -15,7 +15,7 @@ from typing import IO, Self
 from stagewise.launch.commands import GRACE_SECONDS, Command
 from stagewise.store.locks import Descriptors
 from stagewise.terminal import ERROR
-from stagewise.training.control.stop_request import INTERRUPTED, OUT_OF_TIME, STARTS_AGAIN
+from stagewise.training.control.interruptions import INTERRUPTED, OUT_OF_TIME, STARTS_AGAIN
 
 _POLL_SECONDS = 0.02
 _ERROR_LINE = re.compile(rf"\[[^\]]*\] {ERROR}(.*)")

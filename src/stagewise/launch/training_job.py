@@ -9,28 +9,29 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
-from stagewise import hash_seeds, local_gpus, secret_values, slurm
+from stagewise import secret_values
 from stagewise.errors import StagewiseError
 from stagewise.file_digests import text_digest
-from stagewise.job_context import JobContext
 from stagewise.launch import commands
 from stagewise.launch.processes import ChildProcesses, Outcome
 from stagewise.launch.progress import ProgressDisplay
 from stagewise.launch.signals import on_stop_signal
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
+from stagewise.runtime import hash_seeds, local_gpus, slurm
 from stagewise.store import atomic
 from stagewise.store.folders import PROBE, StageFolder
+from stagewise.store.job_context import JobContext
 from stagewise.store.locks import Descriptors
 from stagewise.store.outputs import verified_output
 from stagewise.store.own_files import open_journal
+from stagewise.store.recording import sole_writer
 from stagewise.store.records import REVISION
 from stagewise.store.source_archives import read_archive
 from stagewise.store.task_folders import refuse_damaged_inputs
-from stagewise.store.writers import sole_writer
 from stagewise.terminal import ERROR
-from stagewise.training.control import deadline
-from stagewise.training.control.stop_request import INTERRUPTED, Interrupted, StopRequest
+from stagewise.training.control import interruptions
+from stagewise.training.control.interruptions import INTERRUPTED, Interrupted, StopRequest
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 
 log = logging.getLogger(__name__)
@@ -144,7 +145,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         slurm_job=os.environ.get("SLURM_JOB_ID"),
         lineage=stage.lineage,
         former_digests=stage.former_digests,
-        counted=stage.counted_settings.plain() if stage.counted_settings else None,
+        counted=stage.fingerprinted_settings.plain() if stage.fingerprinted_settings else None,
     )
     if stage.blocks and not folder.has_sound_blocks():
         _copy_blocks(folder, stage)
@@ -198,7 +199,7 @@ def rank_commands(job: JobContext, port: int, program: str = commands.WORKER) ->
     }
     try:
         if job.slurm_job and (seconds := slurm.seconds_left(job.slurm_job)) is not None:
-            environment[deadline.VARIABLE] = str(time.time() + seconds)
+            environment[interruptions.VARIABLE] = str(time.time() + seconds)
     except slurm.SlurmError as error:
         log.warning("%s. With the time limit unknown, the stage saves only when Slurm signals it.", error)
     if job.slurm_job and resources.nodes > 1:

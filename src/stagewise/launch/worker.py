@@ -7,13 +7,13 @@ import sys
 import time
 from pathlib import Path
 
-from stagewise import threads
-from stagewise.imports import importing_libraries
 from stagewise.launch.signals import on_stop_signal, when_parent_dies
+from stagewise.runtime import threads
+from stagewise.runtime.imports import importing_libraries
 from stagewise.store.plans import load_plan, store_of
 from stagewise.terminal import reporting_failure, start_logging
-from stagewise.training.control import deadline
-from stagewise.training.control.stop_request import Interrupted, StopRequest
+from stagewise.training.control import interruptions
+from stagewise.training.control.interruptions import Interrupted, StopRequest
 
 
 def main() -> int:
@@ -44,7 +44,7 @@ def _train(plan_file: Path, name: str, stop: StopRequest) -> None:
     threads.resize_pools()
     process_group = ProcessGroup.join(stage.settings)
     seconds_left = math.inf
-    if process_group.rank == 0 and deadline.VARIABLE in os.environ:
-        seconds_left = float(os.environ[deadline.VARIABLE]) - time.time()
+    if process_group.rank == 0 and interruptions.VARIABLE in os.environ:
+        seconds_left = float(os.environ[interruptions.VARIABLE]) - time.time()
     run_stage(store_of(plan_file), stage, process_group, stop, seconds_left=seconds_left)
     process_group.leave()

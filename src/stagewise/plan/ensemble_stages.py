@@ -7,9 +7,9 @@ from stagewise.config.schema.settings import Init, Settings
 from stagewise.config.sweeps import variant_name
 from stagewise.config.tree import TARGET, Node
 from stagewise.plan.fingerprints import digest, training_parts
+from stagewise.plan.planning_context import FolderRequest, StoredResults
 from stagewise.plan.results import CERTAIN_CONDITIONS, key_of
 from stagewise.plan.stages import Stage
-from stagewise.plan.surroundings import FolderRequest, StoredResults
 
 NAME = "ensemble"
 _FROM_FIRST_MEMBER = ("data", "loader", "loss", "losses", "metrics", "blocks", "holdout", "seed", "test", "debug")
@@ -45,17 +45,17 @@ def _ensemble_of(members: list[Stage], name: str, values: dict[str, str], stored
         for number, source in enumerate(sources)
     ]
     settings = _joined([member.settings for member in members], init)
-    counted = _joined([member.counted for member in members], init)
-    fingerprint = digest([training_parts(counted), list(sources.values())])
+    fingerprinted = _joined([member.fingerprinted for member in members], init)
+    fingerprint = digest([training_parts(fingerprinted), list(sources.values())])
     return Stage(
         name=name,
         after=[member.key for member in members],
         uses=first.uses,
         values=values,
         settings=settings,
-        counted_settings=None if counted == settings else counted,
+        fingerprinted_settings=None if fingerprinted == settings else fingerprinted,
         fingerprint=stored.folder_for(
-            FolderRequest(fingerprint, {}, key_of(values, name), untracked=counted.untracked)
+            FolderRequest(fingerprint, {}, key_of(values, name), untracked=fingerprinted.untracked)
         ),
         declared=fingerprint,
         lineage=fingerprint,

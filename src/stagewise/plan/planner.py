@@ -7,18 +7,17 @@ from collections.abc import Iterator
 from stagewise.config.load import Config
 from stagewise.config.stage_configs import StageConfig
 from stagewise.config.variants import Variant
-from stagewise.plan.branches import with_branches
 from stagewise.plan.ensemble_stages import ensembles
+from stagewise.plan.fingerprints import digest
+from stagewise.plan.planning_context import PlannedResults, PlanningContext, StoredResults, UntrackedValues
 from stagewise.plan.stage_planning import StagePlanner
 from stagewise.plan.stages import Plan, Stage
-from stagewise.plan.surroundings import PlannedResults, StoredResults, Surroundings
 from stagewise.plan.task_planning import plan_task
 from stagewise.plan.tasks import Task
-from stagewise.plan.untracked_values import UntrackedValues
 
 
 def make_plan(config: Config, stored: StoredResults) -> Plan:
-    planner = StagePlanner(Surroundings(stored), UntrackedValues(stored.stages), _ensembled_seeds(config))
+    planner = StagePlanner(PlanningContext(stored), UntrackedValues(stored.stages), _ensembled_seeds(config))
     positions = itertools.count()
     stages: list[Stage] = []
     tasks: list[Task] = []
@@ -61,3 +60,27 @@ def _with_milestones(stages: list[Stage]) -> list[Stage]:
         else stage
         for stage in stages
     ]
+
+
+def with_branches(stages: list[Stage], run: str) -> list[Stage]:
+    """The stages of one variant, each with its line and with whether it is a leaf. Parents come first."""
+    children = defaultdict(list)
+    for stage in stages:
+        children[stage.parent_name].append(stage)
+    line_end: dict[str, Stage] = {}
+    for stage in reversed(stages):
+        following = children[stage.name]
+        goes_on = len(following) == 1 and following[0].parent_step is None
+        line_end[stage.name] = line_end[following[0].name] if goes_on else stage
+    has_forks = len({end.name for end in line_end.values()}) > 1
+    marked = []
+    for stage in stages:
+        end = line_end[stage.name]
+        changes = {
+            "run": run,
+            "last": not children[stage.name],
+            "curriculum": digest([run, stage.values, end.fingerprint]),
+            "branch": end.name if has_forks else "",
+        }
+        marked.append(stage.model_copy(update=changes))
+    return marked

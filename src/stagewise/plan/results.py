@@ -95,7 +95,7 @@ class Result(BaseModel):
 
     @property
     def comparison(self) -> ComparisonContext:
-        return ComparisonContext(self.comparison, conditions=self.conditions)
+        return ComparisonContext(self.writer, division=self.division, conditions=self.conditions)
 
     def conflicts_with(self, recorded: Mapping[str, str]) -> bool:
         """Whether a stored result that depends on these conditions certainly is not this one."""

@@ -57,7 +57,7 @@ def is_alarm(recovery: Recovery, deviations: float | None) -> bool:
     return deviations is None or (recovery.spike is not None and deviations > recovery.spike)
 
 
-class History(BaseModel):
+class RollbackHistory(BaseModel):
     """All that `recovery` has seen of a stage so far."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
@@ -77,7 +77,7 @@ def recovers_otherwise(recorded: Mapping[str, str], conditions: Mapping[str, str
     if RECOVERY not in recorded:
         return False
     recovery = Recovery.model_validate_json(conditions[RECOVERY]) if RECOVERY in conditions else None
-    return not History.model_validate_json(recorded[RECOVERY]).follows_from(recovery)
+    return not RollbackHistory.model_validate_json(recorded[RECOVERY]).follows_from(recovery)
 
 
 def skipped_steps(skips: Iterable[Skip | Rollback], before: int | None = None) -> dict[int, int]:

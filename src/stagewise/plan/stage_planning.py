@@ -21,12 +21,11 @@ from stagewise.plan.fingerprints import (
     training_parts,
     validation_identity,
 )
+from stagewise.plan.planning_context import FolderRequest, PlannedResults, PlanningContext, UntrackedValues, places_in
 from stagewise.plan.results import WHOLE_LENGTH, UsedResult, key_of
 from stagewise.plan.rollbacks import RECOVERY, skipped_steps
 from stagewise.plan.stages import LocatedSource, NeededStep, Stage, division_of, reads_length, scheduler_key
 from stagewise.plan.stored_secrets import stored_values, with_references, with_values
-from stagewise.plan.surroundings import FolderRequest, PlannedResults, Surroundings, places_in
-from stagewise.plan.untracked_values import UntrackedValues
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class _BlocksOrigin:
 class StagePlanner:
     """Plans the stages of one config."""
 
-    def __init__(self, surroundings: Surroundings, untracked: UntrackedValues, ensembled_seeds: list[int]) -> None:
+    def __init__(self, surroundings: PlanningContext, untracked: UntrackedValues, ensembled_seeds: list[int]) -> None:
         self.surroundings = surroundings
         self.untracked = untracked
         self.ensembled_seeds = ensembled_seeds
@@ -60,9 +59,11 @@ class StagePlanner:
             length = {"steps": config.end - config.start}
         length = {**length, **_skips(settings)}
         lineage_of = partial(_lineage, parent=parent, sources=sources, files=files, tracked=tracked)
-        counted = self.untracked.counted_settings(settings, parent.counted if parent else None, lineage_of, length)
-        counted, former = self._former_digests(counted, settings, lineage_of, files)
-        lineage, validation = lineage_of(counted), validation_identity(counted)
+        fingerprinted = self.untracked.fingerprinted_settings(
+            settings, parent.fingerprinted if parent else None, lineage_of, length
+        )
+        fingerprinted, former = self._former_digests(fingerprinted, settings, lineage_of, files)
+        lineage, validation = lineage_of(fingerprinted), validation_identity(fingerprinted)
         lineage = former.get(lineage, lineage)
 
         conditions = {"validation": former.get(validation, validation), "length": digest(written_length)}
@@ -70,11 +71,11 @@ class StagePlanner:
         if settings.recovery:
             conditions[RECOVERY] = settings.recovery.model_dump_json()
         if parent and settings.handoff == "full":
-            conditions["schedule"] = digest(_restarted(counted, config.length_readers, parent))
+            conditions["schedule"] = digest(_restarted(fingerprinted, config.length_readers, parent))
 
         continued = files[settings.continues].identity if settings.continues else None
         blocks = _blocks_origin(
-            counted, _first_member(config, planned) or parent, tracked, continued, self.ensembled_seeds
+            fingerprinted, _first_member(config, planned) or parent, tracked, continued, self.ensembled_seeds
         )
         key = key_of(planned.variant.values, config.name)
         request = FolderRequest(
@@ -87,7 +88,7 @@ class StagePlanner:
             name=config.name,
             values=planned.variant.values,
             settings=settings,
-            counted_settings=None if counted is settings else counted,
+            fingerprinted_settings=None if fingerprinted is settings else fingerprinted,
             fingerprint=fingerprint,
             declared=request.fingerprint,
             position=position,
@@ -113,27 +114,31 @@ class StagePlanner:
         )
 
     def _former_digests(
-        self, counted: Settings, settings: Settings, lineage_of: Callable[..., str], files: dict[str, LocatedSource]
+        self,
+        fingerprinted: Settings,
+        settings: Settings,
+        lineage_of: Callable[..., str],
+        files: dict[str, LocatedSource],
     ) -> tuple[Settings, dict[str, str]]:
-        """Find a result that format 1 stored under the values of secrets. Returns `counted` without any such value."""
+        """Find a result that format 1 stored under the values of secrets. Returns the settings without such values."""
         if not secret_values.are_in_use():
-            return counted, {}
-        plain = with_references(counted.plain(), settings.plain())
-        if plain != counted.plain():  # an untracked key has taken its value from such a result
-            counted = Settings.model_validate(plain)
-        lineage = lineage_of(counted)
+            return fingerprinted, {}
+        plain = with_references(fingerprinted.plain(), settings.plain())
+        if plain != fingerprinted.plain():  # an untracked key has taken its value from such a result
+            fingerprinted = Settings.model_validate(plain)
+        lineage = lineage_of(fingerprinted)
         for stored in sorted(self.untracked.stored(), key=lambda stored: not stored.is_done):
             if stored.lineage == lineage:
                 break
             if lineage in stored.former_digests:
-                return counted, dict(stored.former_digests)
-            if values := stored_values(plain, dict(stored.counted)):
+                return fingerprinted, dict(stored.former_digests)
+            if values := stored_values(plain, dict(stored.fingerprinted)):
                 old = Settings.model_validate(with_values(plain, values))
                 urls = {url: LocatedSource(identity=url) for url in values.values()}
                 if lineage_of(old, files={**files, **urls}) == stored.lineage:
-                    measured = zip(_evaluation_digests(counted), _evaluation_digests(old), strict=True)
-                    return counted, {lineage: stored.lineage, **dict(measured)}
-        return counted, {}
+                    measured = zip(_evaluation_digests(fingerprinted), _evaluation_digests(old), strict=True)
+                    return fingerprinted, {lineage: stored.lineage, **dict(measured)}
+        return fingerprinted, {}
 
     def with_evaluations(self, name: str, planned: PlannedResults) -> Stage:
         """The stage again, with the folders of its evaluations and exports, and of the results that only those name."""
@@ -146,12 +151,12 @@ class StagePlanner:
         if not config.uses:
             return stage
         settings = _settings_with_stand_ins(config, planned)
-        counted = with_untracked_values(settings, values_at(stage.counted.plain(), settings.untracked))
+        fingerprinted = with_untracked_values(settings, values_at(stage.fingerprinted.plain(), settings.untracked))
         if config.has_run_values:
             settings = self._settings_with_run_values(config, planned, stage.fingerprint)
         changes = {
             "settings": settings,
-            "counted_settings": None if counted is settings else counted,
+            "fingerprinted_settings": None if fingerprinted is settings else fingerprinted,
             "uses": _uses(config, planned),
         }
         return stage.model_copy(update=changes)
@@ -274,7 +279,7 @@ def _lineage(
 
 def _restarted(settings: Settings, length_readers: list[str], parent: Stage) -> list[str]:
     """The settings that start afresh only because they refer to the stage's length; a number would carry on."""
-    before = optimizer_specs(parent.counted)
+    before = optimizer_specs(parent.fingerprinted)
     keys = [
         scheduler_key(name)
         for name, scope in optimizer_specs(settings).items()
@@ -282,7 +287,7 @@ def _restarted(settings: Settings, length_readers: list[str], parent: Stage) -> 
     ]
     if not optimizer_specs(settings):  # the model makes its own schedulers
         keys.append("model")
-    if any(spec in parent.counted.callbacks for spec in settings.callbacks):
+    if any(spec in parent.fingerprinted.callbacks for spec in settings.callbacks):
         keys.append("callbacks")
     return [key for key in keys if reads_length(length_readers, key)]
 
@@ -293,7 +298,7 @@ def _blocks_origin(
     """Weights go with the blocks that they were trained on, so other data alone does not fit them again."""
     if not settings.blocks:
         return _BlocksOrigin()
-    if parent and parent.counted.blocks == settings.blocks:
+    if parent and parent.fingerprinted.blocks == settings.blocks:
         return _BlocksOrigin(parent.blocks, parent=parent.fingerprint)
     identity = blocks_identity(settings, tracked)
     if continued:

@@ -64,7 +64,7 @@ class Stage(Result):
     KIND = "Stage"
 
     settings: Settings
-    counted_settings: Settings | None = None  # what `counted` gives, where that is not `settings`
+    fingerprinted_settings: Settings | None = None  # what `fingerprinted` gives, where that is not `settings`
     lineage: str  # shared by stages that differ only in their length and their skips
     former_digests: dict[str, str] = {}  # from its own to those that format 1 made with the values of secrets
     earlier: list[str] = []  # the fingerprints of its ancestors, with its parent last
@@ -119,14 +119,14 @@ class Stage(Result):
 
     def with_settings(self, **sections: object) -> Stage:
         """The same stage, with these sections replaced. Its fingerprint stays."""
-        counted = self.counted_settings and self.counted_settings.model_copy(update=sections)
+        fingerprinted = self.fingerprinted_settings and self.fingerprinted_settings.model_copy(update=sections)
         settings = self.settings.model_copy(update=sections)
-        return self.model_copy(update={"settings": settings, "counted_settings": counted})
+        return self.model_copy(update={"settings": settings, "fingerprinted_settings": fingerprinted})
 
     @property
-    def counted(self) -> Settings:
+    def fingerprinted(self) -> Settings:
         """The settings as fingerprints count them: with fixed stand-ins for the values that decide no result."""
-        return self.counted_settings or self.settings
+        return self.fingerprinted_settings or self.settings
 
     @property
     def parent(self) -> str | None:
@@ -189,12 +189,12 @@ class Stage(Result):
 
     def evaluation(self, split: Split) -> str:
         """The fingerprint of its evaluation on a split."""
-        own = digest(evaluation_parts(self.counted, split))
+        own = digest(evaluation_parts(self.fingerprinted, split))
         return self.former_digests.get(own, own)
 
     def further_evaluation(self, name: str) -> str:
         """The fingerprint of an entry of `evaluations`."""
-        split, settings = self.settings.evaluations[name].split, self.counted.for_evaluation(name)
+        split, settings = self.settings.evaluations[name].split, self.fingerprinted.for_evaluation(name)
         return digest([evaluation_parts(settings, split), settings.is_held_out(split)])
 
     def version_of(self, file_name: str, fingerprint: str | None = None) -> str:

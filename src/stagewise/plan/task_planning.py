@@ -8,15 +8,14 @@ from stagewise.config.composing.run_values import with_run_values, with_stand_in
 from stagewise.config.result_references import OUT_MARKER, Reference, with_folders
 from stagewise.config.schema.settings import TaskSettings
 from stagewise.config.schema.value_types import EVALUATED
-from stagewise.config.stage_configs import EVALUATION
-from stagewise.config.task_configs import TaskConfig
+from stagewise.config.stage_configs import EVALUATION, TaskConfig
 from stagewise.nested import tree_map
 from stagewise.plan.fingerprints import digest
+from stagewise.plan.planning_context import FolderRequest, PlannedResults, PlanningContext, places_in
 from stagewise.plan.results import key_of
 from stagewise.plan.stage_planning import StagePlanner
 from stagewise.plan.stages import Stage
 from stagewise.plan.stored_secrets import stored_values, with_values
-from stagewise.plan.surroundings import FolderRequest, PlannedResults, Surroundings, places_in
 from stagewise.plan.tasks import OUT, Task
 
 _EXPORTED = ("export", "model.onnx", "predictions-")
@@ -77,7 +76,7 @@ def plan_task(
     )
 
 
-def _fingerprint(parts: dict[str, Any], settings: TaskSettings, surroundings: Surroundings) -> str:
+def _fingerprint(parts: dict[str, Any], settings: TaskSettings, surroundings: PlanningContext) -> str:
     """That of a result which format 1 stored under the values of secrets, if there is one."""
     parts = {key: value for key, value in parts.items() if value}
     if secret_values.are_in_use() and digest(parts) not in surroundings.stored_tasks():
@@ -106,6 +105,6 @@ def _file_identity(stage: Stage, reference: Reference, file: str) -> str:
             return stage.further_evaluation(request.name) + stage.version_of(file, stage.evaluated_fingerprint(request))
     if file.startswith(_EXPORTED):
         export = stage.settings.export.model_dump(exclude={"publish", "private"}, exclude_defaults=True)
-        splits = [stage.counted.split(split) for split in stage.settings.export.predictions]
+        splits = [stage.fingerprinted.split(split) for split in stage.settings.export.predictions]
         return digest([export, *splits]) + stage.version_of(file, owner)
     return ""

@@ -40,7 +40,7 @@ def finder_for(code: Code, sources: Sources, read_archive: ReadArchive) -> Find:
     return lambda name: notebook if name == "__main__" else find(name)
 
 
-class DataToday:
+class CurrentData:
     """Today's digests. Each is computed once."""
 
     def __init__(self, files: DataFiles) -> None:

@@ -15,8 +15,8 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.stored_secrets import with_references
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
-from stagewise.store.notebooks import sources_for
-from stagewise.store.standing import StoredVersion, Today
+from stagewise.store.source_archives import sources_for
+from stagewise.store.validity import CurrentInputs, StoredVersion
 
 _LENGTH = ("until_step", "steps", "epochs")
 _NO_CHANGE = (*_LENGTH, "init", "zero", "skip", "continue", "require", "export", "handoff", "average", "evaluations")
@@ -74,7 +74,7 @@ def changes_from_parent(stage: Stage, plan: Plan) -> list[str]:
 
 def _inherited(stage: Stage) -> dict[str, Any]:
     """The settings that pass from one stage to the next."""
-    return {key: value for key, value in stage.counted.plain().items() if key not in _NO_CHANGE}
+    return {key: value for key, value in stage.fingerprinted.plain().items() if key not in _NO_CHANGE}
 
 
 def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
@@ -85,21 +85,21 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
     if not link.is_symlink() or link.resolve().name == stage.fingerprint:
         return []
     linked = store.folder(link.resolve().name)
-    counted = linked.read_counted()
+    counted = linked.read_fingerprinted()
     if counted is None:
         return []
-    counted = with_references(counted, stage.counted.plain())
+    counted = with_references(counted, stage.fingerprinted.plain())
     before = Settings.model_validate({**counted, "untracked": stage.settings.untracked})
-    found = list(differences(_deciding(before), _deciding(stage.counted)))
+    found = list(differences(_deciding(before), _deciding(stage.fingerprinted)))
     if recovers_otherwise(linked.made_from.conditions, stage.conditions):
-        found += differences(counted.get("recovery"), stage.counted.plain().get("recovery"), "recovery")
+        found += differences(counted.get("recovery"), stage.fingerprinted.plain().get("recovery"), "recovery")
     built_on = linked.made_from.results.keys()
     if built_on != set(stage.built_on):
         same_start = built_on >= set(stage.starts_from)
         found.append(
             "a result that it uses has changed" if "training" in stage.uses and same_start else "its parent changed"
         )
-    found = found or Today(store, sources_for(store, plan.name)).own_edits(
+    found = found or CurrentInputs(store, sources_for(store, plan.name)).own_edits(
         StoredVersion.in_folder(linked), stage.comparison
     )
     return found or ["a tracked file or a source of init has changed"]

@@ -14,8 +14,16 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.report import dag_picture
 from stagewise.report.changes import changes_from_parent
 from stagewise.report.figures import figures
-from stagewise.report.stage_tree import TreeRow, tree_rows
-from stagewise.report.status import RunStatus, StageStatus, TaskStatus, history_text, metrics_text, usage_text
+from stagewise.report.status import (
+    RunStatus,
+    StageStatus,
+    TaskStatus,
+    TreeRow,
+    history_text,
+    metrics_text,
+    tree_rows,
+    usage_text,
+)
 from stagewise.report.summary import Row, columns_of, metric_columns, summary_rows, summary_text
 from stagewise.store import atomic
 from stagewise.store.folders import Store

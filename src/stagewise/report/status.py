@@ -4,13 +4,13 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from stagewise import slurm
 from stagewise.config.result_references import Reference
 from stagewise.errors import some_of
 from stagewise.jobs.graph import Job, jobs_of
@@ -18,13 +18,14 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.provenance.made_from import Span
 from stagewise.report.changes import why_it_trains_again
+from stagewise.runtime import slurm
 from stagewise.store import locks, submissions
 from stagewise.store.attempts import Attempt, attempts_at
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
 from stagewise.store.plans import plans_in_use
-from stagewise.store.standing import StoredVersion
 from stagewise.store.task_folders import is_finished
+from stagewise.store.validity import StoredVersion
 
 Metrics = dict[str, float | None]
 
@@ -310,3 +311,37 @@ def metrics_text(metrics: Metrics, limit: int = 6) -> list[str]:
     """The first few metrics, each as its name and its value."""
     shown = [(name, value) for name, value in metrics.items() if name != "epoch"][:limit]
     return [f"{name} {'not finite' if value is None else f'{value:.4g}'}" for name, value in shown]
+
+
+class TreeRow(NamedTuple):
+    """One stage in a table."""
+
+    stage: Stage
+    lines: str  # to stand before its name, such as "│  └─ "
+    lines_below: str  # for the further lines of a tall row
+
+    @property
+    def origin(self) -> str:
+        """What follows its name."""
+        return "" if self.stage.parent_step is None else f" from step {self.stage.parent_step:,}"
+
+
+def tree_rows(stages: Sequence[Stage]) -> list[TreeRow]:
+    """Only a fork indents, so a line of stages is a plain list."""
+    children = defaultdict(list)
+    for stage in stages:
+        children[stage.variant, stage.parent_name].append(stage)
+
+    def rows(stage: Stage, lines: str, indent: str) -> Iterator[TreeRow]:
+        following = children[stage.variant, stage.name]
+        forks = bool(following) and following[0].branch != stage.branch
+        yield TreeRow(stage, lines, indent + "│" if forks else indent)
+        for child in following:
+            if not forks:
+                yield from rows(child, indent, indent)
+            elif child is following[-1]:
+                yield from rows(child, f"{indent}└─ ", f"{indent}   ")
+            else:
+                yield from rows(child, f"{indent}├─ ", f"{indent}│  ")
+
+    return [row for stage in stages if stage.parent_name is None for row in rows(stage, "", "")]

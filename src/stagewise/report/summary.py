@@ -11,8 +11,7 @@ from typing import Any
 from stagewise.config.stage_configs import EVALUATION
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
-from stagewise.report.stage_tree import tree_rows
-from stagewise.report.status import RunStatus, StageStatus
+from stagewise.report.status import RunStatus, StageStatus, tree_rows
 from stagewise.store.metrics_table import as_text
 
 Row = dict[str, Any]

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import yaml
 
-from stagewise import slurm
 from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Plan
+from stagewise.runtime import slurm
 from stagewise.store import locks, submissions
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.migrations import format_1

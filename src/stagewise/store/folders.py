@@ -262,7 +262,7 @@ class StageFolder:
         except ValueError:
             return None
 
-    def read_counted(self) -> dict[str, Any] | None:
+    def read_fingerprinted(self) -> dict[str, Any] | None:
         """The settings that the fingerprint stands for, as plain values; None if they are not known."""
         if counted := self.record().counted:
             return counted

@@ -10,8 +10,8 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.store import atomic
 from stagewise.store.folders import Store
-from stagewise.store.standing import StoredVersion
 from stagewise.store.task_folders import TaskFolder
+from stagewise.store.validity import StoredVersion
 
 REPORT_FILES = ("report.html", "summary.csv")
 REPORT_BASIS = "basis"

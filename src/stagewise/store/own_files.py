@@ -9,7 +9,7 @@ from pathlib import Path
 from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest
 from stagewise.provenance.data_files import ANY, MISSING, OwnFiles, state_of_own_file
-from stagewise.provenance.journals import Journal
+from stagewise.provenance.recorder import Journal
 from stagewise.store import atomic, locks
 from stagewise.store.folders import Store
 

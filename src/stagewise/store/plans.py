@@ -1,19 +1,24 @@
-"""Plans as they were submitted, so that a job is not affected by later edits of the config or the code."""
+"""Plans as they were submitted, which later edits do not affect, and the latest run of each config."""
 
 import fcntl
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import yaml
+from pydantic import BaseModel, ConfigDict
 
+from stagewise import secret_values
 from stagewise.errors import StagewiseError
+from stagewise.plan.fingerprints import digest
 from stagewise.plan.job_scopes import targets_in, task_scope
 from stagewise.plan.stages import Plan
 from stagewise.provenance.packages import commit
 from stagewise.provenance.reachability import imported_modules
 from stagewise.provenance.sources import Sources
+from stagewise.provenance.watching import project_path
 from stagewise.store import atomic
 from stagewise.store.folders import Store
 from stagewise.store.records import FORMAT
@@ -89,3 +94,29 @@ def load_plan(path: Path) -> Plan:
             "When that run has ended, run your command again: its results and checkpoints are kept."
         )
     return Plan.model_validate(stored)
+
+
+class LatestRun(BaseModel):
+    """The contents of a file in runs/."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    files: list[str]
+    overrides: list[str]
+    folders: list[str]  # of its results
+
+
+def remember_run(store: Store, files: Sequence[Path], overrides: Sequence[str], plan: Plan) -> None:
+    paths, folders = [project_path(str(file)) for file in files], [result.fingerprint for result in plan.results]
+    run = LatestRun(files=paths, overrides=list(map(secret_values.hide, overrides)), folders=folders)
+    file, text = store.path / "runs" / f"{digest([paths, plan.name])}.json", run.model_dump_json()
+    if not file.exists() or file.read_text(encoding="utf-8") != text:
+        atomic.write_text(file, text)
+
+
+def latest_runs(store: Store) -> list[LatestRun]:
+    runs = []
+    for file in sorted(store.path.glob("runs/*.json")):
+        with suppress(OSError, ValueError):
+            runs.append(LatestRun.model_validate_json(file.read_bytes()))
+    return runs

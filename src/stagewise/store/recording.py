@@ -1,4 +1,4 @@
-"""Runs a job on its run's snapshot, and records the code, the data and the packages that it uses."""
+"""Starts a job on a result: takes the folder's lock, runs the job on its run's snapshot, and records what it uses."""
 
 import logging
 from collections.abc import Iterator
@@ -8,16 +8,17 @@ from pathlib import Path
 
 from stagewise.errors import StagewiseError, carry_on, some_of
 from stagewise.plan.results import Result
+from stagewise.plan.stages import Stage
 from stagewise.provenance import watching
-from stagewise.provenance.journals import Journal
 from stagewise.provenance.made_from import Span
-from stagewise.provenance.recorder import Recorder
+from stagewise.provenance.recorder import Journal, Recorder
 from stagewise.provenance.scopes import Scope
 from stagewise.provenance.sources import Sources
+from stagewise.store import atomic, locks
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.own_files import journal_folder, open_journal, own_files
 from stagewise.store.source_archives import snapshot_file, sources_of, stored_code
-from stagewise.store.standing import StoredVersion, Today, result_folders
+from stagewise.store.validity import CurrentInputs, StoredVersion, result_folders
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def foreseen_span(store: Store, sources: Sources, scope: Scope) -> Span:
 
 def refuse_other_inputs(folder: StageFolder, result: Result) -> None:
     """A job may start long after its run has chosen the folder, and must not add to work of other code or data."""
-    version, today = StoredVersion.in_folder(folder), Today(folder.store, sources_of(folder.store, result))
+    version, today = StoredVersion.in_folder(folder), CurrentInputs(folder.store, sources_of(folder.store, result))
     if not version.has_work or not version.made_from.spans:
         return
     if folder.record().state == "done":  # for which only another run's code can be new
@@ -82,3 +83,29 @@ def refuse_other_inputs(folder: StageFolder, result: Result) -> None:
             f"{folder.path} holds work of other code or data than this job has: {some_of(edits)}. "
             f"That work stays as it is. To decide what becomes of it, {carry_on()}."
         )
+
+
+@contextmanager
+def sole_writer(folder: StageFolder, result: Result) -> Iterator[locks.Descriptors]:
+    """Hold the folder's lock, and yield its descriptors. A result that is outdated is set aside first."""
+    noun = result.KIND.lower()
+    announced: set[str] = set()
+
+    def announce(holder: str) -> None:
+        if holder not in announced:
+            announced.add(holder)
+            log.info("Waiting for the %s's other writer: %s.", noun, holder)
+
+    with locks.hold(folder.lock, announce) as lock:
+        atomic.refresh_listing(folder.path)
+        if folder.is_built_on_replaced():
+            moved_to = folder.set_aside()
+            log.info("What this %s was built on has changed. Its result is now in %s.", noun, moved_to)
+        if result.conflicts_with(folder.made_from.conditions):
+            raise StagewiseError(
+                f"Since this run began, another one has taken {folder.path} for other tracked files, another "
+                "schedule or other rollbacks. Start the run again, and it gets a folder of its own."
+            )
+        if not (isinstance(result, Stage) and result.whole_stage):  # a step has its stage's code and data
+            refuse_other_inputs(folder, result)
+        yield lock

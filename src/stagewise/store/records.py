@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from stagewise import hash_seeds
 from stagewise.config.schema.sections import Skip
 from stagewise.errors import StagewiseError
 from stagewise.plan.rollbacks import Rollback
 from stagewise.provenance.made_from import MadeFrom
+from stagewise.runtime import hash_seeds
 from stagewise.store.migrations import format_1
 
 FORMAT = 2

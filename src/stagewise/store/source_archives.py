@@ -1,9 +1,11 @@
 """The zip files that hold source: a run's snapshot, and the modules that each result has reached."""
 
 import functools
+import json
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from stagewise.errors import StagewiseError, carry_on
@@ -11,7 +13,7 @@ from stagewise.plan.results import Result
 from stagewise.provenance import watching
 from stagewise.provenance.made_from import Code
 from stagewise.provenance.reachability import Reach
-from stagewise.provenance.sources import Sources, archive_name
+from stagewise.provenance.sources import NOTEBOOK, Sources, archive_name
 from stagewise.store import atomic
 from stagewise.store.folders import Store
 
@@ -65,3 +67,23 @@ def snapshot_file(store: Store, result: Result) -> Path | None:
 def sources_of(store: Store, result: Result) -> Sources:
     """The code that a job runs."""
     return Sources(read_archive(store, result.snapshot))
+
+
+def _file(store: Store, run: str) -> Path:
+    return store.path / "notebooks" / f"{run}.json"
+
+
+def _definitions(store: Store, run: str) -> dict[str, str]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads(_file(store, run).read_bytes()))
+    return {}
+
+
+def save_definitions(store: Store, run: str, definitions: Mapping[str, str]) -> None:
+    atomic.write_text(_file(store, run), json.dumps({**_definitions(store, run), **definitions}, indent=2))
+
+
+def sources_for(store: Store, run: str) -> Sources:
+    """Today's code for the config of that name."""
+    text = "\n".join(sorted(_definitions(store, run).values()))
+    return Sources({NOTEBOOK: text.encode()} if text else {})

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from stagewise import slurm
 from stagewise.plan.fingerprints import digest
+from stagewise.runtime import slurm
 from stagewise.store import atomic
 from stagewise.store.folders import Store
 

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from stagewise.config.untracked import values_at
 from stagewise.nested import tree_leaves
+from stagewise.plan.planning_context import FolderRequest
 from stagewise.plan.results import ComparisonContext
 from stagewise.plan.rollbacks import RECOVERY, recovers_otherwise
-from stagewise.plan.surroundings import FolderRequest
 from stagewise.provenance.edits import edits_between
 from stagewise.provenance.made_from import DivisionSettings
 from stagewise.provenance.watching import project_path
 from stagewise.store.folders import Store
 from stagewise.store.migrations import format_1
-from stagewise.store.standing import StoredVersion, Today
+from stagewise.store.validity import CurrentInputs, StoredVersion
 
 _FOUND_BY_TRAINING = ("validation", "length")  # a result depends on these conditions only if it turns out to
 
@@ -46,7 +46,7 @@ class VersionChooser:
     """For one plan. With `keeps_outdated`, it plans as if the user had kept all that is outdated, and notes those."""
 
     def __init__(
-        self, store: Store, today: Today, run: str, *, keeps_outdated: bool, honours_redo: bool = True
+        self, store: Store, today: CurrentInputs, run: str, *, keeps_outdated: bool, honours_redo: bool = True
     ) -> None:
         self.store = store
         self.today = today

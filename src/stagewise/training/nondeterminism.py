@@ -20,7 +20,7 @@ from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.training import kernels
 from stagewise.training.checks.extra_passes import is_in_extra_pass
-from stagewise.training.control.stop_request import StartsAgain
+from stagewise.training.control.interruptions import StartsAgain
 from stagewise.training.parallel.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)

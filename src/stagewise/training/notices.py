@@ -1,27 +1,29 @@
-"""What a stage tells its user when it starts and stops: above all, where exactness cannot hold."""
+"""What a stage says when it starts and stops: how it differs from a plain Trainer, and where it is inexact."""
 
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning.pytorch.callbacks import Timer
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.callbacks import StochasticWeightAveraging, Timer
 
-from stagewise.config.schema.batch_sizes import smaller_micro_batch
+from stagewise.config.schema.consistency import smaller_micro_batch
 from stagewise.config.schema.settings import Settings
 from stagewise.data.position import BatchLayout
 from stagewise.errors import carry_on
 from stagewise.training.control.cadence import StageSpan
-from stagewise.training.control.stop_request import Interrupted, OutOfTime
+from stagewise.training.control.interruptions import Interrupted, OutOfTime
+from stagewise.training.lightning.internals import overrides
 from stagewise.training.lightning.stage_trainer import StageTrainer
 from stagewise.training.parallel.ordered import OTHER_BITS, OrderedStrategy
-from stagewise.training.state.context import StateContext
+from stagewise.training.state.attempt_context import AttemptContext
 
 log = logging.getLogger(__name__)
 
 _INEXACT = "An exact resume cannot be promised"
 
 
-def announce_start(context: StateContext, span: StageSpan, *, steered_by_validation: bool) -> None:
+def announce_start(context: AttemptContext, span: StageSpan, *, steered_by_validation: bool) -> None:
     start_point, settings = context.start_point, context.stage.settings
     messages = [*context.loop.data.notices(), *_inexactness(context.trainer, settings, steered_by_validation)]
     if reason := context.folder.made_from.nondeterministic:
@@ -61,7 +63,7 @@ def _changed_conditions(changed: Mapping[str, tuple[Any, Any]]) -> Iterator[str]
         yield f"Since the checkpoint, {changes}. Steps see the same samples, but the bits will differ."
 
 
-def _dependence_on_processes(context: StateContext) -> Iterator[str]:
+def _dependence_on_processes(context: AttemptContext) -> Iterator[str]:
     """Why another number of processes would round otherwise."""
     settings, layout = context.stage.settings, context.loop.data.layout
     if context.gradient_sum == "fastest":
@@ -88,3 +90,48 @@ def out_of_memory(error: Exception, layout: BatchLayout | None) -> str:
         )
     sentences = str(error).splitlines()[0].split(". ")[:2]
     return f"{'. '.join(sentences).rstrip('.')}. {remedy}"
+
+
+def announce_differences(context: AttemptContext, provider: Any, *, validates: bool) -> None:
+    """Once in a stage's log: a resume does not repeat them. `provider` is that of the training data."""
+    if context.start_point.is_resume:
+        return
+    messages = list(_of_any_model(context))
+    if context.train_module.has_user_hooks:
+        messages += [*_of_counting(context), *_of_validation(context, provider, validates)]
+    for message in messages:
+        log.info("%s", message)
+
+
+def _of_any_model(context: AttemptContext) -> Iterator[str]:
+    if left_out := context.loop.data.samples_left_out():
+        samples = "1 sample is" if left_out == 1 else f"{left_out} samples are"
+        yield f"{samples} left out of each epoch, which holds whole steps only."
+    if any(isinstance(callback, StochasticWeightAveraging) for callback in context.trainer.callbacks):
+        yield "The average of StochasticWeightAveraging starts with this stage, and is its result."
+
+
+def _of_counting(context: AttemptContext) -> Iterator[str]:
+    start, trainer = context.start_point.stage_start, context.trainer
+    yield "Shuffling and dropout are seeded for each step, so they draw other numbers than under a plain Trainer."
+    if start:
+        yield f"global_step and current_epoch count from the start of the run; this stage starts at step {start}."
+    if start and trainer.own_steps_were_read:
+        yield "trainer.estimated_stepping_batches is the length of this stage alone."
+    if not context.module.automatic_optimization:
+        yield "global_step counts each batch once, however many optimizer steps the module takes in it."
+
+
+def _of_validation(context: AttemptContext, provider: Any, validates: bool) -> Iterator[str]:
+    module = context.module
+    if validates:
+        yield "No sanity check runs before the first step."
+        return
+    lacks_loader = isinstance(provider, LightningModule | LightningDataModule) and not overrides(
+        provider, "val_dataloader"
+    )
+    if overrides(module, "validation_step") and context.stage.settings.has_split("validation") and not lacks_loader:
+        yield (
+            f"{type(module).__name__} is validated only after the stage, so its validation hooks do not run during "
+            "training. To validate after each epoch, as a plain Trainer does, set validation.every_epochs to 1."
+        )

@@ -12,18 +12,17 @@ from stagewise.config.instantiate import build_callable, locate, takes
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import Split
 from stagewise.config.tree import TARGET
-from stagewise.data.entropy import fixed_entropy
+from stagewise.data.data_sources import DataSource, as_source
 from stagewise.data.loading.training_data import build_epoch
 from stagewise.data.orders import InOrder
 from stagewise.data.prepared import tables_in
-from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sources import DataSource, as_source
+from stagewise.data.seeds import derive_seed, fixed_entropy, reseed
 from stagewise.data.splits import LOADER_METHODS, build_provider
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.data.tabular.tables import TableLayout
 from stagewise.errors import StagewiseError
 from stagewise.training.lightning.internals import pretending_epoch, unwrap_combined_loader
-from stagewise.training.lightning.old_name import adopt
+from stagewise.training.lightning.pytorch_lightning_classes import adopt
 from stagewise.training.parallel.process_group import ProcessGroup
 
 

@@ -21,22 +21,20 @@ from stagewise.plan.stages import Stage
 from stagewise.provenance.watching import validating
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.recording import watched
-from stagewise.training import differences, notices, trainer_setup
-from stagewise.training.checks.rebuilding import check_of_rebuilt_model
-from stagewise.training.checks.resuming import offering_keep
+from stagewise.training import notices, trainer_setup
+from stagewise.training.checks.handoff_check import check_of_rebuilt_model
+from stagewise.training.checks.resume_check import offering_keep
 from stagewise.training.checks.stage_checks import StageChecks
 from stagewise.training.control.controller import Controller
-from stagewise.training.control.deadline import Deadline
+from stagewise.training.control.interruptions import Deadline, Interrupted, RolledBack, StopRequest
 from stagewise.training.control.loss_watch import BadLoss, LossWatch
 from stagewise.training.control.selection import Selection
-from stagewise.training.control.stop_request import Interrupted, RolledBack, StopRequest
-from stagewise.training.final_weights import taking_final_weights
+from stagewise.training.final_weights import take_swa_average, taking_final_weights
 from stagewise.training.lightning.fit_loop import StageLoop
 from stagewise.training.lightning.internals import user_callbacks
 from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callbacks
-from stagewise.training.logs.gradient_norm import GradientNorm
-from stagewise.training.logs.stage_logs import StageLogs
-from stagewise.training.model import modes
+from stagewise.training.logs.stage_logs import GradientNorm, StageLogs
+from stagewise.training.model import freezing
 from stagewise.training.model.adapters import add_adapter, refuse_exports_without_adapter, refuse_second_adapter
 from stagewise.training.model.building import build_module
 from stagewise.training.model.freezing import freeze
@@ -44,7 +42,7 @@ from stagewise.training.model.large_models import apply_recompute, blocks_to_sha
 from stagewise.training.model.memory import building_memory, give_back_freed_memory
 from stagewise.training.model.train_module import train_module
 from stagewise.training.nondeterminism import KernelWatch, explaining_missing_kernels
-from stagewise.training.optim.ema import build_average
+from stagewise.training.optim.averaging import build_average
 from stagewise.training.optim.optimizer_state import refuse_divided_closures
 from stagewise.training.parallel.gradient_sums import choose_gradient_sum
 from stagewise.training.parallel.ordered import OrderedStrategy
@@ -52,17 +50,15 @@ from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.strategies import build_strategy
 from stagewise.training.process_state import process_state_restored, training
 from stagewise.training.providers import SplitProviders
-from stagewise.training.rolling_back import roll_back
+from stagewise.training.recovery import roll_back
 from stagewise.training.state import data_checks
+from stagewise.training.state.attempt_context import AttemptContext
 from stagewise.training.state.checkpointer import Checkpointer
-from stagewise.training.state.context import StateContext
-from stagewise.training.state.curves import open_curves
-from stagewise.training.state.earlier_steps import recorder_for, with_code_of_whole_stage
 from stagewise.training.state.handoff import Handoff
 from stagewise.training.state.resume import Resume
-from stagewise.training.state.start_point import find_start_point
+from stagewise.training.state.start_point import find_start_point, open_curves
+from stagewise.training.state.step_provenance import recorder_for, with_code_of_whole_stage
 from stagewise.training.state.training_state import TrainingState
-from stagewise.training.swa_result import take_swa_average
 from stagewise.training.validation import set_up_validation, steers_by_validation
 from stagewise.user_state.snapshot import Snapshot
 
@@ -151,7 +147,9 @@ class StageRunner:
         self.kernel_watch.install(self.trainer)
         self.loop = StageLoop(self.trainer, self, settings.seed, start.step, start.position)
 
-        context = StateContext(folder, stage, start, process_group, self.module, self.trainer, self.loop, gradient_sum)
+        context = AttemptContext(
+            folder, stage, start, process_group, self.module, self.trainer, self.loop, gradient_sum
+        )
         self.state = TrainingState(context, self.providers, configured, selection, average, self.loss_watch)
         self.restorer = Resume(self.state) if start.is_resume else Handoff(self.state)
         self.checks = StageChecks(self.state)
@@ -169,7 +167,7 @@ class StageRunner:
         try:
             with self.logs.closing():
                 try:
-                    with self.checkpointer.closing(), modes.noting_eval_calls():
+                    with self.checkpointer.closing(), freezing.noting_eval_calls():
                         trainer_setup.fit(self.trainer, self.loop, self.providers)
                 except BadLoss as bad:
                     if self.interruption:  # the next attempt meets it again
@@ -187,7 +185,7 @@ class StageRunner:
         stage = self.stage
         with building_memory(stage.settings):
             model = self._load_weights()
-            self.kept_in_eval = freeze(model, stage) + modes.apply_modes(model, stage.settings)
+            self.kept_in_eval = freeze(model, stage) + freezing.apply_modes(model, stage.settings)
             self.checkpointer.note_first_weights()
         apply_recompute(self.module, stage)
         if stage.settings.is_sharded:
@@ -233,15 +231,15 @@ class StageRunner:
         with validating():
             self.validates = set_up_validation(self.trainer, self.loop, self.providers)
         is_steered = self.validates and steers_by_validation(self.trainer)
-        differences.announce_differences(self.state.context, self.providers.provider, validates=self.validates)
+        notices.announce_differences(self.state.context, self.providers.provider, validates=self.validates)
         notices.announce_start(self.state.context, self.controller.span, steered_by_validation=is_steered)
         self.checks.is_steered_by_validation = is_steered
         self.checkpointer.begin(validates=self.validates, steered_by_validation=is_steered)
 
     def after_start(self) -> None:
         """Restore what the start hooks may have reset."""
-        modes.train_pretrained_parts(self.train_module.model, self.stage.settings)
-        modes.keep_in_eval(self.kept_in_eval)
+        freezing.train_pretrained_parts(self.train_module.model, self.stage.settings)
+        freezing.keep_in_eval(self.kept_in_eval)
         refuse_other_model = check_of_rebuilt_model(self.state.context)
         writer = self.checkpointer.writer
         self.checks.resume.begin(is_edited=bool(writer and writer.recorder.edits))
@@ -286,7 +284,7 @@ class StageRunner:
 
     def around_micro_batch(self, batch: Any, ends_step: bool) -> AbstractContextManager[None]:
         self.state.tokens.count(batch)
-        modes.keep_in_eval(self.kept_in_eval)
+        freezing.keep_in_eval(self.kept_in_eval)
         return (
             self.checks.around_micro_batch(batch, ends_step=ends_step) if self.checks.looks_at_step else nullcontext()
         )

@@ -1,18 +1,24 @@
-"""Random generators that the user's code holds itself, beside the global ones."""
+"""Random generators that the user's code holds beside the global ones, and its iterators, which cannot be saved."""
 
+import io
+import itertools
 import random
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
 import torch
 
-from stagewise import devices
+from stagewise.runtime import devices
 from stagewise.user_state.owners import Search, as_owners, attributes_of, members
 
 Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 
 _GLOBAL = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+_MAX_DEPTH = 4
 
 
 def is_generator(value: Any) -> bool:
@@ -88,3 +94,25 @@ def seed(generator: Generator, value: int) -> None:
         generator.seed([value & 0xFFFFFFFF, value >> 32])
     else:
         generator.bit_generator.state = type(generator.bit_generator)(value).state
+
+
+def iterators_in(value: Any, *, with_files: bool) -> list[Any]:
+    found = (member for _, member in members("", value) if hasattr(type(member), "__next__"))
+    return [iterator for iterator in found if with_files or not isinstance(iterator, io.IOBase)]
+
+
+def position_of(iterator: Any, depth: int = _MAX_DEPTH) -> list[Any]:
+    """The counters that it shows. Two iterators of the same code whose positions differ stand in different places."""
+    parts: list[Any] = []
+    if isinstance(iterator, itertools.count):
+        return [repr(iterator)]
+    if isinstance(iterator, GeneratorType):
+        parts = [iterator.gi_frame.f_lasti, *iterator.gi_frame.f_locals.values()] if iterator.gi_frame else []
+    elif hasattr(iterator, "__dict__"):
+        parts = [value for name, value in vars(iterator).items() if "seed" not in name and "pid" not in name]
+    else:
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not each one can be pickled
+            reduced = iterator.__reduce__()[1:]
+            parts = [part for item in reduced for part in (item if isinstance(item, tuple) else [item])]
+    inner = [position_of(part, depth - 1) for part in parts if depth and hasattr(type(part), "__next__")]
+    return [*(part for part in parts if type(part) is int), *inner]

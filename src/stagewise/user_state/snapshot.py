@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from stagewise import devices
+from stagewise.runtime import devices
 from stagewise.user_state import generators
-from stagewise.user_state.iterators import iterators_in
+from stagewise.user_state.generators import iterators_in
 from stagewise.user_state.owners import (
     Search,
     as_owners,

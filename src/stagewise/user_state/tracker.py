@@ -15,7 +15,7 @@ from torch import nn
 from stagewise import secret_values
 from stagewise.checkpoints.stage_entry import SavedAttribute, SavedAttributes
 from stagewise.errors import StagewiseError
-from stagewise.user_state.iterators import iterators_in, position_of
+from stagewise.user_state.generators import iterators_in, position_of
 from stagewise.user_state.owners import (
     OPTIMIZER,
     Search,

@@ -14,7 +14,7 @@ from stagewise.store import atomic
 from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats import extra_state, safetensors_writer
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import UNMERGED, is_unmerged, parts_in, raw_entry, uncompiled, weights_in
+from stagewise.weights.formats.weight_entries import UNMERGED, is_unmerged, parts_in, raw_entry, uncompiled, weights_in
 from stagewise.weights.loading.quantized import refuse_quantized
 from stagewise.weights.pretrained_folders import PretrainedPart, pretrained_part
 from stagewise.weights.sources.fetching import open_source

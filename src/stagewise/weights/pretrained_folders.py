@@ -12,12 +12,12 @@ from typing import Any
 from stagewise.checkpoints.stage_entry import MERGED_KEY, SavedPretrained
 from stagewise.config.hub_repositories import tokenizer_repository
 from stagewise.errors import StagewiseError, some_of
-from stagewise.imports import importing_libraries
-from stagewise.job_context import JobContext
 from stagewise.nested import tree_leaves
+from stagewise.runtime.imports import importing_libraries
 from stagewise.store import atomic
+from stagewise.store.job_context import JobContext
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import parts_in, plain_name, weights_in
+from stagewise.weights.formats.weight_entries import parts_in, plain_name, weights_in
 from stagewise.weights.sources.locating import open_local
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from stagewise.store.migrations import format_1
 from stagewise.store.migrations.corrected_faults import is_faulty_conversion
 from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
-from stagewise.weights.formats.envelopes import raw_entry
+from stagewise.weights.formats.weight_entries import raw_entry
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def restore_side_files(store: Store, plan: Plan) -> None:
     for stage in {stage.fingerprint: stage for stage in reversed(plan.trained)}.values():
         folder = store.folder(stage.fingerprint)
         result = folder.final_checkpoint()
-        if result and checksums.is_sealed(result):
+        if result and checksums.has_checksum(result):
             _restore(folder, stage)
         elif result:
             log.warning("%s is cut off or was replaced. Restore it, or use --forcerun train_%s.", result, stage.name)

@@ -12,7 +12,7 @@ from stagewise.errors import StagewiseError
 from stagewise.plan.stages import Plan
 from stagewise.provenance.sources import project_files
 from stagewise.store.folders import Store
-from stagewise.store.runs import latest_runs
+from stagewise.store.plans import latest_runs
 from stagewise.workflow.planning import outlook_for
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ from stagewise.provenance.made_from import Inputs, MadeFrom, Span
 from stagewise.store import locks
 from stagewise.store.outputs import made_from_of, save_output_record
 from stagewise.store.versions import free_version
-from stagewise.workflow.outdated import Outlook, title_of, version_of
+from stagewise.workflow.outdated import RunOutlook, title_of, version_of
 
 
-def keep(outlook: Outlook, names: Sequence[str]) -> list[str]:
+def keep(outlook: RunOutlook, names: Sequence[str]) -> list[str]:
     """Let the named results stand, with those that they are built on; without names, all. Returns what to print.
 
     An evaluation stands with its stage. One that has an edit of its own, such as of a metric, stays outdated unless it
@@ -50,13 +50,13 @@ def _stage_of(job: Job) -> str:
     return getattr(job.owner, "whole_stage", None) or job.folder.fingerprint
 
 
-def stop_keeping(outlook: Outlook, names: Sequence[str]) -> None:
+def stop_keeping(outlook: RunOutlook, names: Sequence[str]) -> None:
     """For `redo` of results that the user has kept before."""
     for job in outlook.named(names):
         outlook.today.stop_keeping(version_of(job), job.owner.comparison)
 
 
-def redo(outlook: Outlook, names: Sequence[str]) -> list[str]:
+def redo(outlook: RunOutlook, names: Sequence[str]) -> list[str]:
     """Give each named result a new folder for today's code and data; without names, all. Returns what to print."""
     chosen = list(outlook.outdated)
     if names:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from stagewise import local_gpus, secret_values
+from stagewise import secret_values
 from stagewise.checkpoints.retention import protect_result
 from stagewise.config.load import DEFAULT_FILE, load_config
 from stagewise.errors import FORCING_FLAGS
@@ -20,23 +20,28 @@ from stagewise.jobs.output_links import link_results
 from stagewise.plan.job_scopes import main_scope
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
+from stagewise.runtime import local_gpus
 from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
 from stagewise.store.links import REPORT_FILES, report_folder
-from stagewise.store.plans import load_plan, mark_in_use, new_plan_file, save_plan, store_of
+from stagewise.store.plans import load_plan, mark_in_use, new_plan_file, remember_run, save_plan, store_of
 from stagewise.store.recording import foreseen_span
-from stagewise.store.runs import remember_run
 from stagewise.terminal import start_logging
 from stagewise.workflow.closing_lines import failure_lines, result_lines
 from stagewise.workflow.decisions import reserve_for_job
 from stagewise.workflow.files import CPU_ENVIRONMENT, CUDA_ENVIRONMENT, JOB_SCRIPT, PACKAGE, SCRATCH, config_options
-from stagewise.workflow.outdated import Outlook
+from stagewise.workflow.outdated import RunOutlook
 from stagewise.workflow.planning import align_results, outlook_for
-from stagewise.workflow.result_files import ResultFiles
-from stagewise.workflow.rule_names import jobs_of_steps, rule_groups
+from stagewise.workflow.result_files import ResultFiles, jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
-from stagewise.workflow.snakemake.run import Param, SnakemakeRun, as_param, ignoring_times, without_traceback
-from stagewise.workflow.snakemake.shortcuts import take_shortcuts
+from stagewise.workflow.snakemake.run import (
+    Param,
+    SnakemakeRun,
+    as_param,
+    ignoring_times,
+    take_shortcuts,
+    without_traceback,
+)
 from stagewise.workflow.snakemake.slurm_plugins import keep_slurm_conf_in_steps
 from stagewise.workflow.user_rules import offer_files
 
@@ -67,7 +72,7 @@ class Experiment:
     """What the rules are written with. Methods that take `wildcards` are Snakemake's input functions."""
 
     def __init__(
-        self, snakemake: SnakemakeRun, store: Store, plan: Plan, plan_file: Path, outlook: Outlook | None = None
+        self, snakemake: SnakemakeRun, store: Store, plan: Plan, plan_file: Path, outlook: RunOutlook | None = None
     ) -> None:
         """A cluster job has no `outlook`: it runs the plan that was submitted."""
         self.outlook = outlook

@@ -13,18 +13,18 @@ from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.plan.stages import Plan
 from stagewise.store.folders import Store
-from stagewise.store.standing import StoredVersion, Today
+from stagewise.store.validity import CurrentInputs, StoredVersion
 from stagewise.terminal import duration_text
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Outlook:
+class RunOutlook:
     """A config's plan in two forms. They are the same unless something is outdated."""
 
     store: Store
-    today: Today
+    today: CurrentInputs
     plan: Plan  # what today's code and data ask for
     as_kept: Plan  # with the outdated results in their places
     edits: Mapping[Path, list[str]]  # by folder or output of `as_kept`

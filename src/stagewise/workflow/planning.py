@@ -5,18 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from stagewise.config.load import Config, load_config
+from stagewise.config.names import safe_name
+from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.jobs.kinds import KINDS, JobKind
 from stagewise.plan.planner import make_plan
+from stagewise.plan.planning_context import StoredStage
 from stagewise.plan.stages import Plan, Stage
-from stagewise.plan.untracked_values import StoredStage
 from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
-from stagewise.store.notebooks import sources_for
 from stagewise.store.outputs import is_damaged, output_record
-from stagewise.store.standing import StoredVersion, Today
+from stagewise.store.source_archives import sources_for
+from stagewise.store.validity import CurrentInputs, StoredVersion
 from stagewise.store.versions import VersionChooser
 from stagewise.weights.side_files import restore_side_files
-from stagewise.workflow.outdated import Outlook
+from stagewise.workflow.outdated import RunOutlook
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +28,12 @@ def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str]
     return outlook_for(store, load_config(files, overrides)).plan
 
 
-def outlook_for(store: Store, config: Config, *, honours_redo: bool = True) -> Outlook:
-    today = Today(store, sources_for(store, config.name))
+def outlook_for(store: Store, config: Config, *, honours_redo: bool = True) -> RunOutlook:
+    today = CurrentInputs(store, sources_for(store, config.name))
     keeping = _Store(store, today, config.name, keeps_outdated=True, honours_redo=honours_redo)
     as_kept = make_plan(config, keeping)
     plan = make_plan(config, _Store(store, today, config.name, keeps_outdated=False)) if keeping.outdated else as_kept
-    return Outlook(store, today, plan, as_kept, keeping.outdated, config.ask_after_minutes)
+    return RunOutlook(store, today, plan, as_kept, keeping.outdated, config.ask_after_minutes)
 
 
 class _Store(VersionChooser):
@@ -53,7 +55,7 @@ class _Store(VersionChooser):
         stages = []
         for folder in self.store.all_folders():
             record = folder.record()
-            if record.lineage and (counted := folder.read_counted()):
+            if record.lineage and (counted := folder.read_fingerprinted()):
                 fingerprint, is_done = folder.fingerprint, record.state == "done"
                 built_on = list(record.made_from.results)
                 stages.append(
@@ -82,11 +84,11 @@ def _recorded_outputs(store: Store, stage: Stage) -> Iterator[tuple[JobKind[Stag
             yield spec, spec.output(folder, stage, argument)
 
 
-def align_results(store: Store, plan: Plan, today: Today | None = None) -> None:
+def align_results(store: Store, plan: Plan, today: CurrentInputs | None = None) -> None:
     """Before any job runs, move aside what no longer counts, and put back what was only deleted."""
     invalidation.set_replaced_aside(store, plan)
     restore_side_files(store, plan)
-    today = today or Today(store, sources_for(store, plan.name))
+    today = today or CurrentInputs(store, sources_for(store, plan.name))
     for stage in plan.trained:
         for spec, output in _recorded_outputs(store, stage):
             if output.exists() and (cause := _why_it_is_made_again(stage, spec, output, today)):
@@ -95,7 +97,7 @@ def align_results(store: Store, plan: Plan, today: Today | None = None) -> None:
     invalidation.remove_stale_files(store, plan)
 
 
-def _why_it_is_made_again(stage: Stage, spec: JobKind[Stage], output: Path, today: Today) -> str:
+def _why_it_is_made_again(stage: Stage, spec: JobKind[Stage], output: Path, today: CurrentInputs) -> str:
     """Empty if the output stays."""
     if spec.prepares_training and today.store.folder(stage.fingerprint).has_work():  # it has a copy of its fit
         return ""
@@ -104,3 +106,17 @@ def _why_it_is_made_again(stage: Stage, spec: JobKind[Stage], output: Path, toda
     if is_damaged(output):
         return "it, or a file that goes with it, is damaged or missing"
     return "" if spec.has_versions else "; ".join(today.outdating(StoredVersion.of_output(output)))
+
+
+def named_stage(plan: Plan, name: str) -> Stage:
+    """`name` is a stage's name, or in a sweep its folder, such as seed=0/base."""
+    found = [stage for stage in plan.stages if stage.key == name]
+    found = found or [stage for stage in plan.stages if stage.name == safe_name(name)]
+    if len({stage.fingerprint for stage in found}) > 1:
+        raise StagewiseError(f'"{name}" is in several variants. Name one: {some_of(stage.key for stage in found)}.')
+    if found:
+        return found[0]
+    if any(task.name == safe_name(name) for task in plan.tasks):
+        raise StagewiseError(f'"{name}" is a task. Run it with: snakemake --cores 1 task_{safe_name(name)}')
+    keys = [stage.key for stage in plan.stages]
+    raise StagewiseError(f'There is no stage "{name}".{did_you_mean(name, keys) or f" There are: {some_of(keys)}."}')

@@ -1,4 +1,4 @@
-"""Finds the job behind a readable path such as results/<name>/<stage>/model.safetensors.
+"""Turns the command line's targets into rules: names of groups, and paths such as results/<name>/<stage>/test.json.
 
 Such a path is a link, and no rule's output. So on the command line it is replaced by its job's rule, and a user's own
 rule gets a link that one more rule makes.
@@ -7,12 +7,14 @@ rule gets a link that one more rule makes.
 import functools
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
+from stagewise.config.names import safe_name
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.jobs.graph import Job
 from stagewise.plan.fingerprints import digest
-from stagewise.plan.stages import Plan
+from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.store import atomic
 from stagewise.store.folders import Store
@@ -129,3 +131,26 @@ class ResultFiles:
         if link.is_symlink() and not link.exists():  # Snakemake would stop at a broken link
             link.unlink()
         return [str(job.output), str(stamp)]
+
+
+def rule_groups(jobs: Sequence[Job]) -> dict[str, list[str]]:
+    """`train_small` stands for that rule of every variant, and `evaluate_curve_small` for that of every step."""
+    groups = defaultdict(list)
+    for job in jobs:
+        names = {job.general_name_for(key.rpartition("/")[2]) for key in job.keys}  # equal stages are one job
+        if job.kind == "evaluate" and isinstance(job.owner, Stage):
+            names.add(f"evaluate_{safe_name(job.owner.evaluation_requests[job.argument].name)}_{job.owner.name}")
+        for name in names:
+            groups[name].append(job.rule)
+    return groups
+
+
+def jobs_of_steps(jobs: Sequence[Job]) -> dict[str, list[Job]]:
+    """By a stage's training rule, the jobs that give steps of it. Training the stage again replaces those too."""
+    training = [job for job in jobs if job.kind == "train" and isinstance(job.owner, Stage)]
+    rules = {job.owner.fingerprint: job.rule for job in training}
+    steps = defaultdict(list)
+    for job in training:
+        if isinstance(job.owner, Stage) and job.owner.whole_stage:
+            steps[rules[job.owner.whole_stage]].append(job)
+    return dict(steps)

@@ -11,7 +11,7 @@ import drawing
 from drawing import NO_EVALUATION, noted
 from harness import OWN, command, config, elsewhere, stop_at, train, train_on
 from stagewise import StagewiseError
-from stagewise.data.sketches import are_alike, sketch_of
+from stagewise.data.loading.repeatability import are_alike, sketch_of
 
 ALL = list(range(64))
 

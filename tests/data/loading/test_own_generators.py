@@ -10,7 +10,7 @@ import pytest
 import drawing
 from drawing import NO_EVALUATION, noted
 from harness import OWN, config, elsewhere, result, stop_at, train, train_on
-from stagewise.data.entropy import fixed_entropy, is_unseeded
+from stagewise.data.seeds import fixed_entropy, is_unseeded
 
 slow = pytest.mark.slow
 

@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from harness import config, plan
 from stagewise import Combine, Mix
+from stagewise.data.data_sources import as_source
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import DataPosition
-from stagewise.data.sources import as_source
 
 ALONE = SimpleNamespace(rank=0, accelerator="cpu", as_single_process=nullcontext, gather=lambda value: [value])
 

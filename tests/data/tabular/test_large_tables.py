@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from stagewise import StagewiseError, Table
-from stagewise.data.tabular import csv_files, regular_csv, table_files
+from stagewise.data.tabular import csv_files, regular_csv, tables
 from stagewise.data.tabular.columns import NumberColumn
 from stagewise.data.tabular.tables import TableLayout
 
@@ -75,7 +75,7 @@ def test_arrow_gives_the_same_values_and_messages(
         whole = {"gaps": ["NA"] * len(rows[0]), "empty cells": [""] * len(rows[0]), "header": rows[0]}
         rows.insert(draw.choice([500, ROWS + 1]), whole.get(line, [line]))
     Path("a.csv").write_bytes((above + "".join(delimiter.join(row) + ending for row in rows)).encode())
-    with mock.patch.object(table_files, "read_head", return_value=None):
+    with mock.patch.object(tables, "read_head", return_value=None):
         expected = found("a.csv", **options)
     assert found("a.csv", **options) == expected
 
@@ -86,7 +86,7 @@ def test_regular_numbers_never_become_strings_beside_text_and_gaps(delimiter, de
     values[600, 1] = np.nan
     rows = [[repr(a).replace(".", decimal), repr(b).replace(".", decimal), "x"] for a, b in values.tolist()]
     Path("a.csv").write_text("\n".join(delimiter.join(row) for row in [["a", "b", "label"], *rows]) + "\n\n")
-    monkeypatch.setattr(table_files, "read_csv", None)
+    monkeypatch.setattr(tables, "read_csv", None)
     table = Table("a.csv", "label")
     np.testing.assert_array_equal(table.matrix(table.names, table.kinds), values)
     assert table.lines.tolist() == list(range(2, ROWS + 2))

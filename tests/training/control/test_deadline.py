@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from stagewise.slurm import read_duration
-from stagewise.training.control.deadline import Deadline
+from stagewise.runtime.slurm import read_duration
+from stagewise.training.control.interruptions import Deadline
 
 
 def stop_time(step, save, validation=0, limit=3600):

@@ -27,7 +27,7 @@ from harness import (
 )
 from stagewise import StagewiseError
 from stagewise.checkpoints import retention
-from stagewise.checkpoints.retention import Keeping
+from stagewise.checkpoints.retention import RetentionPolicy
 from stagewise.config.schema.sections import Recovery
 from stagewise.report.page import write_report
 from stagewise.training.control.loss_watch import LossWatch
@@ -195,7 +195,7 @@ def test_adding_recovery_keeps_finished_stages_and_the_checkpoints_of_a_diverged
 
 
 def test_checkpoints_from_before_recovery_are_not_given_up_for_a_long_way_back(monkeypatch):
-    monkeypatch.setattr("stagewise.training.state.choosing._STEPS_WORTH_ASKING_FOR", 10)
+    monkeypatch.setattr("stagewise.training.state.start_point._STEPS_WORTH_ASKING_FOR", 10)
     last_only = {"every_steps": 3, "keep_last": 1}
     with pytest.raises(StagewiseError, match="The loss is not finite"):
         train(spoiled(recovery=None, checkpoint=last_only))
@@ -266,7 +266,7 @@ def test_status_and_the_report_show_each_rollback_with_its_cause():
 def test_a_rollback_trains_few_steps_again_and_few_checkpoints_are_kept_for_it():
     folder = train(spoiled(checkpoint={"every_steps": 1, "keep_last": 1}))
     assert trained_steps()[20] > 15 - RECOVERY["back_steps"]
-    assert len(retention.seals(folder.checkpoints)) <= 4
+    assert len(retention.trailers(folder.checkpoints)) <= 4
 
 
 @settings(max_examples=200)
@@ -275,7 +275,7 @@ def test_retention_always_keeps_a_checkpoint_to_go_back_to(gaps, back):
     saved, step = set(), 0
     for gap in gaps:
         step += gap
-        saved = Keeping(step, [], 0, Recovery(back_steps=back), []).steps(saved | {step}, [step])
+        saved = RetentionPolicy(step, [], 0, Recovery(back_steps=back), []).steps(saved | {step}, [step])
         assert len(saved) <= 3
         if step - back >= gaps[0]:
             assert step - back - max(back, *gaps) <= min(saved) <= step - back

@@ -20,7 +20,7 @@ from harness import (
     uninterrupted,
 )
 from stagewise import StagewiseError
-from stagewise.training.control.monitors import History, ValidationResult
+from stagewise.training.control.selection import History, ValidationResult
 
 
 def scripted(values, steps=12, **sections):

@@ -5,7 +5,7 @@ import torch
 
 from harness import STORE, command, config, launch, plan, rows, train, train_through
 from stagewise.report.page import write_report
-from stagewise.training.state.token_state import tokens_in
+from stagewise.training.state.token_counter import tokens_in
 
 SENTENCES = config(
     model="shards.Bag",

@@ -29,8 +29,8 @@ from harness import (
 )
 from stagewise import StagewiseError
 from stagewise.checkpoints import retention
-from stagewise.training.parallel.fsdp.blocks import entries_of_lists, self_contained
 from stagewise.training.parallel.fsdp.strategy import _EXACT_OPTIMIZERS
+from stagewise.training.parallel.fsdp.wrap_policy import entries_of_lists, self_contained
 from tower_setups import assert_same, stack, tower
 
 SHARDED = {"resources": {"processes": 2}, "trainer": {"strategy": "fsdp"}}
@@ -180,7 +180,7 @@ def test_weights_that_are_not_finite_in_one_share_stop_the_stage():
     chosen = stack(optimizer={"_target_": "torch.optim.SGD", "lr": 3e38, "weight_decay": 9}, validation=None)
     folder = train_on(2, config(chosen, stages=[{"name": "a", "steps": 1}]), strategy="fsdp")
     assert "After step 1, weights are not finite" in folder.record().error
-    assert retention.seals(folder.checkpoints) == {}
+    assert retention.trailers(folder.checkpoints) == {}
 
 
 @pytest.mark.parametrize("habit", ["spectral norm", "counts", "draws"])

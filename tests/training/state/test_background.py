@@ -8,7 +8,7 @@ import toys
 from harness import bits, config, elsewhere, train
 from stagewise import StagewiseError
 from stagewise.checkpoints import storage
-from stagewise.checkpoints.async_writes import Snapshots
+from stagewise.checkpoints.async_writes import StagingBuffers
 from stagewise.checkpoints.storage import load_checkpoint
 
 
@@ -43,7 +43,7 @@ def test_a_failed_write_in_the_background_is_raised(monkeypatch):
 
 
 def test_snapshots_reuse_their_buffers_and_keep_ties():
-    snapshots, weight = Snapshots(), torch.ones(3)
+    snapshots, weight = StagingBuffers(), torch.ones(3)
     first = snapshots.take({"a": weight, "b": [weight.detach()]})
     assert first["a"] is first["b"][0]
     assert snapshots.take({"a": weight + 1})["a"].data_ptr() == first["a"].data_ptr() != weight.data_ptr()

@@ -22,8 +22,8 @@ from omegaconf.errors import MissingMandatoryValue, UnsupportedInterpolationType
 from omegaconf.resolvers import oc
 
 from stagewise import secret_values
+from stagewise.config.composing.hydra_protocol import Answer, Request, Value
 from stagewise.config.composing.inputs import InputRecorder
-from stagewise.config.composing.messages import Answer, Request, Value
 from stagewise.config.composing.run_values import OUTPUT_FOLDER, marked
 from stagewise.config.tree import TARGET, dotted
 from stagewise.config.yaml_reader import MAX_DEPTH

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stagewise.config.composing.messages import Inputs
+from stagewise.config.composing.hydra_protocol import CompositionInputs
 
 _LARGEST_READ = 2**20  # a larger file is known by its size and time
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -47,7 +47,7 @@ def _variable_state(name: str) -> str:
     return _digest(repr(os.environ.get(name)).encode())
 
 
-def are_unchanged(inputs: Inputs) -> bool:
+def are_unchanged(inputs: CompositionInputs) -> bool:
     checks: list[tuple[dict[str, str], Callable[[str], str]]] = [
         (inputs.variables, _variable_state),
         (inputs.files, _file_state),
@@ -93,13 +93,13 @@ class InputRecorder:
         elif self.is_composing and event in _STARTS_A_PROGRAM:
             self.has_started_program = True
 
-    def inputs(self, libraries: list[str]) -> Inputs | None:
+    def inputs(self, libraries: list[str]) -> CompositionInputs | None:
         """`libraries` are installed files that count too. None if a resolver has asked another program."""
         if self.has_started_program:
             return None
         for module in list(sys.modules.values()):
             _note_path(self.files, getattr(module, "__dict__", {}).get("__file__"))
-        return Inputs(
+        return CompositionInputs(
             files={name: _file_state(name) for name in sorted({*self.files, *libraries})},
             listings={name: _listing_state(name) for name in sorted(self.listings)},
             variables={name: _digest(repr(self.environment.get(name)).encode()) for name in sorted(self.variables)},

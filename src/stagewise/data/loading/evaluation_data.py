@@ -10,12 +10,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from stagewise.data.data_sources import DataPart, DataSource, member_datasets
+from stagewise.data.loading.repeatability import REPEATABLE, repeats_itself
 from stagewise.data.loading.seeded_loads import SeededLoads
-from stagewise.data.loading.trials import REPEATABLE, repeats_itself
 from stagewise.data.loading.workers import Workers, iterate_within, run_worker_inits, unaware_of_worker
 from stagewise.data.own_generators import OwnGenerators, note_origins, roots_of
 from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sources import DataPart, DataSource, member_datasets
 from stagewise.errors import StagewiseError
 
 

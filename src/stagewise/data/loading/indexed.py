@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
+from stagewise.data.data_sources import DataSource
+from stagewise.data.loading.repeatability import call_in_child
 from stagewise.data.loading.seeded_loads import SeededLoads
 from stagewise.data.loading.workers import Workers
 from stagewise.data.orders import DrawnBySampler, Order, Sampled
 from stagewise.data.position import BatchLayout, DataPosition, StepBatches, part_batch_sizes
 from stagewise.data.prepared import Prepared
 from stagewise.data.seeds import derive_seed
-from stagewise.data.sources import DataSource
 from stagewise.data.tabular.tables import Table
 from stagewise.errors import StagewiseError
+
+_TIMEOUT_SECONDS = 3600
 
 
 class BatchRequest(NamedTuple):
@@ -164,3 +167,31 @@ class IndexedBatches:
 
     def close(self) -> None:
         self.workers.close()
+
+
+class StatefulSampled(Sampled):
+    """Runs the sampler through once for each epoch that is over, also for those before a resume.
+
+    The current epoch's order may be asked for more than once, so a child process lists it.
+    """
+
+    def __init__(self, order: Sampled, key: int, first_epoch: int) -> None:
+        super().__init__(order.sampler)
+        self.generators = order.generators
+        self.key = key
+        self.next_epoch = first_epoch
+
+    def catch_up(self, epoch: int) -> None:
+        while self.next_epoch < epoch:
+            super().run_through(self.key, self.next_epoch)
+            self.next_epoch += 1
+
+    def run_through(self, key: int, epoch: int) -> list[Any]:
+        self.catch_up(epoch)
+        indices = call_in_child(lambda: Sampled.run_through(self, key, epoch), _TIMEOUT_SECONDS)
+        if indices is None:
+            raise StagewiseError(
+                f"{type(self.sampler).__name__} changes as it is run through, and has failed in a child process in "
+                f"epoch {epoch}. Let it take the epoch from set_epoch(epoch), and keep nothing else between epochs."
+            )
+        return indices

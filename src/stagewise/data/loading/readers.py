@@ -10,10 +10,10 @@ from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from stagewise.data import orders
+from stagewise.data.data_sources import DataPart, DataSource, MixedStreams, is_stream, set_epoch
 from stagewise.data.hugging_face import shuffle_buffers
 from stagewise.data.loading.workers import unchanged
 from stagewise.data.seeds import derive_seed
-from stagewise.data.sources import DataPart, DataSource, MixedStreams, is_stream, set_epoch
 from stagewise.errors import StagewiseError
 
 

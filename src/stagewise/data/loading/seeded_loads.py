@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from stagewise.data.data_sources import DataSource, set_epoch
 from stagewise.data.own_generators import OwnGenerators, States, roots_of
-from stagewise.data.sources import DataSource, set_epoch
 
 Batch = TypeVar("Batch")
 

@@ -12,16 +12,15 @@ from typing import Any, TypedDict, cast
 
 import torch
 
-from stagewise.data.entropy import fixed_entropy
+from stagewise.data.data_sources import DataSource, MixedStreams
 from stagewise.data.loading.readers import reader_of_source
 from stagewise.data.loading.stream_steps import Step, Steps, StreamPosition
 from stagewise.data.loading.streamed import RowCollator, refuse_unequal_parts
 from stagewise.data.loading.workers import Workers, one_thread
 from stagewise.data.own_generators import reseed_for_shard
 from stagewise.data.position import DataPosition, StepBatches
-from stagewise.data.seeds import derive_seed, reseed
+from stagewise.data.seeds import derive_seed, fixed_entropy, reseed
 from stagewise.data.shards import ShardLayout, shard_of_source
-from stagewise.data.sources import DataSource, MixedStreams
 from stagewise.nested import tree_map
 
 _TOLERATED_LEAD = 1.01  # of a shard's passes over those of the slowest

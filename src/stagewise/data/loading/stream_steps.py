@@ -12,14 +12,20 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 from torch.utils.data import IterableDataset
 
+from stagewise.data.data_sources import DataSource
 from stagewise.data.loading.readers import Reader
-from stagewise.data.loading.trials import repeats_itself, run_in_fork, sample_digest
+from stagewise.data.loading.repeatability import (
+    Sketch,
+    are_alike,
+    call_in_child,
+    repeats_itself,
+    sample_digest,
+    sketch_of,
+)
 from stagewise.data.loading.workers import iterate_within, run_worker_inits, unaware_of_worker
 from stagewise.data.own_generators import OwnGenerators, roots_of
 from stagewise.data.position import DataPosition
 from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sketches import Sketch, are_alike, sketch_of
-from stagewise.data.sources import DataSource
 from stagewise.errors import StagewiseError
 
 log = logging.getLogger(__name__)
@@ -148,7 +154,7 @@ class Steps(IterableDataset[Step]):
             return True
         if not self.reader.stateful:
             return False
-        after = run_in_fork(lambda: next(self._read_in_child(self._all_steps)).position_after, _PATIENCE_SECONDS)
+        after = call_in_child(lambda: next(self._read_in_child(self._all_steps)).position_after, _PATIENCE_SECONDS)
         return after is None or self._from_state(after) in (None, (after["following"], after["own_generators"]))
 
     def check_state(self) -> None:
@@ -169,7 +175,7 @@ class Steps(IterableDataset[Step]):
             samples = self._samples(saved["epoch"], saved["samples"], saved["state"])
             yield _digests(list(itertools.islice(samples, saved["read_ahead"]))), self._digest_of_generators()
 
-        return run_in_fork(lambda: next(self._read_in_child(digests)), _PATIENCE_SECONDS)
+        return call_in_child(lambda: next(self._read_in_child(digests)), _PATIENCE_SECONDS)
 
     def _digest_of_generators(self) -> int:
         """Their state may show in the samples only in a later epoch."""

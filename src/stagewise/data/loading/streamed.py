@@ -12,13 +12,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from stagewise.data.data_sources import DataSource, MixedStreams
 from stagewise.data.loading.readers import reader_of_source
 from stagewise.data.loading.stream_steps import Step, Steps
 from stagewise.data.loading.workers import Workers
 from stagewise.data.own_generators import OwnGenerators, roots_of
 from stagewise.data.position import BatchLayout, DataPosition, StepBatches, part_batch_sizes
 from stagewise.data.seeds import derive_seed
-from stagewise.data.sources import DataSource, MixedStreams
 from stagewise.errors import StagewiseError
 
 log = logging.getLogger(__name__)

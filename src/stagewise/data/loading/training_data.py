@@ -8,20 +8,19 @@ from typing import Any, Protocol
 
 from stagewise.checkpoints.stage_entry import DataSignature
 from stagewise.config.schema.settings import Settings
+from stagewise.data.data_sources import DataSource, member_datasets
 from stagewise.data.hugging_face import shuffle_seeds
-from stagewise.data.loading.indexed import IndexedBatches
+from stagewise.data.loading.indexed import IndexedBatches, StatefulSampled
+from stagewise.data.loading.repeatability import REPEATABLE, try_first_sample, try_samples
 from stagewise.data.loading.sharded import Gather, ShardedBatches
-from stagewise.data.loading.stateful_samplers import StatefulSampled
 from stagewise.data.loading.streamed import StreamedBatches
 from stagewise.data.loading.trial_batches import Group, trial_batches
-from stagewise.data.loading.trials import REPEATABLE, try_first_sample, try_samples
 from stagewise.data.loading.workers import iterate_within
 from stagewise.data.orders import Sampled
 from stagewise.data.own_generators import note_origins
 from stagewise.data.position import DataPosition, StepBatches, batch_layout, part_batch_sizes
 from stagewise.data.seeds import derive_seed
 from stagewise.data.shards import ShardLayout
-from stagewise.data.sources import DataSource, member_datasets
 from stagewise.data.splits import worker_count
 from stagewise.errors import some_of
 

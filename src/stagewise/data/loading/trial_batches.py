@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from stagewise.data.data_sources import DataPart, DataSource
 from stagewise.data.loading.readers import Cycle, reader_for
+from stagewise.data.loading.repeatability import call_in_child
 from stagewise.data.loading.seeded_loads import SeededLoads
-from stagewise.data.loading.trials import run_in_fork
 from stagewise.data.loading.workers import run_worker_inits, unaware_of_worker
 from stagewise.data.seeds import derive_seed, reseed
-from stagewise.data.sources import DataPart, DataSource
 
 Group = tuple[Sequence[int], int]
 """The numbers of a batch's samples, counted from the start of the epoch, and the seed to collate them under."""
@@ -40,7 +40,7 @@ def trial_batches(
 
     if any(part.prebatched for part in source.parts):
         return None
-    pickled = run_in_fork(pickled_batches, _TIMEOUT_SECONDS)
+    pickled = call_in_child(pickled_batches, _TIMEOUT_SECONDS)
     return None if pickled is None else list(pickle.loads(pickled))
 
 

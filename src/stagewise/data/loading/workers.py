@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as torch_worker
 
-from stagewise.data.sources import DataPart
+from stagewise.data.data_sources import DataPart
 from stagewise.errors import StagewiseError
 
 _END = object()

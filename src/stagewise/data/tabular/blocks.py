@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -17,7 +18,6 @@ from numpy.typing import NDArray
 from stagewise.config.instantiate import build
 from stagewise.config.schema.consistency import TARGET_BLOCK
 from stagewise.config.schema.sections import Block
-from stagewise.data.tabular.fitted_state import from_json, to_json
 from stagewise.data.tabular.rows import Rows, Samples
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 
@@ -194,3 +194,45 @@ def _columns(blocks: Mapping[str, Block], rows: Rows) -> dict[str, list[str]]:
     if rest and not without_columns:
         log.info("No block takes these columns, so the model does not see them: %s.", some_of(rest))
     return {name: chosen.get(name, rest) for name in blocks}
+
+
+def to_json(value: Any, where: str) -> Any:
+    """The value as plain JSON. All but lists and simple values become a dict whose first key names their kind."""
+    if isinstance(value, np.generic):
+        return {"scalar": to_json(value.item(), where), "dtype": value.dtype.str}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufUO":
+        return {"array": to_json(value.ravel().tolist(), where), "dtype": value.dtype.str, "shape": value.shape}
+    if isinstance(value, np.dtype):
+        return {"dtype": value.str}
+    if isinstance(value, list):
+        return [to_json(item, where) for item in value]
+    if isinstance(value, dict):
+        return {"dict": [[to_json(key, where), to_json(item, where)] for key, item in value.items()]}
+    if isinstance(value, tuple | set):
+        return {"tuple" if isinstance(value, tuple) else "set": to_json(list(value), where)}
+    raise StagewiseError(
+        f"{where} is a {type(value).__name__}, which cannot be stored without pickle. "
+        "A step may keep numbers, text, arrays, and lists and dicts of them."
+    )
+
+
+def from_json(value: Any) -> Any:
+    """Undo `to_json`."""
+    if isinstance(value, list):
+        return [from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kind = next(iter(value))
+    inner = from_json(value[kind])
+    if kind == "array":
+        array = np.empty(len(inner), dtype=value["dtype"])
+        array[:] = inner
+        return array.reshape(value["shape"])
+    if kind == "scalar":
+        return np.dtype(value["dtype"]).type(inner)
+    makers: dict[str, Any] = {"float": float, "dtype": np.dtype, "dict": dict, "tuple": tuple, "set": set}
+    return makers[kind](inner)

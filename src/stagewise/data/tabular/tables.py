@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from stagewise.data.tabular import decimal_marks
-from stagewise.data.tabular.columns import NUMBERS, normal
-from stagewise.data.tabular.table_files import CsvFile, is_parquet, read_parquet
+from stagewise.data.tabular.columns import NUMBERS, Column, Columns, NumberColumn, TextColumn, normal
+from stagewise.data.tabular.csv_files import read_csv, read_head
+from stagewise.data.tabular.regular_csv import read_regular
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 
 log = logging.getLogger(__name__)
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 TABLE = "stagewise.Table"
 GAPS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A")
 _ROWS_IN_CACHE = 2048  # a whole column at a time would touch all of a large matrix for each
+OTHER_MARK = {".": ",", ",": "."}
 
 
 @dataclass(frozen=True)
@@ -104,13 +108,12 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         if self.given_decimal:
             self.decimals = dict.fromkeys(self.columns, self.given_decimal)
         else:
-            usual = decimal_marks.shown_by_cells(self.columns.values())
+            usual = shown_by_cells(self.columns.values())
             if usual is None and not (training and training.decimal_was_given):
-                usual = decimal_marks.shown_by_delimiter(self.columns.values(), self.found_delimiter)
+                usual = shown_by_delimiter(self.columns.values(), self.found_delimiter)
             as_trained = {self.find(name): mark for name, mark in training.decimals.items()} if training else {}
             self.decimals = {
-                name: decimal_marks.mark_of(column, usual or as_trained.get(name, "."))
-                for name, column in self.columns.items()
+                name: mark_of(column, usual or as_trained.get(name, ".")) for name, column in self.columns.items()
             }
         self.kinds = {name: "text" if self._first_text(name) is not None else "number" for name in self.columns}
 
@@ -192,3 +195,94 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         return self._tensors[0][index], self._tensors[1][index]
+
+
+def _cells_that_show(mark: str, columns: Collection[Column]) -> Iterator[str]:
+    """The distinct ones among the first cells that are numbers only with this decimal mark."""
+    other, seen = OTHER_MARK[mark], set()
+    for column in columns:
+        for cell in () if column.is_plain(other) else column.first_cells():
+            has_mark = cell and ("." in cell or "," in cell)
+            if cell and has_mark and cell not in seen:
+                seen.add(cell)
+                if NUMBERS[mark].fullmatch(cell) and not NUMBERS[other].fullmatch(cell):
+                    yield cell
+
+
+def shown_by_cells(columns: Collection[Column]) -> str | None:
+    """The mark that more cells show."""
+    for point, comma in itertools.zip_longest(_cells_that_show(".", columns), _cells_that_show(",", columns)):
+        if point is None or comma is None:
+            return "." if comma is None else ","
+    return None
+
+
+def shown_by_delimiter(columns: Collection[Column], delimiter: str) -> str | None:
+    cells = (cell for column in columns for cell in column.first_cells() if cell)
+    if delimiter == ";" and any("," in cell and NUMBERS[","].fullmatch(cell) for cell in cells):
+        return ","
+    return "." if delimiter == "," and len(columns) > 1 else None
+
+
+def mark_of(column: Column, usual: str) -> str:
+    """The usual one, unless only the other makes numbers of all cells."""
+    other = OTHER_MARK[usual]
+    return other if column.first_text(usual) is not None and column.first_text(other) is None else usual
+
+
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+class CsvFile:
+    """Is read cell by cell at most once, and only if it is small or irregular, or its numbers are needed as text."""
+
+    def __init__(self, path: Path, delimiter: str | None, gaps: Collection[str]) -> None:
+        self.path = path
+        self.absolute = path.absolute()
+        self.delimiter = delimiter
+        self.gaps = gaps
+
+    def columns(self) -> Columns:
+        head = read_head(self.path, self.delimiter)
+        return (head and read_regular(self.path, head, self.gaps, self._text)) or self._as_text
+
+    @functools.cached_property
+    def _as_text(self) -> Columns:
+        cells = read_csv(self.path, self.absolute.read_bytes(), self.delimiter)
+        by_name: dict[str, Column] = {name: TextColumn.of(texts, self.gaps) for name, texts in cells.columns.items()}
+        return Columns(by_name, np.array(cells.lines), cells.delimiter)
+
+    def _text(self, name: str) -> TextColumn:
+        return TextColumn(self._as_text.by_name[name].cells)
+
+
+def read_parquet(path: Path, gaps: Collection[str]) -> Columns:
+    from pyarrow import parquet
+
+    try:
+        table = parquet.read_table(path)
+    except (pa.ArrowException, OSError) as error:
+        raise StagewiseError(f"{path} is no whole Parquet file: {error}") from None
+    names = [name for name in table.column_names if not name.startswith("__index_level_")]
+    by_name = {name: _parquet_column(table[name], gaps) for name in names}
+    return Columns(by_name, np.arange(1, 1 + (len(table) if names else 0)), ",")
+
+
+def _parquet_column(stored: pa.ChunkedArray, gaps: Collection[str]) -> Column:
+    is_whole = pa.types.is_integer(stored.type)
+    if not (is_whole or stored.type in (pa.float32(), pa.float64())):
+        return _parquet_text(stored, gaps)
+    values = stored.cast(pa.float64(), safe=False).to_numpy()
+    if np.isinf(values).any() or ("nan" not in gaps and np.isnan(values).sum() > stored.null_count):
+        return _parquet_text(stored, gaps)
+    for gap in gaps:  # such as -999
+        with suppress(ValueError):
+            if str(int(gap) if is_whole else float(gap)) == gap and (values == float(gap)).any():
+                values = np.where(values == float(gap), np.nan, values)
+    return NumberColumn(values, ".", functools.partial(_parquet_text, stored, gaps))
+
+
+def _parquet_text(stored: pa.ChunkedArray, gaps: Collection[str]) -> TextColumn:
+    return TextColumn.of(("" if value is None else str(value).strip() for value in stored.to_pylist()), gaps)

@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 import torch
 from lightning.pytorch import Trainer
 
+from stagewise.data.data_sources import member_datasets
+from stagewise.data.loading.repeatability import call_in_child
 from stagewise.data.loading.training_data import TrainingData
-from stagewise.data.loading.trials import run_in_fork
-from stagewise.data.sources import member_datasets
 from stagewise.patches.replacing import replaced
 from stagewise.training.lightning.internals import user_callbacks, user_objects, without_logger
 from stagewise.training.model.side_effects import without_side_effects
 from stagewise.training.model.train_module import train_module
-from stagewise.training.parallel.shares import is_sharded
+from stagewise.training.parallel.sharded_tensors import is_sharded
 from stagewise.user_state.owners import Search
 from stagewise.user_state.snapshot import Snapshot
 
@@ -87,7 +87,7 @@ def _in_fork(function: Callable[[], Result]) -> Result:
         except (Exception, Irreversible) as error:
             return pickle.dumps((None, error))
 
-    sent = run_in_fork(outcome, _SECONDS_IN_FORK)
+    sent = call_in_child(outcome, _SECONDS_IN_FORK)
     if sent is None:
         raise Irreversible("it does not run in a child process")
     result, error = pickle.loads(sent)

@@ -27,8 +27,8 @@ from stagewise.training.checks.call_recorder import Call, CallRecorder
 from stagewise.training.checks.extra_passes import Irreversible, extra_pass, in_eval_mode
 from stagewise.training.lightning.internals import pretending_to_validate
 from stagewise.training.parallel.ordered import OrderedStrategy
-from stagewise.training.parallel.shares import divided_like, is_sharded, local
-from stagewise.training.state.context import StateContext
+from stagewise.training.parallel.sharded_tensors import divided_like, is_sharded, local
+from stagewise.training.state.attempt_context import AttemptContext
 from stagewise.user_state.snapshot import Snapshot
 from stagewise.weights.loading.matching import storage_identity
 
@@ -75,7 +75,7 @@ class Probe:
 class ProbeRecorder:
     """Writes the probe during training: its inputs at the first step, and its answers with the result."""
 
-    def __init__(self, context: StateContext) -> None:
+    def __init__(self, context: AttemptContext) -> None:
         self.context = context
         self.path = context.folder.path / PROBE
         self.is_writer = context.process_group.rank == 0

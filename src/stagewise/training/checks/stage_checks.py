@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from stagewise.errors import some_of
-from stagewise.training.checks.division import DivisionCheck
+from stagewise.training.checks.division_check import DivisionCheck
 from stagewise.training.checks.probe import ProbeRecorder
-from stagewise.training.checks.resuming import ResumeCheck
-from stagewise.training.checks.validating import ValidationCheck
+from stagewise.training.checks.resume_check import ResumeCheck
+from stagewise.training.checks.validation_check import ValidationCheck
 from stagewise.training.state.training_state import TrainingState
 
 log = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stagewise.checkpoints.state_dicts import weights_digest
+from stagewise.data.loading.repeatability import sample_digest
 from stagewise.data.loading.training_data import TrainingData
-from stagewise.data.loading.trials import sample_digest
 from stagewise.training.parallel.ordered import OrderedStrategy
-from stagewise.training.parallel.shares import is_sharded, local, whole
+from stagewise.training.parallel.sharded_tensors import is_sharded, local, whole
 from stagewise.user_state.snapshot import sampled
 
 _MAX_DEPTH = 6

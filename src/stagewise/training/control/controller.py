@@ -12,9 +12,8 @@ from stagewise.data.position import DataPosition
 from stagewise.plan.stages import Stage
 from stagewise.training.control import cadence
 from stagewise.training.control.cadence import StageSpan
-from stagewise.training.control.deadline import Deadline
+from stagewise.training.control.interruptions import Deadline, Interrupted, OutOfTime, StopRequest
 from stagewise.training.control.selection import Selection
-from stagewise.training.control.stop_request import Interrupted, OutOfTime, StopRequest
 from stagewise.training.parallel.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)

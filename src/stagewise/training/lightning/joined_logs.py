@@ -8,7 +8,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
-from stagewise import devices
+from stagewise.runtime import devices
 
 HOOKS_OF_A_MICRO_BATCH = (
     *("on_train_batch_start", "training_step", "on_before_backward"),

@@ -28,7 +28,7 @@ from stagewise.errors import ConfigError, StagewiseError, some_of
 from stagewise.plan.stages import Stage
 from stagewise.training import kernels
 from stagewise.training.lightning.caches import turn_caches_off
-from stagewise.training.lightning.old_name import adopt, under_new_name
+from stagewise.training.lightning.pytorch_lightning_classes import adopt, under_new_name
 from stagewise.training.lightning.transfers import adapt_strategy
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.weights.loading.float_types import convert_tensors, has_32_bit_weights, narrow_weights, widening_to_fit

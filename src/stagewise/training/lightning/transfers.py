@@ -14,8 +14,8 @@ from lightning.pytorch.strategies import Strategy
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from stagewise import devices
 from stagewise.patches.replacing import replaced
+from stagewise.runtime import devices
 from stagewise.training.lightning.internals import overrides
 
 _TO_TENSOR = "_LightningModule__to_tensor"

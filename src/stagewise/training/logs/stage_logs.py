@@ -4,13 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
+from torch.optim import Optimizer
 
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
+from stagewise.training.lightning.internals import gradient_scale
 from stagewise.training.logs.metrics_logger import Curves, MetricsLogger, MetricsWriter
 from stagewise.training.logs.progress_reports import Moment, Usage
 from stagewise.training.logs.user_loggers import UserLoggers, build_loggers, closing_loggers
+from stagewise.training.parallel.sharded_tensors import total_norm
 
 
 class StageLogs:
@@ -76,3 +80,21 @@ class StageLogs:
             finally:
                 if self.writer:
                     self.writer.close()
+
+
+class GradientNorm(Callback):
+    """With several optimizer steps in a step, it keeps the norm before the last."""
+
+    def __init__(self, is_due: Callable[[], bool]) -> None:
+        self.is_due = is_due
+        self.value: float | None = None
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self.is_due():
+            gradients = [parameter.grad for parameter in pl_module.parameters() if parameter.grad is not None]
+            dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+            self.value = float(total_norm(dense)) / gradient_scale(trainer, optimizer)
+
+    def take(self) -> float | None:
+        value, self.value = self.value, None
+        return value

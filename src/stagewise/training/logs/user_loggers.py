@@ -19,9 +19,9 @@ from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.links import logger_folder
 from stagewise.store.metrics_table import read_rows
-from stagewise.training.control.stop_request import Interrupted
+from stagewise.training.control.interruptions import Interrupted
 from stagewise.training.lightning.internals import started_wandb_run
-from stagewise.training.lightning.old_name import adopt, under_new_name
+from stagewise.training.lightning.pytorch_lightning_classes import adopt, under_new_name
 
 
 def _sent_until(store: Store, stage: Stage) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise import devices
 from stagewise.nested import tree_leaves, tree_map
+from stagewise.runtime import devices
 
 _CASTS = {"to", "type_as", "long", "int", "float", "bool"}
 _REPEATED = {

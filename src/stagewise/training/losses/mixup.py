@@ -8,8 +8,8 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from stagewise import devices
 from stagewise.errors import StagewiseError
+from stagewise.runtime import devices
 
 
 @dataclass

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from stagewise import devices
 from stagewise.errors import StagewiseError
+from stagewise.runtime import devices
 from stagewise.training.losses.host_labels import repeat_on_host
 
 _OVER_LABELS = (functional.cross_entropy, functional.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)

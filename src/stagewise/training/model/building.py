@@ -7,7 +7,6 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from stagewise import devices
 from stagewise.config.instantiate import SettingProblem, build, with_offered_arguments
 from stagewise.config.schema.settings import Settings
 from stagewise.data.seeds import reseed
@@ -15,9 +14,10 @@ from stagewise.data.tabular.blocks import Blocks
 from stagewise.errors import ConfigError
 from stagewise.plan.fingerprints import optimizer_specs, scheduler_spec
 from stagewise.plan.stages import Stage
-from stagewise.training.lightning.old_name import adopt, adopted_class
+from stagewise.runtime import devices
+from stagewise.training.lightning.pytorch_lightning_classes import adopt, adopted_class
+from stagewise.training.model.freezing import noting_eval_calls
 from stagewise.training.model.memory import building_memory
-from stagewise.training.model.modes import noting_eval_calls
 from stagewise.training.model.shared_module import SharedModule
 
 FROM_BLOCKS = ("in_features", "out_features", "categories")

@@ -1,16 +1,29 @@
-"""Applies `trainable` and `frozen`."""
+"""Applies `trainable`, `frozen` and `modes`: which parameters train, and which modules are in train mode."""
 
+import inspect
 import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from weakref import WeakKeyDictionary
 
+from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from stagewise.config.schema.settings import Settings
 from stagewise.errors import ConfigError
+from stagewise.patches import of_torch
 from stagewise.plan.stages import Stage
+from stagewise.weights.loading.adapter_folders import is_pretrained
+from stagewise.weights.loading.adapter_layers import base_within, peft_models
 from stagewise.weights.loading.float_types import has_32_bit_weights, narrow_weights, widen
 from stagewise.weights.loading.matching import matching_keys, unmatched
 
 log = logging.getLogger(__name__)
+
+_LOADERS = ("transformers.", "peft.", "diffusers.", "huggingface_hub.", "stagewise.evaluation.")
+# For each module that was put into eval mode: whether the user's code did that, and none of those packages.
+_is_chosen: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def freeze(model: nn.Module, stage: Stage) -> list[nn.Module]:
@@ -66,3 +79,72 @@ def _log_sizes(model: nn.Module) -> None:
     total = sum(parameter.numel() for parameter in parameters)
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     log.info("Training %s of %s parameters.", f"{trainable:,}", f"{total:,}")
+
+
+def frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """By name: each module whose parameters are all frozen, and all that is within one."""
+    found = {}
+    for name, module in model.named_modules():
+        parameters = list(module.parameters())
+        within_frozen = bool(name) and name.rpartition(".")[0] in found
+        if within_frozen or (parameters and not any(parameter.requires_grad for parameter in parameters)):
+            found[name] = module
+    return found
+
+
+def apply_modes(model: nn.Module, settings: Settings) -> list[nn.Module]:
+    """Set each module's mode as `modes` asks. Returns those that are to stay in eval mode, whatever a hook does."""
+    if not (settings.modes.frozen or settings.modes.trainable):
+        return []
+    frozen, in_eval_mode = frozen_modules(model), []
+    for name, module in model.named_modules():
+        mode = settings.modes.frozen if name in frozen else settings.modes.trainable
+        if mode:
+            module.training = mode == "train"
+        if mode == "eval":
+            in_eval_mode.append(module)
+    return in_eval_mode
+
+
+def keep_in_eval(modules: Sequence[nn.Module]) -> None:
+    """Set these modules' own mode. `eval()` would also set that of their children."""
+    for module in modules:
+        module.training = False
+
+
+def noting_eval_calls() -> AbstractContextManager[None]:
+    """In here, note who calls `eval()`. The mode alone cannot tell a teacher from a model that is to be tuned."""
+    return of_torch.observing_eval_calls(_note_eval_call)
+
+
+def _note_eval_call(module: nn.Module) -> None:
+    _is_chosen[module] = not _is_called_by_loader()
+
+
+def _is_called_by_loader() -> bool:
+    frame = inspect.currentframe()
+    # The last is the wrapper of a `train` that is decorated with `torch.no_grad`.
+    on_the_way = ("_is_called_by_loader", "_note_eval_call", "train", "eval", "decorate_context")
+    while frame and frame.f_code.co_name in on_the_way:
+        frame = frame.f_back
+    return frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_LOADERS)
+
+
+def train_pretrained_parts(model: nn.Module, settings: Settings) -> None:
+    """Take each part that trains out of the eval mode in which `from_pretrained` has left it, with all that it holds.
+
+    Call this once the optimizers are built. A teacher often needs gradients, and is only in none of them.
+    """
+    if settings.modes.trainable:
+        return
+    trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    if isinstance(model, LightningModule) and not (settings.optimizer or settings.optimizers):
+        groups = [group for optimizer in model.trainer.optimizers for group in optimizer.param_groups]
+        trained &= {parameter for group in groups for parameter in group["params"]}
+    chosen = [module for module in model.modules() if not module.training and _is_chosen.get(module)]
+    around = {base_within(wrapper): wrapper for wrapper in peft_models(model).values()}  # which may hold a prompt
+    for part in model.modules():
+        is_left_by_loader = not part.training and not _is_chosen.get(part, not is_pretrained(part))
+        if is_left_by_loader and not trained.isdisjoint(around.get(part, part).parameters()):
+            part.train()
+    keep_in_eval(chosen)

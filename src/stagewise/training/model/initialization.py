@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from stagewise.checkpoints.storage import load_entry
-from stagewise.config.schema.settings import Init
-from stagewise.errors import StagewiseError, errors_about, some_of
+from stagewise.config.schema.settings import Init, Zero
+from stagewise.errors import ConfigError, StagewiseError, errors_about, some_of
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import Store
@@ -21,13 +21,13 @@ from stagewise.training.model.adapters import adapter_config, add_adapter_to_fil
 from stagewise.training.model.ensemble import Ensemble
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.weights.formats.detection import open_checkpoint
-from stagewise.weights.formats.envelopes import weights_in
+from stagewise.weights.formats.weight_entries import weights_in
 from stagewise.weights.loading.adapter_folders import differing_settings, saved_config
 from stagewise.weights.loading.adapter_layers import adapter_layers, follow_new_base
 from stagewise.weights.loading.float_types import has_32_bit_weights, widen
 from stagewise.weights.loading.loader import load_source
-from stagewise.weights.loading.soups import load_average
-from stagewise.weights.loading.zeroing import parts_to_zero
+from stagewise.weights.loading.matching import matching_keys, unmatched
+from stagewise.weights.loading.weight_averaging import load_average
 from stagewise.weights.sources.stage_inputs import open_input
 
 log = logging.getLogger(__name__)
@@ -117,3 +117,26 @@ def reinitialize_lost_weights(store: Store, stage: Stage, model: nn.Module, lost
         model.load_state_dict({name: read_tensor(saved[name]) for name in names}, strict=False)
     if settings.init:
         initialize_weights(store, stage, model)
+
+
+def parts_to_zero(model: nn.Module, zero: Zero, loaded: Collection[str], where: str) -> dict[str, list[torch.Tensor]]:
+    """For each key, the views to clear."""
+    state = {key: value for key, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+    for pattern in zero.keys:
+        if problem := unmatched(list(state), pattern):
+            raise ConfigError(f"{where} has a pattern that {problem}")
+    parts = {}
+    for key in matching_keys(state, zero.keys):
+        tensor = state[key]
+        if zero.if_not_loaded and key in loaded:
+            continue
+        if zero.chunks is None:
+            parts[key] = [tensor]
+        elif not -tensor.ndim <= zero.dim < tensor.ndim or tensor.shape[zero.dim] % zero.chunks:
+            raise ConfigError(
+                f"{where} cannot cut {key}, of shape {list(tensor.shape)}, into {zero.chunks} equal chunks "
+                f"along dimension {zero.dim}."
+            )
+        else:
+            parts[key] = [tensor.chunk(zero.chunks, zero.dim)[index] for index in zero.at]
+    return parts

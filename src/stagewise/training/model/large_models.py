@@ -9,7 +9,7 @@ from torch import nn
 from stagewise.errors import ConfigError, did_you_mean, some_of
 from stagewise.plan.stages import Stage
 from stagewise.training.model.train_module import user_model
-from stagewise.training.parallel.fsdp.blocks import entries_of_lists, self_contained
+from stagewise.training.parallel.fsdp.wrap_policy import entries_of_lists, self_contained
 from stagewise.training.parallel.recomputing import recompute
 from stagewise.weights.loading.matching import matching_keys
 

@@ -14,19 +14,17 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stagewise.config.instantiate import build, build_callable, locate, takes
+from stagewise.config.names import VALIDATION_PREFIX, suggest_metric
 from stagewise.config.schema.value_types import SCHEDULER_KEYS
 from stagewise.config.tree import TARGET
 from stagewise.errors import StagewiseError
-from stagewise.metric_names import VALIDATION_PREFIX, suggest_metric
 from stagewise.nested import tree_leaves
 from stagewise.training.lightning.internals import evaluation_batch_size, is_fitting, step_through
-from stagewise.training.losses.evaluation_metrics import EvaluationMetrics, Prediction
+from stagewise.training.losses.evaluation_metrics import EvaluationMetrics, Prediction, predicts_next_label
 from stagewise.training.losses.mixup import Blend
 from stagewise.training.losses.objectives import Losses, describe, loss_term
 from stagewise.training.losses.reductions import Reduction, Term, counted_term, watch_losses
-from stagewise.training.losses.shifted_labels import predicts_next_label
-from stagewise.training.losses.step_loss import StepLoss
-from stagewise.training.losses.step_weights import Counts, StepWeights, counts_of
+from stagewise.training.losses.step_loss import Counts, StepLoss, StepWeights, counts_of
 from stagewise.training.model.side_effects import without_side_effects
 from stagewise.training.optim.optimizer_building import JointOptimizer, build_optimizers
 from stagewise.training.parallel.ordered import OrderedStrategy

@@ -15,14 +15,14 @@ import torch
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from stagewise import devices
 from stagewise.config.schema.settings import Settings
 from stagewise.errors import StagewiseError
-from stagewise.training.parallel import meeting
+from stagewise.runtime import devices
+from stagewise.training.parallel import rendezvous
 
 Value = TypeVar("Value")
 
-ARRIVAL = timedelta(seconds=meeting.ARRIVAL_SECONDS)
+ARRIVAL = timedelta(seconds=rendezvous.ARRIVAL_SECONDS)
 SILENCE = timedelta(seconds=float(os.environ.get("STAGEWISE_SILENCE_SECONDS", 30 * 60)))
 # A vote takes a millisecond or two of the CPU. Where steps are so quick that this shows, most go without one.
 _QUICK_SECONDS = 0.1
@@ -97,9 +97,9 @@ class ProcessGroup:
             return cls(accelerator)
         backend = "nccl" if accelerator == "cuda" else "gloo"
         if size == per_node:
-            meeting.keep_to_loopback()
+            rendezvous.keep_to_loopback()
         store = _meet(rank, size)
-        with _patient_threads() if backend == "gloo" else nullcontext():
+        with _sched_batch() if backend == "gloo" else nullcontext():
             distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=SILENCE)
         cpu_group = _new_cpu_group(SILENCE)
         solo_group, _ = distributed.new_subgroups(1, backend="gloo")
@@ -199,7 +199,7 @@ class ProcessGroup:
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
+def _sched_batch() -> Iterator[None]:
     """Threads that start in here do not take the core from another when they wake up.
 
     Gloo's would take it from the thread whose lock they need, and then spin for the rest of their turn.
@@ -215,14 +215,14 @@ def _patient_threads() -> Iterator[None]:
 
 
 def _new_cpu_group(timeout: timedelta) -> Any:
-    with _patient_threads():
+    with _sched_batch():
         return distributed.new_group(backend="gloo", timeout=timeout)
 
 
 def _meet(rank: int, size: int) -> TCPStore:
     """Connect to rank 0, and wait for all others. PyTorch's own waiting would not say who is missing."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    here = meeting.LOOPBACK, meeting.store_port()
+    here = rendezvous.LOOPBACK, rendezvous.store_port()
     listener = socket.create_server(here).detach() if rank == 0 else None  # PyTorch's would be on all interfaces
     try:
         store = TCPStore(*here, size, rank == 0, ARRIVAL, wait_for_workers=False, master_listen_fd=listener)

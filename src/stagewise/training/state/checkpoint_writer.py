@@ -15,10 +15,10 @@ from lightning.pytorch import LightningModule
 
 from stagewise.checkpoints import checksums, retention
 from stagewise.checkpoints.frozen_weights import FrozenFile
-from stagewise.checkpoints.retention import Keeping
+from stagewise.checkpoints.retention import RetentionPolicy
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import result_weights, weights_digest
-from stagewise.checkpoints.storage import join_shares, load_checkpoint, save_checkpoint
+from stagewise.checkpoints.storage import join_shards, load_checkpoint, save_checkpoint
 from stagewise.errors import StagewiseError, carry_on
 from stagewise.plan.results import WHOLE_LENGTH
 from stagewise.plan.rollbacks import RECOVERY
@@ -26,20 +26,19 @@ from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.training.control.cadence import is_milestone
-from stagewise.training.control.finite_checks import REMEDY, count_infinities, count_non_finite, weights_problem
-from stagewise.training.control.monitors import ValidationResult
+from stagewise.training.control.loss_watch import REMEDY, count_infinities, count_non_finite, weights_problem
+from stagewise.training.control.selection import ValidationResult
 from stagewise.training.logs.metrics_logger import MetricsWriter
 from stagewise.training.model.adapters import with_merged_adapters
 from stagewise.training.model.train_module import user_model
-from stagewise.training.parallel.shares import replace_shares
-from stagewise.training.state.adoption import rely_on_length
-from stagewise.training.state.earlier_steps import StepRecorder
-from stagewise.training.state.histories import record_history, saved_history
-from stagewise.training.state.spans import SpanRecorder
+from stagewise.training.parallel.sharded_tensors import replace_shards
+from stagewise.training.state.checkpoint_reuse import rely_on_length
+from stagewise.training.state.rollback_history import record_history, saved_history
+from stagewise.training.state.step_provenance import SpanRecorder, StepRecorder
 from stagewise.weights.loading.adapter_layers import has_adapter
 
 if TYPE_CHECKING:
-    from stagewise.training.state.share_writer import ShareWriter
+    from stagewise.training.state.shard_writer import ShardWriter
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ class _Details:
     """What goes with one checkpoint."""
 
     curves: Future[list[bytes]]  # done once metrics.csv is safe up to the step
-    keeping: Keeping
+    keeping: RetentionPolicy
     best: ValidationResult | None
     is_last: bool
 
@@ -62,7 +61,7 @@ class CheckpointWriter:
         folder: StageFolder,
         stage: Stage,
         metrics: MetricsWriter,
-        shares: "ShareWriter | None",
+        shares: "ShardWriter | None",
         recorder: SpanRecorder | StepRecorder,
     ) -> None:
         self.recorder = recorder
@@ -94,7 +93,7 @@ class CheckpointWriter:
         self.folder.update(step=step)
 
     def prepare(
-        self, keeping: Keeping, best: ValidationResult | None, *, is_last: bool
+        self, keeping: RetentionPolicy, best: ValidationResult | None, *, is_last: bool
     ) -> Callable[[dict[str, Any]], None]:
         """The function that writes this step's checkpoint."""
         is_selected = self.stage.settings.select == "best" and keeping.best(keeping.step)[:1] == [keeping.step]
@@ -123,7 +122,7 @@ class CheckpointWriter:
         if self.shares:
             self.shares.write(checkpoint, path, keep=keep, check=is_sound)
         elif is_sound({}):
-            with retention.making_way(path, for_folder=False):
+            with retention.replacing_checkpoint(path, for_folder=False):
                 save_checkpoint(checkpoint, path, keep=keep)
         if path.exists():
             self._record_and_prune(step, details)
@@ -139,12 +138,12 @@ class CheckpointWriter:
         return problem is None
 
     def _record_and_prune(self, step: int, details: _Details) -> None:
-        found, best = retention.seals(self.folder.checkpoints), details.keeping.best(step)
-        kept = sorted(seal.step for seal in found.values() if seal.keep or seal.step in best)
+        found, best = retention.trailers(self.folder.checkpoints), details.keeping.best(step)
+        kept = sorted(trailer.step for trailer in found.values() if trailer.keep or trailer.step in best)
         self.folder.update(step=step, best=_plain(details.best), kept=kept)
         expendable = retention.expendable(found, self.stage.checkpointing.keep_last)
-        staying = [seal.step for path, seal in found.items() if path not in expendable]
-        needed = details.keeping.steps([seal.step for seal in found.values()], staying)
+        staying = [trailer.step for path, trailer in found.items() if path not in expendable]
+        needed = details.keeping.steps([trailer.step for trailer in found.values()], staying)
         for path in expendable:
             if found[path].step not in needed:
                 atomic.remove(path)
@@ -162,7 +161,7 @@ class CheckpointWriter:
             return None
         checkpoint.setdefault("current_model_state", copy.copy(saved))
         saved.update(new)
-        save_checkpoint(checkpoint, path, keep=checksums.read_seal(path).keep)
+        save_checkpoint(checkpoint, path, keep=checksums.read_trailer(path).keep)
         log.info("on_train_end has changed weights. The result has them so, and a later stage goes on without that.")
         return result_weights(checkpoint)
 
@@ -172,7 +171,7 @@ class CheckpointWriter:
         if step != reached and (problem := self.problem_with_best(step)):
             raise StagewiseError(problem)
         if self.folder.checkpoint_at(step).is_dir():
-            join_shares(self.folder.checkpoint_at(step), self.folder.result_at(step))
+            join_shards(self.folder.checkpoint_at(step), self.folder.result_at(step))
         checkpoint = load_checkpoint(self.folder.result_at(step), lazily=self.stage.settings.is_sharded)
         entry = StageEntry.read(checkpoint[ENTRY_KEY])
         weights = weights_digest(checkpoint["state_dict"])
@@ -195,10 +194,10 @@ class CheckpointWriter:
         """Write the result of a stage with an adapter again, so that it needs no other file."""
         path = self.folder.result_at(step)
         checkpoint = load_checkpoint(path)
-        replace_shares(module, checkpoint["state_dict"])
+        replace_shards(module, checkpoint["state_dict"])
         whole = with_merged_adapters(checkpoint, user_model(module), self.stage)
-        save_checkpoint(whole, path, keep=checksums.read_seal(path).keep)
-        if list(retention.seals(self.folder.checkpoints)) == [path]:
+        save_checkpoint(whole, path, keep=checksums.read_trailer(path).keep)
+        if list(retention.trailers(self.folder.checkpoints)) == [path]:
             self.folder.frozen_weights.unlink(missing_ok=True)
 
     def problem_with_best(self, step: int) -> str | None:

@@ -7,23 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stagewise.checkpoints.async_writes import BackgroundWrites
-from stagewise.checkpoints.retention import Keeping
+from stagewise.checkpoints.async_writes import AsyncWriter
+from stagewise.checkpoints.retention import RetentionPolicy
 from stagewise.checkpoints.state_dicts import result_weights
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.store.folders import PROBE
 from stagewise.training.control.cadence import is_milestone
 from stagewise.training.control.controller import Controller
 from stagewise.training.logs.metrics_logger import MetricsWriter
-from stagewise.training.state.adoption import refuse_step_beyond
+from stagewise.training.state.attempt_context import AttemptContext
+from stagewise.training.state.checkpoint_reuse import refuse_step_beyond
 from stagewise.training.state.checkpoint_writer import CheckpointWriter
-from stagewise.training.state.context import StateContext
-from stagewise.training.state.earlier_steps import StepRecorder
-from stagewise.training.state.spans import SpanRecorder
+from stagewise.training.state.step_provenance import SpanRecorder, StepRecorder
 from stagewise.training.state.training_state import TrainingState
 
 if TYPE_CHECKING:
-    from stagewise.training.state.share_writer import ShareWriter
+    from stagewise.training.state.shard_writer import ShardWriter
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +43,8 @@ class Checkpointer:
         self.controller = controller
         self.writer: CheckpointWriter | None = None
         self.answer_probe = answer_probe
-        self.writes = BackgroundWrites()
-        self.shares = _share_writer(self.context)
+        self.writes = AsyncWriter()
+        self.shares = _shard_writer(self.context)
         if metrics is not None and recorder is not None:
             folder, stage = self.context.folder, self.context.stage
             self.writer = CheckpointWriter(folder, stage, metrics, self.shares, recorder)
@@ -86,7 +85,9 @@ class Checkpointer:
         own_part = self.shares.own_part(checkpoint) if self.shares else checkpoint
         if self.writer:
             best = next(iter(controller.selection.ranked()), None)
-            self.writes.submit(self.writer.prepare(self._keeping(), best, is_last=is_last), own_part, wait=wait)
+            self.writes.submit(
+                self.writer.prepare(self._retention_policy(), best, is_last=is_last), own_part, wait=wait
+            )
         elif self.shares:
             write = partial(self.shares.write, path=self.context.folder.checkpoint_at(step), keep=False)
             self.writes.submit(write, own_part, wait=wait)
@@ -95,11 +96,11 @@ class Checkpointer:
             self.context.process_group.barrier()  # none leaves before the file is safe
         controller.note_save(began, waited=wait, longest_write=self.writer.longest_write if self.writer else 0)
 
-    def _keeping(self) -> Keeping:
+    def _retention_policy(self) -> RetentionPolicy:
         context, selection = self.context, self.controller.selection
         ranked = [validation.step for validation in selection.ranked(self.controller.span.start)]
         rollbacks = context.start_point.rollbacks
-        return Keeping(context.loop.step, ranked, selection.count_to_keep, context.stage.recovery, rollbacks)
+        return RetentionPolicy(context.loop.step, ranked, selection.count_to_keep, context.stage.recovery, rollbacks)
 
     def _record_answers(self, weights: Mapping[str, Any], *, is_last: bool) -> None:
         """For a checkpoint that may be the result, or that another stage may take as a step of this one."""
@@ -141,10 +142,10 @@ class Checkpointer:
         log.info("%s", message)
 
 
-def _share_writer(context: StateContext) -> "ShareWriter | None":
+def _shard_writer(context: AttemptContext) -> "ShardWriter | None":
     strategy = context.stage.settings.trainer.strategy
     if strategy == "ddp" or context.process_group.size == 1:
         return None
-    from stagewise.training.state.share_writer import ShareWriter  # slow to import
+    from stagewise.training.state.shard_writer import ShardWriter  # slow to import
 
-    return ShareWriter(context.process_group, is_fsdp=strategy == "fsdp")
+    return ShardWriter(context.process_group, is_fsdp=strategy == "fsdp")

@@ -5,15 +5,15 @@ import logging
 from collections.abc import Sequence
 
 from stagewise.checkpoints.stage_entry import DataSignature
+from stagewise.data.loading.repeatability import Sketch, are_alike
 from stagewise.data.loading.streamed import StreamedBatches
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import DataPosition
-from stagewise.data.sketches import Sketch, are_alike
 from stagewise.errors import InexactResume, StagewiseError
 from stagewise.store.source_archives import sources_of
-from stagewise.store.standing import Today
+from stagewise.store.validity import CurrentInputs
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.state.context import StateContext
+from stagewise.training.state.attempt_context import AttemptContext
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def compare_streams_so_far(data: TrainingData, position: DataPosition, process_g
             raise StagewiseError(_OTHER_STREAMS)
 
 
-def refuse_unrepeatable_data(context: StateContext) -> None:
+def refuse_unrepeatable_data(context: AttemptContext) -> None:
     """Before the first step, and not when a resume comes to need it."""
     loop = context.loop
     own = None if context.folder.made_from.inexact else loop.data.why_unrepeatable(loop.position)
@@ -79,7 +79,7 @@ def refuse_unrepeatable_data(context: StateContext) -> None:
         raise InexactResume(problem)
 
 
-def refuse_stream_gone_astray(context: StateContext) -> None:
+def refuse_stream_gone_astray(context: AttemptContext) -> None:
     _refuse_unless_kept(
         context,
         "The training stream goes on with other samples than were to follow, so some may come twice and others never.",
@@ -87,7 +87,7 @@ def refuse_stream_gone_astray(context: StateContext) -> None:
     )
 
 
-def refuse_short_shard(context: StateContext, shard: int) -> None:
+def refuse_short_shard(context: AttemptContext, shard: int) -> None:
     _refuse_unless_kept(
         context,
         f"Shard {shard} of the training stream has run out before others, so its samples would come more often.",
@@ -95,22 +95,22 @@ def refuse_short_shard(context: StateContext, shard: int) -> None:
     )
 
 
-def _refuse_unless_kept(context: StateContext, problem: str, remedy: str) -> None:
+def _refuse_unless_kept(context: AttemptContext, problem: str, remedy: str) -> None:
     if not (context.folder.made_from.inexact or _goes_on_over_an_edit(context)):
         raise InexactResume(f"{problem} {remedy}")
     log.warning("%s The stage was kept, and goes on.", problem)
 
 
-def _goes_on_over_an_edit(context: StateContext) -> bool:
+def _goes_on_over_an_edit(context: AttemptContext) -> bool:
     """Whether the checkpoint was made from other code or data. No run starts from such a one without `keep`."""
     folder, stage, start_point = context.folder, context.stage, context.start_point
     if stage.parent and not start_point.is_resume:
         folder = folder.store.folder(stage.parent)
     span = folder.made_from.span_of(start_point.step)
-    return span is not None and bool(Today(folder.store, sources_of(folder.store, stage)).edits(span))
+    return span is not None and bool(CurrentInputs(folder.store, sources_of(folder.store, stage)).edits(span))
 
 
-def position_to_resume_at(context: StateContext) -> DataPosition:
+def position_to_resume_at(context: AttemptContext) -> DataPosition:
     """The checkpoint's position, if the data is still the same or the user has kept the stage."""
     data, position, saved = context.loop.data, context.start_point.position, context.start_point.saved
     if saved.batch_size != data.layout.batch_size:
@@ -128,7 +128,7 @@ def position_to_resume_at(context: StateContext) -> DataPosition:
     return _start_of_epoch(position) if sizes else position
 
 
-def position_after_handoff(context: StateContext) -> DataPosition:
+def position_after_handoff(context: AttemptContext) -> DataPosition:
     """Only the sizes are compared: a later stage may make other samples of the same data, as with another collate."""
     position, signature = context.start_point.position, context.start_point.saved.evidence
     if signature is None or not (sizes := _other_sizes(signature, context.loop.data.signature())):

@@ -20,7 +20,7 @@ from stagewise.plan.stages import scheduler_key
 from stagewise.training.lightning.internals import call_on_load_checkpoint, callback_path, restore_precision_plugin
 from stagewise.training.model import adapters
 from stagewise.training.model.initialization import initialize_weights
-from stagewise.training.optim import foreign, optimizer_state
+from stagewise.training.optim import external_checkpoints, optimizer_state
 from stagewise.training.state import data_checks
 from stagewise.training.state.training_state import TrainingState
 from stagewise.user_state.owners import CALLBACK, OPTIMIZER
@@ -98,7 +98,7 @@ class Handoff:
         stage = self.context.stage
         return {
             callback.state_key
-            for callback, spec in zip(self.state.callbacks, stage.counted.callbacks, strict=True)
+            for callback, spec in zip(self.state.callbacks, stage.fingerprinted.callbacks, strict=True)
             if isinstance(callback, StochasticWeightAveraging)
             or (stage.reads_length("callbacks") and self.start.length in optimizer_state.numbers_in(spec))
         }
@@ -112,7 +112,7 @@ class Handoff:
         self.state.note_optimizers_as_built()
         if start.kind == "foreign":
             source = open_input(context.folder.store, context.stage, str(context.stage.settings.continues))
-            foreign.take_over(context.trainer, source)
+            external_checkpoints.take_over(context.trainer, source)
         elif self.is_full and start.step > 0:
             self._hand_over_optimizers()
 

@@ -16,7 +16,7 @@ from stagewise.training.lightning.internals import call_on_load_checkpoint, rest
 from stagewise.training.model import adapters
 from stagewise.training.model.initialization import reinitialize_lost_weights
 from stagewise.training.optim import optimizer_state
-from stagewise.training.state import data_checks, left_out
+from stagewise.training.state import data_checks, omitted_weights
 from stagewise.training.state.training_state import TrainingState
 from stagewise.user_state.plain_values import holds_module
 from stagewise.user_state.tracker import added_submodules
@@ -48,7 +48,7 @@ class Resume:
     def _load_weights(self) -> None:
         context, module = self.context, self.context.module
         checkpoint, saved = self.start.checkpoint, self.start.saved
-        lost = left_out.lost_weights(module, checkpoint["state_dict"], saved)
+        lost = omitted_weights.lost_weights(module, checkpoint["state_dict"], saved)
         reinitialize_lost_weights(context.folder.store, context.stage, context.train_module.model, lost)
         call_on_load_checkpoint(context.trainer, checkpoint)
         self.state.prepare_saved_weights()

@@ -1,30 +1,109 @@
 """What a stage starts from: its own checkpoint, a shorter stage's, its parent's, someone else's, or nothing."""
 
+import functools
+import logging
+import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from stagewise import secret_values
+from stagewise.checkpoints import checksums, retention
 from stagewise.checkpoints.codec import decode
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
-from stagewise.checkpoints.storage import load_checkpoint
+from stagewise.checkpoints.storage import load_checkpoint, load_entry
 from stagewise.config.schema.consistency import skip_problem
 from stagewise.config.schema.settings import Settings
 from stagewise.config.untracked import with_untracked_values
 from stagewise.data.position import DataPosition
 from stagewise.data.tabular.tables import TableLayout
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, StagewiseError
 from stagewise.plan.fingerprints import data_identity, digest
 from stagewise.plan.rollbacks import Rollback
 from stagewise.plan.stages import Stage
 from stagewise.plan.stored_secrets import with_references
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
+from stagewise.store.metrics_table import MetricsTable, hidden_copy
 from stagewise.training.control.cadence import StageSpan
-from stagewise.training.optim.foreign import step_and_epoch
+from stagewise.training.logs.metrics_logger import Curves
+from stagewise.training.optim.external_checkpoints import step_and_epoch
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.state.choosing import Choice, choose
+from stagewise.training.state.checkpoint_reuse import lacks_best, refuse_step_beyond, reuse_checkpoint
+from stagewise.training.state.rollback_history import rollbacks_through, take_history_of_whole_stage
+from stagewise.weights.formats.weight_entries import raw_entry
 from stagewise.weights.sources.stage_inputs import open_input
+
+log = logging.getLogger(__name__)
+
+_STEPS_WORTH_ASKING_FOR = 1000
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The checkpoint to start from, whether this stage wrote it, and the stage's rollbacks so far."""
+
+    path: Path | None  # of a verified checkpoint
+    is_own: bool = False
+    rollbacks: list[Rollback] = field(default_factory=list)
+
+
+def choose(folder: StageFolder, stage: Stage) -> Choice:
+    if stage.whole_stage:
+        refuse_step_beyond(stage, folder.store.folder(stage.whole_stage).record().reached)
+        if stage.settings.recovery:
+            take_history_of_whole_stage(folder, stage)
+    known = folder.record().rollbacks
+    own, abandoned = _newest_own(folder, stage, known)
+    if own is None:
+        own = reuse_checkpoint(folder, stage, known)
+    if own is None and abandoned and known:
+        _refuse_long_way_back(folder, stage, known[-1], abandoned[-1])
+    for path in abandoned:
+        if own is None or path != own[0]:
+            atomic.remove(path)
+    if own:
+        return Choice(own[0], is_own=True, rollbacks=own[1])
+    return Choice(_checkpoint_of_another(folder, stage), rollbacks=known)
+
+
+def _newest_own(
+    folder: StageFolder, stage: Stage, known: list[Rollback]
+) -> tuple[tuple[Path, list[Rollback]] | None, list[Path]]:
+    """The newest that lies on the stage's way, with its rollbacks; and those after it, the newest first."""
+    abandoned: list[Path] = []
+    while path := retention.newest(folder.checkpoints, without=abandoned):
+        if stage.settings.recovery is None:
+            return (path, []), []
+        entry = load_entry(path)
+        rollbacks = rollbacks_through(entry, checksums.read_trailer(path).step, stage, known)
+        if rollbacks is not None and not (abandoned and lacks_best(folder, stage, entry)):
+            return (path, rollbacks), abandoned
+        abandoned.append(path)
+    return None, abandoned
+
+
+def _refuse_long_way_back(folder: StageFolder, stage: Stage, rollback: Rollback, earliest: Path) -> None:
+    """Checkpoints from before `recovery` was added were not kept for it, and may be all that is left of weeks."""
+    assert stage.settings.recovery
+    entry, step = load_entry(earliest), checksums.read_trailer(earliest).step
+    kept_for = entry.config.get("recovery", {}).get("back_steps", 0)
+    if kept_for < stage.settings.recovery.back_steps and rollback.at - entry.start > _STEPS_WORTH_ASKING_FOR:
+        raise StagewiseError(
+            f"The stage is to go back to step {rollback.at}, as {rollback.cause}. But its earliest checkpoint is of "
+            f"step {step}. Lower {stage.where('recovery', 'back_steps')} to {max(0, rollback.step - 1 - step)}; "
+            f"or, to train it from its start, remove {folder.checkpoints}."
+        )
+
+
+def _checkpoint_of_another(folder: StageFolder, stage: Stage) -> Path | None:
+    """That of `continue` if a stage wrote it, or the parent's."""
+    if stage.settings.continues:
+        continued = open_input(folder.store, stage, stage.settings.continues)
+        if raw_entry(continued):
+            checksums.verify(continued.path)
+            return continued.path
+    return checksums.verified_result(folder.store.folder(stage.parent)) if stage.parent else None
 
 
 @dataclass
@@ -117,14 +196,14 @@ def _opened(folder: StageFolder, stage: Stage, choice: Choice) -> StartPoint:
         return _without_own_format(folder.store, stage)
     checkpoint = decode(load_checkpoint(atomic.wait_until_visible(choice.path), lazily=stage.settings.is_sharded))
     entry = _without_secrets(StageEntry.read(checkpoint[ENTRY_KEY]), stage)
-    step, settings = checkpoint["global_step"], stage.counted
+    step, settings = checkpoint["global_step"], stage.fingerprinted
     if choice.is_own:
         position, start_position = DataPosition(**entry.place), DataPosition(**entry.start_place)
         return StartPoint("resume", settings, step, position, entry.start, start_position, checkpoint, entry)
     if stage.parent:  # whose result may be its best checkpoint, and not its last
         step = folder.store.folder(stage.parent).record().reached or step
-    elif entry.counted_config or stage.counted_settings:
-        entry = _counted_like(stage, entry)
+    elif entry.counted_config or stage.fingerprinted_settings:
+        entry = _fingerprinted_like(stage, entry)
     _check_length(stage, step)
     position = _position_after_handoff(settings, entry, step)
     return StartPoint(settings.handoff, settings, step, position, step, position, checkpoint, entry)
@@ -135,34 +214,36 @@ def _without_secrets(entry: StageEntry, stage: Stage) -> StageEntry:
     if not secret_values.are_in_use():
         return entry
     saved = entry.counted_config or entry.config
-    counted = with_references(saved, stage.counted.plain())
-    if counted == saved:
+    fingerprinted = with_references(saved, stage.fingerprinted.plain())
+    if fingerprinted == saved:
         return entry
-    old, new = Settings.model_validate(saved), Settings.model_validate(counted)
+    old, new = Settings.model_validate(saved), Settings.model_validate(fingerprinted)
     renamed = {digest(before): digest(now) for before, now in zip(old.callbacks, new.callbacks, strict=True)}
     return replace(
         entry,
         config=with_references(entry.config, stage.settings.plain()),
-        counted_config=counted if entry.counted_config else None,
+        counted_config=fingerprinted if entry.counted_config else None,
         data=data_identity(new),
         callbacks={key: renamed.get(value, value) for key, value in entry.callbacks.items()},
     )
 
 
-def _counted_like(stage: Stage, entry: StageEntry) -> StageEntry:
+def _fingerprinted_like(stage: Stage, entry: StageEntry) -> StageEntry:
     """The entry of a checkpoint from another run, which may have counted the same settings with other stand-ins."""
     untracked = stage.settings.untracked
     before = with_untracked_values(Settings.model_validate({**entry.config, "untracked": untracked}), {})
     now = with_untracked_values(stage.settings, {})
     has_same_data = data_identity(before) == data_identity(now)
-    written, counted = now.plain(), stage.counted.plain()
-    config = {key: counted.get(key) if value == written.get(key) else value for key, value in before.plain().items()}
-    return replace(entry, counted_config=config, data=data_identity(stage.counted) if has_same_data else "")
+    written, fingerprinted = now.plain(), stage.fingerprinted.plain()
+    config = {
+        key: fingerprinted.get(key) if value == written.get(key) else value for key, value in before.plain().items()
+    }
+    return replace(entry, counted_config=config, data=data_identity(stage.fingerprinted) if has_same_data else "")
 
 
 def _without_own_format(store: Store, stage: Stage) -> StartPoint:
     """The start of a run, or a checkpoint that no stage has written. Either way, the data begins an epoch."""
-    settings = stage.counted
+    settings = stage.fingerprinted
     step, epoch = 0, 0
     if settings.continues:
         step, epoch = step_and_epoch(open_input(store, stage, settings.continues))
@@ -197,3 +278,25 @@ def _check_length(stage: Stage, step: int) -> None:
             f"{stage.where('until_step')} is {until}, but the stage before has reached step {step}. "
             f"until_step counts from the start of the run; for that many more, write steps: {until}."
         )
+
+
+def _tables(entry: StageEntry | None) -> list[bytes]:
+    return [table.numpy().tobytes() for table in entry.curves] if entry else []
+
+
+def open_curves(folder: StageFolder, stage: Stage, start: StartPoint) -> Curves:
+    """Set metrics.csv back to the step at which this attempt starts."""
+    table = MetricsTable(folder.metrics)
+    if not start.is_resume:  # after `continue`, no other folder holds the earlier rows
+        taken_over = _tables(start.entry) if stage.settings.continues else []
+        table.start_with([zlib.decompress(one) for one in taken_over], start.step)
+    elif start.saved.curves and not hidden_copy(folder.metrics).exists():
+        table.start_with([zlib.decompress(_tables(start.entry)[-1])], start.step)
+    else:
+        table = MetricsTable.open(folder.metrics, start.step)
+
+    def earlier() -> list[bytes]:
+        result = folder.store.folder(stage.parent).final_checkpoint() if stage.parent else None
+        return _tables(load_entry(result)) if result else []
+
+    return Curves(table, functools.cache(earlier))

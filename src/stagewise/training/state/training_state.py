@@ -23,6 +23,7 @@ from stagewise.checkpoints.stage_entry import (
 from stagewise.errors import some_of
 from stagewise.plan.fingerprints import data_identity, digest, optimizer_specs
 from stagewise.plan.rollbacks import skipped_steps
+from stagewise.provenance.made_from import Division
 from stagewise.store.records import FORMAT
 from stagewise.training.control.loss_watch import LossWatch
 from stagewise.training.control.selection import Selection
@@ -33,19 +34,17 @@ from stagewise.training.lightning.internals import (
     restore_callbacks,
     stateless_callbacks,
 )
-from stagewise.training.lightning.stock_callbacks import fit_stock_callbacks
-from stagewise.training.lightning.swa import SwaAdapter
+from stagewise.training.lightning.stock_callbacks import SwaAdapter, fit_stock_callbacks
 from stagewise.training.model.pretrained_parts import pretrained_parts
 from stagewise.training.model.shared_module import spans_stage
 from stagewise.training.optim import optimizer_state
-from stagewise.training.optim.ema import Average
+from stagewise.training.optim.averaging import Average
 from stagewise.training.optim.schedules import Warmup
 from stagewise.training.providers import SplitProviders
-from stagewise.training.state import data_checks, left_out
-from stagewise.training.state.context import StateContext
+from stagewise.training.state import data_checks, omitted_weights
+from stagewise.training.state.attempt_context import AttemptContext
 from stagewise.training.state.data_state import DataState
-from stagewise.training.state.dependence_state import DependenceState
-from stagewise.training.state.token_state import TokenState
+from stagewise.training.state.token_counter import TokenCounter
 from stagewise.user_state.owners import OPTIMIZER
 from stagewise.user_state.plain_values import WITH_STATE_DICT
 from stagewise.user_state.tracker import AttributeTracker
@@ -58,15 +57,42 @@ log = logging.getLogger(__name__)
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
+class DependenceState:
+    """It holds for the whole stage, and so through a resume."""
+
+    def __init__(self, context: AttemptContext) -> None:
+        self.context = context
+        self.division: Division | None = None
+        self.on_validation = False
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it depends on all of the division, so that no check can add to that."""
+        return self.division is not None and self.division.processes is not None
+
+    def depend_on_division(self, reason: str, on_processes: bool) -> bool:
+        """Returns whether that is news."""
+        layout, is_prebatched = self.context.loop.data.layout, self.context.loop.data.source.parts[0].prebatched
+        if self.is_settled or (not on_processes and (self.division or is_prebatched)):
+            return False
+        self.division = Division(
+            reason=reason,
+            batch_size=layout.batch_size,
+            micro_batch_size=None if is_prebatched else layout.micro_batch_size,
+            processes=layout.processes if on_processes else None,
+        )
+        return True
+
+
 class TrainingState:
     """As constructed, this is the state of a stage that has taken over nothing."""
 
-    left_out: left_out.LeftOutWeights  # from `note_model_as_built` on
+    omitted_weights: omitted_weights.LeftOutWeights  # from `note_model_as_built` on
     attributes: AttributeTracker  # from then on, what the start hooks change; after them, what training changes
 
     def __init__(
         self,
-        context: StateContext,
+        context: AttemptContext,
         providers: SplitProviders,
         callbacks: list[Callback],
         selection: Selection,
@@ -81,10 +107,10 @@ class TrainingState:
         self.average = average
         self.loss_watch = loss_watch
         self.data = DataState(context, providers)
-        self.tokens = TokenState(context)
+        self.tokens = TokenCounter(context)
         self.dependence = DependenceState(context)
         self.warmup = Warmup(settings.warmup_steps, context.start_point.stage_start, lambda: context.loop.step)
-        specs = zip(callbacks, context.stage.counted.callbacks, strict=True)
+        specs = zip(callbacks, context.stage.fingerprinted.callbacks, strict=True)
         self.callback_digests = {callback.state_key: digest(spec) for callback, spec in specs}
         self.swa: SwaAdapter | None = None
         self.optimizers_as_built: list[BuiltOptimizer] = []
@@ -99,7 +125,7 @@ class TrainingState:
     def note_model_as_built(self) -> None:
         """Before anything is loaded into the model."""
         self.track_attributes()
-        self.left_out = left_out.LeftOutWeights(self.context.module)
+        self.left_out = omitted_weights.LeftOutWeights(self.context.module)
 
     def track_attributes(self) -> None:
         """Only changes from here on are saved."""
@@ -108,7 +134,7 @@ class TrainingState:
     def prepare_saved_weights(self) -> None:
         """Add the weights that the module leaves out of its state dict, and give parameters their current names."""
         start, parameters = self.context.start_point, dict(self.context.module.named_parameters())
-        left_out.refuse_other_build(self.context.train_module.model, start.saved)
+        omitted_weights.refuse_other_build(self.context.train_module.model, start.saved)
         self.left_out.restore(start.checkpoint["state_dict"], start.saved)
         for groups in (*start.saved.parameter_names, *(optimizer["names"] for optimizer in start.saved.optimizers)):
             for names in groups:  # the saved ones may be those of a compiled or pruned model
@@ -138,7 +164,7 @@ class TrainingState:
     def note_optimizers_as_built(self) -> None:
         """Describe them before any state is loaded. The next stage compares its own with this description."""
         trainer, this_stage = self.context.trainer, f"from step {self.context.start_point.stage_start}"
-        specs = [scope["scheduler"] for scope in optimizer_specs(self.context.stage.counted).values()]
+        specs = [scope["scheduler"] for scope in optimizer_specs(self.context.stage.fingerprinted).values()]
         schedules: list[str | None] = [
             digest(spec) + (this_stage if spans_stage(spec) else "") for spec in specs if spec
         ]
@@ -220,7 +246,7 @@ class TrainingState:
             format=FORMAT,
             stage=stage.name,
             config=stage.settings.plain(),
-            counted_config=stage.counted_settings.plain() if stage.counted_settings else None,
+            counted_config=stage.fingerprinted_settings.plain() if stage.fingerprinted_settings else None,
             conditions=context.conditions(),
             hash_seed=context.folder.record().hash_seed,
             gradient_sum=context.gradient_sum,
@@ -247,7 +273,7 @@ class TrainingState:
             parameter_names=[optimizer_state.parameter_names(trainer, one) for one in trainer.optimizers],
             gradients={name: weight.grad for name, weight in accumulating if weight.grad is not None},
             warmup_start=self.warmup.start,
-            data=data_identity(stage.counted),
+            data=data_identity(stage.fingerprinted),
             batch_size=loop.data.layout.batch_size,
             evidence=loop.data.signature(),
             table=dataclasses.asdict(providers.table) if providers.table else None,
@@ -271,7 +297,7 @@ class TrainingState:
         return encoded
 
 
-def _attribute_tracker(context: StateContext) -> AttributeTracker:
+def _attribute_tracker(context: AttemptContext) -> AttributeTracker:
     trainer = context.trainer
 
     def is_trainers(value: Any) -> bool:

@@ -12,7 +12,7 @@ from stagewise.errors import StagewiseError, needs_extra, some_of
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
 from stagewise.tensor_files.reading import read_tensor
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import is_unmerged, weights_in
+from stagewise.weights.formats.weight_entries import is_unmerged, weights_in
 from stagewise.weights.loading.adapter_layers import (
     adapted_parts,
     adapter_layers,

@@ -1,14 +1,18 @@
-"""The same weight under other keys: `torch.compile` puts `_orig_mod` into a path, and pruning splits a weight."""
+"""The same weight under different keys: with `torch.compile`, pruning, `weight_norm` and `spectral_norm`."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
 
-from stagewise.weights.formats.envelopes import uncompiled
+from stagewise.weights.formats.weight_entries import uncompiled
 
 _WEIGHT, _MASK = "_orig", "_mask"
+# What follows the name of the weight: as a parametrization, and in the older form.
+_ENDINGS = {".original0": "_g", ".original1": "_v", ".original": "_orig", ".0._u": "_u", ".0._v": "_v"}
+_PARAMETRIZED = re.compile(rf"((?:.+\.)?)parametrizations\.(\w+)({'|'.join(map(re.escape, _ENDINGS))})")
 
 
 def pruned_keys(keys: Collection[str]) -> list[str]:
@@ -60,3 +64,19 @@ def prune_like(module: nn.Module, state: Mapping[str, Any]) -> None:
             prune.identity(owners[-1], name)
             weight.data.copy_(state[key + _WEIGHT])
             owners[-1].get_buffer(name + _MASK).copy_(state[key + _MASK])
+
+
+def _older_name(name: str) -> str | None:
+    match = _PARAMETRIZED.fullmatch(name)
+    return match[1] + match[2] + _ENDINGS[match[3]] if match else None
+
+
+def older_names(names: Collection[str], other_side: Collection[str]) -> dict[str, str]:
+    """From each name to the one to match it by: its older form, if the other side has only that form."""
+    leaves = {name.rpartition(".")[2] for name in other_side}
+    chosen = {}
+    for name in names:
+        older = _older_name(name)
+        is_wanted = older and older.rpartition(".")[2] in leaves and name.rpartition(".")[2] not in leaves
+        chosen[name] = older if older and is_wanted else name
+    return chosen

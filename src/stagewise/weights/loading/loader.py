@@ -17,12 +17,18 @@ from stagewise.tensor_files.reading import LazyTensor, read_all, read_tensor
 from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.detection import CheckpointFile
-from stagewise.weights.formats.envelopes import Weights, is_unmerged, raw_entry, unwrapped, weights_in, without_wrappers
+from stagewise.weights.formats.weight_entries import (
+    Weights,
+    is_unmerged,
+    raw_entry,
+    unwrapped,
+    weights_in,
+    without_wrappers,
+)
 from stagewise.weights.loading import adapter_folders, adapter_layers, quantized
 from stagewise.weights.loading.float_types import narrow_weights
-from stagewise.weights.loading.matching import matching_keys, storage_identity, unmatched
-from stagewise.weights.loading.parametrizations import older_names
-from stagewise.weights.loading.prefixes import best_prefixes, renamed
+from stagewise.weights.loading.key_forms import older_names
+from stagewise.weights.loading.matching import best_prefixes, matching_keys, renamed, storage_identity, unmatched
 from stagewise.weights.sources.fetching import open_source
 
 Reader = Callable[[StoredTensor], torch.Tensor]

@@ -1,28 +1,40 @@
 """Downloads weights, and pins them: what was fetched first is what every later run gets."""
 
+import http.client
 import json
 import logging
 import os
-from contextlib import suppress
+import time
+import urllib.error
+import urllib.request
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
+from stagewise import secret_values
 from stagewise.config.hub_repositories import Repository
 from stagewise.errors import StagewiseError, carry_on, some_of
 from stagewise.file_digests import file_digest
-from stagewise.job_context import JobContext, TaskContext
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
 from stagewise.store import atomic, locks
 from stagewise.store.folders import SourceFolder
+from stagewise.store.job_context import JobContext, TaskContext
 from stagewise.tensor_files.stored_tensors import UnreadableCheckpoint
+from stagewise.terminal import progress
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint, shard_names
-from stagewise.weights.sources import downloads
-from stagewise.weights.sources.hub_errors import explaining_hub_errors
 from stagewise.weights.sources.locating import SUFFIXES, USUAL_NAMES, HubFile, open_local, remote, verified
-from stagewise.weights.sources.repositories import download_repository
+from stagewise.weights.sources.repositories import download_repository, explaining_hub_errors
 
 log = logging.getLogger(__name__)
+
+
+_TIMEOUT_SECONDS = 60
+_PAUSES_SECONDS = (0.5, 1, 2)
+_BLOCK = 1 << 20
 
 
 def fetch_source(job: JobContext | TaskContext) -> None:
@@ -86,7 +98,7 @@ def open_unverified(source: str | os.PathLike[str]) -> CheckpointFile:
 def _from_url(url: str, path: Path, pinned: str | None = None) -> str:
     """Download a checkpoint, which must have the checksum `pinned` if there is one. Returns its checksum."""
     with atomic.replacing(path) as temporary:
-        downloads.download(url, temporary)
+        download(url, temporary)
         try:
             open_checkpoint(temporary)
         except UnreadableCheckpoint as error:
@@ -151,3 +163,67 @@ def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str
         found = some_of(file for file in listed if file.endswith(SUFFIXES)) or "none"
         raise StagewiseError(f"{where} names no single file of weights. The repository's are: {found}.")
     return weights[0]
+
+
+class _ConnectionFailed(Exception):
+    """A failure of the network or the server, which another try may not meet."""
+
+
+def download(url: str, path: Path) -> None:
+    """Download to `path`, with a few retries. An `OSError` from here is the disk's."""
+    for pause in (*_PAUSES_SECONDS, None):
+        try:
+            _download_once(url, path)
+        except _ConnectionFailed as error:
+            if pause is None:
+                tries = len(_PAUSES_SECONDS) + 1
+                raise StagewiseError(
+                    f"{url} could not be fetched in {tries} tries: {error}. Try again later."
+                ) from None
+            log.info("%s: %s. Trying again.", url, error)
+            time.sleep(pause)
+        else:
+            return
+
+
+def _request(url: str) -> urllib.request.Request:
+    """urllib takes a user and a password only as a header. That is not sent on to where a redirect leads."""
+    parts = urlsplit(url)
+    credentials, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if credentials:
+        user, _, password = map(unquote, credentials.partition(":"))
+        request.add_unredirected_header("Authorization", f"Basic {b64encode(f'{user}:{password}'.encode()).decode()}")
+    return request
+
+
+def _download_once(url: str, path: Path) -> None:
+    with _network_errors(url):
+        response = urllib.request.urlopen(_request(secret_values.reveal(url)), timeout=_TIMEOUT_SECONDS)
+    size = int(response.headers.get("Content-Length") or 0)
+    with response, path.open("wb") as file, progress(f"Fetching {url}", size) as advance:
+        while True:
+            with _network_errors(url):
+                block = response.read(_BLOCK)
+            if not block:
+                break
+            advance(file.write(block))
+    if path.stat().st_size < size:
+        raise _ConnectionFailed("the download was cut off")
+
+
+@contextmanager
+def _network_errors(url: str) -> Iterator[None]:
+    """Tell failures that are worth another try from those that are not."""
+    try:
+        yield
+    except urllib.error.HTTPError as error:
+        if error.code < 500 and error.code not in (408, 429):
+            raise StagewiseError(f"{url} could not be fetched: {error}") from None
+        raise _ConnectionFailed(error) from None
+    except http.client.IncompleteRead:
+        raise _ConnectionFailed("the download was cut off") from None
+    except (ValueError, http.client.InvalidURL) as error:
+        raise StagewiseError(f"{url} could not be fetched: {error}") from None
+    except (OSError, http.client.HTTPException) as error:
+        raise _ConnectionFailed(f"the connection failed ({error})") from None

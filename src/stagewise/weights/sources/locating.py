@@ -76,7 +76,7 @@ def open_local(source: str | Path) -> CheckpointFile:
 
 def verified(checkpoint: CheckpointFile) -> CheckpointFile:
     """The same checkpoint, after checking it against any checksum that Stagewise has stored with it."""
-    checksums.verify_if_sealed(checkpoint.path)
+    checksums.verify_if_checksummed(checkpoint.path)
     verified_output(checkpoint.path)
     folder = checkpoint.path.resolve().parent
     verified_output(folder)  # an export
@@ -128,7 +128,7 @@ def _highest_step(folder: Path) -> CheckpointFile:
         raise StagewiseError(f"{folder} holds checkpoints that say nothing of their step: {names}. Name one of them.")
     for _, checkpoint in readable:
         try:
-            if checksums.is_sealed(checkpoint.path):
+            if checksums.has_checksum(checkpoint.path):
                 checksums.verify(checkpoint.path)
         except checksums.DamagedCheckpoint as error:
             problems.append(str(error))

@@ -1,6 +1,8 @@
 """Downloads the files of a Hub repository that `from_pretrained` reads."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,6 @@ from stagewise.config.hub_repositories import Repository
 from stagewise.errors import StagewiseError
 from stagewise.store import atomic
 from stagewise.store.folders import SourceFolder, Store
-from stagewise.weights.sources.hub_errors import explaining_hub_errors
 from stagewise.weights.sources.locating import HubFile
 
 # Configs, vocabularies and chat templates
@@ -70,3 +71,33 @@ def pin_behind(folder: str) -> dict[str, Any]:
     """The pin, if `from_pretrained` has got this folder in place of a repository."""
     source = SourceFolder(Path(folder).parent)
     return source.pin() if source.files == Path(folder) else {}
+
+
+@contextmanager
+def explaining_hub_errors(where: HubFile) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    causes: list[tuple[Any, str]] = [
+        (
+            errors.GatedRepoError,
+            f"{where.repo} is gated. Accept its terms on its page, then log in with `hf auth login` or set HF_TOKEN",
+        ),
+        (errors.RevisionNotFoundError, f'{where.repo} has no revision "{where.revision}"'),
+        (
+            errors.RepositoryNotFoundError,
+            f"the Hub has no repository {where.repo}, or it is private and needs `hf auth login`",
+        ),
+        (
+            (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled),
+            "it is not in the cache, and the Hub cannot be reached or HF_HUB_OFFLINE is set",
+        ),
+        (errors.EntryNotFoundError, f"{where.repo} has no file {where.file}"),
+    ]
+    try:
+        yield
+    except StagewiseError:
+        raise
+    except Exception as error:
+        cause = next((text for kind, text in causes if isinstance(error, kind)), str(error).strip().split("\n")[0])
+        local = f" No local file {where.repo}/{where.file} exists either." if where.file and not where.revision else ""
+        raise StagewiseError(f"{where} could not be fetched: {cause.rstrip('.')}.{local}") from None

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from stagewise import hash_seeds
 from stagewise.checkpoints.checksums import verified_result
 from stagewise.errors import StagewiseError, carry_on
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
 from stagewise.plan.tracked_files import FileHasher
+from stagewise.runtime import hash_seeds
 from stagewise.store.folders import Store
 from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
-from stagewise.weights.formats.envelopes import raw_entry
+from stagewise.weights.formats.weight_entries import raw_entry
 from stagewise.weights.sources.fetching import open_fetched
 from stagewise.weights.sources.locating import open_local, verified
 

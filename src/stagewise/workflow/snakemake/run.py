@@ -4,13 +4,16 @@ Snakemake promises none of the attributes that are used here. tests/adapters fai
 """
 
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
-from snakemake.io import ancient
+from snakemake import common, rules
+from snakemake.io import _IOFile, ancient
 from snakemake.settings.types import DeploymentMethod
 
 from stagewise import secret_values
@@ -22,6 +25,10 @@ Param = str | Callable[[Any], str]
 
 _SUBMITTED_PLAN = "stagewise_plan"
 _OPTIONS_WITH_RULE_NAMES = ("targets", "until", "omit_from", "forcerun")
+_MATCH_WITHOUT_WILDCARDS = re.match("", "")
+_signature_of = common.get_function_params
+_match_pattern = _IOFile.match
+_parameters: dict[CodeType, Any] = {}
 
 
 @contextmanager
@@ -226,3 +233,24 @@ class SnakemakeRun:
                 plan_file,
                 lambda rule: reserve(ours.get(rule, rule)),
             ).install()
+
+
+def _parameters_of(function: Callable[..., Any]) -> Any:
+    """Functions that one `def` has made have the same parameters, unless something was set on them."""
+    if not isinstance(function, FunctionType) or vars(function):
+        return _signature_of(function)
+    if function.__code__ not in _parameters:
+        _parameters[function.__code__] = _signature_of(function)
+    return _parameters[function.__code__]
+
+
+def _match(output: Any, target: str) -> Any:
+    """A path without wildcards needs no regular expression of its own."""
+    if "{" in output.file:
+        return _match_pattern(output, target)
+    return _MATCH_WITHOUT_WILDCARDS if str(output.file) == str(target) else None
+
+
+def take_shortcuts() -> None:
+    common.get_function_params = rules.get_function_params = _parameters_of
+    _IOFile.match = _match

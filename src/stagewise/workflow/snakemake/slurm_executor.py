@@ -15,8 +15,8 @@ from typing import Any
 
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
-from stagewise import slurm
 from stagewise.errors import StagewiseError
+from stagewise.runtime import slurm
 from stagewise.store import atomic, submissions
 from stagewise.store.folders import StageFolder, Store
 from stagewise.workflow.snakemake.slurm_plugins import accept_any_gpu_model

@@ -6,21 +6,23 @@ that is made before the block runs, and one after. Autograd runs later nodes fir
 time, and on every process, whatever its loss depends on.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from stagewise.errors import StagewiseError
 from stagewise.nested import tree_leaves
-from stagewise.training.parallel.fsdp.blocks import indivisible
 from stagewise.training.parallel.fsdp.call_order import CallOrder
-from stagewise.training.parallel.fsdp.share_sums import ShareSum, SumSettings
+from stagewise.training.parallel.fsdp.wrap_policy import indivisible
+from stagewise.training.parallel.gradient_sums import add_in_order
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.parallel.shares import is_sharded
+from stagewise.training.parallel.sharded_tensors import is_sharded
 
 OUTSIDE_ITS_BLOCK = (
     "Under fsdp, a block's weights are whole only while that block is called, but the model uses them elsewhere. "
@@ -101,7 +103,7 @@ class _Block:
             if original.requires_grad:
                 original.register_hook(_refusing(STALE_PARAMETER))
                 share.register_hook(_refusing(OUTSIDE_ITS_BLOCK))
-        self.sum = ShareSum(self.shares, model.sum_settings)
+        self.sum = ShardSum(self.shares, model.sum_settings)
         module.set_custom_reduce_scatter(self.sum)
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
@@ -233,3 +235,48 @@ class ShardedModel:
         for share, flags in zip(self.shares, zip(*by_rank, strict=True), strict=True):
             if not any(flags):
                 share.grad = None
+
+
+@dataclass
+class SumSettings:
+    """What all blocks' sums share."""
+
+    is_ordered: bool
+    rescales: Sequence[float] = field(default_factory=list)  # of this round; see `add_in_order`
+
+
+class ShardSum:
+    """FSDP makes the gradients views of the output, so the last output is the running total."""
+
+    def __init__(self, parameters: list[nn.Parameter], settings: SumSettings) -> None:
+        self.parameters = parameters
+        self.settings = settings
+        self.total: Tensor | None = None
+
+    def forget_cleared_total(self) -> None:
+        if all(parameter.grad is None for parameter in self.parameters):
+            self.total = None
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        self.forget_cleared_total()
+        total, rescales = self.total, self.settings.rescales
+        if total is not None and total.shape != output_tensor.shape:  # other parameters train than in the last step
+            total = None
+        if self.settings.is_ordered:
+            received = torch.empty_like(input_tensor)
+            distributed.all_to_all_single(received, input_tensor, group=group)
+            output_tensor.copy_(add_in_order(total, received.view(group.size(), -1), rescales))
+        else:
+            if (later := math.prod(rescales[group.rank() + 1 :])) != 1:
+                input_tensor.mul_(later)
+            distributed.reduce_scatter(output_tensor, list(input_tensor.chunk(group.size())), group=group)
+            if total is not None:
+                output_tensor.add_(total, alpha=math.prod(rescales))
+        self.total = output_tensor
+        for parameter in self.parameters:  # or FSDP would add the new total to the old one
+            parameter.grad = None

@@ -20,7 +20,7 @@ from stagewise.tensor_files.reading import LazyTensor
 from stagewise.training.parallel.fsdp.sharded_model import STALE_PARAMETER, ShardedModel
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.parallel.shares import divided_like, is_sharded, local, total_norm
+from stagewise.training.parallel.sharded_tensors import divided_like, is_sharded, local, total_norm
 
 # Each of their operations gives an element the same bits wherever in a tensor it stands.
 _EXACT_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.RAdam, optim.NAdam)
@@ -112,7 +112,7 @@ class ShardedStrategy(OrderedStrategy):
         super().setup_precision_plugin()
         of_lightning.replace_clipping(self.precision_plugin, self._clip_by_norm, _clip_by_value)
         if scaler := getattr(self.precision_plugin, "scaler", None):
-            of_torch.wrap_unscaling(scaler, _unscale_shares)
+            of_torch.wrap_unscaling(scaler, _unscale_shards)
 
     @torch.no_grad()
     def _clip_by_norm(self, optimizer: optim.Optimizer, limit: float) -> None:
@@ -142,7 +142,7 @@ def _gradients(optimizer: optim.Optimizer) -> list[Tensor]:
     return [one.grad for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
 
 
-def _unscale_shares(unscale: Any, optimizer: optim.Optimizer, *args: Any) -> Any:
+def _unscale_shards(unscale: Any, optimizer: optim.Optimizer, *args: Any) -> Any:
     """The gradient scaler cannot take shares and whole gradients together. An overflow anywhere skips the step."""
     owners = [local(gradient) for gradient in _gradients(optimizer)]
     for owner in owners:

@@ -1,0 +1,105 @@
+"""A job's side: asks the server for a fork and passes on its signals. Every job imports this, so keep it light."""
+
+import json
+import os
+import signal
+import socket
+import struct
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+ADDRESS = "STAGEWISE_FORK_SERVER"
+"""The variable that holds the name of the server's socket."""
+MAX_FILES = 64
+
+_NUMBER = struct.Struct("i")
+_CREDENTIALS = struct.Struct("iII")
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def socket_address(name: str) -> str:
+    """In Linux's abstract namespace, so that no kill leaves a file behind."""
+    return f"\0{name}"
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return bool(user == os.geteuid())
+
+
+def send_number(connection: socket.socket, number: int) -> None:
+    connection.sendall(_NUMBER.pack(number))
+
+
+def receive_number(connection: socket.socket) -> int | None:
+    """None if the other side has gone."""
+    try:
+        data = connection.recv(_NUMBER.size, socket.MSG_WAITALL)
+    except ConnectionError:
+        return None
+    return int(_NUMBER.unpack(data)[0]) if len(data) == _NUMBER.size else None
+
+
+def run_in_fork(function: str) -> None:
+    """Have a fork call "module:function", and end this process as that one ends. Returns only if there is no fork."""
+    if ADDRESS not in os.environ:
+        return
+    files = _inherited_files()
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(socket_address(os.environ[ADDRESS]))
+            fork = _ask(connection, function, files) if is_same_user(connection) else None
+        except OSError:  # the run has ended, or this is another machine
+            return
+        if fork is not None:
+            _stand_in_for(fork, connection)
+
+
+def _inherited_files() -> list[int]:
+    """The standard streams, and the locks that a launcher has passed on."""
+    files = []
+    for name in os.listdir("/proc/self/fd"):  # noqa: PTH208 (pathlib is slow to import)
+        with suppress(OSError):  # that of the listing itself
+            if os.get_inheritable(int(name)):
+                files.append(int(name))
+    return sorted(files)
+
+
+def _ask(connection: socket.socket, function: str, files: list[int]) -> int | None:
+    """Returns the fork's process id, once the server has imported the libraries."""
+    if files[:3] != [0, 1, 2] or len(files) > MAX_FILES:
+        return None
+    request = {
+        "function": function,
+        "argv": sys.argv,
+        "orig_argv": sys.orig_argv,
+        "executable": sys.executable,
+        "session": os.getsid(0),
+        "group": os.getpgrp(),
+        "folder": os.getcwd(),  # noqa: PTH109
+        "environment": dict(os.environ),
+    }
+    data = json.dumps(request).encode()
+    socket.send_fds(connection, [b"\0"], files)
+    send_number(connection, len(data))
+    connection.sendall(data)
+    return receive_number(connection)
+
+
+def _stand_in_for(fork: int, connection: socket.socket) -> NoReturn:
+    def pass_on(number: int, frame: object = None) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(fork, number)
+
+    for number in _PASSED_ON:
+        signal.signal(number, pass_on)
+    status = receive_number(connection)
+    if status is None:  # its keeper was killed
+        pass_on(signal.SIGKILL)
+        status = -signal.SIGKILL
+    if status < 0:
+        if status != -signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)

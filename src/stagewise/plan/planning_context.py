@@ -1,0 +1,216 @@
+"""What planning looks at beside a stage's or task's own settings: files, stored results, and the plan so far.
+
+A key that is listed from the start has none. One that is added to the list later keeps the value that the stored result
+was trained with, so that result keeps its fingerprint.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from stagewise.config.result_references import Reference, ResultUse
+from stagewise.config.schema.settings import Settings
+from stagewise.config.stage_configs import StageConfig
+from stagewise.config.tree import Node, dotted
+from stagewise.config.untracked import values_at, with_untracked_values
+from stagewise.config.variants import Variant
+from stagewise.errors import StagewiseError
+from stagewise.plan.fingerprints import digest
+from stagewise.plan.results import UsedResult
+from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES, LocatedSource, Stage
+from stagewise.plan.tasks import FILES, Task
+from stagewise.plan.tracked_files import FileHasher
+from stagewise.provenance.made_from import DivisionSettings
+
+_CHECKED_WHEN_READ = ("vars", "trainer", "checkpoint", "track", "test")  # no job's error needs their location
+
+
+@dataclass(frozen=True)
+class StoredStage:
+    """A stage that has been trained, in whole or in part."""
+
+    fingerprint: str
+    lineage: str
+    is_done: bool
+    built_on: list[str]
+    fingerprinted: Mapping[str, Any]  # the settings that its fingerprint stands for
+    former_digests: Mapping[str, str]
+
+
+ListStored = Callable[[], list[StoredStage]]
+
+
+class UntrackedValues:
+    """Reads the stored stages only if a config has untracked keys, and then once."""
+
+    def __init__(self, list_stored: ListStored) -> None:
+        self.stored = functools.cache(list_stored)
+        self.by_keys: dict[tuple[str, ...], list[tuple[dict[str, Any], list[StoredStage]]]] = {}
+
+    @functools.cached_property
+    def with_children(self) -> set[str]:
+        return {fingerprint for stage in self.stored() for fingerprint in stage.built_on}
+
+    def fingerprinted_settings(
+        self, settings: Settings, parent: Settings | None, lineage_of: Callable[[Settings], str], length: object
+    ) -> Settings:
+        """With the values of the most useful stored result. Failing that, with those that `parent` counts with."""
+        if not settings.untracked:
+            return settings
+        inherited = values_at(parent.plain(), settings.untracked) if parent else {}
+        matches = []
+        for values, stages in self._grouped_by_values(tuple(settings.untracked)):
+            fingerprinted = with_untracked_values(settings, values)
+            lineage = lineage_of(fingerprinted)
+            fingerprint = digest([lineage, length])
+            for stage in stages:
+                if stage.lineage == stage.former_digests.get(lineage, lineage):
+                    is_this_stage = stage.fingerprint.partition("-")[0] == fingerprint
+                    has_children = stage.fingerprint in self.with_children
+                    rank = (is_this_stage and stage.is_done, stage.is_done, has_children, values == inherited)
+                    matches.append((rank, fingerprinted))
+        if not matches:
+            return with_untracked_values(settings, inherited)
+        return max(matches, key=lambda match: match[0])[1]
+
+    def _grouped_by_values(self, keys: tuple[str, ...]) -> list[tuple[dict[str, Any], list[StoredStage]]]:
+        if keys not in self.by_keys:
+            groups = defaultdict(list)
+            for stage in self.stored():
+                groups[digest(values_at(stage.fingerprinted, keys))].append(stage)
+            self.by_keys[keys] = [(values_at(stages[0].fingerprinted, keys), stages) for stages in groups.values()]
+        return self.by_keys[keys]
+
+
+@dataclass(frozen=True)
+class FolderRequest:
+    """What decides which of the folders with one fingerprint a stage or a task gets."""
+
+    fingerprint: str
+    conditions: dict[str, str]
+    key: str
+    writer: str = ""  # as `Result` has it
+    untracked: Sequence[str] = ()  # its keys
+    step_of: tuple[str, int] | None = None  # for a step of a stage: that stage's folder, and the step
+    division: DivisionSettings | None = None
+
+
+class StoredResults(Protocol):
+    """What planning asks of the store."""
+
+    @property
+    def path(self) -> Path:
+        """It holds the folders."""
+
+    def folder_for(self, request: FolderRequest) -> str:
+        """The name of the folder whose result stands for this run, or else of a free one."""
+
+    def versions_of(self, stage: Stage) -> dict[str, str]:
+        """The same for its evaluations and exports, as `Stage.versions` holds it."""
+
+    def stages(self) -> list[StoredStage]: ...
+
+    def tasks(self) -> Mapping[str, object]:
+        """By fingerprint, the settings of each finished task."""
+
+    def locate(self, source: str) -> str | tuple[Path, list[Path]]:
+        """The address that a source is fetched from; or the checkpoint that it stands for, and its files."""
+
+
+def places_in(tree: Node) -> dict[str, str]:
+    """By dotted key, where each setting was written."""
+    return {dotted(path): str(node) for path, node in tree.walk() if not path or path[0] not in _CHECKED_WHEN_READ}
+
+
+class PlanningContext:
+    """This machine's files and stored results. Each is read only once for all variants of a config."""
+
+    def __init__(self, stored: StoredResults) -> None:
+        self.stored = stored
+        self.stored_tasks = functools.cache(stored.tasks)
+        self.locate = functools.cache(stored.locate)
+        self.store_path = stored.path
+        self.hasher = FileHasher()
+        self.contents = functools.cache(self.hasher.contents)
+        self.arrangement = functools.cache(self.hasher.arrangement)
+
+    def located(self, source: str, node: Node) -> LocatedSource:
+        try:
+            found = self.locate(source)
+        except StagewiseError as error:
+            raise node.error(f"is wrong: {error}") from None
+        if isinstance(found, str):
+            return LocatedSource(identity=found)
+        checkpoint, files = found
+        config = checkpoint.with_name(ADAPTER_CONFIG) if checkpoint.name in ADAPTER_FILES else None
+        adapter_config = self.hasher.files([config]) if config and config.exists() else None
+        return LocatedSource(identity=self.hasher.files(files), path=str(checkpoint), adapter_config=adapter_config)
+
+    def tracked(self, patterns: list[str], tree: Node) -> list[str]:
+        """The digests of all that `track` lists."""
+        contents: set[str] = set()
+        for index, pattern in enumerate(patterns):
+            node = tree.nearest("track", index)
+            try:
+                found = self.contents(pattern)
+            except OSError as error:
+                raise node.error(f"cannot be read: {error.filename}: {error.strerror}.") from None
+            if not found:
+                raise node.error(f'is "{pattern}", which matches no file. Paths start at the working directory.')
+            contents.update(found)
+        return sorted(contents)
+
+    def track_condition(self, patterns: list[str], tree: Node) -> dict[str, str]:
+        """Which tracked file has which contents; empty if nothing is tracked."""
+        try:
+            return {"track": self.arrangement(tuple(patterns))} if patterns else {}
+        except OSError as error:
+            raise tree.nearest("track").error(f"cannot be read: {error.filename}: {error.strerror}.") from None
+
+
+class PlannedResults:
+    """The stages and tasks of one variant that have their fingerprints so far."""
+
+    def __init__(self, variant: Variant, store_path: Path) -> None:
+        self.variant = variant
+        self.store_path = store_path
+        self.stage_configs: dict[str, StageConfig] = {config.name: config for config in variant.stages}
+        self.by_reference: dict[Reference, Stage | Task] = {}
+
+    def add(self, result: Stage | Task) -> None:
+        self.by_reference[Reference(result.name)] = result
+        if isinstance(result, Stage):
+            self.by_reference.update(
+                {Reference(result.name, step): result.at_step(step) for step in result.needed_steps}
+            )
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [result for result in self.by_reference.values() if isinstance(result, Task)]
+
+    def stage(self, reference: Reference) -> Stage:
+        result = self.by_reference[reference]
+        assert isinstance(result, Stage)
+        return result
+
+    def keys(self, references: Iterable[Reference]) -> list[str]:
+        return [self.by_reference[reference].key for reference in references]
+
+    def folder(self, reference: Reference) -> str | None:
+        """What `${result:...}` gives, relative to the working directory. Nothing but the fingerprint decides it."""
+        result = self.by_reference.get(reference)
+        if result is None:
+            return None
+        path = self.store_path / result.fingerprint
+        return str(path / FILES if isinstance(result, Task) else path)
+
+    def used(self, uses: Iterable[ResultUse]) -> list[UsedResult]:
+        """Those of the results that are planned."""
+        found = [(self.by_reference[use.reference], use.file) for use in uses if use.reference in self.by_reference]
+        return [
+            UsedResult(key=result.key, fingerprint=result.fingerprint, is_task=isinstance(result, Task), file=file)
+            for result, file in found
+        ]

@@ -1,0 +1,53 @@
+"""Which checkpoints lie on a stage's way, given its skips and its rollbacks, and the record of those rollbacks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stagewise.checkpoints.stage_entry import StageEntry
+from stagewise.config.schema.sections import Skip
+from stagewise.plan.results import WHOLE_LENGTH
+from stagewise.plan.rollbacks import RECOVERY, Rollback, RollbackHistory, skipped_steps
+from stagewise.plan.stages import Stage
+from stagewise.store.folders import StageFolder
+
+
+def saved_history(rollbacks: Sequence[Mapping[str, Any]], losses: Mapping[str, Any]) -> RollbackHistory:
+    """From these two fields of a checkpoint's entry."""
+    return RollbackHistory.model_validate({"rollbacks": rollbacks, "highest": losses.get("highest", 0)})
+
+
+def rollbacks_through(entry: StageEntry, step: int, stage: Stage, known: list[Rollback]) -> list[Rollback] | None:
+    """The stage's rollbacks if it passes through this checkpoint: those `known`, and any that it would go on to make.
+
+    None if it does not pass through it.
+    """
+    history, recovery = saved_history(entry.rollbacks, entry.losses), stage.settings.recovery
+    if not RollbackHistory(highest=history.highest).follows_from(recovery):
+        return None
+    choices = [known]
+    further = history.rollbacks[len(known) :]
+    is_past_them = all(rollback.step <= step for rollback in further)  # or else the stage may end before their cause
+    if history.rollbacks[: len(known)] == known and is_past_them and history.follows_from(recovery):
+        choices.insert(0, history.rollbacks)
+    return next((one for one in choices if skipped_steps([*stage.settings.skip, *one], step) == entry.skipped), None)
+
+
+def record_history(folder: StageFolder, history: RollbackHistory) -> None:
+    """Before a checkpoint that depends on it is written."""
+    folder.depend_on({RECOVERY: history.model_dump_json()})
+    if folder.record().rollbacks != history.rollbacks:
+        skipped = [Skip(at=rollback.at, steps=rollback.steps) for rollback in history.rollbacks]
+        folder.update(rollbacks=history.rollbacks, skipped=skipped)
+
+
+def take_history_of_whole_stage(folder: StageFolder, stage: Stage) -> None:
+    """A step of a stage depends on the rollbacks of later steps too, and so makes none itself."""
+    assert stage.whole_stage
+    assert stage.stops_at is not None
+    assert stage.settings.recovery
+    whole = folder.store.folder(stage.whole_stage).record()
+    if RECOVERY in whole.made_from.conditions:
+        record_history(folder, RollbackHistory.model_validate_json(whole.made_from.conditions[RECOVERY]))
+    could_go_back_before_it = stage.stops_at + stage.settings.recovery.back_steps > (whole.reached or 0)
+    if could_go_back_before_it or any(rollback.at < stage.stops_at for rollback in whole.rollbacks):
+        folder.depend_on({WHOLE_LENGTH: stage.whole_stage})
