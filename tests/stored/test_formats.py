@@ -1,11 +1,11 @@
 """What users stored with a release opens in every later one.
 
 Each archive is a project that `snakemake --cores 2` ran on when its format was current, without its logs. Its first
-stage is finished, and its second was stopped by SIGTERM. `expected.json` holds what that release then went on to
-compute. An archive is never written again: a new format adds its own.
+stage is finished, and its second was stopped by SIGTERM, or killed. `expected.json` holds what that release then went
+on to compute. An archive is never written again: a new format adds its own, with make_archive.py.
 
-format-<n> trains on a table. format-<n>-<kind> has a user's LightningModule, a stream, several optimizers or monitors.
-The tests that open format-1-beside and format-1-secrets say what those hold.
+format-<n> trains on a table, and format-<n>-<kind> says what else it has. Of format 1, ab600f1 wrote sharded, adapter,
+killed, beside and secrets, and 0f6e392 the others. The tests that open the last two say what those hold.
 """
 
 import csv
@@ -21,7 +21,8 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
-from harness import STORE, command, evaluate, rows
+import forks
+from harness import STORE, command, evaluate, rows, run_all
 from running import CHECKOUT
 from stagewise.jobs.graph import jobs_of
 from stagewise.store.records import FORMAT
@@ -29,6 +30,8 @@ from stagewise.workflow.planning import read_plan
 
 FORMATS = [f"format-{number}" for number in range(1, FORMAT + 1)]
 OTHER_KINDS = [f"{name}-{kind}" for name in FORMATS for kind in ("module", "stream", "optimizers", "monitors")]
+OTHER_KINDS += ["format-1-killed", "format-1-first-killed", "format-1-sharded"]
+OTHER_KINDS += [pytest.param("format-1-adapter", marks=pytest.mark.slow)]  # which needs PEFT
 
 
 def unpack(name):
@@ -99,17 +102,23 @@ def test_this_release_plans_the_folders_that_were_planned_then(name):
     assert planned == [(stage["name"], stage["fingerprint"], stage["lineage"]) for stage in stored]
 
 
+def log_of_run(caplog):
+    """Run what is missing. Several processes have a log of their own."""
+    assert "train_first" not in run_all(Path("config/config.yaml").read_text())
+    return forks.LOG.read_text() if forks.LOG.exists() else caplog.text
+
+
 def test_each_kind_of_stopped_stage_resumes_to_the_same_end(expected_of_kind, caplog):
-    evaluate(Path("config/config.yaml").read_text())
-    assert f"Resuming at step {expected_of_kind['stopped_at']}" in caplog.text
-    assert "Training from" not in caplog.text
+    log = log_of_run(caplog)
+    assert f"Resuming at step {expected_of_kind['stopped_at']}" in log
+    assert "Training from" not in log
     assert_ends_as_expected(expected_of_kind)
 
 
 def test_each_kind_of_finished_stage_hands_off_to_the_same_end(expected_of_kind, caplog):
     shutil.rmtree(Path("results/stored/second").resolve())
-    evaluate(Path("config/config.yaml").read_text())
-    assert caplog.text.count("Training from step") == caplog.text.count("Training from step 20") == 1
+    log = log_of_run(caplog)
+    assert log.count("Training from step") == log.count("Training from step 20") == 1
     assert_ends_as_expected(expected_of_kind)
 
 
