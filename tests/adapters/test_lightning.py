@@ -6,12 +6,12 @@ import importlib
 import inspect
 import pkgutil
 import re
-from pathlib import Path
 
 import lightning
-import torchmetrics
 
+from stagewise.patches import of_lightning, of_torch
 from stagewise.training import lightning as adapter
+from stagewise.training.parallel import metric_parts
 
 MODULES = [
     importlib.import_module(f"{adapter.__name__}.{found.name}") for found in pkgutil.iter_modules(adapter.__path__)
@@ -84,14 +84,76 @@ def test_each_overridden_method_is_the_one_that_was_reviewed():
     assert {name: method and source_digest(method) for name, method in overridden_in_lightning().items()} == REVIEWED
 
 
-def test_lightning_still_has_each_private_name_that_the_adapter_uses():
-    nodes = [node for module in MODULES for node in ast.walk(ast.parse(inspect.getsource(module)))]
-    attributes = [node for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)]
-    used = {node.attr for node in attributes}
-    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}  # overrides have the test above
-    ours |= {"_data", "_repeats_start_hooks", "_getframe"}  # its own attributes, and one of `sys`
-    packages = [Path(package.__file__).parent for package in (lightning, torchmetrics)]
-    sources = [path.read_text(encoding="utf-8") for package in packages for path in package.rglob("*.py")]
-    theirs = set(re.findall(r"\b_[a-z]\w*", "\n".join(sources)))
-    assert "_checkpoint_connector" in used
-    assert used - ours - theirs == set()
+# Each private name that the adapters use, and each attribute that they replace, under the class that must have it.
+USED = {
+    "lightning.pytorch:Trainer": """_checkpoint_connector _data_connector _logger_connector _results _signal_connector
+        accumulate_grad_batches""",
+    "lightning.pytorch:LightningModule": """_current_fx_name _device _dtype _on_before_batch_transfer cpu forward log
+        log_dict setup""",
+    "lightning.pytorch.callbacks:ModelPruning": "_use_lottery_ticket_hypothesis",
+    "lightning.pytorch.callbacks:StochasticWeightAveraging": """_average_model _initialized _latest_update_epoch
+        _scheduler_state""",
+    "lightning.pytorch.callbacks:ThroughputMonitor": "_throughputs",
+    "lightning.pytorch.core.optimizer:LightningOptimizer": "_to_lightning_optimizer",
+    "lightning.pytorch.loggers:Logger": "log_hyperparams",
+    "lightning.pytorch.loggers:WandbLogger": "_experiment",
+    "lightning.pytorch.loops:_EvaluationLoop": """_data_fetcher _data_source _evaluation_step _logged_outputs _results
+        _stage _store_dataloader_outputs _trainer_fn""",
+    "lightning.pytorch.loops:_FitLoop": "_combined_loader _results _should_accumulate",
+    "lightning.pytorch.loops:_TrainingEpochLoop": "_batches_that_stepped _build_kwargs _results _should_accumulate",
+    "lightning.pytorch.loops.optimization:_AutomaticOptimization": "output_result_cls",
+    "lightning.pytorch.loops.progress:_ProcessedTracker": "processed ready",
+    "lightning.pytorch.plugins.precision:HalfPrecision": "_desired_input_dtype",
+    "lightning.pytorch.plugins.precision:Precision": """backward clip_grad_by_norm clip_grad_by_value pre_backward
+        val_step_context""",
+    "lightning.pytorch.strategies:Strategy": """_lightning_optimizers _model _optimizers batch_to_device
+        model_sharded_context optimizer_state reduce teardown training_step""",
+    "lightning.pytorch.trainer:call": """_call_callbacks_load_state_dict _call_callbacks_on_load_checkpoint
+        _call_configure_model _call_lightning_module_hook""",
+    "lightning.pytorch.trainer.connectors.checkpoint_connector:_CheckpointConnector": "_restore_modules_and_callbacks",
+    "lightning.pytorch.trainer.connectors.data_connector:_DataConnector": "_datahook_selector",
+    "lightning.pytorch.trainer.connectors.data_connector:_DataHookSelector": "datamodule",
+    "lightning.pytorch.trainer.connectors.logger_connector:_LoggerConnector": """_callback_metrics _first_loop_iter
+        on_batch_end on_batch_start""",
+    "lightning.pytorch.trainer.connectors.logger_connector:result": "convert_tensors_to_scalars",
+    "lightning.pytorch.trainer.connectors.logger_connector.result:_ResultCollection": "_forked_name log",
+    "lightning.pytorch.trainer.states:TrainerState": "stage",
+    "lightning.pytorch.utilities:CombinedLoader": "_mode",
+    "lightning.pytorch.utilities:rank_zero_only": "rank",
+    "lightning.fabric.utilities:registry": "entry_points",
+    "torch:distributed": "barrier",
+    "torch.amp:GradScaler": "_unscale_grads_",
+    "torch.optim:AdamW": "_step_supports_amp_scaling",
+    "torchmetrics:Metric": """_computed _defaults _forward_cache _reductions _to_sync _update_count
+        distributed_available_fn""",
+}
+OUR_OWN = {"_class_as_imported", "_data", "_getframe", "_repeats_start_hooks", "around_batches", "hooks"}
+
+
+def has_attribute(owner, name):
+    """Also one that its class's code declares, or sets on `self`."""
+    classes = [cls for cls in getattr(owner, "__mro__", ()) if cls.__module__ not in ("builtins", "abc", "typing")]
+    is_set = re.compile(rf"\bself\.{name}\b(: [^=\n]+)? = |^    {name}: ", re.MULTILINE).search
+    return hasattr(owner, name) or any(is_set(inspect.getsource(cls)) for cls in classes)
+
+
+def names_in_use():
+    """Private attributes, private names in strings, and the names that are given to `replace` and `replaced`."""
+    modules = (*MODULES, of_lightning, of_torch, metric_parts)
+    nodes = [node for module in modules for node in ast.walk(ast.parse(inspect.getsource(module)))]
+    texts = [node.attr for node in nodes if isinstance(node, ast.Attribute)]
+    texts += [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    calls = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) in ("replace", "replaced")]
+    patched = {call.args[1].value for call in calls if call.args[1:] and isinstance(call.args[1], ast.Constant)}
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}  # overrides have the test above
+    return ({text for text in texts if re.fullmatch(r"_[a-z]\w*", text)} - defined) | patched
+
+
+def test_each_private_name_and_each_patch_of_the_adapters_is_listed():
+    assert names_in_use() - OUR_OWN - {name for names in USED.values() for name in names.split()} == set()
+
+
+def test_each_listed_class_still_has_those_attributes():
+    pairs = [(owner, name) for owner, names in USED.items() for name in names.split()]
+    assert [(owner, name) for owner, name in pairs if not has_attribute(pkgutil.resolve_name(owner), name)] == []
+    assert not has_attribute(lightning.Trainer, "_batches_that_stepped")  # which another class of Lightning's has

@@ -1,6 +1,9 @@
 import dataclasses
+import io
+import tarfile
 
 import pytest
+import torch
 
 from harness import config, load, stop_at, train
 from running import CHECKOUT
@@ -18,10 +21,14 @@ def stopped_with(**changes):
     save_checkpoint(checkpoint, path)
 
 
-def test_a_checkpoint_holds_exactly_the_fields_of_the_schema():
+@pytest.mark.parametrize("archive", ["format-1-module", "format-1-killed", "format-2-module"])
+def test_no_field_that_a_release_has_stored_is_renamed_or_dropped(archive):
+    with tarfile.open(CHECKOUT / f"tests/stored/{archive}.tar.gz") as packed:
+        name = next(name for name in packed.getnames() if name.endswith("/checkpoint.ckpt"))
+        stored = torch.load(io.BytesIO(packed.extractfile(name).read()), weights_only=True)["stagewise"]
     entry = load(train(config()).path)["stagewise"]
-    assert list(entry) == [field.name for field in dataclasses.fields(StageEntry)]
-    assert list(entry["processes"][0]) == [field.name for field in dataclasses.fields(ProcessState)]
+    assert stored.keys() - entry.keys() == {"hugging_face"}  # which the migration turns into `pretrained`
+    assert stored["processes"][0].keys() <= entry["processes"][0].keys()
 
 
 def test_the_manual_names_each_field():
