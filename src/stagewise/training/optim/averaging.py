@@ -1,4 +1,4 @@
-"""Weights for evaluation that differ from those that train: a moving average, or a schedule-free optimizer's."""
+"""Evaluation weights that differ from the trained ones: a moving average, or a schedule-free optimizer's average."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from stagewise.errors import ConfigError, StagewiseError
 from stagewise.plan.fingerprints import optimizer_specs
 from stagewise.plan.stages import Stage
 from stagewise.training.lightning.internals import is_accumulating
-from stagewise.training.parallel.sharded_tensors import divided_like, local
+from stagewise.training.parallel.sharded_tensors import local, sharded_like
 
 
 def _has_modes(optimizer: Any) -> bool:
@@ -24,7 +24,7 @@ def _has_modes(optimizer: Any) -> bool:
 
 
 def is_schedule_free(stage: Stage) -> bool:
-    """Whether one of the config's optimizers is. A LightningModule switches its own."""
+    """Whether one of the config's optimizers is schedule-free. A LightningModule switches its own optimizers' modes."""
     settings = stage.settings
     if not any(_has_modes(locate(scope["optimizer"][TARGET])) for scope in optimizer_specs(settings).values()):
         return False
@@ -36,7 +36,7 @@ def is_schedule_free(stage: Stage) -> bool:
 
 
 class ScheduleFreeAverage(Callback):
-    """Puts the optimizers' average into the model for validation, and gives it for the result."""
+    """Swaps the optimizers' average into the model for validation, and provides it for the result."""
 
     is_used = True
 
@@ -55,7 +55,7 @@ class ScheduleFreeAverage(Callback):
 
     @contextmanager
     def _averaged(self) -> Iterator[None]:
-        """The optimizer's own way back rounds, so the trained weights are put back from copies."""
+        """Context with the average in the model. Restores from copies, as the optimizer's `train()` would round."""
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         trained = {parameter: parameter.detach().clone() for group in groups for parameter in group["params"]}
         for optimizer in self.optimizers:
@@ -88,7 +88,7 @@ class ScheduleFreeAverage(Callback):
 class MovingAverage(Callback):
     """Averages the parameters after each step, and puts the average into the model for validation.
 
-    Buffers, such as BatchNorm's statistics, are averages already, and are taken as they stand.
+    Buffers, such as BatchNorm's statistics, are averages already, and are used unchanged.
     """
 
     def __init__(self, settings: Ema, model: nn.Module) -> None:
@@ -103,7 +103,7 @@ class MovingAverage(Callback):
         for name, parameter in self.model.named_parameters():
             if is_lazy(parameter):
                 raise StagewiseError(f"ema cannot average {name}, which has no shape until the first step.")
-            value = divided_like(parameter, saved.get(name, parameter).detach())
+            value = sharded_like(parameter, saved.get(name, parameter).detach())
             is_frozen = not parameter.requires_grad and torch.equal(value.to(parameter), parameter)
             if parameter.is_floating_point() and not is_frozen:
                 dtype = torch.promote_types(parameter.dtype, torch.float32)  # a small update vanishes in 16 bits
@@ -142,7 +142,7 @@ Average = MovingAverage | ScheduleFreeAverage
 
 
 def build_average(stage: Stage, model: nn.Module) -> Average | None:
-    """What keeps a second set of weights to validate and export, if the stage has one."""
+    """Return the callback that keeps a second set of weights to validate and export, if the stage has one."""
     if is_schedule_free(stage):
         return ScheduleFreeAverage(model)
     return MovingAverage(stage.settings.ema, model) if stage.settings.ema else None

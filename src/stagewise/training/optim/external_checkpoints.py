@@ -1,4 +1,4 @@
-"""Carries on from a checkpoint of plain Lightning, or of someone's own script."""
+"""Continues from a checkpoint of plain Lightning or of a custom training script."""
 
 import logging
 import math
@@ -17,16 +17,16 @@ log = logging.getLogger(__name__)
 
 _OPTIMIZERS = ("optimizer_states", "optimizer_state", "optimizer_state_dict", "optimizer", "optim", "opt")
 _SCHEDULERS = ("lr_schedulers", "scheduler_state", "scheduler_state_dict", "scheduler", "lr_scheduler")
-# These come and go with PyTorch's versions, or with a scheduler, and tell nothing about the class.
+# These keys depend on the PyTorch version or the scheduler, and so do not identify the class.
 _INCIDENTAL = {
     *("params", "param_names", "foreach", "fused", "capturable", "differentiable", "maximize"),
     *("decoupled_weight_decay", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "verbose"),
 }
-_WAY_OUT = "Make the config match, or take only the weights with init."
+_REMEDY = "Make the config match, or take only the weights with init."
 
 
 def _states(checkpoint: CheckpointFile, names: tuple[str, ...]) -> list[dict[str, Any]]:
-    """The state or states under the first of these names that the checkpoint has."""
+    """Return the list of states under the first of these names that the checkpoint has."""
     for name in names:
         found = checkpoint.content.get(name)
         if isinstance(found, dict | list):
@@ -42,27 +42,27 @@ def optimizer_states(checkpoint: CheckpointFile) -> list[dict[str, Any]]:
 
 
 def step_and_epoch(checkpoint: CheckpointFile) -> tuple[int, int]:
-    """The step to go on from, and the epoch after the checkpoint's."""
-    counted = _steps_counted(optimizer_states(checkpoint)[0])  # for a script that records no step
-    step = counted if checkpoint.step is None else checkpoint.step
+    """Return the step to continue from, and the epoch after the checkpoint's."""
+    from_state = _steps_in_state(optimizer_states(checkpoint)[0])  # for a script that records no step
+    step = from_state if checkpoint.step is None else checkpoint.step
     epoch = checkpoint.number("epoch")
     return step, 0 if epoch is None else epoch + 1
 
 
-def _steps_counted(optimizer_state: dict[str, Any]) -> int:
+def _steps_in_state(optimizer_state: dict[str, Any]) -> int:
     first: dict[str, Any] = next(iter(optimizer_state["state"].values()), {})
     return int(read_all(first.get("step", 0)))
 
 
 def take_over(trainer: Trainer, checkpoint: CheckpointFile) -> None:
-    """Load the checkpoint's optimizers and schedulers. State goes by position, as it has no names.
+    """Load the checkpoint's optimizers and schedulers. State is matched by position, as it has no names.
 
-    The config's settings win, and each difference is named.
+    The config's settings take precedence, and each difference is logged.
     """
     states, schedules = optimizer_states(checkpoint), read_all(_states(checkpoint, _SCHEDULERS))
     if len(states) != len(trainer.optimizers):
         raise StagewiseError(
-            f"{checkpoint.path} holds {len(states)} optimizers; the config, {len(trainer.optimizers)}."
+            f"{checkpoint.path} holds {len(states)} optimizers, but the config has {len(trainer.optimizers)}."
         )
     for optimizer, stored in zip(trainer.optimizers, states, strict=True):
         state = read_all(stored)
@@ -72,12 +72,12 @@ def take_over(trainer: Trainer, checkpoint: CheckpointFile) -> None:
             for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True)
         ]
         for group, saved in zip(groups, state["param_groups"], strict=True):
-            _name_differences(group, saved)
+            _log_differences(group, saved)
         optimizer.load_state_dict({"state": state["state"], "param_groups": groups})
     configs = trainer.lr_scheduler_configs
     if schedules and configs and len(schedules) != len(configs):
         raise StagewiseError(
-            f"{checkpoint.path} holds {len(schedules)} schedulers; the config, {len(configs)}. {_WAY_OUT}"
+            f"{checkpoint.path} holds {len(schedules)} schedulers, but the config has {len(configs)}. {_REMEDY}"
         )
     if schedules and not configs:
         log.info("The config has no scheduler, so the checkpoint's schedule ends here.")
@@ -86,23 +86,23 @@ def take_over(trainer: Trainer, checkpoint: CheckpointFile) -> None:
         if schedules:
             _continue_schedule(config.scheduler, schedules[number], state)
         else:
-            _find_place_in_schedule(config, state["param_groups"][0], checkpoint)
+            _advance_schedule_to_step(config, state["param_groups"][0], checkpoint)
 
 
 def _check(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], checkpoint: CheckpointFile) -> None:
-    """Refuse a state that belongs to other groups, another class or other shapes."""
+    """Raise if the state is for different parameter groups, a different class or different shapes."""
     old = [len(group["params"]) for group in state["param_groups"]]
     new = [len(group["params"]) for group in optimizer.param_groups]
     if old != new:
         raise StagewiseError(
-            f"The optimizer in {checkpoint.path} has groups of {old} parameters; the config's, of {new}. {_WAY_OUT}"
+            f"The optimizer in {checkpoint.path} has groups of {old} parameters, but the config has {new}. {_REMEDY}"
         )
     before = set(state["param_groups"][0]) - _INCIDENTAL
     now = set(unsharded(optimizer).defaults) - _INCIDENTAL
     if now - before:
         raise StagewiseError(
-            f"The optimizer in {checkpoint.path} is no {type(unsharded(optimizer)).__name__}: it has "
-            f"{some_of(sorted(before))}, and lacks {some_of(sorted(now - before))}. {_WAY_OUT}"
+            f"The optimizer in {checkpoint.path} is not {type(unsharded(optimizer)).__name__}: it has "
+            f"{some_of(sorted(before))}, and lacks {some_of(sorted(now - before))}. {_REMEDY}"
         )
     for group, saved, names in zip(
         optimizer.param_groups, state["param_groups"], parameter_names(trainer, optimizer), strict=True
@@ -116,35 +116,35 @@ def _check(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], checkp
             if shapes and parameter.shape not in shapes and len(set(shapes)) == 1:
                 raise StagewiseError(
                     f"The optimizer's state for {name} has the shape {list(shapes[0])} in {checkpoint.path}, but the "
-                    f"parameter has {list(parameter.shape)}. {_WAY_OUT}"
+                    f"parameter has {list(parameter.shape)}. {_REMEDY}"
                 )
 
 
-def _name_differences(configured: dict[str, Any], saved: dict[str, Any]) -> None:
+def _log_differences(configured: dict[str, Any], saved: dict[str, Any]) -> None:
     old, new = ({**group, "lr": group.get("initial_lr", group.get("lr"))} for group in (saved, configured))
     for key in sorted((new.keys() & old.keys()) - _INCIDENTAL):
         before, now = (list(value) if isinstance(value, tuple) else value for value in (old[key], new[key]))
         if before != now:
-            log.warning("The optimizer's %s was %s, and is %s by the config.", key, before, now)
+            log.warning("The optimizer's %s was %s, and the config sets it to %s.", key, before, now)
 
 
 def _continue_schedule(scheduler: Any, saved: dict[str, Any], optimizer_state: dict[str, Any]) -> None:
     needed = {key for key in scheduler.state_dict() if not key.startswith("_")} - _INCIDENTAL - {"default_min_lr"}
     if lacking := sorted(needed - saved.keys()):
         raise StagewiseError(
-            f"The checkpoint's scheduler is no {type(scheduler).__name__}: it lacks {some_of(lacking)}. {_WAY_OUT}"
+            f"The checkpoint's scheduler is not {type(scheduler).__name__}: it lacks {some_of(lacking)}. {_REMEDY}"
         )
     replay = steps_taken(scheduler, saved) is not None
     catch_up(scheduler, saved, replay)
-    if not replay:  # what a plateau has cut stays cut
+    if not replay:  # keep a plateau scheduler's reductions
         for group, old in zip(scheduler.optimizer.param_groups, optimizer_state["param_groups"], strict=True):
             group["lr"] = min(group["lr"], old["lr"])
 
 
-def _find_place_in_schedule(config: Any, saved_group: dict[str, Any], checkpoint: CheckpointFile) -> None:
-    """For a checkpoint without a scheduler's state: go by its step, and see that this gives the rate that it has."""
+def _advance_schedule_to_step(config: Any, saved_group: dict[str, Any], checkpoint: CheckpointFile) -> None:
+    """Advance a scheduler that has no saved state to the checkpoint's step, and verify the learning rate."""
     scheduler = config.scheduler
-    if not saved_group.get("initial_lr"):  # which a scheduler leaves there
+    if not saved_group.get("initial_lr"):  # any scheduler would have set it
         log.info("The checkpoint shows no schedule, so %s starts here.", type(scheduler).__name__)
         return
     step, epoch = step_and_epoch(checkpoint)

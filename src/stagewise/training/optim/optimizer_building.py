@@ -14,7 +14,7 @@ Named = Mapping[str, nn.Parameter]
 
 
 def _matching(named: Named, patterns: Sequence[str], where: str) -> set[int]:
-    """The ids of the parameters that the patterns name. Each pattern must name some."""
+    """Return the ids of the parameters that match the patterns. Each pattern must match at least one."""
     for pattern in patterns:
         if problem := unmatched(list(named), pattern):
             raise StagewiseError(f"{where} {problem}")
@@ -22,7 +22,7 @@ def _matching(named: Named, patterns: Sequence[str], where: str) -> set[int]:
 
 
 def build_optimizers(named: Named, trainable: list[nn.Parameter], specs: Mapping[str, Any]) -> list[Optimizer]:
-    """An optimizer for each of `specs`. `named` holds the model's parameters under each of their names."""
+    """Build an optimizer for each of `specs`. `named` holds the model's parameters under each of their names."""
     names = {id(parameter): name for name, parameter in named.items()}
     owners: dict[int, str] = {}  # by the id of a parameter, the optimizer whose keys name it
     for name, spec in specs.items():
@@ -32,15 +32,15 @@ def build_optimizers(named: Named, trainable: list[nn.Parameter], specs: Mapping
     takes_rest = next((name for name, spec in specs.items() if spec["keys"] is None), None)
     rest = [names.get(id(parameter), "the loss's") for parameter in trainable if id(parameter) not in owners]
     if rest and takes_rest is None:
-        raise StagewiseError(f"No optimizer takes {some_of(rest)}. Leave out one's keys, or list them under frozen.")
+        raise StagewiseError(f"No optimizer takes {some_of(rest)}. Omit `keys` for one, or list them under frozen.")
 
-    def share_of(name: str, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    def owned_by(name: str, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
         return [parameter for parameter in parameters if owners.get(id(parameter), takes_rest) == name]
 
     optimizers = []
     for name, spec in specs.items():
-        # One whose parameters are all frozen still gets them, so that every stage has the same optimizers.
-        parameters = share_of(name, trainable) or share_of(name, dict.fromkeys(named.values()))
+        # An optimizer whose parameters are all frozen still gets them, so that every stage has the same optimizers.
+        parameters = owned_by(name, trainable) or owned_by(name, dict.fromkeys(named.values()))
         if not parameters:
             raise StagewiseError(f"optimizers.{name} is left with no parameter. Remove it.")
         where = f"optimizers.{name}.optimizer.groups" if name else "optimizer.groups"
@@ -49,7 +49,7 @@ def build_optimizers(named: Named, trainable: list[nn.Parameter], specs: Mapping
 
 
 def _build(spec: Mapping[str, Any], parameters: list[nn.Parameter], named: Named, where: str) -> Optimizer:
-    """One optimizer. The first of its `groups` that matches takes a parameter, and the rest form a group ahead."""
+    """Build one optimizer. A parameter joins the first of `groups` that matches; the rest form a leading group."""
     groups, rest = [], parameters
     for group in spec.get("groups", ()):
         chosen = _matching(named, group["keys"], where)

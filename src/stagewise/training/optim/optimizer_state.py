@@ -1,7 +1,7 @@
-"""Carries optimizers and schedulers over, by parameter name, and lets a changed setting win.
+"""Carries optimizer and scheduler state over by parameter name. A changed setting takes precedence.
 
-A setting has changed if it differs *as built*: each checkpoint records what `configure_optimizers` returned
-before any step. That works alike for the shared module and for a user's own optimizers.
+A setting has changed if it differs *as built*: each checkpoint records what `configure_optimizers` returned before any
+step. That works both for the shared module and for a user's own optimizers.
 """
 
 import copy
@@ -29,18 +29,18 @@ _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
 # Scheduler state with an entry for each parameter group; it follows from the optimizer, not from the schedule.
 _PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")
 _COUNTERS = ("last_epoch", "_step_count")
-_SHAPES_STATE = ("amsgrad", "centered")
-_WAY_OUT = "Write handoff: weights in this stage, which keeps the weights and starts a fresh optimizer."
+_NEED_EXTRA_STATE = ("amsgrad", "centered")
+_REMEDY = "Write handoff: weights in this stage, which keeps the weights and starts a fresh optimizer."
 
 
 def unsharded(optimizer: Optimizer) -> Optimizer:
-    """The optimizer that holds this process's state."""
+    """Return the optimizer that holds this rank's state."""
     inner: Optimizer = vars(optimizer)["optim"] if hasattr(optimizer, "consolidate_state_dict") else optimizer
     return inner
 
 
 def refuse_divided_closures(trainer: Trainer) -> None:
-    """Refuse LBFGS for a step of several micro-batches, of which Lightning's closure computes only one."""
+    """Raise for LBFGS, whose closure would compute only one of a step's micro-batches."""
     for optimizer in map(unsharded, trainer.optimizers):
         if isinstance(optimizer, LBFGS):
             raise StagewiseError(
@@ -50,7 +50,7 @@ def refuse_divided_closures(trainer: Trainer) -> None:
 
 
 def parameter_names(trainer: Trainer, optimizer: Optimizer) -> list[list[str]]:
-    """For each group, its parameters' names. One that the module does not hold is named by its position."""
+    """Return each group's parameter names. A parameter outside the module is named by its position."""
     names = {id(parameter): name for name, parameter in trainer.lightning_module.named_parameters()}
     return [
         [names.get(id(parameter), f"#{number}.{position}") for position, parameter in enumerate(group["params"])]
@@ -61,7 +61,7 @@ def parameter_names(trainer: Trainer, optimizer: Optimizer) -> list[list[str]]:
 def as_built(trainer: Trainer, schedules: Sequence[str | None]) -> list[BuiltOptimizer]:
     """Describe the optimizers before their first step.
 
-    `schedules` has a text for each scheduler whose settings the config knows better than its state does, or else None.
+    `schedules` has, for each scheduler, a string that identifies its settings, or None to derive one from its state.
     """
     return [
         {
@@ -79,7 +79,7 @@ def as_built(trainer: Trainer, schedules: Sequence[str | None]) -> list[BuiltOpt
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A group's settings as plain values, which compare equal after a round through a checkpoint."""
+    """Return a group's settings as plain values, which compare equal after saving and loading."""
     chosen = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
     plain = {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in chosen.items()}
     return {
@@ -88,7 +88,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _signature(scheduler: Any) -> str:
-    """A text that is equal for schedulers with equal settings, before their first step."""
+    """Return a string that is equal for schedulers with equal settings, before their first step."""
     state = {key: value for key, value in scheduler.state_dict().items() if key not in (*_PER_GROUP, "_schedulers")}
     inner = [_signature(part) for part in getattr(scheduler, "_schedulers", ())]
     return f"{type(scheduler).__name__} {sorted(encode(state, 'scheduler').items())} {inner}"
@@ -111,7 +111,7 @@ def numbers_in(value: Any) -> Iterator[float]:
 
 
 def has_hidden_settings(scheduler: Any) -> bool:
-    """Whether the scheduler or a part of it calls a function that has taken values from where it was made."""
+    """Whether the scheduler, or one nested in it, calls a function with captured values or defaults."""
     for function in getattr(scheduler, "lr_lambdas", ()):
         if not inspect.isfunction(function) or function.__closure__ or function.__defaults__:
             return True
@@ -136,7 +136,7 @@ def _restore(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], name
         if unknown := [name for group in names for name in group if name not in parameters]:
             raise StagewiseError(f"The checkpoint's optimizer holds {some_of(unknown)}, which the model lacks.")
         optimizer.param_groups = [{"params": [parameters[name] for name in group]} for group in names]
-    optimizer.load_state_dict(copy.deepcopy(state))  # a copy, as the checkpoint's tensors lie in its file
+    optimizer.load_state_dict(copy.deepcopy(state))  # a copy, as the checkpoint's tensors are mapped from its file
 
 
 def hand_over(
@@ -154,18 +154,18 @@ def hand_over(
     `parents` and `built` describe the two stages' optimizers, and `names` the parameters in the checkpoint.
     `restarted` holds the numbers of the schedulers that start again although their settings are the parent's.
     """
-    _refuse_other_classes(parents, built)
+    _refuse_changed_classes(parents, built)
     for index, optimizer in enumerate(trainer.optimizers):
         old, new, state = parents[index], built[index], checkpoint["optimizer_states"][index]
         same_schedule = list(old["schedulers"].values()) == list(new["schedulers"].values())
         same_schedule &= new["schedulers"].keys().isdisjoint(restarted)
-        continued = []  # each scheduler that goes on, with its saved state
+        continued = []  # each scheduler that continues, with its saved state
         if same_schedule:
             for number, saved_number in zip(new["schedulers"], old["schedulers"], strict=True):
                 continued.append(
                     (trainer.lr_scheduler_configs[number].scheduler, checkpoint["lr_schedulers"][saved_number])
                 )
-        # A lambda's own settings are out of sight, and the model's arguments may have changed them.
+        # A lambda's settings cannot be inspected, and the model's arguments may have changed them.
         is_opaque = other_model and any(isinstance(scheduler, LambdaLR) for scheduler, _ in continued)
         if same_schedule and not is_opaque and old["names"] == new["names"] and old["groups"] == new["groups"]:
             _restore(trainer, optimizer, state, names[index])
@@ -179,13 +179,13 @@ def hand_over(
         _forget_frozen(unsharded(optimizer))
 
 
-def _refuse_other_classes(parents: Sequence[BuiltOptimizer], built: Sequence[BuiltOptimizer]) -> None:
+def _refuse_changed_classes(parents: Sequence[BuiltOptimizer], built: Sequence[BuiltOptimizer]) -> None:
     before = [optimizer["class"].rpartition(".")[2] for optimizer in parents]
     now = [optimizer["class"].rpartition(".")[2] for optimizer in built]
     if before != now:
         raise StagewiseError(
             f"The optimizer was {' and '.join(before)} in the stage before, and is {' and '.join(now)} now, "
-            f"so its state cannot carry over. {_WAY_OUT}"
+            f"so its state cannot carry over. {_REMEDY}"
         )
 
 
@@ -222,23 +222,21 @@ def _adapt(
 
 
 def _carried(current: dict[str, Any], old: dict[str, Any], new: dict[str, Any], from_base: bool) -> dict[str, Any]:
-    """The values of the parent's group that stay in use."""
-    switched = [key for key in _SHAPES_STATE if new.get(key) and not old.get(key)]
+    """Return the values of the parent's group that carry over."""
+    switched = [key for key in _NEED_EXTRA_STATE if new.get(key) and not old.get(key)]
     if "centered" in new and new["momentum"] and not old["momentum"]:  # RMSprop
         switched.append("momentum")
     if switched:
-        raise StagewiseError(
-            f"The optimizer's {switched[0]} needs state that the stage before did not keep. {_WAY_OUT}"
-        )
+        raise StagewiseError(f"The optimizer's {switched[0]} needs state that the stage before did not keep. {_REMEDY}")
     skipped = _NOT_SETTINGS + _SCHEDULED if from_base else _NOT_SETTINGS
     kept = {key: value for key, value in current.items() if key not in skipped and old.get(key) == new.get(key)}
     if not from_base and old["lr"] != new["lr"] and old["lr"] and current["lr"] != old["lr"]:
-        kept["lr"] = current["lr"] * new["lr"] / old["lr"]  # what a plateau has cut stays cut
+        kept["lr"] = current["lr"] * new["lr"] / old["lr"]  # keep a plateau scheduler's reductions
     return kept
 
 
 def steps_taken(scheduler: Any, saved: dict[str, Any]) -> int | None:
-    """How often the scheduler has advanced, if that alone gives its state."""
+    """Return how often the scheduler has stepped, or None if that alone does not determine its state."""
     if isinstance(scheduler, ReduceLROnPlateau):
         return None
     steps = saved.get("last_epoch", saved.get("_schedulers", [{}])[0].get("last_epoch"))
@@ -246,12 +244,12 @@ def steps_taken(scheduler: Any, saved: dict[str, Any]) -> int | None:
 
 
 def catch_up(scheduler: Any, saved: dict[str, Any], replay: bool) -> None:
-    """Bring a scheduler with its own base rates to where the saved one was, by replay or by its state."""
+    """Advance a scheduler with new base rates to the saved position, by replaying its steps or loading its state."""
     if not replay:
         per_group = {key: value for key, value in scheduler.state_dict().items() if key in _PER_GROUP}
         scheduler.load_state_dict({**copy.deepcopy(saved), **per_group})
         return
-    # Most schedulers compute each rate from the one before, so only running one gives its rate for a new base.
+    # Most schedulers compute each rate from the previous one, so only a replay gives the rate for a new base.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for _ in range(steps_taken(scheduler, saved) or 0):

@@ -1,4 +1,4 @@
-"""The two schedules that Stagewise brings: warm-up for any optimizer, and one that spans its stage."""
+"""Stagewise's two schedules: warm-up for any optimizer, and warmup-stable-decay over a whole stage."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from stagewise.errors import StagewiseError
 
 
 class WarmupStableDecay(LRScheduler):
-    """Rises for the fraction `warmup` of the stage, holds, and falls in a line to `final` times the rate."""
+    """Rises for the fraction `warmup` of the stage, holds, and decays linearly to `final` times the rate."""
 
     def __init__(
         self, optimizer: Optimizer, stage_steps: float, warmup: float = 0.05, decay: float = 0.2, final: float = 0
@@ -33,7 +33,7 @@ class WarmupStableDecay(LRScheduler):
 
 
 class Warmup:
-    """Scales the rates only while an optimizer steps. No scheduler sees that, so it goes with any of them."""
+    """Scales the rates only during an optimizer's step. No scheduler sees that, so it combines with any scheduler."""
 
     def __init__(self, steps: int, start: int, current_step: Callable[[], int]) -> None:
         self.steps = steps
@@ -46,7 +46,7 @@ class Warmup:
         return done / self.steps if done < self.steps else 1
 
     def rates(self, optimizers: Sequence[Optimizer]) -> list[float | None]:
-        """The rate that each parameter group will take the next step with; None where the optimizer finds its own."""
+        """Return each parameter group's rate for the next step; None where the optimizer chooses its own."""
         groups = [group for optimizer in optimizers for group in optimizer.param_groups if "lr" in group]
         return [group["lr"] * self.factor() if group["lr"] else group["lr"] for group in groups]
 

@@ -1,4 +1,4 @@
-"""The objects of one attempt at a stage, as saving, restoring and the checks need them."""
+"""The objects of one attempt at a stage that saving, restoring and the checks share."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +56,7 @@ class AttemptContext:
         return conditions
 
     def changed_conditions(self) -> dict[str, tuple[Any, Any]]:
-        """On a resume, what changes the bits from here on: each with its value in the checkpoint, and now."""
+        """On a resume, return the changed conditions that affect rounding, each with its old and new value."""
         saved = self.start_point.saved
         before: dict[str, Any] = dict(saved.conditions)
         now: dict[str, Any] = dict(self.conditions())

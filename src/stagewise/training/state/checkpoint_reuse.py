@@ -1,6 +1,6 @@
-"""Takes over a checkpoint of another folder whose stage trained the same steps, but was to end or to skip elsewhere.
+"""Reuses a checkpoint of a stage that trained the same steps, but had a different length or later skips.
 
-A stage that is made longer so goes on from the shorter one's end, and `base@4000` from base's nearest checkpoint.
+This is how a lengthened stage continues from the shorter one's end, and `base@4000` from base's nearest checkpoint.
 """
 
 import logging
@@ -29,19 +29,19 @@ from stagewise.training.state.step_provenance import spans_of_whole_stage
 
 log = logging.getLogger(__name__)
 
-_LONGEST_SECONDS = 1e9  # for steps whose time is not known
+_LONGEST_SECONDS = 1e9  # caps the estimate for steps whose time is unknown
 
 
 def reuse_checkpoint(folder: StageFolder, stage: Stage, known: list[Rollback]) -> tuple[Path, list[Rollback]] | None:
-    """Link the furthest such checkpoint into the folder. Returns it, and the rollbacks `known` with its own."""
-    offers = [
+    """Link the latest reusable checkpoint into the folder. Return its path, and `known` extended by its rollbacks."""
+    candidates = [
         (trailer.step, path, other)
         for other in folder.store.all_folders()
         if other != folder and _trained_alike(other, folder, stage)
         for path, trailer in _checkpoints_of(other).items()
         if stage.stops_at is None or trailer.step <= stage.stops_at
     ]
-    for step, path, other in sorted(offers, key=lambda offer: -offer[0]):
+    for step, path, other in sorted(candidates, key=lambda candidate: -candidate[0]):
         try:
             checksums.verify(path)
             entry = load_entry(path)
@@ -54,8 +54,8 @@ def reuse_checkpoint(folder: StageFolder, stage: Stage, known: list[Rollback]) -
             and not lacks_best(other, stage, entry)
             and (not entry.unsaved_attributes or step == stage.stops_at or other.trace_at(step + 1).exists())
         ):
-            log.info("%s trained the same steps up to %d; that result stays as it is.", other.path, step)
-            _link_what_goes_with_it(other, folder, stage, entry, step)
+            log.info("%s trained the same steps up to %d; that result is left unchanged.", other.path, step)
+            _link_related_files(other, folder, stage, entry, step)
             atomic.hard_link_all(path, folder.checkpoint_at(step))
             return folder.checkpoint_at(step), rollbacks
     return None
@@ -70,7 +70,7 @@ def _is_within_length(other: StageFolder, stage: Stage, entry: StageEntry, step:
 
 
 def _best_step(stage: Stage, entry: StageEntry) -> int | None:
-    """The step whose checkpoint would be the result, if no later one were better."""
+    """Return the best step so far under `select: best`, or None."""
     if stage.settings.select != "best" or stage.stops_at is not None:
         return None
     own = [found for found in entry.selection["validations"] if found["step"] > entry.start]
@@ -82,14 +82,12 @@ def lacks_best(folder: StageFolder, stage: Stage, entry: StageEntry) -> bool:
     return best is not None and not folder.checkpoint_at(best).exists()
 
 
-def _link_what_goes_with_it(
-    other: StageFolder, folder: StageFolder, stage: Stage, entry: StageEntry, step: int
-) -> None:
+def _link_related_files(other: StageFolder, folder: StageFolder, stage: Stage, entry: StageEntry, step: int) -> None:
     if entry.length_was_read:
         rely_on_length(folder, stage)
     folder.update(revision=other.record().revision)
-    source, share = StoredVersion.in_folder(other), step / max(1, other.record().reached or other.record().step or 0)
-    seconds = min(source.seconds() * min(1, share), _LONGEST_SECONDS) if step else 0
+    source, fraction = StoredVersion.in_folder(other), step / max(1, other.record().reached or other.record().step or 0)
+    seconds = min(source.seconds() * min(1, fraction), _LONGEST_SECONDS) if step else 0
     nondeterministic = other.made_from.nondeterministic or folder.made_from.nondeterministic
     folder.note(
         spans=other.made_from.spans_until(step),
@@ -97,9 +95,9 @@ def _link_what_goes_with_it(
         inexact=other.made_from.inexact,
         nondeterministic=nondeterministic,
     )
-    if not stage.whole_stage:  # the other may stand only because the user has kept it
-        _today(folder, stage).keep(StoredVersion.in_folder(folder), stage.comparison)
-    if (other.path / PROBE).exists():  # there may be no step left in which to record its inputs
+    if not stage.whole_stage:  # the other result may be valid only because of `stagewise keep`
+        _current_inputs(folder, stage).keep(StoredVersion.in_folder(folder), stage.comparison)
+    if (other.path / PROBE).exists():  # there may be no step left in which to record the probe's inputs
         atomic.hard_link(other.path / PROBE, folder.path / PROBE)
     folder.probe_at(step).parent.mkdir(exist_ok=True)
     if other.probe_at(step).exists():
@@ -120,14 +118,14 @@ def _checkpoints_of(folder: StageFolder) -> dict[Path, checksums.ChecksumTrailer
 
 
 def _trained_alike(other: StageFolder, folder: StageFolder, stage: Stage) -> bool:
-    """Whether all but the length was the same for the other folder's stage: settings, parent, files and code."""
+    """Whether the other folder's stage differed only in length: same settings, parent, files and code."""
     try:
         record = other.record()
-    except StagewiseError:  # someone else's damaged or newer folder is no reason to stop
+    except StagewiseError:  # a damaged or newer folder of an unrelated stage must not stop this one
         return False
     if record.lineage != stage.lineage or record.made_from.results != folder.made_from.results:
         return False
-    if other.fingerprint == stage.whole_stage:  # its checkpoints are what is asked for, whatever the code is now
+    if other.fingerprint == stage.whole_stage:  # its checkpoints are the requested ones, even if the code has changed
         return True
     recorded = record.made_from.conditions
     certain = {name: value for name, value in recorded.items() if name not in (WHOLE_LENGTH, RECOVERY)}
@@ -141,30 +139,30 @@ def _trained_alike(other: StageFolder, folder: StageFolder, stage: Stage) -> boo
 
 
 def _has_same_inputs(other: StageFolder, folder: StageFolder, stage: Stage) -> bool:
-    """As today's; for a step of a stage, as that stage's up to the step."""
-    today = _today(folder, stage)
+    """Whether `other` used the current code and data; for a step like `base@4000`, those that base used until then."""
+    current = _current_inputs(folder, stage)
     wanted = spans_of_whole_stage(folder, stage)
     if not wanted:
-        return not today.outdating(StoredVersion.in_folder(other), stage.comparison)
+        return not current.outdating(StoredVersion.in_folder(other), stage.comparison)
     spans = other.made_from.spans_until(stage.stops_at or 0)
     edited_at = [[span.from_step for span in listed if span.kept] for listed in (spans, wanted)]
-    return edited_at[0] == edited_at[1] and not (spans and edits_between(spans[-1], wanted[-1], today.read_archive))
+    return edited_at[0] == edited_at[1] and not (spans and edits_between(spans[-1], wanted[-1], current.read_archive))
 
 
-def _today(folder: StageFolder, stage: Stage) -> CurrentInputs:
+def _current_inputs(folder: StageFolder, stage: Stage) -> CurrentInputs:
     return CurrentInputs(folder.store, sources_of(folder.store, stage))
 
 
 def rely_on_length(folder: StageFolder, stage: Stage) -> None:
-    """Record that a step of a stage would differ if that stage were longer, before such a state is saved."""
+    """Record that a step like `base@4000` depends on base's length. Call this before saving such a state."""
     if stage.whole_stage and WHOLE_LENGTH not in folder.made_from.conditions:
         folder.depend_on({WHOLE_LENGTH: stage.whole_stage})
 
 
 def refuse_step_beyond(stage: Stage, reached: int | None) -> None:
-    """For a step of a stage that has ended at `reached`. Debug mode takes its end for any step."""
+    """Raise if a step like `base@4000` is beyond `reached`, its stage's end. Debug mode uses the end instead."""
     if stage.stops_at is not None and reached is not None and reached < stage.stops_at and not stage.settings.debug:
         raise ConfigError(
             f"{stage.where('stops_at')} needs {stage.name}, but that stage has ended at step {reached}. "
-            "Steps count from the start of the run. Name an earlier one, or the stage that holds this one."
+            "Steps count from the start of the run. Name an earlier step, or the stage that contains this step."
         )

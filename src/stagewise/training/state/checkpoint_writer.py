@@ -1,4 +1,4 @@
-"""Writes a stage's checkpoints, in the background, and keeps its record current."""
+"""Writes a stage's checkpoints in the background, and keeps stage.json up to date."""
 
 import copy
 import dataclasses
@@ -45,27 +45,27 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class _Details:
-    """What goes with one checkpoint."""
+    """What `_write` needs besides the checkpoint."""
 
-    curves: Future[list[bytes]]  # done once metrics.csv is safe up to the step
-    keeping: RetentionPolicy
+    curves: Future[list[bytes]]  # done once metrics.csv is on disk up to the step
+    policy: RetentionPolicy
     best: ValidationResult | None
     is_last: bool
 
 
 class CheckpointWriter:
-    """The first process's side of saving."""
+    """Rank 0's part of saving."""
 
     def __init__(
         self,
         folder: StageFolder,
         stage: Stage,
         metrics: MetricsWriter,
-        shares: "ShardWriter | None",
+        shard_writer: "ShardWriter | None",
         recorder: SpanRecorder | StepRecorder,
     ) -> None:
         self.recorder = recorder
-        self.shares = shares
+        self.shard_writer = shard_writer
         self.folder = folder
         self.stage = stage
         self.metrics = metrics
@@ -75,7 +75,7 @@ class CheckpointWriter:
         self.longest_write = 0.0  # in seconds
 
     def note_first_weights(self, module: LightningModule) -> None:
-        """No checkpoint is written in which more values than now are not finite."""
+        """Count the initial non-finite values. A checkpoint that has more of them is never written."""
         self.infinities = count_infinities(module)
         self.has_adapter = has_adapter(module)
         if self.has_adapter and not self.stage.settings.is_sharded:
@@ -84,21 +84,21 @@ class CheckpointWriter:
             self.frozen = FrozenFile(self.folder.frozen_weights, keys)
 
     def begin(self, step: int, conditions: list[str]) -> None:
-        """Record the names of the stage's `conditions` that its result turns out to depend on."""
+        """Record which of the stage's `conditions` its result depends on."""
         recorded = self.folder.made_from.conditions
         lasting = {name: recorded[name] for name in (WHOLE_LENGTH, RECOVERY) if name in recorded}
-        turned_out = {name: self.stage.conditions[name] for name in conditions}
-        if (all_conditions := {**lasting, **turned_out, **self.stage.certain_conditions}) != recorded:
+        discovered = {name: self.stage.conditions[name] for name in conditions}
+        if (all_conditions := {**lasting, **discovered, **self.stage.certain_conditions}) != recorded:
             self.folder.note(conditions=all_conditions)
         self.folder.update(step=step)
 
     def prepare(
-        self, keeping: RetentionPolicy, best: ValidationResult | None, *, is_last: bool
+        self, policy: RetentionPolicy, best: ValidationResult | None, *, is_last: bool
     ) -> Callable[[dict[str, Any]], None]:
-        """The function that writes this step's checkpoint."""
-        is_selected = self.stage.settings.select == "best" and keeping.best(keeping.step)[:1] == [keeping.step]
-        curves = self.metrics.sync(keeping.step, with_curves=is_last or is_selected)
-        return partial(self._write, details=_Details(curves, keeping, best, is_last))
+        """Return the function that writes this step's checkpoint."""
+        is_selected = self.stage.settings.select == "best" and policy.best(policy.step)[:1] == [policy.step]
+        curves = self.metrics.sync(policy.step, with_curves=is_last or is_selected)
+        return partial(self._write, details=_Details(curves, policy, best, is_last))
 
     def _write(self, checkpoint: dict[str, Any], details: _Details) -> None:
         began = time.monotonic()
@@ -110,8 +110,8 @@ class CheckpointWriter:
             record_history(self.folder, saved_history(entry["rollbacks"], entry["losses"]))
         whole = count_non_finite({name: checkpoint["state_dict"].get(name) for name in self.infinities})
 
-        def is_sound(in_shares: Mapping[str, int]) -> bool:
-            return self._has_finite_weights({**whole, **in_shares}, step, is_last=details.is_last)
+        def is_finite(in_shards: Mapping[str, int]) -> bool:
+            return self._has_finite_weights({**whole, **in_shards}, step, is_last=details.is_last)
 
         tables = details.curves.result()
         self.recorder.save(checkpoint[ENTRY_KEY], is_last=details.is_last)
@@ -119,9 +119,9 @@ class CheckpointWriter:
         if self.frozen:
             checkpoint = self.frozen.without_frozen(checkpoint)
         path, keep = self.folder.checkpoint_at(step), is_milestone(settings, step)
-        if self.shares:
-            self.shares.write(checkpoint, path, keep=keep, check=is_sound)
-        elif is_sound({}):
+        if self.shard_writer:
+            self.shard_writer.write(checkpoint, path, keep=keep, check=is_finite)
+        elif is_finite({}):
             with retention.replacing_checkpoint(path, for_folder=False):
                 save_checkpoint(checkpoint, path, keep=keep)
         if path.exists():
@@ -129,7 +129,7 @@ class CheckpointWriter:
         self.longest_write = max(self.longest_write, time.monotonic() - began)
 
     def _has_finite_weights(self, counts: Mapping[str, int], step: int, *, is_last: bool) -> bool:
-        """With `recovery`, the next loss will show it. That must not depend on when checkpoints are saved."""
+        """With `recovery`, only warn: the next loss triggers the rollback, whenever checkpoints are saved."""
         problem = weights_problem(counts, self.infinities, step)
         if problem and (is_last or not self.stage.recovery):
             raise StagewiseError(f"{problem} {REMEDY}")
@@ -138,20 +138,20 @@ class CheckpointWriter:
         return problem is None
 
     def _record_and_prune(self, step: int, details: _Details) -> None:
-        found, best = retention.trailers(self.folder.checkpoints), details.keeping.best(step)
+        found, best = retention.trailers(self.folder.checkpoints), details.policy.best(step)
         kept = sorted(trailer.step for trailer in found.values() if trailer.keep or trailer.step in best)
-        self.folder.update(step=step, best=_plain(details.best), kept=kept)
+        self.folder.update(step=step, best=_best_as_json(details.best), kept=kept)
         expendable = retention.expendable(found, self.stage.checkpointing.keep_last)
-        staying = [trailer.step for path, trailer in found.items() if path not in expendable]
-        needed = details.keeping.steps([trailer.step for trailer in found.values()], staying)
+        retained = [trailer.step for path, trailer in found.items() if path not in expendable]
+        needed = details.policy.steps([trailer.step for trailer in found.values()], retained)
         for path in expendable:
             if found[path].step not in needed:
                 atomic.remove(path)
 
     def replace_weights(self, step: int, changed: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Write the last checkpoint again, if it has other values for these keys. Returns the result's weights then.
+        """Rewrite the last checkpoint with the `changed` weights. Return the result's weights, or None if equal.
 
-        A later stage goes on from the weights as they were trained, which stay under Lightning's key for those.
+        A later stage continues from the weights as trained, which are kept under Lightning's `current_model_state`.
         """
         path = self.folder.checkpoint_at(step)
         checkpoint = load_checkpoint(path)
@@ -162,11 +162,11 @@ class CheckpointWriter:
         checkpoint.setdefault("current_model_state", copy.copy(saved))
         saved.update(new)
         save_checkpoint(checkpoint, path, keep=checksums.read_trailer(path).keep)
-        log.info("on_train_end has changed weights. The result has them so, and a later stage goes on without that.")
+        log.info("on_train_end changed weights. The result includes the change, but a later stage starts without it.")
         return result_weights(checkpoint)
 
     def finish(self, reached: int, best: int | None, ended_by: str, module: LightningModule) -> int:
-        """Record the checkpoint of the step `best`, or else of the last, as the result. Returns its step."""
+        """Record the checkpoint of step `best`, or else the last one, as the result. Return its step."""
         step = reached if best is None else best
         if step != reached and (problem := self.problem_with_best(step)):
             raise StagewiseError(problem)
@@ -191,7 +191,7 @@ class CheckpointWriter:
         return step
 
     def _complete(self, step: int, module: LightningModule) -> None:
-        """Write the result of a stage with an adapter again, so that it needs no other file."""
+        """Rewrite the result of a stage with an adapter, so that it is self-contained."""
         path = self.folder.result_at(step)
         checkpoint = load_checkpoint(path)
         replace_shards(module, checkpoint["state_dict"])
@@ -201,7 +201,7 @@ class CheckpointWriter:
             self.folder.frozen_weights.unlink(missing_ok=True)
 
     def problem_with_best(self, step: int) -> str | None:
-        """Why the checkpoint of the best step cannot be the result, if it cannot."""
+        """Return why the best step's checkpoint cannot be the result, or None."""
         path = self.folder.checkpoint_at(step)
         try:
             checksums.verify(path)
@@ -214,8 +214,8 @@ class CheckpointWriter:
         return None
 
 
-def _plain(best: ValidationResult | None) -> dict[str, Any] | None:
-    """The best validation as stage.json holds it."""
+def _best_as_json(best: ValidationResult | None) -> dict[str, Any] | None:
+    """Return the best validation in the form that stage.json stores."""
     if best is None or not math.isfinite(best.score):
         return None
     return {"step": best.step, "score": best.score, "metrics": best.metrics}

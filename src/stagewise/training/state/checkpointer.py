@@ -1,4 +1,4 @@
-"""Takes a stage's checkpoints on all processes, and makes one of them its result."""
+"""Saves a stage's checkpoints on all ranks, and makes one of them the result."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """Every process calls these methods. Only the first one has a writer."""
+    """Every rank calls these methods. Only rank 0 has a `writer`."""
 
     def __init__(
         self,
@@ -44,10 +44,10 @@ class Checkpointer:
         self.writer: CheckpointWriter | None = None
         self.answer_probe = answer_probe
         self.writes = AsyncWriter()
-        self.shares = _shard_writer(self.context)
+        self.shard_writer = _shard_writer(self.context)
         if metrics is not None and recorder is not None:
             folder, stage = self.context.folder, self.context.stage
-            self.writer = CheckpointWriter(folder, stage, metrics, self.shares, recorder)
+            self.writer = CheckpointWriter(folder, stage, metrics, self.shard_writer, recorder)
 
     def note_first_weights(self) -> None:
         if self.writer:
@@ -67,7 +67,7 @@ class Checkpointer:
         if steered_by_validation:
             conditions.append("validation")
         if stage.start not in (None, start_point.stage_start):
-            conditions.append("length")  # a callback ended the stage before early, so `steps` and `until_step` differ
+            conditions.append("length")  # a callback ended the parent early, so `steps` and `until_step` differ
         step = self.context.loop.step
         self.writer.begin(step, conditions)
         self.writer.recorder.begin(
@@ -82,18 +82,18 @@ class Checkpointer:
         controller, step = self.controller, self.context.loop.step
         began = controller.clock()
         checkpoint = self.state.checkpoint()
-        own_part = self.shares.own_part(checkpoint) if self.shares else checkpoint
+        own_part = self.shard_writer.own_part(checkpoint) if self.shard_writer else checkpoint
         if self.writer:
             best = next(iter(controller.selection.ranked()), None)
             self.writes.submit(
                 self.writer.prepare(self._retention_policy(), best, is_last=is_last), own_part, wait=wait
             )
-        elif self.shares:
-            write = partial(self.shares.write, path=self.context.folder.checkpoint_at(step), keep=False)
+        elif self.shard_writer:
+            write = partial(self.shard_writer.write, path=self.context.folder.checkpoint_at(step), keep=False)
             self.writes.submit(write, own_part, wait=wait)
         self._record_answers(result_weights(checkpoint), is_last=is_last)
         if wait:
-            self.context.process_group.barrier()  # none leaves before the file is safe
+            self.context.process_group.barrier()  # no rank may exit before the file is on disk
         controller.note_save(began, waited=wait, longest_write=self.writer.longest_write if self.writer else 0)
 
     def _retention_policy(self) -> RetentionPolicy:
@@ -103,7 +103,7 @@ class Checkpointer:
         return RetentionPolicy(context.loop.step, ranked, selection.count_to_keep, context.stage.recovery, rollbacks)
 
     def _record_answers(self, weights: Mapping[str, Any], *, is_last: bool) -> None:
-        """For a checkpoint that may be the result, or that another stage may take as a step of this one."""
+        """Record the probe's outputs if this checkpoint may become the result, or is a milestone."""
         folder, step, best_step = self.context.folder, self.context.loop.step, self.controller.best_step()
         paths = [folder.path / PROBE] if (is_last if best_step is None else best_step == step) else []
         if is_milestone(self.context.stage.checkpointing, step):
@@ -112,7 +112,7 @@ class Checkpointer:
             self.answer_probe(weights, paths)
 
     def take_final_weights(self, changed: Mapping[str, Any]) -> None:
-        """Make the weights that `on_train_end` has changed those of the result. Only the first process calls this."""
+        """Put the weights that `on_train_end` has changed into the result. Only rank 0 writes."""
         step = self.context.loop.step
         is_result = self.controller.best_step() in (None, step)
         if self.writer and is_result and (weights := self.writer.replace_weights(step, changed)):
@@ -120,7 +120,7 @@ class Checkpointer:
 
     @contextmanager
     def closing(self) -> Iterator[None]:
-        """At the end, let a write in the background finish."""
+        """Context that waits for a background write on exit."""
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Whether the training data repeats itself, is the same in every process, and is the same as at the checkpoint."""
+"""Checks that the training data is repeatable, the same on every rank, and unchanged since the checkpoint."""
 
 import dataclasses
 import logging
@@ -18,15 +18,15 @@ from stagewise.training.state.attempt_context import AttemptContext
 log = logging.getLogger(__name__)
 
 _SAME_DATA = (
-    "Each must build all of it in the same order, whatever its rank and with no seed from the clock: Stagewise takes "
-    "each one's share."
+    "Every process must build all of the data in the same order, regardless of its rank and without a seed from the "
+    "clock. Stagewise does the sharding."
 )
-_OTHER_STREAMS = f"The processes read different samples from the training stream. {_SAME_DATA}"
+_STREAMS_DIFFER = f"The processes read different samples from the training stream. {_SAME_DATA}"
 _CHANGED = "The training data has changed since the checkpoint: {}."
-_RESTORE = "Put the data back as it was; if it is built at random, take no seed from the clock or from os.urandom."
+_RESTORE = "Restore the data. If it is built at random, do not seed it from the clock or from os.urandom."
 
 
-def _other_sizes(before: DataSignature, now: DataSignature) -> str | None:
+def _size_difference(before: DataSignature, now: DataSignature) -> str | None:
     if before["generation"] != now["generation"] or before["sizes"] == now["sizes"]:
         return None
     return f"{' and '.join(map(str, before['sizes']))} samples against {' and '.join(map(str, now['sizes']))}"
@@ -36,8 +36,8 @@ def _are_alike(sketches: Sequence[Sketch], others: Sequence[Sketch]) -> bool:
     return all(map(are_alike, sketches, others))
 
 
-def _other_samples(before: DataSignature, now: DataSignature, *, on_same_machine: bool) -> str | None:
-    """Another machine may round otherwise, or have other paths."""
+def _content_difference(before: DataSignature, now: DataSignature, *, on_same_machine: bool) -> str | None:
+    """Describe a difference in contents. Across machines, allow for different rounding and paths."""
     pairs = zip(before["digests"], now["digests"], strict=False)
     differs = before["generation"] == now["generation"] and any(old != new for old, new in pairs)
     if differs and not on_same_machine and before.get("sketches") and now.get("sketches"):
@@ -46,44 +46,44 @@ def _other_samples(before: DataSignature, now: DataSignature, *, on_same_machine
 
 
 def compare_processes(data: TrainingData, process_group: ProcessGroup) -> None:
-    """Refuse training data that differs between the processes."""
+    """Raise if the training data differs between ranks."""
     first, *others = process_group.gather(data.signature())
     for rank, signature in enumerate(others, 1):
-        samples = _other_samples(first, signature, on_same_machine=rank < process_group.per_node)
-        if difference := _other_sizes(first, signature) or samples:
+        samples = _content_difference(first, signature, on_same_machine=rank < process_group.per_node)
+        if difference := _size_difference(first, signature) or samples:
             raise StagewiseError(f"The processes have different training data: {difference}. {_SAME_DATA}")
 
 
 def compare_streams(position: DataPosition, process_group: ProcessGroup) -> None:
-    """Refuse a stream that goes on from this position with other samples in one process than in another."""
-    if position.stream is not None and "sketches" in position.stream:  # of shards, each reads others
+    """Raise if the stream yields different samples on different ranks from this position."""
+    if position.stream is not None and "sketches" in position.stream:  # stream shards differ between ranks
         first, *others = process_group.gather(position.stream["sketches"])
         if not all(len(other) == len(first) and _are_alike(first, other) for other in others):
-            raise StagewiseError(_OTHER_STREAMS)
+            raise StagewiseError(_STREAMS_DIFFER)
 
 
 def compare_streams_so_far(data: TrainingData, position: DataPosition, process_group: ProcessGroup) -> None:
-    """Before a checkpoint, as a stream may begin to differ in any step. Within a node, all steps count."""
+    """Compare the streams before a checkpoint, as they can diverge at any step. Within a node, compare all steps."""
     if isinstance(data.batches, StreamedBatches) and process_group.size > 1:
         compare_streams(position, process_group)
         digests, per_node = process_group.gather(data.batches.digest), process_group.per_node
         if any(digest != digests[rank - rank % per_node] for rank, digest in enumerate(digests)):
-            raise StagewiseError(_OTHER_STREAMS)
+            raise StagewiseError(_STREAMS_DIFFER)
 
 
 def refuse_unrepeatable_data(context: AttemptContext) -> None:
-    """Before the first step, and not when a resume comes to need it."""
+    """Raise before the first step if the data is not repeatable, rather than when a resume needs it."""
     loop = context.loop
     own = None if context.folder.made_from.inexact else loop.data.why_unrepeatable(loop.position)
     if problem := next(filter(None, context.process_group.gather(own)), None):
         raise InexactResume(problem)
 
 
-def refuse_stream_gone_astray(context: AttemptContext) -> None:
+def refuse_diverged_stream(context: AttemptContext) -> None:
     _refuse_unless_kept(
         context,
-        "The training stream goes on with other samples than were to follow, so some may come twice and others never.",
-        "Let it give the same samples in the same order each time, and let hooks change it only between epochs.",
+        "The training stream continues with different samples than expected, so some may repeat and others be missed.",
+        "Make it yield the same samples in the same order each time, and change it in hooks only between epochs.",
     )
 
 
@@ -96,13 +96,13 @@ def refuse_short_shard(context: AttemptContext, shard: int) -> None:
 
 
 def _refuse_unless_kept(context: AttemptContext, problem: str, remedy: str) -> None:
-    if not (context.folder.made_from.inexact or _goes_on_over_an_edit(context)):
+    if not (context.folder.made_from.inexact or _continues_after_edit(context)):
         raise InexactResume(f"{problem} {remedy}")
-    log.warning("%s The stage was kept, and goes on.", problem)
+    log.warning("%s The stage was kept, and continues.", problem)
 
 
-def _goes_on_over_an_edit(context: AttemptContext) -> bool:
-    """Whether the checkpoint was made from other code or data. No run starts from such a one without `keep`."""
+def _continues_after_edit(context: AttemptContext) -> bool:
+    """Whether the checkpoint was made from different code or data, which is possible only after `stagewise keep`."""
     folder, stage, start_point = context.folder, context.stage, context.start_point
     if stage.parent and not start_point.is_resume:
         folder = folder.store.folder(stage.parent)
@@ -111,7 +111,7 @@ def _goes_on_over_an_edit(context: AttemptContext) -> bool:
 
 
 def position_to_resume_at(context: AttemptContext) -> DataPosition:
-    """The checkpoint's position, if the data is still the same or the user has kept the stage."""
+    """Return the checkpoint's position. Raise if the data has changed, unless the user has kept the stage."""
     data, position, saved = context.loop.data, context.start_point.position, context.start_point.saved
     if saved.batch_size != data.layout.batch_size:
         problem = f"The loader's batch size was {saved.batch_size}, and is {data.layout.batch_size} now."
@@ -119,8 +119,8 @@ def position_to_resume_at(context: AttemptContext) -> DataPosition:
         return position.for_batch_size(saved.batch_size, data.layout.batch_size)
     sizes = samples = None
     if saved.evidence is not None:
-        sizes = _other_sizes(saved.evidence, data.signature())
-        samples = _other_samples(saved.evidence, data.signature(), on_same_machine=False)
+        sizes = _size_difference(saved.evidence, data.signature())
+        samples = _content_difference(saved.evidence, data.signature(), on_same_machine=False)
     elif position.stream is None and position.step >= (data.steps_per_epoch or 1):
         sizes = "it has shrunk"
     if sizes or samples:
@@ -129,16 +129,16 @@ def position_to_resume_at(context: AttemptContext) -> DataPosition:
 
 
 def position_after_handoff(context: AttemptContext) -> DataPosition:
-    """Only the sizes are compared: a later stage may make other samples of the same data, as with another collate."""
+    """Return the position to continue at. Only sizes are compared, as a later stage may collate differently."""
     position, signature = context.start_point.position, context.start_point.saved.evidence
-    if signature is None or not (sizes := _other_sizes(signature, context.loop.data.signature())):
+    if signature is None or not (sizes := _size_difference(signature, context.loop.data.signature())):
         return position
     log.warning("%s", _CHANGED.format(sizes))
     return _start_of_epoch(position)
 
 
 def _start_of_epoch(position: DataPosition) -> DataPosition:
-    """For data whose size has changed. A stream keeps its position."""
+    """Return the position to use after the data's size has changed. A stream keeps its position."""
     if position.step == 0 or position.stream is not None:
         return position
     log.warning("The epoch starts again.")

@@ -1,7 +1,7 @@
 """Builds the training data, and restores what the data module and hooks have changed in it.
 
-A worker has a copy of the dataset, and a resumed stage a new one. So such changes are looked for before each load,
-and saved in checkpoints. What a dataset changes in itself while it loads, such as a cache, is neither's concern.
+A worker has its own copy of the dataset, and a resumed stage builds a new one. So such changes are detected before each
+load and saved in checkpoints. Changes that a dataset makes to itself while loading, such as a cache, are ignored.
 """
 
 import zlib
@@ -31,7 +31,7 @@ class DataChanges:
 
     def __init__(self, module: LightningModule, datamodule: LightningDataModule | None) -> None:
         self.module = module
-        # Followed apart from the datasets, which may be rebuilt, and because evaluation needs its state too.
+        # Tracked separately, because the datasets may be rebuilt, and evaluation needs this state too.
         self.datamodule = AttributeTracker.of_data({"": datamodule}, module)
         self.parts = AttributeTracker.of_data({}, module)
         self.digests: dict[tuple[str, str], Any] = {}
@@ -48,7 +48,7 @@ class DataChanges:
         self.parts.restore(in_parts, self.module.device)
 
     def note_build(self) -> None:
-        """The training split is about to be rebuilt."""
+        """Record the data module's state just before the training split is rebuilt."""
         self.at_build = self.datamodule.changes(except_for=self._in_parts())
 
     def follow(self, source: DataSource) -> None:
@@ -79,11 +79,11 @@ class DataChanges:
         return bool(self._changed())
 
     def note_load(self) -> None:
-        """What has changed during a load is the dataset's own doing, and is not saved."""
+        """Record what the dataset has changed in itself during a load, so that it is not saved."""
         self.changed_by_loading |= self._changed()
 
     def _in_parts(self) -> set[tuple[str, str]]:
-        """The attributes that the data module reaches, and that are the training split's."""
+        """Return the attributes that are reachable from the data module, but belong to the training split."""
         shared = {id(owner) for owner in self.parts.others.values()}
         owners = self.datamodule.others.items()
         return {(path, name) for path, owner in owners if id(owner) in shared for name in attributes_of(owner)}
@@ -97,11 +97,11 @@ class DataChanges:
 
 
 def _quick_digest(value: Any) -> Any:
-    """Something that shows most changes of a value, and is quick enough to take for every micro-batch."""
+    """Return a digest that catches most changes of a value, and is cheap enough for every micro-batch."""
     if value is None or isinstance(value, int | str):
         return value
     if isinstance(value, float):
-        return value.hex()  # NaN equals itself
+        return value.hex()  # so that NaN equals itself
     if isinstance(value, torch.Tensor):
         return id(value), 0 if value.is_inference() else value._version  # noqa: SLF001
     if type(value) is np.ndarray and not value.dtype.hasobject:
@@ -115,12 +115,12 @@ def _quick_digest(value: Any) -> Any:
 
 
 class DataState:
-    """Nothing is restored unless the stage continues in the data of its checkpoint."""
+    """Builds the training data, and restores its state if the stage has the same data as its checkpoint."""
 
     def __init__(self, context: AttemptContext, providers: SplitProviders) -> None:
         self.context = context
         self.providers = providers
-        self.changes: DataChanges | None = None  # only where the user has hooks that could make any
+        self.changes: DataChanges | None = None  # None if the user has no hooks that could change the data
 
     def restore_datamodule(self) -> None:
         if self.context.start_point.keeps_data:
@@ -129,7 +129,7 @@ class DataState:
     def build_loaders(self) -> None:
         """Build the training data, and watch for what hooks do to it.
 
-        A data module makes its loaders as it stood when they were last rebuilt.
+        A data module is first put back into the state in which it last built its loaders.
         """
         module, datamodule, loop = self.context.module, self.providers.datamodule, self.context.loop
         if self.context.stage.settings.callbacks or datamodule or self.context.train_module.has_user_hooks:
@@ -139,7 +139,7 @@ class DataState:
         loop.setup_data()
         loop.data.share_origins()
         loop.data.on_short_shard = partial(data_checks.refuse_short_shard, self.context)
-        loop.data.on_astray = partial(data_checks.refuse_stream_gone_astray, self.context)
+        loop.data.on_astray = partial(data_checks.refuse_diverged_stream, self.context)
         if self.changes:
             loop.data.watch(self.changes)
 

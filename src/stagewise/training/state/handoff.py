@@ -1,7 +1,7 @@
 """Starts a stage: takes over what `handoff` asks for from the stage before, then applies `average`, `init` and `zero`.
 
 With `handoff: full`, each part of the state continues unless this stage changes the section that builds it. The first
-stage of a run goes the same way, with nothing to take over. The runner calls the methods from the top down, on every
+stage of a run takes the same path, with nothing to take over. The runner calls the methods from the top down, on every
 process.
 """
 
@@ -66,7 +66,7 @@ class Handoff:
             report.save(folder.load_reports)
 
     def _inherit_weights(self) -> list[str]:
-        """Load the model's and the loss's. Returns the keys of the model that were loaded."""
+        """Load the weights of the model and the loss. Return the model's keys that were loaded."""
         self.state.prepare_saved_weights()
         train_module, checkpoint, saved = self.context.train_module, self.start.checkpoint, self.start.saved
         model = train_module.model
@@ -81,7 +81,7 @@ class Handoff:
             )
         if pair := untied_pair(weights, model.state_dict(keep_vars=True)):
             raise StagewiseError(
-                f"The stage before has other values for {pair[0]} and {pair[1]}, which this model ties. To keep "
+                f"The stage before has different values for {pair[0]} and {pair[1]}, which this model ties. To keep "
                 f"the first, write handoff: none and init: [{{from: stage:<name>, ignore: [{pair[1]}]}}]."
             )
         if found.missing:
@@ -94,7 +94,7 @@ class Handoff:
         return found.loaded
 
     def _callbacks_that_span_the_stage(self) -> set[str]:
-        """The state keys of those that work over the stage's length, and so start again in each stage."""
+        """Return the state keys of the callbacks that depend on the stage's length, and so restart in each stage."""
         stage = self.context.stage
         return {
             callback.state_key
@@ -142,15 +142,15 @@ class Handoff:
         schedulers = [config.scheduler for config in self.context.trainer.lr_scheduler_configs]
         numbers = [at for at, one in enumerate(schedulers) if self.start.length in optimizer_state.numbers_in(one)]
         for number, scheduler in enumerate(schedulers):
-            if number not in numbers and self._may_hide_the_length(number, scheduler):
+            if number not in numbers and self._may_depend_on_length(number, scheduler):
                 raise StagewiseError(
                     f"{stage.where('model')} gets the stage's length, and its {type(scheduler).__name__} does "
                     "not show whether it depends on that. To start the schedule again in each stage, take its length "
-                    "from trainer.estimated_stepping_batches. To let it go on, write the length as a number."
+                    "from trainer.estimated_stepping_batches. To continue it, write the length as a number."
                 )
         return numbers
 
-    def _may_hide_the_length(self, number: int, scheduler: Any) -> bool:
+    def _may_depend_on_length(self, number: int, scheduler: Any) -> bool:
         """Whether a scheduler looks like its parent's, although it may have been built for this stage's length."""
         saved = self.start.saved
         before, now = (
@@ -184,7 +184,7 @@ class Handoff:
             state.average.start(start.checkpoint.get(EMA_KEY, {}) if keeps_weights else {})
 
     def _inherit_attributes(self) -> None:
-        """All but those that this stage's settings decide anew."""
+        """Restore all saved attributes, except for those that this stage's settings override."""
         start = self.start
         set_by_config = [is_requires_grad] if start.changes("trainable", "frozen", "adapter") else []
         set_by_config += [is_mode] if start.changes("modes") else []
@@ -201,7 +201,7 @@ class Handoff:
 
 
 def _weights_to_inherit(model: nn.Module, weights: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Any:
-    """The weights of the stage before, under this model's keys. An adapter that does not go on is merged."""
+    """Return the parent's weights under this model's keys. An adapter that is not continued is merged."""
     merged = checkpoint.get(MERGED_KEY)
     is_unmerged = has_unmerged_adapter(checkpoint) or (merged is None and has_adapter_layers(weights))
     if not (has_adapter(model) or merged or is_unmerged):
@@ -213,7 +213,7 @@ def _weights_to_inherit(model: nn.Module, weights: Mapping[str, Any], checkpoint
     if is_unmerged and checkpoint[ENTRY_KEY].get("adapters"):
         raise StagewiseError(
             "The stage before has an adapter that cannot be merged into the model's weights, so this stage would lose "
-            "what that one has trained. Keep the same adapter; or, to do without it, name an earlier `parent`."
+            "that training. Keep the same adapter; or, to do without it, name an earlier `parent`."
         )
     if is_unmerged:
         raise StagewiseError(

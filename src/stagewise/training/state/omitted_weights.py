@@ -1,7 +1,7 @@
-"""Weights that a module leaves out of its checkpoints, such as a frozen body under a head.
+"""Weights that a module omits from its checkpoints, such as a frozen body under a head.
 
-It counts on its constructor to bring them back. That fails for those which `init`, an earlier stage or training has
-set, so a checkpoint keeps these beside the state dict. Of the others it keeps a few values, to know them again.
+The module relies on its constructor to recreate them. That fails for weights that `init`, an earlier stage or training
+has set, so a checkpoint stores these next to the state dict. For the others it stores a few values, to verify them.
 """
 
 import logging
@@ -24,7 +24,7 @@ _COMPARED, _STORED = 1024, 16
 
 
 def _sample(tensor: Tensor, count: int) -> Tensor:
-    """Up to `count` of a tensor's values, evenly spread; none of a tensor that has no floats to read."""
+    """Return up to `count` evenly spaced values of a tensor, or none if it has no readable floats."""
     if is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided or not tensor.is_floating_point():
         return torch.empty(0)
     flat = whole(tensor).detach().reshape(-1)
@@ -32,7 +32,7 @@ def _sample(tensor: Tensor, count: int) -> Tensor:
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    """What PyTorch would put into a state dict, whatever the module's own `state_dict` does."""
+    """Return the tensors that PyTorch would put into a state dict, ignoring any override of `state_dict`."""
     found: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
     for path, owner in module.named_modules(remove_duplicate=False):
         for name, buffer in owner.named_buffers(path, recurse=False):
@@ -41,7 +41,7 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return found
 
 
-class LeftOutWeights:
+class OmittedWeights:
     """Knows which of a module's weights are still as its constructor made them."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -56,7 +56,7 @@ class LeftOutWeights:
             self.changed.update(entry.left_out["values"])
 
     def dump(self, saved: Mapping[str, Any]) -> SavedLeftOut:
-        """What a checkpoint needs beside its state dict, which is `saved`."""
+        """Return what a checkpoint needs in addition to its state dict, `saved`."""
         under_any_name = {storage_identity(value) for value in saved.values() if isinstance(value, Tensor)}
         absent = {
             name: tensor
@@ -78,13 +78,13 @@ class LeftOutWeights:
 
 
 def add_kept_values(state_dict: dict[str, Any], entry: StageEntry) -> None:
-    """Add what was kept to the state dict. That comes after `on_load_checkpoint`, which may fill in fresh values."""
+    """Add the stored weights to the state dict. Call it after `on_load_checkpoint`, which may fill in fresh values."""
     if entry.left_out:
         state_dict.update(entry.left_out["values"])
 
 
 def refuse_other_build(model: nn.Module, entry: StageEntry) -> None:
-    """Raise if the constructor now makes other values for the weights that the checkpoint counts on it for."""
+    """Raise if the constructor now gives the omitted weights different values."""
     tensors = {entry.model_prefix + name: tensor for name, tensor in model.named_parameters()}
     known = entry.left_out["as_built"] if entry.left_out else {}
     samples = {name: _sample(tensors[name], _STORED) for name in known if name in tensors}
@@ -94,13 +94,13 @@ def refuse_other_build(model: nn.Module, entry: StageEntry) -> None:
         if sample.shape != known[name].shape or not torch.allclose(sample, known[name], rtol=0.02, atol=1e-6)
     ]:
         raise StagewiseError(
-            f"The checkpoint leaves out {some_of(other, 4)}, and the model is now built with other values there than "
-            "it was trained with. Build it with the same seed and files, or let the module save these weights."
+            f"The checkpoint leaves out {some_of(other, 4)}, which the model now builds with different values than in "
+            "training. Build it with the same seed and files, or let the module save these weights."
         )
 
 
 def lost_weights(module: nn.Module, state_dict: Mapping[str, Any], entry: StageEntry) -> list[str]:
-    """The weights that a checkpoint of the first release lacks. Ask before `on_load_checkpoint` fills any in."""
+    """Return the weights that a checkpoint of the first release lacks. Call this before `on_load_checkpoint`."""
     if entry.left_out is not None:
         return []
     return [name for name, _ in module.named_parameters() if name not in state_dict]

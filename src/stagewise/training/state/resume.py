@@ -1,7 +1,7 @@
-"""Resumes a stage from its own checkpoint: restores everything, so that the next step is the one that was to come.
+"""Resumes a stage from its own checkpoint: restores everything, so that training continues as if uninterrupted.
 
 The runner calls the methods from the top down, on every process. start_point.py has chosen the checkpoint, and
-checks/resuming.py then compares the first steps with those of the interrupted attempt.
+checks/resume_check.py then compares the first steps with those of the interrupted attempt.
 """
 
 from typing import Any

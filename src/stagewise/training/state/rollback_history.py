@@ -1,4 +1,4 @@
-"""Which checkpoints lie on a stage's way, given its skips and its rollbacks, and the record of those rollbacks."""
+"""Finds the checkpoints whose skips and rollbacks match a stage's, and records those rollbacks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,14 +12,14 @@ from stagewise.store.folders import StageFolder
 
 
 def saved_history(rollbacks: Sequence[Mapping[str, Any]], losses: Mapping[str, Any]) -> RollbackHistory:
-    """From these two fields of a checkpoint's entry."""
+    """Build the history from the `rollbacks` and `losses` fields of a checkpoint's entry."""
     return RollbackHistory.model_validate({"rollbacks": rollbacks, "highest": losses.get("highest", 0)})
 
 
 def rollbacks_through(entry: StageEntry, step: int, stage: Stage, known: list[Rollback]) -> list[Rollback] | None:
-    """The stage's rollbacks if it passes through this checkpoint: those `known`, and any that it would go on to make.
+    """Return the stage's rollbacks if it reaches this checkpoint's state, and None if it does not.
 
-    None if it does not pass through it.
+    These are the `known` rollbacks, and any later ones of the checkpoint that the stage would also make.
     """
     history, recovery = saved_history(entry.rollbacks, entry.losses), stage.settings.recovery
     if not RollbackHistory(highest=history.highest).follows_from(recovery):
@@ -33,7 +33,7 @@ def rollbacks_through(entry: StageEntry, step: int, stage: Stage, known: list[Ro
 
 
 def record_history(folder: StageFolder, history: RollbackHistory) -> None:
-    """Before a checkpoint that depends on it is written."""
+    """Record the rollbacks in stage.json. Call this before writing a checkpoint that depends on them."""
     folder.depend_on({RECOVERY: history.model_dump_json()})
     if folder.record().rollbacks != history.rollbacks:
         skipped = [Skip(at=rollback.at, steps=rollback.steps) for rollback in history.rollbacks]
@@ -41,7 +41,7 @@ def record_history(folder: StageFolder, history: RollbackHistory) -> None:
 
 
 def take_history_of_whole_stage(folder: StageFolder, stage: Stage) -> None:
-    """A step of a stage depends on the rollbacks of later steps too, and so makes none itself."""
+    """Copy base's rollbacks to a step like `base@4000`, as rollbacks from later steps can affect it too."""
     assert stage.whole_stage
     assert stage.stops_at is not None
     assert stage.settings.recovery

@@ -1,4 +1,4 @@
-"""Saves a checkpoint of which each process holds a part: under `fsdp` and `zero`."""
+"""Saves a checkpoint that is sharded across ranks, under `fsdp` and `zero`."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -18,31 +18,31 @@ from stagewise.training.control.loss_watch import count_non_finite
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.sharded_tensors import is_sharded, local, rows_of_rank, whole
 
-_SHARES = "shares"
+_SHARDS = "shares"
 Place = tuple[str, ...]
 
 
 class ShardWriter:
-    """One on each process. Under `zero`, the shares are joined at once, so that its checkpoints are files."""
+    """Each rank has one. Under `zero`, the shards are joined right away, so that a checkpoint is a single file."""
 
     def __init__(self, process_group: ProcessGroup, *, is_fsdp: bool) -> None:
-        self.process_group = process_group.with_own_channel()  # as `write` runs beside training
+        self.process_group = process_group.with_own_channel()  # as `write` runs concurrently with training
         self.is_fsdp = is_fsdp
 
     def own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """What this process writes: its shares, and the outline that they were taken out of."""
-        shares: dict[str, TensorShard] = {}
-        names: dict[Any, str] = {}  # so that tied weights stay one
+        """Return what this rank writes: its shards, and the checkpoint with placeholders in their place."""
+        shards: dict[str, TensorShard] = {}
+        names: dict[Any, str] = {}  # so that tied weights are stored once
 
-        def outlined(value: Any, place: Place) -> Any:
+        def with_placeholders(value: Any, place: Place) -> Any:
             if isinstance(value, dict | list):
                 copied = tree_map(lambda leaf: leaf, value) if not place else value
                 for key, item in list(children(copied)):
-                    copied[key] = outlined(item, (*place, str(key)))
+                    copied[key] = with_placeholders(item, (*place, str(key)))
                 return copied
             if type(value) is tuple:
-                return tuple(outlined(list(value), place))
-            if not self._is_share(value, place):
+                return tuple(with_placeholders(list(value), place))
+            if not self._is_shard(value, place):
                 return whole(value)
             rows = local(value)
             identity = id(rows.untyped_storage()), rows.storage_offset(), value.shape, rows.stride()
@@ -50,17 +50,17 @@ class ShardWriter:
                 names[identity] = ".".join(place)
                 if is_sharded(value) or not self.is_fsdp or self.process_group.rank == 0:
                     first_row = rows_of_rank(value).start if is_sharded(value) else 0
-                    share = TensorShard(tensor=rows, first_row=first_row, whole_shape=tuple(value.shape), place=place)
+                    shard = TensorShard(tensor=rows, first_row=first_row, whole_shape=tuple(value.shape), place=place)
                     if rows.numel():
-                        shares[names[identity]] = share
+                        shards[names[identity]] = shard
             return opening.placeholder(names[identity])
 
-        outline = outlined(checkpoint, ())
+        outline = with_placeholders(checkpoint, ())
         if self.process_group.rank:
             outline = {key: outline[key] for key in ("global_step", "optimizer_states")}
-        return {**outline, _SHARES: shares}
+        return {**outline, _SHARDS: shards}
 
-    def _is_share(self, value: Any, place: Place) -> bool:
+    def _is_shard(self, value: Any, place: Place) -> bool:
         if is_sharded(value):
             return bool(value.placements[0].is_shard(0))
         if type(value) is not Tensor or value.layout != torch.strided or value.is_quantized or not value.numel():
@@ -72,13 +72,13 @@ class ShardWriter:
     def write(
         self, part: dict[str, Any], path: Path, *, keep: bool, check: Callable[[Mapping[str, int]], bool] | None = None
     ) -> None:
-        """All processes call this.
+        """Write the checkpoint. All ranks call this.
 
-        The first one's `check` gets the count of values that are not finite in each weight, and says whether to write.
+        On rank 0, `check` gets the number of non-finite values in each weight, and returns whether to write.
         """
-        outline = {key: value for key, value in part.items() if key != _SHARES}
-        shares: dict[str, TensorShard] = part[_SHARES]
-        weights = {one["place"][1]: one["tensor"] for one in shares.values() if one["place"][0] == "state_dict"}
+        outline = {key: value for key, value in part.items() if key != _SHARDS}
+        shards: dict[str, TensorShard] = part[_SHARDS]
+        weights = {one["place"][1]: one["tensor"] for one in shards.values() if one["place"][0] == "state_dict"}
         counts = self.process_group.gather(count_non_finite(weights))
         if not self.process_group.from_rank(0, lambda: check is None or check(sum(map(Counter, counts), Counter()))):
             return
@@ -86,7 +86,7 @@ class ShardWriter:
             self._join_optimizer_states(outline)
         temporary = atomic.shared_temporary_name(path)
         with atomic.writing(path):
-            sharded_folders.write_shards(shares, temporary, self.process_group.rank, self.process_group.gather)
+            sharded_folders.write_shards(shards, temporary, self.process_group.rank, self.process_group.gather)
             files = sharded_folders.files_of_rank(temporary, self.process_group.rank) if self.is_fsdp else []
             by_rank = self.process_group.gather({file.name: file_digest(file) for file in files})
             if self.process_group.rank == 0:

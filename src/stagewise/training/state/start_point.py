@@ -1,4 +1,4 @@
-"""What a stage starts from: its own checkpoint, a shorter stage's, its parent's, someone else's, or nothing."""
+"""Finds what a stage starts from: its own checkpoint, a shorter stage's, its parent's, an external one, or nothing."""
 
 import functools
 import logging
@@ -58,19 +58,19 @@ def choose(folder: StageFolder, stage: Stage) -> Choice:
     if own is None:
         own = reuse_checkpoint(folder, stage, known)
     if own is None and abandoned and known:
-        _refuse_long_way_back(folder, stage, known[-1], abandoned[-1])
+        _refuse_costly_restart(folder, stage, known[-1], abandoned[-1])
     for path in abandoned:
         if own is None or path != own[0]:
             atomic.remove(path)
     if own:
         return Choice(own[0], is_own=True, rollbacks=own[1])
-    return Choice(_checkpoint_of_another(folder, stage), rollbacks=known)
+    return Choice(_inherited_checkpoint(folder, stage), rollbacks=known)
 
 
 def _newest_own(
     folder: StageFolder, stage: Stage, known: list[Rollback]
 ) -> tuple[tuple[Path, list[Rollback]] | None, list[Path]]:
-    """The newest that lies on the stage's way, with its rollbacks; and those after it, the newest first."""
+    """Return the newest checkpoint that matches the stage's rollbacks, with those; and all later ones, newest first."""
     abandoned: list[Path] = []
     while path := retention.newest(folder.checkpoints, without=abandoned):
         if stage.settings.recovery is None:
@@ -83,21 +83,21 @@ def _newest_own(
     return None, abandoned
 
 
-def _refuse_long_way_back(folder: StageFolder, stage: Stage, rollback: Rollback, earliest: Path) -> None:
-    """Checkpoints from before `recovery` was added were not kept for it, and may be all that is left of weeks."""
+def _refuse_costly_restart(folder: StageFolder, stage: Stage, rollback: Rollback, earliest: Path) -> None:
+    """Raise rather than retrain from the start, which can happen if old checkpoints were not kept for `recovery`."""
     assert stage.settings.recovery
     entry, step = load_entry(earliest), checksums.read_trailer(earliest).step
     kept_for = entry.config.get("recovery", {}).get("back_steps", 0)
     if kept_for < stage.settings.recovery.back_steps and rollback.at - entry.start > _STEPS_WORTH_ASKING_FOR:
         raise StagewiseError(
-            f"The stage is to go back to step {rollback.at}, as {rollback.cause}. But its earliest checkpoint is of "
+            f"The stage must roll back to step {rollback.at}, as {rollback.cause}. But its earliest checkpoint is at "
             f"step {step}. Lower {stage.where('recovery', 'back_steps')} to {max(0, rollback.step - 1 - step)}; "
             f"or, to train it from its start, remove {folder.checkpoints}."
         )
 
 
-def _checkpoint_of_another(folder: StageFolder, stage: Stage) -> Path | None:
-    """That of `continue` if a stage wrote it, or the parent's."""
+def _inherited_checkpoint(folder: StageFolder, stage: Stage) -> Path | None:
+    """Return the checkpoint that `continue` names if a stage wrote it, or else the parent's."""
     if stage.settings.continues:
         continued = open_input(folder.store, stage, stage.settings.continues)
         if raw_entry(continued):
@@ -113,19 +113,19 @@ class StartPoint:
     # "resume" is the stage's own checkpoint. "full", "weights" and "none" are a hand-off from the stage before, and
     # "foreign" is a `continue` from a checkpoint that no stage has written.
     kind: Literal["fresh", "resume", "full", "weights", "none", "foreign"]
-    settings: Settings  # as the fingerprint counts them
+    settings: Settings  # with the values that are fingerprinted
     step: int
     position: DataPosition
     stage_start: int  # the step at which the stage's first attempt began
     stage_start_position: DataPosition
     checkpoint: dict[str, Any] = field(default_factory=dict)
     entry: StageEntry | None = None
-    rollbacks: list[Rollback] = field(default_factory=list)  # also those to later steps
+    rollbacks: list[Rollback] = field(default_factory=list)  # including rollbacks to later steps
     path: Path | None = None  # of the checkpoint
 
     @property
     def saved(self) -> StageEntry:
-        """The checkpoint's entry, for a kind that has one."""
+        """The checkpoint's entry. The kinds "fresh" and "foreign" have none."""
         assert self.entry is not None
         return self.entry
 
@@ -135,7 +135,7 @@ class StartPoint:
 
     @property
     def keeps_data(self) -> bool:
-        """Whether the stage goes on in the data of its checkpoint."""
+        """Whether the stage continues with the same data as its checkpoint."""
         return self.kind in ("resume", "full") and self.saved.data == data_identity(self.settings)
 
     @property
@@ -145,7 +145,7 @@ class StartPoint:
         return settings.epochs or settings.steps or (settings.until_step or 0) - self.stage_start
 
     def changes(self, *sections: str) -> bool:
-        """Whether this stage sets one of the sections otherwise than the stage before."""
+        """Whether any of the sections differs from the previous stage's."""
         before, now = self.saved.counted_config or self.saved.config, self.settings.plain()
         return any(digest(before.get(key)) != digest(now.get(key)) for key in sections)
 
@@ -163,7 +163,7 @@ class StartPoint:
         return StageSpan.of(self.settings, self.stage_start, self.stage_start_position)
 
     def selection(self) -> dict[str, Any]:
-        """The saved state of `Selection`. Each stage has its own best score, but `continue` keeps the checkpoint's."""
+        """Return the saved state of `Selection`. Each stage has its own best score, but `continue` inherits it."""
         if self.is_resume:
             return self.saved.selection
         if self.entry and self.settings.continues:
@@ -171,13 +171,13 @@ class StartPoint:
         return {}
 
     def table_layout(self) -> TableLayout | None:
-        """How the model has read its training table so far."""
+        """Return the layout with which the model has read its training table so far."""
         if self.entry is None or self.entry.table is None or self.kind == "none":
             return None
         return TableLayout(**self.entry.table)
 
     def release(self) -> None:
-        """Let go of the checkpoint, and so of its file, once all is restored."""
+        """Drop the checkpoint, and with it the open file, once everything is restored."""
         self.checkpoint, self.entry = {}, None
 
 
@@ -186,21 +186,21 @@ def _without_dropout(adapter: dict[str, Any]) -> dict[str, Any]:
 
 
 def find_start_point(folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> StartPoint:
-    """The first process chooses the checkpoint, and all open it."""
+    """Choose the checkpoint on rank 0, and open it on all ranks."""
     choice = process_group.from_rank(0, lambda: choose(folder, stage))
-    return replace(_opened(folder, stage, choice), rollbacks=choice.rollbacks, path=choice.path)
+    return replace(_open_start_point(folder, stage, choice), rollbacks=choice.rollbacks, path=choice.path)
 
 
-def _opened(folder: StageFolder, stage: Stage, choice: Choice) -> StartPoint:
+def _open_start_point(folder: StageFolder, stage: Stage, choice: Choice) -> StartPoint:
     if choice.path is None:
-        return _without_own_format(folder.store, stage)
+        return _fresh_or_external(folder.store, stage)
     checkpoint = decode(load_checkpoint(atomic.wait_until_visible(choice.path), lazily=stage.settings.is_sharded))
     entry = _without_secrets(StageEntry.read(checkpoint[ENTRY_KEY]), stage)
     step, settings = checkpoint["global_step"], stage.fingerprinted
     if choice.is_own:
         position, start_position = DataPosition(**entry.place), DataPosition(**entry.start_place)
         return StartPoint("resume", settings, step, position, entry.start, start_position, checkpoint, entry)
-    if stage.parent:  # whose result may be its best checkpoint, and not its last
+    if stage.parent:  # the parent's result may be its best checkpoint rather than its last
         step = folder.store.folder(stage.parent).record().reached or step
     elif entry.counted_config or stage.fingerprinted_settings:
         entry = _fingerprinted_like(stage, entry)
@@ -210,7 +210,7 @@ def _opened(folder: StageFolder, stage: Stage, choice: Choice) -> StartPoint:
 
 
 def _without_secrets(entry: StageEntry, stage: Stage) -> StageEntry:
-    """The entry with the stage's references, so that a secret's value makes no difference between the two."""
+    """Return the entry with secrets replaced by the stage's references, so that their values are not compared."""
     if not secret_values.are_in_use():
         return entry
     saved = entry.counted_config or entry.config
@@ -229,7 +229,7 @@ def _without_secrets(entry: StageEntry, stage: Stage) -> StageEntry:
 
 
 def _fingerprinted_like(stage: Stage, entry: StageEntry) -> StageEntry:
-    """The entry of a checkpoint from another run, which may have counted the same settings with other stand-ins."""
+    """Adapt the entry of another run, which may have fingerprinted untracked settings with different placeholders."""
     untracked = stage.settings.untracked
     before = with_untracked_values(Settings.model_validate({**entry.config, "untracked": untracked}), {})
     now = with_untracked_values(stage.settings, {})
@@ -241,8 +241,8 @@ def _fingerprinted_like(stage: Stage, entry: StageEntry) -> StageEntry:
     return replace(entry, counted_config=config, data=data_identity(stage.fingerprinted) if has_same_data else "")
 
 
-def _without_own_format(store: Store, stage: Stage) -> StartPoint:
-    """The start of a run, or a checkpoint that no stage has written. Either way, the data begins an epoch."""
+def _fresh_or_external(store: Store, stage: Stage) -> StartPoint:
+    """Return the start point of a new run or an external checkpoint. Either way, the data starts a new epoch."""
     settings = stage.fingerprinted
     step, epoch = 0, 0
     if settings.continues:
@@ -267,7 +267,7 @@ def _check_length(stage: Stage, step: int) -> None:
     if stage.stops_at is not None and stage.stops_at < step and not stage.settings.debug:
         raise ConfigError(
             f"{stage.where('stops_at')} needs {stage.name}, but that stage starts at step {step}. "
-            "Steps count from the start of the run. Name a later one, or the stage that holds this one."
+            "Steps count from the start of the run. Name a later step, or the stage that contains this step."
         )
     for index, skip in enumerate(stage.settings.skip):
         if problem := skip_problem(skip.at, step):
@@ -285,7 +285,7 @@ def _tables(entry: StageEntry | None) -> list[bytes]:
 
 
 def open_curves(folder: StageFolder, stage: Stage, start: StartPoint) -> Curves:
-    """Set metrics.csv back to the step at which this attempt starts."""
+    """Truncate metrics.csv to the step at which this attempt starts."""
     table = MetricsTable(folder.metrics)
     if not start.is_resume:  # after `continue`, no other folder holds the earlier rows
         taken_over = _tables(start.entry) if stage.settings.continues else []

@@ -24,16 +24,16 @@ from stagewise.store.validity import CurrentInputs
 log = logging.getLogger(__name__)
 
 _HARDWARE = ("device", "gpu", "processes", "threads")
-_ROUNDING = 0.05  # in the first loss that is logged on other hardware or under other packages
+_ROUNDING = 0.05  # relative tolerance for the first logged loss, on different hardware or packages
 
 
 def hardware_in(conditions: Mapping[str, Any]) -> dict[str, Any]:
-    """From those of a checkpoint."""
+    """Return the hardware entries of a checkpoint's conditions."""
     return {name: conditions[name] for name in _HARDWARE if name in conditions}
 
 
 class SpanRecorder:
-    """In the first process. Create it before the user's code runs."""
+    """Records the provenance on rank 0. Create it before the user's code runs."""
 
     def __init__(self, folder: StageFolder, stage: Stage) -> None:
         self.folder = folder
@@ -44,7 +44,7 @@ class SpanRecorder:
         self.edits: list[str] = []  # since the last of those spans
 
     def begin(self, step: int, *, is_resume: bool, validates: bool, is_steered: bool) -> None:
-        """Once the model and the data are set up."""
+        """Start recording, once the model and the data are set up."""
         folder, stage = self.folder, self.stage
         self.recorder.scope = training_scope(stage, validates=validates, is_steered=is_steered)
         self.recorder.counts_validation = is_steered or stage.settings.selects
@@ -54,14 +54,14 @@ class SpanRecorder:
         if self.earlier:
             context = dataclasses.replace(stage.comparison, untracked=self.recorder.untracked)
             self.edits = CurrentInputs(folder.store, sources_of(folder.store, stage)).edits(self.earlier[-1], context)
-            # This attempt need not import or read all that the one before did.
+            # This attempt may import or read less than the previous one did.
             self.recorder.take_over(self.earlier[-1])
         if self.edits:
-            log.info("The stage was kept, and goes on over these edits: %s.", some_of(self.edits))
+            log.info("The stage was kept, and continues despite these edits: %s.", some_of(self.edits))
         span_so_far(self.recorder, stage, is_last=False)  # while files and packages are as they were read
 
     def save(self, entry: Mapping[str, Any], *, is_last: bool) -> None:
-        """Before a checkpoint is written. Until the first, the stage holds nothing of this attempt's code."""
+        """Update stage.json before each checkpoint. Until the first one, this attempt's code is not recorded."""
         if entry["depends_on_validation"]:
             self.folder.depend_on({"validation": self.stage.conditions["validation"]})
             self.recorder.scope = training_scope(self.stage, validates=True, is_steered=True)
@@ -85,7 +85,7 @@ class SpanRecorder:
 
 
 def spans_of_whole_stage(folder: StageFolder, stage: Stage) -> list[Span]:
-    """Those that lead to the step. Empty for a stage that is none, and if its stage has not come that far."""
+    """For a step like `base@4000`, return base's spans up to it. Empty for other stages, or if base is not that far."""
     if stage.whole_stage is None or stage.stops_at is None:
         return []
     record = folder.store.folder(stage.whole_stage).record()
@@ -94,7 +94,7 @@ def spans_of_whole_stage(folder: StageFolder, stage: Stage) -> list[Span]:
 
 
 def with_code_of_whole_stage(folder: StageFolder, stage: Stage) -> Stage:
-    """The same stage. Its snapshot is the source of that time, if the code has been edited since."""
+    """Return the stage. A step like `base@4000` gets base's source snapshot if the code has been edited since."""
     spans, store = spans_of_whole_stage(folder, stage), folder.store
     is_edited = spans and CurrentInputs(store, sources_of(store, stage)).code_edits(spans[-1].code)
     if is_edited and read_archive(store, spans[-1].code.archive):
@@ -102,8 +102,8 @@ def with_code_of_whole_stage(folder: StageFolder, stage: Stage) -> Stage:
     return stage
 
 
-def _refuse_other_way(folder: StageFolder, stage: Stage, first_step: int) -> None:
-    """Before steps are trained again from `first_step`."""
+def _refuse_retraining_after_edits(folder: StageFolder, stage: Stage, first_step: int) -> None:
+    """Raise if edits prevent the steps from `first_step` on from being retrained exactly as before."""
     spans = spans_of_whole_stage(folder, stage)
     reached = folder.store.folder(str(stage.whole_stage)).record().reached or math.inf
     if first_step >= min(stage.stops_at or 0, reached):
@@ -118,8 +118,8 @@ def _refuse_other_way(folder: StageFolder, stage: Stage, first_step: int) -> Non
         )
 
 
-def _refuse_other_losses(folder: StageFolder, stage: Stage, first_step: int, span: Span) -> None:
-    """Compare the steps that were trained again with what the stage has logged. `span` is this attempt's."""
+def _refuse_different_losses(folder: StageFolder, stage: Stage, first_step: int, span: Span) -> None:
+    """Raise if the retrained steps' losses differ from those that the stage logged. `span` describes this attempt."""
     spans = spans_of_whole_stage(folder, stage)
     whole = folder.store.folder(str(stage.whole_stage))
     logged, found = (_losses(one.metrics) for one in (whole, folder))
@@ -131,14 +131,14 @@ def _refuse_other_losses(folder: StageFolder, stage: Stage, first_step: int, spa
         tolerance = 1e-4 if is_exact else _ROUNDING
         if math.isfinite(before) and not math.isclose(before, now, rel_tol=tolerance, abs_tol=tolerance / 100):
             raise StagewiseError(
-                f"{stage.name} was trained again, as its checkpoint is gone, but took another way: at step {step}, "
+                f"{stage.name} was trained again, as its checkpoint is gone, but diverged: at step {step}, "
                 f"{name} is {now:.6g} and was {before:.6g}. The stage's code depends on something that has changed "
-                f"unseen, or its random numbers have no seed. {_remedy(stage)}"
+                f"unnoticed, or its random numbers have no seed. {_remedy(stage)}"
             )
 
 
 def _losses(metrics: Path) -> dict[tuple[int, str], float]:
-    """By step and column."""
+    """Return the logged training losses, by step and column."""
     return {
         (int(row["step"]), name): float(value)
         for row in read_rows(stored_table(metrics))
@@ -149,14 +149,14 @@ def _losses(metrics: Path) -> dict[tuple[int, str], float]:
 
 def _remedy(stage: Stage) -> str:
     name = stage.name.rpartition("@")[0]
-    return f"Undo that, name a step that has a checkpoint, or train the stage anew: snakemake --forcerun train_{name}"
+    return f"Undo that, name a step that has a checkpoint, or train the stage again: snakemake --forcerun train_{name}"
 
 
 class StepRecorder:
-    """For a step of a stage that has passed it. It has the methods of `SpanRecorder`."""
+    """Replaces `SpanRecorder` for a step like `base@4000` that base has already passed."""
 
     def __init__(self, folder: StageFolder, stage: Stage, first_step: int) -> None:
-        _refuse_other_way(folder, stage, first_step)
+        _refuse_retraining_after_edits(folder, stage, first_step)
         self.folder = folder
         self.stage = stage
         self.first_step = first_step
@@ -168,7 +168,7 @@ class StepRecorder:
     def save(self, entry: Mapping[str, Any], *, is_last: bool) -> None:
         if is_last:
             span = Span(packages=imported_packages(), hardware=hardware_in(entry["conditions"]))
-            _refuse_other_losses(self.folder, self.stage, self.first_step, span)
+            _refuse_different_losses(self.folder, self.stage, self.first_step, span)
 
 
 def recorder_for(folder: StageFolder, stage: Stage, first_step: int) -> SpanRecorder | StepRecorder:

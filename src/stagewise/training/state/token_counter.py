@@ -13,7 +13,7 @@ _TOKENS, _MASK = "input_ids", "attention_mask"
 
 
 def tokens_in(batch: Any) -> int | None:
-    """Those under keys that end with `input_ids`, but for padding. None if the batch has no such key."""
+    """Count the non-padding tokens under keys that end with `input_ids`. None if the batch has no such key."""
     counts: list[int | None] = []
     if isinstance(batch, list | tuple):
         counts = [tokens_in(part) for part in batch]
@@ -32,7 +32,7 @@ def tokens_in(batch: Any) -> int | None:
 
 
 class TokenCounter:
-    """Each process counts its own batches. They add their counts up only for a row or a checkpoint."""
+    """Each rank counts its own batches. The counts are summed only for a metrics row or a checkpoint."""
 
     def __init__(self, context: AttemptContext) -> None:
         self.context = context
@@ -48,7 +48,7 @@ class TokenCounter:
             self.in_batches = self.in_batches or tokens is not None
 
     def usage(self, *, is_due: bool) -> Usage | None:
-        """After a step; None if it is not due, or there are no tokens. All processes call this."""
+        """Return the usage after a step, or None if it is not due or there are no tokens. All ranks call this."""
         process_group, steps = self.context.process_group, self.context.loop.step - self.first_step
         if steps == 1:
             self.in_batches = any(process_group.gather(self.in_batches))
@@ -62,5 +62,5 @@ class TokenCounter:
         return None if self.at_start is None else self.at_start + in_attempt
 
     def total(self) -> int | None:
-        """For a checkpoint. All processes call this."""
+        """Return the total for a checkpoint. All ranks call this."""
         return self._total(sum(self.context.process_group.gather(self.own)))

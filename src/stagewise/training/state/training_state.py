@@ -58,7 +58,7 @@ _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 class DependenceState:
-    """It holds for the whole stage, and so through a resume."""
+    """What the result is known to depend on. It applies to the whole stage, and so survives a resume."""
 
     def __init__(self, context: AttemptContext) -> None:
         self.context = context
@@ -67,11 +67,11 @@ class DependenceState:
 
     @property
     def is_settled(self) -> bool:
-        """Whether it depends on all of the division, so that no check can add to that."""
+        """Whether the result depends on both micro-batch size and process count, so that no check can find more."""
         return self.division is not None and self.division.processes is not None
 
     def depend_on_division(self, reason: str, on_processes: bool) -> bool:
-        """Returns whether that is news."""
+        """Record a dependence on how the batch is divided. Return whether it is new."""
         layout, is_prebatched = self.context.loop.data.layout, self.context.loop.data.source.parts[0].prebatched
         if self.is_settled or (not on_processes and (self.division or is_prebatched)):
             return False
@@ -85,10 +85,10 @@ class DependenceState:
 
 
 class TrainingState:
-    """As constructed, this is the state of a stage that has taken over nothing."""
+    """A stage's state. A new instance has inherited nothing yet."""
 
-    omitted_weights: omitted_weights.LeftOutWeights  # from `note_model_as_built` on
-    attributes: AttributeTracker  # from then on, what the start hooks change; after them, what training changes
+    left_out: omitted_weights.OmittedWeights  # from `note_model_as_built` on
+    attributes: AttributeTracker  # first tracks the start hooks' changes, then training's
 
     def __init__(
         self,
@@ -115,17 +115,17 @@ class TrainingState:
         self.swa: SwaAdapter | None = None
         self.optimizers_as_built: list[BuiltOptimizer] = []
         self.set_by_start_hooks: SavedAttributes = {}
-        # By step, the number of steps' data to skip after it. A skip follows its step's checkpoint, which so serves
-        # with and without it.
+        # By step, how many steps' data to skip after it. A skip comes after its step's checkpoint, so that checkpoint
+        # is valid with and without the skip.
         self.planned_skips = skipped_steps([*settings.skip, *context.start_point.rollbacks])
         self.skipped: dict[int, int] = {}
         self.length_was_read = settings.selects  # then the last step is validated, and may be chosen
-        self.unsaved_hyperparameters: set[str] = set()  # that the log has named
+        self.unsaved_hyperparameters: set[str] = set()  # those that were already logged
 
     def note_model_as_built(self) -> None:
-        """Before anything is loaded into the model."""
+        """Start tracking changes. Call this before anything is loaded into the model."""
         self.track_attributes()
-        self.left_out = omitted_weights.LeftOutWeights(self.context.module)
+        self.left_out = omitted_weights.OmittedWeights(self.context.module)
 
     def track_attributes(self) -> None:
         """Only changes from here on are saved."""
@@ -162,13 +162,13 @@ class TrainingState:
         return self.swa is not None and self.swa.has_begun
 
     def note_optimizers_as_built(self) -> None:
-        """Describe them before any state is loaded. The next stage compares its own with this description."""
+        """Describe the optimizers before any state is loaded. The next stage compares its own with this description."""
         trainer, this_stage = self.context.trainer, f"from step {self.context.start_point.stage_start}"
         specs = [scope["scheduler"] for scope in optimizer_specs(self.context.stage.fingerprinted).values()]
         schedules: list[str | None] = [
             digest(spec) + (this_stage if spans_stage(spec) else "") for spec in specs if spec
         ]
-        if not schedules:  # a module's own, which only their states describe
+        if not schedules:  # a LightningModule's own schedulers are described only by their state
             schedules = [this_stage if trainer.own_steps_were_read else None for _ in trainer.lr_scheduler_configs]
         self.optimizers_as_built = optimizer_state.as_built(trainer, schedules)
 
@@ -189,7 +189,7 @@ class TrainingState:
         self.attributes.restore(attributes, self.context.module.device, other_model=other_model, from_cpu=from_cpu)
 
     def restore_logged_values(self, *, other_model: bool = False) -> None:
-        """What the module has logged with `self.log`, and no row holds yet."""
+        """Restore what the module has logged with `self.log` since the last metrics row."""
         context, saved = self.context, self.context.start_point.saved
         own, rank = context.saved_for_process, context.process_group.rank
         if context.loop.position.step:  # in the middle of an epoch
@@ -203,19 +203,19 @@ class TrainingState:
         restore_callback_metrics(context.trainer, own.metrics)
 
     def restore_gradients(self) -> None:
-        """Those that a module accumulates by hand over several steps."""
+        """Restore the gradients that a module with manual optimization accumulates over several steps."""
         saved = self.context.start_point.saved.gradients
         for name, parameter in self.context.module.named_parameters():
             if name in saved and parameter.requires_grad:
                 parameter.grad = saved[name].to(parameter, copy=True)
 
     def checkpoint(self) -> dict[str, Any]:
-        """The whole checkpoint but for the curves. All processes call this, and rank 0's is written."""
+        """Return the whole checkpoint except for the curves. All ranks call this, and rank 0's is written."""
         own = self._state_of_process()  # before any `on_save_checkpoint` has run
         checkpoint = dump_checkpoint(self.context.trainer)
         checkpoint[ENTRY_KEY] = self._entry(checkpoint, own).plain()
         encoded = {key: self._encode(key, value) for key, value in checkpoint.items()}
-        # These are read without `decode`. They hold no secret, but may hold a text that equals one.
+        # These are read without `decode`. They hold no secret, but may hold a string that equals one.
         encoded[ENTRY_KEY].update({key: checkpoint[ENTRY_KEY][key] for key in ("stage", "config", "blocks")})
         return encoded
 
@@ -285,7 +285,7 @@ class TrainingState:
         )
 
     def _encode(self, key: str, value: Any) -> Any:
-        """One entry of the checkpoint, in a form that loads without running code."""
+        """Encode one entry of the checkpoint so that it loads without running code."""
         if key.endswith("hparams_type"):
             return value.__name__  # for a name, Lightning makes a dict with attribute access
         if key not in _HYPERPARAMETERS:
@@ -300,7 +300,7 @@ class TrainingState:
 def _attribute_tracker(context: AttemptContext) -> AttributeTracker:
     trainer = context.trainer
 
-    def is_trainers(value: Any) -> bool:
+    def is_in_trainer(value: Any) -> bool:
         if not isinstance(value, WITH_STATE_DICT):
             return False
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -309,4 +309,4 @@ def _attribute_tracker(context: AttemptContext) -> AttributeTracker:
         return any(one is value or one is inner for one in own)
 
     optimizers = {f"{OPTIMIZER}{at}": one for at, one in enumerate(trainer.optimizers) if is_users(type(one))}
-    return AttributeTracker.of_model(context.module, {**stateless_callbacks(trainer), **optimizers}, is_trainers)
+    return AttributeTracker.of_model(context.module, {**stateless_callbacks(trainer), **optimizers}, is_in_trainer)
