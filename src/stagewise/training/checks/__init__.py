@@ -1,1 +1,1 @@
-"""A stage's checks of its own promises. Each compares, at a point where Stagewise departs from a plain loop."""
+"""Checks that run wherever Stagewise does something that a plain training loop does not."""

@@ -1,4 +1,4 @@
-"""Notes how a training step calls the model, so that the same calls can be made again outside a step."""
+"""Records how a training step calls the model, so that the calls can be replayed outside a step."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ class Call:
     arguments: Any  # the positional and the keyword ones, encoded as in a checkpoint
 
     def make(self, root: nn.Module, change: Any) -> Any:
-        """Make the call again, with `change` applied to each tensor among the arguments."""
+        """Replay the call, with `change` applied to each tensor among the arguments."""
         args, kwargs = apply_to_collection(decode(self.arguments), Tensor, change)
         return root.get_submodule(self.path)(*args, **kwargs)
 
@@ -43,12 +43,12 @@ class CallRecorder:
         self.batch_size = batch_size
         self.paths = {module: path for path, module in root.named_modules() if path and not isinstance(module, Metric)}
         self.calls: list[Call] = []
-        self.depth = 0  # of the calls that are under way
+        self.depth = 0  # nesting of the running calls
         self.bytes = 0
 
     @contextmanager
     def recording(self, *, is_compiled: bool) -> Iterator[None]:
-        """Record the calls in here. Compiled code gets no hooks, as they could change its bits."""
+        """Context in which calls are recorded. Compiled code gets no hooks, as they could change its rounding."""
         with ExitStack() as stack:
             if observing := train_module(self.root).observing_inputs(self._note_inputs):
                 stack.enter_context(observing)

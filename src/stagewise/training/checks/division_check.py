@@ -1,7 +1,7 @@
-"""The check of the division: whether the result can depend on how a batch is divided among micro-batches and processes.
+"""Checks whether the result can depend on how a batch is divided among micro-batches and processes.
 
 It runs on an undivided batch too, as a later run may divide it. Some steps are watched for changes of state, and after
-a few of them the step is tried on other batches. What cannot be shown to be independent counts as dependent.
+a few of them the step is tried on other batches. A result that cannot be shown to be independent is dependent.
 """
 
 import copy
@@ -27,7 +27,7 @@ from stagewise.training.lightning.internals import (
     overridden_anywhere,
     with_callback,
 )
-from stagewise.training.lightning.other_processes import as_other_process, noting_questions
+from stagewise.training.lightning.other_processes import as_other_process, recording_distributed_calls
 from stagewise.training.model.train_module import train_module
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.state.attempt_context import AttemptContext
@@ -37,13 +37,13 @@ from stagewise.user_state.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
-_TRIED_STEPS = (1, 16, 256, 4096, 65536)  # of an attempt; so are its last, and the first of an epoch
-_SHARE_OF_TIME = 0.005  # that trials may take after the first
+_TRIED_STEPS = (1, 16, 256, 4096, 65536)  # counted within an attempt; its last step and an epoch's first are tried too
+_TIME_FRACTION = 0.005  # of the training time, for all trials after the first
 _TRIAL_SEED = "division"
 
 
 class Dependence(NamedTuple):
-    """Why the result depends on the micro-batch size, and whether on the number of processes too."""
+    """Why the result depends on the micro-batch size, and whether it also depends on the process count."""
 
     reason: str
     on_processes: bool = False
@@ -73,30 +73,30 @@ class _Watch(Callback):
         self.stop()
 
     def on_train_batch_end(self, *_: Any) -> None:
-        if self.snapshot:  # which the backward pass has not ended
+        if self.snapshot:  # still open, so there was no backward pass
             self.found.append(Dependence("training_step skips micro-batches"))
         self.start()
 
 
 class DivisionCheck:
-    """All processes call this. The first one judges, unless the model runs only on all of them together."""
+    """All ranks call this. Rank 0 decides, unless the model is sharded and needs all ranks to run."""
 
     def __init__(self, context: AttemptContext, state: DependenceState) -> None:
         self.context = context
         self.state = state
         self.first_step = context.start_point.step
-        self.is_together = context.stage.settings.is_sharded and context.process_group.size > 1
+        self.needs_all_ranks = context.stage.settings.is_sharded and context.process_group.size > 1
         self.batch: Any = None  # a copy of a micro-batch, until it has been tried
         self.began = time.monotonic()
         self.trial_seconds: list[float] = []
 
     def watches_next_step(self, *, is_last: bool) -> bool:
         is_due = is_last or self._starts_epoch or (self.context.loop.step + 1 - self.first_step).bit_count() == 1
-        return is_due and not self.state.is_settled and (self.is_together or self.context.process_group.rank == 0)
+        return is_due and not self.state.is_settled and (self.needs_all_ranks or self.context.process_group.rank == 0)
 
     @contextmanager
     def watching(self, batch: Any, *, is_last: bool) -> Iterator[None]:
-        """Around the last micro-batch of a step that is watched."""
+        """Context around the last micro-batch of a watched step."""
         context = self.context
         is_due = is_last or self._starts_epoch or context.loop.step + 1 - self.first_step in _TRIED_STEPS
         is_tried = is_due and self._has_time(is_last=is_last)
@@ -107,12 +107,12 @@ class DivisionCheck:
             batches = self._trial_batches if self._tries_samples else None
             began, found = time.monotonic(), self._by_trial(batches)
             self.trial_seconds.append(time.monotonic() - began)
-            self._note(context.process_group.from_rank(0, lambda: found) if self.is_together else found)
+            self._note(context.process_group.from_rank(0, lambda: found) if self.needs_all_ranks else found)
         self.batch = None
 
     @property
     def _starts_epoch(self) -> bool:
-        """For a module with steps of its own, whose loss may go by the epoch. After the 16th, few count."""
+        """Whether a LightningModule, whose loss may depend on the epoch, starts epoch 0-16, 32, 64 and so on."""
         position = self.context.loop.position
         epoch = position.epoch - position.first_epoch
         return (
@@ -120,19 +120,19 @@ class DivisionCheck:
         )
 
     def _has_time(self, *, is_last: bool) -> bool:
-        allowed = max(2 if is_last else 1, _SHARE_OF_TIME * (time.monotonic() - self.began))
+        allowed = max(2 if is_last else 1, _TIME_FRACTION * (time.monotonic() - self.began))
         has_time = sum(self.trial_seconds) + min(self.trial_seconds, default=0) <= allowed
-        return self.context.process_group.from_rank(0, lambda: has_time) if self.is_together else has_time
+        return self.context.process_group.from_rank(0, lambda: has_time) if self.needs_all_ranks else has_time
 
     def _note(self, found: list[Dependence]) -> None:
         if found and self.state.depend_on_division(*max(found, key=lambda one: one.on_processes)):
             division = self.state.division
             assert division is not None
-            log.info("The result depends on %s, as %s. Another is an edit.", division.subject, division.reason)
+            log.info("The result depends on %s, as %s. Changing that is an edit.", division.subject, division.reason)
 
     @contextmanager
     def watching_state(self, *, with_structure: bool = False) -> Iterator[None]:
-        """By itself, around the attempt's first micro-batch, in which a model may set itself up in each process."""
+        """Context that detects changes of state. It also covers the first micro-batch, where a model may initialize."""
         context, watch = self.context, _Watch(self.context.trainer)
         watch.start()
         with with_callback(context.trainer, watch, first=True):
@@ -141,7 +141,7 @@ class DivisionCheck:
         found = list(self._by_structure()) if with_structure else []
         if context.module.automatic_optimization:
             found += watch.found
-        if self.is_together:
+        if self.needs_all_ranks:
             found = [one for of_rank in context.process_group.gather(found) for one in of_rank]
         self._note(found)
 
@@ -162,7 +162,7 @@ class DivisionCheck:
     @cached_property
     def _trial_batches(self) -> TrialBatches | None:
         load = partial(TrialBatches.load, self.context.loop.data)
-        return self.context.process_group.from_rank(0, load) if self.is_together else load()
+        return self.context.process_group.from_rank(0, load) if self.needs_all_ranks else load()
 
     @property
     def _tries_samples(self) -> bool:
@@ -171,7 +171,7 @@ class DivisionCheck:
     def _by_trial(self, batches: TrialBatches | None) -> list[Dependence]:
         context = self.context
         found = [Dependence("its samples cannot be tried")] if self._tries_samples and batches is None else []
-        if self.is_together:
+        if self.needs_all_ranks:
             self.batch = context.process_group.from_rank(0, lambda: self.batch)
         try:
             with context.process_group.as_single_process():
@@ -181,7 +181,7 @@ class DivisionCheck:
 
     def _try(self, batches: TrialBatches | None) -> list[Dependence]:
         batch, trainer = batches.pairs[0] if batches else self.batch, self.context.trainer
-        with noting_questions(trainer) as questions:
+        with recording_distributed_calls(trainer) as questions:
             first = self._totals(batch, 1, 0)
         if questions:
             return [Dependence(f"its step uses {questions[0]}", on_processes=True)]
@@ -199,20 +199,20 @@ class DivisionCheck:
 
     def _try_samples(self, batches: TrialBatches) -> Iterator[str]:
         settings = self.context.stage.settings.trainer
-        is_rough = "16" in settings.precision or settings.matmul_precision != "highest"
-        if sample_trials.samples_see_each_other(batches, self._totals, 2e-3 if is_rough else 2e-6):
+        is_low_precision = "16" in settings.precision or settings.matmul_precision != "highest"
+        if sample_trials.samples_interact(batches, self._totals, 2e-3 if is_low_precision else 2e-6):
             yield "a sample's loss depends on the others in its micro-batch"
             return
         real = batches.with_halves_of(self.batch, self.context.loop.data.layout.micro_batch_size)
-        rounding = 2e-2 if is_rough else 1e-4
+        rounding = 2e-2 if is_low_precision else 1e-4
         if not all(self._halves_add_up(tried, rounding) for tried in (batches, real) if tried):
             yield "the losses of two half batches do not add up to that of the whole"
 
     def _halves_add_up(self, batches: TrialBatches, rounding: float) -> bool:
         try:
-            with in_eval_mode(self.context.module):  # without dropout, as its masks go by the batch's shape
+            with in_eval_mode(self.context.module):  # no dropout, as its masks depend on the batch's shape
                 return sample_trials.halves_add_up(batches, self._totals, rounding)
-        except Exception:  # it has no loss in eval mode
+        except Exception:  # the model has no loss in eval mode
             return sample_trials.halves_add_up(batches, self._totals, rounding)
 
     def _totals(self, batch: Any, samples: int, seed: int, index: int = 0) -> Totals:
@@ -224,11 +224,11 @@ class DivisionCheck:
             with trainer.precision_plugin.train_step_context():
                 return self._totals_of_step(prepared, samples, index)
 
-        if isinstance(trainer.strategy, OrderedStrategy) and self.is_together:
+        if isinstance(trainer.strategy, OrderedStrategy) and self.needs_all_ranks:
             return trainer.strategy.run_model(run)  # type: ignore[no-any-return]
         try:
             return run()
-        except RuntimeError:  # a step may take gradients itself
+        except RuntimeError:  # a step may compute gradients itself
             with torch.enable_grad():
                 return run()
 
@@ -244,7 +244,7 @@ def _total(mean: Tensor, items: float) -> Total:
 
 
 def _copied(batch: Any) -> Any:
-    """Hooks may change a batch in place. None for one that cannot be copied."""
+    """Return a deep copy, as hooks may change a batch in place. None if the batch cannot be copied."""
     try:
         return copy.deepcopy(batch)
     except Exception:

@@ -1,4 +1,4 @@
-"""Runs the user's model outside training's own steps, without disturbing anything that training goes on with."""
+"""Runs the user's model outside of the training steps, without affecting later training."""
 
 import contextlib
 import functools
@@ -35,11 +35,11 @@ _thread = threading.local()
 
 
 class Irreversible(BaseException):
-    """The pass would do what cannot be undone. This goes through the user's `except Exception`."""
+    """The pass would do something that cannot be undone. The user's `except Exception` does not catch this."""
 
 
 def training_objects(trainer: Trainer, *, with_data: bool) -> dict[str, Any]:
-    """All that the user's steps and hooks can change. A plain model without callbacks reaches only itself."""
+    """Return all objects that the user's steps and hooks can change. Without hooks or callbacks, only the model."""
     roots = user_objects(trainer)
     if not (train_module(trainer.lightning_module).has_user_hooks or user_callbacks(trainer)):
         return roots
@@ -53,9 +53,10 @@ def training_objects(trainer: Trainer, *, with_data: bool) -> dict[str, Any]:
 
 
 def extra_pass(trainer: Trainer, function: Callable[[], Result]) -> Result:
-    """Call a function that runs the model. Raises Irreversible where that could leave a trace.
+    """Call a function that runs the model. Raise Irreversible if that could have a lasting effect.
 
-    State is put back from a snapshot. Code that may have state beyond that runs in a child process, on the CPU.
+    State is restored from a snapshot. On the CPU, code that may have state outside the snapshot runs in a child
+    process.
     """
     module, should_stop = trainer.lightning_module, trainer.should_stop
     has_hooks = train_module(module).has_user_hooks
@@ -80,8 +81,8 @@ def is_in_extra_pass() -> bool:
 
 
 def _in_fork(function: Callable[[], Result]) -> Result:
-    def outcome() -> bytes:  # by plain pickle, as torch's would need the child to live on
-        torch.distributed.group.WORLD = None  # its threads are not forked, so an exchange would wait for ever
+    def outcome() -> bytes:  # plain pickle, as torch's would need the child to stay alive
+        torch.distributed.group.WORLD = None  # its threads are not forked, so a collective would hang
         try:
             return pickle.dumps((function(), None))
         except (Exception, Irreversible) as error:
@@ -98,7 +99,7 @@ def _in_fork(function: Callable[[], Result]) -> Result:
 
 @contextmanager
 def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
-    """No `train` method runs, as one may change weights."""
+    """Context with all modules in eval mode. It calls no `train` method, as one may change weights."""
     modes = {part: part.training for part in module.modules()}
     try:
         for part in modes:
@@ -116,7 +117,7 @@ def _uncompiled() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _leaving_no_output() -> Iterator[None]:
-    """In here, what is printed is dropped, breakpoints are passed over, and this thread cannot write a file."""
+    """Context in which stdout is discarded, breakpoints are skipped, and this thread cannot write files."""
     _install_audit_hook()
     _thread.refuses_writes = True
     try:
@@ -141,7 +142,7 @@ def _install_audit_hook() -> None:
 
 
 def _is_called_by_users_code() -> bool:
-    """False for what an import or Stagewise's own record of inputs writes."""
+    """Whether the user's code opens the file, rather than an import or Stagewise's input tracking."""
     frame: Any = sys._getframe(2)  # noqa: SLF001
     while frame and not str(frame.f_globals.get("__name__")).startswith(("stagewise.", "importlib")):
         frame = frame.f_back

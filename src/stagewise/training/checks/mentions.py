@@ -1,4 +1,4 @@
-"""Which of the user's functions name an attribute. That tells what a comparison of a few steps cannot see."""
+"""Finds which of the user's functions refer to an attribute. That reveals what comparing a few steps cannot."""
 
 from collections.abc import Callable
 
@@ -12,29 +12,29 @@ _OUTSIDE_TRAINING = ("validation", "test", "predict", "checkpoint", "state_dict"
 
 
 class Mentions:
-    """For the code of a trainer's module and callbacks."""
+    """Searches the code of a trainer's module and callbacks."""
 
     def __init__(self, trainer: Trainer) -> None:
         code, search = NamedCode(in_data=False), Search()
         search.owners(as_owners(user_objects(trainer), search), code)
         self.functions = [(function.__name__, names_in(function)) for function in code.functions]
 
-    def _directly(self, attribute: str, is_meant: Callable[[str], bool]) -> bool:
-        return any(attribute in names and is_meant(function) for function, names in self.functions)
+    def _directly(self, attribute: str, is_relevant: Callable[[str], bool]) -> bool:
+        return any(attribute in names and is_relevant(function) for function, names in self.functions)
 
     def in_training(self, attribute: str) -> bool:
-        """In any function but those that only build, save or evaluate the model."""
+        """Whether a function refers to it, other than those that only build, save or evaluate the model."""
         return self._directly(attribute, lambda function: not any(word in function for word in _OUTSIDE_TRAINING))
 
     def in_answers(self, attribute: str) -> bool:
-        """In `forward` or in an evaluation's step, or in a function that those call."""
+        """Whether `forward`, an evaluation step, or a function that they call refers to it."""
         return not self._callers(attribute).isdisjoint({"forward", "validation_step", "test_step", "predict_step"})
 
     def in_validation(self, attribute: str) -> bool:
         return self._directly(attribute, lambda function: "validation" in function)
 
     def at_epochs(self, attribute: str) -> bool:
-        """In a hook at a training epoch's start or end, or in a function that such a hook calls."""
+        """Whether a training epoch's start or end hook, or a function that it calls, refers to it."""
         return any(function.startswith("on_train_epoch") for function in self._callers(attribute))
 
     def _callers(self, attribute: str) -> set[str]:

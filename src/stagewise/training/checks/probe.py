@@ -1,4 +1,4 @@
-"""The trained model's answer on a few samples, by which a rule that rebuilds the model can tell that it is the same."""
+"""The probe: a few training inputs and the trained model's outputs, which a rebuilt model must reproduce."""
 
 import dataclasses
 import logging
@@ -27,7 +27,7 @@ from stagewise.training.checks.call_recorder import Call, CallRecorder
 from stagewise.training.checks.extra_passes import Irreversible, extra_pass, in_eval_mode
 from stagewise.training.lightning.internals import pretending_to_validate
 from stagewise.training.parallel.ordered import OrderedStrategy
-from stagewise.training.parallel.sharded_tensors import divided_like, is_sharded, local
+from stagewise.training.parallel.sharded_tensors import is_sharded, local, sharded_like
 from stagewise.training.state.attempt_context import AttemptContext
 from stagewise.user_state.snapshot import Snapshot
 from stagewise.weights.loading.matching import storage_identity
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 _MAX_TENSORS = 16
 _MAX_VALUES = 4096
-_SMALLEST_SCALE = 0.01  # an answer near zero is what is left of larger numbers, and has their rounding
+_SMALLEST_SCALE = 0.01  # an output near zero is a difference of larger numbers, and has their rounding error
 _REPEATS = 16
 _SPREADS_ALLOWED = 4
 _DTYPES = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
@@ -49,7 +49,7 @@ Answer = list[tuple[list[int], Tensor]]
 
 @dataclass
 class Probe:
-    """The recorded calls, and the result's answers to them. A stage's probe.pt stores these fields."""
+    """The recorded calls and their outputs. A stage's probe.pt stores these fields."""
 
     calls: list[Call]
     blank_batch: Any = None  # a loader's batch of one sample of zeros, encoded as in a checkpoint
@@ -73,7 +73,7 @@ class Probe:
 
 
 class ProbeRecorder:
-    """Writes the probe during training: its inputs at the first step, and its answers with the result."""
+    """Writes the probe during training: its inputs at the first step, and its outputs with the result."""
 
     def __init__(self, context: AttemptContext) -> None:
         self.context = context
@@ -88,7 +88,7 @@ class ProbeRecorder:
 
     @contextmanager
     def recording(self, batch: Any) -> Iterator[None]:
-        """Record how the micro-batch in here calls the model."""
+        """Context around a micro-batch that records how it calls the model."""
         context = self.context
         strategy, recorder = (
             context.trainer.strategy,
@@ -106,7 +106,7 @@ class ProbeRecorder:
         self.probe.save(self.path)
 
     def answer(self, weights: Mapping[str, Any], paths: Sequence[Path]) -> None:
-        """Write the probe with this step's answers. Under fsdp, the model runs only on all processes together."""
+        """Write the probe with this step's outputs. Under fsdp, all ranks must run the model together."""
         context, probe, settings = self.context, self.probe, self.context.stage.settings
         if settings.is_sharded:
             probe = context.process_group.from_rank(0, lambda: probe)
@@ -119,14 +119,14 @@ class ProbeRecorder:
         )
         for path in paths if self.is_writer else ():
             path.parent.mkdir(exist_ok=True)
-            with_samples = path == self.path  # so that one file holds all training data that a result has
+            with_samples = path == self.path  # so that only one file of a result holds training data
             (answered if with_samples else dataclasses.replace(answered, calls=[], blank_batch=None)).save(path)
 
 
 def _answers_to(
     calls: list[Call], module: LightningModule, weights: Mapping[str, Any], settings: TrainerSettings
 ) -> list[Answer | None]:
-    """The answers with the result's `weights`, which may be an average or whatever a hook has saved."""
+    """Return the outputs under the result's `weights`, which may be an average or whatever a hook has saved."""
 
     def answer_all() -> list[Answer | None]:
         answers: list[Answer | None] = [None] * len(calls)
@@ -141,7 +141,7 @@ def _answers_to(
 
 
 def _blank(batch: Any) -> Any:
-    """A batch like this one, with one sample of zeros; None if it cannot be stored."""
+    """Return a batch like this one with a single all-zero sample, or None if it cannot be stored."""
 
     def zeros(tensor: Tensor) -> Tensor:
         return torch.zeros((1, *tensor.shape[1:])[: tensor.ndim], dtype=tensor.dtype)
@@ -154,7 +154,7 @@ def _blank(batch: Any) -> Any:
 def difference_from_training(
     module: LightningModule, probe: Probe, settings: TrainerSettings, weights: Mapping[str, Any] | None = None
 ) -> str | None:
-    """How the module's answers differ from the recorded ones, beyond rounding and its own randomness."""
+    """Describe how the module's outputs differ from the recorded ones beyond rounding and randomness, or None."""
     try:
         return evaluate_with(module, weights or {}, settings, partial(_difference, module, probe, settings))
     except Irreversible as reason:
@@ -172,23 +172,23 @@ def _difference(module: LightningModule, probe: Probe, settings: TrainerSettings
         try:
             first = answer_to(module, call, seed=0)
         except Exception as error:
-            if on_other_device:  # its code may name a device
+            if on_other_device:  # the code may hard-code a device
                 log.info("%s cannot be checked against training on this device: %s", name, error)
                 continue
             return f"{name} fails with {type(error).__name__}: {error}"
         distance = distance_between(first, recorded)
         if distance <= 10 * rounding:
             continue
-        # Another device has other random numbers. On the same, only a generator that no checkpoint holds does.
+        # A different device has different random numbers. On the same device, only an unsaved generator does.
         seeds = range(1, _REPEATS + 1) if on_other_device else [0] * _REPEATS
-        if Snapshot({"": module}).iterators(with_files=False):  # whose next values are no randomness
+        if Snapshot({"": module}).iterators(with_files=False):  # an iterator's next values must not pass for randomness
             seeds = []
         jitter = torch.Generator().manual_seed(0)
         spread = max(
             (distance_between(answer_to(module, call, seed, rounding, jitter), first) for seed in seeds), default=0
         )
         if distance > 10 * rounding + _SPREADS_ALLOWED * spread:
-            amount = f"differs by {distance:.2%}" if math.isfinite(distance) else "has another shape, or is not finite"
+            amount = f"differs by {distance:.2%}" if math.isfinite(distance) else "differs in shape, or is not finite"
             return f"the output of {name} {amount}"
     return None
 
@@ -203,7 +203,7 @@ def expected_rounding(settings: TrainerSettings, devices: set[str]) -> float:
 def answer_to(
     module: LightningModule, call: Call, seed: int, noise: float = 0, jitter: torch.Generator | None = None
 ) -> Answer:
-    """Make the call under a seed. `noise` disturbs the inputs as rounding might, which some models magnify."""
+    """Replay the call under a seed. `noise` perturbs the inputs as rounding might, which some models amplify."""
 
     def prepared(tensor: Tensor) -> Tensor:
         if noise and tensor.is_floating_point():
@@ -273,7 +273,7 @@ def evaluate_with(
 
 @contextmanager
 def with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterator[None]:
-    """In here, the module has these weights."""
+    """Context in which the module has these weights."""
     swapped, overwritten = [], []
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         saved = weights.get(name)
@@ -283,9 +283,9 @@ def with_weights(module: LightningModule, weights: Mapping[str, Any]) -> Iterato
             and storage_identity(saved) != storage_identity(tensor)
             and saved.shape == tensor.shape
         ):
-            if is_sharded(tensor):  # FSDP gathers from the memory that it knows
+            if is_sharded(tensor):  # FSDP gathers from its own storage, so copy in place
                 overwritten.append((local(tensor), local(tensor).clone()))
-                local(tensor).copy_(local(divided_like(tensor, saved)))
+                local(tensor).copy_(local(sharded_like(tensor, saved)))
             else:
                 swapped.append((tensor, tensor.data))
                 tensor.data = saved.to(tensor)

@@ -1,4 +1,4 @@
-"""The check of a resume: its first steps must repeat those that the attempt before trained after the same save."""
+"""Checks a resume: its first steps must match those that the previous attempt trained after the same save."""
 
 import functools
 import logging
@@ -26,14 +26,14 @@ from stagewise.training.state.attempt_context import AttemptContext
 log = logging.getLogger(__name__)
 
 CHECKED_STEPS = 2
-_ROUNDING = 0.05  # of the first loss, on other hardware; in 16 bits it is that large
-_DECIDE_RANDOM_NUMBERS = ("device", "gpu", "micro_batch_size", "compile", "torch")
+_ROUNDING = 0.05  # relative tolerance for the first loss on different hardware; 16 bits need this much
+_AFFECT_RANDOM_NUMBERS = ("device", "gpu", "micro_batch_size", "compile", "torch")
 
 
 class SavedStep(BaseModel):
     """A step that followed a save, as the file in the stage's checks/ holds it."""
 
-    position: tuple[int, int]  # the epoch and the step in it; a skip or a rollback leads to others
+    position: tuple[int, int]  # the epoch and the step in it; a skip or rollback changes it
     conditions: dict[str, Any]
     packages: dict[str, str]
     ranks: list[StepTrace]
@@ -47,7 +47,7 @@ def _read(folder: StageFolder, step: int) -> SavedStep | None:
 
 @functools.cache
 def _processor() -> str:
-    """Libraries choose their kernels by the model of the CPU, and those round differently."""
+    """Return the CPU model. Libraries choose their kernels by it, and those round differently."""
     with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
         return next(line for line in file if "model name" in line).partition(":")[2].strip()
     return platform.machine()
@@ -70,7 +70,7 @@ class ResumeCheck:
         self.packages: dict[str, str] = {}
 
     def begin(self, *, is_edited: bool) -> None:
-        """Before the state is restored. A stage that `is_edited` was kept over an edit, and may rightly differ."""
+        """Load the expected traces, before the state is restored. A stage that `is_edited` may legitimately differ."""
         context, start = self.context, self.context.start_point
         is_excused = context.process_group.from_rank(0, lambda: is_edited or bool(context.folder.made_from.inexact))
         is_checked = start.is_resume and not is_excused
@@ -90,11 +90,11 @@ class ResumeCheck:
         moved = [name for name, position in self.iterators.items() if now.get(name) != position]
         self.moved_iterators = self.context.process_group.from_rank(0, lambda: moved)
         if not self.expected:
-            self._cannot_judge("the attempt before ended right after its save")
+            self._cannot_compare("the previous attempt ended right after its save")
             self._refuse_later_differences()
 
     def _refuse_later_differences(self) -> None:
-        """State that is known to be lost may matter only later, as at an epoch's end."""
+        """Raise if state is known to be lost, and may only matter later, such as at an epoch's end."""
         trainer = self.context.trainer
         if self.unsaved and not overridden_anywhere(trainer, "on_load_checkpoint"):
             mentions, changed = Mentions(trainer), [name for name in self.unsaved if name not in self.iterators]
@@ -115,7 +115,7 @@ class ResumeCheck:
         return is_over or self.resumed_at == context.stage.stops_at
 
     def _take_expected(self, *, is_checked: bool) -> dict[int, SavedStep]:
-        """The traces of later steps are removed, as this attempt may not pass through them."""
+        """Return the traces to compare with. Remove those of other later steps, as this attempt may diverge."""
         folder, expected = self.context.folder, {}
         for step in range(self.resumed_at + 1, self.resumed_at + CHECKED_STEPS + 1):
             if not is_checked or (saved := _read(folder, step)) is None:
@@ -139,7 +139,7 @@ class ResumeCheck:
             yield
 
     def end_step(self) -> None:
-        """After the update of a step that was traced. Raises InexactResume if it differs from the attempt before."""
+        """Finish tracing a step, after its update. Raise InexactResume if it differs from the previous attempt."""
         context, step = self.context, self.context.loop.step + 1
         shared = context.process_group.gather((self.tracer.take(), _processor()))
         if not self.packages:
@@ -165,18 +165,18 @@ class ResumeCheck:
         changed = [name for name, value in found.conditions.items() if expected.conditions.get(name) != value]
         upgraded = [name for name, version in expected.packages.items() if found.packages.get(name, version) != version]
         is_exact = self.is_deterministic and not (changed or upgraded) and expected.position == found.position
-        if not is_exact:  # and so the next step follows other weights than it did
+        if not is_exact:  # the next step starts from slightly different weights
             self._forget_expected()
         if expected.position != found.position:
             return
-        if other := [*(name for name in changed if name in _DECIDE_RANDOM_NUMBERS), *upgraded]:
-            self._cannot_judge(f"these have changed: {some_of(other, 4)}")
+        if other := [*(name for name in changed if name in _AFFECT_RANDOM_NUMBERS), *upgraded]:
+            self._cannot_compare(f"these have changed: {some_of(other, 4)}")
             return
         difference = first_difference([expected.ranks], [found.ranks], None if is_exact else _ROUNDING, by_effect=True)
         if difference:
             raise InexactResume(
-                f"The resume from step {self.resumed_at} does not repeat the attempt before. At step {step}, the first "
-                f"difference is in {difference.arose_in}: {difference.detail}. {self._cause()}"
+                f"The resume from step {self.resumed_at} does not match the previous attempt. At step {step}, the "
+                f"first difference is in {difference.arose_in}: {difference.detail}. {self._cause()}"
             )
 
     def _forget_expected(self) -> None:
@@ -193,7 +193,7 @@ class ResumeCheck:
             "draw from the global generators, and change a sampler only between epochs."
         )
 
-    def _cannot_judge(self, reason: str) -> None:
+    def _cannot_compare(self, reason: str) -> None:
         if self.unsaved and not overridden_anywhere(self.context.trainer, "on_load_checkpoint"):  # which may restore it
             raise InexactResume(
                 f"The resume from step {self.resumed_at} cannot be compared, as {reason}. {self._cause()}"
@@ -204,11 +204,11 @@ class ResumeCheck:
             log.info("This resume is not checked, as %s.", reason)
 
     def _write(self, found: SavedStep, step: int) -> None:
-        """A trace stays for as long as a checkpoint that it follows."""
+        """Write the step's trace, and remove traces whose checkpoint is gone."""
         folder = self.context.folder
         saves = retention.saved_steps(folder.checkpoints)
         for old in folder.traced_steps():
-            is_past = old < max(saves, default=0)  # a later save may still be on its way to the disk
+            is_past = old < max(saves, default=0)  # a later save may still be being written
             if is_past and not any(0 < old - saved <= CHECKED_STEPS for saved in saves):
                 folder.trace_at(old).unlink(missing_ok=True)
         folder.trace_at(step).parent.mkdir(exist_ok=True)
@@ -217,7 +217,7 @@ class ResumeCheck:
 
 @contextmanager
 def offering_keep(folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> Iterator[None]:
-    """Record a resume that is not exact, so that `stagewise keep` can let it go on."""
+    """Context that records an inexact resume, so that `stagewise keep` can let it continue."""
     if process_group.rank == 0 and folder.made_from.failed_resume:
         folder.note(failed_resume=None)
     try:
@@ -226,5 +226,5 @@ def offering_keep(folder: StageFolder, stage: Stage, process_group: ProcessGroup
         if process_group.rank == 0:
             folder.note(failed_resume=secret_values.hide(str(error)))
         raise StagewiseError(
-            f"{error} To go on all the same, with a result that is marked as inexact: stagewise keep {stage.name}"
+            f"{error} To continue anyway, with a result that is marked as inexact: stagewise keep {stage.name}"
         ) from None

@@ -1,7 +1,7 @@
-"""Tries on a few samples whether a step's loss is a sum over its samples, so that their division cannot matter.
+"""Tests on a few samples whether a step's loss is a sum over samples, so that dividing the batch cannot matter.
 
-Two comparisons show that. Halves of two batches are swapped under one seed: each sample keeps its place and so its
-random numbers, and the losses must add up as before. And a batch must give what its two halves give apart.
+There are two comparisons. First, halves of two batches are swapped under one seed: each sample keeps its position and
+so its random numbers, and the total loss must not change. Second, a batch's loss must equal that of its two halves.
 """
 
 import copy
@@ -21,12 +21,12 @@ from stagewise.nested import tree_leaves
 
 _SEEDS = 4
 _SPREADS_ALLOWED = 2
-_SMALLEST_LOSS = 0.01  # a loss near zero is what is left of larger numbers, and has their rounding
+_SMALLEST_LOSS = 0.01  # a loss near zero is a difference of larger numbers, and has their rounding error
 
 
 @dataclass(frozen=True)
 class Total:
-    """A term of the loss, times the items that it is the mean of."""
+    """A term of the loss, multiplied by the number of items that it averages."""
 
     value: float
     items: float
@@ -35,16 +35,16 @@ class Total:
 
 Totals = dict[str, Total]
 Measure = Callable[[Any, int, int], Totals]
-"""From a batch, the number of its samples and a seed."""
+"""Computes the totals from a batch, its number of samples and a seed."""
 
 
 class _NoRows(Exception):
-    """A batch has no row for each sample, as when documents are packed."""
+    """A batch does not have one row per sample, as when documents are packed."""
 
 
 @dataclass(frozen=True)
 class TrialBatches:
-    """Of four groups of samples, a to d."""
+    """Batches made from four groups of samples, a to d."""
 
     size: int  # of a group
     pairs: list[Any]  # ab, cd, ad and cb
@@ -62,15 +62,15 @@ class TrialBatches:
             return None
         whole, collated, rest = loaded[0], loaded[1:5], loaded[5:]
         halves = list(zip(rest[::3], rest[1::3], rest[2::3], strict=True))
-        try:  # rows of one batch have one padding, and so get the same random numbers
+        try:  # rows cut from one batch have the same padding, and so get the same random numbers
             rows = [_rows(whole, collated[0], pair, 4 * size, 2 * size) for pair in pairs]
             of_a = [_rows(collated[number], halves[0][1], a, 2 * size, size) for number in (0, 2)]
         except _NoRows:
             return cls(size, collated, halves, is_mixed_in_collating=False)
-        return cls(size, rows, halves, is_mixed_in_collating=_have_other_values(*of_a))
+        return cls(size, rows, halves, is_mixed_in_collating=_values_differ(*of_a))
 
     def with_halves_of(self, batch: Any, count: int) -> Self | None:
-        """With a real micro-batch of `count` samples in the place of ab. None if it cannot be cut into two."""
+        """Return a copy with a real micro-batch of `count` samples in place of ab. None if that cannot be halved."""
         size, small = count // 2, self.halves[0][1]
         if count % 2 or size <= self.size:
             return None
@@ -82,7 +82,7 @@ class TrialBatches:
 
 
 def _rows(batch: Any, small: Any, rows: Sequence[int], count: int, small_count: int) -> Any:
-    """Some samples of a batch that has `count`. A smaller batch shows which dimension counts them."""
+    """Select `rows` from a batch of `count` samples. Comparing with the `small` batch finds the batch dimension."""
     if isinstance(batch, Tensor | np.ndarray):
         if batch.shape == small.shape:
             return batch
@@ -105,8 +105,8 @@ def _rows(batch: Any, small: Any, rows: Sequence[int], count: int, small_count: 
     raise _NoRows
 
 
-def _have_other_values(one: Any, other: Any) -> bool:
-    """For the same samples, collated beside different ones. Other shapes come from padding."""
+def _values_differ(one: Any, other: Any) -> bool:
+    """Whether the same samples get different values when collated with different neighbours. Padding is ignored."""
     pairs = [pair for pair in zip(tree_leaves(one), tree_leaves(other), strict=False) if isinstance(pair[0], Tensor)]
     if any(first.shape != second.shape for first, second in pairs):
         return False
@@ -125,11 +125,11 @@ def _allowed(parts: Sequence[Mapping[str, Total]], name: str, rounding: float) -
 
 
 def are_equal(one: Totals, other: Totals) -> bool:
-    """But for the rounding of kernels that are not deterministic."""
+    """Whether the totals are equal, up to the rounding of non-deterministic kernels."""
     return all(abs(one[name].value - other[name].value) <= _allowed([one, other], name, 0) for name in one)
 
 
-def samples_see_each_other(batches: TrialBatches, measure: Measure, rounding: float) -> bool:
+def samples_interact(batches: TrialBatches, measure: Measure, rounding: float) -> bool:
     for seed in range(2):  # one permutation of a few samples may happen to stay within the groups
         ab, cd, ad, cb = parts = [measure(pair, 2 * batches.size, seed) for pair in batches.pairs]
         for name in ab:
@@ -139,7 +139,7 @@ def samples_see_each_other(batches: TrialBatches, measure: Measure, rounding: fl
 
 
 def halves_add_up(batches: TrialBatches, measure: Measure, rounding: float) -> bool:
-    """Where the loss is random, up to its spread over a few seeds."""
+    """Whether a batch's loss equals that of its halves. A random loss may differ by its spread over a few seeds."""
     wholes, halves = [], []
     for seed, (both, first, second) in enumerate(batches.halves):
         wholes.append(measure(both, 2 * batches.size, seed))

@@ -27,7 +27,7 @@ class StageChecks:
         self.probe = ProbeRecorder(context)
         self.is_steered_by_validation = False
         self.is_first_micro_batch = True
-        self.is_last = self.traces = self.watches = self.checks_validation = False  # of the step that is under way
+        self.is_last = self.traces = self.watches = self.checks_validation = False  # for the current step
 
     def before_step(self, *, validates: bool, is_last: bool) -> None:
         self.is_last = is_last
@@ -36,7 +36,7 @@ class StageChecks:
         self.checks_validation = validates and not self.is_steered_by_validation
 
     @property
-    def looks_at_step(self) -> bool:
+    def checks_step(self) -> bool:
         return self.traces or self.watches or self.checks_validation or self.probe.needs_inputs
 
     @contextmanager

@@ -1,6 +1,6 @@
-"""Records what a step gets, computes and leaves, and finds the first difference between two runs of it.
+"""Records a step's batches, losses and weights, and finds the first difference between two runs of the step.
 
-The check of a resume and `stagewise verify` both compare with this.
+Both the resume check and `stagewise verify` use this.
 """
 
 import hashlib
@@ -41,7 +41,7 @@ class Difference(BaseModel):
 
 
 class Tracer(Callback):
-    """Traces the step that is under way. Unless it is `thorough`, a few values stand for each tensor."""
+    """Traces the current step. Unless `thorough`, it samples only a few values of each tensor."""
 
     def __init__(self, *, thorough: bool) -> None:
         self.thorough = thorough
@@ -86,7 +86,7 @@ class Tracer(Callback):
 
 
 def _contents(value: Any, depth: int) -> Iterator[str]:
-    """Texts that are equal for equal batches. An object's repr would hold its address."""
+    """Yield strings that are equal for equal batches. An object's repr would contain its address."""
     if isinstance(value, Tensor):
         yield weights_digest(dict(enumerate(value.unbind())) if value.is_nested else {"": value})  # type: ignore[arg-type]
     elif isinstance(value, np.ndarray) and value.dtype != object:
@@ -113,10 +113,11 @@ def first_difference(
     *,
     by_effect: bool = False,
 ) -> Difference | None:
-    """For each step, both hold the trace of each process.
+    """Return the first difference. `expected` and `found` hold, for each step, the trace of each rank.
 
-    With a `tolerance`, only the first step's numbers are compared: an optimizer soon enlarges any rounding. With
-    `by_effect`, another batch counts only if it has changed those numbers: it may hold a time or a temporary path.
+    With a `tolerance`, only the first step's numbers are compared, as an optimizer soon amplifies any rounding. With
+    `by_effect`, a different batch is reported only if the numbers differ too, as it may hold a time or a temporary
+    path.
     """
     for step, (one, other) in enumerate(zip(expected, found, strict=False), 1):
         if tolerance is None:
@@ -124,7 +125,7 @@ def first_difference(
         else:
             difference = _difference_beyond_rounding(one, other, tolerance) if step == 1 else None
         if _batches(one) != _batches(other) and (difference or not by_effect):
-            return Difference(step=step, arose_in="data", detail="the batch is another")
+            return Difference(step=step, arose_in="data", detail="the batches differ")
         if difference:
             return difference
     if len(expected) != len(found):
@@ -138,7 +139,7 @@ def _batches(ranks: Sequence[StepTrace]) -> dict[int, str]:
 
 
 def _as_one_process(ranks: Sequence[StepTrace]) -> StepTrace:
-    """The first rank's trace, with the losses of all in the order of their micro-batches."""
+    """Return rank 0's trace, with the losses of all ranks in micro-batch order."""
     losses = [loss for of_round in zip(*(trace.losses for trace in ranks), strict=False) for loss in of_round]
     return ranks[0].model_copy(update={"losses": losses})
 
@@ -149,7 +150,7 @@ def _difference_in_bits(step: int, one: StepTrace, other: StepTrace) -> Differen
         return Difference(step=step, arose_in="forward", detail=detail)
     for name, digest in one.weights.items():
         if other.weights.get(name) != digest:
-            return Difference(step=step, arose_in="update", detail=f"the same loss leaves another {name}")
+            return Difference(step=step, arose_in="update", detail=f"the same loss gives a different {name}")
     return None
 
 

@@ -1,7 +1,7 @@
-"""The check of a validation during training: it leaves the training state as it found it.
+"""Checks that a validation during training leaves the training state unchanged.
 
-What its batches change of that state is put back. What remains changed is the doing of hooks, and so is meant; if
-training can see it, the result depends on the validation.
+Changes that its batches make to that state are undone. Changes by hooks are deliberate and are kept; if training can
+read them, the result depends on validation.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class ValidationCheck:
 
     def __init__(self, context: AttemptContext) -> None:
         self.context = context
-        self.changed_by_steps: set[Change] = set()  # by the one before the validation, which a resume repeats too
+        self.changed_by_steps: set[Change] = set()  # by the step before the validation, which a resume repeats too
 
     def _snapshot(self, *, weights: bool = True) -> Snapshot:
         return Snapshot(training_objects(self.context.trainer, with_data=False), SEARCH, weights=weights)
@@ -42,7 +42,7 @@ class ValidationCheck:
 
     @contextmanager
     def around_validation(self, remaining: list[str]) -> Iterator[None]:
-        """`remaining` gets what stays changed where training can see it."""
+        """Context around a validation. It adds the lasting changes that training can read to `remaining`."""
         trainer, whole = self.context.trainer, self._snapshot()
         should_stop = trainer.should_stop
         observed: list[tuple[Snapshot, list[Change], Snapshot]] = []
@@ -57,7 +57,7 @@ class ValidationCheck:
         with around_batches(trainer, observing):
             yield
         for before, changes, after in observed:
-            before.restore(only=set(changes).difference(after.changes()))  # the hooks at its end have the last word
+            before.restore(only=set(changes).difference(after.changes()))  # keep what the end hooks have set
         remaining += [whole.describe(change) for change in whole.changes() if self._is_seen_by_training(whole, change)]
         remaining += map(whole.describe, whole.iterators(with_files=False))  # which may have moved
         if trainer.should_stop != should_stop:
@@ -68,18 +68,18 @@ class ValidationCheck:
         return Mentions(self.context.trainer)
 
     def _is_training_state(self, snapshot: Snapshot, change: Change) -> bool:
-        """False for what the code for validation changes on purpose, or an epoch's hook may be waiting for."""
+        """Whether to undo the change. Not if validation code makes it on purpose, or an epoch hook may read it."""
         root, name = _root_and_name(snapshot, change)
         is_in_library = isinstance(root, nn.Module) and not is_users(type(root))
         if change.path.startswith(CALLBACK) or (not is_in_library and self._mentions.at_epochs(name)):
             return False
         if any(is_generator(member) for _, member in members("", snapshot.value_of(change))):
             return True
-        is_meant = not is_in_library and self._mentions.in_validation(name)
-        return not is_meant and (snapshot.is_tensor_of_module(change) or change in self.changed_by_steps)
+        is_deliberate = not is_in_library and self._mentions.in_validation(name)
+        return not is_deliberate and (snapshot.is_tensor_of_module(change) or change in self.changed_by_steps)
 
     def _is_seen_by_training(self, snapshot: Snapshot, change: Change) -> bool:
-        """False where only the code for validation names the attribute, as with a best score so far."""
+        """Whether training can read the change. Not if only validation code refers to it, as with a best score."""
         root, name = _root_and_name(snapshot, change)
         if snapshot.is_tensor_of_module(change) or change.path.startswith("optimizers"):
             return True
@@ -94,6 +94,6 @@ class ValidationCheck:
 
 
 def _root_and_name(snapshot: Snapshot, change: Change) -> tuple[Any, str]:
-    """The module, callback or class through which the change is reached, and its attribute that leads there."""
+    """Return the module, callback or class through which the change is reached, and the attribute that leads there."""
     root_path, *way = change.path.split("/")
     return snapshot.owners.get(root_path), (*way, change.name)[0]
