@@ -1,1 +1,1 @@
-"""Attributes of other libraries that Stagewise replaces. Its subclasses of Lightning's are in training/lightning."""
+"""Monkey patches of other libraries. Subclasses of Lightning's classes are in training/lightning."""

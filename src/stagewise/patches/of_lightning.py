@@ -56,7 +56,7 @@ def exclude_logging_from_compilation(module: LightningModule) -> None:
 
 
 def cache_entry_points() -> None:
-    """Each new Trainer searches all installed packages for callbacks."""
+    """Cache the search for callback entry points, which each new Trainer repeats over all installed packages."""
     cached = functools.cache(vars(registry)["entry_points"])
     cached(group="lightning.pytorch.callbacks_factory")
     replace(registry, "entry_points", cached)

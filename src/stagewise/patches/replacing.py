@@ -1,4 +1,4 @@
-"""Replaces an attribute of one object. A name that the object does not have is an error, and no silent no-op."""
+"""Replaces an attribute of one object. A missing attribute raises, so that a patch never silently does nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ def replace(owner: Any, name: str, value: Any) -> None:
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Afterwards, the object has its own attribute again, or its class's."""
+    """Context in which the attribute has this value. Works for both instance and inherited attributes."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     replace(owner, name, value)

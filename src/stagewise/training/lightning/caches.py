@@ -12,7 +12,7 @@ from torch import nn
 
 from stagewise.weights.loading.adapter_folders import is_pretrained
 
-_turned_off: WeakKeyDictionary[nn.Module, list[Any]] = WeakKeyDictionary()  # for each part, the configs
+_turned_off: WeakKeyDictionary[nn.Module, list[Any]] = WeakKeyDictionary()  # the changed configs, by submodule
 
 
 def turn_caches_off(model: nn.Module) -> None:

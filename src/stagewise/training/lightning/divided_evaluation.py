@@ -1,8 +1,8 @@
-"""Validation during training on several processes, with the result of one.
+"""Validation during training on several processes, with the same result as on one.
 
-Each process runs its share of the batches, and notes what each batch logs and adds to metrics. Then all processes
-apply all of those notes in the order of the batches. If a batch leaves anything else behind, such as an entry in a
-list, that is undone, and each process validates the whole split.
+Each rank runs its shard of the batches, and records what each batch logs and adds to metrics. Then all ranks replay all
+records in batch order. If a batch has any other side effect, such as appending to a list, that is undone, and each rank
+validates the whole split.
 """
 
 import logging
@@ -22,7 +22,7 @@ from stagewise.patches.replacing import replaced
 from stagewise.training.lightning.evaluation_loop import EvaluationLoop, EvaluationSets
 from stagewise.training.lightning.internals import user_objects
 from stagewise.training.lightning.joined_logs import LogCall
-from stagewise.training.parallel.fsdp.call_order import OtherBlocks
+from stagewise.training.parallel.fsdp.call_order import BlockMismatch
 from stagewise.training.parallel.metric_parts import MetricParts, State, relink_collections
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.user_state.owners import Search
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Totals(Protocol):
-    """The shared module's sums, which it can give up and take back batch by batch."""
+    """The shared module's sums, which can be taken out and added back batch by batch."""
 
     def stateful_metrics(self) -> list[Metric]: ...
 
@@ -42,8 +42,8 @@ class Totals(Protocol):
 
 
 @dataclass(frozen=True)
-class _Note:
-    """All that one batch has contributed."""
+class _Record:
+    """Everything that one batch has contributed."""
 
     set_index: int
     number: int
@@ -53,16 +53,16 @@ class _Note:
 
 
 @dataclass(frozen=True)
-class _Share:
-    """What one process has found."""
+class _RankResult:
+    """The records of one rank."""
 
-    notes: list[_Note]
-    generators: GeneratorStates | None  # after the last of them
+    records: list[_Record]
+    generators: GeneratorStates | None  # after its last batch
     obstacle: str | None
 
 
 class DividedEvaluationLoop(EvaluationLoop):
-    """`in_lockstep` is for a model that runs only on all processes at once."""
+    """`in_lockstep` is for a sharded model, which all ranks must run together."""
 
     def __init__(
         self,
@@ -94,39 +94,39 @@ class DividedEvaluationLoop(EvaluationLoop):
         state = Snapshot(
             user_objects(self.trainer), Search(leave_out=lambda one: id(one) in taken_apart or _is_collection(one))
         )
-        shares = self.process_group.gather(self._own_share(state, metrics))
+        results = self.process_group.gather(self._run_own_batches(state, metrics))
         metrics.put_back()
-        if obstacle := next((share.obstacle for share in shares if share.obstacle), None):
+        if obstacle := next((result.obstacle for result in results if result.obstacle), None):
             log.info("Each process validates the whole split, so that every sample counts once: %s.", obstacle)
             self.can_divide = False
             state.restore()
-            # Earlier validations have logged these with `LogCall`'s options, and Lightning refuses others for a name.
+            # Earlier validations logged these with `LogCall`'s options, and Lightning raises if those change.
             for key in [key for key in self._results if key.startswith(("validation_step.", "on_validation_batch_"))]:
                 del self._results[key]
             self._run_all()
         else:
-            self._apply(shares, metrics)
+            self._apply(results, metrics)
         return self.on_run_end()
 
-    def _own_share(self, state: Snapshot, metrics: MetricParts) -> _Share:
+    def _run_own_batches(self, state: Snapshot, metrics: MetricParts) -> _RankResult:
         totals = _totals(self.trainer.lightning_module)
-        notes: list[_Note] = []
+        records: list[_Record] = []
         calls: list[LogCall] = []
         generators, obstacle = None, None
 
-        def note_call(hook: str, name: str, value: Any, **options: Any) -> None:
+        def record_call(hook: str, name: str, value: Any, **options: Any) -> None:
             calls.append(LogCall.of(self._results, hook, name, value, options))
 
         try:
-            with replaced(self._results, "log", note_call):
+            with replaced(self._results, "log", record_call):
                 for set_index, number, batch, counts in self._own_batches():
                     self._evaluation_step(batch, number, set_index, None)
-                    note = _Note(set_index, number, calls.copy(), metrics.take(), totals and totals.take_totals())
+                    record = _Record(set_index, number, calls.copy(), metrics.take(), totals and totals.take_totals())
                     calls.clear()
                     if counts:
-                        notes.append(note)
+                        records.append(record)
                         generators = GeneratorStates.now()
-        except OtherBlocks:  # on all processes at once
+        except BlockMismatch:  # on all processes at once
             obstacle = "its batches run different blocks of the model"
             if totals:
                 totals.take_totals()
@@ -134,31 +134,31 @@ class DividedEvaluationLoop(EvaluationLoop):
             obstacle = f"the metric {metrics.obstacle} depends on the batches before"
         if changes := state.changes():
             obstacle = f"its batches change {some_of(map(state.describe, changes), 3)}"
-        return _Share(notes, generators, obstacle)
+        return _RankResult(records, generators, obstacle)
 
     def _own_batches(self) -> Iterator[tuple[int, int, Any, bool]]:
         for set_index, data in enumerate(self.sets):
             for number, batch, counts in data.share(self.process_group.rank, self.process_group.size, self.in_lockstep):
                 yield set_index, number, batch, counts
 
-    def _apply(self, shares: list[_Share], metrics: MetricParts) -> None:
+    def _apply(self, results: list[_RankResult], metrics: MetricParts) -> None:
         module, connector = self.trainer.lightning_module, self.trainer._logger_connector
-        notes = sorted((note for share in shares for note in share.notes), key=_place)
+        records = sorted((record for result in results for record in result.records), key=_batch_order)
         for set_index in range(len(self.sets)):
-            for note in (note for note in notes if note.set_index == set_index):
+            for record in (record for record in records if record.set_index == set_index):
                 connector.on_batch_start(None, set_index if len(self.sets) > 1 else None)
-                metrics.add(note.metrics)
+                metrics.add(record.metrics)
                 if totals := _totals(module):
-                    totals.add_totals(note.totals)
-                for call in note.calls:
+                    totals.add_totals(record.totals)
+                for call in record.calls:
                     call.make(self._results, module)
                 connector.on_batch_end()
-                connector.update_eval_step_metrics(note.number)
+                connector.update_eval_step_metrics(record.number)
             relink_collections(module)
             self._store_dataloader_outputs()
-        for share in shares:  # what the hooks at the end draw follows the last batch
-            if share.generators and share.notes[-1] is notes[-1]:
-                share.generators.restore()
+        for result in results:  # the end hooks must draw random numbers as if after the last batch
+            if result.generators and result.records[-1] is records[-1]:
+                result.generators.restore()
 
     def _run_all(self) -> None:
         for set_index, data in enumerate(self.sets):
@@ -168,7 +168,7 @@ class DividedEvaluationLoop(EvaluationLoop):
 
 
 class _NoFetcher:
-    """Lightning's step asks its fetcher only for its class."""
+    """A placeholder, as Lightning's step only checks its fetcher's class."""
 
     def teardown(self) -> None:
         pass
@@ -178,8 +178,8 @@ def _is_collection(value: Any) -> bool:
     return isinstance(value, MetricCollection)
 
 
-def _place(note: _Note) -> tuple[int, int]:
-    return note.set_index, note.number
+def _batch_order(record: _Record) -> tuple[int, int]:
+    return record.set_index, record.number
 
 
 def _totals(module: Any) -> Totals | None:

@@ -18,7 +18,7 @@ from stagewise.data.loading.evaluation_data import EvaluationData
 from stagewise.patches.replacing import replaced
 from stagewise.training.lightning.internals import batch_hooks_of
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.parallel.running_statistics import copy_from_first_rank
+from stagewise.training.parallel.running_statistics import copy_from_rank_zero
 
 _WITH_32_BIT_WEIGHTS = ("32-true", "bf16-mixed", "16-mixed")
 
@@ -32,12 +32,12 @@ class EvaluationSets:
 
 
 class EvaluationLoop(_EvaluationLoop):
-    """Takes the place of one of the trainer's evaluation loops."""
+    """Replaces one of the trainer's evaluation loops."""
 
     def __init__(
         self, usual: _EvaluationLoop, process_group: ProcessGroup, source: EvaluationSets, precision: str | None = None
     ) -> None:
-        """`precision` is for a validation during training that is to differ from training's."""
+        """`precision` overrides the training precision, for a validation during training."""
         super().__init__(usual.trainer, usual._trainer_fn, usual._stage, False, usual.inference_mode)
         self.process_group = process_group
         self.source = source
@@ -71,7 +71,7 @@ class EvaluationLoop(_EvaluationLoop):
     def run(self) -> Any:
         module = self.trainer.lightning_module
         if self.process_group.size > 1:
-            copy_from_first_rank(list(module.buffers()))  # as the next step would
+            copy_from_rank_zero(list(module.buffers()))  # as the next step would
         with (
             self.within_hooks,
             self._without_other_processes(),
@@ -93,7 +93,7 @@ class EvaluationLoop(_EvaluationLoop):
 
     @override
     def _on_evaluation_epoch_end(self) -> None:
-        """Each process has all samples by now, so code that joins the processes' outputs must find only its own."""
+        """Each rank has all samples by now, so user code that gathers outputs must see only its own rank."""
         with self.process_group.as_single_process():
             super()._on_evaluation_epoch_end()
 
@@ -102,17 +102,17 @@ class EvaluationLoop(_EvaluationLoop):
 
     @contextmanager
     def _without_other_processes(self) -> Iterator[None]:
-        """Let each process act as if there were no other. Each ends with all samples, so none may add another's."""
+        """Context in which each rank acts as the only one. Each ends up with all samples, so none may be synced."""
         strategy, module = self.trainer.strategy, self.trainer.lightning_module
         with ExitStack() as patches:
             if self.process_group.size > 1:
-                stand_ins = {
+                replacements = {
                     "_model": module,
                     "reduce": _unreduced,
                     "all_gather": _gathered_from_one,
                     "reduce_boolean_decision": self._decided_together,
                 }
-                for name, value in stand_ins.items():
+                for name, value in replacements.items():
                     patches.enter_context(replaced(strategy, name, value))
                 for metric in module.modules():
                     if isinstance(metric, Metric):
@@ -120,13 +120,13 @@ class EvaluationLoop(_EvaluationLoop):
             yield
 
     def _decided_together(self, decision: bool, all: bool = True) -> bool:
-        """Join the processes' decisions, for callbacks such as ModelCheckpoint whose processes must all act alike."""
+        """Combine the ranks' decisions, for callbacks such as ModelCheckpoint that must act alike on all ranks."""
         votes = self.process_group.gather(bool(decision))
         return False not in votes if all else True in votes
 
     @contextmanager
     def _validation_precision(self) -> Iterator[None]:
-        """Autocast as validation asks, where that leaves the weights in the dtype that training has them in."""
+        """Context that autocasts to the validation precision, if both it and training's use 32-bit weights."""
         plugin = self.trainer.precision_plugin
         with ExitStack() as patches:
             if self.precision in _WITH_32_BIT_WEIGHTS and plugin.precision in _WITH_32_BIT_WEIGHTS:
@@ -144,7 +144,7 @@ class EvaluationLoop(_EvaluationLoop):
 def around_batches(
     trainer: Trainer, context: Callable[[], AbstractContextManager[None]]
 ) -> AbstractContextManager[None]:
-    """In here, the batches of a validation during training run within the context, and its other hooks outside."""
+    """Context in which validation batches run inside `context`, and the other validation hooks outside of it."""
     return replaced(trainer.fit_loop.epoch_loop.val_loop, "around_batches", context)
 
 
@@ -156,7 +156,7 @@ def run_evaluation(
     split: Split,
     sets: EvaluationSets,
 ) -> dict[str, float] | None:
-    """The metrics of `trainer.test` or `trainer.validate` over these sets; None if one of them has no batch."""
+    """Return the metrics of `trainer.test` or `trainer.validate` over these sets; None if a set has no batch."""
     if split == "test":
         loop = EvaluationLoop(trainer.test_loop, process_group, sets)
         trainer.test_loop = loop

@@ -1,8 +1,8 @@
-"""Lightning's fit loop, addressed by step.
+"""Lightning's fit loop, driven by the step number.
 
-Lightning runs every micro-batch, hook and optimizer step. What is replaced is how it counts: its own resume
-infers where it stood from micro-batch counters, and repeats or skips hooks at several cuts. Here the step and
-the position in the data say it all, and the only moment to save is between two steps, when all is done for one.
+Lightning still runs every micro-batch, hook and optimizer step. Only its counting is replaced: its own resume infers
+the position from micro-batch counters, and repeats or skips hooks depending on where it was interrupted. Here the step
+and the data position determine everything, and checkpoints are saved only between two steps.
 """
 
 import copy
@@ -51,7 +51,7 @@ class StageEvents(Protocol):
     def skip_is_due(self) -> bool: ...
 
     def before_skip(self) -> int:
-        """Returns how many steps' data to pass over."""
+        """Return the number of steps whose data is skipped."""
 
     def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
         """Returns whether to validate after the step."""
@@ -60,12 +60,12 @@ class StageEvents(Protocol):
         """Returns the same micro-batches."""
 
     def around_micro_batch(self, batch: Any, ends_step: bool) -> AbstractContextManager[None]:
-        """Its hooks, its forward and backward pass, and the update if it ends the step."""
+        """Context around a micro-batch's hooks, its forward and backward pass, and the update if it ends the step."""
 
     def around_validation(self) -> AbstractContextManager[None]: ...
 
     def between_steps(self) -> None:
-        """All work of a step is done: its validation too, and the epoch's end hooks if it was the last."""
+        """The step is complete, including its validation and, if it ended the epoch, the epoch's end hooks."""
 
     def before_end(self) -> None:
         """`on_train_end` is next."""
@@ -74,7 +74,7 @@ class StageEvents(Protocol):
 
 
 class _OneBatch:
-    """Stands in for Lightning's fetcher, which would read ahead of the reseeding."""
+    """Replaces Lightning's fetcher, which would prefetch before the reseeding."""
 
     def __init__(self, batch: Any, done: bool) -> None:
         self.batch = batch
@@ -84,8 +84,8 @@ class _OneBatch:
         return self.batch, 0, 0
 
 
-class _DividedByAll:
-    """Stands in for Lightning's class of a step's result, which divides the loss by one process's micro-batches."""
+class _GlobalResult:
+    """Replaces Lightning's ClosureResult, to divide the loss by the micro-batches of all ranks rather than of one."""
 
     def __init__(self, processes: int) -> None:
         self.processes = processes
@@ -101,16 +101,16 @@ class StepLoop(_TrainingEpochLoop):
         super().__init__(trainer, max_steps=max_steps)
         self.ordered = trainer.strategy if isinstance(trainer.strategy, OrderedStrategy) else None
         if self.ordered:
-            vars(self.automatic_optimization)["output_result_cls"] = _DividedByAll(self.ordered.process_group.size)
+            vars(self.automatic_optimization)["output_result_cls"] = _GlobalResult(self.ordered.process_group.size)
         self.logged = LoggedValues(joins_processes=self.ordered is not None and self.ordered.has_user_hooks)
-        self.metrics: JoinedMetrics | None = None  # from the first round on, if processes join them
+        self.metrics: JoinedMetrics | None = None  # set in the first round, if the ranks join their metrics
         self._results = self.logged
         self.validates = False  # after the current micro-batch
 
     @property
     @override
     def global_step(self) -> int:
-        """One for each batch, however many optimizers a module steps by hand."""
+        """Counts each batch once, however many optimizer steps a module with manual optimization takes."""
         total: Any = self.batch_progress.total
         return int(total.processed // self.trainer.accumulate_grad_batches)
 
@@ -171,7 +171,7 @@ class StepLoop(_TrainingEpochLoop):
 
     @override
     def _update_learning_rates(self, interval: str, update_plateau_schedulers: bool) -> None:
-        """Lightning counts a scheduler's frequency in micro-batches, which must be those of all processes."""
+        """Lightning counts a scheduler's frequency in micro-batches, so count those of all ranks."""
         current = self.batch_progress.current
         counted = current.ready * self.ordered.process_group.size if self.ordered else current.ready
         with replaced(current, "ready", counted):
@@ -191,7 +191,7 @@ class StepLoop(_TrainingEpochLoop):
 
     @override
     def _broadcast_sigterm_tensor(self) -> None:
-        """Does nothing. Lightning's would be a blocking exchange before every micro-batch."""
+        """Do nothing. Lightning would run a blocking broadcast before every micro-batch."""
 
 
 class StageLoop(_FitLoop):
@@ -210,7 +210,7 @@ class StageLoop(_FitLoop):
         self._data: TrainingData | None = None
 
     def install(self) -> None:
-        """Take the place of the trainer's own fit loop."""
+        """Replace the trainer's own fit loop."""
         self.trainer.fit_loop = self
 
     @property
@@ -234,12 +234,12 @@ class StageLoop(_FitLoop):
         return self.max_batches / self.trainer.accumulate_grad_batches
 
     def move_to(self, position: DataPosition) -> None:
-        """Go on from another position than the loop was built with."""
+        """Continue from a different position than the loop was built with."""
         self.position = position
         self._set_counters()
 
     def repeat_epoch_start_hooks(self) -> None:
-        """Call the hooks that start an epoch before the next step, although the epoch is under way."""
+        """Call the epoch start hooks before the next step, even in mid-epoch."""
         self._repeats_start_hooks = True
 
     def validate_with(self, sets: EvaluationSets, process_group: ProcessGroup, settings: Settings) -> None:
@@ -254,7 +254,7 @@ class StageLoop(_FitLoop):
         self.trainer.training = True
 
     def preview(self, micro_batches: Sequence[Any]) -> Iterator[Any]:
-        """Copies of the next step's micro-batches as it will get them, each with its random numbers to follow."""
+        """Yield copies of the next step's micro-batches as `training_step` will get them, and seed for each."""
         for micro, batch in zip(self.data.layout.local_micro_batches, micro_batches, strict=True):
             reseed(derive_seed(self.seed, "step", self.step, micro))
             yield apply_batch_hooks(self.trainer, copy.deepcopy(batch))
@@ -285,7 +285,7 @@ class StageLoop(_FitLoop):
             self.on_run_end()
 
     def _run_epoch(self) -> None:
-        """Train to the end of the epoch, or to that of the stage or to a skip if that comes first."""
+        """Train until the epoch ends, the stage ends or a skip is due."""
         self._enter_epoch()
         if self.position.step == 0 or self._repeats_start_hooks:
             self._call_epoch_start_hooks()
@@ -303,7 +303,7 @@ class StageLoop(_FitLoop):
         self.events.between_steps()
 
     def _skip(self, count: int) -> None:
-        """Pass over the data of so many steps. Hooks and schedulers see only the epochs in which a step is trained."""
+        """Skip the data of `count` steps. Hooks and schedulers see only the epochs in which a step is trained."""
         has_begun = self.position.step > 0 and not self._repeats_start_hooks
         while count and not self.events.is_over():
             self._enter_epoch()
@@ -323,7 +323,7 @@ class StageLoop(_FitLoop):
         layout = self.data.layout
         if self.trainer.accumulate_grad_batches != layout.accumulation:
             raise StagewiseError(
-                "A callback has changed the accumulation. Give a new stage another batch_size instead."
+                "A callback has changed the accumulation. Give a new stage a different batch_size instead."
             )
         micro_batches = self.events.before_micro_batches(batches.micro_batches)
         for micro, batch in zip(layout.local_micro_batches, micro_batches, strict=True):
@@ -342,7 +342,7 @@ class StageLoop(_FitLoop):
         self.epoch_loop.reset()
         reseed(derive_seed(self.seed, "epoch start", self.step))
         self.on_advance_start()
-        if self._repeats_start_hooks:  # which have set the counters to the epoch's start
+        if self._repeats_start_hooks:  # `reset` has set the counters to the epoch's start
             self._set_counters()
             self._repeats_start_hooks = False
 
@@ -353,7 +353,7 @@ class StageLoop(_FitLoop):
         self.logged.forget_restored_sums()
 
     def _set_counters(self) -> None:
-        """Set Lightning's counters as they would stand had this process trained all steps so far."""
+        """Set Lightning's counters as if this process had trained all steps so far."""
         epoch_loop, accumulation = self.epoch_loop, self.trainer.accumulate_grad_batches
         optimizer = epoch_loop.automatic_optimization.optim_progress.optimizer.step
         for tracker, count in (
@@ -373,7 +373,7 @@ class StageLoop(_FitLoop):
 
     @override
     def _warn_if_modules_in_eval_mode(self) -> None:
-        """Does nothing. What is still in eval mode is so on purpose."""
+        """Do nothing, as modules that are still in eval mode are so on purpose."""
 
     @override
     def teardown(self) -> None:

@@ -1,4 +1,4 @@
-"""What Stagewise needs of Lightning that has no public name, each as one function."""
+"""Wrappers for the private parts of Lightning that Stagewise needs, one function each."""
 
 import dataclasses
 import logging
@@ -37,20 +37,20 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 @contextmanager
 def pretending_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
-    """In here, `trainer.current_epoch` is `epoch`."""
+    """Context in which `trainer.current_epoch` is `epoch`."""
     with replaced(trainer.fit_loop.epoch_progress.current, "processed", epoch):
         yield
 
 
 @contextmanager
 def pretending_to_validate(trainer: Trainer) -> Iterator[None]:
-    """In here, `trainer.validating` is true, and `trainer.training` false."""
+    """Context in which `trainer.validating` is true and `trainer.training` is false."""
     with replaced(trainer.state, "stage", RunningStage.VALIDATING):
         yield
 
 
 def is_fitting(trainer: Trainer) -> bool:
-    """True also for a validation during training."""
+    """Whether `fit` is running, which includes validation during training."""
     return trainer.state.fn == "fit"
 
 
@@ -65,7 +65,7 @@ def training_step_arguments(trainer: Trainer, batch: Any, batch_index: int) -> l
 
 
 def evaluation_batch_size(trainer: Trainer) -> int | None:
-    """The samples in the batch that is being evaluated, if they are known."""
+    """Return the number of samples in the current evaluation batch, if it is known."""
     assert trainer._results is not None
     return trainer._results.batch_size
 
@@ -77,19 +77,19 @@ def step_through(trainer: Trainer, optimizer: Optimizer) -> None:
 
 
 def leave_unscaling_to_scaler(optimizer: Optimizer) -> None:
-    """A fused optimizer unscales gradients within its step, which is too late to clip them."""
+    """Make the scaler unscale the gradients. A fused optimizer does so within its step, too late for clipping."""
     if getattr(optimizer, "_step_supports_amp_scaling", False):
         vars(optimizer)["_step_supports_amp_scaling"] = False
 
 
 def gradient_scale(trainer: Trainer, optimizer: Optimizer) -> float:
-    """The factor that is still in the gradients before the optimizer's step, if a fused one takes it out itself."""
+    """Return the loss scale that the gradients still contain before the step of a fused optimizer; otherwise 1."""
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     return float(scaler.get_scale()) if scaler and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
-    """What Lightning would save, after all `on_save_checkpoint` hooks. Under `zero`, of this process's state only."""
+    """Return Lightning's checkpoint, after all `on_save_checkpoint` hooks. Under `zero`, only this rank's state."""
     whole_state = trainer.strategy.optimizer_state
 
     def own_state(optimizer: Any) -> Any:
@@ -131,7 +131,7 @@ def has_batch_hooks(module: LightningModule, datamodule: LightningDataModule | N
 
 
 def apply_batch_hooks(trainer: Trainer, batch: Any, set_index: int = 0) -> Any:
-    """A loader's batch as a step gets it: in the precision, on the device, and after the user's batch hooks."""
+    """Return a batch as a step gets it: cast to the precision, on the device, and after the user's batch hooks."""
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=set_index)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=set_index)
@@ -139,7 +139,7 @@ def apply_batch_hooks(trainer: Trainer, batch: Any, set_index: int = 0) -> Any:
 
 @contextmanager
 def batch_hooks_of(provider: Any, trainer: Trainer) -> Iterator[None]:
-    """In here, a split with a data module of its own gets that one's batch hooks; any other, those of training."""
+    """Context in which a split with its own data module uses that module's batch hooks instead of training's."""
     if not isinstance(provider, LightningDataModule):
         yield
         return
@@ -148,19 +148,19 @@ def batch_hooks_of(provider: Any, trainer: Trainer) -> Iterator[None]:
 
 
 def unwrap_combined_loader(loader: Any) -> Any:
-    """A `CombinedLoader` as Stagewise's `Combine`; anything else as it is."""
+    """Convert a `CombinedLoader` to Stagewise's `Combine`. Return anything else unchanged."""
     if hasattr(loader, "iterables") and hasattr(loader, "flattened"):  # under either of Lightning's import names
         return Combine(loader.iterables, loader._mode)
     return loader
 
 
 def started_wandb_run(logger: Logger) -> Any:
-    """A `WandbLogger`'s run, or None. Its public `experiment` would start one."""
+    """Return a `WandbLogger`'s run, or None. Its public `experiment` would start one."""
     return logger._experiment if isinstance(logger, WandbLogger) else None
 
 
 class DiscardingExperiment(_DummyExperiment):
-    """What `self.logger.experiment` is without a logger of the user's. It takes any call, and warns once."""
+    """`self.logger.experiment` if the user has configured no logger. It accepts any call, and warns once."""
 
     has_warned = False
 
@@ -168,11 +168,11 @@ class DiscardingExperiment(_DummyExperiment):
     def nop(self, *args: Any, **kwargs: Any) -> None:
         if not self.has_warned:
             self.has_warned = True
-            log.warning("The module uses self.logger.experiment, but `loggers` names none, so that is not kept.")
+            log.warning("The module uses self.logger.experiment, but `loggers` names none, so its calls are discarded.")
 
 
 def user_callbacks(trainer: Trainer) -> dict[str, Callback]:
-    """By a path that starts with `callback_path`, those that are neither Lightning's nor Stagewise's own."""
+    """Return the callbacks that are neither Lightning's nor Stagewise's, by a path that starts with `callback_path`."""
     found: dict[str, Callback] = {}
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if package_of(type(callback)) not in LIBRARIES and not isinstance(callback, ProgressBar):
@@ -186,13 +186,13 @@ def callback_path(state_key: str) -> str:
 
 
 def stateless_callbacks(trainer: Trainer) -> dict[str, Callback]:
-    """Those of the user's callbacks that do not save their state themselves."""
+    """Return the user's callbacks that do not define `state_dict`."""
     callbacks = user_callbacks(trainer).items()
     return {path: callback for path, callback in callbacks if not is_overridden("state_dict", callback, Callback)}
 
 
 def user_objects(trainer: Trainer) -> dict[str, Any]:
-    """By path, the module and the user's callbacks."""
+    """Return the module and the user's callbacks, by path."""
     return {"": trainer.lightning_module, **user_callbacks(trainer)}
 
 
@@ -207,7 +207,7 @@ def overridden_anywhere(trainer: Trainer, hook: str) -> bool:
 
 @contextmanager
 def with_callback(trainer: Trainer, callback: Callback, *, first: bool) -> Iterator[None]:
-    """In here, the trainer has one more callback. All other steps are spared its cost."""
+    """Context in which the trainer has an extra callback, so that other steps do not pay for it."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     callbacks.insert(0 if first else len(callbacks), callback)
     try:
@@ -218,6 +218,6 @@ def with_callback(trainer: Trainer, callback: Callback, *, first: bool) -> Itera
 
 @contextmanager
 def without_logger(trainer: Any) -> Iterator[None]:
-    """In here, what a module gives to `self.logger` is dropped."""
+    """Context in which anything sent to `self.logger` is discarded."""
     with replaced(trainer, "hooks", dataclasses.replace(trainer.hooks, module_logger=DummyLogger())):
         yield

@@ -1,4 +1,4 @@
-"""Lets several processes end with the values that one would have logged, by making all calls again in its order."""
+"""Gives several processes the logged values of a single one, by replaying all `self.log` calls in its order."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +15,12 @@ HOOKS_OF_A_MICRO_BATCH = (
     *("backward", "on_after_backward", "on_train_batch_end"),
 )
 UNSYNCED = _Sync.no_op
-"""Takes the place of the strategy's `reduce` for a value that all processes have whole."""
+"""Replaces the strategy's `reduce` for a value that is already complete on every rank."""
 
 
 @dataclass(frozen=True)
 class LogCall:
-    """One call of `self.log`, in a form that can go to another process."""
+    """One call of `self.log`, in a form that can be sent to another process."""
 
     hook: str
     name: str
@@ -29,7 +29,7 @@ class LogCall:
 
     @classmethod
     def of(cls, results: _ResultCollection, hook: str, name: str, value: Any, options: dict[str, Any]) -> "LogCall":
-        """From the arguments of `results.log`, while it knows the batch."""
+        """Build from the arguments of `results.log`, while `results` still holds the batch."""
         size = options["batch_size"] if options["batch_size"] is not None else results.batch_size
         is_tensor = isinstance(value, Tensor)
         if size is None and is_tensor and options["on_epoch"] and _is_mean(options["reduce_fx"]):

@@ -1,6 +1,6 @@
 """Gives the torchmetrics that training updates the state that they would have on one process.
 
-Each update is noted with what it adds. After a step, all processes apply all notes in the order of the micro-batches.
+What each update adds is recorded. After a step, all ranks apply all records in micro-batch order.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,11 +18,11 @@ from stagewise.training.parallel.metric_parts import State
 from stagewise.training.parallel.process_group import ProcessGroup
 
 Update = tuple[str, State | None]
-"""A metric's path, and what was added to it. None stands for a reset."""
+"""A metric's path, and what was added to it. None means a reset."""
 
 
 class JoinedMetrics:
-    """A metric whose batches do not add up is left to torchmetrics, which joins the processes' states at the end."""
+    """Joins the additive metrics. The others are left to torchmetrics, which syncs their states at the end."""
 
     def __init__(self, module: LightningModule, process_group: ProcessGroup) -> None:
         self.module = module
@@ -32,7 +32,7 @@ class JoinedMetrics:
             for path, part in module.named_modules()
             if isinstance(part, Metric) and metric_parts.is_additive(part) and part.metric_state
         }
-        self.whole: set[str] = set()  # those that hold the batches of all processes
+        self.whole: set[str] = set()  # the metrics that hold the batches of all ranks
         self.rounds: list[list[Update]] = []
         self.before_step: dict[str, State] = {}
         self.busy: set[str] = set()  # a metric's `forward` calls its `update` and its `reset`
@@ -50,7 +50,7 @@ class JoinedMetrics:
 
     @contextmanager
     def unsynced(self) -> Iterator[None]:
-        """Around all that may compute a metric."""
+        """Context in which the joined metrics do not sync. Use it wherever a metric may be computed."""
         with ExitStack() as patches:
             for path in self.whole:
                 patches.enter_context(replaced(self.metrics[path], "distributed_available_fn", lambda: False))
@@ -71,14 +71,14 @@ class JoinedMetrics:
         if added:
             metric_parts.set_state(metric, before)
             metric_parts.add_state(metric, added)
-        # One process runs the hooks around the optimizer's step once, after the last micro-batch.
+        # A single process would run the optimizer's hooks once, after the last micro-batch.
         is_last_rank = self.process_group.rank == self.process_group.size - 1
         if is_last_rank or self.module._current_fx_name in HOOKS_OF_A_MICRO_BATCH:
             self.rounds[-1].append((path, added))
         return output
 
     def take_rounds(self) -> list[list[Update]]:
-        """Return this process's notes, and undo what they say."""
+        """Return this rank's recorded updates, and undo them."""
         for path, state in self.before_step.items():
             metric_parts.set_state(self.metrics[path], state)
         rounds, self.rounds, self.before_step = self.rounds, [], {}

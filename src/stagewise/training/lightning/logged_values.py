@@ -1,4 +1,4 @@
-"""What a module logs with `self.log` during training, made to survive a resume."""
+"""Makes what a module logs with `self.log` during training survive a resume."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ class LoggedValues(_ResultCollection):
     """
 
     def __init__(self, joins_processes: bool) -> None:
-        """With `joins_processes`, calls are noted, so that all processes' can be made again after each step."""
+        """With `joins_processes`, calls are recorded, so that those of all ranks can be replayed after each step."""
         super().__init__(training=True)
         self.joins_processes = joins_processes
         self.rounds: list[list[LogCall]] = []  # what this process has logged in the step so far
@@ -56,7 +56,7 @@ class LoggedValues(_ResultCollection):
         return {**self.restored_sums, **running}
 
     def entries(self) -> dict[str, dict[str, Any]]:
-        """How each value was logged, for one that is not logged again before its row or its epoch's end."""
+        """Return how each value was logged, in case it is not logged again before its row or its epoch's end."""
         return {
             key: {
                 "options": {name: getattr(entry.meta, name) for name in _OPTIONS},
@@ -72,11 +72,11 @@ class LoggedValues(_ResultCollection):
         }
 
     def forget_restored_sums(self) -> None:
-        """At an epoch's end, for the sums of values that the module has not logged again."""
+        """At an epoch's end, drop the restored sums of values that the module has not logged again."""
         self.restored_sums = {}
 
     def restore(self, sums: dict[str, dict[str, Any]], entries: dict[str, dict[str, Any]], trainer: Trainer) -> None:
-        """Take back what `sums` and `entries` gave in the middle of an epoch."""
+        """Restore what `sums` and `entries` returned in mid-epoch."""
         self.restored_sums = dict(sums)
         module = trainer.lightning_module
         for key, saved in entries.items():
@@ -124,7 +124,7 @@ class LoggedValues(_ResultCollection):
         except MisconfigurationException:
             if key not in self.restored_keys:
                 raise
-            restored = self.pop(key)  # the code logs it with other options than it did
+            restored = self.pop(key)  # the code now logs it with different options
             reduces_alike = restored.meta.reduce_fx is _Metadata(fx, name, reduce_fx=options["reduce_fx"]).reduce_fx
             if restored.is_tensor and restored.meta.on_epoch and reduces_alike:
                 self.restored_sums[key] = _sums_of(restored)

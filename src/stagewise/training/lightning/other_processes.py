@@ -1,4 +1,4 @@
-"""Notices when the user's step asks about the other processes or talks to them, also where there are none."""
+"""Detects when the user's step queries or communicates with other processes, even in a single-process run."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from torch.distributed import distributed_c10d
 
 from stagewise.patches.replacing import replaced
 
-# What these ask decides no result, or is made the same for any number of processes.
+# Queries by these packages do not affect the result, or are made independent of the process count.
 _FRAMEWORKS = (
     "torch",
     "lightning",
@@ -23,8 +23,8 @@ _FRAMEWORKS = (
 )
 
 
-def _asker(frame: Any) -> str | None:
-    """The function that was called, if code outside the frameworks has called it."""
+def _called_by_user(frame: Any) -> str | None:
+    """Return the name of the called torch.distributed function, or ""; None if a framework made the call."""
     called = None
     while frame and str(frame.f_globals.get("__name__")).startswith("torch.distributed"):
         called, frame = frame.f_code.co_name, frame.f_back
@@ -33,15 +33,15 @@ def _asker(frame: Any) -> str | None:
 
 
 @contextmanager
-def noting_questions(trainer: Trainer) -> Iterator[list[str]]:
-    """The list gets the name of each such function or property that is used in here."""
-    questions: list[str] = []
+def recording_distributed_calls(trainer: Trainer) -> Iterator[list[str]]:
+    """Context that yields a list of the distributed functions and properties that are used inside it."""
+    queries: list[str] = []
 
     def noted(name: str, function: Callable[..., Any], *, always: bool = False) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            called = _asker(sys._getframe(1))
+            called = _called_by_user(sys._getframe(1))
             if always or called is not None:
-                questions.append(f"{name}.{called}" if called else name)
+                queries.append(f"{name}.{called}" if called else name)
             return function(*args, **kwargs)
 
         return call
@@ -56,12 +56,12 @@ def noting_questions(trainer: Trainer) -> Iterator[list[str]]:
         for name in ("all_gather", "reduce", "broadcast"):
             method = noted(name, getattr(trainer.strategy, name), always=name == "all_gather")
             patches.enter_context(replaced(trainer.strategy, name, method))
-        yield questions
+        yield queries
 
 
 @contextmanager
 def as_other_process(trainer: Trainer) -> Iterator[None]:
-    """In here, the trainer says that this is the second process, and that it accumulates one more micro-batch."""
+    """Context in which the trainer reports rank 1, and one more accumulated micro-batch."""
     with ExitStack() as patches:
         for name in ("global_rank", "local_rank"):
             patches.callback(setattr, Trainer, name, vars(Trainer)[name])

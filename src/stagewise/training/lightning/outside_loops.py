@@ -1,4 +1,4 @@
-"""The first steps of `Trainer.fit` one by one, for bringing a model back without training it."""
+"""The first steps of `Trainer.fit` as separate functions, for restoring a model without training it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +41,7 @@ def call_after_setup(trainer: Trainer) -> None:
 
 
 def restore_counters(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
-    """Let `current_epoch` and `global_step` be those of the checkpoint."""
+    """Set `current_epoch` and `global_step` from the checkpoint."""
     trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
     epoch_loop, step = trainer.fit_loop.epoch_loop, checkpoint["global_step"]
     epoch_loop.manual_optimization.optim_step_progress.total.completed = step

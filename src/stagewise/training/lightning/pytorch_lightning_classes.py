@@ -32,7 +32,7 @@ def _is_old(cls: type) -> bool:
 
 
 def adopted_class(cls: type) -> type:
-    """The class itself, unless it is a module, data module, callback or logger of the old name."""
+    """Return a subclass that works with `lightning.pytorch`, or the class itself if it needs none."""
     return _adopted_class(cls)
 
 
@@ -41,13 +41,13 @@ def _adopted_class(cls: type) -> type:
     old_bases = [base for base in cls.__mro__ if _is_old(base)]
     if not any(base.__name__ in _ROLES for base in old_bases):
         return cls
-    _refuse_other_version()
+    _refuse_version_mismatch()
     twins = [getattr(importlib.import_module(under_new_name(base.__module__)), base.__name__) for base in old_bases]
     if all(issubclass(cls, twin) for twin in twins):
         return cls
     members = {
         "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,  # checkpoints know callbacks and data modules by it
+        "__qualname__": cls.__qualname__,  # checkpoints key callbacks and data modules by it
         "__reduce_ex__": _reduce,
         _ORIGINAL: cls,
     }
@@ -57,11 +57,11 @@ def _adopted_class(cls: type) -> type:
     return types.new_class(cls.__name__, bases, exec_body=lambda namespace: namespace.update(members))
 
 
-def _refuse_other_version() -> None:
+def _refuse_version_mismatch() -> None:
     old, new = sys.modules["pytorch_lightning"].__version__, lightning.__version__
     if old.split(".")[:2] != new.split(".")[:2]:
         raise StagewiseError(
-            f"pytorch_lightning is {old}, but lightning is {new}, and they must be of one release. "
+            f"pytorch_lightning is {old}, but lightning is {new}, and they must be the same release. "
             f"Run: pip install pytorch-lightning=={new}"
         )
 
@@ -75,7 +75,7 @@ def _adopting_callbacks(cls: Any) -> Any:
 
 
 def _reduce(instance: Any, protocol: int) -> tuple[Any, ...]:
-    """Pickle finds a class by its name, which leads to the one that was imported."""
+    """Pickle the instance by its original class, as pickle looks classes up by name."""
     return _new_instance, (getattr(instance, _ORIGINAL),), instance.__getstate__()
 
 
@@ -84,7 +84,7 @@ def _new_instance(cls: type) -> Any:
 
 
 def adopt(instance: Adopted) -> Adopted:
-    """Change the object in place, if it is of the old name, and return it."""
+    """Change the object's class in place if it comes from `pytorch_lightning`, and return the object."""
     cls = adopted_class(type(instance))
     if cls is not type(instance):
         object.__setattr__(instance, "__class__", cls)

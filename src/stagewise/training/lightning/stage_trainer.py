@@ -34,7 +34,7 @@ from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.weights.loading.float_types import convert_tensors, has_32_bit_weights, narrow_weights, widening_to_fit
 
 LIGHTNING_LOGS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
-# Advice about things that Stagewise has taken over, or that users cannot act on.
+# Warnings about things that Stagewise handles, or that users cannot act on.
 _NOISE = (
     ".*but have no `val_dataloader`",
     ".*but have no `validation_step`",
@@ -50,7 +50,7 @@ _NOISE = (
     "Experiment logs directory .* exists and is not empty",  # a CSVLogger gets all rows again
     ".*callbacks used to create the checkpoint need to be provided",
 )
-# These modules read the stage's length without letting it change what is trained.
+# These modules read the stage's length, but that does not affect training.
 _HARMLESS_READERS = (
     "lightning.pytorch.loops",
     "lightning.pytorch.trainer",
@@ -65,7 +65,7 @@ class _NoSignals(_SignalConnector):
 
 
 class _AfterSetup(_CheckpointConnector):
-    """Calls back at the moment when Lightning would load a checkpoint's weights."""
+    """Calls `after_setup` at the point where Lightning would load a checkpoint's weights."""
 
     def __init__(self, trainer: Trainer, after_setup: Callable[[], None]) -> None:
         super().__init__(trainer)
@@ -87,10 +87,10 @@ class _AfterSetup(_CheckpointConnector):
 
 
 def _refuse_unfrozen(narrow: Mapping[str, Tensor], pre_backward: Callable[..., Tensor], *args: Any) -> Tensor:
-    """Stands before each backward pass of a model that has kept weights of 16 bits, as they were frozen."""
+    """Raise before a backward pass if weights that stayed in 16 bits while frozen have been unfrozen."""
     if unfrozen := [name for name, weight in narrow.items() if weight.requires_grad]:
         raise StagewiseError(
-            f"{some_of(unfrozen, 4)} were frozen when the stage began, and so have kept their 16 bits, in which most "
+            f"{some_of(unfrozen, 4)} were frozen when the stage began, and so stayed in 16 bits, in which most "
             "updates would vanish. To unfreeze them during training, give from_pretrained dtype: float32."
         )
     return pre_backward(*args)
@@ -131,9 +131,10 @@ class TrainerHooks:
 
 
 class StageTrainer(Trainer):
-    """A trainer that notes whether the user's code asks how long the stage is.
+    """A trainer that records whether the user's code reads the stage's length.
 
-    If it does, a longer stage might train the same steps otherwise, and so cannot go on from this one's checkpoint.
+    If it does, a longer stage might train the same steps differently, and so cannot continue from this one's
+    checkpoint.
     """
 
     # Lightning's connectors set these.
@@ -153,7 +154,7 @@ class StageTrainer(Trainer):
     @property
     @override
     def progress_bar_metrics(self) -> dict[str, Any]:
-        """They become numbers only here, as that waits for a GPU."""
+        """Converted to numbers only on access, as that waits for the GPU."""
         return convert_tensors_to_scalars(super().progress_bar_metrics)  # type: ignore[no-any-return]
 
     @property
@@ -207,12 +208,12 @@ class StageTrainer(Trainer):
         return self.hooks.count_own_steps()
 
     def limits(self) -> Limits:
-        """The answers of the three properties above, without counting as a reader."""
+        """Return the three properties above, without recording that the length was read."""
         loop = self.fit_loop
         return Limits(max_steps=loop.max_steps, max_epochs=loop.max_epochs, own_steps=self.hooks.count_own_steps())
 
     def _note_reader(self) -> None:
-        reader = sys._getframe(2).f_globals.get("__name__", "")  # the module that has asked the property
+        reader = sys._getframe(2).f_globals.get("__name__", "")  # the module that read the property
         if not under_new_name(reader).startswith(_HARMLESS_READERS):
             self.length_was_read = True
 
@@ -224,7 +225,7 @@ def build_callbacks(stage: Stage) -> list[Callback]:
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise ConfigError(
-                f"{stage.where('callbacks')} holds a {type(callback).__name__}, which is no lightning.pytorch.Callback."
+                f"{stage.where('callbacks')} holds a {type(callback).__name__}, not a lightning.pytorch.Callback."
             )
     return callbacks
 

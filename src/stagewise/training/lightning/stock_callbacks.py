@@ -1,7 +1,7 @@
-"""Lightning's own callbacks that count on its own loop: each is fitted to a stage's, or refused before any step.
+"""Adapts Lightning's callbacks that rely on its own loop to a stage's loop, or rejects them before the first step.
 
-The callback counts on Lightning's own loop: it hands over its average after the point where a stage saves, takes an
-extra epoch for BatchNorm's statistics, and picks up a restored state only at the start of an epoch.
+`StochasticWeightAveraging` needs the most help: it transfers its average after the stage has saved, takes an extra
+epoch for BatchNorm's statistics, and applies a restored state only at the start of an epoch.
 """
 
 from typing import Any, Self
@@ -34,7 +34,7 @@ _REFUSED: dict[type[Callback], str] = {
 
 
 def fit_stock_callbacks(trainer: StageTrainer, stage: Stage) -> None:
-    """Call this after the callbacks' `setup`, when the trainer also has those that the module brings."""
+    """Adapt or reject each callback. Call this after `setup`, when the trainer also has the module's own callbacks."""
     for callback in trainer.callbacks:
         subject = f"{stage.where('callbacks')}: {type(callback).__name__}"
         for kind, problem in _REFUSED.items():
@@ -42,7 +42,7 @@ def fit_stock_callbacks(trainer: StageTrainer, stage: Stage) -> None:
                 raise StagewiseError(f"{subject} {problem}")
         if isinstance(callback, StochasticWeightAveraging) and stage.settings.select == "best":
             raise StagewiseError(
-                f"{subject} makes its average the result, and select: best a checkpoint. Remove either. "
+                f"{subject} makes its average the result, but select: best picks a checkpoint. Remove one of them. "
                 "To select among averaged weights, use `ema`."
             )
         if isinstance(callback, ModelPruning) and callback._use_lottery_ticket_hypothesis:
@@ -50,14 +50,14 @@ def fit_stock_callbacks(trainer: StageTrainer, stage: Stage) -> None:
                 f"{subject} would rewind to weights that are in no checkpoint, and that it takes before the stage's "
                 "own are loaded. Set use_lottery_ticket_hypothesis: false."
             )
-        if isinstance(callback, ThroughputMonitor):  # in its `setup`, the stage had no validation yet
+        if isinstance(callback, ThroughputMonitor):  # the stage had no validation yet when its `setup` ran
             callback._throughputs.setdefault(
                 RunningStage.VALIDATING, Throughput(callback.available_flops, trainer.world_size, **callback.kwargs)
             )
 
 
 class SwaAdapter:
-    """Wraps the callback of a trainer."""
+    """Wraps a trainer's `StochasticWeightAveraging`."""
 
     def __init__(self, callback: StochasticWeightAveraging, trainer: StageTrainer, scheduler_state: Any) -> None:
         self.callback = callback
@@ -73,7 +73,7 @@ class SwaAdapter:
         module = trainer.lightning_module
         if callback.pl_module_contains_batch_norm(module) and not module.automatic_optimization:
             raise StagewiseError(
-                "StochasticWeightAveraging cannot measure BatchNorm's statistics in a module that optimizes by hand, "
+                "StochasticWeightAveraging cannot measure BatchNorm's statistics under manual optimization, "
                 "as its training_step would change the average. Use `ema` instead."
             )
         # Held back, as the callback would otherwise remove the schedulers before they are built and restored.
@@ -87,7 +87,7 @@ class SwaAdapter:
         return self.callback._initialized or self.scheduler_state is not None
 
     def resume(self) -> None:
-        """Let the callback take over the schedule as it had, in an epoch that it has already averaged."""
+        """Make the callback reinstall its scheduler, by replaying the start of an epoch that it has averaged."""
         if self.scheduler_state is None:
             return
         groups = self.trainer.optimizers[0].param_groups

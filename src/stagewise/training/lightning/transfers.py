@@ -1,4 +1,4 @@
-"""Changes where Lightning copies between the host and a GPU, so that no step waits and no state is copied in vain."""
+"""Changes Lightning's copies between host and GPU, so that no step waits and no state is copied needlessly."""
 
 import copy
 from collections import UserDict
@@ -36,7 +36,7 @@ def _tear_down_in_place(strategy: Strategy, tear_down: Any) -> None:
 
 
 def _batch_to_device(trainer: Trainer, to_device: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    """Lightning then finds nothing left to move, unless the user's own hook or class is to do that."""
+    """Copy the batch without blocking, unless the user's own hook or batch class does the transfer."""
     hooks: Any = trainer._data_connector._datahook_selector
     if not overrides(hooks.get_instance("transfer_batch_to_device"), "transfer_batch_to_device"):
         batch = _sent_ahead(batch, trainer.strategy.root_device)
@@ -56,7 +56,7 @@ def _sent_ahead(batch: Any, device: torch.device) -> Any:
 
 
 def _without_barrier(reduce: Callable[..., Any]) -> Callable[..., Any]:
-    def reduced(*args: Any, **kwargs: Any) -> Any:  # no partial, which Lightning would copy with the whole strategy
+    def reduced(*args: Any, **kwargs: Any) -> Any:  # not a partial, which Lightning would deep-copy with the strategy
         with replaced(torch.distributed, "barrier", lambda **_: None):
             return reduce(*args, **kwargs)
 
@@ -65,7 +65,7 @@ def _without_barrier(reduce: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def logging_numbers_without_waiting() -> Iterator[None]:
-    """In here, `self.log` fills a tensor on the GPU with a plain number, where Lightning would copy one there."""
+    """Context in which `self.log` creates a number's tensor on the GPU, instead of a blocking copy from the host."""
     to_tensor = getattr(LightningModule, _TO_TENSOR)
 
     def filled_in(module: LightningModule, value: Any, name: str) -> Any:
@@ -85,7 +85,7 @@ def _logged_dtype() -> torch.dtype:
 
 
 def follow_conversion(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Set `device` and `dtype` of the Lightning modules within a model whose tensors have been converted so."""
+    """Update `device` and `dtype` of the Lightning modules in a model whose tensors `convert` was applied to."""
     for part in model.modules():
         own = vars(part)
         if "_device" in own and isinstance(own.get("_dtype"), torch.dtype):  # under either of Lightning's names

@@ -1,1 +1,1 @@
-"""The processes that train a stage together, and how they share the model."""
+"""The processes that train a stage together, and how the model is replicated or sharded among them."""

@@ -1,7 +1,7 @@
-"""The ordered sum for parameters that each process holds whole.
+"""The ordered gradient sum for parameters that are not sharded.
 
-Gradients travel in buckets while the backward pass runs. Each process gets one slice of every rank's bucket, and adds
-those to its running total in the order of the ranks. After a step's last round, all gather the totals.
+Gradients are sent in buckets during the backward pass. Each rank receives one slice of every rank's bucket, and adds
+them to its running total in rank order. After a step's last round, the totals are all-gathered.
 """
 
 import math
@@ -17,7 +17,7 @@ from stagewise.training.parallel.gradient_sums import NO_GRADIENT, add_in_order
 from stagewise.training.parallel.process_group import ProcessGroup
 
 _BUCKET_BYTES = 25 << 20
-_ALIGNMENT = 128  # in elements; a GPU sums a tensor in another order if it starts at an odd address
+_ALIGNMENT = 128  # in elements; a GPU sums an unaligned tensor in a different order
 
 
 def _rounded_up(count: int, unit: int) -> int:
@@ -25,7 +25,7 @@ def _rounded_up(count: int, unit: int) -> int:
 
 
 class _Bucket:
-    """Parameters whose gradients travel together. After the gradients, a number for each says whether it had one."""
+    """Parameters whose gradients are sent together, followed by a flag for each that says whether it had one."""
 
     def __init__(self, parameters: list[nn.Parameter], process_group: ProcessGroup) -> None:
         self.parameters = parameters
@@ -55,7 +55,7 @@ class _Bucket:
             else:
                 view.copy_(parameter.grad)
                 self.used.add(parameter)
-        if flat.is_cuda:  # reading them would wait for it, so the hosts exchange them
+        if flat.is_cuda:  # reading the flags would wait for the GPU, so the hosts exchange them instead
             return flat
         flags = flat[self.flags_at : self.flags_at + len(has_gradient)]
         if all(has_gradient):
@@ -65,7 +65,7 @@ class _Bucket:
         return flat
 
     def begin_step(self) -> None:
-        """Gradients that have not been cleared are the same on all processes, and start the total."""
+        """Start the total with any gradients that were not cleared. These are the same on all ranks."""
         self.used, self.total = set(), None
         if any(parameter.grad is not None for parameter in self.parameters):
             self.total = self._packed().chunk(self.process_group.size)[self.process_group.rank].clone()
@@ -104,7 +104,7 @@ class _Bucket:
 
 
 def _grouped(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
-    """The buckets' parameters, the model's last ones first, as their gradients are ready first."""
+    """Group the parameters into buckets, the last ones first, as their gradients are ready first."""
     groups: list[list[nn.Parameter]] = []
     filling: dict[torch.dtype, list[nn.Parameter]] = {}
     filled: dict[torch.dtype, int] = {}
@@ -119,13 +119,13 @@ def _grouped(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
 
 
 def sparse_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """Those whose gradients are sparse."""
+    """Return the parameters whose gradients are sparse."""
     tables = [part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse]
     return list(dict.fromkeys(table.weight for table in tables))  # type: ignore[misc]
 
 
 class OrderedBuckets:
-    """Sums the gradients of the parameters that train at the moment."""
+    """Sums the gradients of the parameters that are currently trainable."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class OrderedBuckets:
         *,
         overlaps: bool,
     ) -> None:
-        """Without `overlaps`, buckets leave only after the backward pass."""
+        """Without `overlaps`, buckets are sent only after the backward pass."""
         self.overlaps = overlaps
         self.parameters = parameters
         self.sparse: dict[nn.Parameter, Tensor | None] = dict.fromkeys(sparse)  # each with its total
@@ -143,12 +143,12 @@ class OrderedBuckets:
         self.buckets: list[_Bucket] = []
         self.bucket_of: dict[nn.Parameter, _Bucket] = {}
         self.hooks: list[Any] = []
-        self.sent: int | None = None  # how many buckets have left; None outside a backward pass
+        self.sent: int | None = None  # the number of buckets sent; None outside a backward pass
         self.rescales: Sequence[float] = ()
         self.is_last = False
 
     def begin_step(self) -> None:
-        """Before the backward pass of a step's first round."""
+        """Set up the buckets, before the backward pass of a step's first round."""
         trainable = [one for one in self.parameters() if one.requires_grad and one not in self.sparse]
         if self.bucket_of.keys() != set(trainable):
             self._lay_out(trainable)
@@ -165,13 +165,13 @@ class OrderedBuckets:
         self.hooks = [parameter.register_post_accumulate_grad_hook(self._note_ready) for parameter in trainable]
 
     def clear_sent(self) -> None:
-        """Before a later round. Until then, hooks could see the gradients of the round before."""
+        """Clear the previous round's gradients, which were kept until now so that hooks could see them."""
         for parameter in (*self.bucket_of, *self.sparse):
             parameter.grad = None
 
     @contextmanager
     def summing(self, rescales: Sequence[float], *, is_last: bool) -> Iterator[None]:
-        """Around a backward pass. After the last one, each parameter has the step's gradient."""
+        """Context around a backward pass. After the last one, each parameter has the step's gradient."""
         self.rescales, self.is_last, self.sent = rescales, is_last, 0
         for bucket in self.buckets:
             bucket.ready = set()
@@ -200,7 +200,7 @@ class OrderedBuckets:
 
     @torch.no_grad()
     def _send_next(self) -> None:
-        """Buckets leave in one order on all processes. By now, the one before has had time to arrive."""
+        """Send the next bucket, in the same order on all ranks. Add the previous one, which has had time to arrive."""
         assert self.sent is not None
         self.buckets[self.sent].send()
         if self.is_last:

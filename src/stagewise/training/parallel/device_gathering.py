@@ -1,6 +1,6 @@
-"""Gathers values that hold a GPU's tensors, without waiting for it.
+"""Gathers values that contain GPU tensors, without waiting for the GPU.
 
-The values travel between the hosts, with a note in the place of each such tensor. The tensors travel between the GPUs.
+The hosts exchange the values, with a placeholder for each such tensor. The GPUs exchange the tensors.
 """
 
 import io
@@ -53,7 +53,7 @@ def _view(flat: Tensor, place: _Place) -> Tensor:
 
 
 def gather_on_device(process_group: ProcessGroup, value: Value) -> list[Value]:
-    """Every process's value, by rank."""
+    """Return every rank's value, in rank order."""
     if process_group.accelerator == "cpu":
         return process_group.gather(value)
     packer = _Packer(file := io.BytesIO())

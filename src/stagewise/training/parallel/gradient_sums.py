@@ -13,7 +13,7 @@ NO_GRADIENT = -0.0
 
 
 def choose_gradient_sum(settings: TrainerSettings, accelerator: str, resumed: StageEntry | None) -> GradientSum:
-    """The config's sum, else the one that the stage has begun with, else the default."""
+    """Return the config's `gradient_sum`, or else the one that the stage began with, or else the default."""
     if settings.gradient_sum:
         return settings.gradient_sum
     if resumed and resumed.gradient_sum:

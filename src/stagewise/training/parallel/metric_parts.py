@@ -1,4 +1,4 @@
-"""Takes what one batch adds to torchmetrics' metrics, so that another process can add it in its turn."""
+"""Extracts what one batch adds to a torchmetrics metric, so that other ranks can add it in batch order."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def _reductions(metric: Metric) -> Mapping[str, Any]:
 
 
 def is_additive(metric: Metric) -> bool:
-    """Whether its state after two batches follows from its states after each alone."""
+    """Whether the metric's state after two batches follows from its states after each alone."""
     if metric.full_state_update or metric.dist_sync_on_step:
         return False
     return all(
@@ -79,10 +79,10 @@ class MetricParts:
     def __init__(self, metrics: Sequence[Metric]) -> None:
         self.metrics = metrics
         self.before = [take_state(metric) for metric in metrics]
-        self.obstacle: str | None = None  # a metric whose parts do not add up
+        self.obstacle: str | None = None  # the name of a metric that is not additive
 
     def take(self) -> dict[int, State]:
-        """After a batch: by their numbers, the states of the metrics that it has updated."""
+        """Take the states of the metrics that the last batch updated, by their index."""
         parts = {}
         for number, metric in enumerate(self.metrics):
             was_computed = metric._computed is not None

@@ -1,4 +1,4 @@
-"""Trains on several processes with the bits of one. A round is one micro-batch on each process."""
+"""Trains on several processes with results bit-identical to one. A round is one micro-batch on each process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,9 +15,9 @@ from stagewise.errors import StagewiseError, some_of
 from stagewise.patches import of_lightning
 from stagewise.training.parallel.buckets import OrderedBuckets, sparse_parameters
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.parallel.running_statistics import RunningStatistics, copy_from_first_rank
+from stagewise.training.parallel.running_statistics import RunningStatistics, copy_from_rank_zero
 
-OTHER_BITS = "The same bits on another number of processes cannot be promised"
+OTHER_BITS = "Results may not be bit-identical on a different number of processes"
 
 
 class OrderedStrategy(DDPStrategy):
@@ -25,10 +25,10 @@ class OrderedStrategy(DDPStrategy):
 
     gradients: OrderedBuckets  # these two from `configure_ddp` on
     statistics: RunningStatistics
-    overlaps = True  # whether buckets leave while the backward pass runs
+    overlaps = True  # whether buckets are sent during the backward pass
 
     def __init__(self, process_group: ProcessGroup, *, has_user_hooks: bool) -> None:
-        """`has_user_hooks` says whether any code of the user's runs around the forward pass."""
+        """`has_user_hooks` says whether any user code runs around the forward pass."""
         super().__init__()
         self.process_group = process_group
         self.has_user_hooks = has_user_hooks
@@ -43,15 +43,15 @@ class OrderedStrategy(DDPStrategy):
         return self.lightning_module
 
     def whole_parameters(self) -> Iterator[nn.Parameter]:
-        """Those that each process holds all of."""
+        """Return the parameters that are not sharded."""
         return self.module.parameters()
 
     def run_model(self, function: Callable[[], Any]) -> Any:
         """Call a function that uses the model's weights, outside of a step. All processes do so together."""
         return function()
 
-    def reasons_for_other_bits(self) -> Iterator[str]:
-        """Those that only the strategy knows."""
+    def rounding_differences(self) -> Iterator[str]:
+        """Yield this strategy's reasons why a different number of processes would round differently."""
         yield from ()
 
     def refuse_lazy_parameters(self) -> None:
@@ -65,14 +65,14 @@ class OrderedStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         self.refuse_lazy_parameters()
         for parameter in self.whole_parameters():
-            copy_from_first_rank([parameter])
-        copy_from_first_rank(list(self.module.buffers()))
+            copy_from_rank_zero([parameter])
+        copy_from_rank_zero(list(self.module.buffers()))
         sparse = sparse_parameters(self.module)
         self.gradients = OrderedBuckets(self.whole_parameters, sparse, self.process_group, overlaps=self.overlaps)
         self.statistics = RunningStatistics(self.module, self.process_group)
 
     def begin_round(self, *, is_first: bool, is_last: bool) -> None:
-        """Before any hook of a micro-batch."""
+        """Call this before any hook of a micro-batch."""
         self.is_first_round, self.is_last_round = is_first, is_last
         self.rounds += 1
         if not is_first:
@@ -81,18 +81,18 @@ class OrderedStrategy(DDPStrategy):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self.rescales = [1.0] * self.process_group.size
-        if self.is_first_round:  # as DDP does, so that a checkpoint of the first rank holds those of all
+        if self.is_first_round:  # as DDP does, so that rank 0's checkpoint holds every rank's buffers
             statistics = set(self.statistics.buffers())
-            copy_from_first_rank([buffer for buffer in self.module.buffers() if buffer not in statistics])
+            copy_from_rank_zero([buffer for buffer in self.module.buffers() if buffer not in statistics])
         with self.statistics.recording():
             output = self.forward_pass(lambda: super(OrderedStrategy, self).training_step(*args, **kwargs))
         if not self.module.automatic_optimization:
-            self.statistics.pass_on()
+            self.statistics.update_in_rank_order()
         self.skips_micro_batch = output is None and self.module.automatic_optimization
         return self.loss_without_gradients() if self.skips_micro_batch else output
 
     def loss_without_gradients(self) -> Tensor:
-        """For a step that returns None. Its process must still take part in the sum."""
+        """Return a dummy loss for a step that returned None, as its rank must still take part in the sum."""
         return torch.zeros((), device=self.root_device, requires_grad=True)
 
     def forward_pass(self, function: Callable[[], Any]) -> Any:
@@ -103,7 +103,7 @@ class OrderedStrategy(DDPStrategy):
         if self.module.automatic_optimization:
             with self.statistics.recording():  # the user's own checkpointing runs layers again
                 loss = super().backward(closure_loss, optimizer, *args, **kwargs)
-            self.statistics.pass_on()
+            self.statistics.update_in_rank_order()
             if self.is_last_round and self._may_draw_after_backward():
                 self._take_last_ranks_generators()
             return loss
@@ -130,5 +130,5 @@ class OrderedStrategy(DDPStrategy):
         return self.has_user_hooks or not all(type(one).__module__.startswith("torch.optim") for one in optimizers)
 
     def _take_last_ranks_generators(self) -> None:
-        """Noise that an optimizer or a hook adds follows the step's last micro-batch, and is the same everywhere."""
+        """Copy the last rank's generators, so that noise from an optimizer or hook is the same as on one process."""
         self.process_group.from_rank(self.process_group.size - 1, GeneratorStates.now).restore()

@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 
 ARRIVAL = timedelta(seconds=rendezvous.ARRIVAL_SECONDS)
 SILENCE = timedelta(seconds=float(os.environ.get("STAGEWISE_SILENCE_SECONDS", 30 * 60)))
-# A vote takes a millisecond or two of the CPU. Where steps are so quick that this shows, most go without one.
+# A vote costs one or two milliseconds of CPU time, so most steps skip it if steps are this quick.
 _QUICK_SECONDS = 0.1
 _STEPS_TIMED = 16
 _STEPS_WITHOUT_VOTE = 8
@@ -45,7 +45,7 @@ class _Votes:
     def __init__(self, group: Any) -> None:
         self.group = group
         self.ballot = torch.empty(0)
-        self.pending: Any = None  # the exchange of that ballot
+        self.pending: Any = None  # the running all-reduce of `ballot`
         self.times: deque[float] = deque(maxlen=_STEPS_TIMED)
         self.steps_to_skip = 0
 
@@ -71,7 +71,7 @@ class _Votes:
 
 @dataclass
 class ProcessGroup:
-    """This process among those of its stage. By default, it is the only one and uses the CPU."""
+    """This process's place among a stage's processes. By default, it is the only one and uses the CPU."""
 
     accelerator: str = "cpu"
     rank: int = 0
@@ -88,7 +88,7 @@ class ProcessGroup:
 
     @classmethod
     def join(cls, settings: Settings) -> "ProcessGroup":
-        """Meet the other processes that the launcher has started."""
+        """Connect to the other processes that the launcher has started."""
         rank, size, per_node = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
         if size != settings.resources.world_size:
             raise StagewiseError(f"{size} process(es) were started, not {settings.resources.world_size}.")
@@ -111,9 +111,9 @@ class ProcessGroup:
         return devices.gpu_model() if self.accelerator == "cuda" else None
 
     def as_single_process(self) -> AbstractContextManager[None]:
-        """In here, the trainer, torch.distributed and the environment say that this is rank 0 of 1.
+        """Context in which the trainer, torch.distributed and the environment report rank 0 of 1.
 
-        That is for the user's data code, which is to give all of the data: Stagewise takes each process's share of it.
+        The user's data code runs in it, so that it yields all of the data. Stagewise then shards the data itself.
         """
         return nullcontext() if self.size == 1 or self.is_single_process else self._hiding_others()
 
@@ -134,7 +134,7 @@ class ProcessGroup:
     @contextmanager
     def rank_zero_first(self) -> Iterator[None]:
         """Run code that may download or cache, as a single process: rank 0, then the first on each node, then all."""
-        if self.is_single_process:  # within a turn already
+        if self.is_single_process:  # a nested call
             yield
             return
         if self.rank == 0:
@@ -158,14 +158,14 @@ class ProcessGroup:
         return self._votes.exchange(requests) if self._votes else list(requests)
 
     def gather(self, value: Value) -> list[Value]:
-        """Every process's value, by rank."""
+        """Return every rank's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, group=self._cpu_group)
         return values
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """The same for equally many numbers on each process, in one exchange and not two."""
+        """Like `gather`, for equally many numbers on each rank, but in one collective instead of two."""
         rows = torch.empty(self.size, len(numbers), dtype=torch.float64)
         own = torch.tensor(numbers, dtype=torch.float64).repeat(self.size, 1)
         distributed.all_to_all_single(rows, own, group=self._cpu_group)
@@ -178,7 +178,7 @@ class ProcessGroup:
         return sums.tolist()
 
     def from_rank(self, rank: int, make: Callable[[], Value]) -> Value:
-        """What `make` gives on that process."""
+        """Call `make` on that rank only, and return its result on all ranks."""
         box: list[Any] = [make() if rank == self.rank else None]
         if self.size > 1:
             distributed.broadcast_object_list(box, rank, group=self._cpu_group)
@@ -186,7 +186,7 @@ class ProcessGroup:
         return value
 
     def with_own_channel(self, timeout: timedelta = SILENCE) -> "ProcessGroup":
-        """The same processes, for exchanges that need not keep in step with all others. All processes call this."""
+        """Return a copy with its own group, for collectives that run independently of others. All ranks call this."""
         return replace(self, _cpu_group=_new_cpu_group(timeout), _votes=None)
 
     def barrier(self) -> None:
@@ -200,9 +200,9 @@ class ProcessGroup:
 
 @contextmanager
 def _sched_batch() -> Iterator[None]:
-    """Threads that start in here do not take the core from another when they wake up.
+    """Context in which new threads get SCHED_BATCH, so that they do not preempt another thread when they wake up.
 
-    Gloo's would take it from the thread whose lock they need, and then spin for the rest of their turn.
+    Gloo's threads would preempt the thread whose lock they need, and then spin for the rest of their time slice.
     """
     if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
         yield

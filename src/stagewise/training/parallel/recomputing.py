@@ -19,7 +19,7 @@ _thread = threading.local()
 
 
 def is_recomputing() -> bool:
-    """Whether a forward pass in this thread is the repetition of an earlier one."""
+    """Whether this thread is recomputing an earlier forward pass."""
     return getattr(_thread, "is_recomputing", False)
 
 
@@ -39,7 +39,7 @@ def _forward(module: nn.Module, own_forward: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _state_of(module: nn.Module, args: Any, kwargs: Any) -> Snapshot:
-    """What a forward pass may change: buffers, attributes, and objects among its arguments, such as a cache."""
+    """Snapshot what a forward pass may change: buffers, attributes, and arguments such as a cache."""
     buffers = set(module.buffers())
 
     def leave_out(value: Any) -> bool:
@@ -50,17 +50,17 @@ def _state_of(module: nn.Module, args: Any, kwargs: Any) -> Snapshot:
 
 
 class _Repetition:
-    """In here, state and random numbers are as the first pass found them. What the repetition changes is undone."""
+    """Context in which state and generators are as the first pass found them. Changes inside it are undone."""
 
-    def __init__(self, look: Callable[[], Snapshot]) -> None:
-        self.look = look
-        self.at_first = look()
+    def __init__(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        self.take_snapshot = take_snapshot
+        self.at_first = take_snapshot()
         self.generators = GeneratorStates.now()
         self.undoing = ExitStack()
 
     def __enter__(self) -> None:
         # The backward pass has hooks of its own, which stay.
-        self.undoing.callback(self.look().restore, with_hooks=False)
+        self.undoing.callback(self.take_snapshot().restore, with_hooks=False)
         self.undoing.enter_context(generators_restored())
         self.undoing.callback(setattr, _thread, "is_recomputing", is_recomputing())
         _thread.is_recomputing = True

@@ -14,6 +14,6 @@ def store_port() -> int:
 
 
 def keep_to_loopback() -> None:
-    """For ranks that share one machine. Gloo and NCCL would listen on the address of its host name."""
+    """Make Gloo and NCCL listen on loopback instead of the host name's address, for ranks on one machine."""
     interface = socket.if_indextoname(1)
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)

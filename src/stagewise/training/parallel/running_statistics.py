@@ -1,7 +1,7 @@
 """Gives BatchNorm the running statistics that one process would have.
 
-No formula repeats the rounding of every kernel. So after a round, the statistics pass from rank to rank, and each
-puts its own inputs through the layers once more.
+No formula reproduces the rounding of every kernel. So after a round, the statistics pass from rank to rank, and each
+rank runs its own inputs through the layers again.
 """
 
 from collections.abc import Iterator
@@ -37,14 +37,14 @@ class _Call:
 
 
 def _kept(value: Any) -> Any:
-    """An input as it is now. One that the backward pass needs cannot change before then."""
+    """Preserve an input's current value. One that requires gradients cannot change before the backward pass."""
     if not isinstance(value, Tensor):
         return value
     return value.detach() if value.requires_grad else value.clone()
 
 
 class RunningStatistics:
-    """Those of a module's normalization layers."""
+    """The running statistics of a module's normalization layers."""
 
     def __init__(self, module: nn.Module, process_group: ProcessGroup) -> None:
         self.process_group = process_group
@@ -62,7 +62,7 @@ class RunningStatistics:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Note the layers' calls in here. The hooks do not stay, so that the user's code can copy the model."""
+        """Context that records the layers' calls. The hooks are temporary, so that user code can copy the model."""
         self.calls = self.calls or []
         hooks = [norm.register_forward_pre_hook(self._note, with_kwargs=True) for norm in self.norms]
         try:
@@ -82,8 +82,8 @@ class RunningStatistics:
             self.calls.append(_Call(norm, parameters, tree_map(_kept, args), tree_map(_kept, kwargs)))
 
     @torch.no_grad()
-    def pass_on(self) -> None:
-        """After a round. All processes call this, and end with the same statistics."""
+    def update_in_rank_order(self) -> None:
+        """Update the statistics in rank order after a round. All ranks call this, and end with the same statistics."""
         calls, self.calls = self.calls or [], None
         buffers, rank, last = self.buffers(), self.process_group.rank, self.process_group.size - 1
         if not buffers:
@@ -103,8 +103,8 @@ class RunningStatistics:
 
 
 @torch.no_grad()
-def copy_from_first_rank(tensors: list[Tensor]) -> None:
-    """In one exchange, whatever their types and layouts."""
+def copy_from_rank_zero(tensors: list[Tensor]) -> None:
+    """Broadcast the dense tensors from rank 0 in one collective, whatever their dtypes and strides."""
     dense = [tensor for tensor in tensors if tensor.layout == torch.strided and tensor.numel()]
     if dense:
         flat = _joined(dense)

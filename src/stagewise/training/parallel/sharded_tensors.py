@@ -14,7 +14,7 @@ _GATHERED_BYTES = 1 << 25  # at a time, on each process
 
 
 def is_sharded(value: Any) -> bool:
-    """Whether it is a DTensor. That class is slow to import, and there is none until it has been."""
+    """Whether the value is a DTensor. Avoids the slow import, as none can exist until the class is imported."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
@@ -26,44 +26,44 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All processes call this."""
+    """Gather the whole tensor. All ranks call this."""
     gathered: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
     return gathered
 
 
 def rows_of_rank(tensor: Any, rank: int | None = None) -> range:
-    """Of a sharded tensor; by default, those of this process."""
+    """Return the rows of a sharded tensor that a rank holds; by default, this rank."""
     mesh, count = tensor.device_mesh, tensor.shape[0]
     rank = mesh.get_coordinate()[0] if rank is None else rank  # which also holds within `as_single_process`
     each = math.ceil(count / mesh.size())
     return range(min(rank * each, count), min((rank + 1) * each, count))
 
 
-def divided_like(model: Any, value: Tensor) -> Tensor:
-    """This process's share of a whole tensor, if `model` is sharded. No more than that is read."""
+def sharded_like(model: Any, value: Tensor) -> Tensor:
+    """Return this rank's shard of `value` if the tensor `model` is sharded. Only that shard is read."""
     if not is_sharded(model) or is_sharded(value):
         return value
     rows = rows_of_rank(model)
     own = value.rows(rows.start, rows.stop) if isinstance(value, LazyTensor) else value[rows.start : rows.stop].clone()
-    share: Tensor = torch.distributed.tensor.DTensor.from_local(
+    shard: Tensor = torch.distributed.tensor.DTensor.from_local(
         own.to(model.device).contiguous(), model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
     )
-    return share
+    return shard
 
 
 def replace_shards(module: nn.Module, weights: Mapping[str, Any]) -> None:
     """After training, give a sharded module whole weights, for one process to use alone."""
     wholes: dict[Tensor, nn.Parameter] = {}
-    for name, share in list(module.named_parameters(remove_duplicate=False)):
-        if is_sharded(share):
+    for name, shard in list(module.named_parameters(remove_duplicate=False)):
+        if is_sharded(shard):
             path, _, key = name.rpartition(".")
             owner = module.get_submodule(path)
-            setattr(owner, key, wholes.setdefault(share, nn.Parameter(weights[name], share.requires_grad)))
-            owner._load_state_dict_post_hooks.clear()  # FSDP's would look for the share  # noqa: SLF001
+            setattr(owner, key, wholes.setdefault(shard, nn.Parameter(weights[name], shard.requires_grad)))
+            owner._load_state_dict_post_hooks.clear()  # FSDP's would look for the shard  # noqa: SLF001
 
 
 def total_norm(tensors: Sequence[Tensor], *, exact: bool = True) -> Tensor:
-    """What `get_total_norm` gives for the whole tensors. Unless `exact`, it is quicker, and rounds otherwise."""
+    """Return `get_total_norm` of the whole tensors. Without `exact`, it is faster, but rounds differently."""
     sharded = [tensor for tensor in tensors if is_sharded(tensor)]
     if not sharded:
         return torch.nn.utils.get_total_norm(tensors)
@@ -87,7 +87,7 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _batches(tensors: list[Any]) -> Iterator[list[Any]]:
-    """Runs of tensors of one type, few enough for the processes to hold them whole between them."""
+    """Yield runs of tensors of one dtype, small enough for the ranks to gather between them."""
     limit = _GATHERED_BYTES * tensors[0].device_mesh.size()
     batch: list[Any] = []
     size = 0
@@ -101,7 +101,7 @@ def _batches(tensors: list[Any]) -> Iterator[list[Any]]:
 
 
 def _norms_from_whole_tensors(tensors: list[Any]) -> Tensor:
-    """Each tensor is put together on one of the processes, which tells the others its norm."""
+    """Gather each tensor on one rank, which sends its norm to the others."""
     mesh = tensors[0].device_mesh
     ranks, rank = range(mesh.size()), mesh.get_local_rank()
     numbers_of: list[list[int]] = [[] for _ in ranks]

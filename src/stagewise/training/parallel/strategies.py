@@ -1,4 +1,4 @@
-"""Chooses how the processes share the model and join their gradients."""
+"""Chooses Lightning's strategy: how the model is distributed, and how gradients are summed."""
 
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 

@@ -1,4 +1,4 @@
-"""`trainer.strategy: zero`: each process keeps the optimizer's state for its share of the parameters."""
+"""`trainer.strategy: zero`: each process keeps the optimizer's state for its shard of the parameters."""
 
 import inspect
 from typing import Any
@@ -12,7 +12,7 @@ from stagewise.training.parallel.ordered import OrderedStrategy
 
 
 class ShardedOptimizer(ZeroRedundancyOptimizer):
-    """PyTorch's ZeRO with the state dict of the plain optimizer, so that a checkpoint fits any strategy and count."""
+    """PyTorch's ZeRO with a plain optimizer's state dict, so that a checkpoint fits any strategy and process count."""
 
     @classmethod
     def like(cls, optimizer: Optimizer) -> "ShardedOptimizer":
@@ -21,22 +21,22 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         return cls([dict(group) for group in optimizer.param_groups], type(optimizer), **defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this process's share. PyTorch's own method would keep a second copy of it."""
+        """Load this rank's shard. PyTorch's own method would keep a second copy of it."""
         Optimizer.load_state_dict(self, {**state_dict, "state": {}})
         numbers = {
             parameter: number
             for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True)
             for parameter, number in zip(group["params"], saved["params"], strict=True)
         }
-        share = [numbers[parameter] for group in self.optim.param_groups for parameter in group["params"]]
+        shard = [numbers[parameter] for group in self.optim.param_groups for parameter in group["params"]]
         state = {
-            local: state_dict["state"][number] for local, number in enumerate(share) if number in state_dict["state"]
+            local: state_dict["state"][number] for local, number in enumerate(shard) if number in state_dict["state"]
         }
         self._sync_param_groups(self.param_groups, self.optim.param_groups)  # type: ignore[attr-defined]
         self.optim.load_state_dict({**self.optim.state_dict(), "state": state})
 
     def own_state_dict(self) -> dict[str, Any]:
-        """The plain optimizer's state dict, with only this process's share of its state. It takes no exchange."""
+        """Return the plain optimizer's state dict with only this rank's shard of the state. Needs no communication."""
         saved = Optimizer.state_dict(self)
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
@@ -59,4 +59,4 @@ class ZeroStrategy(DDPStrategy):
 
 
 class OrderedZeroStrategy(OrderedStrategy, ZeroStrategy):
-    """The same with the ordered sum."""
+    """ZeRO with the ordered sum."""

@@ -1,1 +1,1 @@
-"""`trainer.strategy: fsdp`: each process holds a share of the weights, the gradients and the optimizer's state."""
+"""`trainer.strategy: fsdp`: each process holds a shard of the weights, the gradients and the optimizer's state."""

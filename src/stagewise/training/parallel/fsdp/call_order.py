@@ -1,4 +1,4 @@
-"""Sees to it that all processes run the same blocks. Otherwise each would get shares of another block's weights."""
+"""Checks that all ranks run the same blocks. Otherwise they would gather shards of different blocks' weights."""
 
 from datetime import timedelta
 
@@ -6,20 +6,20 @@ from stagewise.errors import StagewiseError
 from stagewise.training.parallel.process_group import ProcessGroup
 
 PATIENCE = timedelta(minutes=1)
-"""How long a process whose pass departs from the one before waits for the others to do so too."""
+"""How long a rank whose pass differs from the previous one waits for the other ranks to report a difference too."""
 _END = "nothing more"
 
 
-class OtherBlocks(StagewiseError):
-    """The processes' forward passes have gone separate ways."""
+class BlockMismatch(StagewiseError):
+    """The ranks' forward passes have called different blocks."""
 
 
 class CallOrder:
-    """A pass that calls the blocks as the one before did costs no exchange."""
+    """Compares the ranks' calls. A pass that calls the same blocks as the previous one needs no communication."""
 
     def __init__(self, process_group: ProcessGroup) -> None:
         self.process_group = process_group
-        self.impatient = process_group.with_own_channel(PATIENCE)
+        self.with_timeout = process_group.with_own_channel(PATIENCE)
         self.expected: list[str] = []
         self.calls: list[str] = []
         self.compares = False
@@ -34,18 +34,18 @@ class CallOrder:
         if not self.compares:
             return
         try:
-            others = set((self.impatient if self.expected else self.process_group).gather(name)) - {name}
+            others = set((self.with_timeout if self.expected else self.process_group).gather(name)) - {name}
         except RuntimeError as error:
             if not self.expected or "Timed out" not in str(error):
                 raise
-            others = {"what the pass before did"}
+            others = {"the previous pass's blocks"}
         if others:
-            raise OtherBlocks(
+            raise BlockMismatch(
                 f"Under fsdp, all processes must run the same blocks in the same order, but one runs {name} where "
                 f"another runs {min(others)}. Under trainer.shard, list only modules that every forward pass runs."
             )
 
     def end(self) -> list[str]:
-        """Returns the pass's calls."""
+        """End the pass, and return its calls."""
         self.note(_END)
         return self.calls

@@ -1,9 +1,9 @@
-"""Applies `fully_shard`, in such a way that the model's graph stays that of one process.
+"""Applies `fully_shard` so that the model's autograd graph stays the same as on one process.
 
-FSDP puts a node of its own before each block's inputs, to learn when the block's backward pass is over. That would
-change the order in which the gradients of an input are added, if several blocks read it. So FSDP sees only tokens: one
-that is made before the block runs, and one after. Autograd runs later nodes first, so it reaches each token just in
-time, and on every process, whatever its loss depends on.
+FSDP inserts a node before each block's inputs, to learn when the block's backward pass is over. If several blocks read
+an input, that would change the order in which its gradients are added. So FSDP sees only tokens, which are dummy
+tensors: one made before the block runs, and one after. Autograd runs later nodes first, so it reaches each token just
+in time, and on every rank, whatever the loss depends on.
 """
 
 import math
@@ -29,13 +29,13 @@ OUTSIDE_ITS_BLOCK = (
     "Under trainer.shard, list only modules whose weights nothing else reads; with [] all are gathered together."
 )
 STALE_PARAMETER = (
-    "Under fsdp, the model's parameters are replaced by shares, but the model still uses one that it has kept in a "
+    "Under fsdp, the model's parameters are replaced by shards, but the model still uses one that it has kept in a "
     "list or an attribute. Take it from its module each time, such as with self.parameters()."
 )
 
 
 class _Root(nn.Module):
-    """Holds the user's module, whose class so stays as it is. Its forward pass is any function."""
+    """Wraps the user's module, so that FSDP does not change its class. `forward` runs any function."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class _Root(nn.Module):
 
 
 class _Hidden:
-    """A value in which FSDP finds no tensor."""
+    """Hides a value's tensors from FSDP."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -77,13 +77,13 @@ def _needs_gradient(value: Any) -> bool:
 
 
 class _Block:
-    """One module that FSDP gathers, with the hooks that stand around FSDP's own."""
+    """One module that FSDP gathers, with hooks that run before and after FSDP's own."""
 
     def __init__(self, model: "ShardedModel", name: str, module: Any) -> None:
         self.model = model
         self.name = name
         self.module = module
-        # The module and the name of each parameter that is this block's, and that of no block within it.
+        # The owner and name of each parameter that belongs to this block, and not to a nested block.
         self.slots = [
             (part, key)
             for part in module.modules()
@@ -96,20 +96,20 @@ class _Block:
         fully_shard(module, mesh=model.mesh, ignored_params=model.kept_whole)
         module.register_forward_pre_hook(self._hide_inputs, prepend=True, with_kwargs=True)
         module.register_forward_hook(self._reveal_output)
-        self.shares = self._parameters()
-        for original, share in zip(originals, self.shares, strict=True):
-            vars(share).update(vars(original))
+        self.shards = self._parameters()
+        for original, shard in zip(originals, self.shards, strict=True):
+            vars(shard).update(vars(original))
             vars(original)["is_replaced"] = True
             if original.requires_grad:
                 original.register_hook(_refusing(STALE_PARAMETER))
-                share.register_hook(_refusing(OUTSIDE_ITS_BLOCK))
-        self.sum = ShardSum(self.shares, model.sum_settings)
+                shard.register_hook(_refusing(OUTSIDE_ITS_BLOCK))
+        self.sum = ShardSum(self.shards, model.sum_settings)
         module.set_custom_reduce_scatter(self.sum)
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         module.set_reduce_scatter_unused_params(True, recurse=False)
-        self.gathered: dict[nn.Parameter, nn.Parameter] = {}  # by share, what stands in its place during a call
-        self.first_token: Tensor | None = None  # of a call that is under way
+        self.gathered: dict[nn.Parameter, nn.Parameter] = {}  # the unsharded parameter of each shard
+        self.first_token: Tensor | None = None  # of the running call
         self.has_first_token = False  # in this pass
 
     def _parameters(self) -> list[nn.Parameter]:
@@ -125,10 +125,10 @@ class _Block:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _reveal_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        for share, gathered in zip(self.shares, self._parameters(), strict=True):
-            if gathered.requires_grad and share not in self.gathered:
-                self.gathered[share] = gathered
-                gathered.register_post_accumulate_grad_hook(lambda _, share=share: self.model.used.add(share))
+        for shard, gathered in zip(self.shards, self._parameters(), strict=True):
+            if gathered.requires_grad and shard not in self.gathered:
+                self.gathered[shard] = gathered
+                gathered.register_post_accumulate_grad_hook(lambda _, shard=shard: self.model.used.add(shard))
         if not self.model.uses_tokens:
             return None
         hidden, self.first_token = args
@@ -139,7 +139,7 @@ class _Block:
         if not self.model.uses_tokens:
             return None
         first_token, self.first_token = self.first_token, None
-        if self.name and not _needs_gradient([self.shares, args, kwargs, output]):
+        if self.name and not _needs_gradient([self.shards, args, kwargs, output]):
             return _Hidden(output), None
         if first_token is not None:
             self.model.tokens.append(first_token)
@@ -153,7 +153,7 @@ class _Block:
 
 
 class ShardedModel:
-    """A module whose parameters are divided among the processes. All of them call each method together."""
+    """A module whose parameters are sharded. All ranks call each method together."""
 
     def __init__(
         self, module: nn.Module, blocks: dict[str, nn.Module], process_group: ProcessGroup, *, is_ordered: bool
@@ -165,14 +165,14 @@ class ShardedModel:
         self.kept_whole = indivisible(module)
         self.sum_settings = SumSettings(is_ordered)
         self.call_order = CallOrder(process_group)
-        self.training_calls: list[str] = []  # those of the last forward pass of a step
+        self.training_calls: list[str] = []  # the blocks that the last training pass called
         self.tokens: list[Tensor] = []
-        self.used: set[nn.Parameter] = set()  # the shares for which this process has had a gradient in this step
+        self.used: set[nn.Parameter] = set()  # the shards that got a gradient on this rank in this step
         self.is_training_pass = self.is_in_backward = False
         self.root: Any = _Root(module)
         innermost_first = sorted(blocks.items(), key=lambda item: -item[0].count("."))
         self.blocks = [_Block(self, name, block) for name, block in (*innermost_first, ("", self.root))]
-        self.shares = list(dict.fromkeys(share for block in self.blocks for share in block.shares))
+        self.shards = list(dict.fromkeys(shard for block in self.blocks for shard in block.shards))
 
     @property
     def uses_tokens(self) -> bool:
@@ -182,7 +182,7 @@ class ShardedModel:
         return torch.zeros((), dtype=torch.float32, device=self.process_group.accelerator, requires_grad=True)
 
     def run(self, function: Callable[[], Any]) -> Any:
-        """A pass that no backward pass follows."""
+        """Run a forward pass without a backward pass."""
         try:
             return self._pass(function, expected=[])
         finally:
@@ -203,7 +203,7 @@ class ShardedModel:
     def _pass(self, function: Callable[[], Any], expected: list[str]) -> Any:
         self.call_order.begin(expected)
         try:
-            output = self.root(lambda: [function()])  # a hook cannot give None
+            output = self.root(lambda: [function()])  # in a list, as a hook cannot return None
         except RuntimeError as error:
             if "DTensor" in str(error):
                 raise StagewiseError(OUTSIDE_ITS_BLOCK) from None
@@ -215,7 +215,7 @@ class ShardedModel:
         if is_sharded(loss):
             raise StagewiseError(OUTSIDE_ITS_BLOCK)
         if is_first:
-            self.used = {share for share in self.shares if share.grad is not None}
+            self.used = {shard for shard in self.shards if shard.grad is not None}
             for block in self.blocks:
                 block.sum.forget_cleared_total()
         tokens, self.tokens = self.tokens, []
@@ -231,22 +231,22 @@ class ShardedModel:
 
     def _drop_unused_gradients(self) -> None:
         """FSDP gives zeros to a parameter that no process has used. An optimizer would apply its weight decay."""
-        by_rank = self.process_group.gather_numbers([share in self.used for share in self.shares])
-        for share, flags in zip(self.shares, zip(*by_rank, strict=True), strict=True):
+        by_rank = self.process_group.gather_numbers([shard in self.used for shard in self.shards])
+        for shard, flags in zip(self.shards, zip(*by_rank, strict=True), strict=True):
             if not any(flags):
-                share.grad = None
+                shard.grad = None
 
 
 @dataclass
 class SumSettings:
-    """What all blocks' sums share."""
+    """Settings that the sums of all blocks have in common."""
 
     is_ordered: bool
     rescales: Sequence[float] = field(default_factory=list)  # of this round; see `add_in_order`
 
 
 class ShardSum:
-    """FSDP makes the gradients views of the output, so the last output is the running total."""
+    """A block's reduce-scatter. FSDP makes the gradients views of the output, so that is the running total."""
 
     def __init__(self, parameters: list[nn.Parameter], settings: SumSettings) -> None:
         self.parameters = parameters
@@ -265,7 +265,7 @@ class ShardSum:
     ) -> None:
         self.forget_cleared_total()
         total, rescales = self.total, self.settings.rescales
-        if total is not None and total.shape != output_tensor.shape:  # other parameters train than in the last step
+        if total is not None and total.shape != output_tensor.shape:  # the trainable parameters have changed
             total = None
         if self.settings.is_ordered:
             received = torch.empty_like(input_tensor)

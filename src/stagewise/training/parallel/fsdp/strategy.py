@@ -20,9 +20,9 @@ from stagewise.tensor_files.reading import LazyTensor
 from stagewise.training.parallel.fsdp.sharded_model import STALE_PARAMETER, ShardedModel
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.parallel.sharded_tensors import divided_like, is_sharded, local, total_norm
+from stagewise.training.parallel.sharded_tensors import is_sharded, local, sharded_like, total_norm
 
-# Each of their operations gives an element the same bits wherever in a tensor it stands.
+# These give an element the same bits wherever it is in a tensor.
 _EXACT_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.RAdam, optim.NAdam)
 _HOOKS_ON_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step")
 
@@ -31,7 +31,7 @@ class ShardedStrategy(OrderedStrategy):
     """`shard` must be called once the model has its weights, and before Lightning builds the optimizers."""
 
     sharded: ShardedModel
-    overlaps = False  # a bucket that is ready later on one process would get between FSDP's exchanges
+    overlaps = False  # a bucket that is ready later on one rank would interleave with FSDP's collectives
 
     def __init__(self, process_group: ProcessGroup, *, has_user_hooks: bool, is_ordered: bool) -> None:
         super().__init__(process_group, has_user_hooks=has_user_hooks)
@@ -39,7 +39,7 @@ class ShardedStrategy(OrderedStrategy):
 
     def shard(self, blocks: dict[str, nn.Module]) -> None:
         if not self.module.automatic_optimization:
-            raise StagewiseError("fsdp cannot shard a module that optimizes by hand. Use trainer.strategy: zero.")
+            raise StagewiseError("fsdp cannot shard a module with manual optimization. Use trainer.strategy: zero.")
         for callback in self.module.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, Checkpoint | StochasticWeightAveraging | WeightAveraging):
                 instead = "`checkpoint`" if isinstance(callback, Checkpoint) else "`ema`"
@@ -49,7 +49,7 @@ class ShardedStrategy(OrderedStrategy):
                 )
         self.refuse_lazy_parameters()
         self.sharded = ShardedModel(self.module, blocks, self.process_group, is_ordered=self.is_ordered)
-        self.module.register_load_state_dict_pre_hook(_divide_weights)
+        self.module.register_load_state_dict_pre_hook(_shard_weights)
 
     @override
     def whole_parameters(self) -> Iterator[nn.Parameter]:
@@ -76,11 +76,11 @@ class ShardedStrategy(OrderedStrategy):
 
     @override
     def backward_pass(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
-        def with_shares(loss: Tensor) -> None:
+        def sharded_backward(loss: Tensor) -> None:
             self.sharded.backward_pass(loss, backward, is_first=self.is_first_round, is_last=self.is_last_round)
 
         self.sharded.sum_settings.rescales = self.rescales
-        super().backward_pass(loss, with_shares)
+        super().backward_pass(loss, sharded_backward)
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -88,11 +88,11 @@ class ShardedStrategy(OrderedStrategy):
         for optimizer in self.optimizers:
             if any(hasattr(one, "is_replaced") for group in optimizer.param_groups for one in group["params"]):
                 raise StagewiseError(STALE_PARAMETER)
-            optimizer.register_load_state_dict_pre_hook(_divide_optimizer_state)
+            optimizer.register_load_state_dict_pre_hook(_shard_optimizer_state)
 
     @override
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        """Once the closure has run, shares and whole parameters may meet in one operation."""
+        """After the closure, allow operations that mix sharded and unsharded tensors."""
         with ExitStack() as mixing:
 
             def closure_then_mix() -> Any:
@@ -102,10 +102,10 @@ class ShardedStrategy(OrderedStrategy):
 
             try:
                 return super().optimizer_step(optimizer, closure_then_mix, *args, **kwargs)
-            finally:  # also where the step has failed for that very reason
+            finally:  # also if that is why the step failed
                 if self.rounds == self.module.trainer.accumulate_grad_batches:
                     for stepped in self.optimizers:
-                        _refuse_state_of_other_shapes(stepped)
+                        _refuse_mismatched_state_shapes(stepped)
 
     @override
     def setup_precision_plugin(self) -> None:
@@ -121,17 +121,17 @@ class ShardedStrategy(OrderedStrategy):
             torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
 
     @override
-    def reasons_for_other_bits(self) -> Iterator[str]:
+    def rounding_differences(self) -> Iterator[str]:
         for optimizer in self.optimizers:
             name = type(optimizer).__name__
             if any(group.get("fused") for group in optimizer.param_groups):
-                yield f"a fused {name} rounds otherwise on shares than on whole tensors. Leave out `fused`."
+                yield f"a fused {name} rounds differently on shards than on whole tensors. Leave out `fused`."
             elif type(optimizer) not in _EXACT_OPTIMIZERS:
-                yield f"{name} may round otherwise on shares than on whole tensors."
-        if any(share.requires_grad and share.element_size() < 4 for share in self.sharded.shares):
-            yield "weights of 16 bits are rounded otherwise in shares. Use mixed precision."
+                yield f"{name} may round differently on shards than on whole tensors."
+        if any(shard.requires_grad and shard.element_size() < 4 for shard in self.sharded.shards):
+            yield "16-bit weights round differently in shards. Use mixed precision."
         if hooks := [hook for hook in _HOOKS_ON_GRADIENTS if _defines(self.module, hook)]:
-            yield f"if {hooks[0]} sums over weights or gradients, their shares round otherwise."
+            yield f"if {hooks[0]} sums over weights or gradients, their shards round differently."
 
 
 def _defines(module: LightningModule, hook: str) -> bool:
@@ -143,7 +143,7 @@ def _gradients(optimizer: optim.Optimizer) -> list[Tensor]:
 
 
 def _unscale_shards(unscale: Any, optimizer: optim.Optimizer, *args: Any) -> Any:
-    """The gradient scaler cannot take shares and whole gradients together. An overflow anywhere skips the step."""
+    """Unscale local tensors, as the scaler cannot mix sharded and whole ones. Any rank's overflow skips the step."""
     owners = [local(gradient) for gradient in _gradients(optimizer)]
     for owner in owners:
         owner.grad = owner.detach()
@@ -158,31 +158,31 @@ def _clip_by_value(optimizer: optim.Optimizer, limit: float) -> None:
         local(gradient).clamp_(-limit, limit)
 
 
-def _refuse_state_of_other_shapes(optimizer: optim.Optimizer) -> None:
+def _refuse_mismatched_state_shapes(optimizer: optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         for key, value in state.items():
             if is_sharded(value) and value.ndim and value.shape != parameter.shape:
                 raise StagewiseError(
-                    f"{type(optimizer).__name__}'s {key} has another shape than its parameter, so fsdp cannot divide "
+                    f"{type(optimizer).__name__}'s {key} differs in shape from its parameter, so fsdp cannot shard "
                     "it. Use trainer.strategy: zero."
                 )
 
 
-def _divide_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Lets `load_state_dict` take whole tensors."""
+def _shard_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Shard the whole tensors in a state dict, as a pre-hook of `load_state_dict`."""
     for name, parameter in module.named_parameters(prefix.rstrip("."), remove_duplicate=False):
         if isinstance(value := state.get(name), Tensor) and value.shape == parameter.shape:
-            state[name] = divided_like(parameter, value)
+            state[name] = sharded_like(parameter, value)
 
 
-def _divide_optimizer_state(optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """The same for an optimizer. Of the file, only this process's rows are read."""
+def _shard_optimizer_state(optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Shard an optimizer's state dict before it is loaded. Only this rank's rows are read from the file."""
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     parameters = dict(zip(numbers, (one for group in optimizer.param_groups for one in group["params"]), strict=False))
 
     def divided(parameter: Any, value: Any) -> Any:
         if isinstance(value, Tensor) and is_sharded(parameter) and value.shape == parameter.shape:
-            return divided_like(parameter, value)
+            return sharded_like(parameter, value)
         return value.read() if isinstance(value, LazyTensor) else value
 
     state = {key: tree_map(partial(divided, parameters.get(key)), value) for key, value in saved["state"].items()}

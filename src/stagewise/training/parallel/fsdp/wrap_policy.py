@@ -1,4 +1,4 @@
-"""Chooses the modules that are gathered one at a time, and the parameters that cannot be divided."""
+"""Chooses the modules that are gathered one at a time, and the parameters that cannot be sharded."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDic
 
 
 def entries_of_lists(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The entries of the outermost lists of modules. Of an entry that holds a list in turn, that one's."""
+    """Yield the entries of the outermost module lists. An entry that is itself a list of blocks yields its entries."""
     for name, child in model.named_children():
         child_path = f"{path}.{name}".lstrip(".")
         is_entry = isinstance(model, _LISTS) and not isinstance(child, _NEVER_CALLED)
@@ -27,7 +27,7 @@ def _is_list_of_blocks(module: nn.Module) -> bool:
 
 
 def self_contained(root: nn.Module, candidates: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """Those that have parameters, and tie none of them to a module outside. The others are gathered with the root."""
+    """Return the candidates that have parameters, none tied to an outside module. The root gathers the rest."""
     everywhere = _owners(root)
     found: dict[str, nn.Module] = {}
     for name, module in candidates.items():
@@ -40,12 +40,12 @@ def self_contained(root: nn.Module, candidates: dict[str, nn.Module]) -> dict[st
 
 
 def _owners(module: nn.Module) -> Counter[nn.Parameter]:
-    """For each parameter, how many modules have it as their own."""
+    """Count the modules that directly own each parameter."""
     return Counter(parameter for part in module.modules() for parameter in part.parameters(recurse=False))
 
 
 def indivisible(root: nn.Module) -> set[nn.Parameter]:
-    """Those that FSDP would refuse, or whose hooks it would lose. Each process holds them whole."""
+    """Return the parameters that FSDP would reject, or whose hooks it would lose. These stay unsharded."""
     sizes: Counter[object] = Counter()
     for parameter in root.parameters():
         if parameter.requires_grad:
