@@ -1,4 +1,4 @@
-"""The logger that the trainer writes to, and the writer that takes its rows to metrics.csv and the user's loggers."""
+"""The trainer's logger, and the writer that sends its rows to metrics.csv and the user's loggers."""
 
 import logging
 import zlib
@@ -64,13 +64,13 @@ class MetricsLogger(Logger):
                 self.row[name] = value if isinstance(value, int) else float(value)
 
     def take_row(self) -> dict[str, float]:
-        """All that was logged since the last call."""
+        """Return and clear everything that was logged since the last call."""
         row, self.row = self.row, {}
         return row
 
 
 class MetricsWriter:
-    """Writes the rows to metrics.csv and to the user's loggers. Only the first process has one."""
+    """Writes the rows to metrics.csv and to the user's loggers. Only rank 0 has one."""
 
     def __init__(self, curves: Curves, loggers: UserLoggers, first_step: int) -> None:
         self.table = curves.table
@@ -84,7 +84,7 @@ class MetricsWriter:
         self.loggers.catch_up(step, self.earlier)
 
     def add_row(self, step: int, row: dict[str, float]) -> None:
-        if not row.keys() - {"epoch"}:  # Lightning logs the epoch also where nothing else is
+        if not row.keys() - {"epoch"}:  # Lightning logs the epoch even if nothing else is logged
             return
         if self.failure:
             raise self.failure
@@ -100,7 +100,7 @@ class MetricsWriter:
             self.failure = error
 
     def sync(self, step: int, *, with_curves: bool) -> Future[list[bytes]]:
-        """Done once the table is on disk. `with_curves`, it gives the compressed tables of all stages so far."""
+        """Flush the table in the background. With `with_curves`, the future gives each stage's compressed table."""
         self.loggers.flush()
         return self.thread.submit(self._sync, step, with_curves)
 

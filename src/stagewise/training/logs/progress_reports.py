@@ -1,4 +1,4 @@
-"""How the first rank tells of its progress: in lines for the user, and in reports to its launcher."""
+"""How rank 0 reports progress: in log lines for the user, and in reports to its launcher."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 VARIABLE = "STAGEWISE_PROGRESS"
 """Set by a launcher that reads reports."""
 MARK = "\x1estagewise "
-"""What a report starts with, among the rank's output."""
+"""The prefix that marks a report in the rank's output."""
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 _REPORTS_FOR_SPEED = 121  # about the last minute
@@ -31,7 +31,7 @@ class Moment:
     seconds: float  # by the stage's clock
 
     def speed_since(self, earlier: "Moment") -> float | None:
-        """In steps a second."""
+        """Return the steps per second."""
         steps, seconds = self.step - earlier.step, self.seconds - earlier.seconds
         return steps / seconds if steps and seconds else None
 

@@ -1,4 +1,4 @@
-"""All that one process of a stage logs, from the trainer's logger to the files."""
+"""Everything that one process of a stage logs, from the trainer's logger to the files."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from stagewise.training.parallel.sharded_tensors import total_norm
 
 
 class StageLogs:
-    """Every process collects rows and has the user's loggers. Only the first one writes."""
+    """Every rank collects rows and builds the user's loggers. Only rank 0 writes."""
 
     def __init__(
         self, folder: StageFolder, user_loggers: list[Logger], writer: MetricsWriter | None, clock: Callable[[], float]
@@ -37,7 +37,7 @@ class StageLogs:
         curves: Curves | None,
         clock: Callable[[], float],
     ) -> Self:
-        """Build the user's loggers. Only the first process has `curves`."""
+        """Build the user's loggers. Only rank 0 has `curves`."""
         user_loggers = build_loggers(folder.store, stage, step)
         writer = MetricsWriter(curves, UserLoggers(folder, stage, user_loggers), step) if curves else None
         return cls(folder, user_loggers, writer, clock)
@@ -52,12 +52,12 @@ class StageLogs:
             self.writer.begin(step)
 
     def log_learning_rates(self, rates: list[float | None]) -> None:
-        """`rates` has one for each parameter group; None where the optimizer finds its own."""
+        """`rates` has an entry for each parameter group; None where the optimizer chooses its own."""
         names = ["lr"] if len(rates) == 1 else [f"lr/{number}" for number in range(len(rates))]
         self.logger.log_metrics({name: rate for name, rate in zip(names, rates, strict=True) if rate is not None})
 
     def log_usage(self, usage: Usage, gradient_norm: float | None, *, has_row: bool) -> None:
-        """Speed and memory get no column, as they differ from run to run. The user's own columns keep their names."""
+        """Log tokens and gradient norm, unless the user logs those names. Speed and memory vary, so get no column."""
         if self.writer:
             self.writer.progress.usage = usage
         for name, value in (("tokens", usage.tokens), ("grad_norm", gradient_norm)):
@@ -73,7 +73,7 @@ class StageLogs:
 
     @contextmanager
     def closing(self) -> Iterator[None]:
-        """At the end, finish writing, and tell the user's loggers how the job went."""
+        """Context that, on exit, finishes writing and tells the user's loggers how the job ended."""
         with closing_loggers(self.user_loggers):
             try:
                 yield
@@ -83,7 +83,7 @@ class StageLogs:
 
 
 class GradientNorm(Callback):
-    """With several optimizer steps in a step, it keeps the norm before the last."""
+    """Measures the gradient norm. If a step has several optimizer steps, it keeps the norm before the last."""
 
     def __init__(self, is_due: Callable[[], bool]) -> None:
         self.is_due = is_due

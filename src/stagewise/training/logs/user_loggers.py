@@ -1,4 +1,4 @@
-"""The user's loggers, to which a line of stages without a fork is one run, across its stages and restarts."""
+"""The user's loggers. They see an unbranched sequence of stages as one run, across stages and restarts."""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,15 +25,15 @@ from stagewise.training.lightning.pytorch_lightning_classes import adopt, under_
 
 
 def _sent_until(store: Store, stage: Stage) -> int:
-    """The step up to which the run's loggers are known to have all rows."""
+    """Return the step up to which the run's loggers are known to have all rows."""
     file = logger_folder(store, stage) / "sent"
     return int(file.read_text()) if file.exists() else 0
 
 
 def _built_in_defaults(store: Store, stage: Stage, first_step: int, evaluation: str) -> dict[str, dict[str, Any]]:
-    """By target, the arguments that make TensorBoard and W&B show a curriculum as one run.
+    """Return the arguments, by target, that make TensorBoard and W&B show a sequence of stages as one run.
 
-    An evaluation may run beside the next stage, so it does not write into that run, but into one in its group.
+    An evaluation may run concurrently with the next stage, so it writes to a separate run in the same group.
     """
     group = f"{stage.run}/{stage.variant}" if stage.variant else stage.run
     title = f"{group}/{stage.branch}" if stage.branch else group
@@ -46,7 +46,7 @@ def _built_in_defaults(store: Store, stage: Stage, first_step: int, evaluation: 
 
 
 def build_loggers(store: Store, stage: Stage, first_step: int = 0, evaluation: str = "") -> list[Logger]:
-    """The loggers of the config: for training from `first_step`, or for the evaluation of a split."""
+    """Build the config's loggers: for training from `first_step`, or for the evaluation of a split."""
     folder, defaults = logger_folder(store, stage), _built_in_defaults(store, stage, first_step, evaluation)
     loggers = []
     for index, spec in enumerate(stage.settings.loggers):
@@ -58,7 +58,7 @@ def build_loggers(store: Store, stage: Stage, first_step: int = 0, evaluation: s
         if evaluation and isinstance(logger, CSVLogger):  # which would erase the rows of training
             logger = adopt(build({**spec, "version": f"{logger.version}-{stage.name}-{evaluation}"}, offered=offered))
         if not isinstance(logger, Logger):
-            raise ConfigError(f"{stage.where('loggers', index)} is a {type(logger).__name__}, no Lightning logger.")
+            raise ConfigError(f"{stage.where('loggers', index)} is a {type(logger).__name__}, not a Lightning logger.")
         if secret_values.are_in_use():
             of_lightning.wrap_log_hyperparams(logger, _log_without_secrets)
         loggers.append(logger)
@@ -66,13 +66,13 @@ def build_loggers(store: Store, stage: Stage, first_step: int = 0, evaluation: s
 
 
 def _log_without_secrets(log_hyperparams: Callable[..., None], params: Any, *args: Any, **kwargs: Any) -> None:
-    """A module may log its own hyperparameters, which hold what its constructor was given."""
+    """Log hyperparameters without secrets, as a module may log whatever its constructor was given."""
     plain, _ = encode_hyperparameters(params if isinstance(params, Mapping) else vars(params))
     log_hyperparams(plain, *args, **kwargs)
 
 
 class UserLoggers:
-    """Sends a stage's rows to the loggers of the config, and remembers how far they have got."""
+    """Sends a stage's rows to the config's loggers, and records the last step that was sent."""
 
     def __init__(self, folder: StageFolder, stage: Stage, loggers: Sequence[Logger]) -> None:
         self.folder = folder
@@ -114,7 +114,7 @@ class UserLoggers:
 
 @contextmanager
 def closing_loggers(loggers: Sequence[Logger]) -> Iterator[None]:
-    """Tell the loggers how the job ended, in the words that Lightning uses."""
+    """Context that, on exit, finalizes the loggers with the status that Lightning would use."""
     status = "failed"
     try:
         yield

@@ -1,1 +1,1 @@
-"""The shared module's losses and metrics, and how those of micro-batches join into the batch's."""
+"""The shared module's losses and metrics, and how those of micro-batches combine into the batch's."""

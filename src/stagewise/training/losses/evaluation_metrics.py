@@ -52,11 +52,11 @@ class _Total:
 
 
 class EvaluationMetrics:
-    """Adds up the batches of one evaluation, so that its results are those of each set as one batch."""
+    """Accumulates the batches of one evaluation, so that the results are as if each set were one batch."""
 
     def __init__(self, metrics: Mapping[str, dict[str, Any]], sets: Sequence[str], device: torch.device) -> None:
         self.sets = sets
-        self.losses: dict[tuple[int | None, str], _Total] = {}  # by set and name; None stands for all sets
+        self.losses: dict[tuple[int | None, str], _Total] = {}  # by set and name; None means all sets
         self.means: dict[str, _Total] = {}  # of the metrics that are plain functions
         self.shifts_by_itself: dict[str, bool] = {}  # by the name of a metric
         self.parts = {name: {} if TARGET in entry else entry for name, entry in metrics.items()}
@@ -71,9 +71,9 @@ class EvaluationMetrics:
         samples: int,
         shifted: Prediction | None = None,
     ) -> None:
-        """Add a batch. A metric gets the parts of `whole` that it names, and else those in `default`.
+        """Add a batch. A metric gets the parts of `whole` that it names, or else those in `default`.
 
-        `shifted` is the same for a causal model, with each position's next label.
+        For a causal model, `shifted` is `default` with each position's next label.
         """
         scopes = [None, set_index] if len(self.sets) > 1 else [None]
         for scope in scopes:
@@ -103,7 +103,7 @@ class EvaluationMetrics:
         return [part for metrics in self.metrics for metric in metrics.values() for part in _metrics_within(metric)]
 
     def take_totals(self) -> Any:
-        """Return the sums so far, and start again from none."""
+        """Return the sums so far, and reset them."""
         taken = _on_cpu(self.losses), _on_cpu(self.means)
         self.losses, self.means = {}, {}
         return taken
@@ -115,7 +115,7 @@ class EvaluationMetrics:
                 totals[key] = totals.get(key, _Total()) + total
 
     def results(self, with_total: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> dict[str, Tensor]:
-        """Each loss and metric as one number, by name. `with_total` adds the loss to its terms."""
+        """Return each loss and metric as one number, by name. `with_total` adds the total loss to its terms."""
         terms, values = {key: total.value() for key, total in _on_cpu(self.losses).items()}, {}
         for scope in dict.fromkeys(scope for scope, _ in terms):
             losses = with_total({name: value for (of_set, name), value in terms.items() if of_set == scope})
@@ -149,7 +149,7 @@ def _build_metric(entry: dict[str, Any], device: torch.device) -> Any:
 
 
 def _numbers(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """A metric's values one by one. Several are named name/0, name/1, ... or name/key."""
+    """Yield a metric's scalar values. Several are named name/0, name/1, ... or name/key."""
     if isinstance(value, Tensor) and value.numel() == 1:
         yield name, value.reshape(()).double()
     else:
@@ -158,7 +158,7 @@ def _numbers(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def predicts_next_label(model: nn.Module, logits: Any, labels: Any, loss_targets: Sequence[Tensor]) -> bool:
-    """Judged by what the model's cross-entropy was given. Classes of one name differ in that."""
+    """Whether the model shifts its labels. Judged by its cross-entropy's targets, as the class name does not tell."""
     if not (isinstance(logits, Tensor) and isinstance(labels, Tensor)):
         return False
     if labels.ndim != 2 or labels.is_floating_point() or logits.shape[:-1] != labels.shape:
@@ -170,7 +170,7 @@ def predicts_next_label(model: nn.Module, logits: Any, labels: Any, loss_targets
         if target.numel() == labels.numel():
             if torch.equal(target.reshape_as(labels), labels):
                 return False
-            if torch.equal(target.reshape_as(labels)[:, :-1], following):  # and one more, which is ignored
+            if torch.equal(target.reshape_as(labels)[:, :-1], following):  # padded with an ignored label
                 return True
     return any(map(_is_causal, model.modules()))  # its loss is a fused kernel, or picks some positions first
 
@@ -181,11 +181,11 @@ def _is_causal(part: Any) -> bool:
 
 
 def shifts_by_itself(metric: Any, logits: Tensor, labels: Tensor) -> bool:
-    """Whether a metric of the user's own drops the first label, as one for Hugging Face's Trainer must."""
+    """Whether a user-defined metric drops the first label, as one written for Hugging Face's Trainer must."""
     if type(metric).__module__.startswith("torchmetrics."):
         return False
     watch = _FirstLabelDropped(labels[:1].clone())
-    with suppress(Exception):  # its real call will tell
+    with suppress(Exception):  # the real call will raise it again
         trial = copy.deepcopy(metric)
         with watch:
             getattr(trial, "update", trial)(logits[:1].clone(), watch.labels)
@@ -193,7 +193,7 @@ def shifts_by_itself(metric: Any, logits: Tensor, labels: Tensor) -> bool:
 
 
 class _FirstLabelDropped(TorchFunctionMode):
-    """Sees whether any operation gives the labels from the second on."""
+    """Detects an operation that drops the first label."""
 
     def __init__(self, labels: Tensor) -> None:
         super().__init__()

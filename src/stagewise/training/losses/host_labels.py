@@ -15,11 +15,11 @@ _REPEATED = {
     *("squeeze", "transpose", "unsqueeze", "view", "masked_fill", "sum", "count_nonzero"),
     *("eq", "ne", "ge", "gt", "__eq__", "__ne__", "__ge__", "__gt__", "__and__", "__invert__"),
 }
-_MAX_ELEMENTS = 1 << 20  # so that pictures are left alone
+_MAX_ELEMENTS = 1 << 20  # so that images are skipped
 
 
 def repeat_on_host(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
-    """After a call on the GPU: make its result known to `devices.on_host`, if its arguments are."""
+    """Repeat a GPU call on the host for `devices.on_host`, if all of its arguments have host copies."""
     if torch.compiler.is_compiling() or not args:
         return
     if (name := getattr(function, "__name__", "")) not in _REPEATED and name not in _CASTS:

@@ -14,7 +14,7 @@ from stagewise.runtime import devices
 
 @dataclass
 class Blend:
-    """A target that counts with `share`, and in another order with the rest. Losses are blended, not labels."""
+    """A target with weight `share`, and its permutation by `order` with the rest. Losses are blended, not labels."""
 
     target: Any
     order: Tensor
@@ -26,7 +26,7 @@ def reordered(values: Any, order: Tensor) -> Any:
 
 
 class Mixup:
-    """Blends each sample with another of its micro-batch, by a share drawn from Beta(alpha, alpha)."""
+    """Blends each sample with another of its micro-batch, by a weight drawn from Beta(alpha, alpha)."""
 
     def __init__(self, alpha: float = 0.2) -> None:
         if not alpha > 0:
@@ -40,7 +40,7 @@ class Mixup:
         tensors: list[Tensor] = []
         apply_to_collection(inputs, Tensor, tensors.append)
         if not tensors or not all(tensor.is_floating_point() for tensor in tensors):
-            raise StagewiseError("Mixup blends real numbers, but the inputs hold whole numbers such as tokens.")
+            raise StagewiseError("Mixup needs floating-point inputs, but these hold integers such as tokens.")
         share, order = float(np.random.beta(self.alpha, self.alpha)), torch.randperm(len(tensors[0]))
         mixed = apply_to_collection(
             inputs, Tensor, lambda tensor: share * tensor + (1 - share) * reordered(tensor, order)

@@ -1,4 +1,4 @@
-"""The shared module's losses: which output meets which target, with what weights."""
+"""The shared module's losses: which output is compared with which target, and with what weights."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -21,10 +21,10 @@ from stagewise.training.losses.reductions import (
 
 
 def pick(whole: Any, part: str | int | None, what: str) -> Any:
-    """A key, field or position of the model's output or of the target. `what` says which of those it is."""
+    """Return a key, field or index of the model's output or of the target. `what` names which, for the error."""
     if part is None:
         return whole
-    if not isinstance(whole, Tensor):  # whose positions would be samples
+    if not isinstance(whole, Tensor):  # indexing a tensor would select samples
         with suppress(KeyError, IndexError, AttributeError, TypeError):
             return whole[part] if isinstance(whole, Mapping) or isinstance(part, int) else getattr(whole, part)
     names = list(whole) if isinstance(whole, Mapping) else list(getattr(whole, "__dict__", ()))
@@ -42,7 +42,7 @@ def describe(value: Any) -> str:
 
 
 def loss_term(function: Any, output: Any, target: Any, weights: Tensor | None, *, counts: bool) -> Term:
-    """A loss as one number. `counts` asks for its reduction, which an undivided batch does without."""
+    """Compute a loss as one number. `counts` asks for its reduction, which only a divided batch needs."""
     if isinstance(target, Blend):
         first = loss_term(function, output, target.target, weights, counts=counts)
         second = loss_term(function, output, *reordered((target.target, weights), target.order), counts=False)
@@ -60,7 +60,7 @@ def loss_term(function: Any, output: Any, target: Any, weights: Tensor | None, *
 
 
 def known_reduction(function: Any, target: Any, weights: Tensor | None) -> Reduction | None:
-    """The loss's reduction, if that needs no output of the model."""
+    """Return the loss's reduction, if it is known without the model's output."""
     if isinstance(target, Blend):
         target = target.target
     if weights is None:
@@ -94,7 +94,7 @@ class Losses(nn.Module):
         self.modules_ = nn.ModuleList(function for function in self.functions if isinstance(function, nn.Module))
 
     def forward(self, output: Any, target: Any, weights: Tensor | None, *, counts: bool) -> dict[str, Term]:
-        """Each term before its weight."""
+        """Return each term, unweighted."""
         found = {}
         for (name, term), function in zip(self.terms.items(), self.functions, strict=True):
             outputs, shares = _each(name, pick(output, term["output"], "output"), term["each"])
@@ -105,7 +105,7 @@ class Losses(nn.Module):
         return found
 
     def with_total(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The terms' values, after their weighted sum as `loss`."""
+        """Return the terms' values, preceded by their weighted sum as `loss`."""
         weighted = [term["weight"] * values[f"loss_{name}"] for name, term in self.terms.items()]
         return {"loss": torch.stack(weighted).sum(), **values}
 
@@ -116,7 +116,7 @@ class Losses(nn.Module):
         }
 
     def default_metric_inputs(self, output: Any, target: Any) -> tuple[Any, Any]:
-        """The output and the target of the loss with the most weight, which a metric gets unless it names others."""
+        """Return the output and target of the most heavily weighted loss, which metrics get by default."""
         term = max(self.terms.values(), key=lambda term: term["weight"])
         term_output = pick(output, term["output"], "output")
         if term["each"]:
@@ -131,7 +131,7 @@ def _pick_target(target: Any, part: str | int | None) -> Any:
 
 
 def _each(name: str, output: Any, each: bool | list[float]) -> tuple[Sequence[Any], Sequence[float]]:
-    """The outputs that a term's loss is applied to, and each one's share of the term."""
+    """Return the outputs that a term's loss is applied to, and the weight of each."""
     if each is False:
         return [output], [1]
     count = len(output) if isinstance(output, list | tuple) else 0

@@ -1,6 +1,6 @@
-"""How many items a loss is the mean of: what it takes to join the losses of a batch's parts into that of the whole.
+"""Finds how many items a loss averages, which is needed to combine the micro-batches' losses into the batch's.
 
-PyTorch's own losses are known by their class. In other code, the calls of `torch.nn.functional` are watched.
+PyTorch's own losses are recognized by their class. In other code, the calls of `torch.nn.functional` are watched.
 """
 
 import functools
@@ -35,7 +35,7 @@ class Reduction:
 
     items: float | None = None
     is_sum: bool = False
-    labels_within: float | None = field(default=None, compare=False)  # of one term among several, which no count fits
+    labels_within: float | None = field(default=None, compare=False)  # labels of a loss that also has other terms
 
     def count(self, samples: float) -> float:
         return samples if self.items is None else self.items
@@ -50,7 +50,7 @@ class Term:
 
 
 def counted_term(value: Tensor, count: Any) -> Term:
-    """The term of a loss whose code says how many items it averaged."""
+    """Return the term of a loss that reports how many items it averaged."""
     count = devices.checked_on_host(count) if isinstance(count, Tensor) else count
     is_number = isinstance(count, int | float) or (isinstance(count, Tensor) and count.numel() == 1)
     if not (is_number and isinstance(value, Tensor) and value.numel() == 1 and 0 <= float(count) < float("inf")):
@@ -59,7 +59,7 @@ def counted_term(value: Tensor, count: Any) -> Term:
 
 
 def reduction_from_target(function: Any, target: Any) -> Reduction | None:
-    """The reduction of one of PyTorch's own losses, whose count follows from the target alone. None for any other."""
+    """Return the reduction of a built-in PyTorch loss, whose count follows from the target. None for other losses."""
     if not isinstance(target, Tensor):
         return None
     if isinstance(function, functools.partial) and function.func in _FUNCTIONS:
@@ -71,7 +71,7 @@ def reduction_from_target(function: Any, target: Any) -> Reduction | None:
 
 
 def _items(kind: Any, target: Tensor, options: Mapping[str, Any]) -> Any:
-    """What the loss divides by, or a fixed multiple of that; None if it only sums."""
+    """Return what the loss divides by, or a fixed multiple of that; None if it only sums."""
     reduction, weight = options.get("reduction", "mean"), options.get("weight")
     if reduction == "sum" or options.get("size_average") is False:
         return None
@@ -94,7 +94,7 @@ def _as_reduction(items: Any) -> Reduction:
 
 
 class LossCalls(TorchFunctionMode):
-    """Notes the losses of `torch.nn.functional` that are computed within it."""
+    """Context that records the `torch.nn.functional` losses computed inside it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -116,7 +116,7 @@ class LossCalls(TorchFunctionMode):
         return result
 
     def _follow(self, func: Any, args: Any, result: Any) -> None:
-        """Keep track of a loss through a cast, or of a mean through a factor. A sum with a factor may be either."""
+        """Track a loss through a cast, or a mean through a scalar factor. A scaled sum could be a sum or a mean."""
         name = getattr(func, "__name__", "")
         for loss, items in self.results:
             if loss is args[0]:
@@ -128,7 +128,7 @@ class LossCalls(TorchFunctionMode):
                 return
 
     def reduction_of(self, value: Tensor, *, of_whole_batch: bool = False) -> Reduction:
-        """How `value` was reduced. `of_whole_batch` says that each call was over all samples at once."""
+        """Return how `value` was reduced. `of_whole_batch` says that each call covered all samples at once."""
         for loss, items in self.results:
             if loss is value:
                 return _as_reduction(items)
@@ -138,7 +138,7 @@ class LossCalls(TorchFunctionMode):
 
 
 def watch_losses(compute: Callable[[], Any], *, counts: bool) -> tuple[Any, LossCalls]:
-    """The result of `compute`, and the losses within it. Without `counts`, nothing is watched."""
+    """Return the result of `compute`, and the losses computed within it. Without `counts`, nothing is watched."""
     calls = LossCalls()
     if not counts:
         return compute(), calls

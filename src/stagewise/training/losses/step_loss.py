@@ -1,6 +1,6 @@
 """Weights the losses of a step's micro-batches, so that their sum and its gradient equal the undivided batch's.
 
-Lightning divides each loss by the passes of a process, and DDP by the processes. That is right where all
+Lightning divides each loss by a rank's number of micro-batches, and DDP by the number of ranks. That is correct if all
 micro-batches hold equally many items. Every factor here is then exactly 1, and changes no bit.
 """
 
@@ -40,18 +40,18 @@ class StepWeights:
     planned: Counts | None = None  # this process's items, if they were counted before the step
     seen: Counts = field(default_factory=dict)
     totals: Counts = field(default_factory=dict)
-    unit: float = 0  # the count that has had the factor 1 so far
+    unit: float = 0  # the count that currently gets the factor 1
     labels_within: list[float] = field(default_factory=list)  # for a loss of several terms
 
     def weigh(self, reductions: Mapping[str, Reduction], *, is_last: bool) -> Weighting:
-        """The factors for the next micro-batch, whose terms were reduced in these ways."""
+        """Return the factors for the next micro-batch, whose terms have these reductions."""
         for reduction in reductions.values():
             if reduction.labels_within is not None:
                 self._refuse_uneven(reduction.labels_within, is_last=is_last)
         counts = counts_of(reductions)
         self._add_counts(counts, is_last=is_last)
         micro_batches = self.passes * self.processes
-        # Until the total is known, the largest count stands in for the mean one, which keeps gradients in range.
+        # Until the total is known, use the largest count in place of the mean, which keeps gradients in range.
         units = {
             name: self.totals[name] / micro_batches if self.totals else max(self.unit, count)
             for name, count in counts.items()
@@ -80,12 +80,12 @@ class StepWeights:
         self.totals = self.totals or self.sum_over_processes(self.planned)
         if is_last and not all(math.isclose(self.planned[name], count) for name, count in self.seen.items()):
             raise StagewiseError(
-                "The losses averaged other numbers of items than a count before the step had found, so this "
+                "The losses averaged a different number of items than was counted before the step, so this "
                 "step cannot be divided. Remove loader.micro_batch_size, or mask the targets in the dataset."
             )
 
     def _refuse_uneven(self, labels: float, *, is_last: bool) -> None:
-        """Raise unless all micro-batches hold equally many labels. A loss of several terms has no one count."""
+        """Raise unless all micro-batches hold equally many labels, as a loss of several terms has no single count."""
         self.labels_within.append(labels)
         is_even = labels > 0
         if is_even and is_last:
@@ -101,7 +101,7 @@ class StepWeights:
 
 
 def counts_of(reductions: Mapping[str, Reduction]) -> Counts:
-    """Each term's items. A term has no count only where all micro-batches have equally many samples."""
+    """Return each term's number of items. A term lacks a count only if all micro-batches are equally large."""
     return {name: reduction.count(samples=1) for name, reduction in reductions.items()}
 
 
@@ -115,9 +115,9 @@ def scaled(loss: Tensor, factor: float) -> Tensor:
 
 
 def _zero_in_graph(loss: Tensor) -> Tensor:
-    """A zero in place of a mean over no items, which is NaN, and so are its gradients.
+    """Return a zero to replace a mean over no items, whose value and gradients are NaN.
 
-    The zero depends on one of the loss's parameters, so that the backward pass still meets the other processes.
+    The zero depends on one of the loss's parameters, so that the backward pass still syncs with the other ranks.
     """
     nodes, visited = [loss.grad_fn], set()
     while nodes:
@@ -131,7 +131,7 @@ def _zero_in_graph(loss: Tensor) -> Tensor:
 
 
 class StepLoss:
-    """One step's. `totals` holds each loss, weighted and summed over the micro-batches so far."""
+    """The loss of one step. `totals` holds each loss, weighted and summed over the micro-batches so far."""
 
     def __init__(
         self, weights: StepWeights | None, with_total: Callable[[dict[str, Tensor]], dict[str, Tensor]]
@@ -142,7 +142,7 @@ class StepLoss:
         self.totals: dict[str, Tensor] = {}
 
     def add(self, terms: Terms, *, is_last: bool) -> tuple[Tensor, float]:
-        """The loss for the micro-batch's backward pass, and the factor for the gradients before it."""
+        """Return the loss for the micro-batch's backward pass, and the factor for the gradients accumulated so far."""
         values, rescale = {name: term.value for name, term in terms.items()}, 1.0
         if self.weights:
             weighting = self.weights.weigh({name: term.reduction for name, term in terms.items()}, is_last=is_last)
@@ -157,7 +157,7 @@ class StepLoss:
         return loss, rescale
 
     def add_round(self, terms: Terms, process_group: ProcessGroup, *, is_last: bool) -> tuple[Tensor, list[float]]:
-        """Add each process's micro-batch in turn. Returns this one's loss, and the factors of all."""
+        """Add each rank's micro-batch in turn. Return this rank's loss, and every rank's rescale factor."""
         added = []
         for rank, gathered in enumerate(_gather(terms, process_group)):
             of_rank = terms if rank == process_group.rank else gathered
@@ -166,7 +166,7 @@ class StepLoss:
 
 
 def _gather(terms: Terms, process_group: ProcessGroup) -> Sequence[Terms]:
-    """On the CPU they travel as plain numbers, which takes one exchange and not two."""
+    """Gather all ranks' terms. On the CPU they are sent as plain numbers, in one collective instead of two."""
     if process_group.accelerator == "cuda":
         detached = {name: Term(term.value.detach(), term.reduction) for name, term in terms.items()}
         return gather_on_device(process_group, detached)
@@ -175,7 +175,7 @@ def _gather(terms: Terms, process_group: ProcessGroup) -> Sequence[Terms]:
 
 
 def _as_numbers(term: Term) -> list[float]:
-    """NaN stands for None."""
+    """Flatten a term to numbers, with NaN for None."""
     counts = (term.reduction.items, term.reduction.labels_within)
     return [term.value.item(), term.reduction.is_sum, *(math.nan if count is None else count for count in counts)]
 

@@ -1,1 +1,1 @@
-"""Builds the module that a stage trains, and sets its first weights and modes."""
+"""Builds the module that a stage trains, and sets its initial weights and modes."""

@@ -1,4 +1,4 @@
-"""Applies `adapter`, and makes the merged weights and PEFT's files of a trained one."""
+"""Applies `adapter`, and produces the merged weights and PEFT files of a trained adapter."""
 
 import json
 import logging
@@ -48,10 +48,10 @@ def refuse_second_adapter(model: nn.Module, stage: Stage) -> None:
 
 
 def add_adapter(module: LightningModule, stage: Stage, saved: Collection[str] = ()) -> None:
-    """Put the stage's adapter into the model and freeze all else, unless it has none or that is done.
+    """Add the stage's adapter to the model and freeze the rest. Does nothing without an adapter, or if it is added.
 
-    For a kind that needs its PeftModel, that takes the place of the adapted part, which may be the whole model.
-    `saved` has the keys that will be loaded, which show where an earlier release has left such a kind in place.
+    If the adapter type needs its PeftModel, that replaces the adapted part, which may be the whole model. `saved` has
+    the keys that will be loaded; they show whether an earlier release saved such an adapter without its PeftModel.
     """
     wrapper = _add_layers(user_model(module), stage)
     if wrapper is None or (saved and not any("base_model." in key for key in saved)):
@@ -59,7 +59,7 @@ def add_adapter(module: LightningModule, stage: Stage, saved: Collection[str] = 
     where, part = stage.where("adapter"), base_within(wrapper)
     if part is module:
         raise StagewiseError(
-            f"{where} is of a kind that works only within a PeftModel, which cannot stand around a LightningModule. "
+            f"{where} is of a kind that works only within a PeftModel, which cannot wrap a LightningModule. "
             "Let the module wrap its network with peft.get_peft_model, and remove `adapter`."
         )
     if stage.settings.is_sharded:
@@ -71,13 +71,13 @@ def add_adapter(module: LightningModule, stage: Stage, saved: Collection[str] = 
 
 
 def add_adapter_to_fill(model: nn.Module, stage: Stage, where: str) -> None:
-    """The same, for the folder of PEFT's at `where` to be loaded into."""
+    """Add the stage's adapter, so that the PEFT folder named at `where` can be loaded into it."""
     if _add_layers(model, stage) is not None:
         raise StagewiseError(f"{where} {adapter_folders.ONLY_PEFT_LOADS}")
 
 
 def _add_layers(model: nn.Module, stage: Stage) -> Any:
-    """Returns the PeftModel if it must be kept."""
+    """Add the adapter's layers. Return the PeftModel if the adapter needs it, and otherwise None."""
     if not stage.settings.adapter or has_adapter(model):
         return None
     model.requires_grad_(False)
@@ -95,7 +95,7 @@ def _add_layers(model: nn.Module, stage: Stage) -> Any:
 
 
 def refuse_exports_without_adapter(model: nn.Module, stage: Stage) -> None:
-    """Now, and not after the last step."""
+    """Raise before training if `export` needs merged weights, and the adapter cannot be merged."""
     export = stage.settings.export
     for path, wrapper in peft_models(model).items():
         is_within = f"{export.submodule or ''}".rstrip(".").startswith(f"{path}." if path else "")
@@ -105,9 +105,9 @@ def refuse_exports_without_adapter(model: nn.Module, stage: Stage) -> None:
 
 
 def merged_weights(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Any]:
-    """By plain key, the model's `weights` with its adapters merged in. What they lack is taken from the model."""
+    """Return `weights` with the adapters merged in, under the base model's keys. Missing ones come from the model."""
     if any(map(acts_outside_layers, peft_models(model).values())):
-        raise ValueError("it is more than a change of those")
+        raise ValueError("it does more than change weights")
     state = {**model.state_dict(), **weights}
     merged = {plain: state[key] for plain, key in plain_keys(model).items()}
     for path, layer in adapter_layers(model).items():
@@ -117,14 +117,14 @@ def merged_weights(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, An
 
 
 def take_adapter_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    """After training. PEFT reads some from the model whatever it is given, and runs a prompt's encoder to save it."""
+    """Load the adapter's weights into the model, as PEFT reads some from there and runs a prompt encoder to save it."""
     if peft_models(model):
         of_adapters = (model.state_dict().keys() - plain_keys(model).values()) & weights.keys()
         model.eval().load_state_dict({key: weights[key] for key in of_adapters}, strict=False)
 
 
 def saved_adapters(model: nn.Module, weights: Mapping[str, Any], stage: Stage) -> dict[str, SavedAdapter]:
-    """By plain path, the adapter in use in each part that has just one."""
+    """Return the active adapter of each part that has exactly one, by its path in the base model."""
     found, wrappers = {}, peft_models(model)
     bases = [base_within(wrapper) for wrapper in wrappers.values()]
     in_place = {path: part for path, part in adapted_parts(model).items() if part not in bases}
@@ -135,9 +135,9 @@ def saved_adapters(model: nn.Module, weights: Mapping[str, Any], stage: Stage) -
         state = {**part.state_dict(), **submodule_state(weights, f"{path}." if path else "")}
         own = adapter_folders.adapter_weights(part, name, state)
         if own is None:
-            log.warning("The stage gets no adapter/, as this kind keeps weights outside the model's layers.")
+            log.warning("The stage gets no adapter/, as this adapter type keeps weights outside the model's layers.")
             continue
-        own.update({key: state[key] for key in _trained_beside(part)})
+        own.update({key: state[key] for key in _trained_base_keys(part)})
         prefix = "" if path in wrappers else adapter_folders.KEY_PREFIX
         found[plain_path(model, path)] = SavedAdapter(
             config=_config_text(part.peft_config[name], stage),
@@ -153,8 +153,8 @@ def _names_in_use(part: Any) -> set[str]:
     return {name for layer in adapter_layers(part).values() for name in layer.active_adapters}
 
 
-def _trained_beside(part: nn.Module) -> list[str]:
-    """The keys of the base's tensors that training changes. PEFT loads those too, though it saves only some."""
+def _trained_base_keys(part: nn.Module) -> list[str]:
+    """Return the keys of the base model's tensors that training changes. PEFT loads these, but saves only some."""
     state = part.state_dict(keep_vars=True)
     return [
         key
@@ -164,7 +164,7 @@ def _trained_beside(part: nn.Module) -> list[str]:
 
 
 def _config_text(config: Any, stage: Stage) -> str:
-    """It names its base model only if the stage has trained on that one's own weights."""
+    """Return the adapter's config as JSON. It names the base model only if the stage used its original weights."""
     settings, base = stage.settings, config.base_model_name_or_path
     described = {**config.to_dict(), "inference_mode": True}
     if stage.parent or settings.init or settings.average or settings.zero or settings.continues:
@@ -175,7 +175,7 @@ def _config_text(config: Any, stage: Stage) -> str:
 
 
 def with_merged_adapters(checkpoint: dict[str, Any], model: nn.Module, stage: Stage) -> dict[str, Any]:
-    """The checkpoint as a stage's result, with all that is needed to use its adapters without the model's code."""
+    """Return the checkpoint with all that is needed to use its adapters without the model's code."""
     entry = dict(checkpoint[ENTRY_KEY])
     weights = submodule_state(result_weights(checkpoint), entry["model_prefix"])
     take_adapter_weights(model, weights)

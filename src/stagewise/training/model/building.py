@@ -39,7 +39,7 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
     with building_memory(settings), noting_eval_calls():
         model = build(spec)
     if not isinstance(model, nn.Module):
-        raise ConfigError(f"{stage.where('model')} builds a {type(model).__name__}, which is no torch.nn.Module.")
+        raise ConfigError(f"{stage.where('model')} builds a {type(model).__name__}, not a torch.nn.Module.")
     if problem := next(section_problems(settings, type(model)), None):
         raise ConfigError(f"{stage.where(*problem.path)} {problem.predicate}")
     if is_lightning_module(type(model)):
@@ -62,12 +62,12 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
 
 
 def is_lightning_module(model_class: type) -> bool:
-    """Under either of Lightning's import names."""
+    """Whether the class is a LightningModule, under either of Lightning's import names."""
     return issubclass(adopted_class(model_class), LightningModule)
 
 
 def section_problems(settings: Settings, model_class: type) -> Iterator[SettingProblem]:
-    """Sections that this kind of model would ignore, or cannot do without."""
+    """Yield a problem for each section that this kind of model would ignore, or needs and lacks."""
     name = model_class.__name__
     if is_lightning_module(model_class):
         module_class: Any = adopted_class(model_class)

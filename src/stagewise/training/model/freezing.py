@@ -22,12 +22,12 @@ from stagewise.weights.loading.matching import matching_keys, unmatched
 log = logging.getLogger(__name__)
 
 _LOADERS = ("transformers.", "peft.", "diffusers.", "huggingface_hub.", "stagewise.evaluation.")
-# For each module that was put into eval mode: whether the user's code did that, and none of those packages.
-_is_chosen: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+# For each module that was put into eval mode: whether the user's code did that, rather than one of those packages.
+_eval_set_by_user: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def freeze(model: nn.Module, stage: Stage) -> list[nn.Module]:
-    """Set which parameters train, and give them the bits for it.
+    """Set which parameters train, and upcast 16-bit weights if the precision requires it.
 
     Returns the frozen modules that must not update their running statistics.
     """
@@ -66,7 +66,7 @@ def _apply_patterns(model: nn.Module, stage: Stage) -> list[nn.Module]:
 
 
 def _named_tensors(model: nn.Module, stage: Stage, section: str) -> set[int]:
-    """The ids of the tensors that the section's patterns name. A tied one is named if any of its names is."""
+    """Return the ids of the tensors that the section's patterns match. A tied tensor matches by any of its names."""
     state, patterns = model.state_dict(keep_vars=True), getattr(stage.settings, section) or []
     for index, pattern in enumerate(patterns):
         if problem := unmatched(list(state), pattern):
@@ -82,7 +82,7 @@ def _log_sizes(model: nn.Module) -> None:
 
 
 def frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """By name: each module whose parameters are all frozen, and all that is within one."""
+    """Return each module whose parameters are all frozen, and all of its submodules, by name."""
     found = {}
     for name, module in model.named_modules():
         parameters = list(module.parameters())
@@ -93,7 +93,7 @@ def frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def apply_modes(model: nn.Module, settings: Settings) -> list[nn.Module]:
-    """Set each module's mode as `modes` asks. Returns those that are to stay in eval mode, whatever a hook does."""
+    """Set each module's mode as `modes` asks. Return the modules that must stay in eval mode, whatever a hook does."""
     if not (settings.modes.frozen or settings.modes.trainable):
         return []
     frozen, in_eval_mode = frozen_modules(model), []
@@ -113,27 +113,28 @@ def keep_in_eval(modules: Sequence[nn.Module]) -> None:
 
 
 def noting_eval_calls() -> AbstractContextManager[None]:
-    """In here, note who calls `eval()`. The mode alone cannot tell a teacher from a model that is to be tuned."""
+    """Context that records who calls `eval()`. The mode alone cannot tell a teacher from a model to fine-tune."""
     return of_torch.observing_eval_calls(_note_eval_call)
 
 
 def _note_eval_call(module: nn.Module) -> None:
-    _is_chosen[module] = not _is_called_by_loader()
+    _eval_set_by_user[module] = not _is_called_by_loader()
 
 
 def _is_called_by_loader() -> bool:
     frame = inspect.currentframe()
     # The last is the wrapper of a `train` that is decorated with `torch.no_grad`.
-    on_the_way = ("_is_called_by_loader", "_note_eval_call", "train", "eval", "decorate_context")
-    while frame and frame.f_code.co_name in on_the_way:
+    skipped_frames = ("_is_called_by_loader", "_note_eval_call", "train", "eval", "decorate_context")
+    while frame and frame.f_code.co_name in skipped_frames:
         frame = frame.f_back
     return frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_LOADERS)
 
 
 def train_pretrained_parts(model: nn.Module, settings: Settings) -> None:
-    """Take each part that trains out of the eval mode in which `from_pretrained` has left it, with all that it holds.
+    """Put each trained part that `from_pretrained` left in eval mode into train mode, with its submodules.
 
-    Call this once the optimizers are built. A teacher often needs gradients, and is only in none of them.
+    Call this once the optimizers are built: a teacher often requires gradients, and differs only in being in no
+    optimizer.
     """
     if settings.modes.trainable:
         return
@@ -141,10 +142,10 @@ def train_pretrained_parts(model: nn.Module, settings: Settings) -> None:
     if isinstance(model, LightningModule) and not (settings.optimizer or settings.optimizers):
         groups = [group for optimizer in model.trainer.optimizers for group in optimizer.param_groups]
         trained &= {parameter for group in groups for parameter in group["params"]}
-    chosen = [module for module in model.modules() if not module.training and _is_chosen.get(module)]
+    chosen = [module for module in model.modules() if not module.training and _eval_set_by_user.get(module)]
     around = {base_within(wrapper): wrapper for wrapper in peft_models(model).values()}  # which may hold a prompt
     for part in model.modules():
-        is_left_by_loader = not part.training and not _is_chosen.get(part, not is_pretrained(part))
+        is_left_by_loader = not part.training and not _eval_set_by_user.get(part, not is_pretrained(part))
         if is_left_by_loader and not trained.isdisjoint(around.get(part, part).parameters()):
             part.train()
     keep_in_eval(chosen)

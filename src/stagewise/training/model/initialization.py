@@ -47,9 +47,10 @@ class InitReport:
 def initialize_weights(
     store: Store, stage: Stage, model: nn.Module, inherited: Collection[str] = (), *, foreign: bool = False
 ) -> InitReport | None:
-    """Load the average, then the stage's sources, then clear what `zero` names. None if it has neither of the last two.
+    """Apply `average`, `init` and `zero`, in this order. Return None if there is no source and no `zero`.
 
-    `inherited` holds the keys that the stage before has filled. `foreign` says that `continue` is a source too.
+    `inherited` holds the keys that the previous stage has filled. `foreign` says that `continue` names an external
+    checkpoint, which is loaded as the first source.
     """
     settings = stage.settings
     if settings.average:
@@ -70,11 +71,11 @@ def _load(store: Store, stage: Stage, model: nn.Module, init: Init, where: str) 
     with errors_about(where):
         saved_adapter = saved_config(checkpoint, init)
     if saved_adapter and stage.settings.adapter and not differing_settings(saved_adapter, adapter_config(stage)):
-        add_adapter_to_fill(model, stage, where)  # the stage trains it on
+        add_adapter_to_fill(model, stage, where)  # the stage continues to train it
     elif saved_adapter and not adapter_layers(model) and has_32_bit_weights(stage.settings.trainer.precision):
         widen(model)  # or merging would round it away
     report = load_source(model, checkpoint, init, where, piecewise=stage.settings.is_sharded)
-    if isinstance(model, Ensemble) and init.source in stage.sources and init.into:  # a member is more than weights
+    if isinstance(model, Ensemble) and init.source in stage.sources and init.into:  # a member also has attributes
         entry = load_entry(checkpoint.path)
         member = model.get_submodule(init.into)
         restore_attributes(member, entry, torch.device("cpu"), within=entry.model_prefix.rstrip("."))
@@ -85,7 +86,7 @@ def _load(store: Store, stage: Stage, model: nn.Module, init: Init, where: str) 
 
 
 def _zero(stage: Stage, model: nn.Module, loaded: Collection[str]) -> list[str]:
-    """Returns the keys of the tensors that were cleared, wholly or in part."""
+    """Apply `zero`, and return the keys of the tensors that were cleared, wholly or in part."""
     zeroed: list[str] = []
     for index, zero in enumerate(stage.settings.zero):
         for key, parts in parts_to_zero(model, zero, loaded, stage.where("zero", index)).items():
@@ -98,7 +99,7 @@ def _zero(stage: Stage, model: nn.Module, loaded: Collection[str]) -> list[str]:
 
 
 def reinitialize_lost_weights(store: Store, stage: Stage, model: nn.Module, lost: Collection[str]) -> None:
-    """Bring back weights that a checkpoint of the first release left out, from where the stage had them."""
+    """Reload the weights that a checkpoint of the first release omitted, from the parent or from `init`."""
     if not lost:
         return
     settings = stage.settings
@@ -108,8 +109,8 @@ def reinitialize_lost_weights(store: Store, stage: Stage, model: nn.Module, lost
     if not can_open_sources or (before and parent is None):
         raise StagewiseError(
             f"The checkpoint of {stage.name} leaves out {some_of(lost, 4)}. `init` or the stage before may have set "
-            "them, and that is not here. Use the stage through its config, with its sources and earlier stages in "
-            f"place, or train it again with --forcerun train_{stage.name}."
+            "them, and that source is not available. Use the stage through its config, with its sources and earlier "
+            f"stages in place, or train it again with --forcerun train_{stage.name}."
         )
     if parent:
         saved = weights_in(open_checkpoint(parent), "state_dict").tensors
@@ -120,7 +121,7 @@ def reinitialize_lost_weights(store: Store, stage: Stage, model: nn.Module, lost
 
 
 def parts_to_zero(model: nn.Module, zero: Zero, loaded: Collection[str], where: str) -> dict[str, list[torch.Tensor]]:
-    """For each key, the views to clear."""
+    """Return the views to clear, for each key."""
     state = {key: value for key, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
     for pattern in zero.keys:
         if problem := unmatched(list(state), pattern):

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def _named_modules(model: nn.Module, stage: Stage, key: str, patterns: Sequence[str]) -> dict[str, nn.Module]:
-    """The modules that the patterns name. As `*` also matches dots, each pattern takes only its outermost ones."""
+    """Return the modules that the patterns match. As `*` also matches dots, each takes only its outermost matches."""
     modules = {name: module for name, module in model.named_modules() if name}
     found = {}
     for pattern in patterns:
@@ -41,7 +41,7 @@ def apply_recompute(module: LightningModule, stage: Stage) -> None:
 
 
 def blocks_to_shard(module: LightningModule, stage: Stage) -> dict[str, nn.Module]:
-    """The modules that are gathered one at a time. All other weights are gathered together, for a whole pass."""
+    """Return the modules that are gathered one at a time. All other weights are gathered together, for a whole pass."""
     model, patterns = user_model(module), stage.settings.trainer.shard
     named = dict(entries_of_lists(model)) if patterns is None else _named_modules(model, stage, "shard", patterns)
     blocks = self_contained(module, named)

@@ -1,6 +1,6 @@
 """Keeps a large model out of main memory.
 
-With `trainer.build_on_disk`, its constructor runs as it is, but its large tensors lie in temporary files.
+With `trainer.build_on_disk`, its constructor runs unchanged, but its large tensors are backed by temporary files.
 """
 
 import ctypes
@@ -26,10 +26,10 @@ _WITHOUT_VALUES = ("empty", "empty_like", "empty_strided", "new_empty")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's
 
 
-def give_back_freed_memory() -> None:
-    """From now on, the memory of a large tensor goes back to the system when it is freed.
+def release_freed_memory() -> None:
+    """Make glibc return the memory of large tensors to the system when they are freed.
 
-    glibc would keep it, in gaps that it cannot fill. Under fsdp, that adds up to all that sharding has saved.
+    By default it keeps that memory, which then fragments. Under fsdp, this would cancel all that sharding saves.
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
@@ -37,12 +37,12 @@ def give_back_freed_memory() -> None:
 
 
 def building_memory(settings: Settings) -> AbstractContextManager[Any]:
-    """Around all that makes or loads the whole model's weights."""
+    """Return the context in which to create or load the whole model's weights."""
     return _OnDisk() if settings.trainer.build_on_disk else nullcontext()  # type: ignore[no-untyped-call]
 
 
 class _OnDisk(TorchDispatchMode):
-    """Moves each large new tensor into a mapped file, and gives a tensor's memory back after each use."""
+    """Moves each large new tensor into a memory-mapped file, and releases its pages after each use."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         output = function(*args, **(kwargs or {}))
@@ -60,7 +60,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _mapped_like(tensor: Tensor) -> Tensor:
-    """The file has no name by the time this returns, so not even a kill leaves it behind."""
+    """Return a file-backed tensor like this one. The file is already unlinked, so not even a kill leaves it behind."""
     size = tensor.untyped_storage().nbytes()
     with tempfile.NamedTemporaryFile(prefix=_PREFIX) as file:
         try:
@@ -68,7 +68,7 @@ def _mapped_like(tensor: Tensor) -> Tensor:
         except OSError as error:
             raise StagewiseError(
                 f"trainer.build_on_disk cannot write to {tempfile.gettempdir()}: {error.strerror}. Each process needs "
-                "room for the whole model's weights there. TMPDIR names another folder."
+                "room for the whole model's weights there. Set TMPDIR to use another folder."
             ) from None
         storage: Any = torch.UntypedStorage.from_file(file.name, True, size)
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -80,7 +80,7 @@ def _copied(tensor: Tensor, mapped: Tensor) -> Tensor:
 
 
 def _release(storage: torch.UntypedStorage) -> None:
-    """The values stay in the file."""
+    """Release the pages of a file-backed storage. The values stay in the file."""
     if _PREFIX in (storage.filename or ""):
         ctypes.CDLL(None).madvise(
             ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED

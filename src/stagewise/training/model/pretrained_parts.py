@@ -1,4 +1,4 @@
-"""Describes the models of Hugging Face's within a model, so that a rule can export them without the user's code."""
+"""Describes the Hugging Face models within a model, so that a rule can export them without the user's code."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ from stagewise.weights.loading.adapter_layers import acts_outside_layers, adapte
 
 
 def pretrained_parts(model: nn.Module) -> dict[str, SavedPretrained]:
-    """By the path that each would have without adapters."""
+    """Describe each Hugging Face model, by the path that it would have without adapters."""
     prompted = {part for one in peft_models(model).values() if acts_outside_layers(one) for part in one.modules()}
     with caches_as_built(model):
         return {
@@ -25,7 +25,7 @@ def pretrained_parts(model: nn.Module) -> dict[str, SavedPretrained]:
 def _described(part: Any, *, has_adapter: bool) -> SavedPretrained:
     model_class = _class_to_open_with(part)
     config = {**json.loads(part.config.to_json_string()), "architectures": [(model_class or type(part)).__name__]}
-    if model_class:  # the config may name that of the files which it came with
+    if model_class:  # the config may still have the dtype of the original files
         config["dtype"] = str(part.dtype).removeprefix("torch.")
     files = {"config.json": json.dumps(config, indent=2)}
     if generation := getattr(part, "generation_config", None):
@@ -39,7 +39,7 @@ def _described(part: Any, *, has_adapter: bool) -> SavedPretrained:
 
 
 def _class_to_open_with(part: Any) -> type | None:
-    """The library's model that the part is or extends, or else its own class; None if it is not of transformers."""
+    """Return the transformers model class that the part extends, or else its own class; None outside transformers."""
     of_library = [base for base in type(part).__mro__ if base.__module__.startswith("transformers.")]
     for base in of_library:
         if base.__module__.startswith("transformers.models.") and not base.__name__.endswith("PreTrainedModel"):

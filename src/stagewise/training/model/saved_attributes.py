@@ -1,4 +1,4 @@
-"""Puts a checkpoint's attributes into a model that does not train on: for evaluation, or as an ensemble's member."""
+"""Restores a checkpoint's attributes into a model that is not trained further: for evaluation, or in an ensemble."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -32,7 +32,7 @@ def restore_attributes(
 
 
 def _within(saved: SavedAttributes, submodule: str) -> SavedAttributes:
-    """The attributes of a submodule and of its helpers, by their paths from there."""
+    """Return the attributes of a submodule and its helper objects, by paths relative to the submodule."""
     if not submodule:
         return {path: attributes for path, attributes in saved.items() if not is_shared(path)}
     return {

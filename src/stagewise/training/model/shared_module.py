@@ -65,12 +65,12 @@ class _Transient:
 
     def __init__(self) -> None:
         self.loss: StepLoss | None = None  # of the step that is under way
-        self.planned: Counts | None = None  # from `count_ahead`
+        self.planned: Counts | None = None  # of the current step
         self.input_observer: Callable[[Any], None] | None = None
         self.schedule_of: dict[int, ObjectSpec] = {}  # by the id of the scheduler
         self.counting_needs_outputs = True
         self.set_names = [""]  # of the evaluation sets
-        self.metrics: EvaluationMetrics | None = None  # of the evaluation that is under way
+        self.metrics: EvaluationMetrics | None = None  # of the current evaluation
 
 
 class SharedModule(LightningModule):
@@ -90,7 +90,7 @@ class SharedModule(LightningModule):
         built: nn.Module | None = None,
         log_every_step: bool = True,
     ) -> None:
-        """Each argument is the config section of that name, but for the last two.
+        """Each argument is the config section of that name, except for the last two.
 
         `built` is the model, if it has been built already. `log_every_step` is for callbacks, which may read the loss
         of any step.
@@ -118,18 +118,18 @@ class SharedModule(LightningModule):
         return self.model(*args, **kwargs)
 
     def _forward_and_loss(self, batch: Any, *, counts: bool) -> _Forward:
-        """`counts` asks for the terms' reductions, which an undivided batch does without."""
+        """`counts` asks for the terms' reductions, which only a divided batch needs."""
         if self.loss is None:
             return self._loss_from_model(batch, counts=counts)
         inputs, target, weights = _split_batch(batch)
-        self._show(inputs)
+        self._notify_observer(inputs)
         output = call_model(self.model, inputs)
         if isinstance(self.loss, Losses):
             return _Forward(self.loss(output, target, weights, counts=counts), output, target)
         return _Forward({"loss": loss_term(self.loss, output, target, weights, counts=counts)}, output, target)
 
     def _loss_from_model(self, batch: Any, *, counts: bool) -> _Forward:
-        self._show(batch)
+        self._notify_observer(batch)
         output, calls = watch_losses(lambda: call_model(self.model, batch), counts=counts)
         loss = output if isinstance(output, Tensor) else _field(output, "loss")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -145,14 +145,14 @@ class SharedModule(LightningModule):
 
     @contextmanager
     def observing_inputs(self, observer: Callable[[Any], None]) -> Iterator[None]:
-        """In here, `observer` is called with the model's inputs before each forward pass."""
+        """Context in which `observer` is called with the model's inputs before each forward pass."""
         self._transient.input_observer = observer
         try:
             yield
         finally:
             self._transient.input_observer = None
 
-    def _show(self, inputs: Any) -> None:
+    def _notify_observer(self, inputs: Any) -> None:
         if self._transient.input_observer:
             self._transient.input_observer(inputs)
 
@@ -170,7 +170,7 @@ class SharedModule(LightningModule):
 
     @property
     def counts_ahead(self) -> bool:
-        """Whether a step needs `count_ahead`. Several terms share one gradient, which no later factor can mend."""
+        """Whether a step needs `count_ahead`. Several terms share one gradient, which cannot be rescaled afterwards."""
         return isinstance(self.loss, Losses) and len(self.loss.terms) > 1 and self._passes > 1
 
     @property
@@ -179,11 +179,11 @@ class SharedModule(LightningModule):
 
     @property
     def _passes(self) -> int:
-        """The micro-batches of a step that this process weighs: under the ordered sum those of all, else its own."""
+        """The number of micro-batches that this rank weights: all ranks' under the ordered sum, else its own."""
         return self.trainer.accumulate_grad_batches * (self.trainer.world_size if self._ordered else 1)
 
     def count_ahead(self, micro_batches: Iterable[Any]) -> None:
-        """Count each term's items in this process's share of the next step."""
+        """Count each term's items in this rank's micro-batches of the next step."""
         assert isinstance(self.loss, Losses)
         planned: Counter[str] = Counter()
         needs_outputs = False
@@ -235,7 +235,7 @@ class SharedModule(LightningModule):
         return loss
 
     def _by_samples(self, reductions: dict[str, Reduction], target: Any) -> dict[str, Reduction]:
-        """A loader that makes its own batches may vary their size. A term without a count then counts its samples."""
+        """Give each term without a count its number of samples, if the loader batches by itself and sizes may vary."""
         if not self.trainer.train_dataloader.source.parts[0].prebatched:  # type: ignore[union-attr]
             return reductions
         samples = _samples_in(target)
@@ -276,7 +276,7 @@ class SharedModule(LightningModule):
             dict(self.model.named_parameters(remove_duplicate=False)), trainable, self.optimizer_specs
         )
         pairs = zip(self.optimizer_specs.values(), optimizers, strict=True)
-        # Lightning takes several optimizers only from a module that steps them by hand. on_fit_start goes on from here.
+        # Lightning accepts several optimizers only under manual optimization. `on_fit_start` switches back.
         self.automatic_optimization = False
         return optimizers, [
             self._scheduler(spec["scheduler"], optimizer) for spec, optimizer in pairs if spec["scheduler"]
@@ -325,11 +325,11 @@ class SharedModule(LightningModule):
             metrics, monitor = self.trainer.callback_metrics, spec["monitor"]
             if monitor and monitor not in metrics:
                 hint = suggest_metric(monitor, metrics)
-                raise StagewiseError(f'scheduler.monitor is "{monitor}", which is no metric.{hint}')
+                raise StagewiseError(f'scheduler.monitor is "{monitor}", which is not a metric.{hint}')
             self.lr_scheduler_step(config.scheduler, metrics.get(monitor))
 
     def expect_sets(self, names: list[str]) -> None:
-        """Learn the evaluation sets' names."""
+        """Set the names of the evaluation sets."""
         self._transient.set_names = names
 
     def on_validation_epoch_start(self) -> None:
@@ -357,7 +357,7 @@ class SharedModule(LightningModule):
         self.running_evaluation().add(dataloader_idx, forward.terms, whole, default, samples, shifted)
 
     def _with_next_labels(self, default: Prediction, forward: _Forward) -> Prediction | None:
-        """None unless the model is a causal one that shifts its labels itself."""
+        """Return logits with next-token labels, or None unless the model is causal and shifts its labels itself."""
         logits, labels = default
         if (given := _field(forward.target, "shift_labels")) is not None:
             return Prediction(logits, given)
@@ -392,13 +392,13 @@ def _split_batch(batch: Any) -> tuple[Any, Any, Tensor | None]:
 
 
 def _samples_in(target: Any) -> int:
-    """The length of its first tensor that has one."""
+    """Return the length of the target's first non-scalar tensor, or 1."""
     leaves = tree_leaves(target.target if isinstance(target, Blend) else target)
     return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
 
 def _build_loss(loss: ObjectSpec | None, losses: dict[str, ObjectSpec] | None) -> Any:
-    """None if the model computes its loss itself."""
+    """Build the loss, or return None if the model computes it itself."""
     if losses:
         return Losses(losses)
     return build_callable(loss) if loss else None

@@ -1,4 +1,4 @@
-"""Lets Stagewise run a model for its own purposes, without that changing what the model does next."""
+"""Runs a model for Stagewise's own purposes, without changing what the model does next."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +14,7 @@ from stagewise.user_state.snapshot import Snapshot
 
 @contextmanager
 def without_side_effects(root: nn.Module, snapshot: Snapshot | None = None) -> Iterator[None]:
-    """In here, modules log nothing and need no gradients. Afterwards, their state is put back from the snapshot."""
+    """Context without logging or gradients. On exit, the modules' state is restored from the snapshot."""
     snapshot = snapshot or Snapshot({"": root})
     with ExitStack() as undoing, generators_restored(), torch.no_grad():
         undoing.callback(snapshot.restore)
