@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def taking_final_weights(checkpointer: Checkpointer) -> Iterator[None]:
-    """Around that hook, after the last save. A step of a stage is no end, and so stays as it is."""
+    """Context around `on_train_end` that adds its weight changes to the result, except for a step like `base@4000`."""
     context = checkpointer.context
     if not overridden_anywhere(context.trainer, "on_train_end") or context.loop.step == context.stage.stops_at:
         yield
@@ -37,7 +37,7 @@ def taking_final_weights(checkpointer: Checkpointer) -> Iterator[None]:
     changed = {key: state[key] for key in keys if key in state}
     if changed and context.stage.settings.is_sharded and context.process_group.size > 1:
         raise StagewiseError(
-            f"on_train_end changes {some_of(changed, 3)}, which under fsdp cannot get into the result. "
+            f"on_train_end changes {some_of(changed, 3)}, but under fsdp the change cannot be saved. "
             "Change what is saved in on_save_checkpoint, or use trainer.strategy: zero."
         )
     if changed:
@@ -49,7 +49,7 @@ def take_swa_average(
 ) -> None:
     """Put the average into the module, after the last step and before the last save."""
     if not swa.has_begun:
-        log.warning("The stage has ended before StochasticWeightAveraging began, so its result is no average.")
+        log.warning("The stage ended before StochasticWeightAveraging began, so its weights are not averaged.")
         return
     swa.copy_average_to_module()
     norms = [
@@ -57,13 +57,13 @@ def take_swa_average(
         for module in swa.trainer.lightning_module.modules()
         if isinstance(module, _BatchNorm) and module.training and module not in kept_in_eval
     ]
-    counts_epochs = swa.trainer.limits()["max_epochs"] != -1  # else Lightning knows no last epoch, and measures nothing
+    counts_epochs = swa.trainer.limits()["max_epochs"] != -1  # otherwise Lightning skips the statistics
     if norms and counts_epochs:
         _measure_statistics(swa.trainer, norms, epoch_of_batches, settings.seed)
 
 
 def _measure_statistics(trainer: StageTrainer, norms: list[_BatchNorm], batches: Iterable[Any], seed: int) -> None:
-    """Give each of `norms` the plain mean of its statistics over the batches, and change nothing else."""
+    """Set the running statistics of `norms` to their mean over the batches, and change nothing else."""
     module = trainer.lightning_module
     with without_side_effects(module), trainer.precision_plugin.train_step_context():
         for norm in norms:

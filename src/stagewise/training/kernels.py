@@ -1,4 +1,4 @@
-"""Chooses between PyTorch's deterministic kernels and its fastest, and replaces two that CUDA has no good form of."""
+"""Chooses between PyTorch's deterministic and fastest kernels, and replaces two that are not repeatable on CUDA."""
 
 import functools
 import re
@@ -20,20 +20,20 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def choose(deterministic: bool | None, accelerator: str) -> bool | Literal["warn"]:
-    """Lightning's `deterministic` for the config's."""
+    """Set up the kernels, and return Lightning's `deterministic` argument for `trainer.deterministic`."""
     if accelerator == "cpu":
         return bool(deterministic)
     replace_kernels("CUDA")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-    if deterministic is None:  # PyTorch avoids it by itself only where it would raise
+    if deterministic is None:  # in warn-only mode, PyTorch would still use cuDNN's attention
         torch.backends.cuda.enable_cudnn_sdp(False)
     return "warn" if deterministic is None else deterministic
 
 
 @contextmanager
 def in_mode(*, deterministic: bool, warn_only: bool) -> Iterator[None]:
-    """In here, a stage that uses deterministic kernels has these settings of PyTorch's."""
+    """Context in which PyTorch's determinism flags have these values. Does nothing if determinism is off."""
     if not torch.are_deterministic_algorithms_enabled():
         yield
         return
@@ -46,14 +46,14 @@ def in_mode(*, deterministic: bool, warn_only: bool) -> Iterator[None]:
 
 
 def operation_named_in(message: str) -> str | None:
-    """The operation, if this is PyTorch's warning or error about one without a deterministic kernel."""
+    """Return the operation that PyTorch's warning or error names as non-deterministic, or None."""
     found = _NO_KERNEL.search(message)
     return found and found[1].rpartition("Error: ")[2].strip()
 
 
 @functools.cache
 def replace_kernels(backend: str) -> torch.library.Library:
-    """For as long as the result lives. The operators that are replaced have no kernel of their own for a backend."""
+    """Override the operators for as long as the returned library lives. None has a backend-specific kernel."""
     library = torch.library.Library("aten", "IMPL")
     for key in (backend, f"Autograd{backend}"):
         library.impl("nll_loss2d", _nll_loss2d, key)
@@ -66,7 +66,7 @@ def replace_kernels(backend: str) -> torch.library.Library:
 def _nll_loss2d(
     scores: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1, ignore_index: int = -100
 ) -> Tensor:
-    """The cross-entropy of logits with more than two dimensions. CUDA's kernel adds the items up in any order."""
+    """Compute the NLL loss for inputs of more than two dimensions. CUDA's kernel sums in an arbitrary order."""
     if reduction == _NONE or not torch.are_deterministic_algorithms_enabled():
         return aten.nll_loss2d_forward(scores, target, weight, reduction, ignore_index)[0]  # type: ignore[no-any-return]
     total: Tensor = aten.nll_loss2d_forward(scores, target, weight, _NONE, ignore_index)[0]
@@ -98,9 +98,9 @@ def _layer_by_layer(
     trains: bool,
     *layout: bool,
 ) -> Any:
-    """A recurrent network, with PyTorch's dropout between its layers.
+    """Run a recurrent network one layer at a time, with PyTorch's dropout in between.
 
-    cuDNN's has a generator of its own, which waits for the GPU and is built again at each reseeding.
+    cuDNN's dropout has its own generator, which synchronizes with the GPU and is rebuilt at each reseeding.
     """
     run = functools.partial(operator._op_dk, torch.DispatchKey.CompositeImplicitAutograd)  # noqa: SLF001
     if not (dropout and trains):

@@ -1,7 +1,7 @@
-"""A stage that trains on a GPU without deterministic kernels is marked as inexact, or stops.
+"""Marks a stage as inexact, or stops it, when it trains on a GPU without deterministic kernels.
 
-Unless `trainer.deterministic` is set, PyTorch only warns of such an operation: the user's code might catch an error,
-and go on without the operation. But in the backward pass it raises, as attention is deterministic only then.
+Unless `trainer.deterministic` is set, PyTorch only warns, because the user's code might catch an error and skip the
+operation. The backward pass runs in raising mode, because only then is attention deterministic.
 """
 
 import logging
@@ -20,14 +20,14 @@ from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
 from stagewise.training import kernels
 from stagewise.training.checks.extra_passes import is_in_extra_pass
-from stagewise.training.control.interruptions import StartsAgain
+from stagewise.training.control.interruptions import RestartRequested
 from stagewise.training.parallel.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
 
 class KernelWatch:
-    """Each process has one. It tells the launcher what it finds, as only the first process writes the record."""
+    """Detects non-deterministic kernels on one rank. It tells the launcher, as only rank 0 writes stage.json."""
 
     def __init__(self, folder: StageFolder, stage: Stage, process_group: ProcessGroup) -> None:
         self.folder = folder
@@ -38,10 +38,9 @@ class KernelWatch:
             folder.note(nondeterministic="trainer.deterministic is false")
         self.watches = is_on_gpu and setting is None
         self.is_marked = self.watches and bool(process_group.from_rank(0, lambda: folder.made_from.nondeterministic))
-        self.met_in_validation: list[str] | None = None  # None outside of one
+        self.met_in_validation: list[str] | None = None  # None outside of validation
 
     def install(self, trainer: Trainer) -> None:
-        """Once the trainer is built."""
         if self.watches:
             self.listen()
             of_lightning.wrap_backward(trainer.precision_plugin, self._run)
@@ -53,20 +52,20 @@ class KernelWatch:
         except RuntimeError as error:
             if (operation := kernels.operation_named_in(str(error))) is None:
                 raise
-            self._mark(operation)  # no step can go on after an error
+            self._mark(operation)  # a step cannot continue after an error
             self.folder.restart_request.touch()
-            raise StartsAgain from None
+            raise RestartRequested from None
 
     def listen(self) -> None:
-        """Become the first of Python's warning filters. Before each step, as the user's code may silence them."""
+        """Insert self as the first warning filter. Called before each step, as the user's code may silence warnings."""
         filters: Any = warnings.filters
         if self.watches and not (filters and filters[0][1] is self):
             filters[:] = [("ignore", self, UserWarning, None, 0), *(one for one in filters if one[1] is not self)]
 
     def match(self, message: str) -> bool:
-        """What Python calls on a filter's pattern, with the text of each warning."""
+        """Receive a warning's text. Python calls this, as it takes this object for a filter's compiled pattern."""
         operation = kernels.operation_named_in(message)
-        if is_in_extra_pass() or os.getpid() != self.process:  # neither a check nor a loader's worker trains
+        if is_in_extra_pass() or os.getpid() != self.process:  # checks and loader workers do not affect training
             return bool(operation)
         if operation and self.met_in_validation is not None:
             self.met_in_validation.append(operation)
@@ -76,7 +75,7 @@ class KernelWatch:
 
     @contextmanager
     def validating(self, decides_result: Callable[[], bool]) -> Iterator[None]:
-        """`decides_result` is asked afterwards, as that may show only then."""
+        """Context around a validation. `decides_result` is called at the end, as the validation may change it."""
         met: list[str] = []
         self.met_in_validation = met
         try:
@@ -93,21 +92,21 @@ class KernelWatch:
         atomic.write_text(self.folder.missing_kernel, reason)
         if self.is_first:
             self.folder.note(nondeterministic=reason)
-            log.warning("The stage is marked as inexact, as %s: another run may give other last bits.", reason)
+            log.warning("The stage is marked as inexact, as %s: a rerun may round differently.", reason)
 
 
 @contextmanager
 def explaining_missing_kernels(folder: StageFolder, stage: Stage) -> Iterator[None]:
-    """Around training."""
+    """Context around training that turns PyTorch's determinism error into a restart or an error with advice."""
     try:
         yield
     except Exception as error:
-        if folder.restart_request.exists():  # this process has lost the one that asked for it
-            raise StartsAgain from None
+        if folder.restart_request.exists():  # the error comes from losing the rank that asked for a restart
+            raise RestartRequested from None
         operation = kernels.operation_named_in(f"{error}\n{error.__cause__}")
         if operation is None or not stage.settings.trainer.deterministic:
             raise
         raise StagewiseError(
             f"{stage.where('trainer')} asks for deterministic kernels, but {operation} has none. Replace that "
-            "operation, or remove trainer.deterministic: the stage then goes on, and is marked as inexact."
+            "operation, or remove trainer.deterministic: the stage then continues, and is marked as inexact."
         ) from error

@@ -1,4 +1,4 @@
-"""What a stage says when it starts and stops: how it differs from a plain Trainer, and where it is inexact."""
+"""Log messages at a stage's start and stop: how it differs from a plain Trainer, and where it is inexact."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -20,14 +20,14 @@ from stagewise.training.state.attempt_context import AttemptContext
 
 log = logging.getLogger(__name__)
 
-_INEXACT = "An exact resume cannot be promised"
+_INEXACT = "An exact resume is not guaranteed"
 
 
 def announce_start(context: AttemptContext, span: StageSpan, *, steered_by_validation: bool) -> None:
     start_point, settings = context.start_point, context.stage.settings
     messages = [*context.loop.data.notices(), *_inexactness(context.trainer, settings, steered_by_validation)]
     if reason := context.folder.made_from.nondeterministic:
-        messages.append(f"The stage is marked as inexact, as {reason}: another run may give other last bits.")
+        messages.append(f"The stage is marked as inexact, as {reason}: a rerun may round differently.")
     if start_point.is_resume:
         messages += _changed_conditions(context.changed_conditions())
     if context.process_group.size > 1:
@@ -42,78 +42,78 @@ def announce_start(context: AttemptContext, span: StageSpan, *, steered_by_valid
 
 def announce_stop(step: int, interruption: type[Interrupted]) -> None:
     if interruption is OutOfTime:
-        log.info("Stopped at step %d, and saved, as the job's time limit is near.", step)
+        log.info("Stopped at step %d, and saved, because the job's time limit is near.", step)
     else:
-        log.info("Stopped at step %d, and saved. To carry on, %s.", step, carry_on())
+        log.info("Stopped at step %d, and saved. To resume, %s.", step, carry_on())
 
 
 def _inexactness(trainer: StageTrainer, settings: Settings, steered_by_validation: bool) -> Iterator[str]:
     callbacks = trainer.callbacks
     if steered_by_validation and settings.validation.every_minutes:
-        yield f"{_INEXACT}: training depends on validation, and validation.every_minutes on the clock."
+        yield f"{_INEXACT}: training depends on validation, and validation.every_minutes depends on the clock."
     if settings.stopping.max_minutes:
-        yield f"{_INEXACT} if stopping.max_minutes ends the stage: that goes by the clock."
+        yield f"{_INEXACT} if stopping.max_minutes ends the stage: that depends on the clock."
     if any(isinstance(callback, Timer) for callback in callbacks):
-        yield f"{_INEXACT}: the Timer callback ends training by the clock."
+        yield f"{_INEXACT}: the Timer callback depends on the clock."
 
 
 def _changed_conditions(changed: Mapping[str, tuple[Any, Any]]) -> Iterator[str]:
     if changed:
         changes = "; ".join(f"{key} was {before} and is {now}" for key, (before, now) in changed.items())
-        yield f"Since the checkpoint, {changes}. Steps see the same samples, but the bits will differ."
+        yield f"Since the checkpoint, {changes}. Steps see the same samples, but results will not be bit-identical."
 
 
 def _dependence_on_processes(context: AttemptContext) -> Iterator[str]:
-    """Why another number of processes would round otherwise."""
+    """Yield the reasons why a different number of processes would round differently."""
     settings, layout = context.stage.settings, context.loop.data.layout
     if context.gradient_sum == "fastest":
         if not settings.trainer.gradient_sum:
             yield "the gradients are summed in the fastest order. For the same bits, set trainer.gradient_sum: ordered."
         return
     if not (settings.loader.micro_batch_size or context.loop.data.source.parts[0].prebatched):
-        yield f"without loader.micro_batch_size, their number decides it. It is {layout.micro_batch_size} here."
+        yield f"without loader.micro_batch_size, their number sets that size. It is {layout.micro_batch_size} here."
     strategy = context.trainer.strategy
     assert isinstance(strategy, OrderedStrategy)
     if settings.trainer.compile and (strategy.statistics.norms or settings.trainer.strategy == "fsdp"):
-        yield "with trainer.compile, the graph is cut at each BatchNorm, and under fsdp at each block."
-    yield from strategy.reasons_for_other_bits()
+        yield "with trainer.compile, the graph breaks at each BatchNorm, and under fsdp at each block."
+    yield from strategy.rounding_differences()
 
 
 def out_of_memory(error: Exception, layout: BatchLayout | None) -> str:
-    """The first two sentences of PyTorch's error, and what to change."""
+    """Return the first two sentences of PyTorch's error, followed by what to change."""
     remedy = "Use trainer.recompute, trainer.strategy: fsdp, a lower trainer.precision, or a GPU with more memory."
     if layout and layout.micro_batch_size > 1:
         size = smaller_micro_batch(layout.batch_size // layout.processes, layout.micro_batch_size // 2 + 1)
         remedy = (
             f"Set loader.micro_batch_size to {size}; it is {layout.micro_batch_size}. "
-            "The batch size stays as it is, and the stage carries on from its checkpoint."
+            "The batch size stays the same, and the stage resumes from its checkpoint."
         )
     sentences = str(error).splitlines()[0].split(". ")[:2]
     return f"{'. '.join(sentences).rstrip('.')}. {remedy}"
 
 
 def announce_differences(context: AttemptContext, provider: Any, *, validates: bool) -> None:
-    """Once in a stage's log: a resume does not repeat them. `provider` is that of the training data."""
+    """Log the differences from a plain Trainer, except on a resume. `provider` provides the training data."""
     if context.start_point.is_resume:
         return
-    messages = list(_of_any_model(context))
+    messages = list(_general_differences(context))
     if context.train_module.has_user_hooks:
-        messages += [*_of_counting(context), *_of_validation(context, provider, validates)]
+        messages += [*_seed_and_counter_differences(context), *_validation_differences(context, provider, validates)]
     for message in messages:
         log.info("%s", message)
 
 
-def _of_any_model(context: AttemptContext) -> Iterator[str]:
+def _general_differences(context: AttemptContext) -> Iterator[str]:
     if left_out := context.loop.data.samples_left_out():
         samples = "1 sample is" if left_out == 1 else f"{left_out} samples are"
-        yield f"{samples} left out of each epoch, which holds whole steps only."
+        yield f"{samples} left out of each epoch, as only full batches are used."
     if any(isinstance(callback, StochasticWeightAveraging) for callback in context.trainer.callbacks):
         yield "The average of StochasticWeightAveraging starts with this stage, and is its result."
 
 
-def _of_counting(context: AttemptContext) -> Iterator[str]:
+def _seed_and_counter_differences(context: AttemptContext) -> Iterator[str]:
     start, trainer = context.start_point.stage_start, context.trainer
-    yield "Shuffling and dropout are seeded for each step, so they draw other numbers than under a plain Trainer."
+    yield "Shuffling and dropout are seeded for each step, so they draw different numbers than under a plain Trainer."
     if start:
         yield f"global_step and current_epoch count from the start of the run; this stage starts at step {start}."
     if start and trainer.own_steps_were_read:
@@ -122,7 +122,7 @@ def _of_counting(context: AttemptContext) -> Iterator[str]:
         yield "global_step counts each batch once, however many optimizer steps the module takes in it."
 
 
-def _of_validation(context: AttemptContext, provider: Any, validates: bool) -> Iterator[str]:
+def _validation_differences(context: AttemptContext, provider: Any, validates: bool) -> Iterator[str]:
     module = context.module
     if validates:
         yield "No sanity check runs before the first step."

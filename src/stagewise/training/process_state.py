@@ -1,4 +1,4 @@
-"""Lets a job leave its process as it found it, so that another can follow in the same one."""
+"""Restores process-wide state after a job, so that another job can run in the same process."""
 
 import logging
 import warnings
@@ -39,7 +39,7 @@ _is_training = ContextVar("is_training", default=False)
 
 
 def is_training() -> bool:
-    """Whether this process is within a stage's training."""
+    """Whether this process is currently training a stage."""
     return _is_training.get()
 
 

@@ -1,4 +1,4 @@
-"""Builds what provides a stage's splits, the same in training and after it.
+"""Builds the providers of a stage's splits, in the same way for training and evaluation.
 
 A provider is a dataset, a loader, a data module, or the Lightning module itself.
 """
@@ -27,7 +27,7 @@ from stagewise.training.parallel.process_group import ProcessGroup
 
 
 class SplitProviders:
-    """The provider of the training split, and on request those of the others."""
+    """Holds the provider of the training split, and builds those of the other splits on request."""
 
     def __init__(
         self,
@@ -37,14 +37,14 @@ class SplitProviders:
         process_group: ProcessGroup,
         table: TableLayout | None,
     ) -> None:
-        """`table` is how the model has read its training table so far."""
+        """`table` is the layout with which the model has read its training table so far."""
         self.settings = settings
         self.module = module
         self.blocks = blocks
         self.process_group = process_group
         self.table = table
-        self.provider: Any = module if settings.data is None else None  # of training; None until it is built
-        self.built_for = 0  # the epoch
+        self.provider: Any = module if settings.data is None else None  # of the training split; None until built
+        self.built_for = 0  # the epoch that the provider was built for
 
     @property
     def datamodule(self) -> LightningDataModule | None:
@@ -57,14 +57,14 @@ class SplitProviders:
             self.table = next((table.layout() for table in tables_in(self.provider)), None)
 
     def seed_next_setup(self, datamodule: LightningDataModule | None) -> None:
-        """Let the next call of `setup` start from a fixed seed.
+        """Make the next call of `setup` start from a fixed seed.
 
-        Lightning calls it right after `prepare_data`, which draws numbers on some runs and ranks only.
+        Lightning calls it right after `prepare_data`, which draws random numbers only on some runs and ranks.
         """
         owner: Any = datamodule or self.module
 
         def setup(stage: str) -> None:
-            del owner.setup  # the class's own method shows again
+            del owner.setup  # uncovers the class's own method
             if datamodule is not None or owner is self.provider:
                 self._set_up(owner, stage)
             else:
@@ -79,14 +79,14 @@ class SplitProviders:
             provider.setup(stage=stage)
 
     def training_source(self, trainer: Trainer, epoch: int) -> DataSource:
-        """The training data as built for `epoch`, which after a resume is not the current one."""
+        """Return the training data as built for `epoch`, which after a resume may be an earlier epoch."""
         if epoch != self.built_for and not isinstance(self.provider, LightningModule | LightningDataModule):
             self.build_training(epoch)
         with pretending_epoch(trainer, epoch):
             return source_of(self.provider, self.settings, "training", epoch, to_train=True)
 
     def provider_of(self, split: Split, trainer: Trainer) -> Any:
-        """The provider of a split to evaluate, ready for its loader method."""
+        """Return the provider of an evaluation split, set up so that its loader method can be called."""
         spec = self.settings.split(split)
         serves_both = self.datamodule is not None and spec is not None and spec == self.settings.split("training")
         if self.settings.data is None or (serves_both and spec and not takes(locate(spec[TARGET]), "split")):
@@ -104,7 +104,7 @@ class SplitProviders:
 
 
 def source_of(provider: Any, settings: Settings, split: Split, epoch: int = 0, *, to_train: bool = False) -> DataSource:
-    """A provider's datasets in one form. One with Lightning's loader methods must have been set up."""
+    """Return a provider's datasets as a DataSource. A provider with Lightning's loader methods must be set up first."""
     has_loader_method = hasattr(provider, LOADER_METHODS[split])
     if has_loader_method:
         reseed(derive_seed(settings.seed, "loader", epoch))

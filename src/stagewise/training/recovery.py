@@ -1,4 +1,4 @@
-"""Answers a bad loss: records where the stage is to go on, or ends it if it has used up its rollbacks."""
+"""Handles a bad loss: records a rollback, or fails the stage if it has reached `recovery.limit`."""
 
 import logging
 from typing import NoReturn
@@ -17,7 +17,7 @@ _SAMPLES_IN_MESSAGE = 64
 
 
 def roll_back(context: AttemptContext, bad: BadLoss, highest: float) -> NoReturn:
-    """All processes call this, once no checkpoint is being written."""
+    """Record the rollback and raise RolledBack. All ranks call this, after any checkpoint write has finished."""
     recovery, start_point = context.stage.settings.recovery, context.start_point
     assert recovery is not None
     earlier = start_point.rollbacks
@@ -26,7 +26,7 @@ def roll_back(context: AttemptContext, bad: BadLoss, highest: float) -> NoReturn
     if len(earlier) >= recovery.limit:
         _give_up(context, bad, rollback)
     if context.process_group.rank == 0:
-        if rollback.at == start_point.stage_start:  # its inputs were those of a step that is now skipped
+        if rollback.at == start_point.stage_start:  # the probe's inputs came from a step that is now skipped
             (context.folder.path / PROBE).unlink(missing_ok=True)
         record_history(context.folder, RollbackHistory(rollbacks=[*earlier, rollback]))
     log.warning("Rollback %d of at most %d: the stage %s.", len(earlier) + 1, recovery.limit, rollback)

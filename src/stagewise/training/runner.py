@@ -1,4 +1,4 @@
-"""Trains one stage, in one of its processes. This file is the order of a stage's events, and the work is elsewhere."""
+"""Trains one stage, in one of its processes. This file only orders the events; other modules do the work."""
 
 import gc
 import logging
@@ -39,7 +39,7 @@ from stagewise.training.model.adapters import add_adapter, refuse_exports_withou
 from stagewise.training.model.building import build_module
 from stagewise.training.model.freezing import freeze
 from stagewise.training.model.large_models import apply_recompute, blocks_to_shard
-from stagewise.training.model.memory import building_memory, give_back_freed_memory
+from stagewise.training.model.memory import building_memory, release_freed_memory
 from stagewise.training.model.train_module import train_module
 from stagewise.training.nondeterminism import KernelWatch, explaining_missing_kernels
 from stagewise.training.optim.averaging import build_average
@@ -90,7 +90,7 @@ def run_stage(
 
 
 class StageRunner:
-    """The methods stand in the order in which they are called: by `run_stage`, by the trainer, then by the loop."""
+    """The methods are listed in call order: by `run_stage`, then by the trainer, then by the loop."""
 
     def __init__(
         self,
@@ -101,16 +101,16 @@ class StageRunner:
         clock: Callable[[], float] = time.monotonic,
         time_limit: float = math.inf,
     ) -> None:
-        """Find where the stage starts, and build its parts. `time_limit` is a time of the `clock`."""
+        """Find the stage's start point and build its parts. `time_limit` is measured on `clock`."""
         settings = stage.settings
         self.stage = stage
         self.process_group = process_group
         deadline = Deadline(time_limit, clock())
         if settings.is_sharded:
-            give_back_freed_memory()
+            release_freed_memory()
         self.start_point = start = find_start_point(folder, stage, process_group)
         recorder = recorder_for(folder, stage, start.step) if process_group.rank == 0 else None
-        process_group.barrier()  # none writes into the data before that has looked at it
+        process_group.barrier()  # no rank may write to the data files before the recorder has seen them
         self.kernel_watch = KernelWatch(folder, stage, process_group)
         blocks = Blocks.load(folder.blocks) if stage.blocks else None
         self.module = build_module(stage, blocks)
@@ -156,12 +156,12 @@ class StageRunner:
         self.checkpointer = Checkpointer(
             self.state, self.controller, self.logs.writer, recorder, self.checks.probe.answer
         )
-        # A rollback builds the stage again in this process, which must have the globals of a new one.
+        # A rollback rebuilds the stage in this process, so globals must be reset to their initial values.
         roots = {"": self.module, **user_callbacks(self.trainer)} if stage.recovery else {}
         self.globals_as_built = Snapshot(roots, only_shared=True)
-        self.kept_in_eval: list[nn.Module] = []  # whatever a hook does
+        self.kept_in_eval: list[nn.Module] = []  # even if a hook calls `train()`
         self.validates = False
-        self.interruption: type[Interrupted] | None = None  # once the state is saved for a stop
+        self.interruption: type[Interrupted] | None = None  # set once the checkpoint for a stop is saved
 
     def train(self) -> None:
         try:
@@ -170,14 +170,14 @@ class StageRunner:
                     with self.checkpointer.closing(), freezing.noting_eval_calls():
                         trainer_setup.fit(self.trainer, self.loop, self.providers)
                 except BadLoss as bad:
-                    if self.interruption:  # the next attempt meets it again
+                    if self.interruption:  # the next attempt will hit the same loss
                         raise self.interruption from None
                     self.globals_as_built.restore()
                     self.checkpointer.raise_failed_write()
                     roll_back(self.state.context, bad, self.loss_watch.highest)
                 self.checkpointer.finish()
         finally:
-            if self.interruption:  # srun soon kills all nodes once one has left, and a logger may be slow to close
+            if self.interruption:  # srun kills all nodes soon after one exits, and a logger may be slow to close
                 self.process_group.barrier()
 
     def after_setup(self) -> None:
@@ -191,14 +191,14 @@ class StageRunner:
         if stage.settings.is_sharded:
             self.trainer.strategy.shard(blocks_to_shard(self.module, stage))  # type: ignore[attr-defined]
         self.state.data.build_loaders()
-        trainer_setup.refuse_indivisible_steps(stage, self.module, self.trainer)
+        trainer_setup.refuse_manual_accumulation(stage, self.module, self.trainer)
         reseed(derive_seed(stage.settings.seed, "optimizers"))  # Lightning builds them next
 
     def _load_weights(self) -> nn.Module:
-        """Returns the model, which `adapter` may have wrapped."""
+        """Load the weights and return the model, which `adapter` may have wrapped."""
         refuse_second_adapter(self.train_module.model, self.stage)
         self.restorer.after_setup()
-        if self.stage.settings.adapter:  # unless it has come with the checkpoint
+        if self.stage.settings.adapter:  # does nothing if the adapter came with the checkpoint
             add_adapter(self.module, self.stage)
             refuse_exports_without_adapter(self.train_module.model, self.stage)
             if self.average:
@@ -212,7 +212,7 @@ class StageRunner:
             return TrainingData(self.stage.settings, source_for, self.start_point.position, self.process_group)
 
     def count_own_steps(self) -> float:
-        """The steps of this stage, before any extension. `configure_optimizers` may ask."""
+        """Return the stage's number of steps, before any extension. `configure_optimizers` may ask for it."""
         span = self.controller.planned_span
         if span.end is not None:
             return span.end - span.start
@@ -240,12 +240,12 @@ class StageRunner:
         """Restore what the start hooks may have reset."""
         freezing.train_pretrained_parts(self.train_module.model, self.stage.settings)
         freezing.keep_in_eval(self.kept_in_eval)
-        refuse_other_model = check_of_rebuilt_model(self.state.context)
+        check_rebuilt_model = check_of_rebuilt_model(self.state.context)
         writer = self.checkpointer.writer
         self.checks.resume.begin(is_edited=bool(writer and writer.recorder.edits))
         self.restorer.after_start_hooks()
         self.start_point.release()
-        refuse_other_model()
+        check_rebuilt_model()
         self.checks.resume.after_restoring(self.state.attributes.iterators)
         self.controller.start()
 
@@ -256,10 +256,10 @@ class StageRunner:
         return self.loop.step in self.state.planned_skips and self.loop.step not in self.state.skipped
 
     def before_skip(self) -> int:
-        """Returns the number of steps whose data is to be skipped now."""
+        """Record the skip, and return the number of steps whose data is skipped."""
         self._check_losses()
         count = self.state.skipped[self.loop.step] = self.state.planned_skips[self.loop.step]
-        log.info("Passing over the data of %d step(s) after step %d.", count, self.loop.step)
+        log.info("Skipping the data of %d step(s) after step %d.", count, self.loop.step)
         return count
 
     def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
@@ -285,9 +285,7 @@ class StageRunner:
     def around_micro_batch(self, batch: Any, ends_step: bool) -> AbstractContextManager[None]:
         self.state.tokens.count(batch)
         freezing.keep_in_eval(self.kept_in_eval)
-        return (
-            self.checks.around_micro_batch(batch, ends_step=ends_step) if self.checks.looks_at_step else nullcontext()
-        )
+        return self.checks.around_micro_batch(batch, ends_step=ends_step) if self.checks.checks_step else nullcontext()
 
     @contextmanager
     def around_validation(self) -> Iterator[None]:
@@ -302,12 +300,12 @@ class StageRunner:
         )
 
     def logs_tokens(self) -> bool:
-        """Whether the step that is under way gets a row with its tokens and its gradient's norm."""
+        """Whether the current step logs its token count and gradient norm."""
         is_due = (self.loop.step + 1) % self.stage.settings.trainer.log_every_steps == 0
         return is_due and bool(self.state.tokens.in_batches)
 
     def between_steps(self) -> None:
-        """Judge the step's validation, write its row, and save or stop if that is due."""
+        """Score the step's validation, write its metrics row, and save or stop if that is due."""
         if self.interruption:
             self._stop_unless_tracing()
             return
@@ -336,7 +334,7 @@ class StageRunner:
             self._stop_unless_tracing()
 
     def _stop_unless_tracing(self) -> None:
-        """After the save for a stop, a few more steps are trained and dropped, for the resume to compare with."""
+        """Stop, unless a step is still to be traced for the resume check. Steps after the last save are discarded."""
         assert self.interruption is not None
         has_next_step = self.checks.resume.traces_next_step and not (self.is_over() or self.skip_is_due())
         if not (has_next_step and self.process_group.from_rank(0, self.controller.has_time_for_step)):
@@ -348,7 +346,7 @@ class StageRunner:
         self.loss_watch.read()
 
     def before_end(self) -> None:
-        """Save the result. It is the state after the last step, so that a longer stage would pass through it."""
+        """Save the result: the state right after the last step, from which a longer stage could continue."""
         self._check_losses()
         stops_early = not (self.trainer.should_stop or self.controller.span.is_over(self.loop.step, self.loop.position))
         if (swa := self.state.swa) and not stops_early:

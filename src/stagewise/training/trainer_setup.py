@@ -93,10 +93,10 @@ def fit(trainer: StageTrainer, loop: StageLoop, providers: SplitProviders) -> No
         raise StagewiseError(out_of_memory(error, loop.layout)) from None
 
 
-def refuse_indivisible_steps(stage: Stage, module: LightningModule, trainer: StageTrainer) -> None:
-    """Lightning accumulates gradients only for a module that leaves optimization to it."""
+def refuse_manual_accumulation(stage: Stage, module: LightningModule, trainer: StageTrainer) -> None:
+    """Raise for accumulation with manual optimization, which Lightning does not support."""
     if not module.automatic_optimization and trainer.accumulate_grad_batches > 1:
         raise ConfigError(
-            f"{stage.where('loader', 'micro_batch_size')} asks for accumulation, but the module optimizes "
-            "by hand, so Lightning cannot accumulate for it. Remove micro_batch_size."
+            f"{stage.where('loader', 'micro_batch_size')} asks for accumulation, but the module uses manual "
+            "optimization, for which Lightning cannot accumulate. Remove micro_batch_size."
         )

@@ -22,7 +22,7 @@ from stagewise.training.providers import SplitProviders, source_of
 
 
 def why_not_evaluable(module: LightningModule, provider: Any, settings: Settings, split: Split) -> str | None:
-    """Why the split cannot be evaluated; None if it can."""
+    """Return the reason why the split cannot be evaluated, or None."""
     step, loader = "test_step" if split == "test" else "validation_step", LOADER_METHODS[split]
     if not settings.has_split(split):
         return f"there is no {split} split"
@@ -40,7 +40,7 @@ def empty_split_error(split: Split) -> StagewiseError:
 def build_evaluation_data(
     provider: Any, settings: Settings, split: Split, process_group: ProcessGroup, limit: int | None
 ) -> dict[str, EvaluationData]:
-    """The split's sets by name, each cut off after `limit` batches."""
+    """Return the split's sets by name, each cut off after `limit` batches."""
     section = settings.test if split == "test" else settings.validation
     loader = settings.loader
     training_size = loader.micro_batch_size or max(1, (loader.batch_size or 1) // settings.resources.world_size)
@@ -64,7 +64,6 @@ def build_evaluation_data(
 
 
 def evaluation_sets(providers: SplitProviders, provider: Any, split: Split, limit: int | None) -> EvaluationSets:
-    """The sets for an evaluation loop."""
     module, process_group = providers.module, providers.process_group
 
     def build() -> list[EvaluationData]:
@@ -76,7 +75,7 @@ def evaluation_sets(providers: SplitProviders, provider: Any, split: Split, limi
 
 
 def steers_by_validation(trainer: StageTrainer) -> bool:
-    """Whether a scheduler or a callback changes training by what validation measures."""
+    """Whether a scheduler or callback changes training based on a validation metric."""
     watchers: list[Any] = [
         config
         for config in trainer.lr_scheduler_configs
@@ -99,8 +98,8 @@ def set_up_validation(trainer: StageTrainer, loop: StageLoop, providers: SplitPr
     provider = providers.provider_of("validation", trainer)
     if reason := why_not_evaluable(module, provider, settings, "validation"):
         if is_asked_for or not train_module(module).has_user_hooks:
-            raise StagewiseError(f"This stage is to validate during training, but {reason}.")
-        return False  # so what a user's module watches is a metric of training
+            raise StagewiseError(f"This stage needs to validate during training, but {reason}.")
+        return False  # the user's module must be monitoring a training metric
     sets = evaluation_sets(providers, provider, "validation", settings.validation.limit_batches)
     loop.validate_with(sets, providers.process_group, settings)
     return True

@@ -1,1 +1,1 @@
-"""Decides between two steps whether to validate, save, stop or go on."""
+"""Decides between two steps whether to validate, save, stop or continue."""

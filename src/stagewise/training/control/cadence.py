@@ -10,7 +10,7 @@ from stagewise.errors import StagewiseError
 
 @dataclass(frozen=True)
 class StageSpan:
-    """A stage's length, counted from where it really started. It ends either at a step or at a position."""
+    """A stage's range of steps, from where it actually started. It ends either at a step or at a data position."""
 
     start: int
     end: int | None
@@ -46,14 +46,14 @@ class StageSpan:
 
     @property
     def max_epochs(self) -> int:
-        """The same in epochs. One that the stage only begins counts too."""
+        """The end in epochs, as Lightning's trainer takes it. A partial last epoch is included."""
         if self.end_position is None:
             return -1
         epoch, step = self.end_position
         return epoch + 1 if step else epoch
 
     def expected_end(self, step: int, position: DataPosition, steps_per_epoch: float) -> int | None:
-        """The last step, if the epochs to come are as long as this one; None if they have no length."""
+        """Return the last step, if all later epochs are as long as this one; None if they have no length."""
         if self.end_position is None:
             return self.end
         end_epoch, end_step = self.end_position
@@ -76,8 +76,8 @@ def validation_is_due(
         raise StagewiseError(
             "validation.every_epochs is a fraction, but the training stream has no length. Use every_steps."
         )
-    stretch = epoch_steps * every
-    return int(position.step / stretch + 1e-9) > int((position.step - 1) / stretch + 1e-9)
+    interval = epoch_steps * every
+    return int(position.step / interval + 1e-9) > int((position.step - 1) / interval + 1e-9)
 
 
 def is_milestone(settings: Checkpoint, step: int) -> bool:

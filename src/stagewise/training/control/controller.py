@@ -1,4 +1,4 @@
-"""Decides after each step whether the stage validates, saves, stops or goes on."""
+"""Decides after each step whether the stage validates, saves, stops or continues."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ _SECONDS_TO_LEAVE = 8
 
 
 class Requests(NamedTuple):
-    """What one process asks for, by its own signals and its own clock. All act on what any of them asks."""
+    """What one rank requests, based on its own signals and clock. All ranks act on a request from any of them."""
 
     stop: bool
     out_of_time: bool
@@ -77,7 +77,7 @@ class Controller:
         self.last = LastTimes(step=0, validation=0, save=0)  # until `start`
         self.timed_validation_is_due = False
         self.step_validates = False
-        self.step_seconds = 0.0  # of the last one
+        self.step_seconds = 0.0  # duration of the last step
 
     @property
     def span(self) -> StageSpan:
@@ -85,7 +85,7 @@ class Controller:
         return self.planned_span.extended(self.selection.extended_to)
 
     def is_over(self, step: int, position: DataPosition) -> bool:
-        """Whether the stage is at its end, or at the step that is wanted of it."""
+        """Whether the stage is at its end, or at the requested step, as for `base@4000`."""
         return self.span.is_over(step, position) or step == self.stops_at
 
     def start(self) -> None:
@@ -121,11 +121,11 @@ class Controller:
         self.selection.score(step, metrics)
         self.selection.consult_monitors(step, before.start, before.is_over(step, position))
         if self.span != before:
-            log.info("The score still improves, so the stage goes on to step %d.", self.span.end)
+            log.info("The score still improves, so the stage continues to step %d.", self.span.end)
         return self.selection.ended_by is not None
 
     def decide(self, step: int, position: DataPosition, validated: bool) -> Decision:
-        """For a step that is not the stage's last. All processes call this, and get the same answer."""
+        """Decide what follows a step other than the last. All ranks call this, and get the same answer."""
         self.deadline.note_step(self.last.step)
         requests = Requests(*self.process_group.any_process(self._requests(self.last.step)))
         self.timed_validation_is_due = requests.timed_validation
@@ -154,7 +154,7 @@ class Controller:
         )
 
     def note_save(self, began: float, *, waited: bool, longest_write: float) -> None:
-        """Learn how long a save takes. One in the background counts only after one that was waited for."""
+        """Record how long a save took. Background saves are used only once a blocking save has been timed."""
         self.last.save = self.clock()
         if waited:
             self.deadline.note_save(began, self.last.save)
@@ -162,7 +162,7 @@ class Controller:
             self.deadline.note_save(began, self.last.save, in_background=longest_write)
 
     def has_time_for_step(self) -> bool:
-        """After the save for a stop. A signal may be followed by a kill, which would make the stop a failure."""
+        """Whether another step fits after the save for a stop. A kill during it would turn the stop into a failure."""
         limit = min(
             self.deadline.end - _SECONDS_TO_LEAVE,
             self.last.step + _SECONDS_AFTER_SIGNAL if self.stop.requested else math.inf,

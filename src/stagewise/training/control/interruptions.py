@@ -6,11 +6,11 @@ from contextlib import suppress
 INTERRUPTED = 75
 """The exit status of a process that stopped with its work saved (EX_TEMPFAIL)."""
 OUT_OF_TIME = 76
-"""The same, because the job's time limit was near."""
+"""The exit status of a process that saved and stopped because the job's time limit was near."""
 STARTS_AGAIN = 77
 """The exit status of a process that asks the launcher to start all of them again."""
 VARIABLE = "STAGEWISE_DEADLINE"
-"""The time limit in seconds since 1970, from the launcher to the first rank."""
+"""Holds the time limit as a Unix time, which the launcher passes to rank 0."""
 
 _SLACK_SECONDS = 10
 _SAFETY = 1.5
@@ -29,17 +29,17 @@ class OutOfTime(Interrupted):
 
 
 class RolledBack(Interrupted):
-    """Training was stopped at a bad loss, and is to go on from an earlier step. `run_stage` sees to that."""
+    """Training was stopped at a bad loss. `run_stage` continues it from an earlier step."""
 
 
-class StartsAgain(Interrupted):
-    """Training has met an operation without a deterministic kernel, and is to go on from its last checkpoint."""
+class RestartRequested(Interrupted):
+    """Training hit an operation without a deterministic kernel, and must restart from its last checkpoint."""
 
     status = STARTS_AGAIN
 
 
 class StopRequest:
-    """Takes a stop signal. Until training has begun there is nothing to save, so it then acts at once."""
+    """Handles a stop signal. Before training has begun there is nothing to save, so it stops at once."""
 
     def __init__(self) -> None:
         self.requested = False
@@ -58,7 +58,7 @@ class StopRequest:
     def defer(self) -> None:
         """From here on, a request waits for the end of a step."""
         self.is_deferred = True
-        if self.requested:  # the exception was swallowed on its way
+        if self.requested:  # something has swallowed the exception
             raise Interrupted
 
 

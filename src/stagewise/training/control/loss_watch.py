@@ -22,13 +22,13 @@ _TOLERATED_WITH_SCALER = 100
 _STATISTICS = ("running_mean", "running_var")
 REMEDY = (
     "The last checkpoint is untouched. Check the data, lower the learning rate or set trainer.gradient_clip_val. "
-    "`recovery` goes back and skips that data by itself."
+    "`recovery` rolls back and skips such data automatically."
 )
-# These four decide results, and so never change.
+# These four affect results, and so must never change.
 RECENT_STEPS = 100
 _FEWEST_STEPS = 10
-_SMALLEST_DEVIATION = 0.01  # as a share of the mean, so that a flat curve has no spikes
-_SKEWED_DEVIATION = 0.5  # likewise; positive losses that scatter more have a long tail, and so scatter by factors
+_SMALLEST_DEVIATION = 0.01  # relative to the mean, so that a flat curve has no spikes
+_SKEWED_DEVIATION = 0.5  # relative too; positive losses that vary more are long-tailed, and judged in log scale
 
 
 class FiniteLoss:
@@ -72,18 +72,18 @@ def count_infinities(module: LightningModule) -> dict[str, int]:
 def _tolerated_count(tensor: torch.Tensor) -> int:
     if _is_finite(tensor):
         return 0
-    if tensor.requires_grad:  # in a weight that trains, NaN is never meant
+    if tensor.requires_grad:  # NaN is never intended in a trainable weight
         return int(tensor.isinf().sum())
     return int((~tensor.isfinite()).sum())
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    """A quick test that needs no copy. It may also fail for large values that are finite."""
+    """A quick test that needs no copy. It can also return False for large finite values."""
     return is_lazy(tensor) or bool(tensor.detach().sum().isfinite())
 
 
 def count_non_finite(state: Mapping[str, Any]) -> dict[str, int]:
-    """For each weight that may have such values."""
+    """Count the non-finite values of each weight that may have any."""
     weights = {name: value for name, value in state.items() if isinstance(value, torch.Tensor) and _is_checked(value)}
     return {name: int((~value.isfinite()).sum()) for name, value in weights.items() if not _is_finite(value)}
 
@@ -93,7 +93,7 @@ def _is_checked(tensor: torch.Tensor) -> bool:
 
 
 def weights_problem(counts: Mapping[str, int], infinities: Mapping[str, int], step: int) -> str | None:
-    """For weights that have more values that are not finite than `infinities` allows them."""
+    """Return a message if any weight has more non-finite values than `infinities` allows."""
     broken = [name for name, allowed in infinities.items() if counts.get(name, 0) > allowed]
     return f"After step {step}, weights are not finite: {some_of(broken)}." if broken else None
 
@@ -114,7 +114,7 @@ def _mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
 
 
 def deviations_above(loss: float, recent: Sequence[float]) -> float:
-    """In standard deviations; 0 while too few losses are known."""
+    """Return how many standard deviations the loss is above the recent ones; 0 while too few are known."""
     if len(recent) < _FEWEST_STEPS:
         return 0
     mean, deviation = _mean_and_deviation(recent)
@@ -127,7 +127,7 @@ def deviations_above(loss: float, recent: Sequence[float]) -> float:
 
 
 def _is_skipped(trainer: Trainer) -> bool:
-    """On several processes, a zero stands in for the loss of a step that has returned None."""
+    """Whether the step returned None. On several processes, its loss is then a placeholder zero."""
     return bool(getattr(trainer.strategy, "skips_micro_batch", False))
 
 
@@ -139,15 +139,15 @@ class _Step:
 
 
 class LossWatch(Callback):
-    """Without `recovery`, a loss that is not finite ends the stage, and the others are only remembered.
+    """Watches the training loss. Without `recovery`, a non-finite loss fails the stage, and others are only recorded.
 
-    On a GPU, losses are read in bulk, where the device is waited for anyway. That finds the same step, only later.
+    On a GPU, losses are read in bulk when the host waits for the device anyway. That finds the same step, only later.
     """
 
     def __init__(
         self, recovery: Recovery | None, process_group: ProcessGroup, saved: Mapping[str, Any], *, in_order: bool
     ) -> None:
-        """`saved` is what `dump` gave, or empty. `in_order` says that each loss is divided among all processes."""
+        """`saved` is the result of `dump`, or empty. `in_order` says that losses are already divided by world size."""
         self.recovery = recovery
         self.process_group = process_group
         self.divisor = 1 if in_order else process_group.size
@@ -171,7 +171,7 @@ class LossWatch(Callback):
             self.read()
 
     def read(self) -> None:
-        """Take in the steps since the last call, and raise BadLoss for the first bad one. All processes call this."""
+        """Check the steps since the last call, and raise BadLoss for the first bad one. All ranks call this."""
         steps = list(self.unread)
         self.unread.clear()
         own = [[float(loss) for loss in step.losses] for step in steps]

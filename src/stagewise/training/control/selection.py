@@ -1,6 +1,6 @@
 """Scores each validation, keeps track of the best, and runs the monitors that end a stage or extend it.
 
-They keep no state, so there is none to resume.
+Monitors keep no state, so there is none to resume.
 """
 
 import dataclasses
@@ -70,7 +70,7 @@ class NoImprovement:
 
 @dataclass
 class Plateau:
-    """Ends the stage when the last `window` scores lie within `tolerance` of each other."""
+    """Ends the stage when the last `window` scores are within `tolerance` of each other."""
 
     window: int
     tolerance: float
@@ -103,7 +103,7 @@ class Overfitting:
 
 @dataclass
 class Extend:
-    """Adds `steps` while one of the last `patience` validations is the best, up to `max_steps` of the stage's own."""
+    """Adds `steps` while one of the last `patience` validations is the best, until the stage has `max_steps`."""
 
     steps: int
     max_steps: int
@@ -120,12 +120,12 @@ class Extend:
 
 
 class Selection(Callback):
-    """A stage's validations so far, and what its monitors have made of them. It is a callback to see the loss."""
+    """A stage's validations so far, and its monitors' decisions. It is a callback so that it sees the training loss."""
 
     def __init__(
         self, settings: Settings, process_group: ProcessGroup, saved: Mapping[str, Any], *, in_order: bool
     ) -> None:
-        """`saved` is what `dump` gave, or any part of it. `in_order` adds all processes' losses up as one would."""
+        """`saved` is the result of `dump`, or part of it. `in_order` sums the ranks' losses as one process would."""
         self.in_order = in_order
         self.unjoined_losses: list[Tensor] = []  # of this process's micro-batches
         self.settings = settings
@@ -135,7 +135,7 @@ class Selection(Callback):
         self.ended_by: str | None = saved.get("ended_by")
         self.extended_to: int | None = saved.get("extended_to")
         self.seconds: float = saved.get("seconds", 0)  # of training, over all attempts
-        # This process's training loss since the last validation. On other processes than before, each gets the mean.
+        # This rank's training loss since the last validation. If the process count has changed, each gets the mean.
         totals = saved.get("loss_totals") or [0.0]
         has_same_processes = len(totals) == process_group.size
         self.loss_total: Any = totals[process_group.rank] if has_same_processes else sum(totals) / len(totals)
@@ -179,7 +179,7 @@ class Selection(Callback):
                 self.loss_steps += 1
 
     def score(self, step: int, logged: Mapping[str, Tensor]) -> None:
-        """Add the validation that has just ended, by the metrics of the first process. All processes call this."""
+        """Score the validation that has just ended, using rank 0's metrics. All ranks call this."""
         metrics = self.process_group.gather({name: float(value) for name, value in logged.items()})[0]
         training_loss = self._take_training_loss()
         weights = {name: term.signed_weight for name, term in sorted(self.settings.score.items())} or {"loss": -1.0}
@@ -204,7 +204,7 @@ class Selection(Callback):
         return found
 
     def ranked(self, after: int = -1) -> list[ValidationResult]:
-        """The validations after a step: the best first, and of equals the earliest."""
+        """Return the validations after a step, best first. Ties go to the earliest."""
         return sorted((entry for entry in self.validations if entry.step > after), key=lambda entry: -entry.score)
 
     def steps_to_keep(self, start: int) -> list[int]:
@@ -216,7 +216,7 @@ class Selection(Callback):
         return max(self.settings.checkpoint.keep_best, 1 if self.settings.select == "best" else 0)
 
     def consult_monitors(self, step: int, start: int, at_end: bool) -> None:
-        """Let the monitors set `ended_by` or `extended_to`. A reason to end wins."""
+        """Let the monitors set `ended_by` or `extended_to`. Ending takes precedence."""
         if not self.monitors:
             return
         history = History(tuple(self.validations), step - start, at_end)
