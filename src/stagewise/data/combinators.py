@@ -18,7 +18,7 @@ class Mix:
 
 @dataclass
 class Combine:
-    """For training, a batch from each dataset at every step; for evaluation, one set after the other."""
+    """In training, each step takes a batch from every dataset. In evaluation, the datasets run one after another."""
 
     datasets: Mapping[str, Any] | Sequence[Any]
     mode: Literal["max_size_cycle", "min_size", "max_size"] = "max_size_cycle"
@@ -26,7 +26,7 @@ class Combine:
 
 @dataclass
 class Weighted:
-    """Samples drawn with replacement. `weights` holds one for each, or names the attribute that does."""
+    """Samples drawn with replacement. `weights` has one weight per sample, or names the attribute that has them."""
 
     dataset: Any
     weights: str | Sequence[float]

@@ -1,4 +1,4 @@
-"""Brings whatever the user's code calls a split (datasets, loaders, collections of them) into one form."""
+"""Normalizes the user's datasets, loaders and collections of them into a `DataSource`."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from stagewise.nested import tree_map
 
 @dataclass
 class DataPart:
-    """One dataset, and how batches are made of it."""
+    """One dataset, with its sample order and batching settings."""
 
     dataset: Any
     order: orders.Order | None  # None for a stream
     collate: Callable[[list[Any]], Any] = data.default_collate
-    batch_size: int | None = None  # a DataLoader's own
-    prebatched: bool = False  # each index or item stands for a whole batch
+    batch_size: int | None = None  # set if the user gave a DataLoader
+    prebatched: bool = False  # each index or item is a whole batch
     by_index_list: bool = False  # each index is a batch sampler's list of indices
     workers: int = 0
     worker_init: Callable[[int], None] | None = None
@@ -44,14 +44,14 @@ class DataPart:
 
 @dataclass
 class DataSource:
-    """A split: its parts, and how their batches go together."""
+    """The datasets of one split, and how their batches are combined."""
 
     parts: list[DataPart] = field(default_factory=list)
-    shape: Any = 0  # a part's number, or lists and dicts of those
+    shape: Any = 0  # a part's index, or nested lists and dicts of indices
     mode: str = MODES[0]
-    # Of its own random generators; own_generators.py has the details.
-    origins: dict[str, Any] = field(default_factory=dict)  # by path, the state in which each was first found
-    stream_starts: dict[int, Any] = field(default_factory=dict)  # by id, the state that a stream starts it from
+    # States of the data's own random generators; see own_generators.py.
+    origins: dict[str, Any] = field(default_factory=dict)  # by path, the generator's state when first found
+    stream_starts: dict[int, Any] = field(default_factory=dict)  # by id, the generator's state when a stream starts
 
     @property
     def names(self) -> list[str]:
@@ -59,7 +59,7 @@ class DataSource:
         return [str(name) for name in (self.shape if flat else range(len(self.parts)))]
 
     def assemble(self, batches: Sequence[Any]) -> Any:
-        """One batch of each part, in the lists and dicts that the user's code had the parts in."""
+        """Arrange one batch per part in the nested lists and dicts that the user gave the parts in."""
         return tree_map(batches.__getitem__, self.shape)
 
 
@@ -72,13 +72,13 @@ class MixedStreams:
     samples_per_epoch: int | None
 
     def __iter__(self) -> Iterator[Any]:
-        """For evaluation: every sample once."""
+        """Yield every sample once, for evaluation."""
         for member in self.members:
             yield from member if is_stream(member) else (member[index] for index in range(len(member)))
 
 
 def member_datasets(dataset: Any) -> list[Any]:
-    """The members of a Mix that holds a stream; of anything else, itself."""
+    """Return the members of a `MixedStreams`, or else a list of just the dataset."""
     return dataset.members if isinstance(dataset, MixedStreams) else [dataset]
 
 
@@ -99,9 +99,7 @@ def set_epoch(dataset: Any, epoch: int) -> None:
 
 
 def as_source(provided: Any, *, shuffle: bool, from_loader_method: bool = False) -> DataSource:
-    """A dataset, a loader or a collection of them, as a source. Without `shuffle`, every sample comes once and in
-    order.
-    """
+    """Convert a dataset, a loader or a collection of them. Without `shuffle`, each sample comes once, in order."""
     source = DataSource()
     if isinstance(provided, Combine):
         if shuffle and provided.mode not in MODES:
@@ -111,12 +109,12 @@ def as_source(provided: Any, *, shuffle: bool, from_loader_method: bool = False)
 
     if is_hugging_face_splits(provided) and shuffle:
         raise StagewiseError(
-            f"The training data holds a dataset's splits: {some_of(provided)}. Choose one of them, as with "
+            f"The training data has several splits: {some_of(provided)}. Choose one of them, as with "
             "load_dataset's `split`. To train on a batch of each, give them to stagewise.Combine one by one."
         )
 
     def add(item: Any) -> Any:
-        """Add the parts within `item`, and return it with their numbers in their place."""
+        """Add the parts in `item`, and return `item` with each part replaced by its index."""
         if _is_collection(item) and isinstance(item, Mapping):
             return {name: add(item[name]) for name in _names(item, from_loader_method)}
         if _is_collection(item):
@@ -133,12 +131,12 @@ def as_source(provided: Any, *, shuffle: bool, from_loader_method: bool = False)
 
 
 def _names(mapping: Mapping[Any, Any], keep_order: bool) -> list[Any]:
-    """Key order in a config is not in the fingerprint, so it must not decide anything."""
+    """Return the keys, sorted unless `keep_order`: a config's key order is not part of the fingerprint."""
     return list(mapping) if keep_order else sorted(mapping, key=str)
 
 
 def _is_collection(item: Any) -> bool:
-    """A list of datasets is several datasets; a list of samples is one."""
+    """Whether `item` is a collection of datasets, as opposed to one dataset such as a list of samples."""
     if isinstance(item, data.Dataset) or not isinstance(item, Mapping | list | tuple) or not item:
         return False
     first = next(iter(item.values() if isinstance(item, Mapping) else item))
@@ -156,9 +154,9 @@ def _part(item: Any, shuffle: bool, from_loader_method: bool) -> DataPart:
         return _weighted_part(item, shuffle)
     if is_stream(item) and not isinstance(item, Iterable):
         raise StagewiseError(
-            f"The data is a {type(item).__name__}, which is no dataset: it needs __len__ and __getitem__, or __iter__."
+            f"The data is a {type(item).__name__}, not a dataset. It needs __len__ and __getitem__, or __iter__."
         )
-    if from_loader_method:  # Lightning takes any iterable of batches for a loader
+    if from_loader_method:  # Lightning accepts any iterable of batches as a loader
         order = None if is_stream(item) else orders.InOrder(item)
         return DataPart(item, order, operator.itemgetter(0), batch_size=1, prebatched=True)
     if is_stream(item):
@@ -167,7 +165,7 @@ def _part(item: Any, shuffle: bool, from_loader_method: bool) -> DataPart:
 
 
 def _loader_part(loader: data.DataLoader[Any], shuffle: bool) -> DataPart:
-    """Take a DataLoader apart. Stagewise loads its dataset itself, in an order that can be resumed."""
+    """Extract a DataLoader's dataset and settings, so that Stagewise can load it in a resumable order."""
     dataset = loader.dataset
     sampler = loader.sampler
     part = DataPart(
@@ -202,7 +200,7 @@ class _ConvertOne:
 
 
 def _sampler_order(sampler: Any, dataset: Any, shuffle: bool) -> orders.Order:
-    """PyTorch's own samplers become orders that need no list of the epoch. Any other sampler is run."""
+    """Replace PyTorch's built-in samplers with orders that need not list the whole epoch; wrap any other sampler."""
     kind = type(sampler)
     if kind is data.DistributedSampler:
         return orders.Shuffled(dataset) if shuffle and sampler.shuffle else orders.InOrder(dataset)
@@ -224,7 +222,7 @@ def _checked_weights(weights: Any, count: int, owner: str, of_what: str) -> list
     if numbers.shape != (count,):
         raise StagewiseError(f"{owner} has {len(numbers)} weights for {count} {of_what}. Give one for each.")
     if not (np.isfinite(numbers).all() and (numbers >= 0).all() and numbers.sum() > 0):
-        raise StagewiseError(f"The weights of {owner} must be finite, none below zero and not all zero.")
+        raise StagewiseError(f"The weights of {owner} must be finite, non-negative and not all zero.")
     checked: list[float] = numbers.tolist()
     return checked
 
@@ -271,7 +269,7 @@ def _weighted_part(weighted: Weighted, shuffle: bool) -> DataPart:
 
 
 class _GlobalGenerator:
-    """What webdataset needs of a generator. Unlike the module `random`, it can be pickled."""
+    """Draws from the module `random` for webdataset. Unlike that module, it can be pickled."""
 
     def randint(self, low: int, high: int) -> int:
         return random.randint(low, high)
@@ -282,9 +280,9 @@ def _global_seed() -> int:
 
 
 def use_global_generator(dataset: Any) -> None:
-    """Let each `shuffle` and resampling that has no seed draw from Python's global generator."""
+    """Make webdataset's unseeded shuffling and resampling draw from Python's global generator."""
     library: Any = sys.modules.get("webdataset")
-    if not hasattr(library, "DataPipeline"):  # a module of the user's may have that name
+    if not hasattr(library, "DataPipeline"):  # the user may have a module of the same name
         return
     if isinstance(dataset, library.DataPipeline):
         for stage in dataset.pipeline:

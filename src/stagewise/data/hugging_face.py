@@ -1,6 +1,6 @@
-"""What Stagewise must know of the `datasets` library. It is imported only where the user's code has done so.
+"""Inspects objects of the `datasets` library without importing it.
 
-A stream of that library is a chain of links, each of which reads from the next.
+A `datasets` stream is a chain of iterables, called links here, each of which reads from the next.
 """
 
 import copy
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def _is_instance(value: Any, class_name: str) -> bool:
-    library_class = getattr(sys.modules.get("datasets"), class_name, None)  # a module of the user's may have that name
+    library_class = getattr(sys.modules.get("datasets"), class_name, None)  # the user may have a `datasets` module too
     return isinstance(library_class, type) and isinstance(value, library_class)
 
 
@@ -27,13 +27,13 @@ def is_hugging_face_splits(value: Any) -> bool:
 
 def _links(dataset: Any) -> list[Any]:
     links = [dataset._ex_iterable] if is_hugging_face_stream(dataset) else []
-    for link in links:  # grows on the way
+    for link in links:  # the list grows during the loop
         links += filter(None, [getattr(link, "ex_iterable", None), *getattr(link, "ex_iterables", ())])
     return links
 
 
 def users_functions(dataset: Any) -> list[Any]:
-    """Those that a table or a stream calls as it loads, and their arguments."""
+    """Return the user's functions that a table or stream calls while loading, and their arguments."""
     if is_hugging_face_table(dataset):
         return list(dataset.format["format_kwargs"].values())
     names = ("function", "mask_function", "fn_kwargs", "generate_examples_fn")
@@ -41,10 +41,10 @@ def users_functions(dataset: Any) -> list[Any]:
 
 
 def shuffle_buffers(dataset: Any) -> list[Any]:
-    """The links that shuffle in a buffer. The stream's state leaves out the samples in those."""
+    """Return the links that have a shuffle buffer. The stream's `state_dict` omits the buffered samples."""
     return [link for link in _links(dataset) if "BufferShuffled" in type(link).__name__]
 
 
 def shuffle_seeds(dataset: Any) -> list[int]:
-    """A number for each `shuffle` of the stream, which is the same whenever its seed is."""
+    """Return, for each `shuffle` of the stream, a number that depends only on its seed."""
     return [int(copy.deepcopy(link.generator).integers(1 << 63)) for link in shuffle_buffers(dataset)]

@@ -1,4 +1,4 @@
-"""The order of an epoch's samples, computed for any stretch of it without a list of them all."""
+"""Sample orders that compute any slice of an epoch without listing the whole epoch."""
 
 import functools
 from collections.abc import Sequence, Sized
@@ -18,7 +18,7 @@ _BLOCK = 8192  # positions shuffled at once, to spread NumPy's cost per call ove
 
 
 class Order(Protocol):
-    """Which sample comes at each position of an epoch. `key` is the seed of all that is random in it."""
+    """Maps each position in an epoch to a sample. `key` seeds all of its randomness."""
 
     def size(self, key: int, epoch: int) -> int:
         """The number of samples in the epoch."""
@@ -28,16 +28,16 @@ class Order(Protocol):
 
 
 def _scramble(numbers: Numbers) -> Numbers:
-    """SplitMix64's finaliser. Own arithmetic, as NumPy's streams may change between its versions."""
+    """SplitMix64's finaliser. NumPy's generators are avoided, as their output may change between versions."""
     numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return numbers ^ (numbers >> np.uint64(31))
 
 
 def permute(positions: Numbers, size: int, key: int) -> Numbers:
-    """Where a random permutation of range(size) sends these positions.
+    """Map the positions through a random permutation of range(size).
 
-    It is a Feistel network over the next power of four. Results beyond `size` go through it again.
+    The permutation is a Feistel network over the next power of four, applied again to results outside the range.
     """
     half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
@@ -61,7 +61,7 @@ def _shuffled_block(size: int, key: int, block: int) -> list[int]:
 
 
 def shuffled(size: int, key: int, start: int, stop: int) -> list[int]:
-    """The stretch [start, stop) of a random permutation of range(size)."""
+    """Return the slice [start:stop] of a random permutation of range(size)."""
     indices: list[int] = []
     for block in range(start // _BLOCK, (stop - 1) // _BLOCK + 1):
         first = block * _BLOCK
@@ -76,7 +76,7 @@ def uniform(key: int, start: int, stop: int) -> NDArray[np.float64]:
 
 
 class InOrder:
-    """Every sample once, as the dataset has them."""
+    """Every sample once, in the dataset's order."""
 
     def __init__(self, dataset: Sized) -> None:
         self.dataset = dataset
@@ -89,14 +89,14 @@ class InOrder:
 
 
 class Shuffled(InOrder):
-    """Every sample once, in another order in each epoch."""
+    """Every sample once, reshuffled each epoch."""
 
     def take(self, key: int, epoch: int, start: int, stop: int) -> list[Any]:
         return shuffled(len(self.dataset), derive_seed(key, epoch), start, stop)
 
 
 class Drawn:
-    """With replacement, each sample as often as its weight says."""
+    """Samples drawn with replacement, in proportion to their weights."""
 
     def __init__(self, weights: Any, count: int) -> None:
         self.bounds = np.cumsum(np.asarray(weights, dtype=np.float64))
@@ -112,7 +112,7 @@ class Drawn:
 
 
 class DrawnBySampler(Drawn):
-    """As a `WeightedRandomSampler` says, whose weights a hook may change."""
+    """Samples drawn by the weights of a `WeightedRandomSampler`, which a hook may change."""
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
@@ -123,7 +123,7 @@ class DrawnBySampler(Drawn):
 
 
 class Interleaved:
-    """Over concatenated datasets: each fills its share of an epoch, and repeats only after a whole pass."""
+    """Mixes concatenated datasets by weight. Each dataset repeats its samples only after a full pass."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], count: int) -> None:
         self.sizes = sizes
@@ -160,7 +160,7 @@ class Seeding(Protocol):
 
 
 class Sampled:
-    """The user's own sampler, run through once for each epoch under a seed of that epoch."""
+    """The order of the user's sampler, which is iterated once per epoch with that epoch's seed."""
 
     generators: Seeding
 
@@ -169,7 +169,7 @@ class Sampled:
         self.listed: tuple[tuple[int, int], list[Any]] | None = None
 
     def seed_with(self, generators: Seeding) -> None:
-        """Before the first use."""
+        """Set the generators to seed. Must be called before the order is used."""
         self.generators, self.listed = generators, None
 
     def size(self, key: int, epoch: int) -> int:
@@ -193,5 +193,5 @@ class Sampled:
                 if set_epoch := getattr(sampler, "set_epoch", None):
                     set_epoch(epoch)
                 if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
-                    generator.manual_seed(derive_seed(key, epoch))  # as stored results have it
+                    generator.manual_seed(derive_seed(key, epoch))  # stored results depend on this seed
             return list(self.sampler)

@@ -1,8 +1,8 @@
-"""Random generators that the user's datasets, samplers and collate functions hold or name.
+"""Seeds the random generators that the user's datasets, samplers and collate functions hold or refer to.
 
-Left alone, each worker would have a copy that repeats the others' draws, and a resume would start them again. So they
-are seeded for each batch, from its position and from their origin: the state in which training first found them, which
-holds the user's own seed. Loading leaves them as they were, as the model may draw from them too.
+Without this, every worker's copy would make the same draws, and a resume would restart them. So they are seeded for
+each batch, from its position and from their origin: the state in which training first found them, which reflects the
+user's seed. Their states are restored after loading, as the model may draw from them too.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,14 +20,14 @@ from stagewise.user_state.generators import Generator, generators_in, seed, set_
 from stagewise.user_state.owners import is_shared
 
 States = dict[str, Any]
-"""Of generators, by their paths."""
+"""Generator states, by the generator's path."""
 
 AFTER_SETUP = "after setup: "
-"""Before a path in the origins: what `worker_init_fn`, `set_epoch` and a first load make of that generator."""
+"""Prefix of the origins that describe a generator after `worker_init_fn`, `set_epoch` and the first load."""
 
 
 class OwnGenerators:
-    """Those that some objects reach."""
+    """The random generators that are reachable from `roots`."""
 
     def __init__(self, roots: Mapping[str, Any], origins: States) -> None:
         self.roots = roots
@@ -36,7 +36,7 @@ class OwnGenerators:
         self.seeds: dict[str, int] = {}
 
     def find(self) -> bool:
-        """Look for them again, as the user's code may make new ones. Returns whether it has."""
+        """Search for generators again, as user code may create new ones. Return whether any is new."""
         before, self.found = self.found, generators_in(self.roots)
         for path in self.found.keys() - self.seeds.keys():
             self.seeds[path] = derive_seed(path, repr([self.origins.get(path), self.origins.get(AFTER_SETUP + path)]))
@@ -56,15 +56,15 @@ class OwnGenerators:
 
     @contextmanager
     def seeded(self, key: int) -> Iterator[None]:
-        """In here, these, the global generators and new ones without a seed all draw by `key`."""
+        """Context in which `key` seeds these generators, the global ones, and new ones created without a seed."""
         with self._restored(), fixed_entropy():
             self.seed(key)
             reseed(key)
             yield
 
     @contextmanager
-    def running_on(self, states: States) -> Iterator[None]:
-        """In here, they go on from `states`, which then holds how far they have come. That is for a stream."""
+    def continuing_from(self, states: States) -> Iterator[None]:
+        """Context in which a stream's generators continue from `states`, which is updated on exit."""
         with self._restored(), fixed_entropy():
             for path, generator in self.found.items():
                 set_state(generator, states[path])
@@ -82,7 +82,7 @@ class OwnGenerators:
 
 
 def _within(dataset: Any) -> Iterator[Any]:
-    """The dataset, and what the search for generators would not reach in it."""
+    """Yield the dataset, and the objects in it that the search for generators would miss."""
     yield dataset
     yield from users_functions(dataset)
     if isinstance(dataset, Subset | Prepared):
@@ -105,13 +105,13 @@ def roots_of(source: DataSource, *, datasets: bool = True, collates: bool = True
 
 
 def note_origins(source: DataSource, origins: States, *, rebuilt_at: int = 0) -> None:
-    """Give the source its `origins`, after adding those that are new. `rebuilt_at` is the epoch of a later build."""
+    """Add new generators to `origins`, and attach it to the source. `rebuilt_at` is the epoch of a rebuild, or 0."""
     source.origins = origins
     generators = OwnGenerators(roots_of(source), origins)
     generators.find()
     for path, generator in generators.found.items():
         state = state_of(generator)
-        if is_shared(path) and is_unseeded(generator):  # it was made at an import
+        if is_shared(path) and is_unseeded(generator):  # it was created at import time
             state = _state_after_seed(generator, derive_seed(path))
         origin = origins.setdefault(path, state)
         if not rebuilt_at:
@@ -125,7 +125,7 @@ def note_origins(source: DataSource, origins: States, *, rebuilt_at: int = 0) ->
 
 
 def reseed_for_shard(shard: DataSource, key: int) -> None:
-    """Give a shard draws of its own from the generators that it has in common with the whole stream."""
+    """Reseed the generators that a shard has in common with the whole stream, so that each shard draws differently."""
     starts = shard.stream_starts
     shard.stream_starts = {
         id(generator): _state_after_seed(generator, derive_seed(key, repr(starts[id(generator)])))

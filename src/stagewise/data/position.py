@@ -1,4 +1,4 @@
-"""Where training stands in its data, and how a step's samples divide among processes."""
+"""The position in the training data, and how a step's batch is divided among processes."""
 
 from __future__ import annotations
 
@@ -23,23 +23,23 @@ class DataPosition:
     epoch: int
     step: int  # steps done within the epoch
     stream: dict[str, Any] | None = None  # a stream's own position after the last step
-    origins: dict[str, Any] | None = None  # the first states of the data's own random generators
+    origins: dict[str, Any] | None = None  # the initial states of the data's own random generators
 
     @classmethod
     def start_of(cls, epoch: int, origin: int) -> DataPosition:
-        """The position in data that comes into use with this epoch, at the step `origin`."""
+        """Return the initial position in data that is first used in `epoch`, at step `origin`."""
         return cls(origin=origin, first_epoch=epoch, epoch=epoch, step=0)
 
     def next_epoch(self) -> DataPosition:
         return replace(self, epoch=self.epoch + 1, step=0)
 
     def for_batch_size(self, old: int, new: int) -> DataPosition:
-        """The first whole step of the new size that repeats no sample."""
+        """Return the position of the first step at the new batch size that repeats no sample."""
         return replace(self, step=math.ceil(fractions.Fraction(self.step * old, new)))
 
 
 class StepBatches(NamedTuple):
-    """This process's share of one step."""
+    """This process's micro-batches for one step."""
 
     micro_batches: Iterator[Any]
     ends_epoch: bool
@@ -48,7 +48,7 @@ class StepBatches(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """A step is a row of micro-batches, dealt out to the processes in turn."""
+    """How a batch is divided into micro-batches, which are assigned to the processes round-robin."""
 
     batch_size: int
     micro_batch_size: int
@@ -61,7 +61,7 @@ class BatchLayout:
 
     @property
     def accumulation(self) -> int:
-        """The micro-batches of each process."""
+        """The number of micro-batches per process and step."""
         return self.micro_batches // self.processes
 
     @property
@@ -87,7 +87,7 @@ def batch_layout(loader: Loader, source: DataSource, rank: int, processes: int) 
 
 
 def part_batch_sizes(source: DataSource, layout: BatchLayout) -> list[int]:
-    """Each part's samples in a step. The first gets `batch_size`, and the others keep their ratio to it."""
+    """Return each part's batch size. The first part gets `batch_size`, and the others keep their ratio to it."""
     reference = source.parts[0].batch_size
     sizes = []
     for part in source.parts:

@@ -18,7 +18,7 @@ from stagewise.errors import StagewiseError, some_of
 
 
 def tables_in(provider: Any) -> Iterator[Table]:
-    """The tables within a dataset, however it wraps or joins them."""
+    """Yield the tables in a dataset, looking through wrappers and combinations."""
     if isinstance(provider, Table):
         yield provider
     elif isinstance(provider, Prepared | Weighted | Subset):
@@ -32,9 +32,9 @@ def tables_in(provider: Any) -> Iterator[Table]:
 
 
 def align_tables(provider: Any, training: TableLayout | None, *, may_drop_columns: bool, by_name: bool) -> None:
-    """A model takes its columns by position, so every table must give them in the order of the first.
+    """Give every table the column order of the training table, as the model takes columns by position.
 
-    `by_name` says that blocks choose the columns, and so refuse a table that lacks one of theirs.
+    `by_name` means that blocks select the columns, and raise their own error for a missing one.
     """
     for table in tables_in(provider):
         if training is None:
@@ -45,7 +45,7 @@ def align_tables(provider: Any, training: TableLayout | None, *, may_drop_column
             if lacking and may_drop_columns and not by_name:
                 raise StagewiseError(
                     f"{table.path} lacks {some_of(lacking)}, which the training table has, so the model would get "
-                    "other columns in their place. Give both tables the same columns, under the same names."
+                    "the wrong columns. Give both tables the same columns, under the same names."
                 )
 
 
@@ -55,7 +55,7 @@ def _require_index(dataset: Any, section: str) -> None:
 
 
 class _ForwardsAttributes:
-    """For Stagewise's wrappers: a hook that reads or sets an attribute means that of the user's dataset."""
+    """Mixin that forwards attribute access to the wrapped dataset, which is what the user's hooks expect."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "dataset" not in vars(self):
@@ -75,10 +75,10 @@ class _Portion(_ForwardsAttributes, Subset[Any]):
 
 
 def portion(dataset: Any, holdout: Holdout, split: Split) -> Any:
-    """A split's share of the dataset. That of test comes first, so it stays when that of validation changes."""
+    """Return a split's samples. Test samples come first, so they stay the same if the validation fraction changes."""
     _require_index(dataset, "holdout")
     size = len(dataset)
-    test, validation = (max(1, round(size * share)) if share else 0 for share in (holdout.test, holdout.validation))
+    test, validation = (max(1, round(size * part)) if part else 0 for part in (holdout.test, holdout.validation))
     bounds = {"test": (0, test), "validation": (test, test + validation), "training": (test + validation, size)}
     start, stop = bounds[split]
     if test + validation >= size:
@@ -93,7 +93,7 @@ def rows_of(dataset: Any) -> Rows:
 
 
 class Prepared(_ForwardsAttributes, Dataset[Any]):
-    """A dataset behind its blocks. A table is transformed once; other samples as they load, which may augment them."""
+    """A dataset with its blocks applied: once for a table, but on each load for other data, which may be augmented."""
 
     dataset: Any
     blocks: Blocks

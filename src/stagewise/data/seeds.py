@@ -1,4 +1,4 @@
-"""Seeds: randomness as a function of the position in the run, also for generators that are made without a seed."""
+"""Derives seeds from the position in the run, also for generators that are created without a seed."""
 
 import collections
 import hashlib
@@ -22,7 +22,7 @@ _RANDOM: Any = random.Random
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A seed of 64 bits for one purpose. Results depend on the parts, so no caller's labels may change."""
+    """Return a 64-bit seed. Results depend on `parts`, so callers must never change their labels."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
@@ -64,7 +64,7 @@ class GeneratorStates:
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
-    """What is drawn from the global generators in here, or seeded, leaves no trace."""
+    """Context that restores the global generators' states on exit."""
     states = GeneratorStates.now()
     try:
         yield
@@ -73,17 +73,17 @@ def generators_restored() -> Iterator[None]:
 
 
 class _Entropy:
-    """Stands in for the operating system's. It depends on the last `reseed`, and on the function that asks."""
+    """Replaces OS entropy with values derived from the last `reseed` and the calling function."""
 
     def __init__(self, label: str, seed: int | None) -> None:
         self.label = label
         self.last_reseed = last_seed()
         self.seed = self.last_reseed if seed is None else seed
-        # Counted by function, so that one which runs only to fill a cache does not move the others.
+        # Counted per function, so that one that runs only to fill a cache does not shift the others' seeds.
         self.calls: collections.Counter[str] = collections.Counter()
 
     def take(self, frame: FrameType | None) -> int | None:
-        """None for what needs real entropy, such as the names of temporary files, or what an import makes."""
+        """Return a seed, or None for import-time code and the standard library (e.g. temporary file names)."""
         while frame and frame.f_globals is vars(random):
             frame = frame.f_back
         if frame is None or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
@@ -100,9 +100,9 @@ class _Entropy:
 
 @contextmanager
 def fixed_entropy(label: str = "", seed: int | None = None) -> Iterator[None]:
-    """In here, a new generator without a seed gets one, from `seed` or else from the last `reseed`.
+    """Context in which unseeded new generators get a seed derived from `seed`, or else from the last `reseed`.
 
-    Equal code gets other seeds under another `label`, so that two splits do not come out the same.
+    A different `label` gives different seeds, so that two splits built by the same code are not identical.
     """
     entropy, randbits, plain_seed = _Entropy(label, seed), _NUMPY.randbits, _RANDOM.seed
 
@@ -120,7 +120,7 @@ def fixed_entropy(label: str = "", seed: int | None = None) -> Iterator[None]:
 
 
 def is_unseeded(generator: Any) -> bool:
-    """Whether the operating system has seeded it. NumPy takes 128 bits from there, and Python 624 words."""
+    """Whether the generator was seeded from OS entropy, of which NumPy takes 128 bits and Python 624 words."""
     if isinstance(generator, random.Random):
         *words, position = generator.getstate()[1]
         return position == len(words) and words[0] == 1 << 31 and len(set(_seed_words(words))) > len(words) // 2
@@ -130,7 +130,7 @@ def is_unseeded(generator: Any) -> bool:
 
 
 def _seed_words(state: list[int]) -> list[int]:
-    """Undo the two passes in which a Mersenne Twister mixes its seed in. A short seed's words come again and again."""
+    """Recover the seed words by undoing the Mersenne Twister's two mixing passes. A short seed's words repeat."""
     words = np.array(state, dtype=np.uint32)
     start = np.random.RandomState(19650218).get_state(legacy=False)["state"]["key"]
     mixed = (words[3:] + np.arange(3, len(words), dtype=np.uint32)) ^ (words ^ words >> 30)[2:-1] * 1566083941

@@ -1,4 +1,4 @@
-"""Divides training data that holds a stream into shards, and a step's samples among those."""
+"""Divides a training stream into shards, and a step's samples among the shards."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,11 +15,11 @@ from stagewise.errors import StagewiseError
 
 @dataclass(frozen=True)
 class ShardLayout:
-    """A step takes equally many samples from each lane. A lane holds one shard, or several that take turns.
+    """Assigns a step's samples to shards, in a way that depends only on the batch size and the number of shards.
 
-    The step's samples so depend on nothing but the batch size and the number of shards. Lanes are put together in
-    groups that fill whole micro-batches, and micro-batches are taken from the groups in turn. As they are also dealt
-    out to the processes in turn, each process needs the same few lanes in every step.
+    A step takes the same number of samples from each lane: one shard, or several that are read round-robin. Lanes are
+    grouped so that each group fills whole micro-batches. Micro-batches are taken from the groups round-robin and
+    assigned to processes round-robin, so each process reads the same few lanes in every step.
     """
 
     batch: BatchLayout
@@ -37,7 +37,7 @@ class ShardLayout:
         return range(lane, self.shards, self.lanes)
 
     def places(self, micro: int) -> list[tuple[int, int]]:
-        """For each sample of a micro-batch: its lane, and its place among that lane's samples in the step."""
+        """Return, for each sample of a micro-batch, its lane and its index among that lane's samples in the step."""
         size = self.batch.micro_batch_size
         group_size = math.lcm(size, self.samples_per_lane)
         piece, group = divmod(micro, self.batch.batch_size // group_size)
@@ -73,7 +73,7 @@ def _shard(dataset: Any, count: int, index: int) -> Any:
     if not hasattr(dataset, "shard"):
         raise StagewiseError(
             f"loader.stream_shards is {count}, but {type(dataset).__name__} cannot be divided. Give it a method "
-            "shard(num_shards, index) that returns such a part of it, or write stream_shards: null."
+            "shard(num_shards, index) that returns one shard, or set stream_shards: null."
         )
     return dataset.shard(num_shards=count, index=index)
 
@@ -86,6 +86,6 @@ def _shard_of_hugging_face_stream(stream: Any, count: int, index: int) -> Any:
     if stream.num_shards < count:
         raise StagewiseError(
             f"loader.stream_shards is {count}, but the stream has only {stream.num_shards} file(s) to divide. Lower "
-            "it, or give the stream more: with more files, with reshard(), or with to_iterable_dataset(num_shards=)."
+            "it, or split the stream further with more files, reshard() or to_iterable_dataset(num_shards=)."
         )
     return stream.shard(num_shards=count, index=index)

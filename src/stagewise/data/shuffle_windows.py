@@ -1,7 +1,7 @@
-"""Stands in for the shuffle buffer of a Hugging Face stream, so that a resume reads at most one buffer again.
+"""Replaces the shuffle buffer of a Hugging Face stream, so that a resume rereads at most one buffer.
 
-The library's buffer may hold a sample for any length of time, and its state does not say which ones it holds.
-This one reads as many samples as the buffer would hold, and gives all of them out before it reads more.
+The library's buffer can hold a sample indefinitely, and its state does not record which samples it holds. The
+replacement reads a window of the buffer's size, and yields all of it before reading more.
 """
 
 import copy
@@ -39,7 +39,7 @@ def _replaced(link: Any) -> Any:
 
 
 class ShuffledWindows(_BaseExamplesIterable):  # type: ignore[misc]
-    """A link of a stream. The library calls these methods."""
+    """A stream link that shuffles one window at a time. `datasets` calls these methods."""
 
     def __init__(self, ex_iterable: Any, size: int, seed: int, epoch: int = 0) -> None:
         super().__init__()
@@ -75,13 +75,13 @@ class ShuffledWindows(_BaseExamplesIterable):  # type: ignore[misc]
         return ShuffledWindows(source, self.size, self.seed, self.epoch)
 
     def _init_state_dict(self) -> dict[str, Any]:
-        """`source` is the next link's state before the window, of which `given` samples are out."""
+        """`source` is the inner link's state at the window's start; `given` is the number of samples yielded since."""
         self.ex_iterable._init_state_dict()
         self._state_dict: dict[str, Any] = {"source": None, "window": 0, "given": 0}
         return self._state_dict
 
     def _go_to_window(self) -> dict[str, Any]:
-        """Set the next link to the start of the current window. Returns the state to keep current."""
+        """Move the inner link to the start of the current window. Return the state dict, which the caller updates."""
         state = self._state_dict or self._init_state_dict()
         if state["source"] is not None:
             self.ex_iterable.load_state_dict(state["source"])
@@ -104,7 +104,7 @@ class ShuffledWindows(_BaseExamplesIterable):  # type: ignore[misc]
             self._end_window(state)
 
     def _tables(self) -> Iterator[tuple[str, pa.Table]]:
-        """Each window as one table. The link that reads it keeps its place within."""
+        """Yield each window as one table. The link that reads it tracks the position within the window."""
         state = self._go_to_window()
         tables = (table for _, table in self.ex_iterable.iter_arrow())
         while window := _at_least(self.size, tables):
@@ -115,7 +115,7 @@ class ShuffledWindows(_BaseExamplesIterable):  # type: ignore[misc]
 
 
 def _at_least(rows: int, tables: Iterator[pa.Table]) -> list[pa.Table]:
-    """The next tables, until they have so many rows or run out."""
+    """Return the next tables, until they total `rows` rows or run out."""
     taken, count = [], 0
     for table in filter(len, tables):
         taken.append(table)

@@ -15,16 +15,16 @@ LOADER_METHODS = {"training": "train_dataloader", "validation": "val_dataloader"
 
 
 def offered_arguments(settings: Settings) -> tuple[str, ...]:
-    """What a dataset gets without the config saying so, if it takes them."""
+    """Return the names of the arguments that a dataset is given automatically, if it accepts them."""
     return ("split", "epoch") if settings.loader.rebuild_every_epochs else ("split",)
 
 
 def build_provider(
     settings: Settings, split: Split, epoch: int = 0, blocks: Blocks | None = None, table: TableLayout | None = None
 ) -> Any:
-    """The dataset or data module of a split. Its tables are read like `table`, the model's training table.
+    """Build a split's dataset or data module. Its tables are aligned with `table`, the training table's layout.
 
-    All splits get the same seed, so that a random division into splits comes out the same for each.
+    All splits get the same seed, so that a random split in the user's code is the same for each.
     """
     spec = settings.split(split)
     if spec is None:
@@ -34,7 +34,7 @@ def build_provider(
     offered = {"split": "training" if is_held_out else split, "epoch": epoch}
     with fixed_entropy(str(offered["split"])):
         provider = build(spec, offered={name: offered[name] for name in offered_arguments(settings)})
-    if not (settings.blocks and split == "training"):  # there, the fit has read them as they stand
+    if not (settings.blocks and split == "training"):  # the blocks were fitted on these tables unaligned
         align_tables(provider, table, may_drop_columns=split != "training", by_name=bool(settings.blocks))
     if is_held_out or (split == "training" and any(map(settings.is_held_out, SPLITS))):
         provider = portion(provider, settings.holdout, split)

@@ -1,1 +1,1 @@
-"""Loads the batches, from datasets with an index or from streams, with or without workers."""
+"""Loads batches from indexed datasets or streams, with or without workers."""

@@ -11,16 +11,16 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from stagewise.data.data_sources import DataPart, DataSource, member_datasets
-from stagewise.data.loading.repeatability import REPEATABLE, repeats_itself
+from stagewise.data.loading.repeatability import REPEATABLE, is_repeatable
 from stagewise.data.loading.seeded_loads import SeededLoads
-from stagewise.data.loading.workers import Workers, iterate_within, run_worker_inits, unaware_of_worker
+from stagewise.data.loading.workers import Workers, iterate_within, outside_worker, run_worker_inits
 from stagewise.data.own_generators import OwnGenerators, note_origins, roots_of
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
 
 
 class _IndexedBatches:
-    """For a batch's number, the batch and its number of samples."""
+    """Maps a batch index to the batch and its number of samples."""
 
     def __init__(self, source: DataSource, batch_size: int, key: int) -> None:
         (self.part,) = source.parts
@@ -40,7 +40,7 @@ class _IndexedBatches:
 
 
 class _StreamedBatches(IterableDataset[tuple[Any, int]]):
-    """Each batch with its number of samples."""
+    """Yields each batch of a stream with its number of samples."""
 
     def __init__(self, source: DataSource, batch_size: int, key: int) -> None:
         (self.part,) = source.parts
@@ -55,17 +55,17 @@ class _StreamedBatches(IterableDataset[tuple[Any, int]]):
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
         self.generators.find()
-        running_on = partial(self.generators.running_on, self.generators.seeded_states(self.key))
-        return iterate_within(running_on, unaware_of_worker(self._batches))
+        continuing_from = partial(self.generators.continuing_from, self.generators.seeded_states(self.key))
+        return iterate_within(continuing_from, outside_worker(self._batches))
 
-    def refuse_if_unrepeatable(self) -> None:
+    def check_repeatable(self) -> None:
         def read() -> Iterator[Any]:
             run_worker_inits([self.part])
             return iter(self)
 
-        if not repeats_itself(read):
+        if not is_repeatable(read):
             raise StagewiseError(
-                f"The evaluation stream {type(self.part.dataset).__name__} gives other samples each time it is read, "
+                f"The evaluation stream {type(self.part.dataset).__name__} gives different samples on each read, "
                 f"so the processes would count some twice and others never. {REPEATABLE}"
             )
 
@@ -82,7 +82,7 @@ class _StreamedBatches(IterableDataset[tuple[Any, int]]):
 
 
 class EvaluationData:
-    """One set, as a loader for Lightning. `sizes` holds the samples in each batch, where they are known."""
+    """One evaluation dataset, as a loader for Lightning. `sizes` holds each batch's number of samples, if known."""
 
     def __init__(
         self,
@@ -98,13 +98,13 @@ class EvaluationData:
         self.as_single_process = as_single_process
         self.dataset = part.dataset
         self.batch_size = 1 if part.prebatched else batch_size
-        self.counted = part.by_index_list or not part.prebatched
+        self.knows_sizes = part.by_index_list or not part.prebatched
         self.key = key
         self.limit = limit
-        self.sizes: dict[int, int | None] = {}  # by the number of the batch
-        self.numbers: list[int] | None = None  # of all batches; None for a stream
-        self.wanted: list[int] = []  # of those that the workers are to load
-        self.was_tried = False
+        self.sizes: dict[int, int | None] = {}  # by batch index
+        self.numbers: list[int] | None = None  # the indices of all batches; None for a stream
+        self.wanted: list[int] = []  # the indices of the batches for the workers to load
+        self.was_checked = False
         source = DataSource([part])
         note_origins(source, {})
         if part.order is None:
@@ -125,15 +125,15 @@ class EvaluationData:
         return (batch for _, batch in self._numbered(self.numbers))
 
     def share(self, rank: int, processes: int, evenly: bool) -> Iterator[tuple[int, Any, bool]]:
-        """One process's batches, each with its number and whether it counts.
+        """Yield one process's batches as (index, batch, whether to include it in the results).
 
-        `evenly` gives all processes equally many: a short share ends with the set's last batch, which does not count.
+        `evenly` gives all processes the same number of batches, by padding with the last batch, which is not included.
         """
         if self.numbers is None:  # each process reads all of a stream
-            if processes > 1 and not self.was_tried:
-                self.was_tried = True
+            if processes > 1 and not self.was_checked:
+                self.was_checked = True
                 with self.as_single_process():
-                    self.workers.dataset.refuse_if_unrepeatable()
+                    self.workers.dataset.check_repeatable()
             number, batch = -1, None
             for number, batch in self._numbered(None):
                 if number % processes == rank:
@@ -154,7 +154,7 @@ class EvaluationData:
             self.workers.dataset.loads.may_have_changed = True
         batches = iterate_within(self.as_single_process, itertools.islice(self.workers, self.limit))
         for (batch, size), number in zip(batches, itertools.count() if numbers is None else numbers, strict=False):
-            self.sizes[number] = size if self.counted else None
+            self.sizes[number] = size if self.knows_sizes else None
             reseed(derive_seed(self.key, "model", number))
             yield number, batch
 

@@ -1,4 +1,4 @@
-"""Training batches from datasets with an index: any step can be loaded without those before it."""
+"""Training batches from indexed datasets, where any step can be loaded without the steps before it."""
 
 import itertools
 from collections.abc import Iterator
@@ -22,11 +22,11 @@ _TIMEOUT_SECONDS = 3600
 
 
 class BatchRequest(NamedTuple):
-    """All that decides a micro-batch."""
+    """Everything that determines a micro-batch."""
 
     epoch: int
     seed: int
-    indices: list[list[Any] | None]  # for each part; None for one that has run out
+    indices: list[list[Any] | None]  # for each part; None if it is exhausted
 
 
 class _Loading:
@@ -56,7 +56,7 @@ class _Loading:
 
 
 def _in_users_dataset(dataset: Any, indices: list[Any]) -> list[Any]:
-    """A `holdout` or a `random_split` numbers its share anew."""
+    """Map indices to those of the user's dataset, as `holdout` and `random_split` renumber their samples."""
     if isinstance(dataset, Subset):
         return _in_users_dataset(dataset.dataset, [dataset.indices[index] for index in indices])
     if isinstance(dataset, Table):
@@ -68,7 +68,7 @@ def _in_users_dataset(dataset: Any, indices: list[Any]) -> list[Any]:
 
 
 class _Requests:
-    """A sampler whose contents are replaced for each epoch, while its workers live on."""
+    """A sampler whose items can be replaced each epoch without restarting the workers."""
 
     def __init__(self) -> None:
         self.items: Iterator[BatchRequest] = iter(())
@@ -89,11 +89,11 @@ class IndexedBatches:
         self.loading = _Loading(source, key)
         self.requests = _Requests()
         self.workers = Workers(self.loading, self.requests, workers, pin_memory=pin_memory, parts=source.parts)
-        self.loaded: Iterator[Any] | None = None  # the micro-batches from the next one on
-        self.left_over = 0  # the last part's samples that fill no step, in the epoch that was last counted
+        self.loaded: Iterator[Any] | None = None  # the remaining micro-batches
+        self.left_over = 0  # the last part's samples that do not fill a step, in the last epoch measured
 
     def note_change(self, *, within_epoch: bool) -> None:
-        """Drop what was loaded ahead, and the workers with their copies, as a hook has changed the data."""
+        """Discard prefetched batches and the workers' copies of the data, after a hook has changed it."""
         self.workers.close()
         self.loaded = None
         self.loading.loads.may_have_changed = True
@@ -123,7 +123,7 @@ class IndexedBatches:
         return steps
 
     def rest_of_epoch(self, position: DataPosition) -> Iterator[StepBatches]:
-        """The steps from `position` on. Each micro-batch is taken from the workers only when it is asked for."""
+        """Yield the steps from `position` on. Micro-batches are fetched from the workers lazily."""
         steps = self.steps_in(position.epoch)
         steps_of_parts, self.loaded = self._steps_of_parts(position.epoch), None
 
@@ -156,7 +156,7 @@ class IndexedBatches:
         return indices
 
     def indices_at(self, position: DataPosition) -> list[list[Any]]:
-        """For each part, those of all processes in one step, as plain values."""
+        """Return each part's sample indices in one step, across all processes, as plain values."""
         steps_of_parts = self._steps_of_parts(position.epoch)
         micro_batches = range(self.layout.micro_batches)
         by_micro = [self._indices(position.epoch, position.step, micro, steps_of_parts) for micro in micro_batches]
@@ -170,9 +170,9 @@ class IndexedBatches:
 
 
 class StatefulSampled(Sampled):
-    """Runs the sampler through once for each epoch that is over, also for those before a resume.
+    """The order of a stateful sampler, which is iterated once per finished epoch, including those before a resume.
 
-    The current epoch's order may be asked for more than once, so a child process lists it.
+    The current epoch's order may be requested repeatedly, so a child process computes it.
     """
 
     def __init__(self, order: Sampled, key: int, first_epoch: int) -> None:
@@ -191,7 +191,7 @@ class StatefulSampled(Sampled):
         indices = call_in_child(lambda: Sampled.run_through(self, key, epoch), _TIMEOUT_SECONDS)
         if indices is None:
             raise StagewiseError(
-                f"{type(self.sampler).__name__} changes as it is run through, and has failed in a child process in "
-                f"epoch {epoch}. Let it take the epoch from set_epoch(epoch), and keep nothing else between epochs."
+                f"{type(self.sampler).__name__} keeps state between epochs, and failed in a child process in "
+                f"epoch {epoch}. Make its order depend only on the epoch from set_epoch(epoch)."
             )
         return indices

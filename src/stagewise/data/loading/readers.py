@@ -1,4 +1,4 @@
-"""Sample-by-sample readers that can say where they stand, for training data that holds a stream."""
+"""Sample-by-sample readers that can report their position, for training data that includes a stream."""
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,10 +20,10 @@ from stagewise.errors import StagewiseError
 class Reader(Protocol):
     """Reads one part of the training data."""
 
-    stateful: bool  # whether `state` works. Without it, a resume reads the epoch again up to where it was.
+    stateful: bool  # whether `state` works; if not, a resume replays the samples up to its position
 
     def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
-        """The epoch's samples, from its start or from where `state` was taken."""
+        """Return the epoch's samples, from its start or from `state`."""
 
     def state(self) -> Any: ...
 
@@ -63,7 +63,7 @@ class StreamReader:
 
 
 class IndexReader:
-    """Reads a dataset with an index that is mixed or combined with a stream."""
+    """Reads an indexed dataset that is mixed or combined with a stream."""
 
     stateful = True
 
@@ -109,7 +109,7 @@ class Cycle:
 
 
 class MixReader:
-    """Each sample comes from a member drawn by weight. Members run on from one epoch into the next."""
+    """Draws each sample from a member chosen by weight. Members keep their position across epochs."""
 
     def __init__(self, mix: MixedStreams, key: int) -> None:
         self.readers: list[Reader] = []
@@ -140,7 +140,7 @@ class MixReader:
 
 
 class ZipReader:
-    """A sample from each reader at a time, until the shortest or the longest has run out."""
+    """Yields one sample from each reader at a time, until the shortest or the longest is exhausted."""
 
     def __init__(self, readers: Sequence[Reader], until_longest: bool) -> None:
         self.readers = readers

@@ -1,6 +1,6 @@
-"""Loads a few samples on trial, to learn whether the data repeats itself and whether it is what it was.
+"""Loads a few samples to check that the data is reproducible and has not changed.
 
-A trial runs in a child process, so that it leaves no trace in the dataset, its generators or its open files.
+These trials run in a child process, so that they do not affect the dataset, its generators or its open files.
 """
 
 import itertools
@@ -42,30 +42,30 @@ _SAMPLES = 32
 _SECONDS_OF_LOADING = 2
 _TIMEOUT_SECONDS = 60
 _STREAM_TIMEOUT_SECONDS = 10
-_DIGESTED = 4096  # values of one tensor or list
+_DIGESTED = 4096  # the most values to hash per tensor or list
 Sketch = tuple[int, float, float]
 """A digest of a sample's integers and texts, a weighted sum of its floats, and their norm."""
 
-_VALUES = 64  # of one tensor or list
+_VALUES = 64  # the most values to sketch per tensor or list
 _TOLERANCE = 1e-3
-_WEIGHTS = [math.cos(number**2) for number in range(1021)]  # without a pattern, so that the order of values counts
+_WEIGHTS = [math.cos(number**2) for number in range(1021)]  # irregular, so that the sum depends on the order
 
 
 @dataclass(frozen=True)
 class SampleCheck:
-    """What loading a few samples twice has shown."""
+    """The result of loading a few samples twice."""
 
-    digests: list[int]  # of the same few samples each time; none if they differ
-    sketches: list[Sketch]  # of the same
+    digests: list[int]  # of a fixed choice of samples; empty if the two loads differ
+    sketches: list[Sketch]  # of the same samples
     batches_repeat: bool
     first_batch: list[int]  # for each part, the digest of its first sample as a batch
     orders: list[int]  # for each part, a digest of its sampler's first order
-    stateful_samplers: list[int]  # the parts whose sampler gives another order when it is run through again
-    origins: States  # what has become of the data's own generators
+    stateful_samplers: list[int]  # the parts whose sampler gives a different order when iterated again
+    origins: States  # the data's own generators after setup and the first load
 
 
 def sample_digest(value: Any) -> int:
-    """Equal for equal samples. Of an object of an unknown class, only that class counts."""
+    """Return a digest that is equal for equal samples. For an unknown type, only the type's name is hashed."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         flat = value.detach().reshape(-1)
         chosen = flat[:: len(flat) // _DIGESTED + 1].cpu().clone(memory_format=torch.contiguous_format)
@@ -84,12 +84,12 @@ def sample_digest(value: Any) -> int:
 
 
 def try_samples(source: DataSource) -> SampleCheck | None:
-    """For data with an index. None if a child process cannot load it."""
+    """Load samples of indexed data twice in a child process. Return None if the child fails."""
     return call_in_child(lambda: _try_samples(source), _TIMEOUT_SECONDS)
 
 
 def try_first_sample(source: DataSource) -> SampleCheck | None:
-    """A short trial to compare with, for what is the same within one process only."""
+    """Load the first sample in a second child, to detect values that differ between processes or over time."""
 
     def later() -> SampleCheck:
         _move_clock()
@@ -99,7 +99,7 @@ def try_first_sample(source: DataSource) -> SampleCheck | None:
 
 
 def _try_samples(source: DataSource, *, is_short: bool = False) -> SampleCheck:
-    loads = SeededLoads(source, {})  # the digests are to tell the data apart, and not its seeds
+    loads = SeededLoads(source, {})  # no origins: the digests should identify the data, not its seeds
     _set_up(source, loads.generators)
     positions = []  # for each part, spread over its epoch
     orders, stateful_samplers = [], []
@@ -126,7 +126,7 @@ def _try_samples(source: DataSource, *, is_short: bool = False) -> SampleCheck:
             of_batches.append(of_batch)
             digests.append(derive_seed(of_samples, of_batch))
             sketches.append(sketch)
-        if not any(chosen):  # the first load, which may have made a generator
+        if not any(chosen):  # the first load, which may have created a generator
             origins = {**_states(loads.generators), **origins}
         if is_short or time.monotonic() - began > _SECONDS_OF_LOADING:
             break
@@ -156,7 +156,7 @@ def _states(generators: OwnGenerators) -> States:
 
 
 def _load_at(part: DataPart, position: int, loads: SeededLoads) -> tuple[Sketch, int, int]:
-    """The sample's sketch, its digest, and that of its batch."""
+    """Return the sample's sketch, its digest, and the digest of its collated batch."""
     assert part.order is not None
     indices = part.order.take(0, 0, position, position + 1)
 
@@ -168,13 +168,13 @@ def _load_at(part: DataPart, position: int, loads: SeededLoads) -> tuple[Sketch,
 
 
 def _move_clock() -> None:
-    """In a child, so that a seed which is taken from the clock in whole seconds differs too."""
+    """Advance a child's clock by a second, so that even a seed taken from whole seconds differs."""
     now = time.time
     time.time = lambda: now() + 1
 
 
-def repeats_itself(read: Callable[[], Iterator[Any]]) -> bool:
-    """False if `read` starts with other items in one child process than in another."""
+def is_repeatable(read: Callable[[], Iterator[Any]]) -> bool:
+    """Whether `read` starts with the same items in two child processes. Also True if a child fails."""
 
     def first_digests() -> list[int]:
         items = read()
@@ -194,7 +194,7 @@ def repeats_itself(read: Callable[[], Iterator[Any]]) -> bool:
 
 
 def call_in_child(function: Callable[[], Result], seconds: int) -> Result | None:
-    """What the function returns in a fork of this process; None if it fails there or takes longer."""
+    """Call the function in a forked process. Return its result, or None if it fails or times out."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # as for a loader's workers
         child = os.fork()
@@ -220,7 +220,7 @@ def call_in_child(function: Callable[[], Result], seconds: int) -> Result | None
 
 
 def _detach_files(kept: Connection) -> None:
-    """Stop sharing the parent's positions in files, its connections and its locks."""
+    """Stop sharing file offsets, connections and locks with the parent process."""
     nowhere = os.open(os.devnull, os.O_RDWR)
     for entry in list(Path("/proc/self/fd").iterdir()):
         descriptor = int(entry.name)
@@ -253,7 +253,7 @@ def are_alike(one: Sketch, other: Sketch) -> bool:
 
 
 def _leaves(value: Any) -> Iterator[list[Any]]:
-    """Some values of each tensor, array, number and text in the sample."""
+    """Yield a subset of the values of each tensor, array, number and string in the sample."""
     if isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not value.is_complex():
             flat = value.reshape(-1)

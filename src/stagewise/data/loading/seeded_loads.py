@@ -1,4 +1,4 @@
-"""Loads batches from datasets with an index, each under its own seed."""
+"""Loads batches from indexed datasets, each with its own seed."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,7 +10,7 @@ Batch = TypeVar("Batch")
 
 
 class SeededLoads:
-    """Each worker has a copy."""
+    """Seeds the data's generators around each load. Each worker has a copy."""
 
     def __init__(self, source: DataSource, origins: States) -> None:
         self.source = source
@@ -30,5 +30,5 @@ class SeededLoads:
             self.generators.find()
         with self.generators.seeded(seed):
             batch = make_batch()
-        # A dataset may make its generator when it first needs it, and has then drawn from it without this seed.
+        # A generator that the dataset has just created lazily was not seeded, so load again.
         return self.load(make_batch, seed) if is_first and self.generators.find() else batch

@@ -1,7 +1,6 @@
-"""Training batches from a stream's shards, each of which only the process that needs it reads, in one of its workers.
+"""Training batches from a sharded stream. A shard is read only by the processes that need it, in one worker each.
 
-Each shard goes through epochs of its own, and has its own position. The stage's epoch ends once all shards have
-ended theirs.
+Each shard has its own epoch and position. The stage's epoch ends once every shard has finished that epoch.
 """
 
 import itertools
@@ -23,10 +22,10 @@ from stagewise.data.seeds import derive_seed, fixed_entropy, reseed
 from stagewise.data.shards import ShardLayout, shard_of_source
 from stagewise.nested import tree_map
 
-_TOLERATED_LEAD = 1.01  # of a shard's passes over those of the slowest
+_MAX_PASS_RATIO = 1.01  # the ratio of a shard's passes to the slowest shard's
 
 Gather = Callable[[Any], list[Any]]
-"""From a value of this process to those of all."""
+"""Gathers a value from all processes."""
 
 
 class ShardPosition(TypedDict):
@@ -35,9 +34,9 @@ class ShardPosition(TypedDict):
 
 
 class ShardedPosition(TypedDict):
-    """Where all shards stand after a step. Checkpoints store these keys."""
+    """The position of all shards after a step. Checkpoints store these keys."""
 
-    turn: int  # the steps taken from them so far
+    turn: int  # the number of steps taken so far
     shards: dict[int, ShardPosition]  # during training, only those of this process
 
 
@@ -46,12 +45,12 @@ def _saved(position: DataPosition) -> ShardedPosition:
 
 
 def _packed(samples: list[Any], epoch: int, samples_read: int) -> bytes:
-    """Samples as bytes. As tensors, each would hold a file open on its way from the worker."""
+    """Pickle the samples. Sent from a worker as tensors, each would hold a file descriptor open."""
     return pickle.dumps(tree_map(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, samples))
 
 
 class _LaneSteps:
-    """For a turn and a worker's number, the next samples of each lane that this worker reads."""
+    """Maps (turn, worker) to the next samples of each lane that the worker reads."""
 
     def __init__(self, layout: ShardLayout, shards: Mapping[int, Steps], workers: int) -> None:
         self.layout = layout
@@ -61,9 +60,9 @@ class _LaneSteps:
         self.worker: int | None = None
 
     def __getitem__(self, key: tuple[int, int]) -> dict[int, Step]:
-        """By shard."""
+        """Return the next step's samples, by shard."""
         turn, worker = key
-        assert self.worker in (None, worker)  # PyTorch deals the keys out to its workers in turn
+        assert self.worker in (None, worker)  # PyTorch assigns keys to workers round-robin
         self.worker = worker
         steps = {}
         for lane in self.lanes[worker]:
@@ -76,7 +75,7 @@ class _LaneSteps:
 
 
 class ShardedBatches:
-    """Gets a step's samples from the workers, and collates them in this process, as a micro-batch may need several."""
+    """Gets a step's samples from the workers and collates them here, as a micro-batch may span several workers."""
 
     def __init__(
         self,
@@ -88,9 +87,9 @@ class ShardedBatches:
         on_astray: Callable[[], None],
         on_short_shard: Callable[[int], None],
     ) -> None:
-        """`on_astray` is called if a shard does not go on with the samples that were to follow its position.
+        """`on_astray` is called if a shard resumes with different samples than its position recorded.
 
-        `on_short_shard` is called once, with a shard whose samples come more often than those of others.
+        `on_short_shard` is called once, with a shard whose samples repeat more often than the others'.
         """
         refuse_unequal_parts(source, layout.batch)
         self.source = source
@@ -115,12 +114,12 @@ class ShardedBatches:
         return steps_of_shard * len(layout.shards_of(0)) or None
 
     def note_change(self, *, within_epoch: bool) -> None:
-        """Divide the stream anew and read on, as after a resume: a hook has changed it, and not its shards."""
+        """Shard the stream again and continue as after a resume: a hook's change does not reach existing shards."""
         self.was_changed = True
         self.close()
 
     def renew_workers(self) -> None:
-        """Does nothing. The workers hold the shards' positions, and so stay."""
+        """Do nothing: the workers hold the shards' positions, so they must stay alive."""
 
     def rest_of_epoch(self, position: DataPosition) -> Iterator[StepBatches]:
         while True:
@@ -137,14 +136,14 @@ class ShardedBatches:
             is_done = all(
                 shard in shards and shards[shard]["epochs_done"] > position.epoch for shard in self.own_shards
             )
-            is_astray = any(step.is_astray for step in steps.values())
+            has_diverged = any(step.has_diverged for step in steps.values())
             short = [shard for shard, step in steps.items() if self._is_far_ahead(step.position_after, position)]
-            are_done, are_astray, are_short = zip(*self.gather((is_done, is_astray, short)), strict=True)
+            are_done, have_diverged, are_short = zip(*self.gather((is_done, has_diverged, short)), strict=True)
             if any(are_short) and not self.has_short_shard:
                 self.has_short_shard = True
                 self.on_short_shard(min(itertools.chain(*are_short)))
-            # After a hook's change, the samples are to differ, and the shards' states still say where they stand.
-            if any(are_astray) and not (self.was_changed and self.has_state):
+            # After a hook's change, different samples are expected, and the shards' states are still valid.
+            if any(have_diverged) and not (self.was_changed and self.has_state):
                 self.on_astray()
             ends_epoch = all(are_done)
             after = ShardedPosition(turn=before["turn"] + 1, shards=shards)
@@ -166,7 +165,7 @@ class ShardedBatches:
         self.items = iter(self.workers)
 
     def steps_from(self, position: DataPosition) -> Steps:
-        """Those of this process's first shard."""
+        """Return the steps of this process's first shard."""
         return self._steps_of(self.own_shards[0], position)
 
     def _steps_of(self, shard: int, position: DataPosition) -> Steps:
@@ -191,17 +190,17 @@ class ShardedBatches:
         return batches
 
     def _is_far_ahead(self, shard: StreamPosition, position: DataPosition) -> bool:
-        """Whether, before its last step, the shard had made more passes than are tolerated in the stage's epoch."""
+        """Whether the shard, before its last step, had made too many passes for the stage's current epoch."""
         if shard["epoch"] <= position.epoch:
             return False
         size, whole_passes = self.layout.samples_per_lane, shard["epoch"] - position.first_epoch
         given = _saved(position)["turn"] // len(self.layout.shards_of(0)) * size
         in_this_pass = max(0, shard["samples"] - size)
         passes = whole_passes * given / max(1, given - in_this_pass)
-        return passes > _TOLERATED_LEAD * (position.epoch - position.first_epoch + 1)
+        return passes > _MAX_PASS_RATIO * (position.epoch - position.first_epoch + 1)
 
     def whole_position(self, position: DataPosition) -> DataPosition:
-        """The position with the shards of all processes, which must all call this."""
+        """Return the position with the shards of all processes. Every process must call this."""
         if position.stream is None:
             return position
         saved = _saved(position)

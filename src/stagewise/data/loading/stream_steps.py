@@ -1,7 +1,7 @@
-"""Cuts a stream into steps, and finds its way back to any of them.
+"""Splits a stream into steps, and resumes it at any step.
 
-A position holds digests of the samples that follow it. A resume so finds out whether the stream's state, or else
-a replay, has really led back there.
+A position holds digests of the samples that follow it, so a resume can check that loading the stream's state, or
+replaying the stream, has reached the same position.
 """
 
 import itertools
@@ -18,11 +18,11 @@ from stagewise.data.loading.repeatability import (
     Sketch,
     are_alike,
     call_in_child,
-    repeats_itself,
+    is_repeatable,
     sample_digest,
     sketch_of,
 )
-from stagewise.data.loading.workers import iterate_within, run_worker_inits, unaware_of_worker
+from stagewise.data.loading.workers import iterate_within, outside_worker, run_worker_inits
 from stagewise.data.own_generators import OwnGenerators, roots_of
 from stagewise.data.position import DataPosition
 from stagewise.data.seeds import derive_seed, reseed
@@ -32,31 +32,31 @@ log = logging.getLogger(__name__)
 
 
 class StreamPosition(TypedDict):
-    """Where a stream stands after a step. Checkpoints store these keys; the first release wrote the first three."""
+    """A stream's position after a step. Checkpoints store these keys; older ones have only the first three."""
 
     epoch: int
     samples: int  # read so far in that epoch
     state: Any  # the reader's, if it has one
     following: NotRequired[list[int]]  # digests of the next step's first samples
     sketches: NotRequired[list[Sketch]]  # of the same samples
-    own_generators: NotRequired[int]  # a digest of their states; 0 if it has none
+    own_generators: NotRequired[int]  # a digest of the stream's generator states; 0 if it has none
     read_ahead: NotRequired[int]  # the samples that had been read beyond the step when that digest was taken
 
 
-class _Untouched:
-    """PyTorch's loader rebuilds the containers that it passes on, and some versions make lists of tuples."""
+class _Opaque:
+    """Hides a position from PyTorch's loader, which rebuilds containers and may turn tuples into lists."""
 
     def __init__(self, position: StreamPosition) -> None:
         self.position = position
 
 
 class Step(NamedTuple):
-    """What a stream gives to one step, as a worker hands it over."""
+    """One step's data from a stream, as a worker returns it."""
 
     data: Any
     ends_epoch: bool
-    after: _Untouched
-    is_astray: bool  # the stream has gone on with other samples than those that its position holds digests of
+    after: _Opaque
+    has_diverged: bool  # the stream resumed with different samples than its position recorded
 
     @property
     def position_after(self) -> StreamPosition:
@@ -64,10 +64,10 @@ class Step(NamedTuple):
 
 
 Prepare = Callable[[list[Any], int, int], Any]
-"""Makes a step's data of its samples, their epoch, and the number of samples that were read in it so far."""
+"""Builds a step's data from its samples, the epoch, and the number of samples read so far in that epoch."""
 
 _DIGESTED_SAMPLES = 16
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 class Steps(IterableDataset[Step]):
@@ -86,8 +86,9 @@ class Steps(IterableDataset[Step]):
         self.saved = cast(StreamPosition, start.stream or {"epoch": start.epoch, "samples": 0, "state": None})
         # Without a state, the stream is read again from its beginning up to the position.
         self.replays = start.stream is not None and (not reader.stateful or self.saved["state"] is None)
-        self.is_astray = False
-        # Its own generators run on through the epochs, as in a plain loop, whatever else draws from them.
+        self.has_diverged = False
+        # As in a plain loop, the stream's generators continue across epochs. Other users of them have no effect on
+        # that.
         self.generators = OwnGenerators(roots_of(source, collates=False), source.origins)
         self.generators.find()
         self.first_states = {
@@ -100,7 +101,7 @@ class Steps(IterableDataset[Step]):
         return self._read(self._all_steps)
 
     def _read(self, items: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-        return iterate_within(partial(self.generators.running_on, dict(self.first_states)), unaware_of_worker(items))
+        return iterate_within(partial(self.generators.continuing_from, dict(self.first_states)), outside_worker(items))
 
     def _read_in_child(self, items: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         run_worker_inits(self.source.parts)
@@ -117,7 +118,7 @@ class Steps(IterableDataset[Step]):
                 samples = itertools.islice(self._samples(epoch, 0, None), samples_read, None)
             else:
                 samples = self._samples(epoch, samples_read, saved["state"] if resumed else None)
-            if resumed and epoch >= self.start.epoch:  # no step takes what was left of an epoch that is over
+            if resumed and epoch >= self.start.epoch:  # a finished epoch's leftover samples are never used
                 samples = self._checked(samples)
             if epoch < self.start.epoch:  # only replayed
                 for _ in samples:
@@ -126,7 +127,7 @@ class Steps(IterableDataset[Step]):
                 yield from self._steps(epoch, samples_read, samples)
 
     def _samples(self, epoch: int, samples_read: int, state: Any) -> Iterator[Any]:
-        """An epoch's samples after `samples_read`, each made under a seed of its own."""
+        """Yield an epoch's samples after `samples_read`, reseeding before each."""
         reseed(derive_seed(self.key, "epoch", epoch))
         samples = self.reader.read(epoch, state)
         for number in itertools.count(samples_read):
@@ -137,48 +138,48 @@ class Steps(IterableDataset[Step]):
                 return
 
     def _checked(self, samples: Iterator[Any]) -> Iterator[Any]:
-        """The same samples. Notes if the first few are not those that were to follow."""
+        """Yield the samples, and set `has_diverged` if the first few differ from those that the position recorded."""
         sketches = self.saved.get("sketches")
         for number, digest in enumerate(self.saved.get("following", ())):
             found = list(itertools.islice(samples, 1))
             is_same = found and (
                 digest == sample_digest(found[0]) or (sketches and are_alike(sketches[number], sketch_of(found[0])))
             )
-            self.is_astray |= not is_same
+            self.has_diverged |= not is_same
             yield from found
         yield from samples
 
     def can_resume(self) -> bool:
-        """False if a trial shows that neither a replay nor the stream's state would lead back to a position."""
-        if repeats_itself(partial(self._read_in_child, partial(self._samples, self.start.epoch, 0, None))):
+        """Return False if a trial shows that neither a replay nor the stream's state can restore a position."""
+        if is_repeatable(partial(self._read_in_child, partial(self._samples, self.start.epoch, 0, None))):
             return True
         if not self.reader.stateful:
             return False
-        after = call_in_child(lambda: next(self._read_in_child(self._all_steps)).position_after, _PATIENCE_SECONDS)
+        after = call_in_child(lambda: next(self._read_in_child(self._all_steps)).position_after, _TIMEOUT_SECONDS)
         return after is None or self._from_state(after) in (None, (after["following"], after["own_generators"]))
 
     def check_state(self) -> None:
-        """Replay, if the stream's state does not lead back to its position."""
+        """Fall back to a replay if the stream's state does not restore its position."""
         if self.replays or "following" not in self.saved:
             return
         expected = self.saved["following"], self.saved.get("own_generators", 0)
         found = self._from_state(self.saved)
-        # A stream that gives other samples each time would gain nothing from a replay.
+        # A replay would not help a stream that gives different samples each time.
         if found not in (None, expected) and found == self._from_state(self.saved):
-            log.warning("The training stream's state_dict does not lead back to its place, so the resume replays it.")
+            log.warning("The training stream's state_dict does not restore its position, so the resume replays it.")
             self.replays = True
 
     def _from_state(self, saved: StreamPosition) -> tuple[list[int], int] | None:
-        """The digests of the next step's samples and of the generators, after a child has loaded the saved state."""
+        """Load the saved state in a child process, and return the digests of the next samples and the generators."""
 
         def digests() -> Iterator[tuple[list[int], int]]:
             samples = self._samples(saved["epoch"], saved["samples"], saved["state"])
             yield _digests(list(itertools.islice(samples, saved["read_ahead"]))), self._digest_of_generators()
 
-        return call_in_child(lambda: next(self._read_in_child(digests)), _PATIENCE_SECONDS)
+        return call_in_child(lambda: next(self._read_in_child(digests)), _TIMEOUT_SECONDS)
 
     def _digest_of_generators(self) -> int:
-        """Their state may show in the samples only in a later epoch."""
+        """Return a digest of the generators' states, as a wrong state may affect the samples only in a later epoch."""
         if not self.reader.stateful or self.has_generators is False:
             return 0
         generators = OwnGenerators(self.generators.roots, {})  # the stream may have made new ones
@@ -208,8 +209,8 @@ class Steps(IterableDataset[Step]):
                 own_generators=self._digest_of_generators(),
                 read_ahead=size,
             )
-            is_astray, self.is_astray = self.is_astray, False
-            yield Step(data, len(step) < size, _Untouched(after), is_astray)
+            has_diverged, self.has_diverged = self.has_diverged, False
+            yield Step(data, len(step) < size, _Opaque(after), has_diverged)
 
 
 def _digests(step: list[Any]) -> list[int]:

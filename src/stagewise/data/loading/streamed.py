@@ -1,7 +1,7 @@
-"""Training batches from a stream that is not divided into shards.
+"""Training batches from an unsharded stream.
 
-One reader goes through the samples in order, in at most one worker, and each process keeps its share.
-More readers would make the order depend on their number.
+Each process reads all samples in order, in at most one worker, and keeps its own micro-batches. With more workers, the
+order would depend on their number.
 """
 
 import itertools
@@ -32,7 +32,7 @@ def refuse_unequal_parts(source: DataSource, layout: BatchLayout) -> None:
 
 
 class RowCollator:
-    """Makes a batch of what a reader has given. Of several parts, a row holds one sample of each."""
+    """Collates a reader's rows into a batch. With several parts, a row holds one sample of each."""
 
     def __init__(self, source: DataSource) -> None:
         self.source = source
@@ -58,7 +58,7 @@ class StreamedBatches:
         pin_memory: bool,
         on_astray: Callable[[], None],
     ) -> None:
-        """`on_astray` is called if the stream does not go on with the samples that were to follow its position."""
+        """`on_astray` is called if the stream resumes with different samples than its position recorded."""
         refuse_unequal_parts(source, layout)
         self.reader = reader_of_source(source, key)
         self.source = source
@@ -72,7 +72,7 @@ class StreamedBatches:
         self.digest = 0  # of the first samples of all steps in this attempt
 
     def steps_in(self, epoch: int) -> int | None:
-        """What the stream says of its length; only running out ends an epoch."""
+        """Return the number of steps that the stream's length implies. The epoch still ends only when it runs out."""
         dataset = self.source.parts[0].dataset
         if len(self.source.parts) > 1:
             return None
@@ -83,7 +83,7 @@ class StreamedBatches:
         return None
 
     def note_change(self, *, within_epoch: bool) -> None:
-        """Read on in this process, as after a resume: a hook has changed the stream, of which the worker has a copy."""
+        """Continue without a worker, as after a resume: a hook's change does not reach the worker's copy."""
         if self.workers is not None and self.workers.loader is not None:
             if self.count:
                 log.info("A hook changes the training stream, so it is read without a worker from here on.")
@@ -91,7 +91,7 @@ class StreamedBatches:
             self.workers, self.count = None, 0
 
     def renew_workers(self) -> None:
-        """Does nothing. The worker holds the stream's position, and so stays."""
+        """Do nothing: the worker holds the stream's position, so it must stay alive."""
 
     def steps_from(self, position: DataPosition) -> Steps:
         prepare = partial(self._micro_batches, RowCollator(self.source))
@@ -105,9 +105,9 @@ class StreamedBatches:
                 self.workers = Workers(steps, None, self.count, pin_memory=self.pin_memory, parts=self.source.parts)
                 self.steps = iter(self.workers)
             step = next(self.steps)
-            if step.is_astray:
+            if step.has_diverged:
                 self.on_astray()
-            # Too little was left of the epoch for a step of a new size.
+            # After a change of batch size, the rest of the epoch did not fill a step.
             if step.position_after["epoch"] > position.epoch:
                 self.steps = itertools.chain([step], self.steps)
                 return

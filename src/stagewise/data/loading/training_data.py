@@ -1,4 +1,4 @@
-"""A stage's training data: the right kind of batches, rebuilt when the settings ask for it."""
+"""A stage's training data: chooses how batches are loaded, and rebuilds the data when the settings ask for it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -25,9 +25,9 @@ from stagewise.data.splits import worker_count
 from stagewise.errors import some_of
 
 _REPLAY = (
-    "The training stream has no state_dict, so a resume replays it up to its place. (That of a shuffled Hugging Face "
-    "stream leaves its buffer out, and counts as none without loader.stream_shards.) Add state_dict and "
-    "load_state_dict to resume at once."
+    "The training stream has no state_dict, so a resume replays it up to its position. Add state_dict and "
+    "load_state_dict to resume at once. (A shuffled Hugging Face stream needs loader.stream_shards instead, as its "
+    "state_dict omits the shuffle buffer.)"
 )
 
 Batches = IndexedBatches | StreamedBatches | ShardedBatches
@@ -45,7 +45,7 @@ class ProcessContext(Protocol):
 
 
 class ChangeWatcher(Protocol):
-    """Tells what hooks have changed in the data from what loading has."""
+    """Detects changes that hooks make to the data, as opposed to those that loading makes."""
 
     def note_build(self) -> None: ...
 
@@ -63,9 +63,9 @@ def build_epoch(settings: Settings, epoch: int) -> int:
 
 
 class TrainingData:
-    """Gives the batches of any step. It is also what the user's code finds as `trainer.train_dataloader`.
+    """Provides the batches of any step. User code sees it as `trainer.train_dataloader`.
 
-    All of the user's data code runs as if there were one process, so that none of it takes a share of its own.
+    The user's data code runs as if there were one process, so that it does not shard the data itself.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class TrainingData:
         self.epoch = position.epoch
         self.first_epoch = position.first_epoch
         self.origins = dict(position.origins or {})  # of the data's own generators
-        self.on_astray: Callable[[], None] = lambda: None  # for when a stream does not go on where it stood
+        self.on_astray: Callable[[], None] = lambda: None  # called if a stream resumes with different samples
         self.on_short_shard: Callable[[int], None] = lambda shard: None
         self.steps_per_epoch: int | None = None
         self._build()
@@ -96,7 +96,7 @@ class TrainingData:
         self.batches = self._batches()
 
     def watch(self, watcher: ChangeWatcher) -> None:
-        """Look for changes before each load. That is only needed where the user has hooks."""
+        """Check for changes to the data before each load. This is only needed if the user has hooks."""
         self.watcher = watcher
         watcher.follow(self.source)
 
@@ -122,14 +122,14 @@ class TrainingData:
         note_origins(source, self.origins, rebuilt_at=build_epoch(self.settings, self.epoch))
 
     def _follow_samplers(self, source: DataSource, epoch: int) -> None:
-        """`epoch` is the one that a sampler with a state has come to."""
+        """Wrap the stateful samplers, whose state is that at the start of `epoch`."""
         for number in self.trial.stateful_samplers if self.trial else ():
             part = source.parts[number]
             assert isinstance(part.order, Sampled)
             part.order = StatefulSampled(part.order, derive_seed(self.key, number, 0), epoch)
 
     def share_origins(self) -> None:
-        """All processes take the first one's seeds for the data's own generators, which may come from the clock."""
+        """Use rank 0's seeds for the data's own generators in all processes, as they may come from the clock."""
         first = self.processes.gather(self.origins)[0]
         if first != self.origins:
             self.origins.update(first)
@@ -146,10 +146,12 @@ class TrainingData:
             return IndexedBatches(source, self.layout, self.key, workers, pin_memory)
         if shards := self.settings.loader.stream_shards:
             layout = ShardLayout(self.layout, shards)
-            return ShardedBatches(source, layout, self.key, workers, gather, self._note_astray, self._note_short_shard)
-        return StreamedBatches(source, self.layout, self.key, workers, pin_memory, self._note_astray)
+            return ShardedBatches(
+                source, layout, self.key, workers, gather, self._note_diverged, self._note_short_shard
+            )
+        return StreamedBatches(source, self.layout, self.key, workers, pin_memory, self._note_diverged)
 
-    def _note_astray(self) -> None:
+    def _note_diverged(self) -> None:
         self.on_astray()
 
     def _note_short_shard(self, shard: int) -> None:
@@ -196,27 +198,24 @@ class TrainingData:
             yield StepBatches(iterate_within(loading, step.micro_batches), step.ends_epoch, step.position_after)
 
     def indices_at(self, position: DataPosition) -> list[list[Any]] | None:
-        """By dataset, the indices of the step that starts there, in the current epoch. A stream has none."""
+        """Return each dataset's indices for the step at `position` in the current epoch, or None for a stream."""
         if not isinstance(self.batches, IndexedBatches):
             return None
         with self.processes.as_single_process():
             return self.batches.indices_at(position)
 
     def trial_batches(self, groups: Sequence[Group]) -> list[Any] | None:
-        """A batch for each group of the epoch's first samples. Training does not move.
-
-        None if the data cannot give them soon, or the loader makes its own batches.
-        """
+        """Return a batch for each group of the epoch's first samples, or None. Training does not advance."""
         with self.processes.as_single_process():
             return trial_batches(self.source, part_batch_sizes(self.source, self.layout), self.key, self.epoch, groups)
 
     def position_to_save(self, position: DataPosition) -> DataPosition:
-        """All processes call this, as each knows only where its own shards stand."""
+        """Return the position for a checkpoint. Every process must call this, as each knows only its own shards."""
         position = replace(position, origins=self.origins or None)
         return self.batches.whole_position(position) if isinstance(self.batches, ShardedBatches) else position
 
     def signature(self) -> DataSignature:
-        """What tells this data from other data, for a checkpoint or for the other processes."""
+        """Return values that identify this data, for comparison with a checkpoint or with other processes."""
         digests, sketches = (self.trial.digests, self.trial.sketches) if self.trial else ([], [])
         if isinstance(self.batches, ShardedBatches):  # the processes have no samples in common to compare
             streams = [member for part in self.source.parts for member in member_datasets(part.dataset)]
@@ -225,7 +224,7 @@ class TrainingData:
         return {"generation": generation, "sizes": self.sizes, "digests": digests, "sketches": sketches}
 
     def why_unrepeatable(self, position: DataPosition) -> str | None:
-        """What keeps a resume from getting the same samples, and the remedy; None if a trial finds nothing."""
+        """Return why a resume would get different samples, and the remedy; or None if the trial finds no problem."""
         with self.processes.as_single_process():
             if isinstance(self.batches, IndexedBatches):
                 return self._why_indexed_is_unrepeatable()
@@ -233,8 +232,8 @@ class TrainingData:
                 return None
         names = [type(member).__name__ for part in self.source.parts for member in member_datasets(part.dataset)]
         return (
-            f"The training stream ({some_of(names)}) gives other samples each time it is read, so a resume or several "
-            f"processes would take some twice and others never. {REPEATABLE}"
+            f"The training stream ({some_of(names)}) gives different samples on each read, so a resume or several "
+            f"processes would repeat some samples and skip others. {REPEATABLE}"
         )
 
     def _why_indexed_is_unrepeatable(self) -> str | None:
@@ -243,24 +242,24 @@ class TrainingData:
         second = self.second_trial or self.trial
         if second.orders != self.trial.orders:
             return (
-                "The training sampler gives another order in each process, so a resume or several processes would "
-                f"take some samples twice and others never. {REPEATABLE}"
+                "The training sampler gives a different order in each process, so a resume or several processes would "
+                f"repeat some samples and skip others. {REPEATABLE}"
             )
         if not self.trial.batches_repeat or second.first_batch != self.trial.first_batch:
             return (
                 "A training sample comes out differently each time it is loaded under the same seed, so the result "
-                f"would depend on workers and interruptions. Let loading change nothing in the dataset. {REPEATABLE}"
+                f"would depend on workers and interruptions. Loading must not modify the dataset. {REPEATABLE}"
             )
         return None
 
     def samples_left_out(self) -> int:
-        """Those of the current epoch that fill no whole step. Of a stream, that is not known."""
+        """Return how many of the current epoch's samples do not fill a step; 0 for a stream or several datasets."""
         if not isinstance(self.batches, IndexedBatches) or len(self.source.parts) > 1:
             return 0
         return self.batches.left_over
 
     def notices(self) -> Iterator[str]:
-        """Where the data is loaded otherwise than the user may expect, or more slowly than it could be."""
+        """Yield notices about loading that is slower than it could be, or that the user may not expect."""
         own_size = self.source.parts[0].batch_size
         if self.source.parts[0].prebatched:
             yield f"The training loader makes its own batches; a step takes {self.layout.batch_size} of them."
@@ -278,9 +277,9 @@ class TrainingData:
         if not batches.has_state:
             yield _REPLAY
         own, shards = len(batches.own_shards), batches.layout.shards
-        remedy = "Let both batch_size and stream_shards be multiples of the processes times their workers."
+        remedy = "Make batch_size and stream_shards multiples of the number of processes times workers."
         if own * self.layout.processes > shards:
-            yield f"Each process reads {own} of the stream's {shards} shards, which is more than its share. {remedy}"
+            yield f"Each process reads {own} of the stream's {shards} shards, so the processes overlap. {remedy}"
         elif batches.count < worker_count(self.settings, self.source):
             yield f"The training stream is read by {batches.count} worker(s) in each process. {remedy}"
 
@@ -301,7 +300,7 @@ class TrainingData:
         return self.steps_per_epoch * self.layout.accumulation
 
     def __iter__(self) -> Iterator[Any]:
-        """An epoch's micro-batches for user code that looks at the data; training does not move."""
+        """Iterate over an epoch's micro-batches for user code, without advancing training."""
         return iterate_within(self.processes.as_single_process, self._one_epoch())
 
     def _one_epoch(self) -> Iterator[Any]:

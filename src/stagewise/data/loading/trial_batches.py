@@ -1,4 +1,4 @@
-"""Batches of chosen samples, for a check that needs the same samples divided in several ways."""
+"""Builds batches of chosen samples, for the check of how the batch is divided."""
 
 import io
 import itertools
@@ -14,11 +14,11 @@ from stagewise.data.data_sources import DataPart, DataSource
 from stagewise.data.loading.readers import Cycle, reader_for
 from stagewise.data.loading.repeatability import call_in_child
 from stagewise.data.loading.seeded_loads import SeededLoads
-from stagewise.data.loading.workers import run_worker_inits, unaware_of_worker
+from stagewise.data.loading.workers import outside_worker, run_worker_inits
 from stagewise.data.seeds import derive_seed, reseed
 
 Group = tuple[Sequence[int], int]
-"""The numbers of a batch's samples, counted from the start of the epoch, and the seed to collate them under."""
+"""A batch's sample positions within the epoch, and the seed for collating them."""
 
 _TIMEOUT_SECONDS = 20
 
@@ -51,7 +51,7 @@ def _samples(part: DataPart, key: int, epoch: int) -> Iterator[bytes]:
         while True:
             yield _pickled(cycle.take())  # each batch gets a copy, as collating may change it
 
-    return unaware_of_worker(read) if part.order is None else read()
+    return outside_worker(read) if part.order is None else read()
 
 
 def _collate(source: DataSource, columns: list[list[list[bytes]]], numbers: Sequence[int]) -> Any:
@@ -60,7 +60,7 @@ def _collate(source: DataSource, columns: list[list[list[bytes]]], numbers: Sequ
 
 
 class _WithoutViews(pickle.Pickler):
-    """A row of a large tensor would otherwise take all of that tensor along."""
+    """Clones tensors, as pickling a view would include its whole storage."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

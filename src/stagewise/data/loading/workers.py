@@ -25,7 +25,7 @@ def unchanged(item: Any) -> Any:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Workers compute with one thread, and a sum over two threads has other bits."""
+    """Context that computes with one thread, as workers do: the thread count changes how sums are rounded."""
     threads = torch.get_num_threads()
     if threads == 1:
         yield
@@ -38,7 +38,7 @@ def one_thread() -> Iterator[None]:
 
 
 def iterate_within(context: Callable[[], AbstractContextManager[None]], items: Iterator[Any]) -> Iterator[Any]:
-    """Each item is made within the context, and used outside it."""
+    """Yield the items, entering the context only while each one is produced."""
     while True:
         with context():
             item = next(items, _END)
@@ -56,7 +56,7 @@ def run_worker_inits(parts: Sequence[DataPart], worker_id: int = 0, *, alone: bo
     count, seed = (info.num_workers, info.seed) if info else (1, 0)
     if alone:
         worker_id, count = 0, 1
-    for part in reversed(parts):  # the first part's stays
+    for part in reversed(parts):  # so that the first part's worker info remains set
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=worker_id, num_workers=count, seed=seed, dataset=part.dataset
         )
@@ -64,8 +64,8 @@ def run_worker_inits(parts: Sequence[DataPart], worker_id: int = 0, *, alone: bo
             part.worker_init(worker_id)
 
 
-def unaware_of_worker(read: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    """Read a stream as if in no worker. In one, Hugging Face's would take another order."""
+def outside_worker(read: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """Read a stream with `get_worker_info()` returning None. In a worker, Hugging Face streams change their order."""
     info = torch_worker._worker_info
     torch_worker._worker_info = None
     items = read()
@@ -82,16 +82,16 @@ def unaware_of_worker(read: Callable[[], Iterator[Any]]) -> Iterator[Any]:
 
 
 def needs_worker(part: DataPart) -> bool:
-    """Whether its `worker_init_fn` may change the dataset, and so must run at any worker count."""
+    """Whether the part's `worker_init_fn` may change the dataset, and so must run even with zero workers."""
     if part.worker_init is None:
         return False
-    # Many loaders without workers have one that only sets seeds, and a dataset that no worker can read.
+    # Many loaders without workers have a worker_init_fn that only seeds, and a dataset that no worker can read.
     function = getattr(part.worker_init, "func", part.worker_init)
     return bool(part.workers) or not inspect.isfunction(function) or "get_worker_info" in function.__code__.co_names
 
 
 class Workers:
-    """Items of a dataset that makes whole batches. The workers live until `close`."""
+    """Iterates over a dataset whose items are whole batches. The workers stay alive until `close`."""
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ FORMAT = 1
 
 @dataclass
 class _Fitted:
-    """One block. blocks.json stores these fields."""
+    """One fitted block. blocks.json stores these fields."""
 
     name: str
     columns: list[str]
@@ -66,7 +66,7 @@ class _Fitted:
 
 
 class Blocks:
-    """All blocks of a stage, with that of the target."""
+    """A stage's fitted blocks, including the target's."""
 
     def __init__(self, blocks: list[_Fitted], kinds: dict[str, str], sizes: dict[str, Any]) -> None:
         self.blocks = blocks
@@ -82,7 +82,7 @@ class Blocks:
         fitted = cls([*blocks, _Fitted(TARGET_BLOCK, rows.target_names, target.steps, [])], rows.kinds, {})
         outputs = [block.run(rows.matrix(block.columns, rows.kinds), rows, fit=True) for block in blocks]
         targets = fitted.target_block.run(rows.targets(rows.kinds), rows, fit=True)
-        fitted.inputs(rows)  # for its errors
+        fitted.inputs(rows)  # raises if values are still missing
         widths = [output.shape[1] for block, output in zip(blocks, outputs, strict=True) if not _embedding_sizes(block)]
         target_width = targets.reshape(len(targets), -1).shape[1]
         fitted.sizes = {
@@ -112,7 +112,7 @@ class Blocks:
         return getattr(self.target_block.steps[-1], "classes_", None) if self.target_block.steps else None
 
     def inputs(self, rows: Rows) -> torch.Tensor | dict[str, torch.Tensor]:
-        """One tensor; or `numbers` and `categories`, if there are blocks for embeddings."""
+        """Return one tensor, or a dict of `numbers` and `categories` if any block feeds an embedding."""
         numbers: list[Any] = []
         categories: list[Any] = []
         for block in self.blocks:
@@ -121,7 +121,7 @@ class Blocks:
             values = block.run(rows.matrix(block.columns, self.kinds), rows)
             if not np.isfinite(values).all():
                 raise StagewiseError(
-                    f"blocks.{block.name} leaves gaps in {some_of(block.columns)}. "
+                    f"blocks.{block.name} leaves missing values in {some_of(block.columns)}. "
                     "Add sklearn.impute.SimpleImputer as its first step."
                 )
             if _embedding_sizes(block):
@@ -143,7 +143,7 @@ class Blocks:
         return torch.tensor(values, dtype=torch.float32 if self.classes is None else torch.int64)
 
     def original(self, targets: torch.Tensor) -> dict[str, list[Any]]:
-        """Class numbers or scaled values, as the columns that they came from."""
+        """Convert class indices or scaled values back to the original target columns."""
         values = targets.numpy() if self.classes is not None else targets.double().reshape(len(targets), -1).numpy()
         for step in reversed(self.target_block.steps):
             if not hasattr(step, "inverse_transform"):
@@ -164,12 +164,12 @@ class Blocks:
 
 
 def _embedding_sizes(block: _Fitted) -> list[int]:
-    """The size of each embedding, if the block gives category numbers."""
+    """Return the number of rows of each embedding table, if the block outputs category indices."""
     return list(getattr(block.steps[-1], "sizes_", ())) if block.steps else []
 
 
 def _matching_columns(pattern: str, names: list[str]) -> list[str]:
-    """Capitals count only where the pattern matches with them."""
+    """Return the names that match the pattern, ignoring case only if nothing matches exactly."""
     if pattern in names:
         return [pattern]
     exact = [name for name in names if fnmatchcase(name, pattern)]
@@ -178,14 +178,14 @@ def _matching_columns(pattern: str, names: list[str]) -> list[str]:
 
 
 def _columns(blocks: Mapping[str, Block], rows: Rows) -> dict[str, list[str]]:
-    """The columns of each block. One block may name none, and then takes the rest."""
+    """Return each block's columns. One block may name no columns, and then takes the remaining ones."""
     chosen: dict[str, list[str]] = {}
     for name, block in blocks.items():
         for pattern in block.columns or ():
             found = _matching_columns(pattern, rows.names)
             if not found:
                 hint = did_you_mean(pattern, rows.names) or f" They are: {some_of(rows.names)}."
-                raise StagewiseError(f'blocks.{name}.columns has "{pattern}", which is none of the inputs.{hint}')
+                raise StagewiseError(f'blocks.{name}.columns has "{pattern}", which matches no input column.{hint}')
             chosen.setdefault(name, []).extend(found)
     rest = [name for name in rows.names if not any(name in columns for columns in chosen.values())]
     without_columns = [name for name in blocks if name not in chosen]
@@ -197,7 +197,7 @@ def _columns(blocks: Mapping[str, Block], rows: Rows) -> dict[str, list[str]]:
 
 
 def to_json(value: Any, where: str) -> Any:
-    """The value as plain JSON. All but lists and simple values become a dict whose first key names their kind."""
+    """Encode the value for JSON. Anything but a list or simple value becomes a dict whose first key names its type."""
     if isinstance(value, np.generic):
         return {"scalar": to_json(value.item(), where), "dtype": value.dtype.str}
     if isinstance(value, float) and not math.isfinite(value):

@@ -1,4 +1,4 @@
-"""A table's columns: as text, or as numbers that were read without going through Python's strings."""
+"""A table's columns, held as text or as numbers that were parsed without creating Python strings."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FIRST_CELLS = 1000
-"""So many cells of each column show which decimal mark a file uses."""
+"""The number of cells per column that are used to detect the decimal mark."""
 
 
 def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -21,8 +21,8 @@ def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
 
 
 NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-"""By decimal mark, what a number looks like."""
-_NO_PART_OF_VALUE = {decimal: re.compile(rf"[^0-9eE+\-{decimal}]") for decimal in NUMBERS}
+"""The pattern of a number, by decimal mark."""
+_IGNORED_CHARACTERS = {decimal: re.compile(rf"[^0-9eE+\-{decimal}]") for decimal in NUMBERS}
 
 
 def normal(text: str) -> str:
@@ -31,7 +31,7 @@ def normal(text: str) -> str:
 
 @dataclass(frozen=True)
 class TextColumn:
-    """Each cell's text, and None for a gap."""
+    """Each cell's text, or None for a missing value."""
 
     cells: NDArray[Any]
 
@@ -43,7 +43,7 @@ class TextColumn:
         return self.cells[:FIRST_CELLS]
 
     def is_plain(self, decimal: str) -> bool:
-        """Whether it is known without a look at the text that all cells are numbers with this mark."""
+        """Whether all cells are known, without reading their text, to be numbers with this decimal mark."""
         return False
 
     def first_text(self, decimal: str) -> int | None:
@@ -52,8 +52,8 @@ class TextColumn:
         return next((at for at, cell in enumerate(self.cells) if cell and not pattern.fullmatch(cell)), None)
 
     def numbers(self, decimal: str) -> NDArray[np.float64]:
-        """With NaN for a gap."""
-        others = _NO_PART_OF_VALUE[decimal]
+        """Parse the cells, with NaN for a missing value."""
+        others = _IGNORED_CHARACTERS[decimal]
         texts = (
             others.sub("", cell.replace("\u2212", "-")).replace(",", ".") if cell else "nan" for cell in self.cells
         )
@@ -68,13 +68,13 @@ class TextColumn:
 
 @dataclass(frozen=True)
 class NumberColumn:
-    """Numbers without a mark for thousands. It answers as their `TextColumn` would, and reads that only if it must."""
+    """Numbers without thousands separators. Behaves like a `TextColumn`, but reads the text only when needed."""
 
-    values: NDArray[np.float64]  # with NaN for a gap
+    values: NDArray[np.float64]  # NaN for a missing value
     decimal: str
     read_text: Callable[[], TextColumn]  # of all rows in the file
-    first: Any = None  # the first cells as an array of Arrow's, if they are at hand
-    rows: NDArray[np.int64] | None = None  # in the file, if these are only some
+    first: Any = None  # the first cells as an Arrow array, if available
+    rows: NDArray[np.int64] | None = None  # row indices in the file, if this is a subset
 
     def _text(self) -> TextColumn:
         whole = self.read_text()
@@ -109,8 +109,8 @@ Column = TextColumn | NumberColumn
 
 @dataclass(frozen=True)
 class Columns:
-    """What a file holds."""
+    """The columns of one file."""
 
     by_name: dict[str, Column]
-    lines: NDArray[np.int64]  # where each row stands in the file
+    lines: NDArray[np.int64]  # each row's line number in the file
     delimiter: str

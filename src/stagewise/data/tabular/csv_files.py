@@ -1,4 +1,4 @@
-"""Reads a CSV file as its author meant it."""
+"""Reads a CSV file, detecting its encoding, delimiter and header."""
 
 import csv
 import io
@@ -29,23 +29,23 @@ class Cells:
     """A table's text, by column."""
 
     columns: dict[str, list[str]]
-    lines: list[int]  # where each row stands in the file
+    lines: list[int]  # each row's line number in the file
     delimiter: str
 
 
 @dataclass(frozen=True)
 class Head:
-    """How a large file in UTF-8 begins."""
+    """The header and first rows of a large UTF-8 file."""
 
-    names: list[str]  # empty for an index
+    names: list[str]  # an index column's name is empty
     line: int  # of the header
-    start: int  # the byte after that line
+    start: int  # the byte offset after the header
     delimiter: str
-    rows: list[list[str]]  # the first ones below it
+    rows: list[list[str]]  # the first rows below the header
 
 
 def read_head(path: Path, delimiter: str | None) -> Head | None:
-    """What `read_csv` would find of the whole file. None for a small one, and if only that can tell."""
+    """Read the start of a large file as `read_csv` would. Return None if the file is small or irregular."""
     with path.open("rb") as file:
         lines = file.readlines(_HEAD_BYTES) + list(itertools.islice(file, 2 * _SAMPLE_ROWS))
         if not file.read(1):
@@ -66,7 +66,7 @@ def read_head(path: Path, delimiter: str | None) -> Head | None:
 
 
 def read_csv(path: Path, data: bytes, delimiter: str | None) -> Cells:
-    """Find the delimiter and the header, and refuse rows that do not fit them."""
+    """Detect the delimiter and the header, and raise an error for rows that do not fit them."""
     delimiter, rows = _delimiter_and_rows(path, data, delimiter)
     (_, header), body = _header_and_body(path, rows, delimiter)
     width = _width(header)
@@ -81,9 +81,9 @@ def _delimiter_and_rows(path: Path, data: bytes, delimiter: str | None) -> tuple
         raise StagewiseError(f"{path} is a workbook or an archive. Save the table as CSV or Parquet.")
     text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
     if "\0" in text:
-        raise StagewiseError(f"{path} is no text in a known encoding. Save it as UTF-8.")
-    text = text.replace("\ufeff", "").removesuffix("\x1a")  # what joining files, and DOS, leave behind
-    if hint := re.match(r"\"?sep=(.)\"?(?=[\r\n])", text):  # Excel's
+        raise StagewiseError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    text = text.replace("\ufeff", "").removesuffix("\x1a")  # left by concatenating files, and by DOS
+    if hint := re.match(r"\"?sep=(.)\"?(?=[\r\n])", text):  # Excel's delimiter hint
         delimiter = delimiter or hint[1]
         text = text[hint.end() :]
     delimiter = delimiter or max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate))
@@ -117,7 +117,7 @@ def _header_and_body(path: Path, rows: list[_Row], delimiter: str) -> tuple[_Row
 
 
 def _header_position(rows: list[list[str]]) -> int:
-    """A title above the header has fewer cells than the rows below it, also where empty ones pad it."""
+    """Return the header's row index. Title rows above it have fewer non-empty cells than the data rows."""
     filled = [sum(map(bool, cells)) for cells in rows]
     fullest = max(filled)
     first_full = next(at for at, count in enumerate(filled) if count > min(fullest - 1, max(1, fullest / 2)))
@@ -127,7 +127,7 @@ def _header_position(rows: list[list[str]]) -> int:
 
 
 def _is_header_after_index(cells: list[str], below: list[list[str]], width: int) -> bool:
-    """Whether a row is short of cells only because the index has no name, as in pandas' `,text`."""
+    """Whether the row is a header that looks short only because the index is unnamed, as in pandas' `,text`."""
     names = list(itertools.dropwhile(lambda cell: not cell, cells[:width]))
     if len(cells) < width or not names or not all(names):
         return False
@@ -137,7 +137,7 @@ def _is_header_after_index(cells: list[str], below: list[list[str]], width: int)
 
 
 def _regularity(text: str, delimiter: str) -> tuple[int, bool]:
-    """How many of the first rows agree on a width above one. A decimal comma leaves the header out of that."""
+    """Score a delimiter by how many of the first rows have equal width. A decimal comma misses the header row."""
     reader = csv.reader(io.StringIO(text[:1_000_000], newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         widths = Counter(len(row) for row in itertools.islice(reader, _SAMPLE_ROWS) if len(row) > 1)
@@ -149,7 +149,6 @@ def _regularity(text: str, delimiter: str) -> tuple[int, bool]:
 
 
 def _rows(path: Path, text: str, delimiter: str) -> list[_Row]:
-    """Those that are not empty."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows = []
     line = 1

@@ -1,4 +1,4 @@
-"""Steps for categories and labels, in which a gap or an unseen category is no error."""
+"""Preprocessing steps for categories and labels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,18 +12,18 @@ from stagewise.errors import StagewiseError
 
 
 def _known(column: NDArray[Any]) -> list[Any]:
-    """The column's distinct values, without NaN, which alone differs from itself."""
+    """Return the column's distinct values, except NaN (the only value that differs from itself)."""
     return sorted({value for value in column.tolist() if value == value})
 
 
 def _positions(column: NDArray[Any], known: list[Any]) -> NDArray[np.int64]:
-    """-1 for a gap or an unseen value."""
+    """Return each value's index in `known`, or -1 for a missing or unseen value."""
     positions = {value: position for position, value in enumerate(known)}
     return np.array([positions.get(value, -1) for value in column.tolist()], dtype=np.int64)
 
 
 class Categories:
-    """A whole number from 1 for each category, for an embedding; 0 for a gap or an unseen one."""
+    """Encodes categories as integers from 1, for an embedding. A missing or unseen value becomes 0."""
 
     def fit(self, values: NDArray[Any]) -> "Categories":
         self.categories_ = [_known(column) for column in values.T]
@@ -35,7 +35,7 @@ class Categories:
 
 
 class OneHot:
-    """A column for each category. A gap or an unseen one gives zeros."""
+    """Encodes each category as a column. A missing or unseen value becomes all zeros."""
 
     def fit(self, values: NDArray[Any]) -> "OneHot":
         self.categories_ = [_known(column) for column in values.T]
@@ -48,7 +48,7 @@ class OneHot:
 
 
 class Labels:
-    """Class numbers for a target of one column."""
+    """Encodes a single target column as class indices."""
 
     def fit(self, values: NDArray[Any]) -> "Labels":
         if values.shape[1] != 1:
@@ -70,7 +70,7 @@ class Labels:
 
 
 class Embeddings(nn.Module):
-    """For the numbers from `Categories`: a vector of `size` for each column, side by side. Number 0 gives zeros."""
+    """Embeds each column from `Categories` as a vector of `size`, and concatenates them. Index 0 gives zeros."""
 
     def __init__(self, categories: Sequence[int], size: int) -> None:
         super().__init__()

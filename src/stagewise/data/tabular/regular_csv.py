@@ -1,6 +1,6 @@
-"""Reads the rows of a large CSV file with Arrow, a block at a time, if they are regular.
+"""A fast path that reads a large, regular CSV file with Arrow, one block at a time.
 
-csv_files.py says what a file means. Whatever Arrow might read otherwise, and any mistake, is left to that.
+csv_files.py defines how a file is parsed. It handles every error, and anything that Arrow might read differently.
 """
 
 import re
@@ -20,7 +20,7 @@ from stagewise.data.tabular.csv_files import Head
 _BLOCK_BYTES = 1 << 20
 _BLOCK_BYTES_FOR_A_COLUMN = 1 << 12
 _PLAIN = {mark: re.compile(rf"-?(0|[1-9][0-9]*)([{mark}][0-9]*)?([eE][-+]?[0-9]+)?") for mark in ".,"}
-_READ_OTHERWISE = re.compile('["\n\r\0\x1a\ufeff]')
+_SPECIAL_CHARACTERS = re.compile('["\n\r\0\x1a\ufeff]')
 _ZERO, _NINE, _MINUS, _PLUS, _POINT, _COMMA, _NEWLINE = b"09-+.,\n"
 
 
@@ -31,7 +31,7 @@ class _Irregular(Exception):
 def read_regular(
     path: Path, head: Head, gaps: Collection[str], read_text: Callable[[str], TextColumn]
 ) -> Columns | None:
-    """None if the rows are not regular. `read_text` gives a column of numbers as text, should that be needed."""
+    """Return None if the rows are irregular. `read_text` rereads a numeric column as text when that is needed."""
     blocks = partial(_blocks, path, head.start, max(_BLOCK_BYTES, _BLOCK_BYTES_FOR_A_COLUMN * len(head.names)))
     newlines = sum(int(np.count_nonzero(np.frombuffer(block, np.uint8) == _NEWLINE)) for block in blocks())
     reader = _Reader(head, gaps, newlines + 1)
@@ -51,7 +51,7 @@ def _blocks(path: Path, start: int, size: int) -> Iterator[bytes]:
 
 
 class _Reader:
-    """The first rows say which columns hold numbers, and with which mark."""
+    """Parses blocks of rows. The numeric columns and the decimal mark are inferred from the first rows."""
 
     def __init__(self, head: Head, gaps: Collection[str], most_rows: int) -> None:
         self.head = head
@@ -87,7 +87,7 @@ class _Reader:
         cells = pa.concat_arrays([table.column(at).chunk(0) for at in (*self.numeric, *self.texts)])
         lengths = np.diff(_offsets(cells)).reshape(-1, len(table))
         is_filled = lengths.any(axis=0)
-        if not is_filled.all():  # blank lines, or rows of gaps
+        if not is_filled.all():  # blank lines, or rows of missing values
             is_filled |= cells.is_null().to_numpy(zero_copy_only=False).reshape(lengths.shape).any(axis=0)
         numbers = _as_numbers(cells.slice(0, len(self.numeric) * len(table)), self.decimal).reshape(-1, len(table))
         if not is_filled.all():
@@ -107,7 +107,7 @@ class _Reader:
         distinct: list[str] = [cell or "" for cell in encoded.dictionary.to_pylist()]
         texts = [cell.strip() for cell in distinct]
         is_padded_blank = any(cell.isspace() for cell in distinct)
-        if is_padded_blank or _READ_OTHERWISE.search("".join(distinct)) or (name and name in texts):
+        if is_padded_blank or _SPECIAL_CHARACTERS.search("".join(distinct)) or (name and name in texts):
             raise _Irregular
         return [texts[index] for index in encoded.indices.to_numpy().tolist()]
 
@@ -125,7 +125,7 @@ def _offsets(cells: pa.StringArray) -> NDArray[np.int32]:
 
 
 def _as_numbers(cells: pa.StringArray, decimal: str) -> NDArray[np.float64]:
-    """With NaN for a gap. Arrow also takes `007` and `inf` for numbers."""
+    """Parse the cells, with NaN for a missing value. Rejects `007` and `inf`, which Arrow would accept."""
     offsets = _offsets(cells)
     starts, lengths = offsets[:-1], np.diff(offsets)
     if not offsets[-1]:

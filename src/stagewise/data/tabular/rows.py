@@ -1,4 +1,4 @@
-"""Any dataset's samples as columns, as blocks take them."""
+"""Presents any dataset's samples as columns, for blocks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,11 +10,11 @@ from stagewise.data.tabular.tables import Table
 from stagewise.errors import StagewiseError, did_you_mean
 
 WHOLE = "inputs"
-"""The name of the one column that inputs are, unless they are a mapping."""
+"""The column name of inputs that are not a mapping."""
 
 
 def _matrix(values: Sequence[Any]) -> NDArray[Any]:
-    """A row for each value, with NaN for a gap: objects if any value is text, and otherwise floats."""
+    """Return one row per value, with NaN for None. The dtype is object if any value is text, and float otherwise."""
     if any(isinstance(value, str) for value in values):
         matrix = np.array([np.nan if value is None else value for value in values], dtype=object)
     else:
@@ -23,7 +23,7 @@ def _matrix(values: Sequence[Any]) -> NDArray[Any]:
 
 
 class Samples:
-    """Samples of (inputs, target), with the methods that blocks use of a `Table`."""
+    """Samples of (inputs, target), with the part of `Table`'s interface that blocks use."""
 
     def __init__(self, samples: Sequence[Any]) -> None:
         if not all(isinstance(sample, list | tuple) and len(sample) in (2, 3) for sample in samples[:1]):

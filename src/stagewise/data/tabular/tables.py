@@ -41,7 +41,7 @@ class TableLayout:
 
 
 class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
-    """Each row is a sample: its other columns as inputs, and its `target`."""
+    """A dataset with one sample per row: the `target` columns are its target, and the other columns its inputs."""
 
     def __init__(
         self,
@@ -77,20 +77,20 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 
     @property
     def cells(self) -> dict[str, NDArray[Any]]:
-        """By column, each cell's text, and None for a gap."""
+        """The text of each column's cells, with None for a missing value."""
         return {name: column.cells for name, column in self.columns.items()}
 
     def layout(self) -> TableLayout:
         return TableLayout(list(self.names), dict(self.decimals), self.given_decimal is not None)
 
     def read_like(self, training: TableLayout) -> None:
-        """Read numbers that could mean either as training did, and take its columns in its order if all are here."""
+        """Parse ambiguous numbers as the training table did, and use its column order if no column is missing."""
         self._read_numbers(training)
         if all(map(self.find, training.names)):
             self.names = [self.column(name) for name in training.names]
 
     def find(self, name: str) -> str | None:
-        """The column of that name; or else the only one that has it in other capitals."""
+        """Return the column with this name, or else its only case-insensitive match."""
         if name in self.columns:
             return name
         alike = [other for other in self.columns if other.casefold() == name.casefold()]
@@ -108,12 +108,13 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         if self.given_decimal:
             self.decimals = dict.fromkeys(self.columns, self.given_decimal)
         else:
-            usual = shown_by_cells(self.columns.values())
+            usual = decimal_from_cells(self.columns.values())
             if usual is None and not (training and training.decimal_was_given):
-                usual = shown_by_delimiter(self.columns.values(), self.found_delimiter)
+                usual = decimal_from_delimiter(self.columns.values(), self.found_delimiter)
             as_trained = {self.find(name): mark for name, mark in training.decimals.items()} if training else {}
             self.decimals = {
-                name: mark_of(column, usual or as_trained.get(name, ".")) for name, column in self.columns.items()
+                name: decimal_of_column(column, usual or as_trained.get(name, "."))
+                for name, column in self.columns.items()
             }
         self.kinds = {name: "text" if self._first_text(name) is not None else "number" for name in self.columns}
 
@@ -122,8 +123,8 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         for line, cell in zip(self.lines.tolist(), self.columns[name].cells, strict=True):
             if cell and first_seen.setdefault(cell.casefold(), cell) != cell:
                 log.warning(
-                    '%s:%d: "%s" holds "%s" here and "%s" above. They count as two values; if they are one, '
-                    "spell them alike.",
+                    '%s:%d: "%s" holds "%s" here and "%s" above. They are treated as two values. If they are the same, '
+                    "spell them the same.",
                     self.path,
                     line,
                     name,
@@ -137,15 +138,15 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return self.columns[name].first_text(self.decimals[name])
 
     def describe_text(self, names: Sequence[str]) -> str:
-        """Where the first of these columns that is not all numbers shows that."""
+        """Return a message that locates the first non-numeric cell in these columns, or "" if there is none."""
         for name in map(self.column, names):
             if (at := self._first_text(name)) is not None:
                 cell = self.columns[name].cells[at]
-                return f'{self.path}:{self.lines[at]}: "{name}" holds "{cell[:60]}", which is no number.'
+                return f'{self.path}:{self.lines[at]}: "{name}" holds "{cell[:60]}", which is not a number.'
         return ""
 
     def matrix(self, names: Sequence[str], kinds: Mapping[str, str]) -> NDArray[Any]:
-        """Rows by columns, with NaN for a gap: floats, or objects if a column is text."""
+        """Return the columns as a matrix, with NaN for a missing value. The dtype is object if any column is text."""
         numeric = [self.column(name) for name in names if kinds[name] == "number"]
         if problem := self.describe_text(numeric):
             raise StagewiseError(problem)
@@ -189,7 +190,7 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         if np.isnan(inputs).any():
             row, column = np.argwhere(np.isnan(inputs))[0]
             raise StagewiseError(
-                f'{self.path}:{self.lines[row]}: "{self.names[column]}" has a gap. Fill it with `blocks`.'
+                f'{self.path}:{self.lines[row]}: "{self.names[column]}" has a missing value. Fill it with `blocks`.'
             )
         return torch.from_numpy(inputs).float(), torch.from_numpy(self.targets(self.kinds)).float()
 
@@ -197,8 +198,8 @@ class Table(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return self._tensors[0][index], self._tensors[1][index]
 
 
-def _cells_that_show(mark: str, columns: Collection[Column]) -> Iterator[str]:
-    """The distinct ones among the first cells that are numbers only with this decimal mark."""
+def _cells_requiring(mark: str, columns: Collection[Column]) -> Iterator[str]:
+    """Yield the distinct cells, among each column's first, that are numbers only with this decimal mark."""
     other, seen = OTHER_MARK[mark], set()
     for column in columns:
         for cell in () if column.is_plain(other) else column.first_cells():
@@ -209,23 +210,23 @@ def _cells_that_show(mark: str, columns: Collection[Column]) -> Iterator[str]:
                     yield cell
 
 
-def shown_by_cells(columns: Collection[Column]) -> str | None:
-    """The mark that more cells show."""
-    for point, comma in itertools.zip_longest(_cells_that_show(".", columns), _cells_that_show(",", columns)):
+def decimal_from_cells(columns: Collection[Column]) -> str | None:
+    """Return the decimal mark that more of the cells require, or None for a tie."""
+    for point, comma in itertools.zip_longest(_cells_requiring(".", columns), _cells_requiring(",", columns)):
         if point is None or comma is None:
             return "." if comma is None else ","
     return None
 
 
-def shown_by_delimiter(columns: Collection[Column], delimiter: str) -> str | None:
+def decimal_from_delimiter(columns: Collection[Column], delimiter: str) -> str | None:
     cells = (cell for column in columns for cell in column.first_cells() if cell)
     if delimiter == ";" and any("," in cell and NUMBERS[","].fullmatch(cell) for cell in cells):
         return ","
     return "." if delimiter == "," and len(columns) > 1 else None
 
 
-def mark_of(column: Column, usual: str) -> str:
-    """The usual one, unless only the other makes numbers of all cells."""
+def decimal_of_column(column: Column, usual: str) -> str:
+    """Return the `usual` decimal mark, unless all cells are numbers only with the other mark."""
     other = OTHER_MARK[usual]
     return other if column.first_text(usual) is not None and column.first_text(other) is None else usual
 
@@ -236,7 +237,7 @@ def is_parquet(path: Path) -> bool:
 
 
 class CsvFile:
-    """Is read cell by cell at most once, and only if it is small or irregular, or its numbers are needed as text."""
+    """A CSV file. The slow parser runs at most once: if the file is small or irregular, or for its numbers' text."""
 
     def __init__(self, path: Path, delimiter: str | None, gaps: Collection[str]) -> None:
         self.path = path
@@ -264,7 +265,7 @@ def read_parquet(path: Path, gaps: Collection[str]) -> Columns:
     try:
         table = parquet.read_table(path)
     except (pa.ArrowException, OSError) as error:
-        raise StagewiseError(f"{path} is no whole Parquet file: {error}") from None
+        raise StagewiseError(f"{path} is not a valid Parquet file: {error}") from None
     names = [name for name in table.column_names if not name.startswith("__index_level_")]
     by_name = {name: _parquet_column(table[name], gaps) for name in names}
     return Columns(by_name, np.arange(1, 1 + (len(table) if names else 0)), ",")
