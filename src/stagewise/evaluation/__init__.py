@@ -1,1 +1,1 @@
-"""Brings a trained stage back, to measure it, predict with it or export it."""
+"""Restores a trained stage, to evaluate it, predict with it or export it."""

@@ -1,4 +1,4 @@
-"""Writes a stage's adapter/, with all that PEFT needs to give the trained model on its base, and opens it so."""
+"""Writes a stage's adapter/ folder, and checks that PEFT rebuilds the trained model from it and the base."""
 
 import json
 import logging
@@ -37,15 +37,15 @@ Tensors = dict[str, StoredTensor]
 
 
 def write_adapter(job: JobContext, checkpoint: CheckpointFile, check: ExportCheck, part: PretrainedPart | None) -> None:
-    """`part` is the one that huggingface/ holds, if there is such a folder."""
+    """Write and check adapter/. `part` is the model in huggingface/, if that folder exists."""
     adapters = parts_in(checkpoint, "adapters")
     path = next(iter(adapters)) if len(adapters) == 1 else (job.stage.settings.export.submodule or "").rstrip(".")
     if path not in adapters:
         if adapters:
-            log.warning("The model has several adapters. For adapter/, name one's part as export.submodule.")
+            log.warning("The model has several adapters. For adapter/, set export.submodule to one adapted part.")
         return
-    envelope = EMA_KEY if raw_entry(checkpoint).get("exports_ema") else "state_dict"
-    trained = _of_peft_model(path, weights_in(checkpoint, envelope).tensors, _is_wrapped(checkpoint, path))
+    weights_key = EMA_KEY if raw_entry(checkpoint).get("exports_ema") else "state_dict"
+    trained = _of_peft_model(path, weights_in(checkpoint, weights_key).tensors, _is_wrapped(checkpoint, path))
     if is_unmerged(checkpoint) and (described := parts_in(checkpoint, "pretrained").get(path)):
         part = PretrainedPart(path, described)
     config = json.loads(adapters[path]["config"])
@@ -74,7 +74,7 @@ def _of_peft_model(path: str, tensors: Mapping[str, StoredTensor], is_wrapped: b
 
 
 def _saved_by_earlier_stages(job: JobContext, path: str) -> set[str]:
-    """Weights that have trained beside the adapter may be frozen by now."""
+    """Return the keys in earlier stages' adapters: weights that trained with the adapter then may be frozen now."""
     keys: set[str] = set()
     for fingerprint in reversed(job.stage.earlier):
         result = job.store.folder(fingerprint).final_checkpoint()
@@ -87,7 +87,7 @@ def _saved_by_earlier_stages(job: JobContext, path: str) -> set[str]:
 def _complete_on_origin(
     folder: Path, weights: Tensors, trained: Tensors, part: PretrainedPart, check: ExportCheck
 ) -> bool:
-    """Add what the files that the model came from lack, such as a new pooler or new tokens. False if they are gone."""
+    """Add what the original model's files lack, such as new tokens, and check. Return False if they are gone."""
     if (origin := open_origin(part)) is None:
         return False
     lacking, wrapper = origin.lacking, _with_adapter(origin.model, folder)
@@ -96,7 +96,8 @@ def _complete_on_origin(
     outside_layers = [key for plain, key in own_keys.items() if key.endswith(f".{plain}") and plain not in lacking]
     names_origin = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
     if not names_origin and 2 * len(differing.intersection(outside_layers)) > len(outside_layers):
-        _load(wrapper, {key: trained[key] for key in differing})  # its base is what an earlier stage has made of those
+        # its base is an earlier stage's result, not the original
+        _load(wrapper, {key: trained[key] for key in differing})
     elif added := (differing | {own_keys.get(key) for key in lacking}) & (trained.keys() - weights.keys()):
         added_weights = {key: value for key, value in trained.items() if key in added}
         safetensors_writer.write_file({**weights, **added_weights}, folder / ADAPTER_FILES[0], {}, None)
@@ -109,20 +110,20 @@ def _complete_on_origin(
 
 
 def _check_on_rebuilt_model(folder: Path, weights: Tensors, trained: Tensors, path: str, check: ExportCheck) -> None:
-    """Only the user's code can build this base."""
+    """Check the adapter on the rebuilt model, for a base that only the user's code can build."""
     if (restored := check.rebuild()) is None or not check.recorded_for(path, restored):
         return
     wrapper = _with_adapter(without_adapters(part_at(restored.model, path)), folder)
-    _load(wrapper, {key: trained[key] for key in _differing(wrapper, trained, weights)})  # which PiSSA has split again
+    _load(wrapper, {key: trained[key] for key in _differing(wrapper, trained, weights)})  # undo PiSSA's second split
     check.compare(_to_call(wrapper, check, path), path, "PeftModel.from_pretrained", restored)
 
 
 def check_merged_weights(check: ExportCheck) -> None:
-    """Raise unless the user's model, without its adapter, gives training's answer with the merged weights."""
+    """Raise unless the merged weights, in the user's model without its adapter, give the output from training."""
     if (restored := check.rebuild()) is None or not check.recorded_for("", restored):
         return
     model = without_adapters(restored.model)
-    for module in model.modules():  # an adapter may have parted weights that were tied
+    for module in model.modules():  # an adapter may have untied weights
         for name, weight in module.named_parameters(recurse=False):
             setattr(module, name, nn.Parameter(weight.clone()))
     _load(model, {uncompiled(key): value for key, value in weights_in(check.checkpoint).tensors.items()})
@@ -130,12 +131,12 @@ def check_merged_weights(check: ExportCheck) -> None:
 
 
 def _with_adapter(base: nn.Module, folder: Path) -> Any:
-    """The PeftModel. PEFT changes the base in place."""
+    """Load the folder's adapter onto the base, which PEFT changes in place, and return the PeftModel."""
     import peft
 
-    experts = json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("adapters")  # X-LoRA must be told again
+    experts = json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("adapters")  # X-LoRA needs these passed again
     try:
-        with warnings.catch_warnings(action="ignore"):  # training has shown those about the config
+        with warnings.catch_warnings(action="ignore"):  # training has already shown the config's warnings
             return peft.PeftModel.from_pretrained(
                 base, folder, torch_device="cpu", **({"adapters": experts} if experts else {})
             )
@@ -145,25 +146,27 @@ def _with_adapter(base: nn.Module, folder: Path) -> Any:
 
 
 def _to_call(wrapper: Any, check: ExportCheck, path: str) -> nn.Module:
-    """What training has called. AdaLoRA's PeftModel only adds to the loss, and fails at that unless it trains."""
+    """Return the module that training called. AdaLoRA's wrapper only adds to the loss, and fails outside training."""
     is_called_whole = not any(call.path for call, _ in check.recorded_for(path))
     is_needed = _is_wrapped(check.checkpoint, path) and wrapper.peft_type != "ADALORA"
     return wrapper if is_called_whole and is_needed else base_within(wrapper)
 
 
 def _differing(model: nn.Module, trained: Tensors, saved: Tensors) -> set[str]:
-    """The keys of the base's tensors that have other values than in training, and are not in the folder."""
+    """Return the keys of the base's tensors that differ from their trained values and are not in the folder."""
     state, found = {uncompiled(key): value for key, value in model.state_dict().items()}, set()
     for key in map(uncompiled, plain_keys(model).values()):
         if key in trained and key not in saved and ".original_module." not in key:
             now, then = state[key], read_tensor(trained[key])
-            if now.shape != then.shape or not torch.allclose(now, then.to(now.dtype), rtol=0, atol=_noise(key, now)):
+            if now.shape != then.shape or not torch.allclose(
+                now, then.to(now.dtype), rtol=0, atol=_tolerance(key, now)
+            ):
                 found.add(key)
     return found
 
 
-def _noise(key: str, tensor: torch.Tensor) -> float:
-    """A weight that PEFT splits anew has other last bits on other hardware."""
+def _tolerance(key: str, tensor: torch.Tensor) -> float:
+    """Return the absolute tolerance. A weight that PEFT splits again is rounded differently on other hardware."""
     if ".base_layer." not in key or not tensor.is_floating_point() or not tensor.numel():
         return 0
     return float(tensor.abs().max()) * 1e-5

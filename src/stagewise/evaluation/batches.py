@@ -1,4 +1,4 @@
-"""The batches that a trained model takes outside Lightning's loops, and the tensors in its outputs."""
+"""Provides batches for a trained model outside Lightning's loops, and names the tensors in its outputs."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from stagewise.training.validation import build_evaluation_data
 
 
 def batches_of(restored: RestoredStage, split: Split, provider: Any, limit: int | None) -> Iterator[Any]:
-    """The split's batches as a step gets them."""
+    """Yield the split's batches as a step gets them, after the batch hooks."""
     sets = build_evaluation_data(provider, restored.stage.settings, split, restored.process_group, limit)
     for set_index, data in enumerate(sets.values()):
         try:
@@ -24,7 +24,7 @@ def batches_of(restored: RestoredStage, split: Split, provider: Any, limit: int 
 
 
 def inputs_and_target(batch: Any) -> tuple[Any, Any]:
-    """What the model takes of a batch, and its target if it has one."""
+    """Split a batch into the model's inputs and the target, which may be None."""
     if isinstance(batch, list | tuple):
         return batch[0], batch[1] if len(batch) > 1 else None
     if isinstance(batch, Mapping):
@@ -33,7 +33,7 @@ def inputs_and_target(batch: Any) -> tuple[Any, Any]:
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The tensors within an output, such as `logits` or `output/0`."""
+    """Yield the tensors in an output, with names such as `logits` or `output/0`."""
     if isinstance(value, Mapping | list | tuple):
         for key, item in children(value):
             yield from named_tensors(item, key if isinstance(key, str) and name == "output" else f"{name}/{key}")

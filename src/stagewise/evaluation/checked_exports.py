@@ -1,4 +1,4 @@
-"""Writes huggingface/ and export/. Each counts only once it has been opened, and has answered as training did."""
+"""Writes huggingface/ and export/. Each is kept only if it loads and gives the output from training."""
 
 import logging
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stagewise.errors import StagewiseError, some_of
 from stagewise.evaluation.adapter_export import check_merged_weights, write_adapter
-from stagewise.evaluation.export_check import ExportCheck, refuse_other_values
+from stagewise.evaluation.export_check import ExportCheck, verify_exported_values
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.job_context import JobContext
@@ -50,8 +50,8 @@ def complete_conversion(
 
 
 def _check_weights(path: Path, tensors: Mapping[str, StoredTensor], check: ExportCheck) -> None:
-    """For weights that only the user's code can run: they are the checkpoint's, and those give training's answer."""
-    refuse_other_values(path, tensors)
+    """Check that the files hold the checkpoint's weights, and that those give training's output in the user's code."""
+    verify_exported_values(path, tensors)
     if check.job.stage.settings.adapter and not is_unmerged(check.checkpoint):
         check_merged_weights(check)
     else:
@@ -69,7 +69,7 @@ def _leave_out(what: str, error: DoesNotOpen, *, is_needed: bool) -> None:
 
 
 def _part_for_hugging_face(stage: Stage, checkpoint: CheckpointFile) -> PretrainedPart | None:
-    """The whole model if that is of Hugging Face's, and else the part that is exported or adapted."""
+    """Return the whole model if it is a Hugging Face model, or else the part that is exported or adapted."""
     settings, adapted = stage.settings.export, list(parts_in(checkpoint, "adapters"))
     paths = (None, settings.submodule, *(adapted if len(adapted) == 1 else ()))
     part = next(filter(None, (pretrained_part(checkpoint, path) for path in paths)), None)
@@ -78,24 +78,24 @@ def _part_for_hugging_face(stage: Stage, checkpoint: CheckpointFile) -> Pretrain
             raise StagewiseError(f"{stage.where('export', 'tokenizer')} {NEEDS_MERGING}")
         found = some_of(parts_in(checkpoint, "pretrained")) or "it has none"
         raise StagewiseError(
-            f"{stage.where('export', 'tokenizer')} is set, but the model is none that from_pretrained opens. "
-            f"Name such a part of it as export.submodule: {found}."
+            f"{stage.where('export', 'tokenizer')} is set, but from_pretrained cannot open the model. "
+            f"Set export.submodule to a part that it can open: {found}."
         )
     return part
 
 
 def _holds_same_weights(part: PretrainedPart, stage: Stage) -> bool:
     """Whether the part's weights are those in model.safetensors."""
-    return not part.path and (part.envelope is None or bool(stage.settings.adapter))
+    return not part.path and (part.weights_key is None or bool(stage.settings.adapter))
 
 
 def _write_hugging_face(job: JobContext, checkpoint: CheckpointFile, part: PretrainedPart, check: ExportCheck) -> bool:
-    """Returns whether the folder's answer could be compared."""
+    """Write huggingface/, and return whether its output could be compared with training's."""
     with atomic.new_folder(job.folder.hugging_face) as temporary:
         if _holds_same_weights(part, job.stage):
             atomic.hard_link(job.output, temporary / job.output.name)
         else:
-            tensors, _ = tensors_to_write(checkpoint, part.envelope, part.path)
+            tensors, _ = tensors_to_write(checkpoint, part.weights_key, part.path)
             safetensors_writer.write_folder(tensors, temporary, stage_metadata(checkpoint, job.stage), None, None)
         part.write_configs(temporary, None)
         was_compared = _finish_folder(temporary, part, job, check)
@@ -104,10 +104,10 @@ def _write_hugging_face(job: JobContext, checkpoint: CheckpointFile, part: Pretr
 
 
 def _finish_folder(folder: Path, part: PretrainedPart, job: JobContext, check: ExportCheck) -> bool:
-    """Open a folder that has its weights and configs, and add the tokenizer. Returns the same."""
+    """Load a folder with weights and configs, add the tokenizer, and return whether its output was compared."""
     if part.saved["model_class"] is None and not job.stage.settings.export.tokenizer:
         return False
-    check.recorded_for(part.path)  # which may build the model, and so comes before a second one is there
+    check.recorded_for(part.path)  # may build the model, so do it before a second one is in memory
     model = open_model(folder, part)
     add_tokenizer(folder, part, job, model)
     return check.compare(model, part.path, "from_pretrained")
@@ -116,7 +116,7 @@ def _finish_folder(folder: Path, part: PretrainedPart, job: JobContext, check: E
 def write_export(job: JobContext, checkpoint: CheckpointFile) -> None:
     settings = job.stage.settings.export
     part, check = pretrained_part(checkpoint, settings.submodule), ExportCheck(job, checkpoint)
-    tensors, states = tensors_to_write(checkpoint, part.envelope if part else None, settings.submodule)
+    tensors, states = tensors_to_write(checkpoint, part.weights_key if part else None, settings.submodule)
     metadata = {**stage_metadata(checkpoint, job.stage), **states}
     with atomic.new_folder(job.output) as temporary:
         fill_folder(checkpoint, part, tensors, temporary, metadata, settings.dtype, settings.shard_mb)

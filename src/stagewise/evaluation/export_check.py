@@ -1,4 +1,4 @@
-"""Compares what an export answers, once its own library has opened it, with what training has recorded in its probe."""
+"""Compares an export's output, once its own library has loaded it, with the probe that training recorded."""
 
 import functools
 import logging
@@ -36,7 +36,7 @@ from stagewise.weights.pretrained_folders import DoesNotOpen
 log = logging.getLogger(__name__)
 
 Recorded = list[tuple[Call, Answer]]
-"""Calls of one part of the model and of its submodules, by their paths within it, each with its answer."""
+"""Calls to one part of the model or its submodules, with paths relative to that part, and their outputs."""
 
 _MAX_MULTIPLICATIONS = 2e12  # about a minute on one core
 _SPREADS_ALLOWED = 4
@@ -45,7 +45,7 @@ _16_BITS = {"bf16": torch.bfloat16, "16": torch.float16}
 
 
 class ExportCheck:
-    """For one job. The user's code runs only where the probe cannot be put to the export itself."""
+    """Checks one job's exports. The user's code runs only if the probe cannot be run on the export itself."""
 
     def __init__(self, job: JobContext, checkpoint: CheckpointFile) -> None:
         self.job = job
@@ -55,7 +55,7 @@ class ExportCheck:
 
     @functools.cached_property
     def _probe(self) -> Probe | None:
-        """None if there is nothing to compare with, or a job without a GPU cannot."""
+        """The recorded probe, or None if there is none to compare with or the model is too large for a CPU job."""
         probe = Probe.load(self.job.folder.path / PROBE)
         if probe is None or probe.step != self.checkpoint.step or not any(probe.answers):
             return None
@@ -66,23 +66,23 @@ class ExportCheck:
         return probe
 
     def rebuild(self) -> RestoredStage | None:
-        """The stage, from the user's code and its checkpoint. Raises unless that answers as it did in training."""
+        """Rebuild the stage from the user's code, and raise if its output differs. None if it cannot be checked."""
         job = self.job
-        if self._probe is None or job.stage.settings.is_sharded:  # which one process may have no room for
+        if self._probe is None or job.stage.settings.is_sharded:  # it may not fit in one process
             return None
         files = StageFiles(job.store, job.folder.path, self.checkpoint.path, None)
         try:
             with process_state_restored():
                 precision = weights_precision(self.settings.precision)
                 return restore_without_split(job.stage, files, precision, needs_batch_hooks=False)
-        except Exception as error:  # its code may name a device, or need data that lies elsewhere
+        except Exception as error:  # its code may name a device, or need data that is not here
             if self._probe.device == "cpu" and type(error) is StagewiseError:
                 raise
             log.info("Only the weights are compared, as the model cannot be built in this job: %s", error)
             return None
 
     def recorded_for(self, path: str, restored: RestoredStage | None = None) -> Recorded:
-        """Training records only its outermost calls. Those within them are taken from the rebuilt model."""
+        """Return the recorded calls of a part. Training records only outermost calls; a rebuild gives inner ones."""
         if self._probe and path not in self._recorded:
             within = plain_name(f"{raw_entry(self.checkpoint)['model_prefix']}{path}".rstrip(".") + ".").lstrip(".")
             pairs = [pair for pair in zip(self._probe.calls, self._probe.answers, strict=True) if pair[1]]
@@ -113,11 +113,12 @@ class ExportCheck:
         return []
 
     def compare(self, model: nn.Module, path: str, opener: str, restored: RestoredStage | None = None) -> bool:
-        """Raise unless `model` answers as the part at `path` did. False if that cannot be judged.
+        """Raise unless `model` gives the recorded output of the part at `path`. Return False if they cannot be
+        compared.
 
-        `restored` is the stage that the model was taken from, if any. The model may be left in another type.
+        `restored` is the stage that the model was taken from, if any. The model may be left in a different dtype.
         """
-        if getattr(getattr(model, "config", None), "quantization_config", None):  # merging rounds its weights anew
+        if getattr(getattr(model, "config", None), "quantization_config", None):  # merging requantizes its weights
             return False
         recorded = self.recorded_for(path, restored)
         turn_caches_off(model)
@@ -129,7 +130,7 @@ class ExportCheck:
                 with self._as_in_training():
                     distance = measure()
         except Exception as error:
-            # A subclass may take other arguments than the library's class, and a GPU has other kernels.
+            # A subclass may take different arguments than the library's class, and a GPU has different kernels.
             if isinstance(error, TypeError | Irreversible) or (self._probe and self._probe.device != "cpu"):
                 log.info("Only the weights are compared, as the model does not run in this job: %s", error)
                 return False
@@ -137,14 +138,14 @@ class ExportCheck:
         if distance:
             amount = f"differs by {distance:.2%}" if math.isfinite(distance) else "is not finite"
             raise DoesNotOpen(
-                f"{opener} gives another model than was trained: on samples that training recorded, its output "
-                f"{amount}. The files hold weights and configs, but no hook, no forward of your own, and no other "
-                f"state. To have them all the same, remove {self.job.folder.path / PROBE}."
+                f"{opener} gives a different model than was trained: on samples that training recorded, its output "
+                f"{amount}. The files hold weights and configs, but no hooks, custom forward or other state. "
+                f"To write them anyway, remove {self.job.folder.path / PROBE}."
             )
         return distance is not None
 
     def _excess(self, model: Any, recorded: Recorded) -> float | None:
-        """The distance from the recorded answers, or 0 if rounding explains it. None if nothing can be compared."""
+        """Return the distance from the recorded outputs: 0 if rounding explains it, None if nothing is comparable."""
         first = [_answer_of(model, call) for call, _ in recorded]
         distance, allowed = _largest_distance(first, [answer for _, answer in recorded]), 10 * self._rounding(model)
         if distance is None or distance <= allowed:
@@ -154,7 +155,7 @@ class ExportCheck:
             found = _largest_distance([_answer_of(model, call, seed) for call, _ in recorded], first) or 0
             return found if math.isfinite(found) else 0
 
-        # How much the model's own answer moves: with other random numbers, another kernel, or other rounding.
+        # Measure how much the model's own output varies with the random seed, the kernel and the precision.
         assert self._probe is not None
         spreads = [spread(seed=1) if self._probe.device != "cpu" else 0]
         if hasattr(model, "set_attn_implementation"):  # which a config does not keep
@@ -185,7 +186,7 @@ class ExportCheck:
             yield
 
 
-def refuse_other_values(path: Path, tensors: Mapping[str, StoredTensor]) -> None:
+def verify_exported_values(path: Path, tensors: Mapping[str, StoredTensor]) -> None:
     """Raise unless safetensors reads these tensors from the file or folder, at most rounded."""
     missing, lost = set(tensors), []
     for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
@@ -210,7 +211,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def part_at(model: nn.Module, path: str) -> nn.Module:
-    """The part with this plain path: its PeftModel if it has one, and without any other wrapper around it."""
+    """Return the part at this plain path: its PeftModel if it has one, or else the module without any wrappers."""
     parts: list[nn.Module] = [part for name, part in model.named_modules() if plain_name(f"{name}.").strip(".") == path]
     return next((part for part in parts if part in peft_models(model).values()), parts[-1])
 
@@ -218,7 +219,7 @@ def part_at(model: nn.Module, path: str) -> nn.Module:
 class _Caller(nn.Module):
     """Calls a model as a user would: with inputs in the type of its weights."""
 
-    device, trainer = torch.device("cpu"), SimpleNamespace(strategy=None)  # which the probe asks a module for
+    device, trainer = torch.device("cpu"), SimpleNamespace(strategy=None)  # the probe reads these from a module
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -239,10 +240,10 @@ def _answer_of(model: nn.Module, call: Call, seed: int = 0) -> Answer:
 
 
 def _largest_distance(found: list[Answer], expected: list[Answer]) -> float | None:
-    """None if no two tensors are alike in shape.
+    """Return the largest distance between outputs, or None if no two tensors have the same shape.
 
-    A subclass may return more than the library's class, or another loss. So each tensor is compared with the nearest
-    of its shape, and single numbers count only where there is nothing else.
+    A subclass may return more than the library's class, or a different loss. So each tensor is compared with the
+    nearest one of its shape, and scalars are compared only if there is nothing else.
     """
     distances = []
     for answer, wanted in zip(found, expected, strict=True):
@@ -257,6 +258,6 @@ def _is_narrow(model: nn.Module) -> bool:
 
 
 def _positions(call: Call) -> int:
-    """Roughly, how often the call uses each weight: once for each token, row of features or row of pixels."""
+    """Estimate how often the call uses each weight: once per token, row of features or row of pixels."""
     tensors = [leaf for leaf in tree_leaves(decode(call.arguments)) if isinstance(leaf, Tensor) and leaf.ndim]
     return max((math.prod(one.shape[:-1] if one.is_floating_point() else one.shape[:2]) for one in tensors), default=1)

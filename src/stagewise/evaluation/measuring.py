@@ -33,7 +33,7 @@ def measure_test(job: JobContext) -> None:
 
 
 def measure_further(job: JobContext) -> None:
-    """Measure an entry of `evaluations`, as the ordinary evaluation of a stage that has its settings."""
+    """Run an entry of `evaluations`, as an ordinary evaluation of a stage with that entry's settings."""
     request = job.stage.evaluation_requests[job.argument]
     measured = job.stage if request.step is None else job.stage.at_step(request.step)
     settings = job.stage.settings.for_evaluation(request.name)
@@ -43,7 +43,7 @@ def measure_further(job: JobContext) -> None:
 
 @process_state_restored()
 def _measure_split(job: JobContext, split: Split, purpose: str) -> None:
-    """`purpose` is the split, or for a further evaluation its name in `Stage.uses`."""
+    """Evaluate a split. `purpose` is the split or, for an entry of `evaluations`, its name in `Stage.uses`."""
     stage, settings, files = job.stage, job.stage.settings, StageFiles.of(job)
     refuse_damaged_inputs(job.store, stage.uses.get(purpose, ()))
     section = settings.test if split == "test" else settings.validation
@@ -70,7 +70,7 @@ def _measure_split(job: JobContext, split: Split, purpose: str) -> None:
         with closing_loggers(loggers):
             metrics = _run_loop(restored, split, provider)
         log.info("%s: %s", job.argument or split, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
-        # JSON has no word for NaN or infinity.
+        # JSON cannot represent NaN or infinity.
         result["metrics"] = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     atomic.write_text(job.output, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
 

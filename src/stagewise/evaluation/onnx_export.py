@@ -1,4 +1,4 @@
-"""Exports a stage's model to ONNX, and lets it count only if onnxruntime agrees with PyTorch."""
+"""Exports a stage's model to ONNX, and keeps the file only if onnxruntime agrees with PyTorch."""
 
 import logging
 import warnings
@@ -27,7 +27,7 @@ with needs_extra("Exporting to ONNX", "onnx"):
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
-"""Relative to the largest value of an output, or to 1."""
+"""Relative to an output's largest absolute value, or to 1 if that is smaller."""
 _TRACED_BATCH_SIZE = 3
 _CHECKED_BATCH_SIZES = (1, 5)
 
@@ -59,7 +59,7 @@ def export_onnx(job: JobContext) -> None:
     model = restored.model
     (batch, *_) = batches_of(restored, split, provider, 1)
     if has_batch_hooks(restored.module, restored.providers.datamodule):
-        log.warning("model.onnx takes its inputs as the batch hooks give them. `stagewise predict` applies those.")
+        log.warning("model.onnx takes its inputs after the batch hooks. `stagewise predict` applies the hooks.")
     inputs = inputs_and_target(batch)[0]
     named = dict(inputs) if isinstance(inputs, Mapping) else {"input": inputs}
     if not all(isinstance(tensor, Tensor) for tensor in named.values()):
@@ -85,7 +85,7 @@ def _trace(flat: _Flat, example: tuple[Tensor, ...], names: list[str], stage: St
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     batch = torch.export.Dim("batch")
     try:
-        with warnings.catch_warnings(action="ignore"):  # about the exporter's own insides
+        with warnings.catch_warnings(action="ignore"):  # about the exporter's internals
             return torch.onnx.export(
                 flat,
                 example,
@@ -99,7 +99,7 @@ def _trace(flat: _Flat, example: tuple[Tensor, ...], names: list[str], stage: St
             )
     except torch.onnx.OnnxExporterError as error:
         cause = " ".join(str(error.__cause__ or error).split())[:500]
-        raise StagewiseError(f"PyTorch cannot export this model to ONNX with a free batch size: {cause}") from None
+        raise StagewiseError(f"PyTorch cannot export this model to ONNX with a dynamic batch size: {cause}") from None
 
 
 def onnx_runner(path: Path) -> Callable[[Any], dict[str, Tensor]]:

@@ -60,7 +60,7 @@ def predict_split(job: JobContext) -> None:
 
 
 def _predict_batches(restored: RestoredStage, split: Split, provider: Any) -> Iterator[Columns]:
-    """For each batch: a table's line numbers, the predictions, and the targets."""
+    """Yield each batch's columns: the line numbers (for a table), the predictions and the targets."""
     model, blocks = restored.model, restored.files.blocks
     dataset = provider.dataset if isinstance(provider, Prepared) else provider
     lines = iter(dataset.lines.tolist()) if isinstance(dataset, Table) else None
@@ -91,7 +91,7 @@ def predict_file(model_path: Path, input_path: Path) -> Iterator[Columns]:
     stage, files = open_folder(model_path.parent, MODEL if is_onnx and has_checkpoint else model_path.name)
     settings, blocks = stage.settings, files.blocks
     inputs = _read_inputs(input_path, settings, files)
-    with torch.inference_mode(False):  # the caller writes the table within it
+    with torch.inference_mode(False):  # `write_table` consumes this generator in inference mode
         run = _load_predictor(stage, files, model_path if is_onnx else None)
     size = settings.test.batch_size or settings.loader.micro_batch_size or settings.loader.batch_size or 1
     for start in range(0, _count_samples(inputs), size):
@@ -123,7 +123,7 @@ def _count_samples(inputs: Any) -> int:
 
 
 def _after_batch_hooks(restored: RestoredStage, inputs: Any, blank: Any) -> Any:
-    """The inputs as the batch hooks give them. The hooks take a whole batch, so zeros stand in for its targets."""
+    """Apply the batch hooks to the inputs. The hooks take a whole batch, so zeros fill in for the targets."""
     count = _count_samples(inputs)
 
     def repeated(sample: torch.Tensor) -> torch.Tensor:
@@ -150,7 +150,7 @@ def _read_inputs(path: Path, settings: Settings, files: StageFiles) -> Any:
             array = np.atleast_1d(np.load(path, allow_pickle=False))
             tensor = torch.tensor(array.astype(np.float32) if array.dtype.kind == "f" else array)
         except (ValueError, TypeError, EOFError) as error:
-            raise StagewiseError(f"{path} is no array of numbers: {error}") from None
+            raise StagewiseError(f"{path} is not an array of numbers: {error}") from None
         return blocks.inputs(Samples([(row, 0) for row in tensor])) if blocks else tensor
     return _read_table(path, settings, files)
 
@@ -170,7 +170,7 @@ def _read_table(path: Path, settings: Settings, files: StageFiles) -> Any:
     else:
         names = [name for name in table.names if name not in np.atleast_1d(spec.get("target", []))]
         if spec:
-            expected = f" Name them as there: {some_of(training.names)}." if training else ""
+            expected = f" Use the same names: {some_of(training.names)}." if training else ""
             raise StagewiseError(
                 f"The columns of {path} cannot be matched to the training table's by name.{expected} To give the "
                 "model's inputs by their position, save them as .npy."
@@ -179,7 +179,7 @@ def _read_table(path: Path, settings: Settings, files: StageFiles) -> Any:
 
 
 def _layout_of(spec: dict[str, Any]) -> TableLayout | None:
-    """The layout of the training table, if that is here, for a stage that has recorded none."""
+    """Read the training table's layout, if the file is available, for a stage that has not recorded it."""
     with suppress(StagewiseError):
         return build(spec).layout() if spec else None
     return None
@@ -202,10 +202,10 @@ def _columns(output: Any, blocks: Blocks | None) -> Columns:
 
 
 def _flat(value: Any, name: str) -> Columns:
-    """A column for each value of a sample, in each tensor."""
+    """Flatten each tensor into one column per value of a sample."""
     columns = {}
     for key, tensor in named_tensors(value, name):
-        if tensor.ndim == 0:  # of the whole batch, such as a loss
+        if tensor.ndim == 0:  # a value of the whole batch, such as a loss
             continue
         rows = tensor.reshape(len(tensor), -1)
         if rows.shape[1] > MAX_COLUMNS:
@@ -227,7 +227,7 @@ def write_table(parts: Iterable[Columns], file: TextIO) -> int:
             names = list(columns)
             writer.writerow(map(as_text, names))
         if list(columns) != names:
-            raise StagewiseError("The model's outputs change their shape from batch to batch, so they make no table.")
+            raise StagewiseError("The model's outputs change their shape from batch to batch, and do not fit a table.")
         for row in zip(*columns.values(), strict=True):
             writer.writerow(as_text(cell) if isinstance(cell, str) else _number(cell) for cell in row)
             count += 1

@@ -1,7 +1,7 @@
-"""The one way in which a trained stage comes back: for validation, test, predictions, ONNX and `stagewise.load`.
+"""Restores a trained stage, in the same way for validation, test, predictions, ONNX and `stagewise.load`.
 
-It goes through what training did before its first step, then loads all that the checkpoint holds of the model, and
-then checks the model against the answer that training recorded.
+It repeats training's setup, loads the model's state from the checkpoint, and then checks the model against the output
+that training recorded.
 """
 
 import dis
@@ -72,7 +72,7 @@ from stagewise.weights.loading.matching import load_state, mismatched_keys
 
 log = logging.getLogger(__name__)
 
-# The averages are in the checkpoint's state dict.
+# The averaging callbacks are not needed, as the checkpoint's state dict already holds the averages.
 _FOR_TRAINING_ONLY = (Checkpoint, StochasticWeightAveraging, WeightAveraging)
 
 
@@ -82,7 +82,7 @@ def weights_precision(precision: str) -> str:
 
 
 class StageFiles:
-    """What a finished stage has stored. Of a folder that was copied, only config, weights and probe may be left."""
+    """A finished stage's files. A copied folder may have only the config, the weights and the probe."""
 
     def __init__(self, store: Store, folder: Path, checkpoint: Path | None, weights: Path | None) -> None:
         self.store = store  # which holds the sources of its `init`
@@ -103,7 +103,7 @@ class StageFiles:
 
     @property
     def has_batch_hooks(self) -> bool | None:
-        """None if that is not recorded."""
+        """Whether the stage has batch hooks, or None if that is not recorded."""
         return self.entry.has_batch_hooks if self.entry else None
 
     def probe(self) -> probe.Probe | None:
@@ -155,7 +155,7 @@ class RestoredStage:
         return user_model(self.module)
 
     def set_up(self, *, with_data: bool = True) -> None:
-        """Call the hooks that `fit` starts with: there, code builds layers and splits, and measures its data."""
+        """Call the hooks that `fit` starts with, where user code may build layers, split data or measure it."""
         self.with_data = with_data
         if with_data and (self.may_have_datamodule or self._lacks_table_layout):
             self.providers.build_training(self.files.entry.place["epoch"] if self.files.entry else 0)
@@ -181,7 +181,7 @@ class RestoredStage:
 
     @property
     def _lacks_table_layout(self) -> bool:
-        """Whether the training table must be read again for its layout, which the first release did not record."""
+        """Whether the training table must be reread for its layout, which older checkpoints do not record."""
         return self.files.table is None and (self.stage.settings.split("training") or {}).get(TARGET) == TABLE
 
     def provider_of(self, split: Split) -> Any:
@@ -197,7 +197,7 @@ class RestoredStage:
             done_already.append(datamodule)
         if (datamodule or self.module) not in done_already:
             self.providers.seed_next_setup(datamodule)
-        for owner in done_already:  # which may not bear a second call
+        for owner in done_already:  # their `setup` may not be safe to call twice
             of_lightning.skip_setup(owner)
         return datamodule
 
@@ -292,7 +292,7 @@ class RestoredStage:
         recorded, settings = self.files.probe(), self.stage.settings.trainer
         if recorded is None or recorded.step != step:
             return
-        if not self.has_trained_dtype:  # another dtype may rightly answer otherwise, so the check needs training's
+        if not self.has_trained_dtype:  # outputs may legitimately differ in this dtype, so check in training's
             with generators_restored():
                 as_trained = RestoredStage(
                     self.stage, self.files, self.process_group, weights_precision(settings.precision)
@@ -303,16 +303,16 @@ class RestoredStage:
             raise StagewiseError(self._mismatch(difference))
 
     def _refuse_lost_attributes(self, entry: StageEntry) -> None:
-        """For those that the probe may not reach, as when only a step uses them."""
+        """Raise for unsaved attributes that the probe may miss, such as those that only a step uses."""
         changed = [label for label in entry.unsaved_attributes if label not in entry.processes[0].iterators]
         if not changed or self.files.probe() is None or overridden_anywhere(self.trainer, "on_load_checkpoint"):
             return
         mentions, names = Mentions(self.trainer), {label: label.rpartition(".")[2] for label in changed}
         if lost := [label for label, name in names.items() if mentions.at_epochs(name) and mentions.in_answers(name)]:
             raise StagewiseError(
-                f"The model of {self.files.folder} cannot be rebuilt as it was trained: an epoch's hook has changed "
+                f"The model of {self.files.folder} cannot be rebuilt as it was trained: an epoch hook has changed "
                 f"{some_of(lost, 4)}, which no checkpoint can hold. Keep such state in numbers, text or tensors, and "
-                f"train again. To use the model as it is built all the same, remove {self.files.folder / PROBE}."
+                f"train again. To use the model without that state, remove {self.files.folder / PROBE}."
             )
 
     def _mismatch(self, difference: str) -> str:
@@ -322,7 +322,7 @@ class RestoredStage:
             f"The model that was rebuilt from {self.files.folder} is not the one that was trained: on samples that "
             f"training recorded, {difference}. Either {other_seed}its code or files have changed, so undo that; or it "
             "keeps state that no checkpoint holds, such as a global variable, so save that in on_save_checkpoint or "
-            "get_extra_state, and train again. To use the rebuilt model all the same, remove "
+            "get_extra_state, and train again. To use the rebuilt model anyway, remove "
             f"{self.files.folder / PROBE}."
         )
 

@@ -1,4 +1,4 @@
-"""The rules `convert` and `export`. Converting a plain model that an evaluation will check imports no torch."""
+"""The rules `convert` and `export`. `convert` imports no torch for a plain model that an evaluation will check."""
 
 import logging
 
@@ -36,10 +36,10 @@ def convert_stage(job: JobContext) -> None:
 
 
 def _is_checked_by_evaluation(stage: Stage) -> bool:
-    """One reads model.safetensors, unless that holds a merged adapter. Publishing does not wait for it."""
+    """Whether an evaluation will check model.safetensors. None reads a merged adapter, and publishing does not wait."""
     settings = stage.settings
     is_evaluated = settings.has_split("validation") or (stage.last and settings.has_split("test"))
-    is_step = stage.stops_at is not None  # which is converted only for an evaluation
+    is_step = stage.stops_at is not None  # a step is converted only for an evaluation
     return (is_evaluated or is_step) and not (settings.adapter or settings.export.publish)
 
 

@@ -37,13 +37,13 @@ MODEL = "model.safetensors"
 
 
 def load(folder: str | os.PathLike[str]) -> nn.Module:
-    """A finished stage's trained model, on the CPU and in eval mode.
+    """Load a finished stage's trained model, on the CPU and in eval mode.
 
     This builds the targets that the folder's config.yaml names, so use it on folders that you trust.
     """
     with process_state_restored(), importing_from_working_directory():
         stage, files = open_folder(Path(folder))
-        warn_of_other_hash_seed(files.folder)
+        warn_of_different_hash_seed(files.folder)
         precision = weights_precision(stage.settings.trainer.precision)
         model = restore_without_split(stage, files, precision, needs_batch_hooks=False).model
     for part in model.modules():
@@ -78,22 +78,22 @@ def open_folder(folder: Path, weights_name: str = MODEL) -> tuple[Stage, StageFi
     )
     files = StageFiles(Store(), folder, checkpoint if has_checkpoint else None, weights if weights.is_file() else None)
     if stage.settings.blocks and files.blocks is None:
-        raise StagewiseError(f"{folder / 'blocks.json'} is missing. A run of snakemake puts it back.")
+        raise StagewiseError(f"{folder / 'blocks.json'} is missing. Run snakemake to restore it.")
     return stage, files
 
 
-def warn_of_other_hash_seed(folder: Path) -> None:
+def warn_of_different_hash_seed(folder: Path) -> None:
     seed = hash_seed_in(folder)
     if hash_seeds.current() != seed:
         warnings.warn(
-            f"{folder} was trained with another hash seed than this process has, so sets of strings have another "
-            f"order here. If labels or layers are numbered by one, start Python with PYTHONHASHSEED={seed}.",
+            f"{folder} was trained with a different hash seed, so sets of strings have a different order in this "
+            f"process. If labels or layers are numbered from a set, start Python with PYTHONHASHSEED={seed}.",
             stacklevel=3,
         )
 
 
 def restore_without_split(stage: Stage, files: StageFiles, precision: str, *, needs_batch_hooks: bool) -> RestoredStage:
-    """Bring the stage back without reading a split. Data is touched only if `setup` or the batch hooks may need it."""
+    """Restore the stage without reading a split. Data is touched only if `setup` or the batch hooks may need it."""
     settings = stage.settings
     for target in targets_in([settings.model, settings.adapter]):  # a job that loads a teacher depends on its code
         watching.note("root", target)
@@ -102,7 +102,7 @@ def restore_without_split(stage: Stage, files: StageFiles, precision: str, *, ne
 
 
 def _store_around(folder: Path) -> Store:
-    """The store that holds the folder; for one that was copied out, that of the working directory."""
+    """Return the store that holds the folder or, for a copied folder, the working directory's store."""
     real = folder.resolve()
     store = Store(real.parent.parent)
     return store if store.path == real.parent else Store()
@@ -125,16 +125,16 @@ def _restore(stage: Stage, files: StageFiles, precision: str, needs_batch_hooks:
 
 
 class _Held:
-    """Holds the model where neither PyTorch's walk over submodules nor the search for state to save finds it."""
+    """Hides the model from PyTorch's submodule traversal, and from the search for state to save."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
 
 class Trained(nn.Module):
-    """Calls the model of a stage's folder. It is frozen, always in eval mode, and in no checkpoint or export.
+    """A trained stage's model as a submodule: frozen, always in eval mode, and left out of checkpoints and exports.
 
-    It follows its owner to a device or a dtype, and has the model's other methods and attributes. Gradients pass
+    It follows its owner to a device or a dtype, and exposes the model's other methods and attributes. Gradients pass
     through it to its inputs.
     """
 
@@ -152,12 +152,12 @@ class Trained(nn.Module):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to`, `cuda` and `half` call."""
+        """Convert the hidden model. `to`, `cuda` and `half` call this."""
         convert_tensors(self._held.model, fn)
         follow_conversion(self._held.model, fn)
         return self
 
-    # An owner gathers its tensors from each module's own tables, and so does not see what these two give.
+    # A parent module reads each submodule's `_parameters` and `_buffers` directly, so it does not see these tensors.
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True

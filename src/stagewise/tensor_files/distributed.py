@@ -1,4 +1,4 @@
-"""Reads the folders of `torch.distributed.checkpoint`, in which each tensor may lie in several parts."""
+"""Reads `torch.distributed.checkpoint` folders, in which each tensor may be stored in several chunks."""
 
 import functools
 import io
@@ -14,18 +14,18 @@ from stagewise.tensor_files.stored_tensors import StoredTensor, UnreadableCheckp
 from stagewise.tensor_files.unpickling import simplified, unpickle
 
 _INDEX = ".metadata"
-_SHARES = "shard-*-model-*-of-*.safetensors"  # from the writer for Hugging Face, which leaves no index
+_SHARD_FILES = "shard-*-model-*-of-*.safetensors"  # from the Hugging Face writer, which writes no index
 _SHARDING_INFO = "DCP_SHARDING_INFO"
 
-Chunk = tuple[tuple[int, ...], Any]  # where it starts within the whole, and what it holds
+Chunk = tuple[tuple[int, ...], Any]  # the chunk's offset in the full tensor, and its data
 
 
 def is_distributed(folder: Path) -> bool:
-    return (folder / _INDEX).exists() or any(folder.glob(_SHARES))
+    return (folder / _INDEX).exists() or any(folder.glob(_SHARD_FILES))
 
 
 def files_beside(index: Path, names: list[str]) -> list[Path]:
-    """The shards of an index, which must all be there."""
+    """Return the paths of an index's shards, or raise if any is missing."""
     if missing := [name for name in names if Path(name).name != name or not index.with_name(name).is_file()]:
         raise UnreadableCheckpoint(
             f"{index.parent} lacks {len(missing)} of its {len(names)} shards: {some_of(missing)}."
@@ -34,16 +34,15 @@ def files_beside(index: Path, names: list[str]) -> list[Path]:
 
 
 def read_distributed(folder: Path) -> tuple[Any, list[Path]]:
-    """The checkpoint's content, and its files."""
-    return _read_indexed(folder) if (folder / _INDEX).exists() else _read_shares(folder)
+    return _read_indexed(folder) if (folder / _INDEX).exists() else _read_shard_files(folder)
 
 
-def _described(folder: Path) -> Any:
+def _read_metadata(folder: Path) -> Any:
     return unpickle(io.BytesIO((folder / _INDEX).read_bytes())).state
 
 
 def _read_indexed(folder: Path) -> tuple[Any, list[Path]]:
-    described = _described(folder)
+    described = _read_metadata(folder)
     by_name, files = _entries(folder, described)
     content: dict[str, Any] = {}
     for name, value in by_name.items():
@@ -56,8 +55,8 @@ def _read_indexed(folder: Path) -> tuple[Any, list[Path]]:
 
 
 def read_by_name(folder: Path) -> tuple[dict[str, Any], list[Path]]:
-    """Of a folder with an index: the entries under their dotted names, and the files."""
-    return _entries(folder, _described(folder))
+    """Read a folder that has an index. Return its entries by dotted name, and its files."""
+    return _entries(folder, _read_metadata(folder))
 
 
 def _entries(folder: Path, described: Any) -> tuple[dict[str, Any], list[Path]]:
@@ -91,8 +90,8 @@ def _starts_zip(path: Path, offset: int) -> bool:
         return file.read(4) == torch_archives.ZIP_MAGIC
 
 
-def _read_shares(folder: Path) -> tuple[Any, list[Path]]:
-    files = sorted(folder.glob(_SHARES))
+def _read_shard_files(folder: Path) -> tuple[Any, list[Path]]:
+    files = sorted(folder.glob(_SHARD_FILES))
     parts: dict[str, list[Chunk]] = defaultdict(list)
     for file in files:
         tensors, metadata = read_safetensors(file)
@@ -106,7 +105,7 @@ def _read_shares(folder: Path) -> tuple[Any, list[Path]]:
 
 
 def _joined(name: str, parts: list[Chunk], shape: tuple[int, ...]) -> StoredTensor:
-    """One tensor that is made of its parts."""
+    """Combine chunks into one stored tensor."""
     whole = StoredTensor(parts[0][1].dtype, shape, chunks=tuple(parts))
     if sum(part.elements for _, part in parts) != whole.elements:
         raise ValueError(f"the parts of {name} do not fill it")

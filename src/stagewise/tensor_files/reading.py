@@ -1,4 +1,4 @@
-"""Reads stored tensors into memory: at once, or when they are used, so that a checkpoint need not fit in memory."""
+"""Reads stored tensors into memory, eagerly or lazily, so that a checkpoint need not fit in memory."""
 
 import zipfile
 import zlib
@@ -51,7 +51,7 @@ def read_rows(stored: StoredTensor, start: int, stop: int) -> torch.Tensor:
 
 
 def read_all(content: Any) -> Any:
-    """The same containers, with real tensors."""
+    """Return a copy of the content with every `StoredTensor` read into memory."""
     return tree_map(lambda leaf: read_tensor(leaf) if isinstance(leaf, StoredTensor) else leaf, content)
 
 
@@ -63,7 +63,7 @@ def bytes_of(stored: StoredTensor, dtype: str) -> memoryview:
 
 
 class LazyTensor(Tensor):
-    """Copying from it leaves nothing in memory. After any other use it keeps its values, which may be changed."""
+    """A tensor read on demand. Copying from it caches nothing; any other use caches its values, which may change."""
 
     stored: StoredTensor
     kept: Tensor | None

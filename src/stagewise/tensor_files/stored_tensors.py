@@ -1,4 +1,4 @@
-"""Tensors that still lie in their file. Describing and copying them needs no torch."""
+"""Describes tensors that are still in their file. Describing and copying them needs no torch."""
 
 import math
 import zipfile
@@ -12,7 +12,7 @@ from stagewise.errors import StagewiseError
 
 
 class UnreadableCheckpoint(StagewiseError):
-    """A file that is no whole checkpoint."""
+    """A file that is not a complete, valid checkpoint."""
 
 
 class Dtype(NamedTuple):
@@ -47,7 +47,7 @@ DTYPES = {
 
 @dataclass(eq=False)
 class Blob:
-    """A run of bytes in a file, or a compressed member of a zip archive."""
+    """A byte range in a file, or a compressed member of a zip archive."""
 
     path: Path
     start: int
@@ -68,7 +68,7 @@ class Blob:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies, and its form. Tied weights compare equal."""
+    """A tensor's location and layout in a file. Tied weights compare equal."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -88,21 +88,21 @@ class StoredTensor:
 
     @property
     def span(self) -> int:
-        """The elements from its first to its last."""
+        """The number of storage elements from the tensor's first element to its last."""
         if not self.elements:
             return 0
         return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
 
     @property
     def is_plain(self) -> bool:
-        """Whether its bytes lie in the file as safetensors has them."""
+        """Whether the bytes are contiguous in the file and need no conversion, as in safetensors."""
         if self.blob is None or self.flips:
             return False
         axes = zip(self.shape, self.stride, dense_stride(self.shape), strict=False)
         return all(size <= 1 or stride == dense for size, stride, dense in axes)
 
     def check(self) -> None:
-        """Raise ValueError for a description that a damaged file has given."""
+        """Raise ValueError if the description is impossible, as in a damaged file."""
         check_numbers(self.shape, *self.stride, self.offset)
         if self.blob and len(self.shape) != len(self.stride):
             raise ValueError("a tensor has an impossible stride")

@@ -1,4 +1,4 @@
-"""Reads what `torch.save` writes: a zip archive, or the legacy row of pickles."""
+"""Reads what `torch.save` writes: a zip archive, or the legacy sequence of pickles."""
 
 import io
 import struct
@@ -51,13 +51,13 @@ def read_zip(path: Path, start: int = 0, size: int | None = None) -> Any:
 
 
 def _data_offset(archive: IO[bytes], entry: zipfile.ZipInfo) -> int:
-    """Where a member's bytes start. Its header of 30 bytes ends with the lengths of its name and its extra field."""
+    """Return where a member's data starts. Its 30-byte header ends with the lengths of its name and extra field."""
     archive.seek(entry.header_offset + 26)
     return entry.header_offset + 30 + sum(struct.unpack("<HH", archive.read(4)))
 
 
 def read_legacy(path: Path) -> Any:
-    """After the pickles come the storages, each behind eight bytes that hold its length."""
+    """Read the legacy format: the pickles, and then the storages, each preceded by an 8-byte length."""
     storages: dict[str, Storage] = {}
 
     def storage(reference: Any) -> Storage:
@@ -83,7 +83,7 @@ def read_legacy(path: Path) -> Any:
 
 
 class _Window:
-    """A part of a file, in which no read asks for more than there is."""
+    """A file-like view of part of a file. Reads are capped at its end."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self.file = file

@@ -33,7 +33,7 @@ class Name:
 
 @dataclass(eq=False, repr=False)
 class InertObject:
-    """Stands for an object of any class, and keeps what the pickle gives it."""
+    """A placeholder for an object of any class, which keeps the data that the pickle gives it."""
 
     kind: str
     arguments: Any = ()
@@ -71,7 +71,7 @@ def storage_dtype(kind: Name) -> str | None:
 
 
 def _tensor(storage: Storage, offset: int, shape: Any, stride: Any, *rest: Any) -> StoredTensor | InertObject:
-    """Stands for torch's `_rebuild_tensor` functions. `rest` holds a dtype in version 3, and may end with flags."""
+    """Replace torch's `_rebuild_tensor` functions. `rest` holds a dtype in version 3, and may end with flags."""
     dtype = rest[2].name if len(rest) > 2 and isinstance(rest[2], Name) else storage.dtype
     if dtype not in DTYPES:
         return InertObject("tensor of an unknown type")
@@ -105,7 +105,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def _call(callee: Any, arguments: Any) -> Any:
-    """What the pickle's call would have made, without making the call."""
+    """Return a substitute for the result of the pickle's call, without making the call."""
     name = str(callee) if isinstance(callee, Name) else "object"
     if name == "torch._tensor._rebuild_from_type_v2":  # a subclass of Tensor
         return _call(arguments[0], arguments[2])
@@ -127,7 +127,7 @@ class _Unpickler(pickle._Unpickler):
     """Every opcode that would import or call something is replaced."""
 
     stack: list[Any]
-    tuple_sizes: dict[int, _TupleSize]  # by id, those of the tuples that hold tuples
+    tuple_sizes: dict[int, _TupleSize]  # by id, for the tuples that contain tuples
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
 
     def find_class(self, module: str, name: str) -> Name:
@@ -153,11 +153,11 @@ class _Unpickler(pickle._Unpickler):
     dispatch[pickle.REDUCE[0]] = dispatch[pickle.NEWOBJ[0]] = load_call
     dispatch[pickle.NEWOBJ_EX[0]] = load_call_with_keywords
     dispatch[pickle.BUILD[0]] = load_state
-    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]  # which allocates only what the file holds
+    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]  # BINBYTES8 allocates only what the file holds
 
 
 def _bounded(load: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Hashing a tuple walks through all of it, which for a deep or self-sharing one crashes or never ends."""
+    """Wrap a tuple opcode to limit nesting: hashing a very deep or heavily shared tuple crashes or never ends."""
 
     def load_tuple(unpickler: Any) -> None:
         load(unpickler)
@@ -197,7 +197,7 @@ class _Simplified(NamedTuple):
 
 
 def simplified(root: Any) -> Any:
-    """Objects that stand for a mapping, a list or a value become one: a Namespace, OmegaConf, a whole module."""
+    """Replace placeholders with plain dicts, lists or values where possible, as for a Namespace or a whole module."""
     count = 0
     enclosing: set[int] = set()  # the ids of the objects around the current one
     done: dict[int, _Simplified] = {}
@@ -221,7 +221,7 @@ def simplified(root: Any) -> Any:
 
     def rebuild(value: Any) -> Any:
         if isinstance(value, InertObject):
-            inner = _stands_for(value)
+            inner = _plain_equivalent(value)
             return value if inner is value else visit(inner)
         if isinstance(value, dict):
             items = {key: visit(item) for key, item in value.items()}
@@ -231,7 +231,7 @@ def simplified(root: Any) -> Any:
     return visit(root)
 
 
-def _stands_for(value: InertObject) -> Any:
+def _plain_equivalent(value: InertObject) -> Any:
     state = value.state if isinstance(value.state, dict) else {}
     if value.kind.startswith("omegaconf."):
         return state.get("_content", state.get("_val"))

@@ -1,1 +1,1 @@
-"""Anyone's weights: finds, reads, loads and converts them without running their code."""
+"""Finds, reads, loads and converts weights from any source, without running code from it."""

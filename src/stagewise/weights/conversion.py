@@ -1,4 +1,4 @@
-"""Any checkpoint to safetensors."""
+"""Converts any checkpoint to safetensors."""
 
 import logging
 import os
@@ -34,12 +34,12 @@ def convert(
     """Write a source's weights to a .safetensors file, or to a new folder. Returns the number of tensors."""
     path, checkpoint = Path(out), open_source(source)
     if dtype not in (None, *FLOAT_TYPES):
-        raise StagewiseError(f'The dtype "{dtype}" is none of {", ".join(FLOAT_TYPES)}.')
+        raise StagewiseError(f'The dtype "{dtype}" is not one of {", ".join(FLOAT_TYPES)}.')
     if path.exists() and any(path.samefile(file) for file in checkpoint.files):
         raise StagewiseError(f"{path} is the source itself. Choose another name.")
     part = pretrained_part(checkpoint, submodule) if path.suffix != ".safetensors" else None
-    tensors, states = tensors_to_write(checkpoint, part.envelope if part and key is None else key, submodule)
-    if dtype:  # as wider floats, nothing would show any more that they need their scales
+    tensors, states = tensors_to_write(checkpoint, part.weights_key if part and key is None else key, submodule)
+    if dtype:  # after a cast, quantized floats could no longer be recognised
         try:
             refuse_quantized({name: tensor for name, tensor in tensors.items() if "float" in tensor.dtype}, tensors)
         except StagewiseError as error:
@@ -60,10 +60,10 @@ def convert(
 def tensors_to_write(
     checkpoint: CheckpointFile, key: str | None, submodule: str | None
 ) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """The tensors to write, and the metadata that holds the rest of the modules' extra states or marks an adapter."""
+    """Return the tensors to write, and metadata with the non-tensor extra state and the unmerged-adapter marker."""
     weights = weights_in(checkpoint, key)
     if weights.skipped:
-        log.warning("These entries are no dense tensors, and are left out: %s", some_of(weights.skipped))
+        log.warning("These entries are not dense tensors, and are left out: %s", some_of(weights.skipped))
     prefix = uncompiled(f"{submodule.rstrip('.')}.") if submodule else ""
 
     def within(entries: Mapping[str, Any]) -> dict[str, Any]:

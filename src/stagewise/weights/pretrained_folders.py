@@ -1,4 +1,4 @@
-"""Completes a folder of weights for `from_pretrained`, and opens it to see that it gives the trained model."""
+"""Completes a folder of weights for `from_pretrained`, and checks that it loads as the trained model."""
 
 import json
 import logging
@@ -27,19 +27,19 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vo
 
 
 class DoesNotOpen(StagewiseError):
-    """A library fails on a folder, or gives another model than was trained."""
+    """A library cannot load a folder, or loads a different model than the trained one."""
 
 
 @dataclass(frozen=True)
 class PretrainedPart:
-    """A model of Hugging Face's in a stage's checkpoint."""
+    """A Hugging Face model in a stage's checkpoint."""
 
     path: str  # within the user's model; empty for the whole
     saved: SavedPretrained
 
     @property
-    def envelope(self) -> str | None:
-        """The one that holds its weights under the keys which `from_pretrained` knows; None for the usual one."""
+    def weights_key(self) -> str | None:
+        """The checkpoint key that holds the weights under the names `from_pretrained` expects; None for the default."""
         return MERGED_KEY if self.saved["has_adapter"] else None
 
     def write_configs(self, folder: Path, dtype: str | None) -> None:
@@ -51,7 +51,7 @@ class PretrainedPart:
 
 
 def pretrained_part(checkpoint: CheckpointFile, submodule: str | None) -> PretrainedPart | None:
-    """None if that part of the model is none of Hugging Face's, or has an adapter that is not merged."""
+    """Return None if the submodule is not a Hugging Face model, or has an unmerged adapter."""
     path = plain_name(f"{submodule or ''}.").strip(".")
     saved = parts_in(checkpoint, "pretrained").get(path)
     if saved is None or (saved["has_adapter"] and MERGED_KEY not in checkpoint.content):
@@ -60,19 +60,19 @@ def pretrained_part(checkpoint: CheckpointFile, submodule: str | None) -> Pretra
 
 
 def holds_tokenizer(folder: Path) -> bool:
-    """AutoTokenizer cannot tell: of a config alone, it makes a tokenizer without a vocabulary."""
+    """Look for tokenizer files. Given only a config, AutoTokenizer would build a tokenizer with no vocabulary."""
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
 
 
 def add_tokenizer(folder: Path, part: PretrainedPart, job: JobContext, model: Any) -> None:
-    """`model` is the one that the folder has given."""
+    """Save the configured tokenizer, or else the original one. `model` is the model loaded from the folder."""
     named = job.stage.settings.export.tokenizer
     if named:
         repository = tokenizer_repository(named)
         source = job.store.source(repository.address).files if repository else Path(named).expanduser()
         if problem := _save_tokenizer(folder, source, model):
             raise StagewiseError(f"{job.stage.where('export', 'tokenizer')} is {named}, which {problem}.")
-        _stop_at_its_end_token(folder)
+        _add_eos_token(folder)
     elif (origin := part.saved["origin"]) and holds_tokenizer(Path(origin)):
         if problem := _save_tokenizer(folder, Path(origin), model):
             log.warning("The tokenizer that came with the model is left out: it %s.", problem)
@@ -80,8 +80,8 @@ def add_tokenizer(folder: Path, part: PretrainedPart, job: JobContext, model: An
         log.info("The folder has no tokenizer. To add one, set export.tokenizer.")
 
 
-def _stop_at_its_end_token(folder: Path) -> None:
-    """A tokenizer for chat may end a turn with another token than the model was built for."""
+def _add_eos_token(folder: Path) -> None:
+    """Add the tokenizer's EOS token to the generation config, as a chat tokenizer's may differ from the model's."""
     from transformers import AutoTokenizer
 
     file, token = folder / "generation_config.json", AutoTokenizer.from_pretrained(folder).eos_token_id
@@ -104,21 +104,21 @@ def _model_class(part: PretrainedPart) -> Any:
 
 @dataclass(frozen=True)
 class Origin:
-    """The model as the files give it that it was built from."""
+    """The pretrained model that training started from, loaded from its original files."""
 
     model: Any
-    lacking: set[str]  # the keys of the weights that it has drawn at random
+    lacking: set[str]  # the keys of the randomly initialized weights
 
 
 def open_origin(part: PretrainedPart) -> Origin | None:
-    """With the sizes and the type that it was trained in. None if it came from no files, or they are not here."""
+    """Load the original model with the sizes and dtype used in training. Return None if it has no local files."""
     if not (part.saved["origin"] and part.saved["model_class"]):
         return None
     model_class, origin = _model_class(part), part.saved["origin"]
     described = json.loads(part.saved["files"]["config.json"])
     with suppress(OSError, ValueError, ImportError):
         as_stored, _ = model_class.config_class.get_config_dict(origin, local_files_only=True)
-        described.pop("tie_word_embeddings", None)  # which merging may have undone
+        described.pop("tie_word_embeddings", None)  # merging may have untied them
         described.update({key: as_stored[key] for key in as_stored.keys() & {"tie_word_embeddings"}})
         model, found = model_class.from_pretrained(
             origin,
@@ -136,7 +136,7 @@ def _not_loaded(found: Mapping[str, Any]) -> set[str]:
 
 
 def open_model(folder: Path, part: PretrainedPart) -> Any:
-    """The model in a folder that has its weights and configs. Raises unless it has taken those weights."""
+    """Load the model from a folder with weights and configs. Raise unless it ends up with exactly those weights."""
     import torch
 
     from stagewise.tensor_files.reading import read_tensor
@@ -148,7 +148,7 @@ def open_model(folder: Path, part: PretrainedPart) -> Any:
         cause = str(error).strip().partition("\n")[0]
         raise DoesNotOpen(f"from_pretrained cannot open the model: {type(error).__name__}: {cause}") from None
     written = weights_in(open_local(folder), "").tensors
-    # Weights within a layer that it has belong to one that was replaced. Others are those of a further head.
+    # Unused weights inside an existing layer mean that the layer was replaced. Any others belong to an extra head.
     layers = {name for name, layer in model.named_modules() if not any(layer.children())}
     unused = sorted(found["unexpected_keys"])
     wrong = _not_loaded(found) | {key for key in unused if any(key.startswith(f"{name}.") for name in layers)}
@@ -157,8 +157,8 @@ def open_model(folder: Path, part: PretrainedPart) -> Any:
             wrong.add(key)
     if wrong:
         raise DoesNotOpen(
-            f"from_pretrained opens the model with other weights than it was trained to: {some_of(sorted(wrong), 4)}. "
-            "Its layers are not those that its config describes."
+            f"from_pretrained loads different weights than the trained ones: {some_of(sorted(wrong), 4)}. "
+            "The model's layers do not match its config."
         )
     if unused:
         log.info("%s.from_pretrained leaves out these weights: %s.", model_class.__name__, some_of(unused, 4))
@@ -166,7 +166,7 @@ def open_model(folder: Path, part: PretrainedPart) -> Any:
 
 
 def _save_tokenizer(folder: Path, source: Path, model: Any) -> str | None:
-    """Returns what is wrong with the source, if anything is."""
+    """Copy the source's tokenizer to the folder. Return what is wrong with the source, or None."""
     from transformers import AutoTokenizer
 
     if not holds_tokenizer(source):
@@ -180,5 +180,5 @@ def _save_tokenizer(folder: Path, source: Path, model: Any) -> str | None:
         return f"has {len(tokenizer):,} tokens, while the model knows {rows:,}"
     tokenizer.save_pretrained(folder)
     if AutoTokenizer.from_pretrained(folder).get_vocab() != tokenizer.get_vocab():
-        raise StagewiseError(f"The tokenizer of {source} has another vocabulary once it is saved beside the model.")
+        raise StagewiseError(f"The tokenizer of {source} has a different vocabulary after it is saved and reloaded.")
     return None

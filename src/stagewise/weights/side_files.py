@@ -1,4 +1,4 @@
-"""The small files beside a stage's checkpoint. No rule has them as its output, so a run puts lost ones back."""
+"""Restores the small files beside a stage's checkpoint. They are no rule's output, so Snakemake would not."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ def _conversion_settings(stage: Stage) -> dict[str, str | None]:
 
 
 def stamp_conversion(folder: StageFolder, stage: Stage) -> None:
-    """Note what the rule `convert` has written beside its output."""
+    """Record the files that the rule `convert` wrote besides its declared output."""
     files = sorted(file for made in (folder.hugging_face, folder.adapter) for file in made.glob("*"))
     if files or folder.record().hugging_face:
         names = [file.relative_to(folder.path).as_posix() for file in files]
@@ -34,7 +34,7 @@ def stamp_conversion(folder: StageFolder, stage: Stage) -> None:
 
 
 def _may_be_wrong(folder: StageFolder, stage: Stage, stamp: dict[str, Any]) -> bool:
-    """Whether the conversion was not checked for what the config now asks of it, or shows a corrected fault."""
+    """Whether the conversion lacks a check that the config now needs, or shows signs of a since-fixed fault."""
     if stage.settings.export.publish and folder.record().hugging_face and not stamp.get("may_publish"):
         return True
     return not stamp.get("checked") and is_faulty_conversion(folder)
@@ -52,8 +52,8 @@ def _is_conversion_current(folder: StageFolder, stage: Stage) -> bool:
 
 
 def restore_side_files(store: Store, plan: Plan) -> None:
-    """Write what the plan's finished stages lack again from their checkpoints, or have their rule do so."""
-    # Of variants that share a stage, the first one's settings count.
+    """Restore finished stages' missing files from their checkpoints, or make the rule `convert` run again."""
+    # If variants share a stage, the first variant's settings are used.
     for stage in {stage.fingerprint: stage for stage in reversed(plan.trained)}.values():
         folder = store.folder(stage.fingerprint)
         result = folder.final_checkpoint()
@@ -80,7 +80,7 @@ def _restore(folder: StageFolder, stage: Stage) -> None:
 
 
 def _packed_metrics(folder: StageFolder, checkpoint: CheckpointFile) -> bytes:
-    """The newest compressed copy of metrics.csv."""
+    """Return the newest compressed copy of metrics.csv."""
     if packed := format_1.packed_metrics(folder.path):
         return packed
     table: StoredTensor = raw_entry(checkpoint)["curves"][-1]

@@ -1,17 +1,17 @@
-"""DeepSpeed's checkpoints: ZeRO stages 1 and 2 keep the model whole in one file, and stage 3 does not."""
+"""Reads DeepSpeed checkpoints. ZeRO stages 1 and 2 keep the whole model in one file; stage 3 does not."""
 
 from pathlib import Path
 from typing import Any
 
 from stagewise.tensor_files.stored_tensors import StoredTensor, UnreadableCheckpoint
 
-ENVELOPE = "module"
+WEIGHTS_KEY = "module"
 _MARKS = ("ds_version", "ds_config", "param_shapes")
 _REMEDY = "Join them with the zero_to_fp32.py that DeepSpeed wrote beside them, and use its result."
 
 
 def model_file(folder: Path) -> Path | None:
-    """The file with the model, if DeepSpeed has written `folder`. Its file `latest` names the newest subfolder."""
+    """Return the model's file if DeepSpeed wrote `folder`, in which the file `latest` names the newest subfolder."""
     latest = folder / "latest"
     if latest.is_file() and latest.stat().st_size < 256:
         folder = folder / Path(latest.read_text(errors="replace").strip()).name
@@ -25,11 +25,11 @@ def model_file(folder: Path) -> Path | None:
 
 
 def is_deepspeed_checkpoint(content: Any) -> bool:
-    return isinstance(content, dict) and ENVELOPE in content and any(mark in content for mark in _MARKS)
+    return isinstance(content, dict) and WEIGHTS_KEY in content and any(mark in content for mark in _MARKS)
 
 
 def refuse_placeholders(path: Path, content: Any, tensors: dict[str, StoredTensor]) -> None:
-    """ZeRO-3 leaves a tensor of shape [0] for each parameter that it has divided."""
+    """Raise if the tensors are the empty placeholders that ZeRO-3 leaves for sharded parameters."""
     empty = [name for name, tensor in tensors.items() if tensor.shape == (0,)]
     is_zero_3 = path.name.startswith("zero_pp_rank_") or is_deepspeed_checkpoint(content)
     if empty and (is_zero_3 or len(empty) == len(tensors)):

@@ -1,4 +1,4 @@
-"""Opens a checkpoint of any format, which is told by content. No tensor is read, and no code runs."""
+"""Opens a checkpoint, detecting its format from its content. No tensor is read, and no code runs."""
 
 import json
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class CheckpointFile:
         return isinstance(self.content, ModuleEntries)
 
     def number(self, *names: str) -> int | None:
-        """The first of these entries that is a whole number."""
+        """Return the first of these entries that is a non-negative integer."""
         entries: dict[str, Any] = dict(self.metadata)
         if isinstance(self.content, dict):
             entries.update(self.content)
@@ -46,7 +46,7 @@ class CheckpointFile:
 
 
 def _is_count(value: Any) -> bool:
-    """Safetensors' metadata holds its numbers as text."""
+    """Whether the value is a non-negative integer, possibly as text, as in safetensors metadata."""
     if type(value) is str:
         return value.isascii() and value.isdigit() and len(value) < 19
     return type(value) is int and 0 <= value < 2**63
@@ -66,7 +66,7 @@ def open_checkpoint(path: Path) -> CheckpointFile:
             return CheckpointFile(path, "PyTorch zip", *opening.open_file(path))
         if torch_archives.LEGACY_MAGIC in head[:32]:
             return CheckpointFile(path, "PyTorch legacy", simplified(torch_archives.read_legacy(path)), [path])
-        if head[8:9] == b"{" and head[4:8] == bytes(4):  # a length of eight bytes, and then JSON
+        if head[8:9] == b"{" and head[4:8] == bytes(4):  # an 8-byte length, then JSON
             tensors, metadata = read_safetensors(path)
             return CheckpointFile(path, "safetensors", tensors, [path], metadata)
         if path.name.endswith(".index.json"):
@@ -86,7 +86,7 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         raise UnreadableCheckpoint(f"{error.filename} cannot be read: {error.strerror}.") from None
     except EOFError:
         raise UnreadableCheckpoint(f"{path} is cut off. Copy it again.") from None
-    except Exception as error:  # damage can show as any error, anywhere in a parser
+    except Exception as error:  # a damaged file can make a parser raise anything
         cause = str(error)[:200] if isinstance(error, ValueError) else type(error).__name__
         raise UnreadableCheckpoint(f"{path} is damaged or cut off ({cause}). Copy it again.") from None
 
@@ -101,7 +101,7 @@ def _describe_other_file(head: bytes) -> str:
         return "is an HTML page, not a checkpoint. Download the file itself, not the page that shows it or a login."
     if head.startswith(b"\x1f\x8b"):
         return "is compressed with gzip. Unpack it first."
-    return "is no checkpoint: neither torch.save nor safetensors has written it, or its start is damaged."
+    return "is not a checkpoint: neither torch.save nor safetensors wrote it, or its start is damaged."
 
 
 def shard_names(index: Path) -> list[str]:

@@ -1,7 +1,7 @@
-"""What modules save through `get_extra_state`: any value under a key of their state dict, of any shape.
+"""Handles what modules save through `get_extra_state`, which can be any value.
 
-Safetensors holds tensors only. So a conversion writes the tensors within such a value beside the weights, and the
-rest of it into the file's metadata.
+Safetensors holds only tensors, so a conversion writes the value's tensors beside the weights, and the rest of it into
+the file's metadata.
 """
 
 import json
@@ -20,7 +20,7 @@ def is_within(name: str) -> bool:
 
 
 def found_in(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted name, those within a checkpoint's content that can be made again without running code."""
+    """Yield, by dotted name, the extra states in a checkpoint's content that can be rebuilt without running code."""
     if not isinstance(content, dict):
         return
     for key, value in content.items():
@@ -40,7 +40,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def for_safetensors(states: Mapping[str, Any]) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """The tensors and the metadata that stand for these extra states."""
+    """Encode extra states as tensors and metadata."""
     tensors: dict[str, StoredTensor] = {}
 
     def described(name: str, value: Any) -> Any:
@@ -60,7 +60,7 @@ def for_safetensors(states: Mapping[str, Any]) -> tuple[dict[str, StoredTensor],
 
 
 def from_safetensors(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, Any]:
-    """The extra states that `for_safetensors` has taken apart."""
+    """Decode the extra states that `for_safetensors` encoded."""
 
     def rebuilt(value: Any) -> Any:
         if isinstance(value, list):

@@ -1,7 +1,4 @@
-"""Writes safetensors straight from the source's file.
-
-The library's own writer wants all tensors in memory at once.
-"""
+"""Writes safetensors straight from the source's file, as the library's writer needs all tensors in memory."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +17,7 @@ _BLOCK = 1 << 23
 
 
 def _cast(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
-    """The description of the tensor as it will be written. Whole numbers and booleans keep their type."""
+    """Return the tensor's description as it will be written. Integers and booleans keep their dtype."""
     return replace(tensor, dtype=dtype) if dtype and "float" in tensor.dtype else tensor
 
 
@@ -46,7 +43,7 @@ def write_file(tensors: Mapping[str, StoredTensor], path: Path, metadata: Mappin
 
 
 def _copy(tensor: StoredTensor, dtype: str, file: BinaryIO, advance: Callable[[int], object]) -> None:
-    """Append the tensor's bytes. Those that need no change are copied without torch."""
+    """Append the tensor's bytes. If they need no conversion, they are copied without importing torch."""
     if not tensor.elements:
         return
     if tensor.blob and tensor.is_plain and dtype == tensor.dtype:
@@ -66,7 +63,7 @@ def _copy(tensor: StoredTensor, dtype: str, file: BinaryIO, advance: Callable[[i
 
 
 def _pieces(tensor: StoredTensor) -> Iterator[StoredTensor]:
-    """Cut a large tensor up, so that casting it takes little memory."""
+    """Split a large tensor into pieces, so that casting it takes little memory."""
     if not tensor.is_plain:
         yield tensor
         return

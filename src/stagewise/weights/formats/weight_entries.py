@@ -1,4 +1,4 @@
-"""Finds the weights among all that a checkpoint holds. The entry that holds them is called their envelope."""
+"""Finds the key that holds the weights in a checkpoint, and extracts them."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,9 +11,9 @@ from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats import deepspeed, extra_state
 from stagewise.weights.formats.detection import CheckpointFile
 
-_ENVELOPES = ("state_dict", "model_state_dict", "model_state", "model")
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model")
 UNMERGED = {"adapter": "unmerged"}
-"""The metadata of a file that was converted from a checkpoint with such an adapter."""
+"""The metadata that marks a file converted from a checkpoint with an unmerged adapter."""
 _WRAPPERS = ("module", "_orig_mod")
 _TRAINING_STATE = ("optim", "sched", "scaler", "callback", "loops", "rng", "random")
 
@@ -23,10 +23,10 @@ class Weights:
     """One set of weights in a checkpoint."""
 
     tensors: dict[str, StoredTensor]
-    envelope: str  # empty for a bare state dict
-    skipped: list[str]  # entries that are no tensors
+    key: str  # the checkpoint key that holds them; empty for a bare state dict
+    skipped: list[str]  # entries that are not tensors
     extra_states: dict[str, Any]
-    outside: list[str]  # the names of the checkpoint's entries beside the envelope
+    outside: list[str]  # the names of the checkpoint's entries outside `key`
 
 
 def raw_entry(checkpoint: CheckpointFile) -> dict[str, Any]:
@@ -36,19 +36,19 @@ def raw_entry(checkpoint: CheckpointFile) -> dict[str, Any]:
 
 
 def parts_in(checkpoint: CheckpointFile, field: str) -> dict[str, Any]:
-    """That entry's `pretrained` or `adapters`, by the paths that the parts have without wrappers."""
+    """Return the `stagewise` entry's `pretrained` or `adapters`, keyed by module path without wrappers."""
     return {plain_name(f"{path}.").strip("."): part for path, part in (raw_entry(checkpoint).get(field) or {}).items()}
 
 
 def is_unmerged(checkpoint: CheckpointFile) -> bool:
-    """Whether a stage has written it, and a model without its adapter would get only the weights under that."""
+    """Whether a stage wrote the checkpoint with an unmerged adapter, so that a plain model would get only the base."""
     if raw_entry(checkpoint):
         return has_unmerged_adapter(checkpoint.content)
     return UNMERGED.items() <= checkpoint.metadata.items()
 
 
 def _flattened(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The entries by dotted name. A dict that holds no tensor counts as one entry."""
+    """Yield the entries by dotted name. A dict that holds no tensor is one entry."""
     if not isinstance(content, dict):
         return
     for key, value in content.items():
@@ -76,20 +76,20 @@ def _may_name_weights(key: Any) -> bool:
     return isinstance(key, str) and key != ENTRY_KEY and not any(word in key.lower() for word in _TRAINING_STATE)
 
 
-def _envelope(checkpoint: CheckpointFile) -> str:
-    """Choose the envelope where the user has named none."""
+def _default_key(checkpoint: CheckpointFile) -> str:
+    """Choose the key that holds the weights, if the user has named none."""
     if entry := raw_entry(checkpoint):
-        if MERGED_KEY in checkpoint.content and entry["config"].get("adapter"):  # `model` builds it without
+        if MERGED_KEY in checkpoint.content and entry["config"].get("adapter"):  # `model` alone has no adapter
             return MERGED_KEY
         return EMA_KEY if entry.get("exports_ema") else "state_dict"
     if not _holds_tensors(checkpoint.content):
         raise StagewiseError(f"{checkpoint.path} holds no named tensors.")
     if deepspeed.is_deepspeed_checkpoint(checkpoint.content):
-        return deepspeed.ENVELOPE
+        return deepspeed.WEIGHTS_KEY
     found = candidates(checkpoint)
-    found = [key for key in found if key in _ENVELOPES] or found
+    found = [key for key in found if key in _USUAL_KEYS] or found
     is_bare = any(isinstance(value, StoredTensor) for value in checkpoint.content.values())
-    if checkpoint.is_module or not found or (is_bare and found[0] not in _ENVELOPES):
+    if checkpoint.is_module or not found or (is_bare and found[0] not in _USUAL_KEYS):
         return ""
     if len(found) > 1:
         raise StagewiseError(
@@ -100,14 +100,14 @@ def _envelope(checkpoint: CheckpointFile) -> str:
 
 
 def weights_in(checkpoint: CheckpointFile, key: str | None = None) -> Weights:
-    """`key` names the envelope, with dots between its levels; "" is the whole file."""
-    envelope = _envelope(checkpoint) if key is None else key
-    prefix = f"{envelope}." if envelope else ""
-    if envelope == "state_dict":
+    """Return the weights under `key`, a dotted path. "" means the whole file, and None chooses a key."""
+    key = _default_key(checkpoint) if key is None else key
+    prefix = f"{key}." if key else ""
+    if key == "state_dict":
         prefix += raw_entry(checkpoint).get("model_prefix", "")
     flat = dict(_flattened(checkpoint.content))
     left_out = raw_entry(checkpoint).get("left_out")
-    if envelope == "state_dict" and left_out:
+    if key == "state_dict" and left_out:
         flat.update({f"state_dict.{name}": left_out["values"][name] for name in left_out["exported"]})
     entries = _under(prefix, flat)
     states = dict(extra_state.found_in(checkpoint.content))
@@ -115,15 +115,15 @@ def weights_in(checkpoint: CheckpointFile, key: str | None = None) -> Weights:
     tensors = {name: value for name, value in entries.items() if isinstance(value, StoredTensor)}
     if not tensors:
         found = candidates(checkpoint)
-        hint = did_you_mean(envelope, found) or (f" These do: {some_of(found)}." if found else "")
-        raise StagewiseError(f'{checkpoint.path} holds no tensors under "{envelope}".{hint}')
+        hint = did_you_mean(key, found) or (f" These do: {some_of(found)}." if found else "")
+        raise StagewiseError(f'{checkpoint.path} holds no tensors under "{key}".{hint}')
     deepspeed.refuse_placeholders(checkpoint.path, checkpoint.content, tensors)
     within_states = tuple(f"{name}." for name in states)
     skipped = [name for name in entries if name not in tensors and not f"{name}.".startswith(within_states)]
-    if not (raw_entry(checkpoint) or "fingerprint" in checkpoint.metadata):  # there, the keys are the model's own
+    if not (raw_entry(checkpoint) or "fingerprint" in checkpoint.metadata):  # a stage's keys are already the model's
         tensors = {plain: tensors[name] for plain, name in unwrapped(tensors).items()}
         states = {plain: states[name] for plain, name in unwrapped(states).items()}
-    return Weights(tensors, envelope, skipped, states, [name for name in flat if not name.startswith(prefix)])
+    return Weights(tensors, key, skipped, states, [name for name in flat if not name.startswith(prefix)])
 
 
 def _under(prefix: str, entries: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +131,7 @@ def _under(prefix: str, entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def unwrapped(keys: Iterable[str]) -> dict[str, str]:
-    """From each key without the parts that DDP and compiling add, to the key. Those that would clash stay."""
+    """Map each key, stripped of DDP and compile wrappers, to the original. Keys that would clash are not stripped."""
     plain = {key: without_wrappers(key) for key in keys}
     counts = Counter(plain.values())
     return {name if counts[name] == 1 else key: key for key, name in plain.items()}
@@ -142,7 +142,7 @@ def uncompiled(key: str) -> str:
 
 
 def plain_name(key: str) -> str:
-    """A stage's key without what compiling and a PeftModel put on the way to it."""
+    """Strip what `torch.compile` and a PeftModel add to a stage's key."""
     return uncompiled(key).replace("base_model.model.", "")
 
 

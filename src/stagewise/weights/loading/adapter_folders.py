@@ -1,4 +1,4 @@
-"""Loads a folder of PEFT's: into the model's adapter if it has one, and else into its weights."""
+"""Loads a PEFT adapter folder into the model's adapter, or merges it into the weights if the model has none."""
 
 import json
 import logging
@@ -26,29 +26,29 @@ from stagewise.weights.loading.adapter_layers import (
 log = logging.getLogger(__name__)
 
 KEY_PREFIX = "base_model.model."
-"""What stands before each key in such a folder."""
-# These do not decide what the weights mean, or show in their keys.
-_INCIDENTAL = {
+"""The prefix of every key in a PEFT adapter folder."""
+# These settings either do not affect what the weights mean, or are already reflected in their keys.
+_IGNORED_SETTINGS = {
     *("auto_mapping", "base_model_name_or_path", "exclude_modules", "fan_in_fan_out", "inference_mode"),
     *("modules_to_save", "peft_version", "revision", "target_modules", "task_type"),
 }
 ONLY_PEFT_LOADS = "is of a kind that only PEFT can load. Let `model` call peft.PeftModel.from_pretrained."
 NEEDS_MERGING = (
-    "needs the adapter merged into the model's weights, which this kind cannot be. Remove that key, and use the "
+    "needs the adapter merged into the model's weights, but this kind cannot be merged. Remove that key, and use the "
     "stage's adapter/."
 )
-_SPLITTING = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_SPLITTING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 def is_pretrained(module: nn.Module) -> bool:
-    """Whether the module is a model of Hugging Face's."""
+    """Whether the module is a Hugging Face model."""
     if is_peft_wrapper(module) or not hasattr(type(module), "save_pretrained"):
         return False
     return hasattr(getattr(module, "config", None), "to_json_string")
 
 
 def part_to_adapt(model: nn.Module) -> nn.Module:
-    """The one model of Hugging Face's within the model, so that the adapter also fits that alone; or else the whole."""
+    """Return the model's only Hugging Face submodel, so that the adapter also fits it alone, or else the model."""
     paths = [path for path, module in model.named_modules() if is_pretrained(module)]
     if paths and all(path.startswith(f"{paths[0]}.") for path in paths[1:]):
         return model.get_submodule(paths[0])
@@ -56,15 +56,15 @@ def part_to_adapt(model: nn.Module) -> nn.Module:
 
 
 def add_adapter_layers(part: nn.Module, config: Any, *, in_32_bits: bool = True) -> Any:
-    """Change the part in place. Returns the PeftModel around it. `in_32_bits` holds also on a base of 16."""
+    """Add adapter layers in place, and return the PeftModel. `in_32_bits` keeps them float32 on a 16-bit base."""
     import peft
 
     if not isinstance(config, peft.PeftConfig):
-        raise StagewiseError(f"is a {type(config).__name__}, which is no config of PEFT's, such as peft.LoraConfig.")
+        raise StagewiseError(f"is a {type(config).__name__}, not a PEFT config such as peft.LoraConfig.")
     config.base_model_name_or_path = None
     if config.is_prompt_learning and not (config.task_type and is_pretrained(part)):
         raise StagewiseError(
-            "is a kind of prompt, which needs a task_type such as CAUSAL_LM, and one model of Hugging Face's."
+            "uses prompt learning, which needs a task_type such as CAUSAL_LM, and exactly one Hugging Face model."
         )
     try:
         return peft.get_peft_model(part, config, autocast_adapter_dtype=in_32_bits)
@@ -73,26 +73,26 @@ def add_adapter_layers(part: nn.Module, config: Any, *, in_32_bits: bool = True)
 
 
 def needs_wrapper(wrapper: Any) -> bool:
-    """Whether the layers that a PeftModel has put into its base cannot be run, saved or merged without it."""
+    """Whether the adapter's layers need their PeftModel in order to be run, saved or merged."""
     is_invoked_by_tokens = bool(getattr(wrapper.active_peft_config, "alora_invocation_tokens", None))
     if is_invoked_by_tokens or "forward" in vars(type(wrapper.base_model)) or not can_be_merged(wrapper):
         return True
-    of_base = adapter_weights(base_within(wrapper), "default")  # which lacks TinyLoRA's shared vectors, for one
+    of_base = adapter_weights(base_within(wrapper), "default")  # lacks TinyLoRA's shared vectors, for example
     return of_base is None or len(of_base) < len(adapter_weights(wrapper, "default") or ())
 
 
 def adapter_weights(part: nn.Module, name: str, state: dict[str, Any] | None = None) -> dict[str, Any] | None:
-    """What PEFT saves of the part's adapter. None for a kind that keeps some of that on its PeftModel, as VeRA does."""
+    """Return the adapter's state dict as PEFT saves it; None if some of it is on the PeftModel, as with VeRA."""
     import peft
 
     try:
         return dict(peft.get_peft_model_state_dict(part, state, adapter_name=name, save_embedding_layers=False))
-    except (AttributeError, KeyError, ValueError):  # each kind misses them in its own way
+    except (AttributeError, KeyError, ValueError):  # each kind of adapter fails with a different error
         return None
 
 
 def saved_config(checkpoint: CheckpointFile, init: Init) -> Any:
-    """PEFT's config of the source; None unless that is an adapter."""
+    """Return the source's PEFT config, or None if the source is not an adapter."""
     file = checkpoint.path.with_name(ADAPTER_CONFIG) if checkpoint.path.name in ADAPTER_FILES else None
     if init.names_keys or file is None or not file.exists():
         return None
@@ -105,42 +105,42 @@ def saved_config(checkpoint: CheckpointFile, init: Init) -> Any:
 
 
 def differing_settings(first: Any, second: Any) -> list[str]:
-    """Those by which two configs give the same weights another meaning."""
+    """Return the settings in which two PEFT configs differ so that the same weights would act differently."""
     old, new = first.to_dict(), second.to_dict()
     differing = [
         name
-        for name in sorted(old.keys() - _INCIDENTAL)
+        for name in sorted(old.keys() - _IGNORED_SETTINGS)
         if old[name] != new.get(name) and "dropout" not in name and not name.startswith("init_")
     ]
     return differing if splitting_init(old) == splitting_init(new) else [*differing, "init_lora_weights"]
 
 
 def splitting_init(config: Mapping[str, Any]) -> str | None:
-    """The initialization, if it is one like PiSSA, which takes the adapter's first values out of the base's weights."""
+    """Return the initialization method if, like PiSSA, it splits the adapter's initial values off the base weights."""
     init = str(config.get("init_lora_weights")).lower()
-    return init if init.startswith(_SPLITTING) else None
+    return init if init.startswith(_SPLITTING_INITS) else None
 
 
 def is_repeated_on_loading(init: str) -> bool:
-    """Whether PEFT splits the base in the same way again. The others draw random numbers, or need data."""
+    """Whether PEFT splits the base in the same way on loading. The other methods are random or need data."""
     return init in ("pissa", "olora")
 
 
-def refuse_base_alone(model: nn.Module, checkpoint: CheckpointFile) -> None:
+def refuse_unmerged_adapter(model: nn.Module, checkpoint: CheckpointFile) -> None:
     if is_unmerged(checkpoint) and not has_adapter(model):
         raise StagewiseError(
-            "has an adapter that is not merged into its weights, so this model would get nothing of what that has "
-            "learned. To train it on, make its stage the `parent` and keep its `adapter`. For the weights under it, "
-            "name the stage or source that they came from."
+            "has an adapter that is not merged into its weights, so this model would get nothing that the adapter "
+            "learned. To continue training it, make its stage the `parent` and keep its `adapter`. For only the base "
+            "weights, name the stage or source that they came from."
         )
 
 
 def load_adapter(model: nn.Module, checkpoint: CheckpointFile, config: Any, into: str) -> list[str]:
-    """Returns the model's keys that have changed."""
+    """Load the adapter, and return the model's keys that changed."""
     try:
         within = model.get_submodule(into)
     except AttributeError:
-        raise StagewiseError(f'has into: "{into}", which is no part of the model.') from None
+        raise StagewiseError(f'has into: "{into}", which is not a submodule of the model.') from None
     weights = {key: read_tensor(tensor) for key, tensor in weights_in(checkpoint).tensors.items()}
     parts = adapted_parts(within)
     if len(parts) > 1:
@@ -150,7 +150,7 @@ def load_adapter(model: nn.Module, checkpoint: CheckpointFile, config: Any, into
         name = next(iter(part.peft_config))
         if differing := differing_settings(config, part.peft_config[name]):
             raise StagewiseError(f"is an adapter that differs from the model's own in {some_of(differing)}.")
-        _fill(part, name, weights)
+        _load_into_adapter(part, name, weights)
         of_adapter = set(part.state_dict()) - set(plain_keys(part).values())
         return _keys_of(model, part, of_adapter | {key.removeprefix(KEY_PREFIX) for key in weights})
     return _keys_of(model, part_to_adapt(within), _merge(part_to_adapt(within), config, weights))
@@ -161,7 +161,7 @@ def _keys_of(model: nn.Module, part: nn.Module, keys: set[str]) -> list[str]:
     return [f"{path}.{key}".lstrip(".") for key in part.state_dict() if key in keys]
 
 
-def _fill(part: Any, name: str, weights: dict[str, Any]) -> None:
+def _load_into_adapter(part: Any, name: str, weights: dict[str, Any]) -> None:
     import peft
 
     given = {key.removeprefix(KEY_PREFIX): value for key, value in weights.items()}
@@ -171,20 +171,20 @@ def _fill(part: Any, name: str, weights: dict[str, Any]) -> None:
     if missing := [key for key in expected if key not in given]:
         raise StagewiseError(f"is an adapter that does not fill {some_of(missing, 4)}.")
     if other := [key for key in expected if expected[key].shape != given[key].shape]:
-        raise StagewiseError(f"is an adapter for a model of other sizes, as {some_of(other, 4)} show.")
+        raise StagewiseError(f"is an adapter for a model of different sizes: see {some_of(other, 4)}.")
     if unused := [key for key in given if key not in expected and key not in part.state_dict()]:
-        raise StagewiseError(f"is an adapter for more than the model has: {some_of(unused, 4)}.")
+        raise StagewiseError(f"is an adapter with weights that the model lacks: {some_of(unused, 4)}.")
     peft.set_peft_model_state_dict(part, given, adapter_name=name)
 
 
 def _merge(part: nn.Module, config: Any, weights: dict[str, Any]) -> set[str]:
-    """Returns the part's keys that have changed."""
+    """Merge the adapter into the part, and return the part's keys that changed."""
     trains = {name: parameter.requires_grad for name, parameter in part.named_parameters(remove_duplicate=False)}
     if config.is_prompt_learning or needs_wrapper(wrapper := add_adapter_layers(part, config)):
         raise StagewiseError(ONLY_PEFT_LOADS)
     layers = tuple(f"{path}." for path in adapter_layers(part))
     try:
-        _fill(part, "default", weights)
+        _load_into_adapter(part, "default", weights)
         _refuse_tied_layers(part, layers)
     except StagewiseError:
         wrapper.unload()
@@ -194,7 +194,7 @@ def _merge(part: nn.Module, config: Any, weights: dict[str, Any]) -> set[str]:
     finally:
         for name, parameter in part.named_parameters(remove_duplicate=False):
             parameter.requires_grad = trains[name]
-    log.info("The adapter is merged into the model's weights. To train it on, give the stage an equal `adapter`.")
+    log.info("The adapter is merged into the model's weights. To keep training it, give the stage the same `adapter`.")
     return {key for key in part.state_dict() if key.startswith(layers) or KEY_PREFIX + key in weights}
 
 
@@ -204,6 +204,6 @@ def _refuse_tied_layers(part: nn.Module, layers: tuple[str, ...]) -> None:
         first = first_names.setdefault(id(parameter), name)
         if first != name and (first.startswith(layers) or name.startswith(layers)):
             raise StagewiseError(
-                f"is an adapter that cannot be merged, as the model ties {first} and {name}. Give the stage an equal "
+                f"is an adapter that cannot be merged, as the model ties {first} and {name}. Give the stage the same "
                 "`adapter`."
             )

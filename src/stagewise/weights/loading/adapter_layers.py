@@ -1,6 +1,6 @@
-"""What Stagewise must know of the layers that PEFT puts into a model, and the wrappers that it puts around one.
+"""Inspects the layers that PEFT inserts into a model, and the wrappers that it puts around one.
 
-A *plain* key or path is the one that the model would have without them. PEFT is imported only where it is in use.
+A *plain* key or path is the one that the model would have without them. PEFT is imported only if it is in use.
 """
 
 import copy
@@ -16,7 +16,7 @@ from stagewise.errors import StagewiseError
 from stagewise.nested import tree_leaves
 
 _WITHIN_LAYER = re.compile(r"(?<=\.)(base_layer|original_module|token_adapter)\.")
-_ROUNDING = 0.01  # of a weight's norm, for 16 bits
+_ROUNDING = 0.01  # rounding error in 16 bits, relative to a weight's norm
 
 
 def _has_peft() -> bool:
@@ -24,7 +24,7 @@ def _has_peft() -> bool:
 
 
 def is_peft_wrapper(module: nn.Module) -> bool:
-    """Whether the module only stands around a model, whose attributes it passes off as its own."""
+    """Whether the module is a PEFT wrapper, which exposes the wrapped model's attributes as its own."""
     if not _has_peft():
         return False
     from peft import PeftMixedModel, PeftModel
@@ -34,7 +34,7 @@ def is_peft_wrapper(module: nn.Module) -> bool:
 
 
 def _inner_path(module: nn.Module) -> str | None:
-    """Where a PeftModel keeps the model, or an adaption prompt its attention. None for any other module."""
+    """Return the path of the module that a PeftModel or an adaption prompt wraps, or None for any other module."""
     from peft import PeftMixedModel, PeftModel, XLoraModel
     from peft.tuners.adaption_prompt.layer import AdaptedAttention, AdaptedAttentionGPT
 
@@ -48,13 +48,12 @@ def _inner_path(module: nn.Module) -> str | None:
 
 
 def _wrappers(model: nn.Module) -> dict[str, str]:
-    """From the path of each such module to the path within it, outermost first."""
+    """Map each wrapper's path to the relative path of the module that it wraps, outermost first."""
     modules = model.named_modules(remove_duplicate=False) if _has_peft() else ()
     return {path: inner for path, module in modules if (inner := _inner_path(module))}
 
 
 def peft_models(model: nn.Module) -> dict[str, Any]:
-    """By path."""
     if not _has_peft():
         return {}
     from peft import PeftModel
@@ -63,12 +62,12 @@ def peft_models(model: nn.Module) -> dict[str, Any]:
 
 
 def base_within(module: nn.Module) -> nn.Module:
-    """The model that a PeftModel stands around, with the adapter's layers. Any other module is its own."""
+    """Return the model inside a PeftModel, with its adapter layers. Any other module is returned as it is."""
     return module.get_submodule(_inner_path(module) or "") if _has_peft() else module
 
 
 def acts_outside_layers(wrapper: Any) -> bool:
-    """Whether a PeftModel's adapter is more than layers that could be merged, as a prompt or X-LoRA's router is."""
+    """Whether a PeftModel's adapter has parts outside its layers, such as a prompt or X-LoRA's router."""
     from peft.tuners.tuners_utils import BaseTuner
 
     return not isinstance(wrapper.base_model, BaseTuner) or _inner_path(wrapper) != "base_model.model"
@@ -79,14 +78,14 @@ def has_adapter(model: nn.Module) -> bool:
 
 
 def adapter_layers(model: nn.Module) -> dict[str, Any]:
-    """By path, the layers that hold one of the model's own together with an adapter for it."""
+    """Return, by path, the PEFT layers that wrap one of the model's layers together with its adapter."""
     if not _has_peft():
         return {}
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
     found: dict[str, Any] = {}
-    within = None  # the layer whose own parts are passing by
+    within = None  # the prefix of the last layer found, whose submodules are skipped
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not (within and path.startswith(within)):
             found[path], within = module, f"{path}."
@@ -94,7 +93,7 @@ def adapter_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def adapted_parts(model: nn.Module) -> dict[str, Any]:
-    """By path, the models that PEFT was applied to."""
+    """Return, by path, the models that PEFT was applied to."""
     return {
         path: module
         for path, module in model.named_modules()
@@ -103,13 +102,13 @@ def adapted_parts(model: nn.Module) -> dict[str, Any]:
 
 
 def plain_path(model: nn.Module, path: str) -> str:
-    """The path of a part, or a key, without the wrappers that lie on the way to it."""
+    """Return a module path or key without its PEFT wrappers."""
     plain = _without_wrappers(path, _wrappers(model))
     return path if plain is None else plain
 
 
 def plain_keys(model: nn.Module) -> dict[str, str]:
-    """From each plain key to the model's own. The adapters' weights have none."""
+    """Map each plain key to the model's actual key. Adapter weights have no plain key."""
     layers, wrappers = tuple(f"{path}." for path in adapter_layers(model)), _wrappers(model)
     names = {
         name for part in (*adapted_parts(model).values(), *peft_models(model).values()) for name in part.peft_config
@@ -120,13 +119,13 @@ def plain_keys(model: nn.Module) -> dict[str, str]:
             continue
         if not key.startswith(layers):
             found[plain] = key
-        elif names.isdisjoint(key.split(".")):  # a layer keeps each adapter's weights under that one's name
+        elif names.isdisjoint(key.split(".")):  # an adapter's keys contain its name
             found[_WITHIN_LAYER.sub("", plain)] = key
     return found
 
 
 def _without_wrappers(path: str, wrappers: dict[str, str]) -> str | None:
-    """None for what belongs to a wrapper itself, such as a prompt."""
+    """Strip the wrappers from a path. Return None for what belongs to a wrapper itself, such as a prompt."""
     rest = f"{path}." if path else ""
     for outer, inner in reversed(wrappers.items()):
         prefix = f"{outer}." if outer else ""
@@ -138,13 +137,13 @@ def _without_wrappers(path: str, wrappers: dict[str, str]) -> str | None:
 
 
 def has_adapter_layers(keys: Collection[str]) -> bool:
-    """Whether these are the keys of a model with such layers."""
+    """Whether these are the keys of a model with PEFT layers."""
     return any(".base_layer." in key for key in keys)
 
 
 def merged_layer(layer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
-    """The state dict of the model's own layer, with the adapter merged in. `weights` replace those that it has now."""
-    # A layer that is tied to another keeps views of that one's weights, which PyTorch refuses to copy.
+    """Return the base layer's state dict with the adapter merged in. `weights` override the current weights."""
+    # A tied layer holds views of another layer's weights, which deepcopy cannot copy.
     held = (value for module in layer.modules() for value in tree_leaves(vars(module)))
     views = {id(value): value.detach() for value in held if torch.is_tensor(value) and not value.is_leaf}
     layer = copy.deepcopy(layer, views).cpu()
@@ -156,7 +155,7 @@ def merged_layer(layer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def can_be_merged(model: nn.Module) -> bool:
-    """Tries one layer of each class."""
+    """Whether the adapters can be merged, judging by one layer of each class."""
     try:
         for layer in {type(layer): layer for layer in adapter_layers(model).values()}.values():
             merged_layer(layer, {})
@@ -166,14 +165,14 @@ def can_be_merged(model: nn.Module) -> bool:
 
 
 def without_adapters(model: nn.Module) -> nn.Module:
-    """Put the model's own layers back, as they are. Returns the model, or its base if it is a PeftModel."""
+    """Restore the model's original layers, without merging. Return the model, or its base if it is a PeftModel."""
     parts = adapted_parts(model)
     for path, layer in adapter_layers(model).items():
         own = getattr(layer, "token_adapter", layer)
         model.set_submodule(path, own.get_base_layer() if hasattr(own, "get_base_layer") else own.original_module)
     for wrapper in peft_models(model).values():
         if not acts_outside_layers(wrapper):
-            wrapper.base_model.unload()  # its hooks
+            wrapper.base_model.unload()  # removes its hooks
     for part in parts.values():
         vars(part).pop("peft_config", None)
     for path in filter(None, reversed(_wrappers(model))):
@@ -182,14 +181,14 @@ def without_adapters(model: nn.Module) -> nn.Module:
 
 
 def follow_new_base(model: nn.Module, loaded: Collection[str]) -> None:
-    """After weights were loaded under a fresh adapter: see to it that the adapter changes no output."""
+    """After base weights were loaded under an untrained adapter, ensure that the adapter changes no output."""
     layers, loaded = adapter_layers(model), set(loaded)
     own_keys = set(plain_keys(model).values()) if layers else set()
     for path, layer in layers.items():
         keys = {f"{path}.{key}" for key in layer.state_dict()}
         if loaded.isdisjoint(keys & own_keys) or not loaded.isdisjoint(keys - own_keys):
             continue
-        if hasattr(layer, "modules_to_save"):  # which trains in place of the model's own
+        if hasattr(layer, "modules_to_save"):  # copies that are trained in place of the original
             for trained in layer.modules_to_save.values():
                 trained.load_state_dict(layer.original_module.state_dict())
         elif not _starts_at_random(model) and _changes_weights(layer):

@@ -1,4 +1,4 @@
-"""The same weight under different keys: with `torch.compile`, pruning, `weight_norm` and `spectral_norm`."""
+"""Matches the keys that `torch.compile`, pruning, `weight_norm` and `spectral_norm` give to the same weight."""
 
 import re
 from collections import OrderedDict
@@ -10,7 +10,7 @@ from torch import nn
 from stagewise.weights.formats.weight_entries import uncompiled
 
 _WEIGHT, _MASK = "_orig", "_mask"
-# What follows the name of the weight: as a parametrization, and in the older form.
+# Maps a parametrization's suffixes to those of the older, hook-based form.
 _ENDINGS = {".original0": "_g", ".original1": "_v", ".original": "_orig", ".0._u": "_u", ".0._v": "_v"}
 _PARAMETRIZED = re.compile(rf"((?:.+\.)?)parametrizations\.(\w+)({'|'.join(map(re.escape, _ENDINGS))})")
 
@@ -27,16 +27,16 @@ def is_half_of(key: str, plain_keys: Collection[str]) -> bool:
 
 
 def own_names(names: Collection[str], own: Collection[str]) -> dict[str, str]:
-    """For those of the names that a model has in another form, that form."""
-    if not (foreign := [name for name in names if name not in own]):
+    """Map each name that the model has only in a different form to that form."""
+    if not (unknown := [name for name in names if name not in own]):
         return {}
     by_plain = {uncompiled(name): name for name in own}
-    forms = ((name, form) for name in foreign for form in (uncompiled(name).removesuffix(_WEIGHT), uncompiled(name)))
+    forms = ((name, form) for name in unknown for form in (uncompiled(name).removesuffix(_WEIGHT), uncompiled(name)))
     return {name: by_plain[form] for name, form in forms if form in by_plain}
 
 
 def in_form_of(own: Collection[str], state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The state under a model's own keys. A weight that the model has not split gets its mask applied."""
+    """Return the state with the model's `own` keys. A pruned weight is masked if the model's is not pruned."""
     own_plain, plain = set(map(uncompiled, own)), set(map(uncompiled, state))
     if not (pruned_keys(state) or any(key not in own and uncompiled(key) in own_plain for key in state)):
         return state
@@ -53,7 +53,7 @@ def in_form_of(own: Collection[str], state: Mapping[str, Any]) -> Mapping[str, A
 
 
 def prune_like(module: nn.Module, state: Mapping[str, Any]) -> None:
-    """Split the weights that the state has split, and load both halves. Each parameter stays the object that it is."""
+    """Prune the weights that are pruned in the state, and load weight and mask. Parameters keep their identity."""
     for key in pruned_keys(state):
         from torch.nn.utils import prune
 
@@ -72,7 +72,7 @@ def _older_name(name: str) -> str | None:
 
 
 def older_names(names: Collection[str], other_side: Collection[str]) -> dict[str, str]:
-    """From each name to the one to match it by: its older form, if the other side has only that form."""
+    """Map each name to the one to match it by: its older form if the other side has only that, or else itself."""
     leaves = {name.rpartition(".")[2] for name in other_side}
     chosen = {}
     for name in names:

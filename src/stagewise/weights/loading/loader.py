@@ -1,4 +1,4 @@
-"""Loads a source into a model: first decides and reads everything, and only then changes a weight."""
+"""Loads a source into a model. Everything is matched and read before any weight is changed."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,10 +36,10 @@ Reader = Callable[[StoredTensor], torch.Tensor]
 
 @dataclass
 class LoadReport:
-    """What a load has done with each key. Keys are the model's, but for those that only the source has."""
+    """What a load did with each key. Keys are named as in the model, unless only the source has them."""
 
     source: str
-    envelope: str
+    envelope: str  # the key that holds the weights
     source_prefix: str
     target_prefix: str
     loaded: list[str] = field(default_factory=list)
@@ -49,7 +49,7 @@ class LoadReport:
     other_shape: dict[str, str] = field(default_factory=dict)
     cast: dict[str, str] = field(default_factory=dict)
     tied: list[str] = field(default_factory=list)  # loaded through another of their names
-    skipped: list[str] = field(default_factory=list)  # no tensors
+    skipped: list[str] = field(default_factory=list)  # entries that are not tensors
 
     def lines(self) -> Iterator[str]:
         moved = ""
@@ -62,7 +62,7 @@ class LoadReport:
 
 
 def read_weights(source: str | os.PathLike[str], key: str | None = None) -> dict[str, torch.Tensor]:
-    """A source's tensors by name."""
+    """Return a source's tensors by name."""
     stored = weights_in(open_source(source), key).tensors
     read = {tensor: read_tensor(tensor) for tensor in set(stored.values())}
     return {name: read[tensor] for name, tensor in stored.items()}
@@ -79,13 +79,13 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], **options: An
 def load_source(
     model: nn.Module, checkpoint: CheckpointFile, init: Init, where: str, *, piecewise: bool = False
 ) -> LoadReport:
-    """An error starts with `where`. `piecewise` reads each tensor only as it is loaded, which takes less memory."""
+    """Load a checkpoint, prefixing errors with `where`. `piecewise` reads tensors one at a time to save memory."""
     with errors_about(where):
         if config := adapter_folders.saved_config(checkpoint, init):
             loaded = adapter_folders.load_adapter(model, checkpoint, config, init.into)
             return LoadReport(init.source, "", "", "", loaded)
         if not init.names_keys:
-            adapter_folders.refuse_base_alone(model, checkpoint)
+            adapter_folders.refuse_unmerged_adapter(model, checkpoint)
     report, values = _prepare_load(model, checkpoint, init, where, LazyTensor if piecewise else read_tensor)
     model.load_state_dict(values, strict=False)
     return report
@@ -102,7 +102,6 @@ def _weights_for(model: nn.Module, checkpoint: CheckpointFile, init: Init) -> We
 def _prepare_load(
     model: nn.Module, checkpoint: CheckpointFile, init: Init, where: str, read: Reader
 ) -> tuple[LoadReport, dict[str, Any]]:
-    """The report, and the values for `load_state_dict`."""
     weights = _weights_for(model, checkpoint, init)
     state = model.state_dict(keep_vars=True)
     model_tensors = {
@@ -118,12 +117,12 @@ def _prepare_load(
             target = _plain_names(model, target, init.into)
         source = {plain: entries[names[key]] for plain, key in unwrapped(names).items()}
         states = {name: source.pop(name) for name in list(source) if extra_state.is_within(name)}
-        # weight_norm's tensors have two sets of names. Where the sides differ, both take the older one.
+        # weight_norm has two naming schemes. If source and target differ, use the older one for both.
         target = {older: target[name] for name, older in older_names(target, source).items()}
         source = {older: source[name] for name, older in older_names(source, target).items()}
         old, new = _prefixes(source, {name: model_tensors[key] for name, key in target.items()}, init.prefix)
         target_prefix = f"{init.into}.{new}" if init.into else new
-        report = LoadReport(init.source, weights.envelope, old, target_prefix, skipped=weights.skipped)
+        report = LoadReport(init.source, weights.key, old, target_prefix, skipped=weights.skipped)
         chosen = _choose_tensors(source, target, model_tensors, (old, new), init, report, weights.outside)
         chosen_states = _choose_states(states, list(filter(extra_state.is_within, state)), init, report)
         _refuse_unfilled(report, list(target.values()), state, init)
@@ -134,7 +133,7 @@ def _prepare_load(
 
 
 def _plain_names(model: nn.Module, target: Mapping[str, str], into: str) -> dict[str, str]:
-    """The same for a source without adapters: by the names that the model would have without its own."""
+    """Re-key `target` by the names that the model would have without adapters, to match a source that has none."""
     prefix, keys = adapter_layers.plain_path(model, into), set(target.values())
     return {
         without_wrappers(plain.removeprefix(f"{prefix}.")): key
@@ -144,7 +143,7 @@ def _plain_names(model: nn.Module, target: Mapping[str, str], into: str) -> dict
 
 
 def _names_within(model: nn.Module, model_tensors: Mapping[str, torch.Tensor], into: str) -> dict[str, str]:
-    """From each name within `into` to the model's key."""
+    """Map each name relative to `into` to the model's key."""
     prefix = without_wrappers(f"{into}.") if into else ""
     names = unwrapped(key for key in model_tensors if key.startswith(f"{into}.")) if into else {}
     names = names or unwrapped(model_tensors)
@@ -162,14 +161,14 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...] | None:
 def _prefixes(
     source: Mapping[str, StoredTensor], target: Mapping[str, torch.Tensor], given: str | None
 ) -> tuple[str, str]:
-    """The prefix to take off the source's names, and the one to put in its place."""
+    """Return the prefix to strip from the source's names, and the prefix to add instead."""
     if given is not None:
         source_prefix = without_wrappers(f"{given.rstrip('.')}.") if given else ""
         return source_prefix, ""
     shapes = {key: tensor.shape for key, tensor in source.items()}
     by_shape = best_prefixes(shapes, {key: _shape(tensor) for key, tensor in target.items()})
     by_name = best_prefixes(shapes, dict.fromkeys(target)) if len(by_shape) != 1 else []
-    # Where few shapes fit, the names still tell which weights were meant, and the error can name their shapes.
+    # If few shapes match, the names still show which weights were meant, so the error can report their shapes.
     answers = by_name if len(by_name) == 1 and (not by_shape or by_name[0] in by_shape) else by_shape
     if len(answers) > 1:
         listed = some_of(f'"{old}" as "{new}"' for old, new in sorted(answers))
@@ -186,7 +185,7 @@ def _choose_tensors(
     report: LoadReport,
     outside: list[str],
 ) -> dict[str, StoredTensor]:
-    """The source's tensor for each key that it fills. What becomes of all the others goes into the report."""
+    """Return the source's tensor for each model key that it fills, and record all other keys in the report."""
     old, new = prefixes
     chosen = {}
     as_floats = {}  # the tensors that the model would read as floats
@@ -214,7 +213,7 @@ def _choose_tensors(
     quantized.refuse_quantized({**as_floats, **packed}, [*unused, *report.skipped, *outside])
     if not chosen and not report.other_shape:
         raise StagewiseError(
-            f"fills no weight: it holds {some_of(source, 3)}; the model, {some_of(target.values(), 3)}. "
+            f"fills no weight: it holds {some_of(source, 3)}; the model has {some_of(target.values(), 3)}. "
             "Check the source, or give `prefix`, `into` or `rename`."
         )
     filled = {storage_identity(model_tensors[key]) for key in chosen}
@@ -228,7 +227,7 @@ def _choose_tensors(
 
 
 def _choose_states(source: Mapping[str, Any], keys: list[str], init: Init, report: LoadReport) -> dict[str, Any]:
-    """The modules' extra states follow the weights' prefixes. They may have any form, so none is compared."""
+    """Match extra states using the weights' prefixes. They can have any form, so shapes are not compared."""
     target = {
         name: key for name, key in unwrapped(keys).items() if name.startswith(without_wrappers(report.target_prefix))
     }
@@ -256,11 +255,11 @@ def _is_wide_float(tensor: torch.Tensor) -> bool:
 
 
 def _refuse_unfilled(report: LoadReport, target: Sequence[str], state: Mapping[str, Any], init: Init) -> None:
-    """Refuse a load that leaves weights unfilled, unless `init` allows for that."""
+    """Raise if the load leaves weights unfilled, unless `init` allows that."""
     shapes = some_of(f"{key} is {both}" for key, both in report.other_shape.items())
     if not report.loaded:
-        raise StagewiseError(f"fills no weight, as all have another shape: {shapes}.")
-    # PyTorch's own strict load does without this counter, which old checkpoints lack.
+        raise StagewiseError(f"fills no weight, as all have a different shape: {shapes}.")
+    # PyTorch's own strict load tolerates this counter being missing, as it is in old checkpoints.
     excused = set(matching_keys(report.missing, ["*num_batches_tracked"]))
     excused.update(key for key in report.missing if not torch.is_tensor(state[key]))  # few formats hold these
     loaded = set(report.loaded)
@@ -275,11 +274,11 @@ def _refuse_unfilled(report: LoadReport, target: Sequence[str], state: Mapping[s
         excused.update(group)
     if init.strict and report.other_shape:
         raise StagewiseError(
-            f"has weights of another shape: {shapes}. Build the model with the source's sizes, "
-            "or list under ignore those that are to start untrained."
+            f"has weights of a different shape: {shapes}. Build the model with the source's sizes, "
+            "or list these weights under ignore to leave them untrained."
         )
     if init.strict and (unfilled := [key for key in report.missing if key not in excused]):
-        remedy = "If they are to start untrained, list them under optional or ignore."
+        remedy = "To leave them untrained, list them under optional or ignore."
         if report.unexpected:
             unused = some_of(report.unexpected, 4)
             remedy = f"The source's unused keys are: {unused}. If those are the same weights, give a rename. {remedy}"
@@ -289,9 +288,9 @@ def _refuse_unfilled(report: LoadReport, target: Sequence[str], state: Mapping[s
 def _read(
     chosen: Mapping[str, StoredTensor], model_tensors: Mapping[str, torch.Tensor], read: Reader, *, casts: bool
 ) -> dict[str, torch.Tensor]:
-    """Read the tensors from their files. Of keys that the model ties, the first one stands for all.
+    """Read the tensors from their files. For keys that the model ties, only the first is returned.
 
-    `casts` saves memory, but is not for a model that may yet be widened to fit them.
+    `casts` saves memory by casting to the model's dtype. It must be off if the model may still be cast to float32.
     """
     values: dict[str, torch.Tensor] = {}
     first: dict[Any, str] = {}
@@ -301,5 +300,7 @@ def _read(
             value = read(stored)
             values[key] = value.to(dtype) if casts and not isinstance(value, LazyTensor) else value
         elif stored != chosen[twin] and not torch.equal(values[twin].to(dtype), read_tensor(stored).to(dtype)):
-            raise StagewiseError(f"holds other values for {twin} and {key}, which the model ties. Ignore one of them.")
+            raise StagewiseError(
+                f"holds different values for {twin} and {key}, which the model ties. Ignore one of them."
+            )
     return values

@@ -14,7 +14,7 @@ from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.tensor_files.reading import LazyTensor
 from stagewise.weights.loading.key_forms import in_form_of
 
-Shapes = Mapping[str, Any]  # a key's shape, or None where any shape will do
+Shapes = Mapping[str, Any]  # a key's shape, or None for any shape
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Match:
     loaded: list[str]
     missing: list[str]  # in the model only
     unexpected: list[str]  # in the source only
-    other_shape: list[str]  # described, with both shapes
+    other_shape: list[str]  # descriptions with both shapes
 
 
 def match(source: Mapping[str, Any], target: Mapping[str, Any]) -> Match:
@@ -42,7 +42,7 @@ def match(source: Mapping[str, Any], target: Mapping[str, Any]) -> Match:
 
 
 def load_state(module: torch.nn.Module, state: Mapping[str, Any]) -> Match:
-    """Load what fits. The module decides what does: it may resize a buffer, or take any shape as its extra state."""
+    """Load the state non-strictly. The module decides what fits, as it may resize a buffer or have extra state."""
     own = module.state_dict(keep_vars=True)
     state = in_form_of(own, state)
     expected = match(state, own)
@@ -57,7 +57,7 @@ def load_state(module: torch.nn.Module, state: Mapping[str, Any]) -> Match:
 
 
 def mismatched_keys(found: Match, *, strict: bool, added_later: tuple[str, ...] = ()) -> list[str]:
-    """The keys that keep a load from succeeding. `added_later` has the prefixes of submodules that are yet to come."""
+    """Return the keys that make a load fail. `added_later` holds the prefixes of submodules not yet created."""
     if strict:
         return [
             *found.other_shape,
@@ -68,10 +68,10 @@ def mismatched_keys(found: Match, *, strict: bool, added_later: tuple[str, ...] 
 
 
 def storage_identity(tensor: torch.Tensor) -> Any:
-    """Equal for tensors that are tied."""
+    """Return a value that is equal for tied tensors."""
     if isinstance(tensor, LazyTensor):
         return tensor.stored
-    if hasattr(tensor, "device_mesh"):  # a process's share, which may have no rows
+    if hasattr(tensor, "device_mesh"):  # a DTensor, whose local shard may be empty
         return id(tensor._local_tensor.untyped_storage()), tensor.shape  # type: ignore[attr-defined]  # noqa: SLF001
     if is_lazy(tensor) or tensor.is_sparse or tensor.is_meta or not tensor.numel():
         return id(tensor)
@@ -94,25 +94,25 @@ def matching_keys(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 
 def unmatched(keys: Sequence[str], pattern: str) -> str | None:
-    """What to tell the user if the pattern matches nothing."""
+    """Return an error message if the pattern matches no key, or else None."""
     if matching_keys(keys, [pattern]):
         return None
     if matching_keys(keys, [f"{pattern}.*"]):
-        hint = f' For all that is under it, write "{pattern}.*".'
+        hint = f' To match everything under it, write "{pattern}.*".'
     else:
         hint = did_you_mean(pattern, keys) or f" Its keys are: {some_of(keys)}."
     return f'is "{pattern}", which matches no key of the model.{hint}'
 
 
 def _splits(key: str) -> Iterator[tuple[str, str]]:
-    """Each way to cut a key into a prefix and the rest."""
+    """Yield every split of a key into a dotted prefix and the rest."""
     yield "", key
     for dot in re.finditer(r"\.", key):
         yield key[: dot.end()], key[dot.end() :]
 
 
 def _grouped(shapes: Shapes) -> dict[str, list[str]]:
-    """For each prefix, the rest of each key that has it."""
+    """Map each prefix to the remainders of the keys that have it."""
     groups = defaultdict(list)
     for key in shapes:
         for prefix, rest in _splits(key):
@@ -121,8 +121,8 @@ def _grouped(shapes: Shapes) -> dict[str, list[str]]:
 
 
 def best_prefixes(source: Shapes, target: Shapes) -> list[tuple[str, str]]:
-    """The source and target prefixes under which most tensors agree in name and shape; several if answers tie."""
-    target_by_rest = defaultdict(list)  # by the rest of a target's key, each prefix that it has, and the shape there
+    """Return the (source, target) prefixes under which most tensors match in name and shape; several in a tie."""
+    target_by_rest = defaultdict(list)  # maps the rest of a key to its (prefix, shape) pairs
     for key, shape in target.items():
         for prefix, rest in _splits(key):
             target_by_rest[rest].append((prefix, shape))
@@ -137,7 +137,7 @@ def best_prefixes(source: Shapes, target: Shapes) -> list[tuple[str, str]]:
                 if shape is None or shape == source[old + rest]:
                     matches[new].append(rest)
         for new, found in matches.items():
-            # Any two layers share `weight` and `bias`; that alone shows nothing, unless one side has no more.
+            # Any two layers share `weight` and `bias`, so that alone is no evidence, unless one side has nothing else.
             telling = old == new or any("." in rest for rest in found) or len(found) in (len(source), len(target))
             if telling and len(found) >= most:
                 if len(found) > most:
@@ -148,7 +148,7 @@ def best_prefixes(source: Shapes, target: Shapes) -> list[tuple[str, str]]:
 
 
 def renamed(keys: list[str], renames: Mapping[str, str]) -> dict[str, str]:
-    """From each new key to the old one. A rename replaces whole parts, and each `*` stands for one part."""
+    """Map each new key to the old one. A rename replaces whole dotted parts, and each `*` matches one part."""
     names = {key: key for key in keys}
     if not renames:
         return names
@@ -165,7 +165,7 @@ def renamed(keys: list[str], renames: Mapping[str, str]) -> dict[str, str]:
     anywhere = re.compile(rf"(?<![^.])(?:{'|'.join(patterns.values())})(?![^.])")  # whole parts only
     names = {key: ".".join(filter(None, anywhere.sub(swap, key).split("."))) for key in keys}
     if unused := [old for old in rules if old not in used]:
-        raise StagewiseError(f'has the rename "{unused[0]}", which is no part of a key. There are: {some_of(keys, 4)}.')
+        raise StagewiseError(f'has the rename "{unused[0]}", which matches no key. The keys are: {some_of(keys, 4)}.')
     if clashes := [name for name, count in Counter(names.values()).items() if count > 1]:
         raise StagewiseError(f"has renames that give several weights the name {clashes[0]}.")
     return {new: old for old, new in names.items()}

@@ -11,16 +11,16 @@ from stagewise.tensor_files.stored_tensors import StoredTensor
 
 _SCALE = re.compile(r"(^|[._])(scal(e|es|er|ing)|SCB|absmax|zero_points?|qzeros|quant_state)($|[._])")
 _PACKED = ("qweight", "W_q", "weight_packed")
-_WHOLE_NUMBERS = ("int8", "uint8")
+_INTEGER_DTYPES = ("int8", "uint8")
 
 
 def is_quantized_dtype(dtype: str) -> bool:
     """Whether quantized weights are stored in this type."""
-    return dtype in _WHOLE_NUMBERS or dtype.startswith("float8")
+    return dtype in _INTEGER_DTYPES or dtype.startswith("float8")
 
 
 def _layer(name: str) -> str:
-    """The name up to and with its last dot."""
+    """Return the name up to and including its last dot."""
     return name[: name.rfind(".") + 1]
 
 
@@ -31,7 +31,7 @@ def scale_of(name: str, others: Collection[str]) -> str | None:
 
 
 def refuse_quantized(weights: Mapping[str, StoredTensor], unused: Collection[str]) -> None:
-    """`weights` are to become floats as they stand. `unused` names the source's entries that nothing takes."""
+    """Raise if `weights`, about to be cast to float, have scales among `unused`, the entries that are not loaded."""
     scales = [name for name in unused if _SCALE.search(name)]
     if not scales:
         return
@@ -39,11 +39,11 @@ def refuse_quantized(weights: Mapping[str, StoredTensor], unused: Collection[str
         is_packed = name.rpartition(".")[2] in _PACKED
         if (is_quantized_dtype(tensor.dtype) or is_packed) and (scale := scale_of(name, scales)):
             raise StagewiseError(
-                f"is quantized: {name} is {tensor.dtype}, and has its true values only with {scale}. "
+                f"is quantized: {name} is {tensor.dtype}, and must be scaled by {scale}. "
                 "Use the original checkpoint, or dequantize this one with the library that wrote it."
             )
 
 
 def packed_weights(source: Mapping[str, StoredTensor], unused: Collection[str]) -> dict[str, StoredTensor]:
-    """Those that GPTQ and its kin store under a name of their own, in place of `weight`."""
+    """Return the packed weights that GPTQ and similar libraries store in place of `weight`."""
     return {name: source[name] for name in unused if name.rpartition(".")[2] in _PACKED}

@@ -16,7 +16,7 @@ from stagewise.store.folders import Store
 from stagewise.tensor_files.reading import read_all, read_tensor
 from stagewise.weights.formats import extra_state
 from stagewise.weights.formats.weight_entries import Weights, raw_entry, weights_in
-from stagewise.weights.loading.adapter_folders import refuse_base_alone
+from stagewise.weights.loading.adapter_folders import refuse_unmerged_adapter
 from stagewise.weights.sources.stage_inputs import open_input
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _REMEDY = "Average stages of one architecture; to take parts of other models, us
 @dataclass(frozen=True)
 class _Member:
     name: str
-    share: float  # all members' add up to 1
+    fraction: float  # the members' fractions add up to 1
     weights: Weights  # as the stage exports them
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -35,23 +35,25 @@ class _Member:
 
 
 def load_average(store: Store, stage: Stage, model: nn.Module) -> list[str]:
-    """Returns the keys that were filled."""
+    """Load the weighted mean into the model, and return the keys that were filled."""
     for name in stage.settings.average:
         with errors_about(stage.where("average", name)):
-            refuse_base_alone(model, open_input(store, stage, STAGE_SOURCE + name))
+            refuse_unmerged_adapter(model, open_input(store, stage, STAGE_SOURCE + name))
     members = _members(store, stage)
     first = members[0]
     first_shapes = first.shapes()
     for other in members[1:]:
         if difference := _difference(other.name, other.shapes(), first.name, first_shapes):
-            raise ConfigError(f"{stage.where('average', other.name)} is unlike {first.name}: {difference}. {_REMEDY}")
+            raise ConfigError(
+                f"{stage.where('average', other.name)} does not match {first.name}: {difference}. {_REMEDY}"
+            )
     state = model.state_dict(keep_vars=True)
     shapes = {
         key: first_shapes.get(key, ()) if is_lazy(tensor) else tuple(tensor.shape)
         for key, tensor in state.items()
         if torch.is_tensor(tensor) and not extra_state.is_within(key)
     }
-    # Weights that the module keeps out of its checkpoints stay as they are built.
+    # Weights that the module omits from its checkpoints keep their initial values.
     left_out = raw_entry(open_input(store, stage, STAGE_SOURCE + first.name)).get("left_out") or {}
     shapes = {key: shape for key, shape in shapes.items() if key not in left_out.get("as_built", ())}
     if difference := _difference("this model", shapes, first.name, first_shapes):
@@ -60,20 +62,23 @@ def load_average(store: Store, stage: Stage, model: nn.Module) -> list[str]:
     values: dict[str, torch.Tensor] = {}
     for key in shapes:
         values[key] = _mean(key, members, stage).to(state[key].dtype)
-        if stage.settings.is_sharded and not is_lazy(state[key]):  # so that there is no second set of weights
+        if stage.settings.is_sharded and not is_lazy(state[key]):  # avoids a second copy of the weights
             values[key] = state[key].detach().copy_(values[key])
-    heaviest = max(members, key=lambda member: member.share)
+    heaviest = max(members, key=lambda member: member.fraction)
     if heaviest.weights.extra_states:
         log.warning(
-            "Extra state has no mean. It is that of %s: %s.", heaviest.name, some_of(heaviest.weights.extra_states)
+            "Extra state cannot be averaged, so it is taken from %s: %s.",
+            heaviest.name,
+            some_of(heaviest.weights.extra_states),
         )
     model.load_state_dict({**values, **decode(read_all(heaviest.weights.extra_states))}, strict=False)
-    log.info("Averaged %d tensors of %s.", len(values), ", ".join(f"{one.name} ({one.share:.3g})" for one in members))
+    listed = ", ".join(f"{one.name} ({one.fraction:.3g})" for one in members)
+    log.info("Averaged %d tensors of %s.", len(values), listed)
     return list(values)
 
 
 def _members(store: Store, stage: Stage) -> list[_Member]:
-    """In the order of their fingerprints, as neither names nor key order may decide the last bits."""
+    """Return the members sorted by fingerprint, so that rounding depends on neither names nor key order."""
     shares = stage.settings.average
     total = math.fsum(shares.values())
     names = sorted(shares, key=lambda name: (stage.sources[STAGE_SOURCE + name], shares[name]))
@@ -83,7 +88,7 @@ def _members(store: Store, stage: Stage) -> list[_Member]:
 
 
 def _difference(name: str, shapes: dict[str, tuple[int, ...]], other: str, others: dict[str, tuple[int, ...]]) -> str:
-    """In words; empty if names and shapes agree."""
+    """Describe how two sets of keys and shapes differ, or return "" if they agree."""
     if only_here := [key for key in shapes if key not in others]:
         return f"only {name} has {some_of(only_here, 4)}"
     if only_there := [key for key in others if key not in shapes]:
@@ -95,18 +100,18 @@ def _difference(name: str, shapes: dict[str, tuple[int, ...]], other: str, other
 
 
 def _mean(key: str, members: list[_Member], stage: Stage) -> torch.Tensor:
-    """Summed in 64 bits. Where all members agree, as on a frozen weight or a mask, it is their value to the bit."""
+    """Return the mean, summed in 64 bits. If all members are equal, as for a frozen weight, return that exact value."""
     first, *others = [read_tensor(member.weights.tensors[key]) for member in members]
     if all(other.dtype == first.dtype and torch.equal(first, other) for other in others):
         return first
     is_counter = key.endswith("num_batches_tracked")
     if not (first.is_floating_point() or first.is_complex() or is_counter):
         raise ConfigError(
-            f"{stage.where('average')} cannot average {key}: it holds whole numbers, which differ between the stages. "
-            "Give them the same, or make it a buffer that is not persistent."
+            f"{stage.where('average')} cannot average {key}: it holds integers that differ between the stages. "
+            "Make them equal, or make it a non-persistent buffer."
         )
     wide = torch.complex128 if first.is_complex() else torch.float64
     mean = torch.zeros(first.shape, dtype=wide)
     for member, tensor in zip(members, (first, *others), strict=True):
-        mean += member.share * tensor.to(wide)
+        mean += member.fraction * tensor.to(wide)
     return mean.round() if is_counter else mean

@@ -1,4 +1,4 @@
-"""Downloads weights, and pins them: what was fetched first is what every later run gets."""
+"""Downloads weights and pins them, so that every later run gets the version that was fetched first."""
 
 import http.client
 import json
@@ -51,7 +51,7 @@ def fetch_source(job: JobContext | TaskContext) -> None:
 
 
 def _download(source: str, folder: SourceFolder) -> dict[str, Any]:
-    """Download what the folder is pinned to, or else the newest. Returns the pin."""
+    """Download the pinned version, or else the newest. Return the pin."""
     where, pin = remote(source), folder.pin()
     assert where is not None
     if not isinstance(where, HubFile):
@@ -78,12 +78,12 @@ _downloads: list[TemporaryDirectory[str]] = []  # removed when the process ends
 
 
 def open_source(source: str | os.PathLike[str]) -> CheckpointFile:
-    """For commands and the Python interface, which pin nothing."""
+    """Open and verify a source without pinning it, for commands and the Python interface."""
     return verified(open_unverified(source))
 
 
 def open_unverified(source: str | os.PathLike[str]) -> CheckpointFile:
-    """The same without reading the tensors, for a look at what it holds."""
+    """Open a source without verifying its checksum, which would read all its tensors."""
     where = remote(source) if isinstance(source, str) else None
     if where is None:
         return open_local(Path(source))
@@ -112,7 +112,7 @@ def _from_url(url: str, path: Path, pinned: str | None = None) -> str:
 
 
 def _from_hub(where: HubFile, commit: str | None = None, name: str | None = None) -> tuple[str, list[Path]]:
-    """The commit, and the files in the Hub's cache: a single one, an index and shards, or an adapter's two."""
+    """Return the commit and the files in the Hub's cache: one file, an index and shards, or an adapter and config."""
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -135,7 +135,7 @@ def _from_hub(where: HubFile, commit: str | None = None, name: str | None = None
 
 
 def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str:
-    """The file that a repository, or a folder in it, stands for. `name` is the one that was pinned."""
+    """Choose the weights file in a repository or one of its folders. `name` is the pinned file, if any."""
     import huggingface_hub
 
     try:
@@ -143,7 +143,7 @@ def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str
     except Exception as error:
         if getattr(error, "response", None) is not None:
             raise
-        # Offline: what the cache holds. It may lack a README, so only the usual names are asked for.
+        # Offline, use the cache. It may be incomplete, so look up only the usual names.
         paths = [Path(where.file or "", usual).as_posix() for usual in ([name] if name else USUAL_NAMES)]
         cached = [huggingface_hub.try_to_load_from_cache(where.repo, path, revision=revision) for path in paths]
         if not (listed := [path for path, found in zip(paths, cached, strict=True) if isinstance(found, str)]):
@@ -161,16 +161,16 @@ def _weights_file(where: HubFile, revision: str | None, name: str | None) -> str
     weights = [file for file in in_folder.values() if file.endswith(SUFFIXES)]
     if len(weights) != 1:
         found = some_of(file for file in listed if file.endswith(SUFFIXES)) or "none"
-        raise StagewiseError(f"{where} names no single file of weights. The repository's are: {found}.")
+        raise StagewiseError(f"{where} does not identify one weights file. The repository has: {found}.")
     return weights[0]
 
 
 class _ConnectionFailed(Exception):
-    """A failure of the network or the server, which another try may not meet."""
+    """A network or server failure that is worth a retry."""
 
 
 def download(url: str, path: Path) -> None:
-    """Download to `path`, with a few retries. An `OSError` from here is the disk's."""
+    """Download to `path`, with a few retries. An `OSError` raised here always comes from the disk."""
     for pause in (*_PAUSES_SECONDS, None):
         try:
             _download_once(url, path)
@@ -187,7 +187,7 @@ def download(url: str, path: Path) -> None:
 
 
 def _request(url: str) -> urllib.request.Request:
-    """urllib takes a user and a password only as a header. That is not sent on to where a redirect leads."""
+    """Build a request with the URL's credentials in a header, as urllib needs. Redirects do not get that header."""
     parts = urlsplit(url)
     credentials, _, host = parts.netloc.rpartition("@")
     request = urllib.request.Request(parts._replace(netloc=host).geturl())
@@ -214,7 +214,7 @@ def _download_once(url: str, path: Path) -> None:
 
 @contextmanager
 def _network_errors(url: str) -> Iterator[None]:
-    """Tell failures that are worth another try from those that are not."""
+    """Context that raises `_ConnectionFailed` for failures worth a retry, and `StagewiseError` for the others."""
     try:
         yield
     except urllib.error.HTTPError as error:

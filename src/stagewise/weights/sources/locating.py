@@ -1,4 +1,4 @@
-"""Finds the checkpoint on this machine that a source names, or the address that it is fetched from."""
+"""Resolves a source to a local checkpoint, or to the address to fetch it from."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ from stagewise.weights.formats.detection import CheckpointFile, open_checkpoint
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
-# What stands for a model's whole folder or repository, the best first.
+# The usual weight files in a model's folder or repository, in order of preference.
 USUAL_NAMES = (
     *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
     *ADAPTER_FILES,
@@ -43,7 +43,7 @@ class HubFile:
 
 
 def remote(source: str) -> HubFile | str | None:
-    """A file on the Hub, a URL, or None for a local path."""
+    """Return the source as a Hub file or a URL, or None if it is a local path."""
     if source.startswith(("http://", "https://")):
         return source
     if source.startswith("hf://"):
@@ -52,7 +52,7 @@ def remote(source: str) -> HubFile | str | None:
         return HubFile(match["repo"], match["revision"] and unquote(match["revision"]), match["file"] or None)
     first = source.partition("/")[0]
     match = _SHORT_HUB.fullmatch(source)
-    # A path that starts in a folder that is here, or nearly so, is a local one with a mistake in it.
+    # If the first part is a local folder, or a near miss for one, this is a mistyped local path.
     if match is None or ".." in source.split("/") or Path(first).exists() or _near_miss(Path(first)):
         return None
     return HubFile(match["repo"], None, match["file"])
@@ -75,7 +75,7 @@ def open_local(source: str | Path) -> CheckpointFile:
 
 
 def verified(checkpoint: CheckpointFile) -> CheckpointFile:
-    """The same checkpoint, after checking it against any checksum that Stagewise has stored with it."""
+    """Verify the checkpoint against any checksum that Stagewise stored with it, and return it."""
     checksums.verify_if_checksummed(checkpoint.path)
     verified_output(checkpoint.path)
     folder = checkpoint.path.resolve().parent
@@ -85,7 +85,7 @@ def verified(checkpoint: CheckpointFile) -> CheckpointFile:
 
 
 def _single_checkpoint(path: Path) -> Path | None:
-    """The file that stands for a folder which holds one checkpoint."""
+    """Return the path to open if `path` is, or holds, a single checkpoint; otherwise None."""
     if not path.is_dir() or is_distributed(path):
         return path
     if file := deepspeed.model_file(path):
@@ -105,7 +105,7 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 def _highest_step(folder: Path) -> CheckpointFile:
-    """The readable checkpoint that has come furthest."""
+    """Open the readable checkpoint with the highest step."""
     if (folder / "stage.json").exists() and (folder / "checkpoints").is_dir():
         folder = folder / "checkpoints"
     entries = [
@@ -125,7 +125,7 @@ def _highest_step(folder: Path) -> CheckpointFile:
     readable.sort(key=lambda entry: entry[0], reverse=True)
     if len(readable) > 1 and all(progress == (-1, -1) for progress, _ in readable):
         names = some_of(checkpoint.path.name for _, checkpoint in readable)
-        raise StagewiseError(f"{folder} holds checkpoints that say nothing of their step: {names}. Name one of them.")
+        raise StagewiseError(f"{folder} holds checkpoints that do not record their step: {names}. Name one of them.")
     for _, checkpoint in readable:
         try:
             if checksums.has_checksum(checkpoint.path):
@@ -136,13 +136,13 @@ def _highest_step(folder: Path) -> CheckpointFile:
         if checkpoint is not readable[0][1]:
             raise UnreadableCheckpoint(f"{problems[-1]} To take the older {checkpoint.path} instead, name that file.")
         for problem in problems:
-            log.warning("Passing over a checkpoint: %s", problem)
+            log.warning("Skipping a checkpoint: %s", problem)
         return checkpoint
     raise UnreadableCheckpoint("\n  ".join([f"{folder} holds no readable checkpoint.", *problems]))
 
 
 def _progress(checkpoint: CheckpointFile, path: Path) -> tuple[int, int]:
-    """A key to sort by: the step that the checkpoint records, then the one in its name. -1 is for none."""
+    """Return a sort key: the step that the checkpoint records, then the step in its name; -1 if there is none."""
     named = re.search(r"step\D?(\d+)", path.name) or re.search(r"(\d+)\D*$", path.name)
     in_name = int(named[1]) if named else -1
     recorded = checkpoint.step if checkpoint.step is not None else checkpoint.number("epoch")

@@ -16,7 +16,7 @@ from stagewise.weights.sources.locating import HubFile
 # Configs, vocabularies and chat templates
 _SMALL_FILES = (".codes", ".jinja", ".json", ".model", ".spm", ".tiktoken", ".tokenizer", ".txt", ".vocab")
 _TEMPLATE_FOLDER = "additional_chat_templates"
-# The first of these that matches a file counts, as repositories often hold their weights in several formats.
+# Only the first pattern that matches is used, as repositories often hold their weights in several formats.
 _WEIGHTS = ("model.safetensors", "model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
 
@@ -25,7 +25,7 @@ def download_repository(repository: Repository, store: Store) -> dict[str, Any]:
     import huggingface_hub
 
     folder = store.source(repository.address)
-    # So that a model and its tokenizer are of one commit, whichever was fetched first
+    # A model and its tokenizer must come from the same commit, whichever is fetched first.
     other = store.source(dataclasses.replace(repository, with_weights=not repository.with_weights).address)
     revision = folder.pin().get("commit") or other.pin().get("commit") or repository.revision
     where = HubFile(repository.name, repository.revision, None)
@@ -41,7 +41,7 @@ def download_repository(repository: Repository, store: Store) -> dict[str, Any]:
 
 
 def _listed(repository: str, revision: str | None) -> list[str]:
-    """The repository's files; without a network, those that the Hub's cache holds."""
+    """List the repository's files or, when offline, its files in the Hub's cache."""
     import huggingface_hub
 
     try:
@@ -68,7 +68,7 @@ def _needed(listed: list[str], with_weights: bool) -> list[str]:
 
 
 def pin_behind(folder: str) -> dict[str, Any]:
-    """The pin, if `from_pretrained` has got this folder in place of a repository."""
+    """Return the pin if the folder is the store's copy of a repository, or else an empty dict."""
     source = SourceFolder(Path(folder).parent)
     return source.pin() if source.files == Path(folder) else {}
 

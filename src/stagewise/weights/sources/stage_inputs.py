@@ -31,7 +31,7 @@ def open_input(store: Store, stage: Stage, source: str) -> CheckpointFile:
 
 
 def hash_seed_of(store: Store, result: Stage | Task) -> str:
-    """The hash seed that the stage began with, or else that of its first weights, so labels keep their numbers."""
+    """Return the hash seed that the stage, or else its initial weights, began with, so that labels keep their ids."""
     whole_stage = [result.whole_stage] if isinstance(result, Stage) and result.whole_stage else []
     for fingerprint in (result.fingerprint, *whole_stage, *result.built_on):
         if recorded := store.folder(fingerprint).record().hash_seed:
