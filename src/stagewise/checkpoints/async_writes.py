@@ -13,7 +13,7 @@ from stagewise.runtime import devices
 
 
 class StagingBuffers:
-    """Takes the copies. Each one overwrites the one before."""
+    """Reusable host buffers for snapshots of a checkpoint. Each snapshot overwrites the previous one."""
 
     def __init__(self) -> None:
         self.buffers: list[Tensor] = []
@@ -26,7 +26,7 @@ class StagingBuffers:
                 return value
             if value.layout != torch.strided or value.is_quantized or type(value) not in (Tensor, torch.nn.Parameter):
                 return copy.deepcopy(value)
-            identity = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()  # tied ones stay one
+            identity = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()  # keeps weights tied
             if identity not in copies:
                 copies[identity] = self._buffer(len(copies), value).copy_(value.detach(), non_blocking=True)
             return copies[identity]
@@ -38,7 +38,7 @@ class StagingBuffers:
         return snapshot
 
     def _buffer(self, number: int, like: Tensor) -> Tensor:
-        """The buffer that the last snapshot used at this place, or a new one if that does not fit."""
+        """Return the previous snapshot's buffer at this index, or a new one if its shape or dtype differs."""
         if number == len(self.buffers):
             self.buffers.append(devices.host_buffer(like))
         elif self.buffers[number].shape != like.shape or self.buffers[number].dtype != like.dtype:
@@ -47,7 +47,7 @@ class StagingBuffers:
 
 
 class AsyncWriter:
-    """The thread that writes, and the copy of the state that it writes from."""
+    """Writes checkpoints in a thread, from a snapshot of the state."""
 
     def __init__(self) -> None:
         self.snapshots = StagingBuffers()
@@ -56,13 +56,13 @@ class AsyncWriter:
 
     def submit(self, write: Callable[[dict[str, Any]], None], checkpoint: dict[str, Any], *, wait: bool) -> None:
         self.settle(wait=True)
-        if wait:  # training stands still, so it needs no copy
+        if wait:  # training is paused, so no snapshot is needed
             write(checkpoint)
         else:
             self.writing = self.thread.submit(write, self.snapshots.take(checkpoint))
 
     def settle(self, *, wait: bool) -> None:
-        """Raise what the write in the background has raised, if it has ended. `wait` lets it end first."""
+        """Re-raise the background write's error, if the write has finished. With `wait`, wait for it first."""
         if self.writing is not None and (wait or self.writing.done()):
             writing, self.writing = self.writing, None
             writing.result()

@@ -1,9 +1,8 @@
 """Checkpoint files that carry their own step and checksum.
 
-A file from `torch.save` is a zip archive. The seal is the archive's comment, so every reader of
-checkpoints ignores it, and no second file can get out of step with the first.
-
-A folder of shares has a file that lists the checksums of the others, and ends with a seal of the same form.
+A file from `torch.save` is a zip archive. The step and checksum are in a trailer, the archive's comment, so other
+readers ignore them, and there is no second file to keep in sync. A sharded checkpoint's folder has a file that lists
+the other files' checksums, and ends with the same trailer.
 """
 
 import hashlib
@@ -32,12 +31,12 @@ COMMENT_LENGTH = _TRAILER_LENGTH.to_bytes(2, "little")
 
 
 class DamagedCheckpoint(StagewiseError):
-    """One of a stage's own checkpoints that is cut off, or does not match its checksum."""
+    """A stage's checkpoint that is truncated or does not match its checksum."""
 
 
 @dataclass(frozen=True)
 class ChecksumTrailer:
-    """What the zip comment at a checkpoint's end says."""
+    """The contents of the zip comment at the end of a checkpoint."""
 
     step: int
     keep: bool
@@ -45,7 +44,7 @@ class ChecksumTrailer:
 
 
 def write_folder_checksums(folder: Path, step: int, keep: bool, digests: Mapping[str, str]) -> None:
-    """`digests` holds the SHA-256 of each of its files, by name."""
+    """Write the folder's checksum file. `digests` maps each file's name to its SHA-256."""
     listing = "".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items())).encode()
     checksum = hashlib.sha256(listing + NO_COMMENT + label(step, keep)).hexdigest()
     with atomic.replacing(folder / _LISTING) as temporary:
@@ -54,7 +53,7 @@ def write_folder_checksums(folder: Path, step: int, keep: bool, digests: Mapping
 
 def _listing_of(folder: Path) -> Path:
     if not (folder / _LISTING).exists():
-        raise DamagedCheckpoint(f"{folder} is not whole: it lacks its checksums.")
+        raise DamagedCheckpoint(f"{folder} is incomplete: it lacks its checksums.")
     return folder / _LISTING
 
 
@@ -63,7 +62,7 @@ def _verify_folder(folder: Path) -> ChecksumTrailer:
     for line in _listing_of(folder).read_bytes()[: -_TRAILER_LENGTH - 2].decode().splitlines():
         digest, _, name = line.partition("  ")
         if not (folder / name).is_file():
-            raise DamagedCheckpoint(f"{folder} is not whole: it lacks {name}.")
+            raise DamagedCheckpoint(f"{folder} is incomplete: it lacks {name}.")
         if file_digest(folder / name) != digest:
             raise DamagedCheckpoint(f"{folder} is damaged: {name} does not match its checksum.")
     return trailer
@@ -105,7 +104,7 @@ def has_checksum(path: Path) -> bool:
 
 
 def verified_result(folder: StageFolder) -> Path:
-    """A finished stage's checkpoint, after checking that it is whole."""
+    """Verify a finished stage's checkpoint, and return its path."""
     atomic.refresh_listing(folder.path)
     path = folder.final_checkpoint()
     if path is None:
@@ -118,7 +117,7 @@ def verified_result(folder: StageFolder) -> Path:
 
 
 def verify_if_checksummed(path: Path) -> None:
-    """For a checkpoint that anyone may have written. A file within a folder of shares is checked with that folder."""
+    """Verify any checkpoint that has a checksum. A file in a sharded checkpoint is verified with its folder."""
     if has_checksum(path) or (path / _LISTING).is_file():
         verify(path)
     elif (path.parent / _LISTING).is_file() and has_checksum(path.parent):

@@ -34,16 +34,16 @@ _DECODERS: dict[str, Callable[..., Any]] = {
 
 
 class NotPortable(StagewiseError):
-    """A value that only running code could bring back."""
+    """A value that could only be restored by running code."""
 
 
 def _tagged(kind: str, *arguments: Any) -> dict[str, Any]:
-    """Stands for a value that `_DECODERS[kind]` makes again from the arguments."""
+    """Return a placeholder for the value that `_DECODERS[kind]` rebuilds from the arguments."""
     return {_TAG: kind, "arguments": list(arguments)}
 
 
 def encode(value: Any, where: str = "") -> Any:
-    """A copy of the containers, with the same tensors. Raises NotPortable for an object of any other class."""
+    """Return a copy that shares the value's tensors. Raise NotPortable for an unsupported type."""
     if type(value) is int and value.bit_length() > 2000:
         return _tagged("integer", hex(value))
     if type(value) is str:
@@ -98,7 +98,7 @@ def _plain_key(key: Any, where: str) -> Any:
 
 
 def _with_metadata_of(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    """Keep the `_metadata` that PyTorch hangs on a state dict."""
+    """Keep the `_metadata` attribute that PyTorch sets on a state dict."""
     if not isinstance(mapping, OrderedDict):
         return items
     ordered = OrderedDict(items)
@@ -120,7 +120,7 @@ def decode(value: Any) -> Any:
 
 
 def encode_hyperparameters(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Hyperparameters that plain Lightning can pass to the class again, and the names of those left out."""
+    """Return the hyperparameters that plain Lightning can pass to the class again, and the names of the rest."""
     kept, left_out = {}, []
     for name, value in arguments.items():
         try:
@@ -154,7 +154,7 @@ def _hyperparameter(value: Any) -> Any:
 
 
 def _with_attributes(mapping: Mapping[Any, Any]) -> OrderedDict[Any, Any]:
-    """Both `cfg.lr` and `cfg["lr"]`: OrderedDict is the one mapping whose attributes the safe reader restores."""
+    """Support both `cfg.lr` and `cfg["lr"]`. Only an OrderedDict keeps its attributes under `weights_only`."""
     ordered = OrderedDict((key, _hyperparameter(item)) for key, item in mapping.items())
     vars(ordered).update(
         (key, item) for key, item in ordered.items() if isinstance(key, str) and not hasattr(ordered, key)

@@ -1,4 +1,4 @@
-"""Writes the frozen weights under an adapter once, and takes them out of each resume checkpoint."""
+"""Writes the frozen weights under an adapter once, and omits them from each resume checkpoint."""
 
 import copy
 from collections.abc import Collection
@@ -15,10 +15,10 @@ from stagewise.checkpoints.storage import load_checkpoint, save_checkpoint
 
 
 class FrozenFile:
-    """A stage's frozen.ckpt. A weight is left out of a checkpoint only while it has the very bits of that file."""
+    """A stage's frozen.ckpt. A checkpoint omits a weight only while it is bit-identical to the one in this file."""
 
     def __init__(self, path: Path, keys: Collection[str]) -> None:
-        """`keys` are those of the state dict that do not train."""
+        """`keys` are the state dict's keys of the frozen weights."""
         self.path = path
         self.keys = keys
         self.is_checked = False

@@ -1,9 +1,9 @@
-"""Opens a stage's checkpoint in any of its forms, without torch and without reading a tensor.
+"""Opens a stage's checkpoint in any of its forms, without importing torch or reading a tensor.
 
 - A file from `torch.save`.
 - Under fsdp, a folder. Its large tensors are in the files of torch.distributed.checkpoint. The rest is in
-  outline.ckpt, a checkpoint like any other in which a placeholder names each of those tensors.
-- Under an adapter, a resume checkpoint has None for each frozen weight, and names it in the stage's frozen.ckpt.
+  outline.ckpt, an ordinary checkpoint in which a placeholder names each of those tensors.
+- Under an adapter, a resume checkpoint has None for each frozen weight, and refers to the stage's frozen.ckpt.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,20 +24,20 @@ _MARK = "\0share "
 
 
 class FrozenReference(TypedDict):
-    """checkpoint["frozen_weights"]."""
+    """The schema of checkpoint["frozen_weights"]."""
 
     checksum: str  # of frozen.ckpt
-    names: dict[str, dict[str, str]]  # by the checkpoint's entry and the key within it, the key in frozen.ckpt
+    names: dict[str, dict[str, str]]  # maps an entry, then a key within it, to the key in frozen.ckpt
 
 
 def open_file(path: Path) -> tuple[Any, list[Path]]:
-    """The contents of any file from `torch.save`, with `StoredTensor` for tensors; and the files that hold them."""
+    """Return a `torch.save` file's contents, with `StoredTensor` for tensors, and the files that hold them."""
     content = simplified(torch_archives.read_zip(path))
     return content, [path, *complete(content, path, lambda file: open_file(file)[0])]
 
 
 def open_folder(folder: Path) -> tuple[Any, list[Path]]:
-    """The same for a sharded checkpoint."""
+    """Like `open_file`, for a sharded checkpoint."""
     checksums.read_trailer(folder)
     shards, files = read_by_name(folder)
     content = with_shards(simplified(torch_archives.read_zip(folder / OUTLINE)), shards.__getitem__)
@@ -49,7 +49,7 @@ def placeholder(name: str) -> str:
 
 
 def with_shards(outline: Any, tensor_named: Callable[[str], Any]) -> Any:
-    """The outline with a tensor for each placeholder."""
+    """Return the outline with each placeholder replaced by its tensor."""
 
     def filled(value: Any) -> Any:
         return tensor_named(value.removeprefix(_MARK)) if isinstance(value, str) and value.startswith(_MARK) else value
@@ -58,7 +58,7 @@ def with_shards(outline: Any, tensor_named: Callable[[str], Any]) -> Any:
 
 
 def complete(checkpoint: Any, path: Path, read: Callable[[Path], Mapping[str, Any]]) -> list[Path]:
-    """Bring the checkpoint from `path` to the current format, with its frozen weights. Returns the other files used."""
+    """Upgrade the checkpoint's format and fill in its frozen weights, in place. Return the extra files used."""
     format_1.upgrade_checkpoint(checkpoint)
     if not (isinstance(checkpoint, dict) and "stagewise" in checkpoint and FROZEN_KEY in checkpoint):
         return []
@@ -76,7 +76,7 @@ def complete(checkpoint: Any, path: Path, read: Callable[[Path], Mapping[str, An
 
 
 def is_intact(file: Path, checksum: str | None = None) -> bool:
-    """Whether the file is there and whole, and has this checksum if one is given."""
+    """Whether the file exists, is undamaged, and has this checksum if one is given."""
     try:
         found = checksums.verify(file).checksum
     except (FileNotFoundError, checksums.DamagedCheckpoint):

@@ -20,7 +20,7 @@ _PATTERN = "step-*.ckpt"
 
 
 def trailers(folder: Path, pattern: str = _PATTERN) -> dict[Path, ChecksumTrailer]:
-    """The checkpoints that end with a seal, by the step that it records: the highest first."""
+    """Return the trailers of the checkpoints that have one, highest step first."""
     found = {}
     for path in sorted(folder.glob(pattern)):
         with suppress(DamagedCheckpoint, FileNotFoundError):
@@ -29,7 +29,7 @@ def trailers(folder: Path, pattern: str = _PATTERN) -> dict[Path, ChecksumTraile
 
 
 def newest(folder: Path, without: Collection[Path] = ()) -> Path | None:
-    """The highest step that is whole. Damaged files on the way are named, and renamed to *.damaged."""
+    """Return the intact checkpoint with the highest step. Damaged ones found first are logged and renamed."""
     with_trailer = trailers(folder)
     damaged: dict[Path, str] = {}
     for path in [*(path for path in sorted(folder.glob(_PATTERN)) if path not in with_trailer), *with_trailer]:
@@ -40,10 +40,10 @@ def newest(folder: Path, without: Collection[Path] = ()) -> Path | None:
         except DamagedCheckpoint as error:
             damaged[path] = str(error)
             continue
-        for passed_over, reason in damaged.items():
-            log.warning("%s Passing over it.", reason)
-            atomic.remove(passed_over.with_suffix(".damaged"))
-            passed_over.rename(passed_over.with_suffix(".damaged"))
+        for skipped, reason in damaged.items():
+            log.warning("%s Skipping it.", reason)
+            atomic.remove(skipped.with_suffix(".damaged"))
+            skipped.rename(skipped.with_suffix(".damaged"))
         return path
     if damaged:
         raise StagewiseError(
@@ -56,7 +56,7 @@ def newest(folder: Path, without: Collection[Path] = ()) -> Path | None:
 
 @contextmanager
 def replacing_checkpoint(path: Path, *, for_folder: bool) -> Iterator[None]:
-    """Around putting a checkpoint at `path`. Only a file replaces a file at once; any other stays valid beside it."""
+    """Context for writing a checkpoint to `path`. If that cannot be atomic, the old one is kept aside until exit."""
     earlier = path.with_suffix(".earlier.ckpt")
     if path.is_dir() or (for_folder and path.exists()):
         atomic.remove(earlier)
@@ -66,13 +66,13 @@ def replacing_checkpoint(path: Path, *, for_folder: bool) -> Iterator[None]:
 
 
 def expendable(found: Mapping[Path, ChecksumTrailer], keep_last: int) -> list[Path]:
-    """All but the last few and the milestones."""
+    """Return the checkpoints that can be deleted: all but the last `keep_last` and the milestones."""
     by_step = sorted(found, key=lambda path: -found[path].step)
     return [path for path in by_step[keep_last:] if not found[path].keep]
 
 
 def protect_result(folder: StageFolder) -> None:
-    """Give a result its second name before Snakemake removes checkpoint.ckpt, which may be the only one left."""
+    """Hard-link a result under its second name, before Snakemake removes checkpoint.ckpt, maybe its only name."""
     if folder.restore_result_names() or not checksums.has_checksum(folder.checkpoint):
         return
     second_name = folder.result_at(checksums.read_trailer(folder.checkpoint).step)  # its record is lost
@@ -81,32 +81,33 @@ def protect_result(folder: StageFolder) -> None:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """By the names of the checkpoints alone."""
+    """Return the steps of the checkpoints, going by their file names alone."""
     return [int(path.stem.partition("-")[2]) for path in folder.glob("step-" + "[0-9]" * 8 + ".ckpt")]
 
 
 @dataclass(frozen=True)
 class RetentionPolicy:
-    """As it stands at one step."""
+    """Decides which checkpoints to keep at one step."""
 
     step: int
-    ranked: list[int]  # the steps of the stage's validations, the best first
-    count: int  # of best checkpoints to keep
+    ranked: list[int]  # the steps of the stage's validations, best first
+    count: int  # how many of the best checkpoints to keep
     recovery: Recovery | None
     rollbacks: list[Rollback]
 
     def best(self, until: int) -> list[int]:
-        """The steps of those that were the best at the step `until`."""
+        """Return the steps of the best checkpoints as of step `until`."""
         return [step for step in self.ranked if step <= until][: self.count]
 
     def steps(self, saved: Collection[int], staying: Collection[int]) -> set[int]:
-        """Of the `saved` steps, those to keep. `staying` are kept anyway."""
+        """Return which of the `saved` steps to keep. The steps in `staying` are always kept."""
         kept = {*staying, *self.best(self.step)}
         if self.recovery is None:
             return kept
-        # The next rollback goes back to this step or a later one. Other settings may replace an earlier rollback.
+        # The next rollback goes back to this step or a later one. Changed settings may redo an earlier rollback.
         reach = self.step - self.recovery.back_steps
         for target in (reach, *(rollback.at for rollback in self.rollbacks)):
             kept.update(sorted(step for step in saved if step <= target)[-1:])
-        kept.update(sorted(step for step in saved if step > reach)[:1])  # which will take that one's place
-        return kept.union(*(self.best(step) for step in kept))  # a stage that goes on from one needs its best ones
+        # the next rollback target, once `reach` passes it
+        kept.update(sorted(step for step in saved if step > reach)[:1])
+        return kept.union(*(self.best(step) for step in kept))  # resuming from a step needs the best ones as of then

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a folder, to which each process adds its shares with torch.distributed.checkpoint."""
+"""Writes a checkpoint as a folder, to which each process adds its shards with torch.distributed.checkpoint."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,38 +21,38 @@ class TensorShard(TypedDict):
 
 
 class _ShardPlanner(dcp.DefaultSavePlanner):  # type: ignore[name-defined, misc]
-    """Takes plain tensors with their places. PyTorch's own planner would want them on the device of their mesh."""
+    """Plans writes from plain tensors and their offsets. PyTorch's planner needs tensors on their mesh's device."""
 
-    def __init__(self, shares: Mapping[str, TensorShard]) -> None:
+    def __init__(self, shards: Mapping[str, TensorShard]) -> None:
         super().__init__()
-        self.shares = shares
+        self.shards = shards
 
     def create_local_plan(self) -> SavePlan:
-        items = [_write_item(name, share) for name, share in self.shares.items()]
-        self.plan = SavePlan(items, planner_data={name: share["place"] for name, share in self.shares.items()})
+        items = [_write_item(name, shard) for name, shard in self.shards.items()]
+        self.plan = SavePlan(items, planner_data={name: shard["place"] for name, shard in self.shards.items()})
         return self.plan
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self.shares[write_item.index.fqn]["tensor"]
+        return self.shards[write_item.index.fqn]["tensor"]
 
 
-def _write_item(name: str, share: TensorShard) -> WriteItem:
-    tensor = share["tensor"]
-    corner = torch.Size([share["first_row"], *[0] * tensor.ndim][: tensor.ndim])
+def _write_item(name: str, shard: TensorShard) -> WriteItem:
+    tensor = shard["tensor"]
+    corner = torch.Size([shard["first_row"], *[0] * tensor.ndim][: tensor.ndim])
     chunk = ChunkStorageMetadata(corner, tensor.shape)
-    described = TensorWriteData(chunk, TensorProperties(tensor.dtype), torch.Size(share["whole_shape"]))
+    described = TensorWriteData(chunk, TensorProperties(tensor.dtype), torch.Size(shard["whole_shape"]))
     return WriteItem(MetadataIndex(name, corner), WriteItemType.SHARD, tensor_data=described)
 
 
 def write_shards(
-    shares: Mapping[str, TensorShard], folder: Path, rank: int, gather: Callable[[Any], list[Any]]
+    shards: Mapping[str, TensorShard], folder: Path, rank: int, gather: Callable[[Any], list[Any]]
 ) -> None:
-    """All processes call this.
+    """Write this process's shards. Every process must call this.
 
-    These are the steps of `dcp.save`. That function asks PyTorch's default group for its rank, which says 0 in
-    every process while the user's data code runs, and so cannot work in the background.
+    This repeats the steps of `dcp.save`, which cannot run in the background: it takes its rank from PyTorch's default
+    group, which reports 0 in every process while the user's data code runs.
     """
-    planner, writer = _ShardPlanner(shares), dcp.FileSystemWriter(folder)  # type: ignore[attr-defined]
+    planner, writer = _ShardPlanner(shards), dcp.FileSystemWriter(folder)  # type: ignore[attr-defined]
     planner.set_up_planner({}, is_coordinator=rank == 0)
     writer.set_up_storage_writer(rank == 0)
     plan = writer.prepare_local_plan(planner.create_local_plan())
@@ -64,5 +64,5 @@ def write_shards(
 
 
 def files_of_rank(folder: Path, rank: int) -> list[Path]:
-    """Those that `write_shards` has written in that process."""
+    """Return the files that `write_shards` wrote on this rank."""
     return sorted(folder.glob(f"__{rank}_*.distcp")) + ([folder / ".metadata"] if rank == 0 else [])

@@ -14,9 +14,9 @@ from stagewise.store.records import FORMAT
 
 ENTRY_KEY = "stagewise"
 EMA_KEY = "ema_state_dict"
-"""The entry beside it that holds the moving average of the weights."""
+"""The checkpoint key of the weights' moving average."""
 MERGED_KEY = "merged_state_dict"
-"""The entry of a stage's result that holds the model's weights with its adapters merged in, under plain keys."""
+"""The key, in a finished stage's checkpoint, of the weights with adapters merged in, under their plain names."""
 
 
 class SavedAttribute(TypedDict):
@@ -25,11 +25,11 @@ class SavedAttribute(TypedDict):
     value: Any
     at_start: str | None  # a digest of the value that it had when training began
     on_device: bool
-    in_place: bool  # whether it is still the object that it was then
+    in_place: bool  # whether it is still the same object as when training began
 
 
 SavedAttributes = dict[str, dict[str, SavedAttribute]]
-"""By the path of an object, and then by the name of its attribute."""
+"""Maps an object's path, then an attribute's name, to the attribute."""
 
 
 class SavedDataChanges(TypedDict):
@@ -43,43 +43,43 @@ class SavedDataChanges(TypedDict):
 class SavedLeftOut(TypedDict):
     """The weights that a module keeps out of its state dict."""
 
-    values: dict[str, Any]  # of those that differ from what the constructor makes
-    exported: list[str]  # those of `values` that go into model.safetensors
-    as_built: dict[str, Any]  # of the others, a few values each
+    values: dict[str, Any]  # the weights that differ from what the constructor creates
+    exported: list[str]  # the keys of `values` that go into model.safetensors
+    as_built: dict[str, Any]  # a few values of each other weight
 
 
 class SavedPretrained(TypedDict):
     """A part of the model that `from_pretrained` can open."""
 
-    files: dict[str, str]  # those that it needs beside the weights
-    model_class: str | None  # as module:name; None unless it is of transformers
+    files: dict[str, str]  # the files that it needs besides the weights
+    model_class: str | None  # as module:name; None unless the class is from transformers
     origin: str  # the folder or repository that it was built from; may be empty
     has_adapter: bool
 
 
 class SavedAdapter(TypedDict):
-    """What goes into a folder of PEFT's."""
+    """The contents of a PEFT adapter folder."""
 
     config: str  # the text of adapter_config.json
     weights: dict[str, Any]
-    is_wrapped: NotRequired[bool]  # whether the model has the PeftModel itself, and so its keys
+    is_wrapped: NotRequired[bool]  # whether the model contains the PeftModel itself, which prefixes its keys
 
 
 class DataSignature(TypedDict):
-    """What tells training data from other training data."""
+    """Values that identify the training data."""
 
     generation: int  # the epoch that it was built for
     sizes: list[int]
     digests: list[int]  # of a few samples
-    sketches: NotRequired[list[tuple[int, float, float]]]  # of the same, to compare them up to rounding
+    sketches: NotRequired[list[tuple[int, float, float]]]  # of the same samples, to compare them up to rounding
 
 
 class Conditions(TypedDict):
-    """What is no part of the experiment, but decides the last bits."""
+    """Circumstances that are not part of the experiment, but affect rounding."""
 
     torch: str
     device: str
-    gpu: NotRequired[str]  # its model
+    gpu: NotRequired[str]  # the GPU's model name
     processes: int
     threads: int
     micro_batch_size: int
@@ -87,7 +87,7 @@ class Conditions(TypedDict):
 
 
 class Limits(TypedDict):
-    """What the trainer answers when it is asked for the stage's length."""
+    """The stage's length, as the trainer reports it."""
 
     max_steps: int
     max_epochs: int | None
@@ -100,7 +100,7 @@ BuiltOptimizer = TypedDict(
         "class": str,
         "names": list[list[str]],  # of the parameters in each group
         "groups": list[dict[str, Any]],  # each group's settings
-        "schedulers": dict[int, str],  # by its number in the trainer, a text that is equal for equal schedules
+        "schedulers": dict[int, str],  # by index in the trainer, a text that is equal for equal schedules
     },
 )
 """An optimizer as `configure_optimizers` returned it, before any step."""
@@ -111,44 +111,44 @@ class ProcessState:
     """The state that differs from one process to another."""
 
     attributes: SavedAttributes  # those of the module that training has changed
-    epoch_sums: dict[str, dict[str, Any]]  # behind values that are logged with on_epoch=True
+    epoch_sums: dict[str, dict[str, Any]]  # the running sums of values logged with on_epoch=True
     metrics: dict[str, Any]  # the trainer's callback_metrics
     logged: dict[str, dict[str, Any]]  # how each value was logged
     data: SavedDataChanges | None
-    iterators: dict[str, str]  # how far each had come, to compare with
+    iterators: dict[str, str]  # each iterator's position, for comparison on a resume
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageEntry:
-    """checkpoint["stagewise"]."""
+    """The schema of checkpoint["stagewise"]."""
 
     format: int
     stage: str  # its name
     config: dict[str, Any]  # its settings
-    counted_config: dict[str, Any] | None  # the same as its fingerprint counts them, if that differs
+    counted_config: dict[str, Any] | None  # the settings as they are fingerprinted, if that differs
     conditions: Conditions
     hash_seed: str | None
-    gradient_sum: GradientSum | None  # None if one process trained it, and made no choice
+    gradient_sum: GradientSum | None  # None if one process trained it, so that no choice was made
 
     # Progress
     start: int  # the step at which the stage began
-    start_place: dict[str, Any]  # the DataPosition then
-    place: dict[str, Any]  # and now
-    length_was_read: bool  # whether a longer stage might have trained these steps otherwise
+    start_place: dict[str, Any]  # the DataPosition at that step
+    place: dict[str, Any]  # the current DataPosition
+    length_was_read: bool  # whether a longer stage might have trained these steps differently
     ended_by_callback: bool
     limits: Limits | None
     selection: dict[str, Any]  # the validations so far, and what the monitors have decided
     curves: list[Any] = field(default_factory=list)  # in a result, each stage's metrics.csv, compressed, as a tensor
-    skipped: dict[int, int]  # by step, how many steps' data it has passed over there
+    skipped: dict[int, int]  # by step, how many steps of data were skipped there
     rollbacks: list[dict[str, Any]]
-    losses: dict[str, Any]  # the recent ones, and how far any has risen above those
-    division: dict[str, Any] | None  # the Division that the result depends on
-    depends_on_validation: bool  # as the hooks of a validation have changed what training sees
+    losses: dict[str, Any]  # the recent losses, and how far any loss has risen above them
+    division: dict[str, Any] | None  # how the batch was divided, if the result depends on that
+    depends_on_validation: bool  # whether validation hooks have changed what training sees
 
     # The model
-    model_prefix: str  # what stands before the keys of the user's model in the state dict
-    pretrained: dict[str, SavedPretrained]  # by the path that each has without adapters
-    adapters: dict[str, SavedAdapter] = field(default_factory=dict)  # by the same; only in the stage's result
+    model_prefix: str  # the prefix of the user's model in the state dict
+    pretrained: dict[str, SavedPretrained]  # by module path without adapters
+    adapters: dict[str, SavedAdapter] = field(default_factory=dict)  # keyed likewise; only in the stage's result
     exports_ema: bool
     left_out: SavedLeftOut | None
     start_attributes: SavedAttributes  # set by the hooks that start a fit
@@ -158,7 +158,7 @@ class StageEntry:
     # The optimizers
     optimizers: list[BuiltOptimizer]
     parameter_names: list[list[list[str]]]  # by optimizer and group, as they are now
-    gradients: dict[str, Any]  # that a module is accumulating by hand
+    gradients: dict[str, Any]  # gradients that a module is accumulating manually
     warmup_start: int
 
     # The data
@@ -169,41 +169,40 @@ class StageEntry:
     blocks: str | None  # the text of blocks.json
     has_datamodule: bool | None
     has_batch_hooks: bool | None
-    tokens: int | None  # seen so far, also in the stages before
+    tokens: int | None  # seen so far, including earlier stages
 
     processes: list[ProcessState]  # by rank
 
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> Self:
-        """From the entry as a checkpoint holds it."""
         if stored["format"] > FORMAT:
             raise StagewiseError("The checkpoint was written by a newer Stagewise. Upgrade to use it.")
         processes = [ProcessState(**_known_fields(ProcessState, state)) for state in stored["processes"]]
         return cls(**{**_known_fields(cls, stored), "processes": processes})
 
     def plain(self) -> dict[str, Any]:
-        """As a checkpoint holds it. The tensors are not copied."""
+        """Return the stored form, without copying tensors."""
         return {**vars(self), "processes": [dict(vars(state)) for state in self.processes]}
 
     @property
     def all_attributes(self) -> tuple[SavedAttributes, SavedAttributes]:
-        """The first process's, in the order in which they were set."""
+        """Rank 0's saved attributes, in the order in which they were set."""
         return self.start_attributes, self.processes[0].attributes
 
     def has_bits_of_one_process(self) -> bool:
         return self.conditions["processes"] == 1 or self.gradient_sum == "ordered"
 
     def state_of_rank(self, rank: int) -> ProcessState:
-        """A process that the checkpoint does not know gets the state of the first."""
+        """Return a rank's saved state, or rank 0's if the checkpoint has none for it."""
         return self.processes[rank] if rank < len(self.processes) else self.processes[0]
 
 
 def has_unmerged_adapter(checkpoint: Mapping[str, Any]) -> bool:
-    """Whether a stage's checkpoint has an adapter, and no weights that stand for it in a model without one."""
+    """Whether a stage's checkpoint has an adapter but no merged weights."""
     entry = checkpoint[ENTRY_KEY]
     return MERGED_KEY not in checkpoint and bool(entry["config"].get("adapter") or entry.get("adapters"))
 
 
 def _known_fields(record: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out what a later release of the same format has added."""
+    """Drop the fields that a later release has added to the same format."""
     return {known.name: stored[known.name] for known in dataclasses.fields(record) if known.name in stored}

@@ -21,14 +21,14 @@ def submodule_state(state: Mapping[str, Any], prefix: str) -> OrderedDict[str, A
 
 
 def result_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The state dict as it is validated and exported: with the average, if the stage uses one."""
+    """Return the state dict that is validated and exported, with the EMA weights if the stage exports those."""
     entry = checkpoint[ENTRY_KEY]
     average = checkpoint[EMA_KEY] if entry["exports_ema"] else {}
     return {**checkpoint["state_dict"], **{entry["model_prefix"] + key: value for key, value in average.items()}}
 
 
 def weights_digest(state: Mapping[str, Any]) -> str:
-    """A checksum over the names, types, shapes and bits of the tensors."""
+    """Return a checksum of the tensors' names, dtypes, shapes and bytes."""
     digest = hashlib.sha256()
     for key, tensor in sorted(state.items()):
         if isinstance(tensor, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Saves a stage's checkpoint as a file that ends with its checksum, and loads one of any form with its tensors."""
+"""Saves a stage's checkpoint as a file that ends with its checksum, and loads checkpoints of any form."""
 
 import functools
 import hashlib
@@ -26,14 +26,14 @@ from stagewise.tensor_files.reading import LazyTensor, read_tensor
 from stagewise.tensor_files.stored_tensors import StoredTensor, dense_stride
 
 _is_saving = ContextVar("is_saving", default=False)
-# A file names the device of each tensor, and `torch.load` fails where there is none such. Ours all name the CPU.
+# `torch.load` fails if a tensor's saved device is unavailable, so record every tensor as being on the CPU.
 torch.serialization.register_package(1, lambda storage: "cpu" if _is_saving.get() else None, lambda storage, tag: None)
 _LARGE_ENTRIES = ("state_dict", EMA_KEY, MERGED_KEY, "optimizer_states")
 
 
 @contextmanager
 def as_if_on_cpu() -> Iterator[None]:
-    """In here, `torch.save` writes a file that opens without a GPU. It copies one tensor at a time to the host."""
+    """Context in which `torch.save` writes a file that loads without a GPU, copying one tensor at a time."""
     token = _is_saving.set(True)
     try:
         yield
@@ -66,7 +66,7 @@ class _HashingWriter:
 def save_checkpoint(
     checkpoint: dict[str, Any], path: Path, *, keep: bool = False, write: Callable[[Any, Any], None] | None = None
 ) -> None:
-    """Write the file whole or not at all. Its zip comment holds the step, `keep` and the checksum."""
+    """Write the file atomically. Its zip comment holds the step, `keep` and the checksum."""
     start = label(checkpoint["global_step"], keep)
     with atomic.replacing(path) as temporary, temporary.open("wb") as file, as_if_on_cpu():
         writer = _HashingWriter(file)
@@ -79,8 +79,8 @@ def save_checkpoint(
 
 
 def load_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
-    """Open a verified checkpoint, whose tensors are mapped. `lazily` is for a process that cannot hold them all."""
-    make_tensor = functools.cache(LazyTensor if lazily else read_tensor)  # tied weights stay one
+    """Load an already verified checkpoint, memory-mapped. Use `lazily` if the tensors may not fit in memory."""
+    make_tensor = functools.cache(LazyTensor if lazily else read_tensor)  # keeps weights tied
     checkpoint = _joined(path, make_tensor) if path.is_dir() else _mapped(path)
     opening.complete(checkpoint, path, _mapped)
     if lazily and not path.is_dir():  # a mapped file would stay in memory once it has been read
@@ -105,12 +105,12 @@ def _joined(folder: Path, make_tensor: Any) -> dict[str, Any]:
 
 
 def _with_lazy_tensors(loaded: Any, stored: Any, make_tensor: Any) -> Any:
-    """`stored` is the same value as our own reader gives it."""
+    """Replace the tensors in `loaded` with lazy ones. `stored` is the same value, as `open_file` reads it."""
     if type(loaded) is Tensor and loaded.ndim and isinstance(stored, StoredTensor):
         return make_tensor(stored)
     if isinstance(loaded, dict | list) and isinstance(stored, dict | list):
         for key in loaded if isinstance(loaded, dict) else range(len(loaded)):
-            if not str(key).endswith("_extra_state"):  # which a module may keep as it is
+            if not str(key).endswith("_extra_state"):  # a module may keep its extra state without copying it
                 loaded[key] = _with_lazy_tensors(loaded[key], stored[key], make_tensor)
     return loaded
 
@@ -122,11 +122,11 @@ def join_shards(folder: Path, path: Path) -> None:
 
 
 class _Pickler(pickle.Pickler):
-    """Pickles as `torch.save` does. That one would want all tensors in memory at once."""
+    """Pickles like `torch.save`, which would need all tensors in memory at once."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=2)
-        self.records: dict[Any, str] = {}  # by a storage or a StoredTensor, the name of its file in the archive
+        self.records: dict[Any, str] = {}  # maps a storage or StoredTensor to its name in the archive
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, LazyTensor):

@@ -1,4 +1,4 @@
-"""Random generators that the user's code holds beside the global ones, and its iterators, which cannot be saved."""
+"""Handles the user's own random generators, and the user's iterators, which cannot be saved."""
 
 import io
 import itertools
@@ -22,14 +22,14 @@ _MAX_DEPTH = 4
 
 
 def is_generator(value: Any) -> bool:
-    """False for the global ones, which are seeded for each step, and for one that has no state."""
+    """Whether the value is a generator with state, other than the global ones, which are seeded for each step."""
     if not isinstance(value, Generator) or isinstance(value, random.SystemRandom):
         return False
     return not any(value is one for one in (*_GLOBAL, *devices.generators()))
 
 
 def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:
-    """By path, those that the roots hold or name, also through datasets."""
+    """Return, by path, the generators that the roots hold or refer to, including those inside datasets."""
     search = Search(in_data=True)
     values = list(roots.items())
     for path, owner in search.owners(as_owners(roots, search)).items():
@@ -42,7 +42,7 @@ def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:
 
 
 def state_of(generator: Generator) -> Any:
-    """As plain values, which `==` can compare."""
+    """Return the generator's state as plain values that `==` can compare."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, torch.Generator):
@@ -69,7 +69,7 @@ def set_state(generator: Generator, state: Any) -> None:
 
 
 def kind_of(generator: Generator) -> str:
-    """A name from which `new_generator` makes another."""
+    """Return a name from which `new_generator` creates a generator of the same kind."""
     if isinstance(generator, torch.Generator):
         return generator.device.type
     if isinstance(generator, np.random.Generator):
@@ -85,7 +85,7 @@ def new_generator(kind: str) -> Generator:
 
 
 def seed(generator: Generator, value: int) -> None:
-    """`value` has up to 64 bits."""
+    """Seed any kind of generator with a value of up to 64 bits."""
     if isinstance(generator, random.Random):
         generator.seed(value)
     elif isinstance(generator, torch.Generator):
@@ -102,7 +102,7 @@ def iterators_in(value: Any, *, with_files: bool) -> list[Any]:
 
 
 def position_of(iterator: Any, depth: int = _MAX_DEPTH) -> list[Any]:
-    """The counters that it shows. Two iterators of the same code whose positions differ stand in different places."""
+    """Return the iterator's visible counters. If they differ for the same code, the positions differ."""
     parts: list[Any] = []
     if isinstance(iterator, itertools.count):
         return [repr(iterator)]
@@ -111,7 +111,7 @@ def position_of(iterator: Any, depth: int = _MAX_DEPTH) -> list[Any]:
     elif hasattr(iterator, "__dict__"):
         parts = [value for name, value in vars(iterator).items() if "seed" not in name and "pid" not in name]
     else:
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not each one can be pickled
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not every iterator can be pickled
             reduced = iterator.__reduce__()[1:]
             parts = [part for item in reduced for part in (item if isinstance(item, tuple) else [item])]
     inner = [position_of(part, depth - 1) for part in parts if depth and hasattr(type(part), "__next__")]

@@ -30,10 +30,10 @@ LIBRARIES = frozenset(
         *(sys.stdlib_module_names - {"__main__"}),
     }
 )
-"""Their objects hold no state of the experiment, or it is saved in another way."""
+"""Packages whose objects hold no state of the experiment, or whose state is saved in another way."""
 
 GLOBALS, CLASS, FUNCTION, CALLBACK, OPTIMIZER = "globals of ", "class ", "function ", "callback ", "optimizer "
-"""What the paths of those owners start with."""
+"""The path prefixes of these kinds of owner."""
 
 _MAX_HELPERS = 1024
 _MAX_DEPTH = 5
@@ -41,19 +41,19 @@ _MAX_MEMBERS = 64
 _MAX_NESTING = 3
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _LIGHTNING = ("lightning", "pytorch_lightning")
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_SET_BY_TORCH = frozenset(vars(nn.Module())) - {"training"}
 _SET_BY_FRAMEWORKS = {
     *("_hparams", "_hparams_initial", "_hparams_name", "trainer", "_compiled_call_impl"),
     *("setup", "log", "log_dict", "forward", "training_step", "validation_step"),  # when they are wrapped
     *("_is_fsdp_managed_module", "_fsdp_use_orig_params"),
 }
-# The private attributes of these hold values that their public methods set, and are saved like the user's.
+# In these packages, private attributes hold values that public methods set, so they are saved like the user's.
 _WITH_PRIVATE_STATE = ("torchmetrics", "peft", "stagewise", "torch", *_LIGHTNING, "lightning_fabric", "builtins", "abc")
 
 
 @functools.cache
 def lightning_base(kind: type, *names: str) -> type | None:
-    """Lightning's class of one of these names among the bases. Data code must not import Lightning to ask."""
+    """Return the Lightning base class with one of these names, if any, without importing Lightning."""
     return next((base for base in kind.__mro__ if base.__name__ in names and package_of(base) in _LIGHTNING), None)
 
 
@@ -62,7 +62,7 @@ def _set_by_frameworks(kind: type) -> frozenset[str]:
     base = lightning_base(kind, "LightningModule", "LightningDataModule")
     if base is None and not issubclass(kind, nn.Module):
         return frozenset()
-    return _TORCHS_OWN.union(_SET_BY_FRAMEWORKS, vars(base()) if base else ()) - {"training"}
+    return _SET_BY_TORCH.union(_SET_BY_FRAMEWORKS, vars(base()) if base else ()) - {"training"}
 
 
 @functools.cache
@@ -71,9 +71,9 @@ def _libraries_among_bases(kind: type) -> frozenset[str]:
 
 
 def is_private_to_library(owner: Any, name: str, value: Any) -> bool:
-    """Whether the attribute is a library's own business, such as a flag that says "my hooks are installed".
+    """Whether the attribute is internal to a library, such as a flag that records that hooks are installed.
 
-    Numbers and tensors are taken for state all the same, except in transformers, where they are caches.
+    Numbers and tensors are still treated as state, except in transformers, where they are caches.
     """
     kind: Any = type(owner)
     if not name.startswith("_") or not (libraries := _libraries_among_bases(kind)):
@@ -84,7 +84,7 @@ def is_private_to_library(owner: Any, name: str, value: Any) -> bool:
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """An object's attributes, also those of a dataclass with slots."""
+    """Return an object's attributes, even for a dataclass with slots."""
     if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     fields: dict[str, Any] = vars(value)
@@ -118,7 +118,7 @@ def attributes_of(owner: Any) -> dict[str, Any]:
         return {str(name): value for name, value in owner.items_ex(resolve=False)}
     if _is_hparams(owner):
         return dict(owner)
-    if isinstance(owner, torch.optim.Optimizer):  # what the user's subclass keeps beside its state dict
+    if isinstance(owner, torch.optim.Optimizer):  # what the user's subclass keeps outside its state dict
         named = frozenset().union(*map(names_in, methods_of(kind))) - {"state", "param_groups", "defaults", "step"}
         return {name: value for name, value in vars(owner).items() if name in named}
     left_out = _set_by_frameworks(kind)
@@ -130,7 +130,7 @@ def attributes_of(owner: Any) -> dict[str, Any]:
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
-    """Without running any code of the owner's class."""
+    """Set an attribute, bypassing the owner's own `__setattr__`."""
     if isinstance(owner, Globals):
         owner.namespace[name] = value
     elif isinstance(owner, FunctionType) and name in _cells(owner):
@@ -158,7 +158,7 @@ def remove_attribute(owner: Any, name: str) -> None:
 
 
 def label_of(path: str, owner: Any) -> str:
-    """What a message calls an owner."""
+    """Return the owner's name for messages."""
     if isinstance(owner, Globals):
         return path.removeprefix(GLOBALS)
     return str(owner.__name__ if isinstance(owner, type | FunctionType) else type(owner).__name__)
@@ -175,7 +175,7 @@ def is_data(value: Any) -> bool:
 
 
 def members(name: str, value: Any, nesting: int = _MAX_NESTING) -> Iterator[tuple[str, Any]]:
-    """The value, and what it holds if it is a short list or dict, a partial function or a bound method."""
+    """Yield the value, and its contents if it is a short container, a partial function or a bound method."""
     if type(value) in _SCALARS:
         return
     yield name, value
@@ -195,16 +195,16 @@ class Search:
     """How far to look for owners."""
 
     in_data: bool = False  # whether datasets, loaders and samplers are followed
-    with_code: bool = True  # whether globals and classes are
+    with_code: bool = True  # whether globals and classes are followed
     libraries: Collection[str] = LIBRARIES
     leave_out: Callable[[Any], bool] = lambda value: False
 
     def owners(self, roots: Mapping[str, Any], code: NamedCode | None = None) -> dict[str, Any]:
-        """By path, the roots and all owners that they hold or name, the nearest first. `code` gets what is named."""
+        """Return the roots and every owner they hold or refer to, by path, nearest first. Also fills in `code`."""
         found = {path: root for path, root in roots.items() if not self.leave_out(root)}
         seen, code = set(map(id, roots.values())), code or NamedCode(in_data=self.in_data)
         waiting = collections.deque((path, owner, 0) for path, owner in found.items())
-        looked_at: dict[str, int] = {}  # for the globals of each Python module, how many names
+        looked_at: dict[str, int] = {}  # for each Python module, how many of its globals were searched
         while waiting:
             path, owner, depth = waiting.popleft()
             if self.with_code:
@@ -232,7 +232,7 @@ class Search:
                 yield from members(name, value)
 
     def follows(self, value: Any) -> bool:
-        """Whether the object's own attributes are looked at."""
+        """Whether the search descends into the object's attributes."""
         if self.leave_out(value):
             return False
         if isinstance(value, nn.Module | DictConfig | SimpleNamespace) or _is_hparams(value):
@@ -263,7 +263,7 @@ def _owners_in(code: NamedCode) -> list[tuple[str, Any]]:
 
 
 def as_owners(roots: Mapping[str, Any], search: Search) -> dict[str, Any]:
-    """For roots of any kind: each module with its submodules, and for a container what it holds."""
+    """Turn arbitrary roots into owners, expanding modules into submodules and containers into their contents."""
     found = {}
     for path, value in (member for root in roots.items() for member in members(*root)):
         if isinstance(value, nn.Module):

@@ -1,4 +1,4 @@
-"""The values that attributes may hold to be saved: how to tell that one has changed, store it and bring it back."""
+"""Compares, packs and unpacks the attribute values that can be saved in a checkpoint."""
 
 import collections
 import copy
@@ -26,7 +26,7 @@ from stagewise.user_state.owners import attributes_of, fields_of
 from stagewise.user_state.user_code import is_users, package_of
 
 MAX_ELEMENTS = 1 << 26
-"""Of the tensors and arrays in one attribute."""
+"""The most tensor and array elements that one attribute may hold."""
 WITH_STATE_DICT = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler
 
 _SMALL_ELEMENTS = 1 << 20  # larger tensors get a quicker checksum
@@ -44,14 +44,14 @@ _FACTORIES = {factory.__name__: factory for factory in (int, float, bool, str, l
 
 @dataclass(frozen=True)
 class Stamp:
-    """Stands for a value: its text is equal for equal values."""
+    """Identifies a value: equal values have equal `text`."""
 
     text: str
     can_be_saved: bool
 
 
 class _Unsaveable(Exception):
-    """A value is too large, or holds an object that cannot be made again."""
+    """A value is too large, or holds an object that cannot be rebuilt."""
 
 
 @dataclass
@@ -77,7 +77,7 @@ def _class_name(kind: type) -> str:
 
 
 def _imported_class(name: str) -> Any:
-    """The class of that name, if it is in use already. Nothing is imported for a checkpoint."""
+    """Return the class of that name if it is already imported. A checkpoint never triggers an import."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
@@ -86,7 +86,7 @@ def _imported_class(name: str) -> Any:
 
 
 def _is_record(kind: Any) -> bool:
-    """Whether an instance is its class and its fields, and the class can be found again."""
+    """Whether instances can be rebuilt from their class and fields alone, and the class can be found by name."""
     if not isinstance(kind, type) or _imported_class(_class_name(kind)) is not kind:
         return False
     if kind in _WRAPPERS or dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum):
@@ -107,12 +107,12 @@ class PlainValues:
     """Stamps, packs and unpacks the attributes of some objects."""
 
     def __init__(self, objects: Mapping[str, Any], max_items: int) -> None:
-        """`objects` holds those objects by path. Within a value, each stands as its path."""
+        """`objects` holds those objects by path. A value that refers to one of them is stored with its path instead."""
         self.objects = objects
         self.max_items = max_items
         self.paths = {id(value): path for path, value in objects.items()}
         self.marks_host = False
-        self.from_cpu = False  # whether the values to unpack were saved where all was on the CPU
+        self.from_cpu = False  # whether the values to unpack were saved by a run on the CPU
 
     def stamp(self, value: Any) -> Stamp:
         try:
@@ -123,7 +123,7 @@ class PlainValues:
         return Stamp(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16], can_be_saved=True)
 
     def _leaves(self, value: Any, budget: _Budget) -> Iterator[Any]:
-        """The plain values within a value, with the lengths of its containers."""
+        """Yield the plain values within a value, and the lengths of its containers."""
         kind = type(value)
         budget.spend(value)
         if id(value) in self.paths:
@@ -147,7 +147,7 @@ class PlainValues:
             yield from self._leaves(value.state_dict(), budget)
         elif _function_name(value):
             yield _function_name(value)
-        elif isinstance(value, nn.Module):  # of any size, as a copy of the model is
+        elif isinstance(value, nn.Module):  # no size limit, as it may be a copy of the model
             yield kind.__name__
             yield from (tensor for tensor in value.state_dict().values() if _is_dense(tensor))
         elif _is_record(kind):
@@ -157,7 +157,7 @@ class PlainValues:
             raise _Unsaveable
 
     def packed_with_devices(self, value: Any) -> tuple[Any, bool]:
-        """The packed value, and whether any of it is on a GPU. If so, its parts on the CPU are marked."""
+        """Return the packed value, and whether any of it is on a GPU. If so, its CPU parts are marked."""
         leaves = self._leaves(value, _Budget(self.max_items, MAX_ELEMENTS))
         is_on_device = any(isinstance(leaf, torch.Tensor | torch.device) and not _is_on_host(leaf) for leaf in leaves)
         self.marks_host = is_on_device
@@ -167,7 +167,7 @@ class PlainValues:
             self.marks_host = False
 
     def packed(self, value: Any) -> Any:
-        """A copy that a checkpoint can hold, of a value whose stamp says that it can be saved."""
+        """Return a copy that a checkpoint can hold. The value's stamp must have `can_be_saved`."""
         kind = type(value)
         if id(value) in self.paths:
             return {_KIND: "object", "path": self.paths[id(value)]}
@@ -204,7 +204,7 @@ class PlainValues:
         return {_KIND: "record", "class": _class_name(kind), "items": self.packed(_record_fields(value))}
 
     def _layout(self, module: nn.Module) -> dict[str, Any] | None:
-        """What makes a module again without its constructor. None if it has hooks, or attributes that are no values."""
+        """Describe how to rebuild a module without its constructor. None if it has hooks or unsaveable attributes."""
         attributes = {name: value for name, value in attributes_of(module).items() if name != "hparams"}
         parts = {name: self._layout(part) for name, part in module.named_children()}
         is_plain = _imported_class(_class_name(type(module))) is type(module) and not module._non_persistent_buffers_set
@@ -223,7 +223,7 @@ class PlainValues:
         }
 
     def _module(self, stored: dict[str, Any], device: torch.device | str, like: Any) -> nn.Module:
-        """The one that the code has built in its place gets its weights. Otherwise its layout makes it, or a copy."""
+        """Restore a module: into `like` if it fits, else from its layout, else as a copy of a matching module."""
         if isinstance(like, nn.Module) and stored["weights"].keys() <= like.state_dict().keys():
             like.load_state_dict(stored["weights"], strict=False)
             return like
@@ -251,7 +251,7 @@ class PlainValues:
         return module
 
     def unpacked(self, stored: Any, device: torch.device | str, like: Any = None) -> Any:
-        """`like` is the value that the code has built in its place, which may have a factory that no file can hold."""
+        """Undo `packed`. `like` is the attribute's current value, for what no file can hold, such as a factory."""
         if isinstance(stored, torch.Tensor):
             stays = self.from_cpu and isinstance(like, torch.Tensor) and like.is_cpu
             return stored.to("cpu" if stays else device, copy=True)
@@ -287,7 +287,7 @@ class PlainValues:
         if kind == "generator":
             is_alike = generators.is_generator(like) and generators.kind_of(like) == stored["class"]
             if not is_alike and generators.is_generator(like):
-                return like  # it is another device's now, whose numbers differ anyway
+                return like  # it is on a different device now, whose random numbers differ anyway
             generator = like if is_alike else generators.new_generator(stored["class"])
             generators.set_state(generator, stored["state"])
             return generator
@@ -316,7 +316,7 @@ def _copy_of(original: nn.Module, stored: dict[str, Any]) -> nn.Module:
 
 
 def _function_name(value: Any) -> str | None:
-    """Only the user's functions and those that compute on tensors have one: a checkpoint must name no other."""
+    """Return a name for a user's function or a tensor function. For safety, a checkpoint may name no others."""
     if not isinstance(value, FunctionType | BuiltinFunctionType):
         return None
     own_name = value.__name__
@@ -340,7 +340,6 @@ def _is_dense(value: Any) -> bool:
 
 
 def holds_module(stored: Any) -> bool:
-    """For a packed value."""
     if isinstance(stored, dict):
         return stored.get(_KIND) == "module" or any(map(holds_module, stored.values()))
     return isinstance(stored, list | tuple) and any(map(holds_module, stored))
@@ -354,7 +353,7 @@ def _in_fixed_order(container: Any) -> Iterable[Any]:
 
 
 def _entries_of(value: Any) -> dict[Any, Any]:
-    """A dict's items or a record's fields; nothing for any other value."""
+    """Return a dict's items or a record's fields, or an empty dict for any other value."""
     if isinstance(value, dict):
         return value
     return fields_of(value) if _is_record(type(value)) else {}
@@ -388,7 +387,7 @@ def _record(name: str, fields: dict[str, Any]) -> Any:
 
 
 def _leaf_text(leaf: Any) -> str:
-    """A text that is equal for equal leaves. Checkpoints store stamps, so that of a small value must stay as it is."""
+    """Return a text that is equal for equal leaves. Checkpoints store stamps, so do not change it for small values."""
     if isinstance(leaf, torch.Tensor):
         if leaf.numel() <= _SMALL_ELEMENTS or leaf.layout != torch.strided:
             return weights_digest({"": leaf})
@@ -399,7 +398,7 @@ def _leaf_text(leaf: Any) -> str:
 
 
 def _sketch(value: Any, depth: int = 3) -> str:
-    """Stand for a value that cannot be saved: by its identity, and enough contents to notice a change in place."""
+    """Summarize an unsaveable value by its identity, and enough of its contents to detect an in-place change."""
     kind = type(value)
     if kind in _SCALARS:
         return repr(value)[:200]

@@ -1,4 +1,4 @@
-"""A copy of the user's state in memory: tells what a piece of their code has changed, and undoes that."""
+"""An in-memory copy of the user's state, to detect what their code changes and to undo that."""
 
 import enum
 from collections import deque
@@ -44,7 +44,7 @@ class Change(NamedTuple):
 
 
 def sampled(tensor: Tensor, count: int = _SAMPLED_ELEMENTS) -> Tensor:
-    """Up to `count` of a dense tensor's values, evenly spread."""
+    """Return up to `count` evenly spaced values of a dense tensor."""
     flat = tensor.detach().reshape(-1)
     return flat[:: (len(flat) // count + 1) | 1].clone(memory_format=torch.contiguous_format)
 
@@ -65,7 +65,7 @@ class _Record(Protocol):
 
 
 class _Items:
-    """Of a container."""
+    """A record of a container's items."""
 
     def __init__(self, container: Any) -> None:
         self.container = container
@@ -95,12 +95,12 @@ class _Items:
 
 
 class _Values:
-    """Of a tensor. Without `copies`, a few values show a change, which cannot be undone."""
+    """A record of a tensor's values. Without `copies` it keeps only a sample, which detects but cannot undo."""
 
     def __init__(self, tensor: Tensor, *, copies: bool) -> None:
         self.tensor = tensor
         self.copies = copies
-        self.memory = tensor.detach()  # which still has the values after an assignment to `.data`
+        self.memory = tensor.detach()  # keeps the old storage after an assignment to `.data`
         self.before = tensor.detach().clone() if copies else sampled(tensor)
 
     def has_changed(self) -> bool:
@@ -111,7 +111,7 @@ class _Values:
     def restore(self) -> None:
         if not self.copies and self.tensor.data_ptr() != self.memory.data_ptr():
             self.tensor.data = self.memory
-        if not self.copies or (self.tensor.is_cpu and not self.has_changed()):  # on a GPU, asking would wait
+        if not self.copies or (self.tensor.is_cpu and not self.has_changed()):  # a GPU check would synchronize
             return
         with torch.inference_mode(self.tensor.is_inference()):
             if self.before.shape == self.tensor.shape and 0 not in self.tensor.stride():
@@ -148,13 +148,13 @@ class Snapshot:
         weights: bool = False,
         only_shared: bool = False,
     ) -> None:
-        """With `weights`, it also holds the modules' parameters. `only_shared` limits it to globals and classes."""
+        """`weights` includes the modules' parameters. `only_shared` limits the snapshot to globals and classes."""
         self.search = search or Search()
         owners = self.search.owners(as_owners(roots, self.search))
         self.owners = {path: owner for path, owner in owners.items() if is_shared(path) or not only_shared}
         self.before = {path: _entries(owner) for path, owner in self.owners.items()}
         self.records: list[tuple[Change, _Record]] = []
-        self.is_partial = False  # whether it has met an object of an unknown kind, or a tensor too large to copy
+        self.is_partial = False  # whether it found an object of an unknown kind, or a tensor too large to copy
         self.seen = set(map(id, self.owners.values()))
         modules = {path: owner for path, owner in self.owners.items() if isinstance(owner, nn.Module)}
         self.buffer_names = {path: set(module._buffers.keys()) for path, module in modules.items()}
@@ -212,7 +212,7 @@ class Snapshot:
             self.is_partial |= not copies
 
     def _assigned(self) -> Iterator[tuple[Change, Any]]:
-        """The attributes that have been set or removed since, with their values now."""
+        """Yield the attributes that were set or removed since the snapshot, with their current values."""
         for path, before in self.before.items():
             now = _entries(self.owners[path])
             for name in {**before, **now}:
@@ -220,9 +220,9 @@ class Snapshot:
                     yield Change(path, name), now.get(name, _ABSENT)
 
     def changes(self, *, with_graphs: bool = False) -> list[Change]:
-        """What has changed since, apart from what is private to a library.
+        """Return what has changed since the snapshot, except attributes that are private to a library.
 
-        A tensor that is part of a graph is of no use to the next forward pass, and counts only `with_graphs`.
+        Tensors in an autograd graph are useless to the next forward pass, so they are included only `with_graphs`.
         """
         found = [
             change
@@ -238,7 +238,7 @@ class Snapshot:
         ]
 
     def value_of(self, change: Change) -> Any:
-        """The object that the attribute held then."""
+        """Return the object that the attribute held when the snapshot was taken."""
         return self.parameters.get(change, self.before[change.path].get(change.name))
 
     def is_tensor_of_module(self, change: Change) -> bool:
@@ -248,7 +248,7 @@ class Snapshot:
         return f"{label_of(change.path, self.owners[change.path])}.{change.name}"
 
     def iterators(self, *, with_files: bool) -> list[Change]:
-        """The attributes that hold an iterator, whose state can neither be compared nor be put back."""
+        """Return the attributes that hold an iterator, whose state can be neither compared nor restored."""
         return [
             Change(path, name)
             for path, entries in self.before.items()
@@ -257,7 +257,7 @@ class Snapshot:
         ]
 
     def restore(self, only: Collection[Change] | None = None, *, with_hooks: bool = True) -> None:
-        """A lazy module that has taken its final class stays as it is."""
+        """Undo all changes, or `only` these. A lazy module that has been materialized is left as it is."""
         alike = {path for path, kind in self.classes.items() if type(self.owners[path]) is kind}
         for change, _ in list(self._assigned()):
             if change.path in alike and (only is None or change in only):
@@ -265,9 +265,8 @@ class Snapshot:
         for change, record in self.records:
             if only is None or change in only:
                 record.restore()
-        for path, hooks in (
-            self.hooks if with_hooks and only is None else ()
-        ):  # with the flags that say that they are installed
+        # Hooks are restored along with the flags that record whether they are installed.
+        for path, hooks in self.hooks if with_hooks and only is None else ():
             if path in alike:
                 hooks.restore()
 

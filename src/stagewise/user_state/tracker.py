@@ -1,7 +1,7 @@
-"""State that code keeps in attributes, such as a counter, a running mean or a temperature set in a hook.
+"""Tracks state that code keeps in attributes, such as a counter, a running mean or a temperature set in a hook.
 
 Lightning leaves it out of checkpoints, and the hook that set it does not run again on a resume. So whatever has changed
-since training started is saved and put back: in modules, callbacks, their helpers, their classes and their globals.
+since training started is saved and restored: in modules, callbacks, their helpers, classes and globals.
 """
 
 import collections
@@ -31,7 +31,7 @@ from stagewise.user_state.user_code import package_of
 
 _MAX_ITEMS = 1 << 20
 _MAX_ITEMS_IN_DATA = 1 << 16
-_REQUIRES_GRAD = ".requires_grad"  # follows a parameter's name, to save that flag like an attribute
+_REQUIRES_GRAD = ".requires_grad"  # appended to a parameter's name, to save that flag like an attribute
 _ABSENT = Stamp("absent", can_be_saved=True)
 
 
@@ -44,7 +44,7 @@ def is_requires_grad(name: str) -> bool:
 
 
 def added_submodules(*saved: SavedAttributes) -> tuple[str, ...]:
-    """The prefixes of the keys that hooks have added to a state dict, by making a submodule."""
+    """Return the state dict prefixes of the submodules that hooks have added."""
     return tuple(
         f"{path}.{name}.".lstrip(".")
         for attributes in saved
@@ -55,7 +55,7 @@ def added_submodules(*saved: SavedAttributes) -> tuple[str, ...]:
 
 
 class AttributeTracker:
-    """Tells which attributes of a model or of its data have changed since this object was made, and puts them back."""
+    """Finds the attributes of a model or its data that have changed since construction, and restores saved ones."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class AttributeTracker:
     ) -> None:
         self.is_saved_elsewhere = is_saved_elsewhere
         self.parts = parts  # by path, the modules of the model
-        self.others = others  # and the objects that are no part of it
+        self.others = others  # by path, the objects outside the model
         self.owners = {**parts, **others}
         self.values = PlainValues(self.owners, max_items)
         self.objects_at_start = {path: self._attributes(path, owner) for path, owner in self.owners.items()}
@@ -74,9 +74,9 @@ class AttributeTracker:
             path: {name: self.values.stamp(value) for name, value in found.items()}
             for path, found in self.objects_at_start.items()
         }
-        # An optimizer is built on the weights that were restored, so what it began with does not come back by itself.
+        # An optimizer is built from the restored weights, so a resume does not recreate its initial attributes.
         self.stamps_at_start.update({path: {} for path in self.owners if path.startswith(OPTIMIZER)})
-        self.unsaved: list[str] = []  # what has changed, and could not be saved or brought back
+        self.unsaved: list[str] = []  # changed attributes that could not be saved or restored
 
     @classmethod
     def of_model(
@@ -85,7 +85,7 @@ class AttributeTracker:
         helpers: Mapping[str, Any] | None = None,
         is_saved_elsewhere: Callable[[Any], bool] = lambda value: False,
     ) -> Self:
-        """`helpers` has the callbacks and the optimizers whose attributes are tracked too."""
+        """Track a model, and the callbacks and optimizers in `helpers`."""
         parts = dict(model.named_modules())
         owners = Search().owners({**parts, **(helpers or {})})
         return cls(
@@ -94,7 +94,7 @@ class AttributeTracker:
 
     @classmethod
     def of_data(cls, roots: Mapping[str, Any], model: nn.Module) -> Self:
-        """Track datasets and the like. One may hold the model, whose state is not the dataset's."""
+        """Track datasets and similar objects, but not the model, which one of them may refer to."""
         of_model = set(map(id, model.modules()))
         search = Search(in_data=True, leave_out=lambda value: id(value) in of_model)
         followed = {path: root for path, root in roots.items() if search.follows(root)}
@@ -120,13 +120,13 @@ class AttributeTracker:
         return {name: value for name, value in found.items() if not self._wraps_known_parts(value)}
 
     def _wraps_known_parts(self, value: Any) -> bool:
-        """Whether it is a new module around some of the model's own, as `torch.compile` and parametrizations make."""
+        """Whether the value is a new wrapper of the model's modules, as from `torch.compile` or a parametrization."""
         if not isinstance(value, nn.Module) or id(value) in self.values.paths:
             return False
         return any(id(part) in self.values.paths for part in value.modules())
 
     def changes(self, *, except_for: Collection[tuple[str, str]] = ()) -> SavedAttributes:
-        """The attributes that have changed, but for those in `except_for`, each by its owner's path and its name."""
+        """Return the attributes that have changed, except the (owner's path, name) pairs in `except_for`."""
         saved = {}
         for path, owner in self.owners.items():
             before = self.stamps_at_start[path]
@@ -139,7 +139,7 @@ class AttributeTracker:
             lost = [name for name in changed if not stamps[name].can_be_saved and not is_data(now[name])]
             for name in lost:
                 self._note_unsaved(path, name)
-            if lost:  # a flag that says "the cache is built" must not come back without the cache
+            if lost:  # a flag such as "the cache is built" must not be restored without the cache
                 changed = [
                     name for name in changed if type(now[name]) is not bool or is_mode(name) or is_requires_grad(name)
                 ]
@@ -148,7 +148,7 @@ class AttributeTracker:
         return saved
 
     def iterators(self) -> dict[str, str]:
-        """By a name for messages, the positions of the iterators that attributes hold, apart from files."""
+        """Return the positions of the iterators in attributes, except files, keyed by their names in messages."""
         found: dict[str, str] = {}
         for path, owner in self.owners.items():
             for name, value in self._attributes(path, owner).items():
@@ -173,12 +173,12 @@ class AttributeTracker:
     def restore(
         self, saved: SavedAttributes, device: torch.device, *, other_model: bool = False, from_cpu: bool = False
     ) -> None:
-        """Put saved attributes back. One that the model's new arguments have changed stays as they set it.
+        """Restore saved attributes. With `other_model`, skip those whose initial value has changed.
 
-        `from_cpu` says that the model ran on the CPU, so that its tensors do not tell where they belong.
+        `from_cpu` means that the model was saved on the CPU, so the saved tensors do not show where they belong.
         """
         self.values.from_cpu = from_cpu
-        own_paths = {_plain(path): path for path in self.owners}  # of a compiled module's two, the inner one
+        own_paths = {_plain(path): path for path in self.owners}  # for a compiled module, the inner path wins
         for saved_path, entries in saved.items():
             if (path := own_paths.get(_plain(saved_path))) is None:
                 continue
@@ -210,7 +210,7 @@ def _plain(path: str) -> str:
 
 
 def _fill(current: Any, value: Any) -> bool:
-    """Give the value to the object that is there, which others may share. False if it cannot take it."""
+    """Copy the value into `current` in place, as others may share that object. Return False if it does not fit."""
     if type(current) is not type(value):
         return False
     if current is value:
@@ -236,7 +236,7 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         if (parameter := getattr(owner, name.partition(".")[0], None)) is not None:
             parameter.requires_grad = value
     elif package_of(type(owner)) == "transformers" and isinstance(value, str) and hasattr(type(owner), f"set_{name}"):
-        getattr(owner, f"set_{name}")(value)  # which may exchange submodules, as BigBird's set_attention_type does
+        getattr(owner, f"set_{name}")(value)  # which may replace submodules, as BigBird's set_attention_type does
     elif isinstance(owner, nn.Module) and name != "hparams":
         is_reference = isinstance(value, nn.Module) and name in vars(owner) and vars(owner)[name] is not None
         (set_attribute if is_reference else setattr)(owner, name, value)

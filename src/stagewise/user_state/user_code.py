@@ -1,4 +1,4 @@
-"""Tells the user's code from that of libraries, and finds the global variables and classes that it names."""
+"""Distinguishes the user's code from libraries, and finds the globals and classes that it refers to."""
 
 import functools
 import inspect
@@ -40,7 +40,7 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 
 def names_in(function: FunctionType) -> frozenset[str]:
-    """The globals and attributes that a function names, also as a text for `getattr`."""
+    """Return the globals and attributes that a function refers to, including strings it may pass to `getattr`."""
     return _names_in(function.__code__)
 
 
@@ -66,9 +66,9 @@ class Globals:
 
 
 class NamedCode:
-    """The user's functions, classes and globals that some classes and functions name, directly or through others.
+    """The user's functions, classes and globals that some definitions refer to, directly or indirectly.
 
-    Globals that only a dataset names, such as its cache, stay out unless `in_data` is set.
+    Globals that only a dataset refers to, such as its cache, are left out unless `in_data` is set.
     """
 
     def __init__(self, *, in_data: bool) -> None:
@@ -92,7 +92,7 @@ class NamedCode:
                     waiting += self._look_up(sorted(names_in(found)), found.__globals__, set())
 
     def _look_up(self, names: Iterable[str], namespace: dict[str, Any], visited: set[int]) -> Iterator[Any]:
-        """Note the names that are variables, and give those that are definitions."""
+        """Record the names that are variables, and yield the classes and functions that the other names refer to."""
         visited.add(id(namespace))
         module = str(namespace.get("__name__"))
         variables = self.globals.setdefault(module, Globals(namespace)).names
@@ -101,6 +101,6 @@ class NamedCode:
             if isinstance(value, type | FunctionType):
                 yield value
             elif not isinstance(value, ModuleType):
-                variables.add(name)  # also one that is not there yet, as `global` may create it
+                variables.add(name)  # even if undefined so far, as `global` may create it
             elif is_users(value) and id(vars(value)) not in visited:
                 yield from self._look_up(names, vars(value), visited)
