@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 FORCING_FLAGS = "STAGEWISE_FORCING_FLAGS"
-"""From a run to its jobs: the flags with which the same command would start its stages again."""
+"""The variable that tells jobs which of the run's flags would restart its stages if the command were repeated."""
 
 
 class StagewiseError(Exception):
@@ -18,12 +18,12 @@ class ConfigError(StagewiseError):
 
 
 class InexactResume(StagewiseError):
-    """A resume would not give the uninterrupted result. `stagewise keep` lets the stage go on all the same."""
+    """A resume would not match an uninterrupted run. `stagewise keep` lets the stage continue anyway."""
 
 
 @contextmanager
 def needs_extra(purpose: str, extra: str) -> Iterator[None]:
-    """Around the import of what only some users need."""
+    """Context that turns the failed import of an optional dependency into advice to install `extra`."""
     try:
         yield
     except ImportError as error:
@@ -31,7 +31,7 @@ def needs_extra(purpose: str, extra: str) -> Iterator[None]:
 
 
 def carry_on() -> str:
-    """What the user does to go on from where this run stops, as a clause."""
+    """Return a clause that tells the user how to continue this run."""
     flags = os.environ.get(FORCING_FLAGS)
     return f"run snakemake again without {flags}" if flags else "run the same command again"
 
@@ -51,7 +51,7 @@ def some_of(items: Iterable[object], limit: int = 8) -> str:
 
 @contextmanager
 def errors_about(subject: str) -> Iterator[None]:
-    """An error in here says what is wrong, and gets the words that say with what."""
+    """Context that prefixes errors with `subject`."""
     try:
         yield
     except StagewiseError as error:

@@ -1,4 +1,4 @@
-"""Digests of files, and a cache for whatever is slow to work out from files that have not changed."""
+"""File digests, and a cache for values that are slow to compute from unchanged files."""
 
 import hashlib
 import json
@@ -25,13 +25,13 @@ def file_digest(path: str | Path) -> str:
 
 
 def cached(key: str, compute: Callable[[], str]) -> str:
-    """What `compute` gave for this key before, in any process of the project."""
+    """Return `compute()`, cached on disk under `key` for all of the project's processes."""
     path = Path(_CACHE, text_digest(key)[:32])
     with suppress(OSError):
         if known := path.read_text(encoding="utf-8"):
             return known
     value = compute()
-    with suppress(OSError):  # as in a project that may only be read
+    with suppress(OSError):  # the project may be read-only
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_suffix(f".{uuid.uuid4().hex[:8]}")
         temporary.write_text(value, encoding="utf-8")
@@ -40,12 +40,12 @@ def cached(key: str, compute: Callable[[], str]) -> str:
 
 
 def stamp(status: os.stat_result) -> str:
-    """Differs after any write to a file, also one that sets its modification time back."""
+    """Return a string that changes on any write to the file, even one that restores its modification time."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
 def cached_for_files(purpose: str, files: Mapping[str, os.stat_result], compute: Callable[[], str]) -> str:
-    """`compute` reads these files. It is called again only once one of them has been touched."""
+    """Return `compute()`, which reads these files, cached until one of them is touched."""
     size = sum(status.st_size for status in files.values())
     newest = max((status.st_ctime for status in files.values()), default=0)
     could_change_unseen = time.time() - newest < _CLOCK_TICK_SECONDS and size < _QUICK_BYTES
@@ -59,7 +59,7 @@ def cached_digest(path: str | Path) -> str:
 
 
 def cached_digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """By name, the digests of these files in the folder. Raises OSError if one is missing."""
+    """Return the digests of these files in the folder, by name. Raise OSError if one is missing."""
     files = {name: os.stat(f"{folder}/{name}") for name in names}  # noqa: PTH116 (pathlib would take most of the time)
 
     def compute() -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def tree_map(function: Callable[[Any], Any], value: Any) -> Any:
-    """A copy of the containers, with `function` applied to all else. A dict keeps its class and its attributes."""
+    """Copy the containers, applying `function` to each leaf. A dict keeps its class and attributes."""
     if isinstance(value, dict):
         copied = copy.copy(value)
         for key, item in value.items():
@@ -18,12 +18,12 @@ def tree_map(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def children(container: Any) -> Iterator[tuple[Any, Any]]:
-    """The items of a mapping with their keys, or those of a sequence with their positions."""
+    """Return a mapping's (key, item) pairs, or a sequence's (index, item) pairs."""
     return iter(container.items()) if isinstance(container, Mapping) else enumerate(container)
 
 
 def tree_leaves(value: Any) -> Iterator[Any]:
-    """All that the containers hold, at any depth."""
+    """Yield the non-container values at any depth."""
     if isinstance(value, Mapping | list | tuple):
         for _, item in children(value):
             yield from tree_leaves(item)

@@ -1,7 +1,7 @@
-"""Keeps secrets out of all that is written.
+"""Keeps secrets out of everything that is written.
 
-Settings hold a reference, `${secret:NAME}`, and URLs without their password and signature. The values travel to the
-jobs in the environment. `python -m stagewise.secret_values` copies its input to its output without them.
+Settings hold references, `${secret:NAME}`, and URLs without their password and signature. Jobs get the values from the
+environment. `python -m stagewise.secret_values` copies stdin to stdout with the secrets hidden.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ _NAMES = "STAGEWISE_SECRET_NAMES"  # the variables that the config has named
 _URL_PREFIX = "STAGEWISE_SECRET_URL_"
 _SECRET_WORDS = {"TOKEN", "KEY", "SECRET", "PASSWORD", "CREDENTIALS"}
 _SIGNATURE = re.compile(r"sig|(.*[-_])?(signature|token|secret|password|hmac)|api[-_]?key|access[-_]?key", re.I)
-_GOES_WITH_SIGNATURE = re.compile(  # and so changes with it: at S3, Google, CloudFront and Azure
+_GOES_WITH_SIGNATURE = re.compile(  # fields that change with the signature, at S3, Google, CloudFront and Azure
     r"x-(amz|goog)-.*|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|s(v|r|p|t|e|s|i|ip|pr|rt|k[a-z]+)", re.I
 )
 _RANDOM_KEY = re.compile(r"key=[\w-]{24,}")  # a shorter `key` is the name of an object
@@ -32,7 +32,7 @@ def is_secret_name(variable: str) -> bool:
 
 
 def reference(variable: str, default: str | None = None) -> str:
-    """What stands in the settings for the variable's value."""
+    """Return the reference that the settings hold in place of the variable's value."""
     _remember(variable)
     return f"${{secret:{variable}}}" if default is None else f"${{secret:{variable},{default}}}"
 
@@ -47,7 +47,7 @@ def _remember(variable: str) -> None:
 
 
 def _split(url: str) -> tuple[str, list[str]]:
-    """The URL without its secrets, and those."""
+    """Return the URL without its secrets, and the secrets."""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -78,7 +78,7 @@ def _url_variable(public_url: str) -> str:
 
 
 def withhold_urls(text: str) -> str:
-    """The same, but `reveal` gives the whole URLs back, in this process and those that it starts."""
+    """Like `public_urls`, but let `reveal` restore the full URLs in this process and its children."""
     for url in URL.findall(text) if "://" in text else ():
         public, secrets = _split(url)
         if secrets:
@@ -88,7 +88,7 @@ def withhold_urls(text: str) -> str:
 
 
 def reveal(text: str, *, only_named: bool = False) -> str:
-    """The text with its secrets. `only_named` is for stored text, which must not choose what it reads."""
+    """Fill in the text's secrets. `only_named` stops stored text from reading variables the config did not name."""
 
     def value(match: re.Match[str]) -> str:
         if only_named and not (match["name"] in _named() and match["name"] in os.environ):
@@ -104,7 +104,7 @@ def reveal(text: str, *, only_named: bool = False) -> str:
 
 
 def values() -> dict[str, str]:
-    """The secrets that the config has named, each with the text that stands for it."""
+    """Map each secret that the config names to its placeholder, longest first."""
     found = {}
     for variable in _named():
         value = os.environ.get(variable, "")
@@ -127,19 +127,19 @@ def conceal(text: str) -> str:
         value = os.environ.get(variable, "")
         is_whole_text = value == text and len(value) >= _SHORTEST_AS_WORD
         if is_whole_text or (len(value) >= _SHORTEST_WITHIN_TEXT and value in text):
-            stand_in = public_urls(value) if variable.startswith(_URL_PREFIX) else f"${{secret:{variable}}}"
-            text = text.replace(value, stand_in)
+            placeholder = public_urls(value) if variable.startswith(_URL_PREFIX) else f"${{secret:{variable}}}"
+            text = text.replace(value, placeholder)
     return text
 
 
 def hide(text: str) -> str:
     """The text without any secret, for a log or for settings."""
     text = public_urls(text)
-    for value, stand_in in values().items():
+    for value, placeholder in values().items():
         if len(value) >= _SHORTEST_WITHIN_TEXT or value == text:
-            text = text.replace(value, stand_in)
+            text = text.replace(value, placeholder)
         elif len(value) >= _SHORTEST_AS_WORD:
-            text = stand_in.join(re.split(rf"(?<![\w.]){re.escape(value)}(?!\w)", text))
+            text = placeholder.join(re.split(rf"(?<![\w.]){re.escape(value)}(?!\w)", text))
     return text
 
 

@@ -1,5 +1,5 @@
-"""Lets a local run import the libraries once: each job is a fork of a server that has done nothing else.
+"""Lets a local run import the libraries once: each job is forked from a server that has only imported them.
 
-The command that a rule names still runs, and stands in for its fork. It gives it its files, its environment and its
-signals, and ends as the fork does. Where a fork would differ from a fresh process, the command does the work itself.
+A rule's command still runs, as a proxy for its fork: it passes on its files, environment and signals, and exits with
+the fork's status. If a fork would differ from a fresh process, the command does the work itself.
 """

@@ -1,4 +1,4 @@
-"""A job's side: asks the server for a fork and passes on its signals. Every job imports this, so keep it light."""
+"""The job's side: asks the server for a fork and forwards signals. Every job imports this, so keep it light."""
 
 import json
 import os
@@ -15,11 +15,11 @@ MAX_FILES = 64
 
 _NUMBER = struct.Struct("i")
 _CREDENTIALS = struct.Struct("iII")
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def socket_address(name: str) -> str:
-    """In Linux's abstract namespace, so that no kill leaves a file behind."""
+    """Return an address in Linux's abstract namespace, so that a kill leaves no file behind."""
     return f"\0{name}"
 
 
@@ -33,7 +33,7 @@ def send_number(connection: socket.socket, number: int) -> None:
 
 
 def receive_number(connection: socket.socket) -> int | None:
-    """None if the other side has gone."""
+    """Return the next number, or None if the connection has closed."""
     try:
         data = connection.recv(_NUMBER.size, socket.MSG_WAITALL)
     except ConnectionError:
@@ -42,7 +42,7 @@ def receive_number(connection: socket.socket) -> int | None:
 
 
 def run_in_fork(function: str) -> None:
-    """Have a fork call "module:function", and end this process as that one ends. Returns only if there is no fork."""
+    """Have a fork call "module:function", and exit with the fork's status. Return only if there is no fork."""
     if ADDRESS not in os.environ:
         return
     files = _inherited_files()
@@ -50,24 +50,24 @@ def run_in_fork(function: str) -> None:
         try:
             connection.connect(socket_address(os.environ[ADDRESS]))
             fork = _ask(connection, function, files) if is_same_user(connection) else None
-        except OSError:  # the run has ended, or this is another machine
+        except OSError:  # the run has ended, or this is a different machine
             return
         if fork is not None:
-            _stand_in_for(fork, connection)
+            _proxy_for(fork, connection)
 
 
 def _inherited_files() -> list[int]:
-    """The standard streams, and the locks that a launcher has passed on."""
+    """Return the inheritable file descriptors: the standard streams, and any locks from a launcher."""
     files = []
     for name in os.listdir("/proc/self/fd"):  # noqa: PTH208 (pathlib is slow to import)
-        with suppress(OSError):  # that of the listing itself
+        with suppress(OSError):  # the listing's own descriptor is closed by now
             if os.get_inheritable(int(name)):
                 files.append(int(name))
     return sorted(files)
 
 
 def _ask(connection: socket.socket, function: str, files: list[int]) -> int | None:
-    """Returns the fork's process id, once the server has imported the libraries."""
+    """Request a fork, and return its process id once the server has imported the libraries; None if refused."""
     if files[:3] != [0, 1, 2] or len(files) > MAX_FILES:
         return None
     request = {
@@ -87,15 +87,15 @@ def _ask(connection: socket.socket, function: str, files: list[int]) -> int | No
     return receive_number(connection)
 
 
-def _stand_in_for(fork: int, connection: socket.socket) -> NoReturn:
+def _proxy_for(fork: int, connection: socket.socket) -> NoReturn:
     def pass_on(number: int, frame: object = None) -> None:
         with suppress(ProcessLookupError):
             os.kill(fork, number)
 
-    for number in _PASSED_ON:
+    for number in _FORWARDED:
         signal.signal(number, pass_on)
     status = receive_number(connection)
-    if status is None:  # its keeper was killed
+    if status is None:  # the fork's supervisor was killed
         pass_on(signal.SIGKILL)
         status = -signal.SIGKILL
     if status < 0:

@@ -1,6 +1,6 @@
 """The server: python -m stagewise.forking.server SOCKET UNREAD_VARIABLES MODULE...
 
-For each command it forks a keeper, which forks the job, reports how that has ended, and kills it if the command dies.
+For each command it forks a supervisor, which forks the job, reports its exit status, and kills it if the command dies.
 """
 
 import atexit
@@ -27,7 +27,7 @@ from stagewise.provenance.watching import is_installed
 from stagewise.runtime import hash_seeds, local_gpus, threads
 from stagewise.runtime.imports import importing_libraries
 
-# What Snakemake, its shell and the launcher set for each job. A difference in any other variable rules a fork out.
+# Variables that Snakemake, its shell and the launcher set per job. If any other variable differs, no fork is made.
 _SET_FOR_EACH_JOB = {
     *threads.variables(1),
     *("GOTO_NUM_THREADS", "NUMEXPR_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
@@ -59,12 +59,12 @@ class Server:
             if name not in self.unread and (name in _READ_AT_IMPORT or not name.startswith(_OWN_PREFIX))
         }
 
-    def can_stand_for(self, request: Mapping[str, Any]) -> bool:
-        """Whether a fork is as a fresh process would be after its imports."""
+    def can_serve(self, request: Mapping[str, Any]) -> bool:
+        """Whether a fork would be equivalent to a fresh process after its imports."""
         from stagewise.runtime import devices
 
         asked, seed = request["environment"], self.environment[hash_seeds.VARIABLE]
-        # A fork's own commands have inherited what the libraries have set.
+        # Commands that a fork starts inherit the variables that the libraries set.
         found, expected = ({**one, **self.set_by_libraries} for one in (asked, self.environment))
         return (
             request["executable"] == sys.executable
@@ -75,7 +75,7 @@ class Server:
         )
 
     def serve(self, listener: socket.socket) -> str:
-        """Returns only in a job's fork, with the name of its function."""
+        """Accept requests. Return only in a job's fork, with the name of the function to call."""
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
             connection, _ = listener.accept()
@@ -89,19 +89,19 @@ class Server:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         _, files, _, _ = socket.recv_fds(connection, 1, client.MAX_FILES)
         request = json.loads(connection.recv(client.receive_number(connection) or 0, socket.MSG_WAITALL))
-        if not self.can_stand_for(request):
+        if not self.can_serve(request):
             os._exit(0)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if job := os.fork():
             for file in files:
                 os.close(file)
-            _keep(job, connection)
+            _supervise(job, connection)
         self._become(request, files)
         return str(request["function"])
 
     def _become(self, request: Mapping[str, Any], files: list[int]) -> None:
-        """Take over all by which the command's process differs from this one."""
+        """Adopt the command's streams, process group, working directory, environment and arguments."""
         import numpy as np
 
         from stagewise.patches import of_lightning
@@ -122,16 +122,16 @@ class Server:
         threads.resize_pools()
 
 
-def _keep(job: int, connection: socket.socket) -> NoReturn:
-    def kill_without_command() -> None:
+def _supervise(job: int, connection: socket.socket) -> NoReturn:
+    def kill_when_command_dies() -> None:
         client.receive_number(connection)
         os.kill(job, signal.SIGKILL)
 
     _ignore_stop_signals()
     with suppress(OSError):
         client.send_number(connection, job)
-    threading.Thread(target=kill_without_command, daemon=True).start()
-    ended = os.waitid(os.P_PID, job, os.WEXITED | os.WNOWAIT)  # its id stays taken, so no signal reaches another
+    threading.Thread(target=kill_when_command_dies, daemon=True).start()
+    ended = os.waitid(os.P_PID, job, os.WEXITED | os.WNOWAIT)  # WNOWAIT keeps its id from being reused
     assert ended is not None
     with suppress(OSError):
         client.send_number(connection, ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
@@ -139,7 +139,7 @@ def _keep(job: int, connection: socket.socket) -> NoReturn:
 
 
 def _ignore_stop_signals() -> None:
-    """A terminal sends them to all processes of the run."""
+    """Ignore SIGINT and SIGTERM, which a terminal sends to all of the run's processes."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 
@@ -157,7 +157,7 @@ if __name__ == "__main__":
 
 
 def call_and_exit(function: Callable[[], int | None], libraries: Container[str]) -> NoReturn:
-    """`libraries` has the names of the modules that the server has imported."""
+    """Call the function, clean up and exit. `libraries` names the modules that the server imported."""
     try:
         status = function() or 0
     except SystemExit as request:
@@ -174,7 +174,7 @@ def call_and_exit(function: Callable[[], int | None], libraries: Container[str])
 
 
 def _finalize(libraries: Container[str]) -> None:
-    """Wait for threads, call the exit handlers, and let go of the user's objects, which closes their files."""
+    """Wait for threads, call the exit handlers, and release the user's objects, which closes their files."""
     threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
     atexit._run_exitfuncs()  # noqa: SLF001
     gc.collect()

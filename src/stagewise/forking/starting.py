@@ -1,4 +1,4 @@
-"""A run's side: starts the server, and tells the jobs where it is."""
+"""The run's side: starts the server, and tells the jobs where it is."""
 
 import atexit
 import os
@@ -12,7 +12,7 @@ from stagewise.forking import client
 from stagewise.runtime import hash_seeds, threads
 
 SWITCH = "STAGEWISE_FORK"
-"""With this variable at 0, every job starts afresh."""
+"""Set this variable to 0 to start every job as a fresh process."""
 
 _LIBRARIES = (
     "stagewise.jobs.command_line",
@@ -31,9 +31,9 @@ _LIBRARIES = (
 
 
 def start_server(unread: Sequence[str] = (), libraries: Sequence[str] = ()) -> None:
-    """Returns at once, unless there is one already. The server ends with this process.
+    """Start the server without waiting for it, unless one is running. It exits with this process.
 
-    `unread` names further variables that no library reads when it is imported, and `libraries` further modules.
+    `unread` names extra variables that no library reads at import, and `libraries` extra modules to import.
     """
     if sys.platform != "linux" or os.environ.get(SWITCH) == "0" or client.ADDRESS in os.environ:
         return
@@ -47,7 +47,7 @@ def start_server(unread: Sequence[str] = (), libraries: Sequence[str] = ()) -> N
             env={**os.environ, **threads.variables(1), hash_seeds.VARIABLE: hash_seeds.default()},
             stdin=subprocess.PIPE,  # closes when this process dies, which tells the server
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,  # a job that starts afresh meets the same error, and shows it
+            stderr=subprocess.DEVNULL,  # a fresh job hits the same error, and shows it
             pass_fds=[listener.fileno()],
         )
     atexit.register(_end, server, os.getpid())
@@ -55,7 +55,7 @@ def start_server(unread: Sequence[str] = (), libraries: Sequence[str] = ()) -> N
 
 
 def _end(server: subprocess.Popen[bytes], parent: int) -> None:
-    """Jobs that are still running do not need it."""
+    """Kill the server. Jobs that are still running do not need it."""
     if os.getpid() == parent:
         server.kill()
         server.communicate()

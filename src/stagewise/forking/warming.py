@@ -10,12 +10,12 @@ from stagewise.provenance.packages import imported_packages
 
 
 def warm_up() -> None:
-    """After the libraries are imported."""
+    """Fill caches and disable slow exit handlers. Call this after the libraries are imported."""
     import torchmetrics
 
     from stagewise.patches import of_lightning
 
-    imported_packages()  # whose versions are remembered
+    imported_packages()  # caches their versions
     for model in _subclasses(BaseModel):
         if model.__module__.startswith(("stagewise.plan.stages", "stagewise.store", "stagewise.provenance")):
             model.model_rebuild()
@@ -23,7 +23,7 @@ def warm_up() -> None:
     torchmetrics.SumMetric()  # the first one looks up the versions of packages
     finalizers: Any = weakref.finalize
     for finalizer in list(finalizers._registry):  # noqa: SLF001
-        finalizer.atexit = False  # most would take PyTorch's operators apart
+        finalizer.atexit = False  # most only deregister PyTorch's operators
 
 
 def _subclasses(kind: type[BaseModel]) -> Iterator[type[BaseModel]]:

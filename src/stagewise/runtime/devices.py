@@ -1,6 +1,6 @@
-"""The one module that knows CUDA: choosing a device, seeding it, waiting for it, copying to it and measuring it.
+"""All CUDA-specific code: choosing a device, seeding it, synchronizing, copying to it and measuring its memory.
 
-local_gpus.py divides a machine's GPUs among jobs, before any of them imports torch.
+local_gpus.py assigns a machine's GPUs to jobs, before any of them imports torch.
 """
 
 import functools
@@ -24,24 +24,23 @@ _SMALL_BYTES = 1 << 20
 _CHANGED_UNSEEN = (
     "Labels or class weights were changed on the GPU, outside PyTorch. Let that code write into a new tensor."
 )
-_host_copies = WeakIdKeyDictionary()  # by a tensor on the GPU
+_host_copies = WeakIdKeyDictionary()  # keyed by the tensor on the GPU
 _DATA: Any = Tensor.data
 _UNTRACKED = "_stagewise_untracked"  # marks a storage that may change without a new version
 
 
 def count() -> int:
-    """The GPUs that this process can see."""
     return torch.cuda.device_count()
 
 
 def choose(needed: int, index: int = 0) -> Accelerator:
-    """Make the GPU `index` this process's own. `needed` is the number that its job needs here, or 0 for the CPU."""
+    """Select the GPU `index` for this process. `needed` is the job's GPU count on this node, or 0 for the CPU."""
     if not needed:
         return "cpu"
     if (visible := count()) < needed:
         raise StagewiseError(
             f"resources.gpus asks for {needed} GPU(s) here, but {visible or 'none'} can be seen. "
-            "To train on the CPU all the same, write trainer: {accelerator: cpu}."
+            "To train on the CPU instead, set trainer: {accelerator: cpu}."
         )
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which cuBLAS needs to be deterministic
     torch.cuda.set_device(index)
@@ -66,7 +65,7 @@ def seed(value: int) -> None:
 
 
 def seed_on_first_use(value: int) -> None:
-    """For code that may start CUDA itself."""
+    """Seed CUDA lazily, for code that may initialize it itself."""
     if not torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(value)
 
@@ -76,7 +75,7 @@ def generators() -> Sequence[torch.Generator]:
 
 
 def generator_state() -> Tensor | None:
-    """None unless a GPU is in use."""
+    """Return the GPU generator's state, or None if no GPU is in use."""
     return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
 
 
@@ -85,22 +84,22 @@ def set_generator_state(state: Tensor) -> None:
 
 
 def wait() -> None:
-    """Until the GPU has done all that it was given, if one is in use."""
+    """Wait for the GPU to finish its queued work, if one is in use."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on the device. A copy to a GPU is not waited for."""
+    """Move the tensor to the device, without waiting for a copy to a GPU."""
     if not _can_be_pinned(tensor) or device.type != "cuda":
         return tensor.to(device)
     return _pinned(tensor).to(device, non_blocking=True)
 
 
 def send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
-    """The same on a stream of its own, so that the copy runs while the GPU is still at earlier work.
+    """Like `send`, but on a separate stream, so that the copy overlaps with earlier GPU work.
 
-    The values stay known to `on_host`.
+    `on_host` can still return the CPU copy afterwards.
     """
     if not _can_be_pinned(tensor):
         return tensor.to(device)
@@ -124,13 +123,13 @@ def _can_be_pinned(tensor: Tensor) -> bool:
 
 
 def _pinned(tensor: Tensor) -> Tensor:
-    """`pin_memory` would fail on an expanded tensor."""
+    """Return the tensor in pinned memory. `pin_memory` would fail on an expanded tensor."""
     return tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 class _HostCopy(NamedTuple):
     values: Tensor
-    version: int  # of the tensor on the GPU, which counts the changes to it and to its views
+    version: int  # the GPU tensor's version counter, which its views share
     storage: weakref.ref[torch.UntypedStorage]
 
 
@@ -141,7 +140,7 @@ def note_host_copy(tensor: Tensor, values: Tensor) -> None:
 
 @functools.cache
 def _watch_data_attribute() -> None:
-    """A write through `tensor.data` leaves the version as it is. So no host copy stands for such a tensor any more."""
+    """Make any read of `tensor.data` invalidate host copies, as writes through it do not change the version."""
 
     def read(tensor: Tensor) -> Any:
         if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cuda and tensor.layout == torch.strided:
@@ -153,14 +152,14 @@ def _watch_data_attribute() -> None:
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """As `tensor.data.copy_(values)`, after which a new host copy can be made."""
+    """Do `tensor.data.copy_(values)`, without ruling out later host copies."""
     _DATA.__get__(tensor).copy_(values)
     if tensor.is_cuda:
         _host_copies.pop(tensor, None)
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """A copy on the CPU, if one is known and the tensor has not changed since; and else the tensor itself."""
+    """Return the tensor's CPU copy if one is known and up to date, or else the tensor itself."""
     if tensor.is_cpu or torch.compiler.is_compiling() or (copy := _host_copies.get(tensor)) is None:
         return tensor
     storage = tensor.untyped_storage()
@@ -169,9 +168,10 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def checked_on_host(tensor: Tensor, *, fetch: bool = False) -> Tensor:
-    """The same for values that decide a result. `fetch` makes a copy if none is known, which waits for the GPU.
+    """Like `on_host`, for values that affect a result. `fetch` makes a copy if none is known, which synchronizes.
 
-    Compiled code could change the tensor unseen. So the GPU compares the two in its own time, and ends the process.
+    Compiled code could change the tensor unnoticed, so the GPU compares the two asynchronously, and a mismatch ends the
+    process.
     """
     if (values := on_host(tensor)) is not tensor:
         sent = send(values, tensor.device)
@@ -183,10 +183,10 @@ def checked_on_host(tensor: Tensor, *, fetch: bool = False) -> Tensor:
 
 
 def host_buffer(like: Tensor) -> Tensor:
-    """Memory on the CPU to copy that tensor into, again and again. For a GPU's tensor it is pinned.
+    """Return a reusable CPU buffer shaped like the tensor, pinned if the tensor is on a GPU.
 
-    PyTorch's own pinned memory rounds each size up to a power of two, so a large buffer is mapped here. The mapping is
-    shared, as Linux copies private pinned pages at each fork of a loader's worker.
+    PyTorch rounds pinned allocations up to a power of two, so large buffers use mmap instead. The mapping is shared, as
+    Linux would copy private pinned pages each time a loader forks a worker.
     """
     if not like.is_cuda or like.nbytes < _SMALL_BYTES:
         return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
@@ -194,13 +194,13 @@ def host_buffer(like: Tensor) -> Tensor:
     storage, runtime, owner = flat.untyped_storage(), torch.cuda.cudart(), os.getpid()
     torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0))
     buffer = flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
-    # The storage lives until then.
+    # The callback keeps the storage alive until it is unregistered.
     weakref.finalize(buffer, lambda: os.getpid() == owner and runtime.cudaHostUnregister(storage.data_ptr()))
     return buffer
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: of the tensors on a GPU, or else of the whole process."""
+    """Return the peak memory in bytes: of the tensors on a GPU, or else of the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

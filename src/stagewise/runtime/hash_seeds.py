@@ -1,6 +1,6 @@
-"""Python's hash seed, which decides the order of a set of strings, and so often the numbers of a dataset's labels.
+"""Python's hash seed, which determines the order of a set of strings, and so often a dataset's label ids.
 
-Python fixes it when it starts, so a process that needs another one starts itself again.
+Python fixes the seed at startup, so a process that needs a different one restarts itself.
 """
 
 import os
@@ -10,20 +10,20 @@ VARIABLE = "PYTHONHASHSEED"
 
 
 def default() -> str:
-    """For a stage that has none recorded."""
+    """Return the seed for a stage that has none recorded."""
     asked = os.environ.get(VARIABLE, "")
     return asked if asked.isdigit() else "0"
 
 
 def current() -> str | None:
-    """What this process was started with, whatever it has since put into `os.environ`. None if it is random."""
-    import psutil  # which most commands do without
+    """Return the seed that this process started with, ignoring changes to `os.environ`; None if it is random."""
+    import psutil  # imported late, as most commands do not need it
 
     started_with = psutil.Process().environ().get(VARIABLE, "")
     return started_with if started_with.isdigit() else None
 
 
 def restart_with(seed: str) -> None:
-    """Replace this process by the same command under `seed`. Returns only if it has that seed already."""
+    """Re-execute this process with the hash seed `seed`. Return only if it already has that seed."""
     if current() != seed:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, VARIABLE: seed})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Around a new process's imports. They make millions of objects that last, which the collector need not search."""
+    """Context for a new process's imports, which create millions of long-lived objects that gc need not scan."""
     gc.disable()
     try:
         yield

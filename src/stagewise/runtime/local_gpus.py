@@ -1,4 +1,4 @@
-"""Divides this machine's GPUs among jobs, also those of other runs and users. It needs no torch, and starts no CUDA."""
+"""Assigns this machine's GPUs to jobs, across runs and users, without importing torch or starting CUDA."""
 
 import logging
 import os
@@ -12,18 +12,18 @@ log = logging.getLogger(__name__)
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 RESOURCE = "local_gpus"
-"""The name under which Snakemake counts them."""
+"""The name of the Snakemake resource for these GPUs."""
 
 _CLAIMED = "STAGEWISE_GPUS_CLAIMED"  # set for a job's children, so that a run within a task does not wait for the task
 _QUERY = ("nvidia-smi", "--query-gpu=index,uuid,memory.used", "--format=csv,noheader,nounits")
 _IDLE_MEGABYTES = 1000
 _POLL_SECONDS = 0.2
-_claims = ExitStack()  # which last for as long as the process
+_claims = ExitStack()  # held until the process exits
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """One that this process may use."""
+    """A GPU that this process may use."""
 
     name: str  # as CUDA_VISIBLE_DEVICES has it
     uuid: str  # the same in every container and Slurm job; the name, if nvidia-smi does not know it
@@ -40,7 +40,7 @@ def _on_machine() -> list[Gpu]:
 
 
 def visible() -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES names, or else all."""
+    """Return the GPUs that CUDA_VISIBLE_DEVICES names, or else all of them."""
     known = _on_machine()
     if VISIBLE not in os.environ:
         return known
@@ -54,7 +54,7 @@ def visible() -> list[Gpu]:
 
 
 def _try_claim(gpu: Gpu, claims: ExitStack) -> bool:
-    """A claim is a socket's name. It needs no file that other users could write, and ends with its process."""
+    """Claim a GPU by binding an abstract socket, which needs no world-writable file and ends with its process."""
     with suppress(OSError):
         claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0stagewise-gpu-{gpu.uuid}")
         return True
@@ -62,14 +62,14 @@ def _try_claim(gpu: Gpu, claims: ExitStack) -> bool:
 
 
 def claim(count: int) -> None:
-    """Wait until no other job has so many GPUs, and let this process and its children see those alone.
+    """Wait for `count` unclaimed GPUs, and make only those visible to this process and its children.
 
-    Where there are too few, nothing is claimed: the job says so when it comes to use them.
+    If the machine has too few, claim nothing: the job reports that when it tries to use them.
     """
     if not count or _CLAIMED in os.environ or len(gpus := visible()) < count:
         return
     if (taken := _take(gpus, count)) is None:
-        log.info("Waiting for %d GPU(s), as other jobs have those of this machine.", count)
+        log.info("Waiting for %d GPU(s), as other jobs are using this machine's GPUs.", count)
     while taken is None:
         time.sleep(_POLL_SECONDS)
         taken = _take(gpus, count)
@@ -77,7 +77,7 @@ def claim(count: int) -> None:
 
 
 def _take(gpus: list[Gpu], count: int) -> list[Gpu] | None:
-    """All or none, so that two jobs never wait for each other. Those that other programs use come last."""
+    """Claim `count` GPUs or none, so that two jobs cannot deadlock. Prefer idle ones."""
     taken = []
     with ExitStack() as claims:
         for gpu in sorted(gpus, key=lambda gpu: not gpu.is_idle):

@@ -1,4 +1,4 @@
-"""Slurm's commands, as far as Stagewise asks them anything."""
+"""Wrappers for the Slurm commands that Stagewise uses."""
 
 import getpass
 import os
@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from stagewise.errors import StagewiseError
 
-# Slurm has taken the job away; it is not the job's fault.
+# States in which Slurm ended the job through no fault of the job's.
 EVICTED = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY", *EVICTED)
 
 _WAITING = ("PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
-_ITS_TURN = ("None", "Priority", "Resources", "BeginTime", "Prolog", "Cleaning")
-_GIVEN_UP = ("JobHoldMaxRequeue", "requeued held")  # the ends of reasons
+_NORMAL_WAIT_REASONS = ("None", "Priority", "Resources", "BeginTime", "Prolog", "Cleaning")
+_HELD_REASONS = ("JobHoldMaxRequeue", "requeued held")  # matched as suffixes
 _OPTIONS = ("SQUEUE_", "SACCT_", "SCANCEL_")  # such variables are the user's filters, and would hide jobs
 _TIMEOUT_SECONDS = 120
 
@@ -29,17 +29,17 @@ class QueuedJob:
 
     name: str
     state: str
-    reason: str = "None"  # for which it waits
+    reason: str = "None"  # why it is waiting
 
     @property
     def is_held_by_slurm(self) -> bool:
-        """Whether Slurm has given up on it, after too many requeues or a launch that failed."""
-        return self.state not in ENDED and self.reason.endswith(_GIVEN_UP)
+        """Whether Slurm has put the job on hold, after too many requeues or a failed launch."""
+        return self.state not in ENDED and self.reason.endswith(_HELD_REASONS)
 
     @property
     def is_stuck(self) -> bool:
-        """Whether it waits for something else than its turn."""
-        return self.state in _WAITING and self.reason not in _ITS_TURN
+        """Whether the job is waiting for something other than its turn in the queue."""
+        return self.state in _WAITING and self.reason not in _NORMAL_WAIT_REASONS
 
 
 def _run_command(*command: str) -> str:
@@ -54,7 +54,7 @@ def _run_command(*command: str) -> str:
 
 
 def queue() -> dict[str, QueuedJob]:
-    """The user's jobs by id, with those that have ended in the last few minutes."""
+    """Return the user's jobs by id, including those that ended in the last few minutes."""
     lines = _run_command(
         "squeue", "--noheader", "--all", "--states=all", f"--user={getpass.getuser()}", "--format=%i|%T|%r|%j"
     )
@@ -63,7 +63,7 @@ def queue() -> dict[str, QueuedJob]:
 
 
 def was_preempted(job: str) -> bool:
-    """With a grace time, such a job ends by itself, and its state does not tell."""
+    """Whether the job was preempted. With a grace time it may exit by itself, so its state does not show that."""
     try:
         return bool(re.search(r"\bPreemptTime=\d", _run_command("scontrol", "show", "job", job)))
     except SlurmError:
@@ -75,7 +75,7 @@ def may_be_requeued(job: str) -> bool:
 
 
 def recorded_state(job: str) -> str | None:
-    """What the accounting knows of a job that has left the queue."""
+    """Return the state that Slurm's accounting has for a job that has left the queue."""
     try:
         words = _run_command(
             "sacct", "--noheader", "--allocations", "--parsable2", f"--jobs={job}", "--format=State"

@@ -1,7 +1,7 @@
-"""How many threads a process computes with, which decides the last bits, and how those wait for work.
+"""Sets a process's thread count, which affects rounding, and how its idle threads wait.
 
-OpenMP's threads spin for milliseconds before they sleep. That is quickest on cores of the job's own; beside a busy
-process, it starves the thread that they wait for. So a job watches whether its cores are its own.
+OpenMP threads spin for milliseconds before they sleep. That is fastest on dedicated cores, but next to a busy process
+it starves the thread that they wait for. So a job monitors whether its cores are contended.
 """
 
 import ctypes
@@ -16,18 +16,18 @@ from pathlib import Path
 
 _COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _USERS_CHOICE = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")
-_LOOK_SECONDS = 0.25
-_CROWDED_SHARE = 0.05  # of its running time, for which a process on crowded cores waits for one
-_CALM_LOOKS = 4  # in a row, before the threads spin again
+_POLL_SECONDS = 0.25
+_CROWDED_FRACTION = 0.05  # cores are crowded if a process waits for this fraction of its running time
+_CALM_POLLS = 4  # consecutive uncrowded polls before the threads spin again
 
 
 def variables(count: int) -> dict[str, str]:
-    """For the environment of a new process."""
+    """Return the environment variables that give a new process `count` threads."""
     return dict.fromkeys(_COUNTS, str(count))
 
 
 def resize_pools() -> None:
-    """Give the libraries that are imported the threads that the environment asks for."""
+    """Set the imported libraries' thread counts to what the environment asks for."""
     asked, torch = os.environ.get(_COUNTS[0], ""), sys.modules.get("torch")
     if not asked.isdigit() or torch is None:
         return
@@ -43,7 +43,7 @@ def resize_pools() -> None:
 
 @functools.cache
 def _start_watching(library: str, process: int) -> None:
-    """Once for each library and process."""
+    """Start the monitoring thread. The cache makes this happen once per library and process."""
     threading.Thread(target=_watch, args=[ctypes.CDLL(library)], daemon=True).start()
 
 
@@ -51,7 +51,7 @@ def _watch(openmp: ctypes.CDLL) -> None:
     looks = crowding()
 
     def until_calm() -> None:
-        while any(next(looks) for _ in range(_CALM_LOOKS)):
+        while any(next(looks) for _ in range(_CALM_POLLS)):
             pass
 
     for is_crowded in looks:
@@ -61,9 +61,9 @@ def _watch(openmp: ctypes.CDLL) -> None:
 
 
 def spin_briefly(openmp: ctypes.CDLL, wait: Callable[[], object]) -> None:
-    """Until this thread ends, after `wait`.
+    """Shorten OpenMP's spinning until this thread ends, which it does after `wait` returns.
 
-    GNU's OpenMP reads its settings only when it is loaded. But it spins just 100 times while it has more threads than
+    GNU OpenMP reads its settings only when it is loaded. But it spins just 100 times while it has more threads than
     there are cores, so this starts that many. They sleep, and end with this thread.
     """
     does_nothing = ctypes.CDLL(None).getpid
@@ -72,18 +72,18 @@ def spin_briefly(openmp: ctypes.CDLL, wait: Callable[[], object]) -> None:
 
 
 def crowding() -> Iterator[bool]:
-    """At intervals, whether this process's threads have had to wait for cores. True where Linux does not say."""
+    """Yield periodically whether this process's threads had to wait for cores; True if Linux does not report it."""
     before = _thread_times()
     while True:
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
         now = _thread_times()
         running, waiting = (sum(now[one][kind] - before[one][kind] for one in now.keys() & before) for kind in (0, 1))
-        yield not now or waiting > _CROWDED_SHARE * max(running, _LOOK_SECONDS * 1e9)
+        yield not now or waiting > _CROWDED_FRACTION * max(running, _POLL_SECONDS * 1e9)
         before = now
 
 
 def _thread_times() -> dict[str, list[int]]:
-    """For each thread, the nanoseconds for which it has run, and for which it has waited for a core."""
+    """Return, for each thread, the nanoseconds that it has run and that it has waited for a core."""
     times = {}
     for thread in Path("/proc/self/task").iterdir():
         with suppress(OSError):  # it has ended
