@@ -1,1 +1,1 @@
-"""Reads a YAML file, and gives each stage its checked settings."""
+"""Reads a YAML config and validates each stage's settings."""

@@ -1,4 +1,4 @@
-"""Finds the Hub repositories that a config gives to `from_pretrained`, and puts their pinned copies in their place."""
+"""Finds the Hub repositories that a config passes to `from_pretrained`, and substitutes their pinned copies."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ _FROM_PRETRAINED = re.compile(r"transformers\.(?:\w+\.)*(?P<loader>\w+)\.from_pr
 _NEEDS_NO_WEIGHTS = re.compile(r"Tokenizer|Config|Processor|FeatureExtractor")
 _NAME = r"(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)"
 _WITH_REVISION = re.compile(rf"(?:hf://)?{_NAME}(?:@(?P<revision>.+))?")
-# With one of these, the library looks for other files or in other places, so the download is left to it.
+# These arguments change which files transformers loads or from where, so it does the download itself.
 _OWN_DOWNLOAD = {
     *("cache_dir", "force_download", "gguf_file", "local_files_only", "proxies", "subfolder", "token"),
     *("trust_remote_code", "use_safetensors", "variant"),
@@ -33,13 +33,13 @@ class Repository:
 
     @property
     def address(self) -> str:
-        """What names its folder in the store, and so must never change."""
+        """The identifier that its folder in the store is named after. The format must never change."""
         revision = f"@{self.revision}" if self.revision else ""
         return f"{_WITH_WEIGHTS if self.with_weights else _WITHOUT_WEIGHTS}{self.name}{revision}"
 
     @classmethod
     def at(cls, address: str) -> Self | None:
-        """None for the address of anything else."""
+        """Parse an `address`. Return None if it is not that of a repository."""
         if not address.startswith((_WITH_WEIGHTS, _WITHOUT_WEIGHTS)):
             return None
         name, _, revision = address.partition(":")[2].partition("@")
@@ -47,12 +47,12 @@ class Repository:
 
 
 def _is_on_hub(name: Any) -> bool:
-    """A name that starts in a folder which is here is a path."""
+    """Whether `name` is a Hub id. It is a local path instead if its first component exists here."""
     return isinstance(name, str) and bool(re.fullmatch(_NAME, name)) and not Path(name.partition("/")[0]).exists()
 
 
 def tokenizer_repository(text: str) -> Repository | None:
-    """What `export.tokenizer` names; None for a folder."""
+    """Return the repository that `export.tokenizer` names, or None for a local folder."""
     match = _WITH_REVISION.fullmatch(text)
     if match and (text.startswith("hf://") or _is_on_hub(match["name"])):
         return Repository(match["name"], match["revision"], with_weights=False)
@@ -70,7 +70,7 @@ def _repository_of(spec: Mapping[str, Any]) -> Repository | None:
 
 
 def repositories_in(value: Any) -> Iterator[Repository]:
-    """Those of all specs within plain settings."""
+    """Yield the repository of every `from_pretrained` spec in plain settings."""
     if isinstance(value, dict) and (repository := _repository_of(value)):
         yield repository
     if isinstance(value, dict | list):
@@ -79,13 +79,13 @@ def repositories_in(value: Any) -> Iterator[Repository]:
 
 
 PinnedFolder = Callable[[str], Path | None]
-"""From an address to the folder of its files, if they have been fetched."""
+"""Maps an address to the folder of its files, or to None if they have not been fetched."""
 _pinned_folders: list[PinnedFolder] = []  # the last is in use
 
 
 @contextmanager
 def using_pins(pinned_folder: PinnedFolder) -> Iterator[None]:
-    """In here, specs are built from their repositories' pinned copies."""
+    """Context in which specs are built from the pinned copies of their repositories."""
     _pinned_folders.append(pinned_folder)
     try:
         yield
@@ -94,7 +94,7 @@ def using_pins(pinned_folder: PinnedFolder) -> Iterator[None]:
 
 
 def with_pinned_folder(spec: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The spec with the folder in place of its repository, if it has both."""
+    """Replace the spec's repository with its pinned folder, if there is one."""
     repository = _repository_of(spec) if _pinned_folders else None
     folder = _pinned_folders[-1](repository.address) if repository else None
     if folder is None:

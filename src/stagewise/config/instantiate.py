@@ -24,14 +24,14 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 @dataclass(frozen=True)
 class SettingProblem:
-    """What is wrong with a setting: its path of keys, and the rest of a sentence that starts with its name."""
+    """An invalid setting: its key path, and the text that follows the setting's name in the error message."""
 
     path: tuple[Any, ...]
     predicate: str
 
 
 def locate(target: str) -> Callable[..., Any]:
-    """Import the class or function that a dotted name stands for."""
+    """Import a class or function by its dotted name."""
     first, *rest = target.split(".")
     try:
         found: Any = importlib.import_module(first)
@@ -52,7 +52,7 @@ def locate(target: str) -> Callable[..., Any]:
             hint = " Modules are looked for in the working directory and among the installed packages."
         raise ConfigError(f"{target} cannot be imported: {type(error).__name__}: {error}.{hint}") from None
     if not callable(found):
-        raise ConfigError(f"{target} is no class or function.")
+        raise ConfigError(f"{target} is not a class or function.")
     return found  # type: ignore[no-any-return]
 
 
@@ -69,7 +69,7 @@ def _submodule(parent: Any, name: str, target: str) -> Any:
 
 
 def build(spec: Mapping[str, Any], *first: Any, offered: Mapping[str, Any] | None = None) -> Any:
-    """Call the target. It gets each of `offered` that it names as a parameter and the spec leaves open."""
+    """Call the target. Each of `offered` is passed too, if the target has that parameter and the spec omits it."""
     spec = with_pinned_folder(spec)
     target = locate(spec[TARGET])
     offered = offered or {}
@@ -86,7 +86,7 @@ def build(spec: Mapping[str, Any], *first: Any, offered: Mapping[str, Any] | Non
 
 
 def with_offered_arguments(value: Any, offered: Mapping[str, Any]) -> Any:
-    """A spec with what `build` would take from `offered` written into it."""
+    """Return the spec with the arguments that `build` would take from `offered` added."""
     if isinstance(value, list):
         return [with_offered_arguments(item, offered) for item in value]
     if not isinstance(value, dict):
@@ -96,7 +96,7 @@ def with_offered_arguments(value: Any, offered: Mapping[str, Any]) -> Any:
 
 
 def build_callable(spec: Mapping[str, Any]) -> Any:
-    """Build a loss, metric or collate function. A function that lacks arguments is itself the thing to call."""
+    """Build a loss, metric or collate function. A function with missing arguments becomes a partial."""
     return build({**spec, "_partial_": True} if _awaits_arguments(spec) else spec)
 
 
@@ -115,7 +115,7 @@ def takes(target: Callable[..., Any], name: str) -> bool:
 
 
 def _argument(value: Any, offered: Mapping[str, Any], recursive: bool, conversion: str) -> Any:
-    """A value as the target gets it: specs are built, and a mapping becomes a DictConfig where it can."""
+    """Convert an argument for the target: build nested specs, and turn mappings into DictConfigs if possible."""
     if isinstance(value, list):
         return [_argument(item, offered, recursive, conversion) for item in value]
     if not isinstance(value, dict):
@@ -132,7 +132,7 @@ def _argument(value: Any, offered: Mapping[str, Any], recursive: bool, conversio
 
 
 def _is_unfit_for_omegaconf(value: Any) -> bool:
-    """A DictConfig would take a dataclass apart, and refuses a subclass of list or dict."""
+    """Whether a DictConfig would mangle the value: it unpacks dataclasses and rejects list and dict subclasses."""
     if type(value) is list:
         return any(_is_unfit_for_omegaconf(item) for item in value)
     return not OmegaConf.is_config(value) and (
@@ -141,7 +141,7 @@ def _is_unfit_for_omegaconf(value: Any) -> bool:
 
 
 def _escaped(value: Any) -> Any:
-    """Keep OmegaConf from resolving text. References are resolved already, so what still looks like one is none."""
+    """Escape `${` for OmegaConf. References are already resolved, so any that remains is literal text."""
     return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
@@ -153,7 +153,7 @@ def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter] |
 
 
 def _missing(spec: Mapping[str, Any], supplied: int, offered: tuple[str, ...]) -> list[str]:
-    """The names of the target's parameters that nothing gives a value."""
+    """Return the names of the target's required parameters that have no value."""
     parameters = list((_parameters(locate(spec[TARGET])) or {}).values())
     return [
         parameter.name
@@ -171,14 +171,14 @@ def _awaits_arguments(spec: Mapping[str, Any]) -> bool:
 def problems(
     spec: Mapping[str, Any], *, supplied: int = 0, offered: tuple[str, ...] = (), is_callable: bool = False
 ) -> Iterator[SettingProblem]:
-    """What would keep `build` from calling the target, which gets `supplied` positional arguments first."""
+    """Yield the reasons why `build` would fail. `supplied` is the number of leading positional arguments."""
     try:
         target = locate(str(spec[TARGET]))
     except ConfigError as error:
         yield SettingProblem((TARGET,), f"is wrong: {error}")
         return
     if spec.get("_convert_") not in (None, *_CONVERSIONS):
-        yield SettingProblem(("_convert_",), f"is none of {', '.join(_CONVERSIONS)}.")
+        yield SettingProblem(("_convert_",), f"must be one of {', '.join(_CONVERSIONS)}.")
     parameters = _parameters(target)
     arguments = {name: value for name, value in spec.items() if name not in _SPECIAL}
     if parameters is not None:
@@ -190,7 +190,7 @@ def problems(
                 yield SettingProblem((name,), f"is not an argument of {spec[TARGET]}.{remedy}")
             elif name in names and _is_mistaken_boolean(parameters[name], value):
                 yield SettingProblem(
-                    (name,), f'is the text "{value}", which Python counts as true. Write true or false.'
+                    (name,), f'is the text "{value}", which Python treats as true. Write true or false.'
                 )
         if not (spec.get("_partial_") or (is_callable and _awaits_arguments(spec))):
             for name in _missing(spec, supplied, offered):

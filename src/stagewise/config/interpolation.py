@@ -24,22 +24,22 @@ KeyPath = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Unresolved:
-    """In a composed config, a value that Hydra could not give."""
+    """A value in a composed config that Hydra could not resolve."""
 
     predicate: str
 
 
 class Composed(Protocol):
-    """What `${composed...}` starts at."""
+    """The source of `${composed...}` references."""
 
     def tree(self, asking: Node, key: str) -> Node: ...
 
 
 class Resolver:
-    """Resolves references against one root. OmegaConf's resolver gives errors no line, and expansion no limit."""
+    """Resolves references against one root. Unlike OmegaConf, it reports line numbers and limits expansion."""
 
     def __init__(self, root: Node, results: ResultNames | None = None, composed: Composed | None = None) -> None:
-        """Without `results`, `${result:...}` is refused, and likewise for `composed`."""
+        """`${result:...}` is an error without `results`, and `${composed...}` is not special without `composed`."""
         self.composed = composed
         self.root = root
         self.results = results
@@ -82,7 +82,7 @@ class Resolver:
         return _REFERENCE.sub(lambda match: str(self.single_value(match, node, path)), node.value)
 
     def merged_into_base(self, node: Node, path: KeyPath) -> Node:
-        """Apply a mapping's overrides to the composed part under its `<<`. What they replace need not resolve."""
+        """Merge a mapping into the composed part under its `<<`. Overridden values need not be resolvable."""
         base = node.child(BASE)
         if base is None:
             return node
@@ -94,7 +94,7 @@ class Resolver:
         return merge(self.merged_into_base(base, path), overrides, path)
 
     def single_value(self, match: re.Match[str], node: Node, path: KeyPath) -> Any:
-        """What a reference within longer text stands for."""
+        """Return the value of a reference that is embedded in a longer string."""
         if match["escaped"]:
             return match[0][1:]
         found = self.look_up(match, node, path)
@@ -103,7 +103,7 @@ class Resolver:
         return found
 
     def pieces(self, node: Node, path: KeyPath) -> list[str]:
-        """A text cut at its references: what was written, then what a reference gives, and so on in turn."""
+        """Split a string at its references. Literal text and resolved values alternate, starting with text."""
         pieces = [""]
         position = 0
         for match in _REFERENCE.finditer(node.value):
@@ -118,7 +118,7 @@ class Resolver:
         return [secret_values.withhold_urls(piece) for piece in pieces]
 
     def look_up(self, match: re.Match[str], node: Node, path: KeyPath) -> Any:
-        """The value of one reference, which stands in `node`."""
+        """Return the value of one reference in `node`."""
         name = match["name"].strip()
         if not match["closed"] or not name:
             raise node.error("has an empty, nested or unclosed ${. For those characters as text, write \\${.")
@@ -137,7 +137,7 @@ class Resolver:
         return self.resolve(found, found_path).value
 
     def find(self, match: re.Match[str], node: Node, path: KeyPath) -> tuple[Node, KeyPath]:
-        """The node that a reference to a key names, as it was written, and its path."""
+        """Return the unresolved node that a key reference names, and its path."""
         name = match["name"].strip()
         parts = re.findall(r"[^.\[\]]+", name)
         levels_up = len(name) - len(name.lstrip("."))  # ${.lr} is relative, and ${lr} starts at the root
@@ -169,7 +169,7 @@ class Resolver:
 
 
 def _secret(reference: str) -> str:
-    """It stays a reference until a job needs the value."""
+    """Return a reference to the secret, which only a job expands."""
     variable, has_default, default = reference.partition(",")
     return secret_values.reference(variable.strip(), default.strip() if has_default else None)
 

@@ -1,4 +1,4 @@
-"""Reads a config, and gives the checked settings of each of its stages and tasks."""
+"""Reads a config, and returns the validated settings of its stages and tasks."""
 
 import logging
 import os
@@ -31,11 +31,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Config:
-    """All that a config asks for."""
+    """A parsed and validated config."""
 
     name: str
     variants: list[Variant]  # one, without a sweep
-    ensemble: Node | None  # holds the keys over which variants are joined
+    ensemble: Node | None  # holds the swept keys to ensemble over
     debug: bool
     ask_after_minutes: float = ASK_AFTER_MINUTES
 
@@ -49,7 +49,7 @@ def load_config(files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Co
     trees = [read_file(file, _shown(file)) for file in files or [DEFAULT_FILE]]
     for tree in trees:
         if not isinstance(tree.value, dict):
-            raise tree.error("is empty or no mapping. It needs at least model and stages.")
+            raise tree.error("is empty or not a mapping. It needs at least model and stages.")
     for override in overrides:
         key, _, text = override.partition("=")
         trees.append(trees[0].with_value({key: read_text(text, "--config", key)}))
@@ -59,13 +59,13 @@ def load_config(files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Co
     with closing(Composer()) as composer:
         compositions = Compositions(composer)
         config = _config(root, compositions)
-    for warning in compositions.idle_overrides():
+    for warning in compositions.unused_overrides():
         log.warning("%s", warning)
     return config
 
 
 def _shown(file: Path) -> str:
-    """The file's name for messages: relative if it lies in the working directory."""
+    """The file's name for messages: relative if it is in the working directory."""
     relative = os.path.relpath(file)
     return str(file) if relative.startswith("..") else relative
 
@@ -88,7 +88,7 @@ def _config(root: Node, compositions: Compositions) -> Config:
         refuse_unknown_keys(tree, TOP_LEVEL)  # which a sweep may have added
         variants.append(read_variant(values, tree, name_node, compositions))
     refuse_unset_keys([stage.tree_as_named for variant in variants for stage in variant.stages])
-    sweep.refuse_idle_keys([(variant.values, _swept_settings(variant)) for variant in variants])
+    sweep.refuse_ineffective_keys([(variant.values, _swept_settings(variant)) for variant in variants])
     if debug.value:
         name = f"{name}-debug"
         variants = [
@@ -107,7 +107,7 @@ def _ask_after_minutes(root: Node, resolver: Resolver) -> float:
 
 
 def _swept_settings(variant: Variant) -> list[object]:
-    """All that a swept key can change."""
+    """Return every setting that a swept key can change."""
     tasks = [result.settings for result in variant.results if isinstance(result, TaskConfig)]
     return [*tasks, *((with_untracked_values(stage.settings, {}), stage.parent) for stage in variant.stages)]
 
@@ -126,4 +126,4 @@ def _check_stage_list(root: Node) -> None:
         raise entries.error(f"has more than the limit of {MAX_STAGES} stages.")
     for entry in entries.value:
         if not isinstance(entry.value, dict):
-            raise entry.error("is no mapping. A stage looks like {name: first, steps: 1000}.")
+            raise entry.error("is not a mapping. A stage looks like {name: first, steps: 1000}.")

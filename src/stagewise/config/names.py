@@ -1,4 +1,4 @@
-"""Users' names: made safe for rules and folders, and matched with the metrics that were logged."""
+"""Makes users' names safe for rules and folders, and matches metric names with the logged ones."""
 
 import re
 import unicodedata
@@ -9,25 +9,25 @@ from stagewise.errors import did_you_mean
 
 MAX_NAME = 80
 STAGE_SOURCE = "stage:"
-"""What stands before a stage's name in `init`."""
+"""The prefix of a stage's name in `init`."""
 VALIDATION_PREFIX = "val_"
 
-# Each is the spellings to try, in order. {name} is the config's name, and {bare} is that without `val_`.
+# Spellings of a metric to try, in order. {name} is the name in the config, and {bare} is that without `val_`.
 AFTER_TRAINING = ("{name}", "{bare}", "val_{name}")
-"""In validation.json, where every metric is the validation's."""
+"""For validation.json, which has only validation metrics."""
 VALIDATION_ONLY = ("val_{name}", "val/{name}", "validation/{name}", "validation_{name}")
-"""During training, where the name alone may be that of a training metric."""
+"""For use during training, when the bare name may be a training metric."""
 DURING_TRAINING = (*VALIDATION_ONLY, "{name}")
 
 
 def safe_name(name: str) -> str:
-    """A name that is both a Python identifier's tail and a single folder name, without a leading `_`."""
+    """Return a name that is valid both within a Python identifier and as a folder name, without a leading `_`."""
     letters = (char if f"a{char}".isidentifier() else " " for char in unicodedata.normalize("NFKC", name))
     return re.sub(" +", "_", "".join(letters)).strip("_")
 
 
 def safe_run_name(name: str) -> str:
-    """A run's name is no rule's name, so it keeps inner hyphens and dots."""
+    """Like `safe_name`, but keep inner hyphens and dots, as a run's name is not used in rule names."""
     return re.sub(r"[^\w.-]+", "_", unicodedata.normalize("NFC", name)).strip("._-")
 
 
@@ -51,5 +51,5 @@ def find_metric(name: str, logged: Collection[str], spellings: Sequence[str]) ->
 
 
 def suggest_metric(name: str, logged: Collection[str]) -> str:
-    """A sentence for the error about a metric that was not found, with a leading space."""
+    """Return a hint for an unknown metric name, with a leading space."""
     return did_you_mean(name, logged) or f" There are: {', '.join(logged) or 'none'}."

@@ -1,7 +1,7 @@
 """How one part of a config names a stage, a step of a stage or a task.
 
-`${result:NAME}` stands for a folder that is known only once NAME has its fingerprint. So it resolves to a marker within
-the text, which the planner replaces.
+The folder behind `${result:NAME}` is known only once NAME has its fingerprint. The reference therefore resolves to a
+marker, which the planner replaces.
 """
 
 import re
@@ -14,7 +14,7 @@ from stagewise.config.tree import Node
 from stagewise.errors import did_you_mean, some_of
 from stagewise.nested import tree_leaves, tree_map
 
-# Characters for private use, which no config holds.
+# Unicode private-use characters, which do not occur in configs.
 _OPEN = "\U000f0010"
 _CLOSE = "\U000f0011"
 OUT_MARKER = "\U000f0012"
@@ -42,7 +42,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class ResultUse:
-    """One `${result:...}`, and the file in that folder which the text goes on to name."""
+    """One `${result:...}`, and the file name that follows it."""
 
     reference: Reference
     file: str  # empty if it names none
@@ -50,13 +50,13 @@ class ResultUse:
 
 @dataclass(frozen=True)
 class ResultNames:
-    """The names of a config's stages and tasks: from each one as it was written to its safe form."""
+    """Maps the names of a config's stages and tasks, as written, to their safe forms."""
 
     stages: dict[str, str]
     tasks: dict[str, str]
 
     def find(self, text: str, node: Node) -> Reference:
-        """The stage, step or task that `text` names. A name that itself looks like a step wins."""
+        """Return the stage, step or task that `text` names. An exact name takes precedence over `name@step`."""
         written = {**self.stages, **self.tasks}
         if text in written:
             return Reference(written[text])
@@ -67,7 +67,7 @@ class ResultNames:
         name = safe_name(wanted)
         if name not in written.values():
             hint = did_you_mean(wanted, written) or f" There are: {some_of(written)}."
-            raise node.error(f'names "{wanted}", which is no stage or task.{hint}')
+            raise node.error(f'names "{wanted}", which is not a stage or task.{hint}')
         if with_step and name in self.tasks.values():
             raise node.error(f'names "{text}", but a task has no steps. Write {wanted}.')
         return Reference(name, int(with_step["step"]) if with_step else None)
@@ -97,7 +97,7 @@ def uses_in(value: Any) -> Iterator[ResultUse]:
 
 
 def where_used(tree: Node, reference: Reference) -> Node:
-    """The first node that refers to the result. One under `vars` counts only if no other does."""
+    """Return the first node that refers to the result, preferring nodes outside `vars`."""
     nodes = [
         (path, node) for path, node in tree.walk() if isinstance(node.value, str) and reference.marker in node.value
     ]
@@ -105,7 +105,7 @@ def where_used(tree: Node, reference: Reference) -> Node:
 
 
 def with_folders(value: Any, folder_of: Callable[[Reference], str | None]) -> Any:
-    """A plain value with each marker replaced by its folder; if there is none, by the reference as it was written."""
+    """Replace each marker with its folder, or with the original `${result:...}` if it has none."""
 
     def folder(marker: re.Match[str]) -> str:
         reference = _reference(marker)

@@ -17,12 +17,12 @@ from stagewise.config.untracked import checked_keys
 from stagewise.errors import did_you_mean
 
 SHARED = keys_of(Shared)
-# At the top level, these keys belong to one stage.
+# At the top level, these keys apply to only one stage.
 OF_FIRST_STAGE = ("init", "zero", "continue")
 OF_LAST_STAGE = ("export",)
 STAGE_LEVEL = ["name", "parent", "compose", *(key for key in keys_of(Settings) if key != "debug")]
 EVALUATION = "evaluation-"
-"""What stands before an evaluation's name, in its file's name and as a purpose in `StageConfig.uses`."""
+"""The prefix of an evaluation's name, in its file name and in the keys of `StageConfig.uses`."""
 
 _LENGTH = keys_of(Length)
 _NO_PARENT = "none"
@@ -39,21 +39,21 @@ class StageConfig:
     name: str
     settings: Settings
     tree: Node
-    tree_as_named: Node  # with named objects still under their names, and not in a list
+    tree_as_named: Node  # `tree` before named callbacks and loggers are turned into lists
     parent: Reference | None
-    start: int | None  # unknown after a stage that counts epochs, or that may end elsewhere
+    start: int | None  # unknown after a stage that is measured in epochs, or whose end is not fixed
     end: int | None
-    earliest_end: int  # if each epoch before were a single step
+    earliest_end: int  # assumes one step per epoch
     length_readers: list[str]  # the dotted keys that refer to the stage's length
-    sources: dict[str, Reference]  # the stages behind `stage:<name>` in `init`, and in the same form those of `average`
-    refers_to_results: bool  # anywhere, if only in `vars`
+    sources: dict[str, Reference]  # `stage:<name>` -> stage, for each one that `init` or `average` names
+    refers_to_results: bool  # anywhere, even in `vars`
     has_run_values: bool  # such as Hydra's output folder
     uses: dict[str, list[ResultUse]]  # by purpose: training, fit, validation, test, export, and each evaluation
-    references: dict[Reference, Node]  # all that is needed to plan it, and where each is named
+    references: dict[Reference, Node]  # the results that must be planned first, and where each is named
 
     @property
     def evaluation_references(self) -> dict[Reference, Node]:
-        """What its further evaluations need. Training does not, so these may depend on the stage itself."""
+        """The results that `evaluations` refers to. Training does not need them, so they may depend on this stage."""
         uses = [use for purpose, listed in self.uses.items() if purpose.startswith(EVALUATION) for use in listed]
         return {use.reference: where_used(self.tree, use.reference) for use in uses}
 
@@ -69,7 +69,7 @@ class _Entry:
 
 
 def stage_configs(root: Node, run_name: Node, names: ResultNames, compositions: Compositions) -> list[StageConfig]:
-    """The stages, each after its parent. Each inherits the shared settings of that one, and overrides some."""
+    """Return the stages, parents first. Each inherits its parent's shared settings and may override them."""
     entries = _entries(root, names)
     parents = {
         name: {entry.parent.name: entry.node.nearest("parent")} if entry.parent else {}
@@ -77,7 +77,7 @@ def stage_configs(root: Node, run_name: Node, names: ResultNames, compositions: 
     }
     top_level = _override(root.with_value({"name": run_name}), root)
     shared: dict[str, Node] = {}
-    composing: dict[str, list[Node]] = {}  # by stage, its `compose` section after those that it inherits
+    composing: dict[str, list[Node]] = {}  # by stage, the inherited `compose` sections and then its own
     stages: dict[str, StageConfig] = {}
     for name in in_dependency_order(parents):
         entry = entries[name]
@@ -127,7 +127,7 @@ def _unshared(root: Node, entry: Node) -> dict[str, Node]:
 
 
 def _from_top_level(root: Node, entry: Node, keys: Sequence[str], which_stage: str) -> dict[str, Node]:
-    """Those of `keys` that the top level sets for the stage."""
+    """Return the top-level values of `keys`, which apply to this stage."""
     found: dict[str, Node] = {key: root.value[key] for key in keys if key in root.value}
     for key, node in found.items():
         if repeated := entry.child(key):
@@ -140,7 +140,7 @@ def _override(shared: Node, entry: Node) -> Node:
     overrides = {key: node for key, node in entry.children() if key in SHARED}
     scopes = [key for key in ("trainable", "frozen") if key in overrides]
     if len(scopes) == 2 and all(overrides[key].value is not None for key in scopes):
-        raise overrides["frozen"].error("stands beside trainable. Give one: each implies the other.")
+        raise overrides["frozen"].error("cannot be combined with trainable. Give one: each implies the other.")
     # Either key replaces both, so that nothing stays frozen from an earlier stage by accident.
     # So does an adapter that comes or goes.
     switches_adapter = "adapter" in overrides and _has_adapter(entry) != _has_adapter(shared)
@@ -203,7 +203,7 @@ def _stage(
 
 
 def _checked_run_values(tree: Node) -> bool:
-    """Whether the stage has any. Files that it starts from cannot be named by them."""
+    """Whether the stage uses Hydra's run values. Raises if they occur in the path of an input file."""
     for key in ("init", "continue", "track"):
         if (node := tree.child(key)) and has_run_values(node.plain()):
             raise node.error(
@@ -213,11 +213,11 @@ def _checked_run_values(tree: Node) -> bool:
 
 
 def _start(entry: _Entry, tree: Node, parent: StageConfig | None) -> tuple[int | None, int]:
-    """The step at which the stage starts, if the config alone can tell; and the earliest that it could be."""
+    """Return the stage's start step (None if the config alone cannot tell) and its earliest possible start."""
     if entry.parent and entry.parent.step is not None:
         return entry.parent.step, entry.parent.step
     if parent:
-        start = None if parent.settings.may_end_elsewhere else parent.end
+        start = None if parent.settings.has_variable_end else parent.end
         return start, parent.earliest_end
     start = None if tree.child("continue") else 0
     return start, 0
@@ -242,7 +242,7 @@ def _length(resolver: Resolver, parent: Reference | None, start: int | None, ear
 
 
 def _named_objects(tree: Node, section: str) -> dict[str, Node]:
-    """Those of a section that is a mapping, in the order of their names: key order must not decide a result."""
+    """Return the objects of a mapping section, sorted by name so that key order cannot affect a result."""
     node = tree.child(section)
     if node is None or not isinstance(node.value, dict):
         return {}
@@ -285,10 +285,10 @@ def _stage_above(text: str, above: list[str], node: Node, names: ResultNames) ->
 
 def _uses(settings: Settings) -> dict[str, list[ResultUse]]:
     """The results that each of the stage's jobs reads."""
-    others = {key: value for key, value in settings.plain().items() if key not in _NOT_FOR_TRAINING}
+    for_training = {key: value for key, value in settings.plain().items() if key not in _NOT_FOR_TRAINING}
     read: dict[str, object] = {
-        "training": [others, settings.split("training")],
-        "fit": [others.get("blocks"), others.get("continue"), settings.split("training")],
+        "training": [for_training, settings.split("training")],
+        "fit": [for_training.get("blocks"), for_training.get("continue"), settings.split("training")],
         "export": settings.export.tokenizer,
     }
     for split in EVALUATED:
@@ -323,7 +323,7 @@ def _cycle_message(cycle: list[str]) -> str:
     chain = ", which needs ".join([*cycle[1:], cycle[0]])
     return (
         f"closes a cycle: {cycle[0]} needs {chain}. Remove one of these references. A stage also needs its parent, "
-        "which is the stage above it unless `parent` says otherwise, and inherits what that one and the top level name."
+        "which is the stage above it unless `parent` is set, and inherits references from that and the top level."
     )
 
 
@@ -334,7 +334,7 @@ class TaskConfig:
     name: str
     settings: TaskSettings
     tree: Node
-    command: list[str]  # `shell` in pieces: the user's own text, then what a reference gives, and so on in turn
+    command: list[str]  # `shell` split at its references: literal text and resolved values alternate
     uses: list[ResultUse]
 
     @property
@@ -349,17 +349,17 @@ def task_entries(root: Node) -> dict[str, Node]:
     if section is None or section.value is None:
         return {}
     if not isinstance(section.value, dict):
-        raise section.error("is no mapping. It looks like tasks: {tokens: {run: prepare.tokenize}}.")
+        raise section.error("is not a mapping. It looks like tasks: {tokens: {run: prepare.tokenize}}.")
     if len(section.value) > MAX_TASKS:
         raise section.error(f"has more than the limit of {MAX_TASKS} tasks.")
     return {str(name): entry for name, entry in section.children() if entry.value is not None}
 
 
 def task_config(root: Node, written_name: str, names: ResultNames, compositions: Compositions) -> TaskConfig:
-    """A task's references start at the config's top level."""
+    """Read one task. Its references are resolved against the config's top level."""
     key, entry = next((key, entry) for key, entry in root.value["tasks"].children() if str(key) == written_name)
     if not isinstance(entry.value, dict):
-        raise entry.error("is no mapping. A task looks like {run: prepare.tokenize} or {shell: sort a > ${out}/b}.")
+        raise entry.error("is not a mapping. A task looks like {run: prepare.tokenize} or {shell: sort a > ${out}/b}.")
     refuse_unknown_keys(entry, keys_of(TaskSettings))
     debug = root.child("debug")
     scope = {**root.value, "debug": root.with_value(bool(debug and debug.value))}

@@ -18,7 +18,7 @@ _MAX_NAME_BYTES = 160
 _YAML_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 Values = dict[str, str]
-"""A variant's value for each swept key, both as they stand in its name."""
+"""A variant's value for each swept key, both spelled as in the variant's name."""
 
 
 def variant_name(values: Values) -> str:
@@ -32,7 +32,7 @@ class Sweep:
         self.root = root
         section = root.child("sweep") or root.with_value(None)
         if not isinstance(section.value, dict | None):
-            raise section.error("is no mapping. It looks like sweep: {seed: [0, 1, 2]}.")
+            raise section.error("is not a mapping. It looks like sweep: {seed: [0, 1, 2]}.")
         self.axes: dict[str, Node] = {str(key): node for key, node in section.children() if node.value is not None}
         for node in self.axes.values():
             if not isinstance(node.value, list) or not node.value:
@@ -50,7 +50,7 @@ class Sweep:
 
     @property
     def ensemble(self) -> Node | None:
-        """The `ensemble` section, with its keys as they stand in variants' names."""
+        """The `ensemble` section, with its keys spelled as in variant names."""
         node = self.root.child("ensemble")
         if node is None or node.value is None:
             return None
@@ -58,11 +58,11 @@ class Sweep:
         for key in keys or [""]:
             if not isinstance(key, str) or key not in self.axes:
                 hint = did_you_mean(key, self.axes) or " It lists the swept keys to join over, as in ensemble: [seed]."
-                raise node.error(f'names "{key}", which is no key of sweep.{hint}')
+                raise node.error(f'names "{key}", which is not a key of sweep.{hint}')
         return node.with_value([self.short[key] for key in keys])
 
     def variants(self, *, few: bool) -> Iterator[tuple[Values, Node]]:
-        """Each variant's values and config. `few` takes just enough of them to use each value once."""
+        """Yield each variant's values and config. With `few`, vary only one key at a time."""
         for indices in itertools.product(*(range(len(node.value)) for node in self.axes.values())):
             if few and sum(index > 0 for index in indices) > 1:
                 continue
@@ -72,8 +72,8 @@ class Sweep:
                 tree = set_at_key(tree, key, self.axes[key].value[choice[key]])
             yield {self.short[key]: self.labels[key][index] for key, index in choice.items()}, tree
 
-    def refuse_idle_keys(self, variants: Sequence[tuple[Values, Any]]) -> None:
-        """Refuse a swept key that changes nothing. Each of `variants` is its values and the resulting settings."""
+    def refuse_ineffective_keys(self, variants: Sequence[tuple[Values, Any]]) -> None:
+        """Raise if a swept key has no effect. `variants` holds each variant's values and resulting settings."""
         for key, node in self.axes.items():
             if len(node.value) > 1 and not _has_effect(self.short[key], variants):
                 raise node.error(
@@ -110,7 +110,7 @@ def set_at_key(root: Node, key: str, value: Node) -> Node:
         position = _position(part, names)
         if position is None or (node.key == "stages" and not rest):
             hint = did_you_mean(part, filter(None, names))
-            raise value.error(f'names "{part}", which is no entry of {node.key} with a key after it.{hint}')
+            raise value.error(f'names "{part}", which is not an entry of {node.key} with a key after it.{hint}')
         return node.with_value([put(item, rest) if at == position else item for at, item in enumerate(node.value)])
 
     first = key.partition(".")[0]
@@ -122,7 +122,7 @@ def set_at_key(root: Node, key: str, value: Node) -> Node:
 
 
 def _position(part: str, names: list[str | None]) -> int | None:
-    """The entry of a list that a part of a key stands for, by name or by number."""
+    """Return the list index that a key component refers to, by name or by number."""
     if safe_name(part) in names:
         return names.index(safe_name(part))
     if part.isdecimal() and int(part) < len(names):
@@ -131,14 +131,14 @@ def _position(part: str, names: list[str | None]) -> int | None:
 
 
 def _short_keys(keys: list[str]) -> dict[str, str]:
-    """As many of each key's last parts as tell it from the others."""
+    """Shorten each dotted key to its shortest unique suffix."""
 
     def tail(key: str, parts: int) -> str:
         return re.sub(r"[^\w.-]+", "_", ".".join(key.split(".")[-parts:])).lstrip("._") or "key"
 
     short = {}
     for number, key in enumerate(keys):
-        short[key] = f"{tail(key, 1)}{number}"  # unless some of its parts do
+        short[key] = f"{tail(key, 1)}{number}"  # the fallback if no suffix is unique
         for parts in range(1, key.count(".") + 2):
             if [tail(other, parts) for other in keys].count(tail(key, parts)) == 1:
                 short[key] = tail(key, parts)
@@ -147,7 +147,7 @@ def _short_keys(keys: list[str]) -> dict[str, str]:
 
 
 def _labels(axis: Node) -> list[str]:
-    """The values as parts of a folder's name; their positions where that would not tell them apart."""
+    """Return a label for each value, for use in folder names. If labels collide, use positions instead."""
     values = axis.plain()
     if len({repr(value) for value in values}) < len(values):
         raise axis.error("lists a value twice.")

@@ -12,7 +12,7 @@ from stagewise.nested import children
 
 TARGET = "_target_"
 BASE = "<<"
-"""The key for what a mapping is merged into, where that is a part of `${composed}` and so is not known yet."""
+"""The key under which a mapping keeps its base while that is an unresolved part of `${composed}`."""
 _COMPOSED = re.compile(r"\$\{ *composed([.\[][^{}]*)? *\}")
 # Where an object may be written as its target alone, as in `loss: torch.nn.MSELoss`.
 _SHORT_FORMS = re.compile(
@@ -34,11 +34,11 @@ class Node:
         return f"{self.location}: {self.key or 'the config'}"
 
     def error(self, predicate: str) -> ConfigError:
-        """An error whose message starts with the node's location and key, and goes on with `predicate`."""
+        """Return an error whose message is the node's location and key, followed by `predicate`."""
         return ConfigError(f"{self} {predicate}")
 
     def with_value(self, value: Any) -> Node:
-        """Another value at the same location."""
+        """Return a node with a new value and the same location."""
         return Node(value, self.location, self.key)
 
     def child(self, key: Any) -> Node | None:
@@ -50,11 +50,11 @@ class Node:
         return None
 
     def children(self) -> Iterable[tuple[Any, Node]]:
-        """The nodes directly within, each with its key or position."""
+        """Return the direct children, each with its key or index."""
         return children(self.value) if isinstance(self.value, dict | list) else []
 
     def nearest(self, *path: Any) -> Node:
-        """The node at `path`, or the last one on the way there."""
+        """Return the node at `path`, skipping keys that do not exist."""
         node = self
         for key in path:
             node = node.child(key) or node
@@ -76,7 +76,7 @@ class Node:
 
 
 def merge(base: Node, override: Node, path: tuple[Any, ...] = ()) -> Node:
-    """Mappings merge, unless they name different targets; everything else replaces. `path` leads to both."""
+    """Merge mappings, unless their targets differ. Any other override replaces. `path` is the nodes' key path."""
     if isinstance(override.value, dict) and is_composed(override):
         return override
     if isinstance(override.value, dict) and is_composed(base):
@@ -95,14 +95,14 @@ def merge(base: Node, override: Node, path: tuple[Any, ...] = ()) -> Node:
 
 
 def is_composed(node: Node) -> bool:
-    """Whether the node stands for a part of `${composed}`, with or without overrides."""
+    """Whether the node refers to a part of `${composed}`, with or without overrides."""
     if isinstance(node.value, str):
         return bool(_COMPOSED.fullmatch(node.value))
     return isinstance(node.value, dict) and BASE in node.value
 
 
 def _adds_arguments(override: Node, path: tuple[Any, ...]) -> bool:
-    """Whether the override is arguments for an object, and names no object of its own."""
+    """Whether the override only adds arguments to an object, and does not name a new one."""
     if not (isinstance(override.value, dict) and _SHORT_FORMS.fullmatch(dotted(path))):
         return False
     names_metric = path[0] == "metrics" and len(path) == 2 and override.child("metric")

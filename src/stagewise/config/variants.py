@@ -21,10 +21,10 @@ from stagewise.config.tree import TARGET, Node
 class Variant:
     """The stages and tasks for one combination of a sweep's values."""
 
-    values: dict[str, str]  # of the sweep's keys, both in short
-    results: list[StageConfig | TaskConfig]  # each after all that it depends on
+    values: dict[str, str]  # by swept key, both abbreviated as in its name
+    results: list[StageConfig | TaskConfig]  # in dependency order
     needed_steps: dict[Reference, Node]  # each step of a stage that is named anywhere, and where
-    evaluated_steps: dict[str, dict[str, list[int]]]  # by stage and evaluation, those of `at` that the stage holds
+    evaluated_steps: dict[str, dict[str, list[int]]]  # by stage and evaluation, the `at` steps within that stage
 
     @property
     def stages(self) -> list[StageConfig]:
@@ -56,8 +56,8 @@ def read_variant(values: dict[str, str], root: Node, run_name: Node, composition
 
 
 def _names(root: Node) -> ResultNames:
-    """Stages and tasks share the run's folder, so no two may have names that give the same safe one."""
-    taken: dict[str, str] = {}  # by safe name in lower case, what has it
+    """Collect the names of stages and tasks. They share the run's folder, so their safe names must be unique."""
+    taken: dict[str, str] = {}  # lower-case safe name -> who uses it
 
     def claim(node: Node, kind: str) -> str:
         name = checked_name(node, safe_name)
@@ -89,7 +89,7 @@ def _dependencies(result: StageConfig | TaskConfig, stages: dict[str, StageConfi
     return {reference.name: node for reference, node in references.items()}
 
 
-def _span_text(stage: StageConfig) -> str:
+def _range_text(stage: StageConfig) -> str:
     start = "" if stage.start is None else f" from step {stage.start}"
     end = "" if stage.end is None else f" to step {stage.end}"
     return f'"{stage.name}" runs{start}{end}'
@@ -104,13 +104,13 @@ def _check_step(reference: Reference, stage: StageConfig, node: Node) -> None:
     assert reference.step is not None
     if _is_beyond_end(reference.step, stage) or (stage.start is not None and reference.step < stage.start):
         raise node.error(
-            f"names {reference}, but {_span_text(stage)}. Steps count from the start of the run. "
-            "Name one of those, or the stage that holds this one."
+            f"names {reference}, but {_range_text(stage)}. Steps count from the start of the run. "
+            "Name a step in that range, or the stage that contains this step."
         )
 
 
 def _evaluated_steps(stages: dict[str, StageConfig]) -> dict[str, dict[str, list[int]]]:
-    """Give each step in `at` to the stages that hold it. Where the config cannot tell, that is the first that may."""
+    """Assign each `at` step to the stages that contain it. If the config cannot tell, use the first that may."""
     held: dict[str, dict[str, list[int]]] = {}
     held_so_far: dict[str, set[tuple[str, int]]] = {}  # by stage, what it or an ancestor evaluates
     asked_of: dict[tuple[str, int], list[StageConfig]] = {}  # by evaluation and step
@@ -124,12 +124,12 @@ def _evaluated_steps(stages: dict[str, StageConfig]) -> dict[str, dict[str, list
                     held_so_far[stage.name].add((name, step))
     for (name, step), asked in asked_of.items():
         if not any((name, step) in held_so_far[stage.name] for stage in asked):
-            spans = "; ".join(_span_text(stage) for stage in asked)
+            ranges = "; ".join(_range_text(stage) for stage in asked)
             raise (
                 asked[0]
                 .tree.nearest("evaluations", name, "at")
                 .error(
-                    f"has step {step}, which no stage with this evaluation holds: {spans}. Steps count from the start "
+                    f"has step {step}, which no stage with this evaluation holds: {ranges}. Steps count from the start "
                     "of the run. Remove it, or write the evaluation in the stage that holds it."
                 )
             )
@@ -145,7 +145,7 @@ def _holds(stage: StageConfig, step: int, *, is_held_above: bool) -> bool:
 
 
 def _check_average(stage: StageConfig, stages: dict[str, StageConfig]) -> None:
-    """Whether the weights have the same names and shapes shows only once they exist."""
+    """Check that the averaged stages have the same model class. Keys and shapes can only be checked later."""
     members = {name: stages[stage.sources[STAGE_SOURCE + name].name].settings for name in stage.settings.average}
     if not members:
         return
@@ -154,6 +154,6 @@ def _check_average(stage: StageConfig, stages: dict[str, StageConfig]) -> None:
         targets = members[first].model[TARGET], members[other].model[TARGET]
         if targets[0] != targets[1]:
             raise stage.tree.nearest("average", other).error(
-                f"is a {targets[1]}, but {first} is a {targets[0]}. Only the weights of like models can be averaged. "
+                f"is a {targets[1]}, but {first} is a {targets[0]}. Only models of the same class can be averaged. "
                 "Remove one of them."
             )

@@ -1,4 +1,4 @@
-"""YAML text to a tree of nodes, read as its author meant it and within fixed limits."""
+"""Parses YAML into a tree of nodes, with size limits and without YAML 1.1's surprising scalars."""
 
 import re
 from pathlib import Path
@@ -32,7 +32,7 @@ _LONGEST_NUMBER = 400
 _LABEL = re.compile(r"(stages\[\d+\]\.|tasks\.[^.]+\.)?(name|version|parent|shell)")
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _TAGS = {_TAG_PREFIX + tag for tag in ("str", "int", "float", "bool", "null", "map", "seq")}
-# `{T_max: ${steps}}` is not YAML, but it is what people write; a stand-in hides the braces from the parser.
+# `{T_max: ${steps}}` is invalid YAML, but people write it, so placeholders hide its braces from the parser.
 _REFERENCE = re.compile(r"\$\{[^{}\n]*\}")
 _HIDDEN = str.maketrans("{}[],", "\U000f0001\U000f0002\U000f0003\U000f0004\U000f0005")
 _SHOWN = {hidden: shown for shown, hidden in _HIDDEN.items()}
@@ -77,7 +77,7 @@ def read_text(text: str, source: str, key: str = "") -> Node:
 
 
 def _syntax_message(error: yaml.MarkedYAMLError, source: str, text: str) -> str:
-    """The parser's complaint, with the remedy that fits what stands on the line."""
+    """Return the parser's error, with a remedy that fits the offending line."""
     lines = text.splitlines()
     index = error.problem_mark.line if error.problem_mark else 0
     context = ""
@@ -137,7 +137,7 @@ class _TreeBuilder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise here.error(
-                    f"refers to *{event.anchor}, but no complete &{event.anchor} stands above it. "
+                    f"refers to *{event.anchor}, but no complete &{event.anchor} is defined above it. "
                     "Define the anchor first, or quote the text."
                 )
             return here.with_value(self.expand(self.anchors[event.anchor], here, depth).value)
@@ -184,19 +184,19 @@ class _TreeBuilder:
                         raise value.error("can only merge mappings, or one part of ${composed}.")
                     inherited = {**part.value, **inherited}
             elif name.value in written:
-                raise value.error(f"is repeated; it first stands at {written[name.value].location}. Keep one of them.")
+                raise value.error(f"is repeated; it first appears at {written[name.value].location}. Keep one of them.")
             else:
                 written[name.value] = value
         return {**inherited, **written}
 
     def expand(self, node: Node, alias: Node, depth: int) -> Node:
-        """Charge an alias for all that it stands for."""
+        """Count everything that an alias expands to against the limits."""
         for path, inner in node.walk():
             self.count(alias, depth + len(path), inner.value)
         return node
 
     def count(self, node: Node, depth: int, value: Any) -> None:
-        """Charge one value against the limits."""
+        """Count one value against the limits."""
         self.values += 1
         self.characters += len(value) if isinstance(value, str) else 0
         if depth > MAX_DEPTH:

@@ -1,4 +1,4 @@
-"""An ensemble is a stage of no steps, whose model holds the last stages of several variants."""
+"""Plans ensembles. An ensemble is a zero-step stage whose model holds the final models of several variants."""
 
 from collections.abc import Iterator
 

@@ -1,7 +1,7 @@
 """Which settings decide a result, and the names that follow from them.
 
-Fingerprints name users' folders, so they must never change between releases. A setting at its default is
-left out, which lets a new setting arrive without retraining anything. tests/plan pins the values.
+Fingerprints name users' folders, so they must never change between releases. Settings at their defaults are left out,
+so that adding a new setting retrains nothing. tests/plan pins the values.
 """
 
 import hashlib
@@ -26,12 +26,12 @@ _LOGGING_CALLBACKS = {
 
 
 def digest(value: Any) -> str:
-    """A short name for a plain value, whatever the order of its keys."""
+    """Return a short hash of a plain value, independent of key order."""
     return hashlib.sha256(json.dumps(_canonical(value)).encode()).hexdigest()[:16]
 
 
 def _canonical(value: Any) -> Any:
-    if isinstance(value, str) and "${secret:" in value:  # not even the variable's name counts
+    if isinstance(value, str) and "${secret:" in value:  # even the variable's name is left out
         return secret_values.REFERENCE.sub("${secret}", value)
     if isinstance(value, dict):
         return dict(sorted((json.dumps(key), _canonical(item)) for key, item in value.items()))
@@ -48,7 +48,7 @@ def _without_empty(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def scheduler_spec(spec: dict[str, Any] | None) -> dict[str, Any] | None:
-    """A scheduler's spec, with Stagewise's own keys spelled out."""
+    """Return a scheduler's spec with defaults for `interval`, `frequency` and `monitor`."""
     if spec is None:
         return None
     monitor = spec.get("monitor")
@@ -57,7 +57,7 @@ def scheduler_spec(spec: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def optimizer_specs(settings: Settings) -> dict[str, dict[str, Any]]:
-    """The shared module's optimizers in the order of their names, each with its keys and its scheduler."""
+    """Return the configured optimizers sorted by name, each with its keys and its scheduler."""
     if settings.optimizer:
         return {"": {"keys": None, "optimizer": settings.optimizer, "scheduler": scheduler_spec(settings.scheduler)}}
     return {
@@ -72,21 +72,21 @@ def _holdout(settings: Settings) -> list[dict[str, Any]]:
 
 
 def blocks_identity(settings: Settings, tracked: list[str]) -> str:
-    """All that decides how the data blocks are fitted."""
+    """Return a digest of everything that determines how the data blocks are fitted."""
     return digest(
         [_non_default(settings, "blocks", "version"), settings.split("training"), _holdout(settings), tracked]
     )
 
 
 def data_identity(settings: Settings) -> str:
-    """While this stays the same, a stage continues at its parent's position in the data."""
+    """Return a digest of the data order. A stage with its parent's digest continues at the parent's data position."""
     loader = _non_default(settings.loader, "rebuild_every_epochs", "stream_shards")
     provider = settings.split("training") or settings.model
     return digest([provider, settings.seed, loader, settings.loader.shuffle is not False, *_holdout(settings)])
 
 
 def training_parts(settings: Settings) -> dict[str, Any]:
-    """All that decides a stage's weights, apart from its length, its parent and the files it tracks."""
+    """Return the settings that determine a stage's weights, except its length, parent and tracked files."""
     loader = _non_default(settings.loader, "batch_size", "collate", "rebuild_every_epochs", "stream_shards")
     if settings.loader.shuffle is False:
         loader["shuffle"] = False
@@ -117,7 +117,7 @@ def training_parts(settings: Settings) -> dict[str, Any]:
             "ema": settings.ema and settings.ema.model_dump(),
             "selection": _selection(settings) if settings.selects else None,
             "callbacks": callbacks,
-            # An empty list freezes everything, so it has to count.
+            # Wrapped so that an empty list, which differs from None, stays in the fingerprint.
             "trainable": None if settings.trainable is None else {"keys": sorted(set(settings.trainable))},
             "frozen": None if settings.frozen is None else {"keys": sorted(set(settings.frozen))},
             "trainer": trainer,
@@ -127,7 +127,7 @@ def training_parts(settings: Settings) -> dict[str, Any]:
 
 
 def scored_metrics(settings: Settings) -> dict[str, Any]:
-    """A metric that is not in the score counts only where a monitor of the user's might look at it."""
+    """Return the metrics that can affect selection: those in the score, or all if there is a custom monitor."""
     if not all(monitor[TARGET].startswith("stagewise.") for monitor in settings.monitors):
         return settings.metrics
     scored = {name.removeprefix("val_").partition("/")[0] for name in settings.score}
@@ -141,13 +141,13 @@ def _selection(settings: Settings) -> list[Any]:
 
 
 def validation_identity(settings: Settings) -> str:
-    """What validation during training measures, and when."""
+    """Return a digest of what validation during training measures, and when."""
     cadence = _non_default(settings.validation, *settings.validation.DURING_TRAINING)
     return digest([cadence, evaluation_parts(settings, "validation")])
 
 
 def evaluation_parts(settings: Settings, split: Split) -> dict[str, Any]:
-    """All that decides an evaluation's result, but for the weights."""
+    """Return the settings that determine an evaluation's result, apart from the weights."""
     section = settings.validation if split == "validation" else settings.test
     chosen = _non_default(section, "batch_size", "inference_mode")
     if section.precision not in (None, settings.trainer.precision):

@@ -1,4 +1,4 @@
-"""Which of a stage's or a task's settings lead each of its jobs to code and data that decide its result."""
+"""Builds each job's `Scope`: the settings through which it reaches the code and data that affect its result."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -18,7 +18,7 @@ _OF_ANY_EVALUATION = ("model", "adapter", "loss", "losses", "callbacks", "loader
 
 
 def specs_in(value: Any) -> Iterator[Mapping[str, Any]]:
-    """All objects within a plain value, at any depth."""
+    """Yield every spec within a plain value, at any depth."""
     if isinstance(value, Mapping | list | tuple):
         if isinstance(value, Mapping) and isinstance(value.get(TARGET), str):
             yield value
@@ -52,7 +52,7 @@ def _tracked(stage: Stage) -> Settings:
 
 
 def training_scope(stage: Stage, *, validates: bool = False, is_steered: bool = False) -> Scope:
-    """Validation's metrics and data count only if training steers by them. A module's hooks may do anything."""
+    """Validation's metrics and data are included only if training depends on them; its hooks, whenever it runs."""
     settings = _tracked(stage)
     parts: list[Any] = [training_parts(settings)]
     if is_steered or "validation" in parts[0]:
@@ -68,7 +68,7 @@ def fit_scope(stage: Stage) -> Scope:
 
 
 def evaluation_scope(stage: Stage, split: Split, *, name: str | None = None, predicts: bool = False) -> Scope:
-    """`name` is that of an entry of `evaluations`."""
+    """`name` selects an entry of `evaluations`."""
     settings = _tracked(stage).for_evaluation(name) if name else _tracked(stage)
     trained = training_parts(settings)
     parts = [*(trained.get(key) for key in _OF_ANY_EVALUATION), settings.split(split)]
@@ -88,5 +88,5 @@ def task_scope(task: Task) -> Scope:
 
 
 def main_scope(result: Stage | Task) -> Scope:
-    """That of the job which makes the result, as far as it is known before that runs."""
+    """Return the scope of the job that produces the result, as far as it is known before the job runs."""
     return task_scope(result) if isinstance(result, Task) else training_scope(result)

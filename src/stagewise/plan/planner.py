@@ -33,7 +33,7 @@ def make_plan(config: Config, stored: StoredResults) -> Plan:
 
 
 def _plan_variant(variant: Variant, planner: StagePlanner, positions: Iterator[int], *, debug: bool) -> PlannedResults:
-    planned = PlannedResults(variant, planner.surroundings.store_path)
+    planned = PlannedResults(variant, planner.context.store_path)
     for config in variant.results:
         if isinstance(config, StageConfig):
             planned.add(planner.stage(config, planned, next(positions)))
@@ -43,14 +43,14 @@ def _plan_variant(variant: Variant, planner: StagePlanner, positions: Iterator[i
 
 
 def _ensembled_seeds(config: Config) -> list[int]:
-    """The seeds that an ensemble joins. Its members share one fit, as it gives them all the same inputs."""
+    """Return the seeds of an ensemble's members. They get the same inputs, so they share one fit of the blocks."""
     if config.ensemble is None or "seed" not in config.ensemble.value:
         return []
     return list(dict.fromkeys(stage.settings.seed for stage in config.stages))
 
 
 def _with_milestones(stages: list[Stage]) -> list[Stage]:
-    """A stage that several variants share keeps the steps that any of them needs."""
+    """Set each stage's milestones. A stage that variants share keeps the steps that any of them needs."""
     needed: dict[str, set[int]] = defaultdict(set)
     for stage in stages:
         needed[stage.fingerprint].update(stage.needed_steps)
@@ -63,15 +63,15 @@ def _with_milestones(stages: list[Stage]) -> list[Stage]:
 
 
 def with_branches(stages: list[Stage], run: str) -> list[Stage]:
-    """The stages of one variant, each with its line and with whether it is a leaf. Parents come first."""
+    """Set the branch of each stage of one variant, and whether it is a leaf. `stages` must list parents first."""
     children = defaultdict(list)
     for stage in stages:
         children[stage.parent_name].append(stage)
     line_end: dict[str, Stage] = {}
     for stage in reversed(stages):
         following = children[stage.name]
-        goes_on = len(following) == 1 and following[0].parent_step is None
-        line_end[stage.name] = line_end[following[0].name] if goes_on else stage
+        is_unforked = len(following) == 1 and following[0].parent_step is None
+        line_end[stage.name] = line_end[following[0].name] if is_unforked else stage
     has_forks = len({end.name for end in line_end.values()}) > 1
     marked = []
     for stage in stages:

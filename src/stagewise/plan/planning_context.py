@@ -1,8 +1,4 @@
-"""What planning looks at beside a stage's or task's own settings: files, stored results, and the plan so far.
-
-A key that is listed from the start has none. One that is added to the list later keeps the value that the stored result
-was trained with, so that result keeps its fingerprint.
-"""
+"""The inputs of planning other than a stage's or task's settings: files, stored results, and the plan so far."""
 
 import functools
 from collections import defaultdict
@@ -36,7 +32,7 @@ class StoredStage:
     lineage: str
     is_done: bool
     built_on: list[str]
-    fingerprinted: Mapping[str, Any]  # the settings that its fingerprint stands for
+    fingerprinted: Mapping[str, Any]  # the settings that its fingerprint was computed from
     former_digests: Mapping[str, str]
 
 
@@ -44,7 +40,11 @@ ListStored = Callable[[], list[StoredStage]]
 
 
 class UntrackedValues:
-    """Reads the stored stages only if a config has untracked keys, and then once."""
+    """Chooses the values that untracked keys have in fingerprints.
+
+    A key that was untracked from the start has none. A key that is listed later keeps the value that the stored result
+    was trained with, so that the result keeps its fingerprint. The store is read at most once.
+    """
 
     def __init__(self, list_stored: ListStored) -> None:
         self.stored = functools.cache(list_stored)
@@ -57,7 +57,7 @@ class UntrackedValues:
     def fingerprinted_settings(
         self, settings: Settings, parent: Settings | None, lineage_of: Callable[[Settings], str], length: object
     ) -> Settings:
-        """With the values of the most useful stored result. Failing that, with those that `parent` counts with."""
+        """Return the settings with the untracked values of the best-matching stored result, or else of `parent`."""
         if not settings.untracked:
             return settings
         inherited = values_at(parent.plain(), settings.untracked) if parent else {}
@@ -87,13 +87,13 @@ class UntrackedValues:
 
 @dataclass(frozen=True)
 class FolderRequest:
-    """What decides which of the folders with one fingerprint a stage or a task gets."""
+    """The facts that decide which of the folders with the same fingerprint a stage or task gets."""
 
     fingerprint: str
     conditions: dict[str, str]
     key: str
-    writer: str = ""  # as `Result` has it
-    untracked: Sequence[str] = ()  # its keys
+    writer: str = ""  # see `Result.writer`
+    untracked: Sequence[str] = ()  # dotted keys
     step_of: tuple[str, int] | None = None  # for a step of a stage: that stage's folder, and the step
     division: DivisionSettings | None = None
 
@@ -103,13 +103,13 @@ class StoredResults(Protocol):
 
     @property
     def path(self) -> Path:
-        """It holds the folders."""
+        """The directory that contains the result folders."""
 
     def folder_for(self, request: FolderRequest) -> str:
-        """The name of the folder whose result stands for this run, or else of a free one."""
+        """Return the folder whose result is valid for this request, or else a free one."""
 
     def versions_of(self, stage: Stage) -> dict[str, str]:
-        """The same for its evaluations and exports, as `Stage.versions` holds it."""
+        """Choose the folders of the stage's evaluations and exports, in the form of `Stage.versions`."""
 
     def stages(self) -> list[StoredStage]: ...
 
@@ -117,7 +117,7 @@ class StoredResults(Protocol):
         """By fingerprint, the settings of each finished task."""
 
     def locate(self, source: str) -> str | tuple[Path, list[Path]]:
-        """The address that a source is fetched from; or the checkpoint that it stands for, and its files."""
+        """Return the address of a remote source, or the checkpoint and files of a local one."""
 
 
 def places_in(tree: Node) -> dict[str, str]:
@@ -164,7 +164,7 @@ class PlanningContext:
         return sorted(contents)
 
     def track_condition(self, patterns: list[str], tree: Node) -> dict[str, str]:
-        """Which tracked file has which contents; empty if nothing is tracked."""
+        """Return the `track` condition, a digest of the tracked files' names and contents; empty without any."""
         try:
             return {"track": self.arrangement(tuple(patterns))} if patterns else {}
         except OSError as error:
@@ -172,7 +172,7 @@ class PlanningContext:
 
 
 class PlannedResults:
-    """The stages and tasks of one variant that have their fingerprints so far."""
+    """The stages and tasks of one variant that have been planned so far."""
 
     def __init__(self, variant: Variant, store_path: Path) -> None:
         self.variant = variant
@@ -200,7 +200,7 @@ class PlannedResults:
         return [self.by_reference[reference].key for reference in references]
 
     def folder(self, reference: Reference) -> str | None:
-        """What `${result:...}` gives, relative to the working directory. Nothing but the fingerprint decides it."""
+        """Return the folder for `${result:...}`, relative to the working directory, or None if not yet planned."""
         result = self.by_reference.get(reference)
         if result is None:
             return None
@@ -208,7 +208,7 @@ class PlannedResults:
         return str(path / FILES if isinstance(result, Task) else path)
 
     def used(self, uses: Iterable[ResultUse]) -> list[UsedResult]:
-        """Those of the results that are planned."""
+        """Return the used results, skipping those that are not yet planned."""
         found = [(self.by_reference[use.reference], use.file) for use in uses if use.reference in self.by_reference]
         return [
             UsedResult(key=result.key, fingerprint=result.fingerprint, is_task=isinstance(result, Task), file=file)

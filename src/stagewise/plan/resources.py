@@ -36,7 +36,7 @@ def _with_gpus(resources: Resources, count: int) -> dict[str, Any]:
 def for_training(resources: Resources) -> ResourceRequest:
     asked = _with_gpus(resources, resources.gpus)
     if resources.nodes > 1:
-        # As an MPI job it is left to call srun itself. The plugin would take `tasks` for tasks on each GPU.
+        # An MPI job is allowed to call srun itself. The Slurm plugin would read `tasks` as tasks per GPU.
         extra = f"--ntasks-per-node=1 {asked.get('slurm_extra', '')}".strip()
         asked.update(mpi="srun", nodes=resources.nodes, tasks=resources.nodes, tasks_per_gpu=0, slurm_extra=extra)
     return ResourceRequest(resources.threads or resources.per_node, asked, resources.gpus * resources.nodes)
@@ -46,23 +46,23 @@ def for_task(resources: Resources) -> ResourceRequest:
     return ResourceRequest(resources.threads or 1, _with_gpus(resources, resources.gpus), resources.gpus)
 
 
-def _share_of_one_process(asked: dict[str, Any], resources: Resources) -> dict[str, Any]:
-    share = dict(asked)
+def _for_one_process(asked: dict[str, Any], resources: Resources) -> dict[str, Any]:
+    scaled = dict(asked)
     if resources.mem_mb:
-        share["mem_mb"] = math.ceil(resources.mem_mb / resources.per_node)
-    if extra := _EXCLUSIVE.sub("", str(share.pop("slurm_extra", ""))).strip():
-        share["slurm_extra"] = extra
-    return share
+        scaled["mem_mb"] = math.ceil(resources.mem_mb / resources.per_node)
+    if extra := _EXCLUSIVE.sub("", str(scaled.pop("slurm_extra", ""))).strip():
+        scaled["slurm_extra"] = extra
+    return scaled
 
 
 def for_evaluation(resources: Resources) -> ResourceRequest:
-    """One process, with one process's share of the node."""
+    """Request one process, with its part of the node's threads and memory."""
     threads = max(1, (resources.threads or 1) // resources.per_node)
-    return ResourceRequest(threads, _share_of_one_process(_with_gpus(resources, 1), resources), min(1, resources.gpus))
+    return ResourceRequest(threads, _for_one_process(_with_gpus(resources, 1), resources), min(1, resources.gpus))
 
 
 def for_conversion(resources: Resources) -> ResourceRequest:
-    """No GPU, and nothing that would send the job to a GPU's queue."""
+    """Request no GPU, and nothing that would send the job to a GPU queue."""
     dropped = _GPU_ONLY if resources.gpus else ()
     asked = {key: value for key, value in _passed_on(resources).items() if key not in dropped}
-    return ResourceRequest(1, _share_of_one_process(asked, resources))
+    return ResourceRequest(1, _for_one_process(asked, resources))

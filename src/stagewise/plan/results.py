@@ -8,13 +8,13 @@ from pydantic import BaseModel, ConfigDict
 
 from stagewise.config.sweeps import variant_name
 from stagewise.config.tree import dotted
-from stagewise.plan.rollbacks import recovers_otherwise
+from stagewise.plan.rollbacks import recovers_differently
 from stagewise.provenance.made_from import DivisionSettings
 
 CERTAIN_CONDITIONS = ("track", "schedule")
-"""The conditions that a result always depends on. The released fingerprints leave them out, and cannot change."""
+"""The conditions that every result depends on. They are not in the fingerprint, whose format cannot change."""
 WHOLE_LENGTH = "whole_length"
-"""The condition that a stage's state at one step depends on, if anything has read the stage's length."""
+"""The condition that a step of a stage depends on if anything has read the stage's length."""
 
 
 def key_of(values: Mapping[str, str], name: str) -> str:
@@ -23,9 +23,9 @@ def key_of(values: Mapping[str, str], name: str) -> str:
 
 @dataclass(frozen=True)
 class ComparisonContext:
-    """What the config adds to the current code and data, when a stored result is compared with those."""
+    """The config's part in comparing a stored result with the current code and data."""
 
-    writer: str = ""  # whose written files are no input: see `Result.writer`
+    writer: str = ""  # files that this writer wrote are not inputs; see `Result.writer`
     untracked: Collection[str] = ()  # paths
     division: DivisionSettings | None = None
     conditions: Mapping[str, str] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class UsedResult(BaseModel):
     key: str
     fingerprint: str
     is_task: bool
-    file: str = ""  # in its folder, if the reference goes on to name one
+    file: str = ""  # the file name that follows the reference, if any
 
 
 class Result(BaseModel):
@@ -52,13 +52,13 @@ class Result(BaseModel):
     name: str
     values: dict[str, str] = {}  # of its variant
     fingerprint: str  # the name of its folder
-    declared: str = ""  # the same without what tells results of other code, data or conditions apart
-    position: int = 0  # sorts a plan's results so that each comes after all that it depends on
+    declared: str = ""  # the fingerprint without the suffix for different code, data or conditions
+    position: int = 0  # its index in dependency order
     after: list[str] = []  # the keys of the results that it directly depends on
-    conditions: dict[str, str]  # what else it may depend on; each stored result records those that it does
+    conditions: dict[str, str]  # settings outside the fingerprint; a result records those that it depends on
     snapshot: str | None = None  # in a saved plan, the archive of the source that its jobs run
     commit: str | None = None  # and the project's Git commit at that time
-    places: dict[str, str]  # where keys were written, for the errors that only a job can find
+    places: dict[str, str]  # dotted key -> where it was written, for errors raised in jobs
 
     @property
     def variant(self) -> str:
@@ -71,7 +71,7 @@ class Result(BaseModel):
 
     @property
     def title(self) -> str:
-        """How a sentence starts to speak of it."""
+        """Its name at the start of a sentence."""
         return f'{self.KIND} "{self.key}"'
 
     @property
@@ -85,12 +85,12 @@ class Result(BaseModel):
 
     @property
     def writer(self) -> str:
-        """The jobs of all stages share the files that their code writes outside results/. A task has its own."""
+        """The owner of files that its jobs write outside results/. All stages share one, and each task has its own."""
         return ""
 
     @property
     def division(self) -> DivisionSettings | None:
-        """Only a stage has one."""
+        """How the batch is divided; None for a task."""
         return None
 
     @property
@@ -98,10 +98,10 @@ class Result(BaseModel):
         return ComparisonContext(self.writer, division=self.division, conditions=self.conditions)
 
     def conflicts_with(self, recorded: Mapping[str, str]) -> bool:
-        """Whether a stored result that depends on these conditions certainly is not this one."""
+        """Whether the recorded conditions of a stored result rule it out for this one."""
         names = [name for name in (*CERTAIN_CONDITIONS, WHOLE_LENGTH) if name in self.conditions and name in recorded]
         differs = any(recorded[name] != self.conditions[name] for name in names)
-        return differs or recovers_otherwise(recorded, self.conditions)
+        return differs or recovers_differently(recorded, self.conditions)
 
     def where(self, *path: Any) -> str:
         """The file, line and key of a setting, or of the nearest one around it."""

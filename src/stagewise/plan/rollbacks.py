@@ -1,6 +1,6 @@
-"""What `recovery` does at a bad loss, and whether it would have done what a stored result says.
+"""Decides when `recovery` rolls back, and whether given settings would reproduce a stored result's rollbacks.
 
-`recovery` is in no fingerprint. A result records its rollbacks, and stands for all settings that would make the same.
+`recovery` is not fingerprinted. A result records its rollbacks, and is valid for any settings that give the same ones.
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,21 +11,21 @@ from pydantic import BaseModel, ConfigDict
 from stagewise.config.schema.sections import Recovery, Skip
 
 RECOVERY = "recovery"
-"""The condition: a stage's settings in the plan, and a `History` in a result's record. Both are JSON."""
+"""The condition's name. Its value is JSON: `Recovery` in the plan, and `RollbackHistory` in a result's record."""
 
 
 class Rollback(BaseModel):
-    """One bad loss, and where training went on."""
+    """One bad loss, and the step that training rolled back to."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     step: int  # whose loss was bad
-    loss: float | None  # None, like the next, if it was not finite
-    deviations: float | None  # by how many standard deviations it lay above the recent ones
-    highest: float  # the most by which a loss before it did
+    loss: float | None  # None if it was not finite, as is `deviations`
+    deviations: float | None  # standard deviations above the recent losses
+    highest: float  # the highest `deviations` of any earlier loss
     earliest: int  # the stage's start, or the `at` of the rollback before
     at: int
-    steps: int  # skipped there
+    steps: int  # the number of steps whose data is skipped at `at`
 
     @classmethod
     def of(
@@ -58,12 +58,12 @@ def is_alarm(recovery: Recovery, deviations: float | None) -> bool:
 
 
 class RollbackHistory(BaseModel):
-    """All that `recovery` has seen of a stage so far."""
+    """A stage's rollbacks so far, and its largest loss spike that caused none."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     rollbacks: list[Rollback] = []
-    highest: float = 0  # the most standard deviations by which a loss that was trained on lay above the recent ones
+    highest: float = 0  # the highest `deviations` of any loss that was trained on
 
     def follows_from(self, recovery: Recovery | None) -> bool:
         if recovery is None:
@@ -72,8 +72,8 @@ class RollbackHistory(BaseModel):
         return has_same_rollbacks and len(self.rollbacks) <= recovery.limit and not is_alarm(recovery, self.highest)
 
 
-def recovers_otherwise(recorded: Mapping[str, str], conditions: Mapping[str, str]) -> bool:
-    """Whether a stage with these conditions would make other rollbacks than a stored result has."""
+def recovers_differently(recorded: Mapping[str, str], conditions: Mapping[str, str]) -> bool:
+    """Whether a stage with these conditions would roll back differently than the stored result did."""
     if RECOVERY not in recorded:
         return False
     recovery = Recovery.model_validate_json(conditions[RECOVERY]) if RECOVERY in conditions else None
@@ -81,7 +81,7 @@ def recovers_otherwise(recorded: Mapping[str, str], conditions: Mapping[str, str
 
 
 def skipped_steps(skips: Iterable[Skip | Rollback], before: int | None = None) -> dict[int, int]:
-    """By step, how many steps' data is passed over after it. The state at a step has only the skips `before` it."""
+    """Map each step to the number of steps whose data is skipped after it, for the skips earlier than `before`."""
     counts: dict[int, int] = {}
     for skip in sorted(skips, key=lambda skip: skip.at):
         if before is None or skip.at < before:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from stagewise import secret_values
-from stagewise.config.composing.run_values import HYDRA_FOLDER, with_run_values, with_stand_ins
+from stagewise.config.composing.run_values import HYDRA_FOLDER, with_placeholders, with_run_values
 from stagewise.config.names import STAGE_SOURCE
 from stagewise.config.result_references import Reference, uses_in, with_folders
 from stagewise.config.schema.settings import Settings
@@ -33,25 +33,25 @@ class _BlocksOrigin:
     """Where a stage's fitted blocks come from."""
 
     identity: str | None = None
-    parent: str | None = None  # the fingerprint of the stage that hands them on; None if they are fitted
-    other_seeds: list[int] = field(default_factory=list)  # of the ensemble's members that share the fit
+    parent: str | None = None  # the fingerprint of the stage that they are inherited from; None if they are fitted
+    other_seeds: list[int] = field(default_factory=list)  # of the ensemble's members that weight the fit
 
 
 class StagePlanner:
     """Plans the stages of one config."""
 
-    def __init__(self, surroundings: PlanningContext, untracked: UntrackedValues, ensembled_seeds: list[int]) -> None:
-        self.surroundings = surroundings
+    def __init__(self, context: PlanningContext, untracked: UntrackedValues, ensembled_seeds: list[int]) -> None:
+        self.context = context
         self.untracked = untracked
         self.ensembled_seeds = ensembled_seeds
 
     def stage(self, config: StageConfig, planned: PlannedResults, position: int) -> Stage:
-        """`planned` holds all that its training, validation and test need."""
-        settings = _settings_with_stand_ins(config, planned)
+        """Plan one stage. `planned` must already hold the results that its training, validation and test need."""
+        settings = _settings_with_placeholders(config, planned)
         parent = planned.stage(config.parent) if config.parent else None
         sources = {source: planned.stage(reference).fingerprint for source, reference in config.sources.items()}
         files = self._outside_sources(config, settings)
-        tracked = self.surroundings.tracked(settings.track, config.tree)
+        tracked = self.context.tracked(settings.track, config.tree)
 
         written_length = settings.model_dump(include={"until_step", "steps", "epochs"}, exclude_none=True)
         length = written_length
@@ -67,7 +67,7 @@ class StagePlanner:
         lineage = former.get(lineage, lineage)
 
         conditions = {"validation": former.get(validation, validation), "length": digest(written_length)}
-        conditions.update(self.surroundings.track_condition(settings.track, config.tree))
+        conditions.update(self.context.track_condition(settings.track, config.tree))
         if settings.recovery:
             conditions[RECOVERY] = settings.recovery.model_dump_json()
         if parent and settings.handoff == "full":
@@ -81,7 +81,7 @@ class StagePlanner:
         request = FolderRequest(
             digest([lineage, length]), conditions, key, untracked=settings.untracked, division=division_of(settings)
         )
-        fingerprint = self.surroundings.stored.folder_for(request)
+        fingerprint = self.context.stored.folder_for(request)
         if config.has_run_values:
             settings = self._settings_with_run_values(config, planned, fingerprint)
         return Stage(
@@ -120,7 +120,10 @@ class StagePlanner:
         lineage_of: Callable[..., str],
         files: dict[str, LocatedSource],
     ) -> tuple[Settings, dict[str, str]]:
-        """Find a result that format 1 stored under the values of secrets. Returns the settings without such values."""
+        """Match a result that format 1 fingerprinted with secrets' values.
+
+        Return the settings without those values, and a map from current digests to the stored ones.
+        """
         if not secret_values.are_in_use():
             return fingerprinted, {}
         plain = with_references(fingerprinted.plain(), settings.plain())
@@ -141,16 +144,16 @@ class StagePlanner:
         return fingerprinted, {}
 
     def with_evaluations(self, name: str, planned: PlannedResults) -> Stage:
-        """The stage again, with the folders of its evaluations and exports, and of the results that only those name."""
+        """Return the stage with the folders of its evaluations and exports, and of results that only they use."""
         stage = self._with_used_results(name, planned)
-        versions = self.surroundings.stored.versions_of(stage)
+        versions = self.context.stored.versions_of(stage)
         return stage.model_copy(update={"versions": versions}) if versions else stage
 
     def _with_used_results(self, name: str, planned: PlannedResults) -> Stage:
         config, stage = planned.stage_configs[name], planned.stage(Reference(name))
         if not config.uses:
             return stage
-        settings = _settings_with_stand_ins(config, planned)
+        settings = _settings_with_placeholders(config, planned)
         fingerprinted = with_untracked_values(settings, values_at(stage.fingerprinted.plain(), settings.untracked))
         if config.has_run_values:
             settings = self._settings_with_run_values(config, planned, stage.fingerprint)
@@ -163,7 +166,7 @@ class StagePlanner:
 
     def _settings_with_run_values(self, config: StageConfig, planned: PlannedResults, fingerprint: str) -> Settings:
         plain = _settings_with_folders(config, planned).model_dump(by_alias=True)
-        output_folder = self.surroundings.store_path / fingerprint / HYDRA_FOLDER
+        output_folder = self.context.store_path / fingerprint / HYDRA_FOLDER
         return Settings.model_validate(with_run_values(plain, str(output_folder)))
 
     def _outside_sources(self, config: StageConfig, settings: Settings) -> dict[str, LocatedSource]:
@@ -177,13 +180,13 @@ class StagePlanner:
             if any(uses_in(as_written)):
                 files[source] = LocatedSource(identity=source, path=source, is_result=True)
             else:
-                files[source] = self.surroundings.located(source, config.tree.nearest(*path))
+                files[source] = self.context.located(source, config.tree.nearest(*path))
         return files
 
     def _needed_steps(
         self, config: StageConfig, planned: PlannedResults, lineage: str, request: FolderRequest, whole: str
     ) -> dict[int, NeededStep]:
-        """The state at a step does not depend on the stage's length, unless that turns out to be read."""
+        """Plan the steps that others need. Each is independent of the stage's length, unless training reads that."""
         named = {
             reference.step: node
             for reference, node in planned.variant.needed_steps.items()
@@ -194,7 +197,7 @@ class StagePlanner:
             fingerprint = digest([lineage, {"at": step, **_skips(config.settings, step)}])
             conditions = {**request.conditions, WHOLE_LENGTH: whole}
             of_step = replace(request, fingerprint=fingerprint, conditions=conditions, step_of=(whole, step))
-            folder = self.surroundings.stored.folder_for(of_step)
+            folder = self.context.stored.folder_for(of_step)
             needed[step] = NeededStep(fingerprint=folder, named_at=str(named[step]))
         return needed
 
@@ -204,7 +207,7 @@ def _evaluation_digests(settings: Settings) -> list[str]:
 
 
 def _skips(settings: Settings, before: int | None = None) -> dict[str, dict[int, int]]:
-    """They count beside the length and not in the lineage, as stages that differ in them share their first steps."""
+    """Return the skips. They are fingerprinted outside the lineage, as stages with different skips start alike."""
     skipped = skipped_steps(settings.skip, before)
     return {"skip": skipped} if skipped else {}
 
@@ -218,27 +221,27 @@ def _settings_with_folders(config: StageConfig, planned: PlannedResults) -> Sett
     return Settings.model_validate(filled)
 
 
-def _settings_with_stand_ins(config: StageConfig, planned: PlannedResults) -> Settings:
-    """The same, and with a fixed text for each value that Hydra makes up for a run."""
+def _settings_with_placeholders(config: StageConfig, planned: PlannedResults) -> Settings:
+    """Like `_settings_with_folders`, with a placeholder for each of Hydra's run values."""
     settings = _settings_with_folders(config, planned)
     if not config.has_run_values:
         return settings
-    return Settings.model_validate(with_stand_ins(settings.model_dump(by_alias=True)))
+    return Settings.model_validate(with_placeholders(settings.model_dump(by_alias=True)))
 
 
 def _uses(config: StageConfig, planned: PlannedResults) -> dict[str, list[UsedResult]]:
     uses = {purpose: planned.used(listed) for purpose, listed in config.uses.items()}
     if "validation" in uses and training_parts(config.settings).keys() & {"validation", "selection"}:
-        uses["training"] = [*uses.get("training", ()), *uses["validation"]]  # as training steers by it
+        uses["training"] = [*uses.get("training", ()), *uses["validation"]]  # training depends on validation
     return uses
 
 
 def _first_member(config: StageConfig, planned: PlannedResults) -> Stage | None:
-    """One of the stages in `average`, which stands for all: their weights must have been trained on the same blocks."""
+    """Return the first stage in `average`, after checking that all were trained on the same blocks."""
     members = {name: planned.stage(config.sources[STAGE_SOURCE + name]) for name in config.settings.average}
     if len({member.blocks for member in members.values()}) > 1:
         raise config.tree.nearest("average").error(
-            "joins stages whose blocks were fitted apart, so their inputs mean different things. "
+            "joins stages whose blocks were fitted separately, so their inputs mean different things. "
             "Let them branch from one stage, and keep its `blocks`."
         )
     return next(iter(members.values()), None)
@@ -251,7 +254,7 @@ def _lineage(
     files: dict[str, LocatedSource],
     tracked: list[str],
 ) -> str:
-    """A digest of all that decides a stage's weights, but for its length and the data that it skips."""
+    """Return a digest of everything that determines a stage's weights, except its length and its skips."""
     parts = training_parts(settings)
     if parent:
         parts["parent"] = parent.fingerprint
@@ -262,7 +265,7 @@ def _lineage(
     if settings.average:
         total = math.fsum(settings.average.values())
         parts["average"] = sorted(
-            [sources[STAGE_SOURCE + name], share / total] for name, share in settings.average.items()
+            [sources[STAGE_SOURCE + name], weight / total] for name, weight in settings.average.items()
         )
     if settings.init:
         identities = {**sources, **{source: located.identity for source, located in files.items()}}
@@ -278,7 +281,7 @@ def _lineage(
 
 
 def _restarted(settings: Settings, length_readers: list[str], parent: Stage) -> list[str]:
-    """The settings that start afresh only because they refer to the stage's length; a number would carry on."""
+    """Return the settings that restart only because they refer to the stage's length, and not to a number."""
     before = optimizer_specs(parent.fingerprinted)
     keys = [
         scheduler_key(name)
@@ -295,7 +298,7 @@ def _restarted(settings: Settings, length_readers: list[str], parent: Stage) -> 
 def _blocks_origin(
     settings: Settings, parent: Stage | None, tracked: list[str], continued: str | None, ensembled_seeds: list[int]
 ) -> _BlocksOrigin:
-    """Weights go with the blocks that they were trained on, so other data alone does not fit them again."""
+    """Find where the blocks come from. Weights need the blocks they were trained on, so new data causes no refit."""
     if not settings.blocks:
         return _BlocksOrigin()
     if parent and parent.fingerprinted.blocks == settings.blocks:

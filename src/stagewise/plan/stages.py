@@ -17,7 +17,7 @@ from stagewise.plan.results import WHOLE_LENGTH, Result, UsedResult
 from stagewise.plan.tasks import Task
 from stagewise.provenance.made_from import DivisionSettings
 
-# In a folder of PEFT's
+# The files of a PEFT adapter folder
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -30,7 +30,7 @@ class LocatedSource(BaseModel):
     identity: str  # a digest of the contents, or the address that they are fetched from
     path: str | None = None  # if they are local
     adapter_config: str | None = None  # a digest of that file, if they are a local adapter
-    is_result: bool = False  # of a task or stage of this run, and so not there yet; the identity is then the path
+    is_result: bool = False  # whether it is in a result of this run, which may not exist yet; `identity` is the path
 
 
 class NeededStep(BaseModel):
@@ -59,14 +59,14 @@ class EvaluationRequest:
 
 
 class Stage(Result):
-    """A stretch of training."""
+    """One stage in the plan."""
 
     KIND = "Stage"
 
     settings: Settings
-    fingerprinted_settings: Settings | None = None  # what `fingerprinted` gives, where that is not `settings`
+    fingerprinted_settings: Settings | None = None  # only where it differs from `settings`
     lineage: str  # shared by stages that differ only in their length and their skips
-    former_digests: dict[str, str] = {}  # from its own to those that format 1 made with the values of secrets
+    former_digests: dict[str, str] = {}  # current digest -> format 1's digest, which included secrets' values
     earlier: list[str] = []  # the fingerprints of its ancestors, with its parent last
     parent_name: str | None = None
     parent_step: int | None = None  # if it starts from that step of its parent, and not from its result
@@ -81,13 +81,13 @@ class Stage(Result):
     start: int | None = None
     last: bool = False  # whether it has no child
     run: str = ""  # the config's name
-    curriculum: str = ""  # equal for the stages that loggers show as one run: a line of them without a fork
-    branch: str = ""  # the name of that line's last stage; empty if the variant has no other line
+    curriculum: str = ""  # the id of its branch, an unforked chain of stages that loggers show as one run
+    branch: str = ""  # the name of the branch's last stage; empty if the variant has only one branch
     needed_steps: dict[int, NeededStep] = {}
     milestones: list[int] = []  # the steps that any variant needs of it, which it saves and keeps
-    evaluated_steps: dict[str, list[int]] = {}  # by evaluation, those of `at` that it holds
-    versions: dict[str, str] = {}  # by `<folder>/<file>` of an evaluation or an export, what its own folder ends in
-    # Only in what `at_step` gives:
+    evaluated_steps: dict[str, list[int]] = {}  # by evaluation, the `at` steps within this stage
+    versions: dict[str, str] = {}  # `<folder>/<file>` of an evaluation or export -> its folder's suffix
+    # Set only by `at_step`:
     stops_at: int | None = None
     whole_stage: str | None = None  # the fingerprint of the stage that this is a step of
 
@@ -125,7 +125,7 @@ class Stage(Result):
 
     @property
     def fingerprinted(self) -> Settings:
-        """The settings as fingerprints count them: with fixed stand-ins for the values that decide no result."""
+        """The settings that are fingerprinted, with fixed placeholders for values that do not affect results."""
         return self.fingerprinted_settings or self.settings
 
     @property
@@ -156,12 +156,12 @@ class Stage(Result):
 
     @property
     def recovery(self) -> Recovery | None:
-        """None for a step of a stage, which follows the rollbacks of the whole."""
+        """The `recovery` section; None for a step of a stage, which replays the whole stage's rollbacks."""
         return self.settings.recovery if self.stops_at is None else None
 
     @property
     def evaluation_requests(self) -> dict[str, EvaluationRequest]:
-        """The further evaluations that this stage makes, by label."""
+        """The stage's entries of `evaluations`, one per `at` step, by label."""
         requests = []
         for name, evaluation in self.settings.evaluations.items():
             if evaluation.at:
@@ -198,11 +198,11 @@ class Stage(Result):
         return digest([evaluation_parts(settings, split), settings.is_held_out(split)])
 
     def version_of(self, file_name: str, fingerprint: str | None = None) -> str:
-        """Empty for the first that was made with its settings, and such as `-2` for one of other code or data."""
+        """Return a file's version suffix: empty for the first, and `-2` or so for one from different code or data."""
         return self.versions.get(f"{fingerprint or self.fingerprint}/{file_name}", "")
 
     def evaluated_fingerprint(self, request: EvaluationRequest) -> str:
-        """That of the weights which the evaluation measures."""
+        """Return the fingerprint of the weights that the evaluation measures."""
         return self.fingerprint if request.step is None else self.needed_steps[request.step].fingerprint
 
 
@@ -211,7 +211,7 @@ def division_of(settings: Settings) -> DivisionSettings:
 
 
 def reads_length(readers: list[str], key: str) -> bool:
-    """Whether one of the dotted keys in `readers` is `key`, lies within it or holds it."""
+    """Whether a dotted key in `readers` equals `key`, is nested in it or contains it."""
     return any(f"{reader}.".startswith(f"{key}.") or key.startswith(f"{reader}.") for reader in readers)
 
 
@@ -232,7 +232,7 @@ class Plan(BaseModel):
 
     @functools.cached_property
     def results(self) -> list[Stage | Task]:
-        """All that has a folder, each after what it depends on: tasks, stages, and the needed steps of those."""
+        """The tasks, stages and needed steps of stages, in dependency order."""
         found: list[Stage | Task] = []
         unordered: list[Stage | Task] = [*self.tasks, *self.stages]
         for result in sorted(unordered, key=lambda result: result.position):

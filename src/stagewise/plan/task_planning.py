@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from stagewise import secret_values
-from stagewise.config.composing.run_values import with_run_values, with_stand_ins
+from stagewise.config.composing.run_values import with_placeholders, with_run_values
 from stagewise.config.result_references import OUT_MARKER, Reference, with_folders
 from stagewise.config.schema.settings import TaskSettings
 from stagewise.config.schema.value_types import EVALUATED
@@ -24,8 +24,8 @@ _EXPORTED = ("export", "model.onnx", "predictions-")
 def plan_task(
     config: TaskConfig, planned: PlannedResults, planner: StagePlanner, position: int, *, debug: bool
 ) -> Task:
-    surroundings, settings = planner.surroundings, config.settings
-    conditions = surroundings.track_condition(settings.track, config.tree)
+    context, settings = planner.context, config.settings
+    conditions = context.track_condition(settings.track, config.tree)
     stages = {
         use.reference: planner.with_evaluations(use.reference.name, planned)
         for use in config.uses
@@ -38,20 +38,20 @@ def plan_task(
         if use.reference in stages and (identity := _file_identity(stages[use.reference], use.reference, use.file))
     }
     parts = {
-        "task": with_stand_ins(with_folders(settings.run or config.command, planned.folder)),
+        "task": with_placeholders(with_folders(settings.run or config.command, planned.folder)),
         "version": settings.version,
-        "track": surroundings.tracked(settings.track, config.tree),
+        "track": context.tracked(settings.track, config.tree),
         "files": named_files,
     }
     for reference in dict.fromkeys(use.reference for use in config.uses if use.reference in stages and not use.file):
-        for file in _derived_files(stages[reference]):  # of which its record names those that it has read
+        for file in _derived_files(stages[reference]):  # the task's record keeps only those that it read
             conditions[f"{digest(planned.folder(reference))}/{file}"] = _file_identity(
                 stages[reference], reference, file
             )
     key = key_of(planned.variant.values, config.name)
-    request = FolderRequest(_fingerprint(parts, settings, surroundings), conditions, key, writer=config.name)
-    fingerprint = surroundings.stored.folder_for(request)
-    out = str((surroundings.store_path / fingerprint / OUT).absolute())
+    request = FolderRequest(_fingerprint(parts, settings, context), conditions, key, writer=config.name)
+    fingerprint = context.stored.folder_for(request)
+    out = str((context.store_path / fingerprint / OUT).absolute())
 
     def absolute_folder(reference: Reference) -> str:  # a command may change its directory
         return str(Path(str(planned.folder(reference))).absolute())
@@ -76,18 +76,18 @@ def plan_task(
     )
 
 
-def _fingerprint(parts: dict[str, Any], settings: TaskSettings, surroundings: PlanningContext) -> str:
-    """That of a result which format 1 stored under the values of secrets, if there is one."""
+def _fingerprint(parts: dict[str, Any], settings: TaskSettings, context: PlanningContext) -> str:
+    """Return the task's fingerprint, or that of a matching result that format 1 stored with secrets' values."""
     parts = {key: value for key, value in parts.items() if value}
-    if secret_values.are_in_use() and digest(parts) not in surroundings.stored_tasks():
-        for fingerprint, stored in surroundings.stored_tasks().items():
+    if secret_values.are_in_use() and digest(parts) not in context.stored_tasks():
+        for fingerprint, stored in context.stored_tasks().items():
             if digest(with_values(parts, stored_values(settings.model_dump(), stored))) == fingerprint:
                 return fingerprint
     return digest(parts)
 
 
 def _derived_files(stage: Stage) -> list[str]:
-    """Those in a stage's folder that a task finds there. An evaluation on other results may come after the task."""
+    """List the stage's files that a task can rely on. Evaluations that use other results may run after the task."""
     requests = stage.evaluation_requests.values()
     further = [request.file_name for request in requests if EVALUATION + request.name not in stage.uses]
     predictions = [f"predictions-{split}.csv" for split in stage.settings.export.predictions]
@@ -95,7 +95,7 @@ def _derived_files(stage: Stage) -> list[str]:
 
 
 def _file_identity(stage: Stage, reference: Reference, file: str) -> str:
-    """A name for all that decides a file in the stage's folder, beside its training; empty if nothing else does."""
+    """Return a digest of what determines a file in the stage's folder besides training; empty if nothing does."""
     owner = stage.fingerprint if reference.step is None else stage.needed_steps[reference.step].fingerprint
     for split in EVALUATED:
         if file == f"{split}.json":

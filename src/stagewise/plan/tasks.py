@@ -7,18 +7,18 @@ from stagewise.nested import tree_map
 from stagewise.plan.results import Result, UsedResult
 
 OUT = "out"
-"""The folder that a task's first attempt writes to, within the one that its fingerprint names."""
+"""The output folder of a task's first attempt, within the task's result folder."""
 FILES = "files"
 """A link to that folder, which exists only once the task has succeeded. All readers go through it."""
 
 
 class Task(Result):
-    """A function or a command of the user's that fills a folder."""
+    """A function or shell command that writes files into a folder."""
 
     KIND = "Task"
 
     settings: TaskSettings
-    command: list[str] = []  # `shell` in pieces: the user's own text, then what a reference gives, and so on in turn
+    command: list[str] = []  # `shell` split at its references: literal text and resolved values alternate
     uses: list[UsedResult] = []
     debug: bool = False
 
@@ -31,7 +31,7 @@ class Task(Result):
         return self.name
 
     def writing_to(self, planned: str, folder: str) -> Self:
-        """The same task, with `folder` wherever its settings have the `planned` one for ${out}."""
+        """Return the task with its ${out} changed from `planned` to `folder`."""
 
         def moved(value: Any) -> Any:
             return tree_map(lambda text: text.replace(planned, folder) if isinstance(text, str) else text, value)

@@ -1,4 +1,4 @@
-"""Hashes the files that `track` lists, each only once for as long as it stays untouched."""
+"""Hashes the files that `track` lists. Digests are cached until a file changes."""
 
 import glob
 import os
@@ -15,7 +15,7 @@ from stagewise.provenance.watching import project_path, snapshot_texts, unwatche
 
 
 def refuse_changed_files(result: Stage | Task, snapshot: Mapping[str, bytes] | None = None) -> None:
-    """Check the tracked files in a job, which may start long after its fingerprint was taken."""
+    """Raise if the tracked files have changed since planning. A job may start long after that."""
     planned = result.conditions.get("track")
     if not (planned and result.settings.track):
         return
@@ -40,13 +40,13 @@ def _files_under(folder: Path, *, follow_links: bool) -> Iterator[Path]:
         folders[:] = [
             name
             for name in folders
-            if name != "__pycache__" and not name.startswith(".") and not _leads_back(Path(parent, name))
+            if name != "__pycache__" and not name.startswith(".") and not _is_link_cycle(Path(parent, name))
         ]
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
-def _leads_back(folder: Path) -> bool:
-    """Whether it is a link to one of the folders on the way to it."""
+def _is_link_cycle(folder: Path) -> bool:
+    """Whether the folder is a symlink back to one of its ancestors."""
     return folder.is_symlink() and any(parent.resolve().is_relative_to(folder.resolve()) for parent in folder.parents)
 
 
@@ -55,16 +55,16 @@ class FileHasher:
 
     def __init__(self, snapshot: Mapping[str, bytes] | None = None) -> None:
         self.snapshot = snapshot or {}
-        self.seen: dict[Path, str] = {}  # so that all answers of one hasher are about the same contents
+        self.seen: dict[Path, str] = {}  # so that one hasher sees one version of each file
 
     def contents(self, pattern: str) -> list[str]:
         """One digest for each file or folder that a path or a glob names."""
         return [self._folder(path) if path.is_dir() else self._file(path) for path in _matches(pattern)]
 
     def arrangement(self, patterns: tuple[str, ...]) -> str:
-        """A digest of which file has which contents, also behind links to folders.
+        """Return a digest of the files' names and contents, following links to folders.
 
-        Names count from what the files have in common, so that moving the project or all of the data changes nothing.
+        Names are relative to the files' common path, so that moving the project or all of the data changes nothing.
         """
         inside: dict[str, str] = {}
         outside: dict[str, str] = {}

@@ -1,1 +1,1 @@
-"""What a run has come to: its status, its DAG, its summary and its report. Nothing here imports torch."""
+"""A run's status, DAG, summary and HTML report. Nothing here imports torch."""

@@ -10,7 +10,7 @@ from stagewise.config.tree import TARGET
 from stagewise.config.untracked import with_untracked_values
 from stagewise.plan.fingerprints import training_parts
 from stagewise.plan.results import key_of
-from stagewise.plan.rollbacks import recovers_otherwise
+from stagewise.plan.rollbacks import recovers_differently
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.stored_secrets import with_references
 from stagewise.store.folders import Store
@@ -55,7 +55,7 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
 
 
 def changes_from_parent(stage: Stage, plan: Plan) -> list[str]:
-    """What the stage does otherwise than its parent."""
+    """Describe how the stage differs from its parent."""
     settings, found = stage.settings, []
     if stage.parent_name:
         parent = plan.stage(key_of(stage.values, stage.parent_name))
@@ -73,7 +73,7 @@ def changes_from_parent(stage: Stage, plan: Plan) -> list[str]:
 
 
 def _inherited(stage: Stage) -> dict[str, Any]:
-    """The settings that pass from one stage to the next."""
+    """Return the settings that a stage inherits from its parent."""
     return {key: value for key, value in stage.fingerprinted.plain().items() if key not in _NO_CHANGE}
 
 
@@ -85,14 +85,14 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
     if not link.is_symlink() or link.resolve().name == stage.fingerprint:
         return []
     linked = store.folder(link.resolve().name)
-    counted = linked.read_fingerprinted()
-    if counted is None:
+    stored_settings = linked.read_fingerprinted()
+    if stored_settings is None:
         return []
-    counted = with_references(counted, stage.fingerprinted.plain())
-    before = Settings.model_validate({**counted, "untracked": stage.settings.untracked})
-    found = list(differences(_deciding(before), _deciding(stage.fingerprinted)))
-    if recovers_otherwise(linked.made_from.conditions, stage.conditions):
-        found += differences(counted.get("recovery"), stage.fingerprinted.plain().get("recovery"), "recovery")
+    stored_settings = with_references(stored_settings, stage.fingerprinted.plain())
+    before = Settings.model_validate({**stored_settings, "untracked": stage.settings.untracked})
+    found = list(differences(_training_settings(before), _training_settings(stage.fingerprinted)))
+    if recovers_differently(linked.made_from.conditions, stage.conditions):
+        found += differences(stored_settings.get("recovery"), stage.fingerprinted.plain().get("recovery"), "recovery")
     built_on = linked.made_from.results.keys()
     if built_on != set(stage.built_on):
         same_start = built_on >= set(stage.starts_from)
@@ -105,8 +105,8 @@ def why_it_trains_again(store: Store, plan: Plan, stage: Stage) -> list[str]:
     return found or ["a tracked file or a source of init has changed"]
 
 
-def _deciding(settings: Settings) -> dict[str, Any]:
-    """The settings that decide a stage's weights, under the keys that the config has for them."""
+def _training_settings(settings: Settings) -> dict[str, Any]:
+    """Return the settings that determine a stage's weights, under their config keys."""
     settings = with_untracked_values(settings, {})
     parts, plain = training_parts(settings), settings.plain()
     if parts.pop("validation", None) or "selection" in parts:

@@ -23,7 +23,7 @@ Point = tuple[int, float]  # a step and a value
 
 
 class Band(NamedTuple):
-    """A stage's stretch of the step axis."""
+    """A stage's range on the step axis."""
 
     name: str
     start: int
@@ -38,16 +38,16 @@ class Series:
     colour: str
     points: Sequence[Point]
     faint: bool = False
-    symbol: str = ""  # for the values of an evaluation: it stands at each point, and the line is dashed
+    symbol: str = ""  # an evaluation's marker, drawn at each point; the line is then dashed
 
 
 def thinned(steps: Sequence[int], values: Sequence[float], buckets: int) -> list[Point]:
-    """The lowest and highest value of each stretch, so that a spike stays."""
+    """Downsample a curve to the lowest and highest value of each bucket, so that spikes stay visible."""
     size = math.ceil(len(steps) / buckets)
     kept = {0, len(steps) - 1}
     for start in range(0, len(steps), size):
-        stretch = values[start : start + size]
-        kept.update(start + stretch.index(extreme) for extreme in (min(stretch), max(stretch)))
+        bucket = values[start : start + size]
+        kept.update(start + bucket.index(extreme) for extreme in (min(bucket), max(bucket)))
     return [(steps[at], values[at]) for at in sorted(kept)]
 
 
@@ -59,7 +59,7 @@ def _ticks(low: float, high: float, count: int) -> list[float]:
 
 
 def _y_axis(values: list[float], may_be_log: bool) -> tuple[Callable[[float], float], list[float]]:
-    """The function from a value to its height, and the ticks. A wide range of positive values may get a log scale."""
+    """Return a function from value to y position, and the ticks. A wide positive range may get a log scale."""
     low, high = min(values), max(values)
     is_log = may_be_log and low > 0 and high / low > 30
     scale: Callable[[float], float] = math.log10 if is_log else float

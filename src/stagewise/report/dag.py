@@ -1,4 +1,4 @@
-"""The jobs as a graph, coloured by state: what each one's box says, and the graph as Mermaid text."""
+"""The job graph, coloured by state: the text of each job's box, and the graph as Mermaid text."""
 
 import functools
 from dataclasses import dataclass
@@ -78,7 +78,7 @@ def _shortened(note: str) -> str:
 
 
 def job_edges(boxes: dict[Path, JobBox]) -> list[tuple[JobBox, JobBox]]:
-    """The arrows. One is left out where a longer way between the same two jobs says as much."""
+    """Return the graph's edges, without those that a longer path implies."""
     sources = {output: [file for file in _inputs(box.job) if file in boxes] for output, box in boxes.items()}
 
     @functools.cache

@@ -24,7 +24,7 @@ _MARGIN = 16
 _LEGEND_WIDTH = 540
 
 Cards = dict[str, list[JobBox]]
-"""By fingerprint."""
+"""The boxes of each card, by the fingerprint of its stage or task."""
 Point = tuple[float, float]
 
 _GAP_ACROSS = 26
@@ -61,7 +61,7 @@ def svg(run_status: RunStatus, limit: int | None = None) -> str:
 
 
 def _cards_and_edges(run_status: RunStatus, limit: int | None) -> tuple[Cards, dict[tuple[str, str], bool]]:
-    """For each edge, whether it waits for a gate. A step that is only evaluated is a part of its stage's card."""
+    """Return the cards, and whether each edge waits for a gate. A step that is only evaluated has no own card."""
     boxes = job_boxes(run_status, limit)
     built_on = {fingerprint for result in run_status.plan.results for fingerprint in result.built_on}
 
@@ -79,7 +79,9 @@ def _cards_and_edges(run_status: RunStatus, limit: int | None) -> tuple[Cards, d
     edges: dict[tuple[str, str], bool] = {}
     for source, target in job_edges(boxes):
         edge = card_of(source), card_of(target)
-        if edge[0] in order and edge[1] in order and order[edge[0]] < order[edge[1]]:  # an evaluation may look ahead
+        if (
+            edge[0] in order and edge[1] in order and order[edge[0]] < order[edge[1]]
+        ):  # an evaluation may use a later result
             edges[edge] = edges.get(edge, False) or source.job.spec.holds_back_later_stages
     return dict(cards), edges
 
@@ -133,16 +135,16 @@ def _legend(top: float) -> list[str]:
 
 @dataclass
 class Layout:
-    """In pixels, from the top left."""
+    """Positions in pixels, from the top left."""
 
     corners: dict[str, Point] = field(default_factory=dict)  # each node's top left
-    passages: dict[tuple[str, str], list[Point]] = field(default_factory=dict)  # by edge, its way past other layers
+    passages: dict[tuple[str, str], list[Point]] = field(default_factory=dict)  # by edge, its waypoints
     width: float = 0
     height: float = 0
 
 
 def lay_out(sizes: Mapping[str, Point], edges: Sequence[tuple[str, str]]) -> Layout:
-    """`sizes` has each node's width and height. The edges form no cycle."""
+    """Lay out an acyclic graph. `sizes` has each node's width and height."""
     vertices = {name: Vertex(name) for name in sizes}
     for name, vertex in vertices.items():
         vertex.view = VertexViewer(*sizes[name])

@@ -1,4 +1,4 @@
-"""The report's charts: each metric's curves through the stages, with the values of further evaluations on them."""
+"""The report's charts: each metric's curves across the stages, with the values of `evaluations` marked."""
 
 import bisect
 import functools
@@ -34,7 +34,7 @@ _NEUTRAL = "#566070"
 _POINTS = 450  # in a curve, over all its stages
 
 Curves = dict[str, list[charts.Point]]
-"""By metric."""
+"""The points of each metric."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class _Line:
-    """Stages that follow each other without a fork, and so are one curve."""
+    """An unforked chain of stages, which is drawn as one curve."""
 
     label: str
     stages: list[Stage]
@@ -62,7 +62,7 @@ def figures(store: Store, variants: Sequence[Sequence[Stage]]) -> Iterator[Figur
     series = _series_by_title(store, lines)
     _add_evaluations(store, lines, series)
     restarts = _restarts([store.folder(stage.fingerprint) for stages in variants for stage in stages])
-    # Stages may end at other steps in other variants, and branches overlap.
+    # Bands fit only the first variant, and are omitted if there are branches, which overlap.
     bands = [] if variants[0][0].branch else _stage_bands(store, variants[0])
     for title in sorted(series, key=lambda name: (_is_learning_rate(name), "loss" not in name))[:MAX_CHARTS]:
         legend = [replace(one, colour=_NEUTRAL) if one.symbol and len(lines) > 1 else one for one in series[title]]
@@ -116,7 +116,7 @@ class _CurveReader:
         return {name: charts.thinned(*columns, buckets) for name, columns in self.metrics(stage.fingerprint).items()}
 
     def fork(self, line: _Line, metric: str) -> list[charts.Point]:
-        """The point at which the line leaves its parent's curve: the last one that they have in common."""
+        """Return the last point that the line shares with its ancestors' curve, so that the two connect."""
         child, last_step = line.stages[0], math.inf
         for parent in line.ancestors:
             if child.settings.handoff == "none" or child.settings.average:
@@ -131,14 +131,14 @@ class _CurveReader:
 
 
 def _series_by_title(store: Store, lines: Sequence[_Line]) -> dict[str, list[charts.Series]]:
-    """One line shows a metric's training and validation curves together; several lines have a chart for each."""
+    """Group curves into charts. With one line, a metric's training and validation curves share a chart."""
     reader = _CurveReader(store)
     series = defaultdict(list)
     for number, line in enumerate(lines):
         joined: dict[tuple[str, int], list[charts.Point]] = defaultdict(list)  # by metric and model
         model, buckets = 0, max(20, _POINTS // 2 // len(line.stages))
         for stage in line.stages:
-            if stage.settings.handoff == "none":  # no curve leads from one model to another
+            if stage.settings.handoff == "none":  # a new model starts a new curve
                 model += 1
             for name, points in reader.curves(stage, buckets).items():
                 joined[name, model] += points
@@ -158,7 +158,7 @@ def _colour(number: int) -> str:
 
 
 def _add_evaluations(store: Store, lines: Sequence[_Line], series: dict[str, list[charts.Series]]) -> None:
-    """Each evaluation has a symbol. Its values go into the chart of the same metric's validation, if there is one."""
+    """Add each evaluation's values, with its own symbol, to the chart of that metric's validation if it exists."""
     names = list(dict.fromkeys(name for line in lines for stage in line.stages for name in stage.settings.evaluations))
     for number, line in enumerate(lines):
         for (name, metric), points in _evaluated_points(store, line).items():
@@ -169,7 +169,7 @@ def _add_evaluations(store: Store, lines: Sequence[_Line], series: dict[str, lis
 
 
 def _evaluated_points(store: Store, line: _Line) -> dict[tuple[str, str], list[charts.Point]]:
-    """By evaluation and metric."""
+    """Return the points of `evaluations`, by evaluation and metric."""
     points = defaultdict(list)
     for stage in line.stages:
         for request in stage.evaluation_requests.values():

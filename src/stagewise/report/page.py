@@ -79,7 +79,7 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
             for label in _labels_of_steps(stage)
             if (metrics := statuses[stage.key].evaluations.get(label))
         ],
-        changes_on_the_way=[(key, phrase) for key, status in with_history.items() for phrase in history_text(status)],
+        input_changes=[(key, phrase) for key, status in with_history.items() for phrase in history_text(status)],
         charts=list(figures(store, variants[:MAX_VARIANTS])),
         stages=list(_details(store, plan, shown, statuses)),
         has_tokens=any(usage_text(statuses[stage.key]) for stage in shown),
@@ -96,7 +96,7 @@ def _labels_of_steps(stage: Stage) -> list[str]:
 
 
 def _leaves(stages: list[Stage], statuses: Mapping[str, StageStatus]) -> dict[str, Row]:
-    """By key, what is compared of the stages without a child; empty unless there are branches."""
+    """Return the columns that compare the leaf stages, by key; empty unless there are branches."""
     leaves = {stage.key: statuses[stage.key] for stage in stages if stage.last and stage.branch}
     columns = {
         key: {"from": status.parent, "step": status.step, **metric_columns(status)} for key, status in leaves.items()

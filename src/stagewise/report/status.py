@@ -1,4 +1,4 @@
-"""Where each stage, task and job of a plan stands."""
+"""The current state of each stage, task and job of a plan."""
 
 import functools
 import itertools
@@ -54,15 +54,13 @@ class StageStatus:
     log: str | None = None
     trains_again_because: list[str] = field(default_factory=list)
     outdated_because: list[str] = field(default_factory=list)
-    kept_over: list[str] = field(default_factory=list)  # the edits since its last step, over which the user has kept it
+    kept_over: list[str] = field(default_factory=list)  # edits since its last step that `keep` accepted
     spans: list[dict[str, Any]] = field(default_factory=list)  # each with `from_step`, `code` and `changes`
-    inexact: list[str] = field(
-        default_factory=list
-    )  # each inexact resume that was kept, and kernels that are not exact
+    inexact: list[str] = field(default_factory=list)  # each accepted inexact resume, and nondeterministic kernels
     parent: str | None = None  # such as base, or base@4000
-    evaluations: dict[str, Metrics] = field(default_factory=dict)  # the further ones, by name and step
+    evaluations: dict[str, Metrics] = field(default_factory=dict)  # the entries of `evaluations`, by label
     rollbacks: list[dict[str, Any]] = field(default_factory=list)  # each with `step`, `at`, `steps` and `cause`
-    # Only of a stage that trains on tokens:
+    # Only for a stage that trains on tokens:
     tokens: int | None = None
     tokens_per_second: float | None = None
     peak_memory_mb: float | None = None
@@ -89,12 +87,12 @@ class RunStatus:
     """Reads the state of a plan's stages and jobs from the store, the locks and Slurm's queue."""
 
     def __init__(self, store: Store, plan: Plan, causes: Mapping[Path, list[str]] | None = None) -> None:
-        """`causes` says, by their outputs, why jobs of the plan are outdated."""
+        """`causes` maps the output of each outdated job to the reasons why."""
         self.causes = causes or {}
         self.store = store
         self.plan = plan
         self.jobs = jobs_of(store, plan)
-        self.failures: dict[str, tuple[Job, str]] = {}  # by fingerprint, the first of its other jobs that failed
+        self.failures: dict[str, tuple[Job, str]] = {}  # by fingerprint, the first secondary job that failed
         self.main_jobs = {job.owner.fingerprint: job for job in self.jobs if job.spec.makes_result}
         for job in self.jobs:
             whole_stage = job.owner.whole_stage if isinstance(job.owner, Stage) else None
@@ -124,7 +122,7 @@ class RunStatus:
         return "interrupted" if recorded == "running" else recorded
 
     def _queued_job(self, result: Stage | Task) -> str | None:
-        """The id of the job that makes the result, if Slurm holds it."""
+        """Return the id of the result's Slurm job, if it is in the queue."""
         submission = submissions.last_submission(self.store, self.main_jobs[result.fingerprint].output)
         return submission.number if submission and submission.state_in(self._queue) else None
 
@@ -211,7 +209,7 @@ class RunStatus:
 
     @functools.cached_property
     def _outdated_jobs(self) -> dict[str, list[Job]]:
-        """By the fingerprint of their stage or task."""
+        """The outdated jobs, by the fingerprint of their stage or task."""
         found: dict[str, list[Job]] = {}
         for job in self.jobs:
             if job.output in self.causes:
@@ -233,7 +231,7 @@ class RunStatus:
 
 
 def _span_rows(spans: list[Span]) -> list[dict[str, Any]]:
-    """`changes` says how each differs from the one before."""
+    """Return a row for each span, whose `changes` say how it differs from the previous one."""
     return [
         {
             "from_step": span.from_step,
@@ -245,10 +243,10 @@ def _span_rows(spans: list[Span]) -> list[dict[str, Any]]:
 
 
 def history_text(status: StageStatus | TaskStatus) -> list[str]:
-    """For a result that was kept, or went on under other packages or on other hardware: a phrase for each change."""
+    """Describe each change of code, data, packages or hardware, each inexact resume, and any kept edits."""
     spans = status.spans if isinstance(status, StageStatus) else []
     phrases = [
-        f"went on from step {span['from_step']:,} with: {some_of(span['changes'])}"
+        f"resumed from step {span['from_step']:,} with: {some_of(span['changes'])}"
         + (
             f" (code {before['code']}, then {span['code']})"
             if before["code"] and span["code"] != before["code"]
@@ -295,7 +293,7 @@ def _planned_end(stage: Stage) -> int | None:
 
 
 def usage_text(status: StageStatus) -> list[str]:
-    """What is watched of a stage that trains on tokens; empty for any other."""
+    """Return the token and memory figures of a stage that trains on tokens; empty for any other."""
     if status.peak_memory_mb is None:
         return []
     figures = [
@@ -317,17 +315,17 @@ class TreeRow(NamedTuple):
     """One stage in a table."""
 
     stage: Stage
-    lines: str  # to stand before its name, such as "│  └─ "
-    lines_below: str  # for the further lines of a tall row
+    lines: str  # the tree lines before its name, such as "│  └─ "
+    lines_below: str  # the tree lines for the rest of a multi-line row
 
     @property
     def origin(self) -> str:
-        """What follows its name."""
+        """The text after its name, which says from which step it branches."""
         return "" if self.stage.parent_step is None else f" from step {self.stage.parent_step:,}"
 
 
 def tree_rows(stages: Sequence[Stage]) -> list[TreeRow]:
-    """Only a fork indents, so a line of stages is a plain list."""
+    """Return the stages in tree order. Only a fork indents, so an unforked chain is a plain list."""
     children = defaultdict(list)
     for stage in stages:
         children[stage.variant, stage.parent_name].append(stage)

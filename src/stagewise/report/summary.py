@@ -19,7 +19,7 @@ SEED = "seed"
 
 
 def summary_rows(run_status: RunStatus, statuses: Mapping[str, StageStatus]) -> list[Row]:
-    """`statuses` holds each stage's, by key. The stages come in the order of their tree, and then the tasks."""
+    """Return the rows for stages in tree order, tasks, and statistics over seeds. `statuses` is by stage key."""
     plan = run_status.plan
     swept = dict.fromkeys(key for stage in plan.stages for key in stage.values)
     has_branches = any(stage.branch for stage in plan.stages)
@@ -30,9 +30,8 @@ def summary_rows(run_status: RunStatus, statuses: Mapping[str, StageStatus]) -> 
         labels = {"stage": result.name, **{_column_for(key): result.values.get(key) for key in swept}}
         rows.append({**labels, **columns, **metrics})
         if SEED in result.values and metrics:
-            over_seeds[tuple({**labels, SEED: None}.items())][result.fingerprint] = (
-                metrics  # seeds that share it count once
-            )
+            # By fingerprint, so that a result which several seeds share is counted once.
+            over_seeds[tuple({**labels, SEED: None}.items())][result.fingerprint] = metrics
 
     for stage, _, _ in tree_rows(plan.stages):
         status = statuses[stage.key]
@@ -58,7 +57,7 @@ def metric_columns(status: StageStatus) -> Row:
 
 
 def _column_for(swept_key: str) -> str:
-    """A swept key's column, which keeps apart from the table's own."""
+    """Return the column name for a swept key, avoiding the names of the table's own columns."""
     return f"{swept_key}=" if swept_key in ("stage", "from", "state", "step") else swept_key
 
 
@@ -74,7 +73,7 @@ def columns_of(rows: Sequence[Row]) -> list[str]:
 
 
 def summary_text(rows: Sequence[Row]) -> str:
-    """The rows as CSV. Text that is no negative number is kept from being read as a formula."""
+    """Return the rows as CSV, escaping text that a spreadsheet would read as a formula."""
     text, columns = io.StringIO(), columns_of(rows)
     writer = csv.writer(text, lineterminator="\n")
     lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]

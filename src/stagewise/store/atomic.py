@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, also after a crash."""
+"""Atomic writes: a file appears complete or not at all, even after a crash."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ def _temporary_name(path: Path) -> Path:
 
 
 def shared_temporary_name(path: Path) -> Path:
-    """One that all of a stage's processes arrive at."""
+    """Return a temporary name that is the same in all of a stage's processes."""
     return path.with_name(f".{path.name}{_PARTIAL}")
 
 
@@ -39,13 +39,13 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Word a failed write for the user."""
+    """Context in which an OSError becomes an error message about writing `path`."""
     try:
         yield
     except OSError as error:
         remedy = "Free some space" if error.errno in _NO_SPACE else "Fix that"
         raise StagewiseError(
-            f"{path} could not be written: {error.strerror or error}. What was saved before is whole. "
+            f"{path} could not be written: {error.strerror or error}. What was saved before is intact. "
             f"{remedy}, then {carry_on()}."
         ) from None
 
@@ -80,7 +80,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def start_syncing(file: BinaryIO, last_bytes: int) -> None:
-    """Let the disk work while more is written, so that little is left for the final sync."""
+    """Start flushing the last bytes written, so that little is left for the final sync."""
     if last_bytes >= 1 << 20 and hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), file.tell() - last_bytes, last_bytes, os.POSIX_FADV_DONTNEED)
 
@@ -91,7 +91,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def hard_link(source: Path, path: Path) -> None:
-    """A hard link, so that the data is stored once; a copy where the file system has none."""
+    """Hard-link `source` to `path`, or copy it if the file system has no hard links."""
     with replacing(path) as temporary:
         try:
             temporary.hardlink_to(source)
@@ -100,7 +100,7 @@ def hard_link(source: Path, path: Path) -> None:
 
 
 def hard_link_all(source: Path, path: Path) -> None:
-    """The same for a file or for a folder of files."""
+    """Like `hard_link`, for a file or a folder of files."""
     if not source.is_dir():
         hard_link(source, path)
         return
@@ -110,7 +110,7 @@ def hard_link_all(source: Path, path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Remove a file or a folder, if it is there. A folder loses its name first, so none is left half full."""
+    """Remove a file or folder if it exists. A folder is renamed first, so a crash cannot leave it half removed."""
     if path.is_dir():
         shutil.rmtree(path.rename(_temporary_name(path)))
     else:
@@ -132,7 +132,7 @@ def symlink(link: Path, target: Path) -> None:
 
 
 def refresh_listing(folder: Path) -> None:
-    """Opening a folder makes an NFS client drop what it remembers of it."""
+    """Make an NFS client drop its cached listing of the folder, by opening it."""
     with suppress(OSError):
         os.scandir(folder).close()
 
@@ -149,7 +149,7 @@ def wait_until_visible(path: Path) -> Path:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """What killed writers left. Only the holder of the folder's lock may call this."""
+    """Remove the temporary files of killed writers. Only the holder of the folder's lock may call this."""
     for path in folder.glob(f".*{_PARTIAL}"):
         if path.is_dir():
             shutil.rmtree(path)

@@ -1,4 +1,4 @@
-"""How far each attempt at a stage came, and how long it took."""
+"""The progress and duration of each attempt at a stage."""
 
 from contextlib import suppress
 
@@ -33,6 +33,6 @@ def save_attempt(folder: StageFolder, attempt: Attempt) -> None:
 def attempts_at(folder: StageFolder) -> list[Attempt]:
     found = []
     for file in (folder.path / "attempts").glob("[0-9]*.json"):
-        with suppress(OSError, ValueError):  # they only inform
+        with suppress(OSError, ValueError):  # they are only informational
             found.append(Attempt.model_validate_json(file.read_bytes()))
     return sorted(found, key=lambda attempt: attempt.number)

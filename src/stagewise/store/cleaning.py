@@ -25,7 +25,7 @@ _SNAPSHOT_SECONDS = 24 * 60 * 60  # a younger one may be that of a run which is 
 
 @dataclass(frozen=True)
 class Leftover:
-    """A file or folder that can go."""
+    """A file or folder that can be removed."""
 
     path: Path
     what: str  # for the user
@@ -33,7 +33,7 @@ class Leftover:
 
 
 def _linked_paths(store: Store) -> set[Path]:
-    """All that a link under the root points to, with the folders around it."""
+    """Return the target of every link under the root, and the targets' parent folders."""
     targets = set()
     for parent, folders, files in os.walk(store.root):
         folders[:] = [name for name in folders if Path(parent, name) != store.path]
@@ -65,7 +65,7 @@ def _with_ancestors(fingerprints: set[str], folders: dict[str, StageFolder]) -> 
 
 
 def leftovers(store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> list[Leftover]:
-    """`plans` are those of the project's configs, and `wanted` the names of further folders to keep."""
+    """List what can be removed. `plans` are those of the project's configs, and `wanted` names more to keep."""
     linked = _linked_paths(store)
     folders = {folder.fingerprint: folder for folder in store.all_folders()}
     live_plans = [load_plan(path) for path in _live_plans(store)]
@@ -74,9 +74,9 @@ def leftovers(store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> l
     busy |= {name for name, folder in folders.items() if locks.is_held(folder.lock)}
     planned = {result.fingerprint for plan in plans for result in plan.results}
     with_links = {name for name in folders if folders[name].path.resolve() in linked}
-    to_go_on_from = _with_steps_to_adopt(plans, folders)
-    needed = _with_ancestors({*busy, *planned, *wanted, *with_links, *to_go_on_from}, folders)
-    # A source of init or continue may lie in an old result.
+    to_resume_from = _with_steps_to_adopt(plans, folders)
+    needed = _with_ancestors({*busy, *planned, *wanted, *with_links, *to_resume_from}, folders)
+    # A source of `init` or `continue` may be in an old result.
     sources = [Path(found.path).resolve() for stage in live_stages for found in stage.files.values() if found.path]
     sources += [source for name in needed for source in _local_sources(folders[name])]
 
@@ -88,19 +88,19 @@ def leftovers(store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> l
         if name in busy or holds_source(folder.path):
             continue
         if name in needed:
-            found += [] if name in to_go_on_from else _resume_checkpoints(folder, linked)
+            found += [] if name in to_resume_from else _resume_checkpoints(folder, linked)
         else:
             found.append(Leftover(folder.path, f"old result{_description(folder.path)}", folder.lock))
     for path in sorted(store.set_aside.glob("*")):
         if path.resolve() not in linked and not holds_source(path):
             found.append(Leftover(path, f"result set aside{_description(path)}"))
     if not busy:
-        found += _spent_snapshots(store, {leftover.path for leftover in found})
+        found += _unused_snapshots(store, {leftover.path for leftover in found})
     return found
 
 
 def _with_steps_to_adopt(plans: Sequence[Plan], folders: dict[str, StageFolder]) -> set[str]:
-    """A stage that is made longer goes on from the shorter one's checkpoint, which must last until it has."""
+    """Return the folders that a lengthened stage may resume from. They are needed until it has its own checkpoint."""
     stages = (stage for plan in plans for stage in plan.trained)
     lineages = {
         one.lineage for one in stages if one.fingerprint not in folders or not folders[one.fingerprint].has_work()
@@ -108,12 +108,12 @@ def _with_steps_to_adopt(plans: Sequence[Plan], folders: dict[str, StageFolder])
     return {name for name, folder in folders.items() if folder.record().lineage in lineages}
 
 
-def _spent_snapshots(store: Store, going: set[Path]) -> Iterator[Leftover]:
-    """The plans, and the archives of source that no record names, once nothing runs."""
+def _unused_snapshots(store: Store, to_remove: set[Path]) -> Iterator[Leftover]:
+    """Yield old plans, and source archives that no remaining record names. Call it only while nothing runs."""
     patterns = ("*/stage.json", "*/kept.json", "*/.*.record", "*/*/.*.record", "*/*/*/.*.record", "*/*/*/.*.kept")
     roots = (store.path, store.set_aside)
     records = [file for root in roots for pattern in patterns for file in root.glob(pattern)]
-    texts = (file.read_text(errors="replace") for file in records if going.isdisjoint(file.parents))
+    texts = (file.read_text(errors="replace") for file in records if to_remove.isdisjoint(file.parents))
     named = {name for text in texts for name in re.findall(r'"archive": ?"(\w+)"', text)}
     for file in sorted([*store.archives.glob("*.zip"), *store.plans.glob("*")]):
         if file.stem not in named and time.time() - file.stat().st_mtime > _SNAPSHOT_SECONDS:
@@ -142,7 +142,7 @@ def _local_sources(folder: StageFolder) -> list[Path]:
 
 
 def _resume_checkpoints(folder: StageFolder, linked: set[Path]) -> Iterator[Leftover]:
-    """A finished stage's checkpoints, but for its result, its milestones and its best ones."""
+    """Yield a finished stage's checkpoints, except its result, its milestones and its best ones."""
     record = folder.record()
     if folder.final_checkpoint():
         kept = {folder.checkpoint_at(step) for step in (record.step or 0, *record.kept)}
@@ -156,7 +156,7 @@ def _resume_checkpoints(folder: StageFolder, linked: set[Path]) -> Iterator[Left
 
 
 def sizes(found: list[Leftover]) -> list[int]:
-    """The bytes that removing each one frees. A file with several names counts once, and only if all of them go."""
+    """Return the bytes that removing each one frees. A hard-linked file is freed only with its last link."""
     names_seen: Counter[tuple[int, int]] = Counter()
     freed = []
     for leftover in found:
@@ -174,13 +174,13 @@ def sizes(found: list[Leftover]) -> list[int]:
 
 def remove(store: Store, leftover: Leftover) -> None:
     def refuse(holder: str) -> None:
-        raise StagewiseError(f"{leftover.path} has come into use by {holder}, and stays.")
+        raise StagewiseError(f"{leftover.path} is now in use by {holder}, so it was not removed.")
 
     with locks.hold(leftover.lock or store.lock("clean"), refuse):
         if leftover.path.parent == store.path:
-            format_1.keep_way_to_former_folders(leftover.path)
+            format_1.save_claim(leftover.path)
         if leftover.path.is_dir():
-            # The record goes last, so that a folder which is half removed is listed again.
+            # Remove the record last, so that a half-removed folder is listed again.
             for path in sorted(leftover.path.iterdir(), key=lambda path: path.name == "stage.json"):
                 if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)

@@ -1,4 +1,4 @@
-"""The store, and where the files of a stage or of fetched weights lie in it."""
+"""The store's layout: the paths of each stage's files and of downloaded weights."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from stagewise.store.records import MADE_FROM_COPY, Record, record_in
 
 FROZEN_WEIGHTS = "frozen.ckpt"
 PROBE = "probe.pt"
-_RECORD_LOCK = threading.RLock()  # training and its saves in the background both change the record
+_RECORD_LOCK = threading.RLock()  # training and its background saves both update the record
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Store:
 
     @functools.cached_property
     def path(self) -> Path:
-        """Where the results really lie. All else under the root is links to them."""
+        """The directory that holds the results. Everything else under the root is a link into it."""
         return self.root / "_store"  # no run's name starts with an underscore
 
     @property
@@ -59,16 +59,16 @@ class Store:
         return StageFolder(self, fingerprint)
 
     def all_folders(self) -> list[StageFolder]:
-        """Those of all stages that have a record."""
+        """Return the folder of every stage and task that has a record."""
         return [self.folder(record.parent.name) for record in sorted(self.path.glob("*/stage.json"))]
 
     def digests(self, fingerprints: Iterable[str]) -> dict[str, str]:
-        """For those of the results that are finished, the digest of their weights or files."""
+        """Return the digest of the weights or files of each of these results that is finished."""
         found = {fingerprint: self.folder(fingerprint).record().weights for fingerprint in fingerprints}
         return {fingerprint: weights for fingerprint, weights in found.items() if weights}
 
     def has_replaced(self, digests: Mapping[str, str]) -> bool:
-        """Whether one of these results is finished, and has another digest now."""
+        """Whether any of these results is finished and now has a different digest."""
         records = {fingerprint: self.folder(fingerprint).record() for fingerprint in digests}
         return any(record.state == "done" and record.weights != digests[name] for name, record in records.items())
 
@@ -76,7 +76,7 @@ class Store:
         return SourceFolder(self.path / "sources" / digest(address))
 
     def pinned_folder(self, address: str) -> Path | None:
-        """Where the files of a source lie, if it has been fetched."""
+        """Return the folder of a source's files, or None if it has not been fetched."""
         source = self.source(address)
         return source.files if source.is_whole() else None
 
@@ -103,7 +103,7 @@ class SourceFolder:
 
     @property
     def fetched(self) -> Path:
-        """The output of the rule `fetch`. The pin cannot be that, as Snakemake would remove it."""
+        """The output of the rule `fetch`. It is not the pin file, because Snakemake removes outputs before a rerun."""
         return self.path / "fetched"
 
     def pin(self) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class StageFolder:
 
     @property
     def lock(self) -> Path:
-        """The file to lock. It lies outside the folder, so that it holds while the folder is set aside."""
+        """The lock file. It is outside the folder, so that it stays valid while the folder is set aside."""
         return self.store.lock(self.fingerprint)
 
     @property
@@ -165,7 +165,7 @@ class StageFolder:
 
     @property
     def conversion_stamp(self) -> Path:
-        """Says for which settings huggingface/ and adapter/ were written, and what they hold."""
+        """Records the settings that huggingface/ and adapter/ were written with, and their contents."""
         return self.path / ".conversion.json"
 
     @property
@@ -198,18 +198,18 @@ class StageFolder:
         return self.path.joinpath("evaluations", stage.evaluation(split) + stage.version_of(name), name)
 
     def further_evaluation(self, stage: Stage, request: EvaluationRequest) -> Path:
-        """The same for an entry of `evaluations`. That of an earlier step lies with the weights of that step."""
+        """The metrics of an entry of `evaluations`. For an earlier step, they are in that step's folder."""
         measured = self.store.folder(stage.evaluated_fingerprint(request))
         version = stage.version_of(request.file_name, measured.fingerprint)
         return measured.path / "evaluations" / (stage.further_evaluation(request.name) + version) / request.file_name
 
     def evaluation_files(self, stage: Stage) -> list[Path]:
-        """Those of all evaluations that the stage can have."""
+        """Return the files of all evaluations that the stage can have."""
         further = [self.further_evaluation(stage, request) for request in stage.evaluation_requests.values()]
         return [*(self.evaluation(stage, split) for split in EVALUATED), *further]
 
     def output(self, label: str, settings: object, name: str, version: str = "") -> Path:
-        """Something made of the stage's weights, in a folder that is named by the settings which decide it."""
+        """Return the path of a file derived from the weights, in a folder named by a digest of its settings."""
         return self.path / "outputs" / (digest([label, settings]) + version) / name
 
     def checkpoint_at(self, step: int) -> Path:
@@ -217,27 +217,27 @@ class StageFolder:
 
     @property
     def missing_kernel(self) -> Path:
-        """Where any process tells the launcher of an operation without a deterministic kernel."""
+        """The file in which a process tells the launcher of an operation without a deterministic kernel."""
         return self.path / "missing-kernel.txt"
 
     @property
     def restart_request(self) -> Path:
-        """Exists if the launcher is to start all processes again."""
+        """The file whose presence asks the launcher to restart all processes."""
         return self.path / "restart-request"
 
     def trace_at(self, step: int) -> Path:
-        """What a step that followed a save has computed, for the check of a resume."""
+        """The trace of a step after a checkpoint, which a resume is checked against."""
         return self.path / "checks" / f"trace-{step:08d}.json"
 
     def traced_steps(self) -> list[int]:
         return [int(file.stem.partition("-")[2]) for file in self.path.glob("checks/trace-*.json")]
 
     def probe_at(self, step: int) -> Path:
-        """The answers to the probe at a milestone, without its inputs."""
+        """The model's outputs for the probe at a milestone, without the inputs."""
         return self.path / "checks" / f"probe-{step:08d}.pt"
 
     def result_at(self, step: int) -> Path:
-        """The second name of a result of that step. Under fsdp, it lies within the folder of the step's shares."""
+        """The path in checkpoints/ of a result at this step. Under fsdp, it is in the folder of the step's shards."""
         path = self.checkpoint_at(step)
         return path / self.checkpoint.name if path.is_dir() else path
 
@@ -263,7 +263,7 @@ class StageFolder:
             return None
 
     def read_fingerprinted(self) -> dict[str, Any] | None:
-        """The settings that the fingerprint stands for, as plain values; None if they are not known."""
+        """Return the fingerprinted settings as plain values, or None if they are unknown."""
         if counted := self.record().counted:
             return counted
         settings = self.read_config()
@@ -282,7 +282,7 @@ class StageFolder:
         return self.record().made_from
 
     def note(self, **changes: Any) -> None:
-        """Change fields of the record of what it was made from."""
+        """Update fields of the record's `made_from`."""
         with _RECORD_LOCK:
             made_from = self.made_from.model_copy(update=changes)
             atomic.write_text(self.path / MADE_FROM_COPY, made_from.model_dump_json())
@@ -298,11 +298,11 @@ class StageFolder:
         return self.blocks.exists() and self.record().blocks in (None, file_digest(self.blocks))
 
     def has_work(self) -> bool:
-        """Whether it holds a result, or steps to go on from."""
+        """Whether it holds a result, or a checkpoint to resume from."""
         return self.record().state == "done" or self.checkpoint.exists() or any(self.checkpoints.glob("step-*"))
 
     def remove_derived_files(self) -> None:
-        """Remove what other rules made of an earlier final checkpoint."""
+        """Remove the files that other rules derived from an earlier final checkpoint."""
         self.remove_conversion()
         for folder in (self.path / "evaluations", self.path / "outputs"):
             shutil.rmtree(folder, ignore_errors=True)
@@ -335,11 +335,11 @@ class StageFolder:
         return True
 
     def is_built_on_replaced(self) -> bool:
-        """Whether weights or files that this result was built on have since been replaced by others."""
+        """Whether any weights or files that this result was built on have since been replaced."""
         return self.store.has_replaced(self.made_from.results)
 
     def set_aside(self) -> Path:
-        """Move the folder out of the way, whole. Returns where it is now."""
+        """Move the folder into set-aside/, leave an empty one, and return the new path."""
         stem = f"{self.fingerprint}-{time.strftime('%Y%m%d-%H%M%S')}"
         names = (self.store.set_aside / (f"{stem}-{n}" if n else stem) for n in itertools.count())
         destination = next(name for name in names if not name.exists())

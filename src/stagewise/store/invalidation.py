@@ -1,4 +1,4 @@
-"""Decides which stored results still count, and moves aside or removes those that do not."""
+"""Finds the stored results that are no longer valid, and sets them aside or removes them."""
 
 import logging
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def built_on_replaced(store: Store, plan: Plan) -> list[Stage | Task]:
-    """The stages and tasks that were built on something which has been replaced, and all that follow from them."""
+    """Return the stages and tasks that were built on a replaced result, and their descendants."""
     outdated: dict[str, Stage | Task] = {}
     for result in plan.results:
         built_on = store.folder(result.fingerprint).made_from.results
@@ -57,7 +57,7 @@ def set_replaced_aside(store: Store, plan: Plan) -> None:
 
 
 def remove_stale_files(store: Store, plan: Plan) -> None:
-    """Remove reports and evaluations that Snakemake would take for current. Their rules make them again."""
+    """Remove stale reports and evaluations that Snakemake would consider up to date, so that it remakes them."""
     for stage in plan.stages:
         if stage.uses:
             _remove_stale_evaluations(store, stage)

@@ -1,4 +1,4 @@
-"""What the function of a job gets."""
+"""The context that is passed to a job's function."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ class JobContext:
     argument: str = ""  # tells a stage's jobs of one kind apart, such as a split's name
     plan_file: Path | None = None  # for a job that starts processes of its own
     threads: int = 1
-    slurm_job: str | None = None  # its id, if Slurm runs this job alone
+    slurm_job: str | None = None  # its id, if it is a Slurm job of its own
 
     @property
     def folder(self) -> StageFolder:

@@ -1,4 +1,4 @@
-"""The links that give fingerprinted results their readable names, and where reports and loggers' files lie."""
+"""The links that give results readable names, and the locations of reports and loggers' files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,7 +57,7 @@ def logger_folder(store: Store, stage: Stage) -> Path:
 
 
 def link_folder(store: Store, plan: Plan, result: Stage | Task) -> None:
-    """Make the result's folder if need be, and point its name at it. A task's leads nowhere until it has succeeded."""
+    """Create the result's folder and link its readable name to it. A task's link dangles until it succeeds."""
     folder = store.folder(result.fingerprint)
     with atomic.writing(folder.path):
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -66,7 +66,7 @@ def link_folder(store: Store, plan: Plan, result: Stage | Task) -> None:
 
 
 def link_loggers(store: Store, plan: Plan, stages: Sequence[Stage]) -> None:
-    """Point a variant's `_loggers` at its run; with several branches, at a folder that has a link to each one's."""
+    """Link a variant's `_loggers` to its logger folder, or to a folder of links if it has several branches."""
     runs = {stage.branch: logger_folder(store, stage) for stage in stages if stage.settings.loggers}
     if not runs:
         return
@@ -86,7 +86,7 @@ def link_report(store: Store, plan: Plan, folder: Path) -> None:
 
 
 def link_if_present(link: Path, target: Path) -> None:
-    """Point the link at the target, or remove it: it must never show the output of other settings."""
+    """Link to the target if it exists. Otherwise remove the link, which would show output of different settings."""
     if target.exists():
         atomic.symlink(link, target)
     elif link.is_symlink():

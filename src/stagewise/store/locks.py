@@ -1,7 +1,7 @@
 """One writer for each stage. The kernel releases the lock when its holder dies.
 
-A holder takes two locks. GPFS keeps `flock` to one machine, and spans machines only with fcntl's lock, whose
-inheritable kind exists only on Linux. They are on two files, as NFS makes one of the other.
+A holder takes two locks. On GPFS, `flock` works only within one machine, and fcntl's lock across machines; but only
+Linux has an inheritable fcntl lock. They use two files, because NFS implements one with the other.
 """
 
 import errno
@@ -17,7 +17,7 @@ from pathlib import Path
 from stagewise.errors import StagewiseError
 
 Descriptors = tuple[int, ...]
-"""Those of a held lock. Child processes that inherit them hold it too."""
+"""The file descriptors of a held lock. Child processes that inherit them hold the lock too."""
 
 _POLL_SECONDS = 0.5
 _TAKEN = (errno.EAGAIN, errno.EACCES)
@@ -28,7 +28,7 @@ def _flock(descriptor: int, exclusive: bool) -> None:
 
 
 def _fcntl_lock(descriptor: int, exclusive: bool) -> None:
-    """Of the whole file. Like `flock`, this kind belongs to the descriptor and not to the process. It is Linux's."""
+    """Take Linux's OFD lock on the whole file. Like `flock`, it belongs to the descriptor and not to the process."""
     if hasattr(fcntl, "F_OFD_SETLK"):
         kind = fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK
         fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
@@ -40,7 +40,7 @@ def _parts(path: Path) -> list[tuple[Path, Callable[[int, bool], None]]]:
 
 @contextmanager
 def hold(path: Path, while_waiting: Callable[[str], None]) -> Iterator[Descriptors]:
-    """`while_waiting` is called again and again with a description of the holder, and may raise."""
+    """Hold the lock. While it is taken, `while_waiting` is polled with a description of the holder, and may raise."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as closing:
         descriptors: list[int] = []

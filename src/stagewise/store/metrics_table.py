@@ -1,4 +1,4 @@
-"""metrics.csv: one row for each step that logged something. A hidden copy stands in if the file is lost or changed."""
+"""metrics.csv: one row for each step that logged something. A hidden copy restores it if it is lost or edited."""
 
 import csv
 import io
@@ -24,7 +24,7 @@ def stored_table(path: Path) -> bytes:
 
 
 class MetricsTable:
-    """Appends to both files, and writes them anew when a row brings a new column. All else takes constant time."""
+    """Appends rows to metrics.csv and its copy in constant time. Only a new column rewrites them."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,8 +41,8 @@ class MetricsTable:
         with atomic.writing(path):
             for file in filter(Path.exists, (table.copy, path)):
                 _cut_after(file, until_step)
-        if not (path.exists() and _outline(path) == _outline(table.copy)):
-            table._show_copy()
+        if not (path.exists() and _size_and_ends(path) == _size_and_ends(table.copy)):
+            table._restore_from_copy()
         with table.copy.open(encoding="utf-8", newline="") as lines:
             table.columns = next(csv.reader(lines), [])
         if table.columns[:1] != ["step"]:
@@ -76,15 +76,15 @@ class MetricsTable:
             writer = csv.DictWriter(file, columns, lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
-        self._show_copy()
+        self._restore_from_copy()
 
-    def _show_copy(self) -> None:
+    def _restore_from_copy(self) -> None:
         with atomic.replacing(self.path) as temporary:
             shutil.copyfile(self.copy, temporary)
 
 
 def _lines_backwards(path: Path) -> Iterator[tuple[bytes, int]]:
-    """Each line that has its end, with the offset after it."""
+    """Yield each complete line, last first, with the offset of its end."""
     with path.open("rb") as file:
         start = end = file.seek(0, os.SEEK_END)
         unread = b""
@@ -100,7 +100,7 @@ def _lines_backwards(path: Path) -> Iterator[tuple[bytes, int]]:
 
 
 def _cut_after(path: Path, step: int) -> None:
-    """After a power cut, the rows since the last checkpoint may be anything."""
+    """Truncate the table after `step`. After a power cut, the rows since the last checkpoint may be garbage."""
     kept = 0
     for line, end in _lines_backwards(path):
         first = line.partition(b",")[0].strip()
@@ -111,8 +111,7 @@ def _cut_after(path: Path, step: int) -> None:
         os.truncate(path, kept)
 
 
-def _outline(path: Path) -> tuple[int, bytes, bytes]:
-    """The file's size, its start and its end."""
+def _size_and_ends(path: Path) -> tuple[int, bytes, bytes]:
     with path.open("rb") as file:
         start, size = file.read(_BLOCK_BYTES), file.seek(0, os.SEEK_END)
         file.seek(max(0, size - _BLOCK_BYTES))
@@ -120,7 +119,7 @@ def _outline(path: Path) -> tuple[int, bytes, bytes]:
 
 
 def read_rows(table: bytes) -> Iterator[dict[str, str]]:
-    """The rows of a table, each without its empty cells. A last line that a kill has cut is left out."""
+    """Yield the rows of a table without their empty cells, skipping a truncated last line."""
     whole_lines = (line for line in io.BytesIO(table) if line.endswith(b"\n"))
     rows = csv.reader(line.replace(b"\0", b"").decode(errors="replace") for line in whole_lines)
     names = next(rows, [])

@@ -30,7 +30,7 @@ def record_file(output: Path) -> Path:
 
 
 def output_record(output: Path) -> OutputRecord | None:
-    """None if the rule has not begun, or was run by a release that wrote no such record."""
+    """Return the output's record; None if the rule has not started, or ran in a release without such records."""
     try:
         return OutputRecord.model_validate_json(record_file(output).read_bytes())
     except (OSError, ValueError):
@@ -43,7 +43,7 @@ def made_from_of(output: Path) -> MadeFrom:
 
 
 def save_output_record(output: Path, made_from: MadeFrom, written: Iterable[Path] = ()) -> None:
-    """`written` are the files and folders that the rule has written. Before it runs, there are none."""
+    """`written` lists the files and folders that the rule wrote, and is empty before it runs."""
     files = [file for made in written for file in (made, *sorted(made.rglob("*"))) if file.is_file()]
     digests = cached_digests(output.parent, [file.relative_to(output.parent).as_posix() for file in files])
     atomic.write_text(
@@ -53,7 +53,7 @@ def save_output_record(output: Path, made_from: MadeFrom, written: Iterable[Path
 
 
 def is_damaged(output: Path) -> bool:
-    """Whether a file of the output is missing or was changed. Only those that were touched are read again."""
+    """Whether a file of the output is missing or changed. Only files with a new timestamp are rehashed."""
     record = output_record(output)
     try:
         return record is not None and cached_digests(output.parent, record.files) != record.files
@@ -62,14 +62,14 @@ def is_damaged(output: Path) -> bool:
 
 
 def verified_output(output: Path) -> Path:
-    """The output, after reading all of it. For whatever takes it as input."""
+    """Verify the output's checksums by reading all of it, and return it. Call this before using it as an input."""
     real = output.resolve()
     verify_side_files(real, real.name)
     return output
 
 
 def verify_side_files(output: Path, name: str) -> None:
-    """The same for the file or folder of that name which the output's rule has written."""
+    """Verify the checksums of the file or folder `name`, which the output's rule has written."""
     record = output_record(output) if output.name else None
     for path, digest in record.files.items() if record else ():
         file = output.parent / path
@@ -85,6 +85,6 @@ def _has_digest(file: Path, digest: str) -> bool:
 
 
 def _mark_for_the_next_run(file: Path) -> None:
-    """A failing disk changes no timestamp, so `is_damaged` would go on trusting its cache."""
+    """Touch the file. Disk corruption changes no timestamp, so `is_damaged` would keep trusting its cache."""
     with suppress(OSError):
         os.utime(file)

@@ -1,4 +1,4 @@
-"""Remembers which files outside the results the user's code has written. They are no input, also of later jobs."""
+"""Tracks the files that the user's code writes outside the results. No job treats them as inputs."""
 
 import json
 import shutil
@@ -13,11 +13,11 @@ from stagewise.provenance.recorder import Journal
 from stagewise.store import atomic, locks
 from stagewise.store.folders import Store
 
-_MAX_HASHED = 1000  # of more files than these, a job notes only the sizes
+_MAX_HASHED = 1000  # with more files than this, a job records only their sizes
 
 
 def journal_folder(store: Store, writer: str, output: Path) -> Path:
-    """Where the job that writes `output` takes its notes."""
+    """Return the journal folder of the job that writes `output`."""
     return store.path / "journals" / f"{digest(writer)}-{digest(str(output))}"
 
 
@@ -32,7 +32,7 @@ def _listed(store: Store, writer: str) -> dict[str, str]:
 
 
 def own_files(store: Store, writer: str) -> OwnFiles:
-    """Also those of the jobs that are running, or were killed."""
+    """Return the files that the writer's jobs have written, including running and killed jobs."""
     journals = (Journal(folder).update() for folder in store.path.glob(f"journals/{digest(writer)}-*"))
     return OwnFiles(
         _listed(store, writer) | {path: ANY for journal in journals for path in journal.written | journal.held}
@@ -41,7 +41,7 @@ def own_files(store: Store, writer: str) -> OwnFiles:
 
 @contextmanager
 def open_journal(store: Store, writer: str, output: Path) -> Iterator[None]:
-    """Around a job's attempt."""
+    """Context of one attempt of a job: start an empty journal, and at the end record the files it wrote."""
     folder = journal_folder(store, writer, output)
     _close(store, writer, folder)
     with atomic.writing(folder):

@@ -34,17 +34,17 @@ def _text(plan: Plan) -> str:
 
 
 def new_plan_file(store: Store) -> Path:
-    """Each run has its own, as the same config may come with other code."""
+    """Return a unique path for a run's plan, as the same config may be run with different code."""
     return store.plans / f"{uuid.uuid4().hex[:16]}.yaml"
 
 
 def store_of(saved_plan: Path) -> Store:
-    """The store that a plan's file lies in, and that its jobs so write to."""
+    """Return the store that contains a saved plan, which is the one that its jobs write to."""
     return Store(saved_plan.parents[2])
 
 
 def save_plan(store: Store, plan: Plan, sources: Sources | None = None, path: Path | None = None) -> Path:
-    """Save it with a snapshot of the project's source. `sources` holds what has been read of that so far."""
+    """Save the plan with a snapshot of the project's source. `sources` holds the files read so far."""
     path = path or new_plan_file(store)
     taken = {"snapshot": _take_snapshot(store, plan, sources or Sources()), "commit": commit()}
     stages = [stage.model_copy(update=taken) for stage in plan.stages]
@@ -54,7 +54,7 @@ def save_plan(store: Store, plan: Plan, sources: Sources | None = None, path: Pa
 
 
 def _take_snapshot(store: Store, plan: Plan, sources: Sources) -> str | None:
-    """Beside the project's own files, it holds the user's code elsewhere that the plan leads to."""
+    """Archive the project's source, and any user code outside the project that the plan imports."""
     sources.read_project()
     targets = {target for stage in plan.stages for target in targets_in(stage.settings.plain())}
     imported_modules(sources.finder({}), targets)
@@ -65,7 +65,7 @@ def _take_snapshot(store: Store, plan: Plan, sources: Sources) -> str | None:
 
 
 def mark_in_use(path: Path) -> BinaryIO:
-    """Keep `stagewise clean` from all that the plan names, for as long as the returned file stays open."""
+    """Protect the plan's results from `stagewise clean` for as long as the returned file stays open."""
     file = path.open("rb")
     with suppress(OSError):  # a file system without locks is reported where it matters
         fcntl.flock(file, fcntl.LOCK_SH)
@@ -90,7 +90,7 @@ def load_plan(path: Path) -> Plan:
     stored = yaml.load(path.read_bytes(), Loader=_Loader)
     if stored.pop("format", None) != FORMAT:
         raise StagewiseError(
-            f"{path} belongs to a run that another release of Stagewise started. "
+            f"{path} belongs to a run that a different release of Stagewise started. "
             "When that run has ended, run your command again: its results and checkpoints are kept."
         )
     return Plan.model_validate(stored)
@@ -103,7 +103,7 @@ class LatestRun(BaseModel):
 
     files: list[str]
     overrides: list[str]
-    folders: list[str]  # of its results
+    folders: list[str]  # the fingerprints of its results
 
 
 def remember_run(store: Store, files: Sequence[Path], overrides: Sequence[str], plan: Plan) -> None:

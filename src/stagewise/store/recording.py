@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def watched(store: Store, result: Result, output: Path) -> Iterator[None]:
-    """In here, each process of the job that writes `output` imports from the snapshot, and takes notes."""
+    """Context in which the processes of the job that writes `output` import from the snapshot and log their reads."""
     snapshot, journal = snapshot_file(store, result), journal_folder(store, result.writer, output)
     results = [str(Path(folder).absolute()) for folder in result_folders(store)]
     with watching.watching(str(journal.absolute()), results, str(snapshot.absolute()) if snapshot else None):
@@ -33,20 +33,19 @@ def watched(store: Store, result: Result, output: Path) -> Iterator[None]:
 
 
 def start_recorder(store: Store, result: Result, output: Path, scope: Scope) -> Recorder:
-    """In the job's first process, before the user's code runs."""
+    """Create the job's recorder. Call this in the job's main process, before the user's code runs."""
     sources, journal = sources_of(store, result), Journal(journal_folder(store, result.writer, output))
     with watching.unwatched():
         own = own_files(store, result.writer)
         recorder = Recorder(scope, sources, journal, own, result_folders(store), partial(stored_code, store, sources))
-    recorder.follows_edit = output.parent.name.partition("-")[
-        2
-    ].isdigit()  # as it lies beside a result of other code or data
+    # A suffix such as -2 means that a result of different code or data exists.
+    recorder.follows_edit = output.parent.name.partition("-")[2].isdigit()
     return recorder
 
 
 @contextmanager
 def recording(store: Store, result: Result, output: Path, scope: Scope) -> Iterator[Recorder]:
-    """All of that, for a job of one process."""
+    """Context that opens the journal, watches and records, for a single-process job."""
     with open_journal(store, result.writer, output), watched(store, result, output):
         yield start_recorder(store, result, output, scope)
 
@@ -55,7 +54,7 @@ def span_so_far(recorder: Recorder, result: Result, *, is_last: bool) -> Span:
     inputs = recorder.inputs(is_last=is_last)
     if is_last and (caches := recorder.caches_read()):
         log.warning(
-            "This has read %s, which your code wrote before the last edit. If that is a cache of what has changed, "
+            "This job has read %s, which your code wrote before the last edit. If that is a cache of what has changed, "
             "remove it: this result is then outdated.",
             some_of(caches),
         )
@@ -63,25 +62,25 @@ def span_so_far(recorder: Recorder, result: Result, *, is_last: bool) -> Span:
 
 
 def foreseen_span(store: Store, sources: Sources, scope: Scope) -> Span:
-    """Reserves a folder for a job that has yet to run: a run with other code does not take it for its own."""
+    """Return a span that reserves a folder for a future job, so that a run with different code does not take it."""
     with watching.unwatched():
         return Span(code=stored_code(store, sources, scope.reach(sources)))
 
 
-def refuse_other_inputs(folder: StageFolder, result: Result) -> None:
-    """A job may start long after its run has chosen the folder, and must not add to work of other code or data."""
-    version, today = StoredVersion.in_folder(folder), CurrentInputs(folder.store, sources_of(folder.store, result))
+def refuse_changed_inputs(folder: StageFolder, result: Result) -> None:
+    """Raise if the folder holds work from different code or data. A job may start long after it was planned."""
+    version, current = StoredVersion.in_folder(folder), CurrentInputs(folder.store, sources_of(folder.store, result))
     if not version.has_work or not version.made_from.spans:
         return
-    if folder.record().state == "done":  # for which only another run's code can be new
+    if folder.record().state == "done":  # then only another run's code can differ
         codes = [inputs.code for inputs in (*version.kept(), version.made_from.spans[-1])]
-        edits = min(map(today.code_edits, codes), key=len)
+        edits = min(map(current.code_edits, codes), key=len)
     else:
-        edits = today.outdating(version, result.comparison)
+        edits = current.outdating(version, result.comparison)
     if edits:
         raise StagewiseError(
-            f"{folder.path} holds work of other code or data than this job has: {some_of(edits)}. "
-            f"That work stays as it is. To decide what becomes of it, {carry_on()}."
+            f"{folder.path} holds work from different code or data than this job's: {some_of(edits)}. "
+            f"That work is left unchanged. To decide what to do with it, {carry_on()}."
         )
 
 
@@ -103,9 +102,9 @@ def sole_writer(folder: StageFolder, result: Result) -> Iterator[locks.Descripto
             log.info("What this %s was built on has changed. Its result is now in %s.", noun, moved_to)
         if result.conflicts_with(folder.made_from.conditions):
             raise StagewiseError(
-                f"Since this run began, another one has taken {folder.path} for other tracked files, another "
-                "schedule or other rollbacks. Start the run again, and it gets a folder of its own."
+                f"Since this run began, another run has taken {folder.path} for different tracked files, a "
+                "different schedule or different rollbacks. Start the run again to get a separate folder."
             )
         if not (isinstance(result, Stage) and result.whole_stage):  # a step has its stage's code and data
-            refuse_other_inputs(folder, result)
+            refuse_changed_inputs(folder, result)
         yield lock

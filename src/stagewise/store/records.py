@@ -1,4 +1,4 @@
-"""stage.json, the record that says how far a stage or a task has come."""
+"""stage.json, the record of a stage's or a task's progress."""
 
 import json
 from contextlib import suppress
@@ -17,15 +17,15 @@ from stagewise.store.migrations import format_1
 FORMAT = 2
 """The version of the format of stage folders and checkpoints."""
 REVISION = 2
-"""Counts the releases that corrected a wrong result: see migrations/corrected_faults.py."""
+"""Incremented by each release that fixes a wrong result; see migrations/corrected_faults.py."""
 MADE_FROM_COPY = ".made_from.json"
-"""Stands in if stage.json is lost: the checkpoints cannot tell which code and data made them."""
+"""A backup in case stage.json is lost, as the checkpoints do not record which code and data made them."""
 
 
 class TaskRecord(BaseModel):
-    """What a task that has succeeded has left."""
+    """The files and metrics of a task that has succeeded."""
 
-    files: list[str]  # the first of them, by which it shows that some were removed
+    files: list[str]  # the first LISTED_FILES names, to detect removed files
     metrics: dict[str, float | None]
 
 
@@ -38,7 +38,7 @@ class Record(BaseModel):
     revision: int = 0  # of the release that began the stage
     state: Literal["waiting", "running", "interrupted", "failed", "done"] = "waiting"
     step: int | None = None  # of the newest checkpoint, or of the result
-    reached: int | None = None  # the last step, also where the result is an earlier one
+    reached: int | None = None  # the last step trained, even if the result is an earlier one
     kept: list[int] = []  # the steps of milestones and of the best checkpoints
     ended_by: str | None = None
     best: dict[str, Any] | None = None  # a validation's step, score and metrics
@@ -49,20 +49,20 @@ class Record(BaseModel):
     attempts: int = 0
     slurm_job: str | None = None
     out_of_time: bool = False  # why it was interrupted
-    forced: bool = False  # and so does not start from a shorter stage's checkpoint
+    forced: bool = False  # if so, it does not resume from a shorter stage's checkpoint
     lineage: str | None = None
-    former_digests: dict[str, str] = {}  # as its stage has them
-    counted: dict[str, Any] | None = None  # the settings that the fingerprint stands for, if not those of config.yaml
+    former_digests: dict[str, str] = {}  # see `Stage.former_digests`
+    counted: dict[str, Any] | None = None  # the fingerprinted settings, if they differ from config.yaml
     weights: str | None = None  # a digest of the final weights, or of a task's files
     blocks: str | None = None  # the SHA-256 of blocks.json
     hash_seed: str | None = None  # PYTHONHASHSEED, which decides the order of a set of strings
-    hugging_face: bool = False  # whether its model has parts of Hugging Face's, or an adapter
+    hugging_face: bool = False  # whether its model has Hugging Face parts or an adapter
     task: TaskRecord | None = None
     made_from: MadeFrom = MadeFrom()
 
 
 def record_in(folder: Path) -> Record:
-    """The folder's record; that of a waiting stage if it has none."""
+    """Return the folder's record, or a waiting one if it has none."""
     file = folder / "stage.json"
     try:
         stored = json.loads(file.read_bytes())

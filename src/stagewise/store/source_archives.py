@@ -23,7 +23,7 @@ def archive_file(store: Store, name: str) -> Path:
 
 
 def save_archive(store: Store, texts: Mapping[str, bytes]) -> str:
-    """Returns its name, which its contents decide."""
+    """Save the sources as an archive, and return its name, which is a digest of the contents."""
     name = archive_name(texts)
     if not read_archive(store, name):
         with atomic.replacing(archive_file(store, name)) as temporary, zipfile.ZipFile(temporary, "w") as archive:
@@ -34,7 +34,7 @@ def save_archive(store: Store, texts: Mapping[str, bytes]) -> str:
 
 
 def read_archive(store: Store, name: str | None) -> Mapping[str, bytes]:
-    """By path, its texts; empty if it is gone or damaged."""
+    """Return the archive's sources by path; empty if it is missing or damaged."""
     try:
         file = archive_file(store, name or "").absolute()
         return _texts(file, file.stat().st_mtime_ns)
@@ -48,7 +48,7 @@ def _texts(file: Path, modified: int) -> Mapping[str, bytes]:
 
 
 def stored_code(store: Store, sources: Sources, reach: Reach) -> Code:
-    """The record of the reached modules, whose source is then in the store."""
+    """Archive the source of the reached modules, and return their record."""
     if reach.modules:
         save_archive(store, {module.path: module.source for module in reach.modules.values()})
     return sources.describe(reach.modules, reach.roots)
@@ -84,6 +84,6 @@ def save_definitions(store: Store, run: str, definitions: Mapping[str, str]) -> 
 
 
 def sources_for(store: Store, run: str) -> Sources:
-    """Today's code for the config of that name."""
+    """Return the current sources for the named run, including its notebook definitions."""
     text = "\n".join(sorted(_definitions(store, run).values()))
     return Sources({NOTEBOOK: text.encode()} if text else {})

@@ -15,7 +15,7 @@ class Submission:
     """A Slurm job of some run. Its file stores these fields."""
 
     number: str
-    name: str  # tells that the number has not been given to another job
+    name: str  # to detect that Slurm has reused the number
     plan: str
 
     def state_in(self, queue: dict[str, slurm.QueuedJob]) -> str | None:

@@ -1,4 +1,4 @@
-"""Where the files of a task lie, and whether they count."""
+"""The paths of a task's files, and whether they are intact."""
 
 import json
 import os
@@ -27,12 +27,12 @@ class TaskFolder:
     folder: StageFolder
 
     def out(self, attempt: int) -> Path:
-        """Each attempt writes into a folder of its own, which a process of an earlier one cannot reach."""
+        """Return an attempt's output folder. Each has its own, so a leftover process cannot write into a later one."""
         return self.folder.path / (OUT if attempt == 1 else f"{OUT}-{attempt}")
 
     @property
     def listing(self) -> Path:
-        """The names of all its files, as JSON. The record holds only the first of them."""
+        """The JSON list of all its files. The record holds only the first LISTED_FILES."""
         return self.folder.path / ".files.json"
 
     @property
@@ -41,25 +41,25 @@ class TaskFolder:
 
     @property
     def marker(self) -> Path:
-        """The output of the task's rule. Its files cannot be that, as Snakemake would remove them."""
+        """The output of the task's rule. It is not the task's files, because Snakemake would remove those."""
         return self.folder.path / "task.json"
 
     def restore_link(self) -> None:
-        """As after a copy that has left all links out."""
+        """Recreate the `files` link if it is missing, as after a copy that dropped symlinks."""
         record = self.folder.record()
         if record.state == "done" and not os.path.lexists(self.files) and self.out(record.attempts).is_dir():
             atomic.symlink(self.files, self.out(record.attempts))
 
     def is_whole(self) -> bool:
-        """Whether the task has succeeded, and its files are as it left them. Others may have been added since."""
+        """Whether the task has succeeded and its files are unchanged. Files added since are ignored."""
         record = self.folder.record()
-        with suppress(StagewiseError):  # as in results that may only be read
+        with suppress(StagewiseError):  # the results may be read-only
             self.restore_link()
         if record.state != "done" or record.task is None or not self.files.is_dir():
             return False
         try:
             names = json.loads(self.listing.read_bytes()) if self.listing.exists() else record.task.files
-            if len(names) == LISTED_FILES and not self.listing.exists():  # the checksum covers further files
+            if len(names) == LISTED_FILES and not self.listing.exists():  # the checksum covers unlisted files too
                 return all(os.path.lexists(self.files / name) for name in names)
             return digest(cached_digests(self.files, names)) == record.weights
         except (OSError, ValueError):
@@ -82,10 +82,10 @@ def output_behind(store: Store, used: UsedResult) -> Path:
 
 
 def refuse_damaged_inputs(store: Store, uses: Iterable[UsedResult]) -> None:
-    """In a job, which may start long after the run has checked the results that it reads."""
+    """Raise if a result that the job reads is damaged. A job may start long after the run has checked them."""
     for used in uses:
         folder = store.folder(used.fingerprint)
         is_finished_task = used.is_task and folder.record().state == "done"
         is_sound = TaskFolder(folder).is_whole() if is_finished_task else not is_damaged(folder.model)
         if not is_sound:
-            raise StagewiseError(f'Files of "{used.key}" are damaged or gone. To have them made again, {carry_on()}.')
+            raise StagewiseError(f'Files of "{used.key}" are damaged or missing. To recompute them, {carry_on()}.')

@@ -1,4 +1,4 @@
-"""Whether a stored result stands for today's code and data: by its own record, or because the user has kept it."""
+"""Decides whether a stored result is valid for the current code and data, by its record or by `stagewise keep`."""
 
 import functools
 import math
@@ -36,7 +36,7 @@ def _kept_list() -> TypeAdapter[list[Kept]]:
 
 @dataclass(frozen=True)
 class StoredVersion:
-    """A stage, a task, an evaluation or an export, as one version of the code and the data has made it."""
+    """A stage, task, evaluation or export, as produced by one version of the code and data."""
 
     path: Path
     made_from: MadeFrom
@@ -53,21 +53,21 @@ class StoredVersion:
         return cls(output, made_from_of(output), output.with_name(f".{output.name}.kept"), output.exists())
 
     def seconds(self) -> float:
-        """How long it took. Steps whose time is not recorded count as costly."""
+        """Return the compute time; infinite for steps whose time was not recorded."""
         attempts = attempts_at(self.folder) if self.folder else []
         seconds = self.made_from.seconds + sum(attempt.seconds for attempt in attempts)
         is_unknown = not seconds and format_1.may_lack_times(self.made_from)
         return math.inf if is_unknown and self.folder and self.folder.record().step else seconds
 
     def kept(self) -> list[Kept]:
-        """The decisions that still hold. One ends when the stage goes on, and its record then has a new span."""
+        """Return the `keep` decisions that still apply. One expires when the stage resumes and records a new span."""
         with suppress(OSError, ValueError):
             decisions = _kept_list().validate_json(self.kept_file.read_bytes())
             return [kept for kept in decisions if kept.instead_of == self.last_span.identity]
         return []
 
     def faults(self, context: ComparisonContext) -> list[str]:
-        """Those of an earlier release that it can be seen to rest on."""
+        """Describe the bugs of earlier releases that affected this result."""
         if self.folder:
             return faults_of_stage(self.folder, context.conditions)
         if self.path.parents[1].name != "evaluations":
@@ -75,7 +75,7 @@ class StoredVersion:
         return faults_of_evaluation(Store(self.path.parents[4]).folder(self.path.parents[2].name), self.path)
 
     def faults_not_kept(self, context: ComparisonContext) -> list[str]:
-        """A decision about a fault holds also after the stage has gone on."""
+        """Return the faults that no `keep` has accepted. Such a decision does not expire when the stage resumes."""
         faults = self.faults(context)
         with suppress(OSError, ValueError):
             decisions = _kept_list().validate_json(self.kept_file.read_bytes()) if faults else []
@@ -84,7 +84,7 @@ class StoredVersion:
 
     @property
     def last_span(self) -> Span:
-        """An empty one if none is recorded."""
+        """The last recorded span, or an empty one."""
         return self.made_from.spans[-1] if self.made_from.spans else Span()
 
     def save_kept(self, decisions: list[Kept]) -> None:
@@ -92,7 +92,7 @@ class StoredVersion:
 
 
 def result_folders(store: Store) -> list[str]:
-    """The paths under which nothing is data."""
+    """Return the result roots, whose files are never treated as data."""
     roots = (store.root, Store().root)
     return list({project_path(str(path)) for root in roots for path in (root, os.path.realpath(root))})
 
@@ -128,7 +128,7 @@ class CurrentInputs:
         return found + (before.edits_to(before.under(context.division)) if before and context.division else [])
 
     def own_edits(self, version: StoredVersion, context: ComparisonContext = _DEFAULT) -> list[str]:
-        """The edits since its last steps, whether the user has kept it over them or not."""
+        """Describe the edits since the result's last steps, whether or not the user has kept it."""
         return self.edits(version.last_span, context) if version.made_from.spans else []
 
     def outdating(self, version: StoredVersion, context: ComparisonContext = _DEFAULT) -> list[str]:

@@ -1,4 +1,4 @@
-"""Chooses among the results that have one fingerprint. They lie side by side, as <fingerprint>, <fingerprint>-2..."""
+"""Chooses among the results with the same fingerprint, which are stored as <fingerprint>, <fingerprint>-2..."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from stagewise.config.untracked import values_at
 from stagewise.nested import tree_leaves
 from stagewise.plan.planning_context import FolderRequest
 from stagewise.plan.results import ComparisonContext
-from stagewise.plan.rollbacks import RECOVERY, recovers_otherwise
+from stagewise.plan.rollbacks import RECOVERY, recovers_differently
 from stagewise.provenance.edits import edits_between
 from stagewise.provenance.made_from import DivisionSettings
 from stagewise.provenance.watching import project_path
@@ -20,7 +20,7 @@ from stagewise.store.folders import Store
 from stagewise.store.migrations import format_1
 from stagewise.store.validity import CurrentInputs, StoredVersion
 
-_FOUND_BY_TRAINING = ("validation", "length")  # a result depends on these conditions only if it turns out to
+_FOUND_BY_TRAINING = ("validation", "length")  # only training shows whether a result depends on these
 
 
 def _names_for(fingerprint: str) -> Iterator[str]:
@@ -39,17 +39,17 @@ def _by_fingerprint(folder: Path) -> dict[str, list[str]]:
 
 def _agrees(recorded: Mapping[str, str], conditions: Mapping[str, str]) -> bool:
     others = (conditions.get(name, value) == value for name, value in recorded.items() if name != RECOVERY)
-    return all(others) and not recovers_otherwise(recorded, conditions)
+    return all(others) and not recovers_differently(recorded, conditions)
 
 
 class VersionChooser:
-    """For one plan. With `keeps_outdated`, it plans as if the user had kept all that is outdated, and notes those."""
+    """Chooses the folders for one plan. `keeps_outdated` reuses outdated results, and lists them in `outdated`."""
 
     def __init__(
-        self, store: Store, today: CurrentInputs, run: str, *, keeps_outdated: bool, honours_redo: bool = True
+        self, store: Store, current_inputs: CurrentInputs, run: str, *, keeps_outdated: bool, honours_redo: bool = True
     ) -> None:
         self.store = store
-        self.today = today
+        self.current_inputs = current_inputs
         self.run = run
         self.keeps_outdated = keeps_outdated
         self.honours_redo = honours_redo
@@ -57,7 +57,7 @@ class VersionChooser:
         self.listing = functools.cache(_by_fingerprint)
         self.version_in = functools.cache(lambda name: StoredVersion.in_folder(store.folder(name)))
         self.planned: dict[str, dict[str, str]] = {}  # by folder, the conditions of this plan's result in it
-        self.divisions: dict[str, DivisionSettings | None] = {}  # and how that divides its batches
+        self.divisions: dict[str, DivisionSettings | None] = {}  # by folder, how that result divides its batches
 
     def is_stored(self, name: str) -> bool:
         return name in self.listing(self.store.path).get(name.partition("-")[0], ())
@@ -67,7 +67,7 @@ class VersionChooser:
 
         def fits(name: str) -> bool:
             recorded = self.version_in(name).made_from.conditions if self.is_stored(name) else {}
-            # Only training tells whether two divisions give one result.
+            # Only training shows whether the result depends on how the batch is divided.
             is_judged = self.is_stored(name) and self.version_in(name).has_work
             if not is_judged and self.divisions.get(name, request.division) != request.division:
                 return False
@@ -100,20 +100,20 @@ class VersionChooser:
         if request.step_of and self.version_in(request.step_of[0]).has_work:
             whole, step = request.step_of
             own, of_whole = version.made_from.span_of(step), self.version_in(whole).made_from.span_of(step)
-            return edits_between(own, of_whole, self.today.read_archive) if own and of_whole else []
+            return edits_between(own, of_whole, self.current_inputs.read_archive) if own and of_whole else []
         untracked = []
-        if request.untracked and version.folder:  # a key may have joined the list since
+        if request.untracked and version.folder:  # a key may have been added to `untracked` since
             values = tree_leaves(values_at(version.folder.stored_settings(), request.untracked))
             untracked = [project_path(os.path.expanduser(text)) for text in values if text and isinstance(text, str)]  # noqa: PTH111
         context = ComparisonContext(request.writer, untracked, request.division, request.conditions)
-        return self.today.outdating(version, context)
+        return self.current_inputs.outdating(version, context)
 
     def version_of(self, output: Path) -> str:
-        """What the folder of an evaluation or an export ends in. `output` is the file's path in the first."""
+        """Return the version suffix of an evaluation's or export's folder. `output` is the path without a suffix."""
         group, fingerprint = output.parents[1], output.parent.name
         names = self.listing(group).get(fingerprint, [])
         stored = [StoredVersion.of_output(group / name / output.name) for name in names]
-        edits = {version.path: self.today.outdating(version) for version in stored}
+        edits = {version.path: self.current_inputs.outdating(version) for version in stored}
         chosen = self._choose(stored, edits, group.parent / output.name)
         free = (name for name in _names_for(fingerprint) if name not in names)
         return (chosen.path.parent.name if chosen else next(free)).removeprefix(fingerprint)
@@ -121,9 +121,9 @@ class VersionChooser:
     def _choose(
         self, stored: list[StoredVersion], edits: Mapping[Path, list[str]], link: Path, *, can_be_kept: bool = True
     ) -> StoredVersion | None:
-        """One that stands, if possible with work in it. One without is empty, or `redo` has reserved it."""
-        standing = [version for version in stored if not edits[version.path]]
-        decided = [one for one in standing if one.has_work or (one.made_from.spans and self.honours_redo)]
+        """Return a valid version, preferably one with work in it. The others are empty, or reserved by `redo`."""
+        up_to_date = [version for version in stored if not edits[version.path]]
+        decided = [one for one in up_to_date if one.has_work or (one.made_from.spans and self.honours_redo)]
         outdated = [version for version in stored if edits[version.path] and version.has_work]
         if decided:
             return (
@@ -135,7 +135,7 @@ class VersionChooser:
             last_used = max(outdated, key=lambda one: (_is_linked(one, link), one.path.stat().st_mtime))
             self.outdated[last_used.path] = edits[last_used.path]
             return last_used
-        return next(iter(standing), None)
+        return next(iter(up_to_date), None)
 
 
 def _is_linked(version: StoredVersion, link: Path) -> bool:
@@ -149,6 +149,6 @@ def _usefulness(version: StoredVersion) -> tuple[bool, bool, bool, int]:
 
 
 def free_version(folder: Path) -> Path:
-    """A name beside this folder, for another result with its fingerprint."""
+    """Return an unused sibling folder for another result with the same fingerprint."""
     names = _names_for(folder.name.partition("-")[0])
     return next(path for path in map(folder.with_name, names) if not path.exists())

@@ -1,1 +1,1 @@
-"""Has Hydra compose a project's config tree, for `${composed...}` to refer to. Only hydra_main imports Hydra."""
+"""Composes a project's Hydra configs for `${composed...}` references. Only hydra_main imports Hydra."""

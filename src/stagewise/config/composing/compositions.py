@@ -1,4 +1,4 @@
-"""From the `compose` sections of a stage and its ancestors to the tree that `${composed...}` starts at."""
+"""Builds the `${composed}` tree from the `compose` sections of a stage and its ancestors."""
 
 import hashlib
 import importlib.util
@@ -21,16 +21,16 @@ from stagewise.config.tree import Node, dotted
 from stagewise.runtime import hash_seeds
 
 _CACHE = Path(".snakemake/stagewise/composed")
-_VERSION = 2  # of what the cache holds
+_VERSION = 2  # of the cache's format
 _VARIABLE = re.compile(r"(?<!\\)\$\{vars\.[^{}]*\}")  # any other ${...} in an override is Hydra's
 
 
 class Composer:
-    """Close it to end its processes."""
+    """Runs Hydra in subprocesses and caches its answers. Call `close` to end the subprocesses."""
 
     def __init__(self) -> None:
         self.answers: dict[Request, Answer] = {}
-        self.processes: dict[tuple[str, ...], subprocess.Popen[str]] = {}  # by what each has imported
+        self.processes: dict[tuple[str, ...], subprocess.Popen[str]] = {}  # keyed by `compose.imports`
 
     def answer(self, request: Request) -> Answer:
         if request not in self.answers:
@@ -52,7 +52,7 @@ class Composer:
             return Answer(failure=f"The process that runs Hydra has ended with status {process.wait()}.")
         answer = Answer.model_validate_json(line)
         if answer.inputs and secret_values.public_urls(line) == line:
-            with suppress(OSError):  # as in a project that may only be read
+            with suppress(OSError):  # the project may be read-only
                 _CACHE.mkdir(parents=True, exist_ok=True)
                 _cache_file(request).write_text(line, encoding="utf-8")
         return answer
@@ -67,7 +67,7 @@ class Composer:
 def _start_hydra() -> "subprocess.Popen[str]":
     return subprocess.Popen(
         [sys.executable, "-P", "-X", "utf8", "-m", "stagewise.config.composing.hydra_main"],
-        env={**os.environ, hash_seeds.VARIABLE: "0"},  # a resolver may go through a set
+        env={**os.environ, hash_seeds.VARIABLE: "0"},  # a resolver may iterate over a set
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         encoding="utf-8",
@@ -88,7 +88,7 @@ def _cached(request: Request) -> Answer | None:
 
 
 def compose_sections(*levels: Node) -> list[Node]:
-    """The `compose` section of each of these that has one, checked."""
+    """Validate and return the `compose` section of each level that has one."""
     sections = [section for level in levels if (section := level.child("compose")) and section.value is not None]
     for section in sections:
         if isinstance(section.value, dict):
@@ -98,32 +98,32 @@ def compose_sections(*levels: Node) -> list[Node]:
 
 
 class Compositions:
-    """Those of one config."""
+    """All Hydra compositions of one config."""
 
     def __init__(self, composer: Composer) -> None:
         self.composer = composer
         self.all: list[Composition] = []
 
     def of(self, sections: Sequence[Node], scope: Node) -> "Composition":
-        """`scope` holds the `vars` that the overrides may refer to."""
+        """Add a composition. `scope` holds the `vars` that its overrides may refer to."""
         self.all.append(Composition(self.composer, sections, scope))
         return self.all[-1]
 
-    def idle_overrides(self) -> list[str]:
-        """A warning for each override that reaches nothing in any stage or task."""
-        reaches: dict[str, bool] = {}
+    def unused_overrides(self) -> list[str]:
+        """Return a warning for each override that affects no stage or task."""
+        is_effective: dict[str, bool] = {}
         for composition in self.all:
             for node, has_effect in composition.effects():
                 warning = (
                     f'{node} is "{node.value}", which has no effect: nothing refers to that part of ${{composed}}. '
                     "Refer to it, or use Stagewise's own key."
                 )
-                reaches[warning] = reaches.get(warning, False) or has_effect
-        return [warning for warning, has_effect in reaches.items() if not has_effect]
+                is_effective[warning] = is_effective.get(warning, False) or has_effect
+        return [warning for warning, has_effect in is_effective.items() if not has_effect]
 
 
 class Composition:
-    """What one stage or task refers to. Hydra is asked only once something does."""
+    """The Hydra config of one stage or task, composed when it is first referred to."""
 
     def __init__(self, composer: Composer, sections: Sequence[Node], scope: Node) -> None:
         self.composer = composer
@@ -135,7 +135,7 @@ class Composition:
         self._tree: Node | None = None
 
     def tree(self, asking: Node, key: str) -> Node:
-        """The whole composed config, for the node that refers to `key` in it."""
+        """Return the whole composed config, and record that the node `asking` refers to `key` in it."""
         self.referred.add(key)
         if self._tree is None:
             request = self._request(asking)
@@ -151,7 +151,7 @@ class Composition:
         return self._tree
 
     def effects(self) -> list[tuple[Node, bool]]:
-        """Each override, and whether it may reach something that was referred to."""
+        """Return each override, and whether it may affect a key that was referred to."""
         if self._answer is None:
             return [(node, False) for node in self.overrides]
         texts = self._answer.interpolations
@@ -169,7 +169,7 @@ class Composition:
             raise asking.error("refers to ${composed}, which needs the config tree: add compose: {folder: configs}.")
         path = str(self._resolved(folder[-1]))
         if not Path(path).is_dir():
-            raise folder[-1].error(f'is "{path}", which is no folder. Paths start at the working directory.')
+            raise folder[-1].error(f'is "{path}", which is not a folder. Paths are relative to the working directory.')
         return Request(
             folder=path,
             name=str(self._resolved(name[-1])).removesuffix(".yaml") if name else "config",
@@ -178,7 +178,7 @@ class Composition:
         )
 
     def _listed(self, key: str) -> list[Node]:
-        """The entries under this key, section by section."""
+        """Return the entries under `key` in all sections, in order."""
         nodes = [node for section in self.sections if (node := section.child(key)) and node.value is not None]
         return [entry for node in nodes for entry in (node.value if isinstance(node.value, list) else [node])]
 
@@ -190,7 +190,7 @@ class Composition:
 
 
 def _as_override(value: Any) -> str:
-    """A value in Hydra's grammar."""
+    """Format a value in Hydra's override grammar."""
     if isinstance(value, list):
         return f"[{','.join(map(_as_override, value))}]"
     if isinstance(value, dict):
@@ -199,7 +199,7 @@ def _as_override(value: Any) -> str:
 
 
 def _overlap(key: str, other: str) -> bool:
-    """Whether one dotted key is the other, or holds it."""
+    """Whether the dotted keys are equal, or one is nested in the other."""
     return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
 
 

@@ -1,4 +1,4 @@
-"""The process that runs Hydra: python -m stagewise.config.composing.hydra_main. It answers each line of its input."""
+"""The subprocess that runs Hydra. It reads one JSON request per line of stdin, and writes one answer for each."""
 
 import enum
 import importlib
@@ -32,7 +32,7 @@ from stagewise.nested import tree_leaves
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(2, 1)  # what the user's modules print
+    os.dup2(2, 1)  # so that prints in the user's modules cannot corrupt the answers
     sys.path.insert(0, str(Path.cwd()))
     recorder = InputRecorder()
     recorder.start()
@@ -57,7 +57,7 @@ def _answer(request: Request, recorder: InputRecorder) -> Answer:
 
 
 def _failure_text(error: BaseException) -> str:
-    """Hydra often leaves the reason to the exception's cause."""
+    """Return the error's message with that of its cause, where Hydra often puts the reason."""
     text = str(error).partition("Config search path:")[0].strip() or type(error).__name__
     cause = str(error.__cause__ or "").strip()
     return text if cause.partition("\n")[0] in text else f"{text}\n{cause}"
@@ -82,7 +82,7 @@ def _compose(request: Request) -> Answer:
 
 
 def _describe_run(config: DictConfig) -> None:
-    """Fill in what Hydra does when it starts a job."""
+    """Set the runtime values and resolvers that Hydra would set when it starts a job."""
     with omegaconf.read_write(config.hydra), omegaconf.open_dict(config.hydra):
         config.hydra.runtime.cwd = "."  # jobs run in the project's folder, wherever that is moved
         config.hydra.runtime.output_dir = OUTPUT_FOLDER
@@ -100,7 +100,7 @@ def _describe_run(config: DictConfig) -> None:
 
 
 def _secret(variable: str, *default: Any) -> Any:
-    """It stays a reference until a job needs the value. One that is not set gives its default, which may be null."""
+    """Resolve to a reference, which only a job expands. An unset variable gives its default, which may be null."""
     return default[0] if default and variable not in os.environ else secret_values.reference(variable)
 
 
@@ -111,7 +111,7 @@ def _from_environment(variable: str, *default: Any) -> Any:
 
 
 def _child(container: Any, key: Any, depth: int) -> Value:
-    """What cannot be resolved becomes an error only once something refers to it."""
+    """Resolve one entry. A failure is returned as a value, and raised only if something refers to it."""
     if depth > MAX_DEPTH:
         return Value(kind="error", content=f"is nested deeper than the limit of {MAX_DEPTH} levels.")
     try:
@@ -137,7 +137,7 @@ def _value(value: Any, depth: int) -> Value:
         return Value(kind="mapping", children=[(name, _child(value, key, depth)) for name, key in keys])
     if isinstance(value, ListConfig | list | tuple):
         return Value(kind="list", children=[(index, _child(value, index, depth)) for index in range(len(value))])
-    if isinstance(value, float):  # which NumPy's is too
+    if isinstance(value, float):  # includes np.float64
         return Value(kind="scalar", content=float(value))
     if value is None or isinstance(value, bool | int | str):
         return Value(kind="scalar", content=value)
@@ -149,7 +149,7 @@ def _import_name(value: Any) -> str:
 
 
 def _locations(request: Request) -> dict[str, str]:
-    """The files are gone through in the order in which Hydra has merged them."""
+    """Map each dotted key to the file and line that set it last, in Hydra's merge order."""
     loader = GlobalHydra.instance().config_loader()
     locations = {}
     for default in loader.compute_defaults_list(request.name, list(request.overrides), RunMode.RUN).defaults:

@@ -1,4 +1,4 @@
-"""What is asked of the process that runs Hydra, and what it answers. Both travel as lines of JSON."""
+"""The requests to the Hydra subprocess and its answers, each sent as one line of JSON."""
 
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ class _Message(BaseModel):
 
 
 class Request(_Message):
-    """One composition."""
+    """The arguments of one Hydra composition."""
 
     folder: str
     name: str
@@ -27,7 +27,7 @@ class Value(_Message):
 
 
 class CompositionInputs(_Message):
-    """All that a composition has read, each with a digest. Its answer holds for as long as these do."""
+    """Digests of everything a composition read. Its cached answer is valid while they are unchanged."""
 
     files: dict[str, str] = {}
     listings: dict[str, str] = {}  # of folders
@@ -39,7 +39,7 @@ class Answer(_Message):
 
     failure: str = ""
     config: Value | None = None
-    locations: dict[str, str] = {}  # by dotted key, the file and line that has set it last
-    overridden_keys: list[str | None] = []  # for each override, its key if that is one of the config's
-    interpolations: list[str] = []  # the texts that hold any
+    locations: dict[str, str] = {}  # dotted key -> the file and line that set it last
+    overridden_keys: list[str | None] = []  # for each override, its key if the config has it
+    interpolations: list[str] = []  # the strings that contain ${...}
     inputs: CompositionInputs | None = None  # None if they cannot be known

@@ -1,4 +1,4 @@
-"""Notes what a composition reads, and tells later whether any of that has changed."""
+"""Records what a Hydra composition reads, and detects later changes to it."""
 
 import hashlib
 import inspect
@@ -12,7 +12,7 @@ from typing import Any
 
 from stagewise.config.composing.hydra_protocol import CompositionInputs
 
-_LARGEST_READ = 2**20  # a larger file is known by its size and time
+_LARGEST_READ = 2**20  # a larger file is compared by size and mtime
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SYSTEM = ("/dev", "/proc", "/sys")
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.posix_spawn")
@@ -57,18 +57,18 @@ def are_unchanged(inputs: CompositionInputs) -> bool:
 
 
 class InputRecorder:
-    """Watches this process for the rest of its life."""
+    """Records the files, folders and environment variables that this process reads. It cannot be stopped."""
 
     def __init__(self) -> None:
-        self.environment = dict(os.environ)  # as the parent has it, before the user's modules add to it
+        self.environment = dict(os.environ)  # before the user's modules add to it
         self.files: set[str] = set()
         self.listings: set[str] = set()
         self.variables: set[str] = set()
         self.has_started_program = False
-        self.is_composing = False  # imports also list folders and start programs, which decides no value
+        self.is_composing = False  # listings and subprocesses during imports do not affect the config
 
     def start(self) -> None:
-        """Python announces what is opened. What is only looked for, and the variables, take a wrapper each."""
+        """Install the hooks. `open` has an audit event, but `os.stat` and `os.environ` need wrappers."""
         stat, get_variable = os.stat, type(os.environ).__getitem__
 
         def noting_stat(path: Any, **options: Any) -> os.stat_result:
@@ -94,7 +94,7 @@ class InputRecorder:
             self.has_started_program = True
 
     def inputs(self, libraries: list[str]) -> CompositionInputs | None:
-        """`libraries` are installed files that count too. None if a resolver has asked another program."""
+        """Return the inputs, including the files in `libraries`, or None if a resolver started a subprocess."""
         if self.has_started_program:
             return None
         for module in list(sys.modules.values()):
@@ -107,7 +107,7 @@ class InputRecorder:
 
 
 def _calling_files() -> Iterator[str]:
-    """Those of the frames that have led here, the innermost first."""
+    """Return the file names on the call stack, innermost first, without this one."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return (file for file in files if file != __file__)
 
@@ -117,7 +117,7 @@ def _is_looking_for_module() -> bool:
 
 
 def _is_asked_by_user() -> bool:
-    """Libraries go through the whole environment while they are imported, which would tie the cache to all of it."""
+    """Whether the caller is user code. Libraries read every variable on import, so any change would miss the cache."""
     asking = next((file for file in _calling_files() if not file.startswith("<frozen")), "")
     return not asking.startswith(_LIBRARIES)
 

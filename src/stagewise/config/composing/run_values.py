@@ -1,6 +1,6 @@
-"""The values that Hydra makes up for each run, such as its folder and the time. They count in no fingerprint.
+"""Values that Hydra generates for each run, such as the output folder and the time. They are not fingerprinted.
 
-Within a composed text they stand between two markers, until the planner takes the text apart.
+Within a composed string they are enclosed in two markers, which the planner removes.
 """
 
 import re
@@ -12,11 +12,11 @@ from stagewise.nested import tree_leaves, tree_map
 HYDRA_FOLDER = "hydra"
 """A stage's `${hydra:runtime.output_dir}`, within its folder."""
 
-# Characters for private use, which no config holds.
+# Unicode private-use characters, which do not occur in configs.
 _OPEN = "\U000f0013"
 _CLOSE = "\U000f0014"
 _MARKED = re.compile(f"{_OPEN}([^{_CLOSE}]*){_CLOSE}")
-_STAND_IN = "<of the run>"  # part of fingerprints, so it never changes
+_PLACEHOLDER = "<of the run>"  # part of fingerprints, so it never changes
 
 
 def marked(text: str) -> str:
@@ -30,13 +30,13 @@ def has_run_values(value: Any) -> bool:
     return any(isinstance(text, str) and _OPEN in text for text in tree_leaves(value))
 
 
-def with_stand_ins(value: Any) -> Any:
-    """A plain value as fingerprints count it."""
-    return tree_map(lambda text: _MARKED.sub(_STAND_IN, text) if isinstance(text, str) else text, value)
+def with_placeholders(value: Any) -> Any:
+    """Replace each run value with a fixed placeholder, for fingerprinting."""
+    return tree_map(lambda text: _MARKED.sub(_PLACEHOLDER, text) if isinstance(text, str) else text, value)
 
 
 def with_run_values(value: Any, output_folder: str) -> Any:
-    """A plain value as a job gets it."""
+    """Replace each marked run value with the real one, for a job."""
 
     def unmarked(match: re.Match[str]) -> str:
         return match[1].replace(OUT_MARKER, output_folder)

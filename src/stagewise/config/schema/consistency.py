@@ -27,11 +27,11 @@ def check_consistency(settings: Settings, tree: Node, *, has_parent: bool) -> No
 def _check_objectives(settings: Settings, tree: Node) -> None:
     for one, several in (("loss", "losses"), ("optimizer", "optimizers"), ("scheduler", "optimizers")):
         if getattr(settings, one) and getattr(settings, several):
-            raise tree.nearest(one).error(f"stands beside {several}. Write {one}: null, or {several}: null.")
+            raise tree.nearest(one).error(f"cannot be combined with {several}. Write {one}: null, or {several}: null.")
     if sum(scope.keys is None for scope in settings.optimizers.values()) > 1:
         raise tree.nearest("optimizers").error("has several entries without keys. Only one can take the rest.")
     if settings.stopping.min_steps and not settings.monitors:
-        raise tree.nearest("stopping", "min_steps").error("bounds monitors, but there are none.")
+        raise tree.nearest("stopping", "min_steps").error("applies only to monitors, but there are none.")
 
 
 def _check_data(settings: Settings, tree: Node) -> None:
@@ -51,7 +51,7 @@ def _check_data(settings: Settings, tree: Node) -> None:
             raise tree.nearest(keys[0]).error("needs a validation split. To set one aside: holdout: {validation: 0.1}.")
     for split in settings.export.predictions:
         if not settings.has_split(split):
-            raise tree.nearest("export", "predictions").error(f"names the {split} split, which there is none of.")
+            raise tree.nearest("export", "predictions").error(f"names the {split} split, which does not exist.")
     for key in ("blocks", "holdout"):
         if settings.data is None and settings.model_dump(include={key}, exclude_defaults=True):
             raise tree.nearest(key).error("needs a data section.")
@@ -66,7 +66,7 @@ def _check_evaluations(settings: Settings, tree: Node) -> None:
         node, split = tree.nearest("evaluations", name), evaluation.split
         if "splits" in evaluation.data:
             raise node.nearest("data", "splits").error(
-                "has no effect, as `data` here is that of one split. Use `split`."
+                "has no effect, as `data` here describes a single split. Use `split`."
             )
         if not settings.for_evaluation(name).has_split(split):
             raise node.error(f"has no data, as there is no {split} split. Give it a `data` with a {TARGET}.")
@@ -76,7 +76,7 @@ def _check_start(settings: Settings, tree: Node, *, has_parent: bool) -> None:
     if settings.continues and (has_parent or settings.continues.startswith(STAGE_SOURCE)):
         raise tree.nearest("continue").error("is for a first stage; a later one continues the stage before it.")
     if settings.average and settings.continues:
-        raise tree.nearest("average").error("stands beside continue, which also gives the weights. Keep one of them.")
+        raise tree.nearest("average").error("conflicts with continue: both set the weights. Keep one of them.")
     if settings.average and settings.handoff == "full":
         raise tree.nearest("handoff").error("is full, but an average starts with a fresh optimizer. Remove it.")
 
@@ -97,11 +97,13 @@ def skip_problem(at: int, start: int, end: int | None = None) -> str | None:
 
 def refuse_tracked_results(patterns: list[str], tree: Node) -> None:
     if any(uses_in(patterns)):
-        raise tree.nearest("track").error("lists a result, which counts wherever it is used. Remove it here.")
+        raise tree.nearest("track").error(
+            "lists a result, which is already tracked wherever it is used. Remove it here."
+        )
 
 
 def micro_batch_problem(batch_size: int, micro_batch_size: int | None, processes: int) -> str | None:
-    """Why `batch_size` does not divide, and the nearest values that do; None if it does."""
+    """Return a message with the nearest valid sizes if `batch_size` does not divide evenly, or else None."""
     unit = (micro_batch_size or 1) * processes
     if batch_size % unit == 0:
         return None
@@ -112,10 +114,10 @@ def micro_batch_problem(batch_size: int, micro_batch_size: int | None, processes
     remedy = "Use a batch_size of " + " or ".join(str(size) for size in (lower, lower + unit) if size)
     if micro_batch_size and batch_size % processes == 0:
         remedy += f", or a micro_batch_size of {smaller_micro_batch(batch_size // processes, micro_batch_size)}"
-    return f"is {batch_size}, which is no multiple of {' x '.join(factors)}. {remedy}."
+    return f"is {batch_size}, which is not a multiple of {' x '.join(factors)}. {remedy}."
 
 
 def smaller_micro_batch(per_process: int, than: int) -> int:
-    """The largest size below `than` that divides a process's share of the batch, or 1."""
-    largest = min(than - 1, per_process, 2**20)  # the last keeps the search short for an absurd batch size
+    """Return the largest divisor of `per_process` below `than`, or 1."""
+    largest = min(than - 1, per_process, 2**20)  # 2**20 bounds the search for an absurd batch size
     return next((size for size in range(largest, 1, -1) if per_process % size == 0), 1)

@@ -1,4 +1,4 @@
-"""Checks a tree against the schema, and words what is wrong for the line where it stands."""
+"""Validates a tree against the schema, and reports each error with its file and line."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar, get_args
@@ -13,7 +13,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
-    """The section that a field's type is or holds, as in list[Init]."""
+    """Return the section class in a field's type, such as Init in list[Init]."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     for argument in get_args(annotation):
@@ -23,7 +23,7 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
 
 
 SECTIONS = {name: found for name, field in Settings.model_fields.items() if (found := _section_in(field.annotation))}
-# What Lightning and PyTorch call the same thing.
+# Lightning's and PyTorch's names for Stagewise's settings.
 _KNOWN_AS = {
     "num_workers": "loader.workers",
     "collate_fn": "loader.collate",
@@ -37,7 +37,7 @@ _KNOWN_AS = {
     "limit_val_batches": "validation.limit_batches",
     "lr": "optimizer.lr",
 }
-# In the named entries of these sections, the object stands under a key of its own.
+# In an entry of these sections, the object is nested under its own key.
 _OBJECT_KEYS = {"losses": "loss", "optimizers": "optimizer"}
 _MAX_MESSAGES = 10
 
@@ -89,7 +89,7 @@ def _unknown_key(node: Node, key: Any, known: list[str]) -> str:
 
 
 def _message(problem: Any, root: Node) -> str:
-    """One of pydantic's errors, in the config's words."""
+    """Reword one of pydantic's errors in the config's terms."""
     path = list(problem["loc"])
     node = root.nearest(*path)
     if problem["type"] in ("extra_forbidden", "invalid_key"):

@@ -1,4 +1,4 @@
-"""The sections that make an experiment of a training loop. docs/guides/ shows them at work."""
+"""The config sections for losses, optimizers, selection, evaluation and export. docs/guides/ has examples."""
 
 import operator
 import re
@@ -66,9 +66,9 @@ def _check_metric(entry: dict[str, Any]) -> dict[str, Any]:
     if TARGET in entry or "metric" not in entry:
         return check_spec(entry)
     if unknown := entry.keys() - {"metric", "output", "target"}:
-        raise ValueError(f'has the key "{min(unknown)}". Beside metric, it takes output and target.')
+        raise ValueError(f'has the key "{min(unknown)}". With metric, the only other keys are output and target.')
     if not isinstance(spec := as_spec(entry["metric"]), dict):
-        raise ValueError("has a metric that is no object.")
+        raise ValueError("has a metric that is not an object.")
     return {**entry, "metric": check_spec(spec)}
 
 
@@ -76,7 +76,7 @@ Metric = Annotated[dict[str, Any], BeforeValidator(as_spec), AfterValidator(_che
 
 
 def metric_spec(entry: dict[str, Any]) -> dict[str, Any]:
-    """The object of an entry in `metrics`, with or without `output` and `target` beside it."""
+    """Return the metric's spec from an entry of `metrics`, which may wrap it with `output` and `target`."""
     spec: dict[str, Any] = entry if TARGET in entry else entry["metric"]
     return spec
 
@@ -97,7 +97,7 @@ class Ema(Section):
 
 
 class ScoreTerm(Section):
-    """One metric's part in the score that ranks validations."""
+    """One metric's term in the score that ranks validations."""
 
     direction: Literal["max", "min"]
     weight: Positive = 1
@@ -123,7 +123,7 @@ SkippedSteps = Annotated[Count, Field(le=MAX_SKIPPED_STEPS)]
 
 
 class Skip(Section):
-    """Data that a stage passes over."""
+    """Data that a stage skips."""
 
     at: Whole
     steps: SkippedSteps
@@ -146,7 +146,7 @@ class Block(Section):
 
 
 class Holdout(Section):
-    """The shares of the training data that are set aside for evaluation."""
+    """The fractions of the training data that are held out for evaluation."""
 
     validation: Fraction | None = None
     test: Fraction | None = None
@@ -160,11 +160,11 @@ class Holdout(Section):
 
 
 class Evaluation(Section):
-    """A further evaluation: of a split with other data or metrics, or at earlier steps."""
+    """An additional evaluation: with different data or metrics, or at earlier steps."""
 
     split: Literal["validation", "test"] = "test"
     data: Annotated[dict[str, Any], BeforeValidator(as_spec)] = {}
-    metrics: dict[str, Metric | None] = {}  # None leaves out one of the stage's
+    metrics: dict[str, Metric | None] = {}  # None removes one of the stage's metrics
     batch_size: Count | None = None
     precision: Precision | None = None
     at: Annotated[list[Whole], BeforeValidator(as_list), Field(max_length=MAX_EVALUATED_STEPS)] = []
@@ -176,19 +176,19 @@ def _check_evaluation_names(evaluations: dict[str, Evaluation]) -> dict[str, Eva
         if not re.fullmatch(r"\w[\w.-]{0,59}", name):
             raise ValueError(f'has the name "{name}". It names a file, so use up to 60 letters, digits, - and _.')
         if name in with_steps:
-            raise ValueError(f'has the name "{name}", which is also that of a step of another one. Rename it.')
+            raise ValueError(f'has the name "{name}", which clashes with a step of another evaluation. Rename it.')
     return evaluations
 
 
-def _as_shares(value: Any) -> Any:
-    """A list of names stands for equal shares."""
+def _as_weights(value: Any) -> Any:
+    """Give equal weights to a plain list of names."""
     if isinstance(value, list):
         return {str(name): 1 for name in value}
-    return {str(name): share for name, share in without_nulls(value).items()} if isinstance(value, dict) else value
+    return {str(name): weight for name, weight in without_nulls(value).items()} if isinstance(value, dict) else value
 
 
 class Export(Section):
-    """What else is made of a stage's weights."""
+    """The files that are exported from a stage's weights."""
 
     onnx: bool = False
     optimize: bool = False
@@ -202,7 +202,7 @@ class Export(Section):
     private: bool = True
 
     @model_validator(mode="after")
-    def _refuse_idle_keys(self) -> "Export":
+    def _require_onnx(self) -> "Export":
         if (self.optimize or self.opset) and not self.onnx:
             raise ValueError("sets optimize or opset, which need onnx: true.")
         return self
@@ -236,4 +236,4 @@ def _with_logger_target(entry: Any) -> Any:
 Require = Annotated[dict[str, Annotated[str, BeforeValidator(_checked_bound)]], BeforeValidator(without_nulls)]
 Loggers = Annotated[list[Annotated[Spec, BeforeValidator(_with_logger_target)]], BeforeValidator(as_entries)]
 Evaluations = Annotated[dict[str, Evaluation], BeforeValidator(without_nulls), AfterValidator(_check_evaluation_names)]
-Shares = Annotated[dict[str, Positive], BeforeValidator(_as_shares)]
+AverageWeights = Annotated[dict[str, Positive], BeforeValidator(_as_weights)]

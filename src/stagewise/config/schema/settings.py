@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from stagewise.config.schema.sections import (
+    AverageWeights,
     Block,
     Ema,
     Evaluations,
@@ -18,7 +19,6 @@ from stagewise.config.schema.sections import (
     Recovery,
     Require,
     ScoreTerm,
-    Shares,
     Skip,
     Stopping,
 )
@@ -46,7 +46,7 @@ from stagewise.config.tree import TARGET
 from stagewise.errors import did_you_mean
 
 MAX_STREAM_SHARDS = 4096
-# Near misses that Snakemake would accept as resources of its own, and that would then do nothing.
+# Likely mistakes that Snakemake would accept as custom resources and then ignore.
 _MISTAKEN_RESOURCES = {
     "gpu": "gpus",
     "devices": "gpus",
@@ -168,7 +168,7 @@ class Resources(Section):
         if not self.gpus and "gpu_model" in (self.model_extra or {}):
             raise ValueError("has a gpu_model, but no gpus. Add their number, or write gpu_model: null.")
         if self.gpus and self.processes not in (None, self.gpus):
-            raise ValueError("has more or fewer processes than gpus. Each process takes one GPU.")
+            raise ValueError("has different numbers of processes and gpus. Each process takes one GPU.")
         return self
 
     @property
@@ -211,7 +211,7 @@ class Init(Section):
 
     @property
     def names_keys(self) -> bool:
-        """Whether it says itself how the source's keys fit the model's, so that no adapter's are translated."""
+        """Whether the config maps the source's keys explicitly, in which case adapter keys are not translated."""
         return bool(self.rename) or self.prefix is not None or self.key is not None
 
 
@@ -286,7 +286,7 @@ class Settings(Shared, Length):
     """One stage's settings, with all overrides applied."""
 
     handoff: Literal["full", "weights", "none"] = "full"
-    average: Shares = {}
+    average: AverageWeights = {}
     init: Annotated[list[Init], BeforeValidator(as_entries)] = []
     zero: Annotated[list[Zero], BeforeValidator(as_entries)] = []
     skip: Annotated[list[Skip], BeforeValidator(as_entries)] = []
@@ -306,8 +306,8 @@ class Settings(Shared, Length):
         return self.selects or self.checkpoint.keep_best > 0
 
     @property
-    def may_end_elsewhere(self) -> bool:
-        """Whether the stage may end at another step than its length says."""
+    def has_variable_end(self) -> bool:
+        """Whether the stage may end at a different step than its configured length."""
         return bool(self.monitors or self.stopping.max_minutes)
 
     @property
@@ -316,7 +316,7 @@ class Settings(Shared, Length):
 
     @property
     def is_sharded(self) -> bool:
-        """Whether several processes divide the weights among them."""
+        """Whether the weights are sharded across processes."""
         return self.trainer.strategy == "fsdp" and self.resources.world_size > 1
 
     def is_held_out(self, name: Split) -> bool:
@@ -328,12 +328,12 @@ class Settings(Shared, Length):
         return {key: value for key, value in dumped.items() if value not in ({}, []) or key in ("trainable", "frozen")}
 
     def split(self, name: Split) -> dict[str, Any] | None:
-        """The object that holds a split, or None if the config names none."""
+        """Return the spec of a split's data, or None if the config has none."""
         if self.data is None:
             return None
         base = {key: value for key, value in self.data.items() if key != "splits"}
         overrides = (self.data.get("splits") or {}).get(name, {})
-        if self.is_held_out(name):  # a portion of the training data, which may be built with other arguments
+        if self.is_held_out(name):  # a part of the training data, possibly built with different arguments
             base, overrides = self.split("training") or {}, overrides or {}
         spec: dict[str, Any] | None = _overlay(base, overrides)
         return spec if spec and TARGET in spec else None
@@ -343,7 +343,7 @@ class Settings(Shared, Length):
         return self.data is None or self.split(name) is not None
 
     def for_evaluation(self, name: str) -> "Settings":
-        """The settings under which an entry of `evaluations` is the ordinary evaluation of its split."""
+        """Return settings in which the named entry of `evaluations` is the regular evaluation of its split."""
         evaluation = self.evaluations[name]
         split = evaluation.split
         section = self.validation if split == "validation" else self.test
@@ -358,13 +358,13 @@ class Settings(Shared, Length):
             base = self.split(split) or {key: value for key, value in data.items() if key != "splits"}
             splits = {**(data.get("splits") or {}), split: _overlay(base, evaluation.data)}
             changes["data"] = {**data, "splits": splits}
-        if TARGET in evaluation.data:  # a dataset of its own is taken whole
+        if TARGET in evaluation.data:  # a separate dataset is used whole
             changes["holdout"] = self.holdout.model_copy(update={split: None})
         return self.model_copy(update=changes)
 
 
 class TaskSettings(Section):
-    """One entry of `tasks`: a function or a command of the user's that fills a folder."""
+    """One entry of `tasks`: a function or shell command that writes files into a folder."""
 
     run: Spec | None = None
     shell: str | None = None

@@ -34,12 +34,12 @@ def as_list(value: Any) -> Any:
 
 
 def as_split(name: str) -> Split:
-    """The same name, for the type checker."""
+    """Narrow a string to `Split`, for the type checker."""
     return SPLITS[SPLITS.index(name)]
 
 
 def as_spec(value: Any) -> Any:
-    """A target alone stands for an object without arguments."""
+    """Expand a bare target name into a spec without arguments."""
     return {TARGET: value} if isinstance(value, str) else value
 
 
@@ -56,7 +56,7 @@ def check_spec(spec: dict[str, Any]) -> dict[str, Any]:
 def check_splits(spec: dict[str, Any]) -> dict[str, Any]:
     splits = spec.get("splits") or {}
     if not isinstance(splits, dict):
-        raise ValueError(f"has splits that are no mapping. Its keys are {', '.join(SPLITS)}.")
+        raise ValueError(f"has splits that are not a mapping. Its keys are {', '.join(SPLITS)}.")
     for name, overrides in splits.items():
         if name not in SPLITS:
             hint = did_you_mean({"val": "validation"}.get(name, name), SPLITS)
@@ -83,7 +83,7 @@ def check_scheduler(spec: dict[str, Any]) -> dict[str, Any]:
     if follows_validation and frequency not in (None, 1):
         raise ValueError("follows validation, so it takes no frequency. Set validation.every_steps instead.")
     if not isinstance(spec.get("monitor"), str | None):
-        raise ValueError("has a monitor that is no metric's name. Write one such as val_loss.")
+        raise ValueError("has a monitor that is not a metric's name. Write one such as val_loss.")
     return spec
 
 
@@ -113,7 +113,7 @@ def _check_groups(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_entries(value: Any) -> Any:
-    """One entry stands for a list of one."""
+    """Wrap a single entry in a list."""
     return [value] if isinstance(value, dict | str) else value
 
 
@@ -134,7 +134,7 @@ Precision = Annotated[
 
 
 class Section(BaseModel):
-    """Settings in which `null` asks for the default."""
+    """A config section, in which `null` means the default."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 

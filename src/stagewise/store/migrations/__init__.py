@@ -1,1 +1,1 @@
-"""All that knows what earlier releases stored. The rest of the library reads only the current format."""
+"""Reads what earlier releases stored. The rest of the library reads only the current format."""

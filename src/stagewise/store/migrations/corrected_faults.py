@@ -1,7 +1,7 @@
-"""Finds the stored results that can be seen to rest on a fault which has since been corrected. They are outdated.
+"""Detects stored results that were affected by a bug in an earlier release, and are therefore outdated.
 
-Revision 1 corrected how divided batches are weighted, among others. Revision 2 made Hugging Face models train as in
-their own Trainer. A result that shows no such fault is reused.
+Revision 1 fixed, among other things, how micro-batches are weighted. Revision 2 made Hugging Face models train as in
+their own Trainer. A result with no sign of such a bug is reused.
 """
 
 import array
@@ -33,7 +33,7 @@ _UNSHIFTED = "an earlier release did not shift the labels for its metrics"
 
 
 def faults_of_stage(folder: StageFolder, conditions: Mapping[str, str]) -> list[str]:
-    """A phrase for each fault in the steps that the folder holds, finished or not. `conditions` are the config's."""
+    """Describe each bug that affected the folder's steps, finished or not. `conditions` come from the config."""
     record, faults = folder.record(), []
     if record.revision < 1 and record.attempts and folder.has_work() and (settings := folder.read_config()):
         faults += [f"an earlier release {fault}" for fault in _faults_of_revision_0(folder, settings, conditions)]
@@ -43,7 +43,7 @@ def faults_of_stage(folder: StageFolder, conditions: Mapping[str, str]) -> list[
 
 
 def faults_of_evaluation(folder: StageFolder, output: Path) -> list[str]:
-    """The same for one of the stage's evaluations."""
+    """Describe each bug that affected one of the stage's evaluations."""
     record = output_record(output)
     if (record and record.revision >= 2) or not output.is_file():
         return []
@@ -61,7 +61,7 @@ def faults_of_evaluation(folder: StageFolder, output: Path) -> list[str]:
 
 
 def is_faulty_conversion(folder: StageFolder) -> bool:
-    """For files that `convert` wrote before it checked them."""
+    """Whether files that `convert` wrote before it had checks may be wrong."""
     log = folder.log("convert")
     if folder.adapter.exists() or (log.exists() and b"leaves out these weights" in log.read_bytes()):
         return True
@@ -132,7 +132,7 @@ def _fitted_blocks_itself(folder: StageFolder) -> bool:
 
 
 def _difference_from_training(folder: StageFolder, settings: Settings, output: Path) -> str | None:
-    """How validation.json differs from a whole validation that training made at the same step."""
+    """Describe how validation.json differs from a full validation during training at the same step."""
     if settings.validation.limit_batches or settings.debug or not folder.metrics.exists():
         return None
     stored: dict[str, Any] = json.loads(output.read_bytes())
@@ -148,7 +148,7 @@ def _difference_from_training(folder: StageFolder, settings: Settings, output: P
 
 
 def _contents(file: Path, only_with: bytes) -> dict[str, Any] | None:
-    """Of a file from `torch.save`. Empty if it lacks those bytes, which is quick to tell. None if it is unreadable."""
+    """Read a `torch.save` file. Return {} if it lacks the bytes `only_with`, a quick test; None if unreadable."""
     with suppress(Exception), zipfile.ZipFile(file) as archive:  # damage can show as any error
         (member,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
         return dict(simplified(read_zip(file))) if only_with in archive.read(member) else {}
@@ -163,7 +163,7 @@ def _count_zeros(integers: StoredTensor) -> int:
 
 
 class _StoredStage:
-    """What the files of a stage show whose model has parts of Hugging Face's."""
+    """The evidence in the stored files of a stage whose model has Hugging Face parts."""
 
     def __init__(self, folder: StageFolder, settings: Settings, checkpoint: dict[str, Any]) -> None:
         self.folder = folder
@@ -200,7 +200,7 @@ class _StoredStage:
             yield _UNSHIFTED
 
     def _options(self) -> Iterator[tuple[str, Any]]:
-        """Those of all configs, at any depth."""
+        """Yield every option of all the model's configs, at any depth."""
         waiting = list(self.configs.values())
         while waiting:
             for name, value in waiting.pop().items():
@@ -214,7 +214,7 @@ class _StoredStage:
             tensors = map(self.checkpoint["state_dict"].get, tree_leaves(self.entry["parameter_names"]))
         if types := {tensor.dtype for tensor in tensors if isinstance(tensor, StoredTensor) and tensor.shape}:
             return not types.isdisjoint(_16_BITS)
-        has_adapter = any(".base_layer." in key for key in self.checkpoint["state_dict"])  # shares have no type here
+        has_adapter = any(".base_layer." in key for key in self.checkpoint["state_dict"])  # shards have no dtype here
         return not has_adapter and self.configs.get("", {}).get("dtype") in _16_BITS
 
     def _differs_in_train_mode(self) -> bool:
@@ -223,7 +223,7 @@ class _StoredStage:
         return has_statistics or any(isinstance(rate, float) and rate > 0 for rate in rates)
 
     def _was_in_eval_mode(self) -> bool:
-        """Those releases warned of it. A part of the model may be so on purpose, which only training on can tell."""
+        """Whether the log has the eval-mode warning. For a submodule that may be intended, so finished stages pass."""
         if self.folder.train_log.exists():
             text = self.folder.train_log.read_bytes().partition(_EVAL_MODE_WARNING)[2].partition(b"\n")[0]
             is_whole = b"the whole model" in text or "" in self.configs or len(self.configs) == 1
@@ -242,14 +242,16 @@ class _StoredStage:
         for _, named in (call["arguments"] for call in probe.get("calls", ())):
             positions = named.get("position_ids")
             if isinstance(positions, StoredTensor) and not {"attention_mask", "use_cache"} & set(named):
-                return _count_zeros(positions) > positions.shape[0]  # they start again within a row
+                return _count_zeros(positions) > positions.shape[0]  # positions restart within a row
         return False
 
     def was_unshifted(self, metric: str) -> bool:
-        """A metric of the user's own may have shifted them itself."""
+        """Whether the metric got unshifted labels. A custom metric may shift them itself, so it is not reported."""
         config, settings = self.configs.get("", {}), self.settings
         is_causal = re.search("ForCausalLM|LMHeadModel", str(config.get("architectures")))
-        if not is_causal or "decoder_layers" in config or settings.loss or settings.losses:  # BART's kind shifts none
+        if (
+            not is_causal or "decoder_layers" in config or settings.loss or settings.losses
+        ):  # BART-like models do not shift
             return False
         if metric not in settings.metrics:  # it was added later
             return bool(self.entry["model_prefix"])

@@ -1,4 +1,4 @@
-"""Reads what format 1 stored, and gives it in today's form."""
+"""Converts what format 1 stored into the current format."""
 
 import copy
 import json
@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.plan.fingerprints import digest
-from stagewise.plan.rollbacks import RECOVERY, recovers_otherwise
+from stagewise.plan.rollbacks import RECOVERY, recovers_differently
 from stagewise.provenance.made_from import Code, MadeFrom, SourceFile, Span
 from stagewise.provenance.sources import script_name
 from stagewise.store import atomic
 
 _RECORDED_BY_MISTAKE = "stagewise/forking/server.py"  # under an editable install
 _MAX_MOVES = 1000
-# For each field that a checkpoint may lack, the value that stands for it. None means that it is not known.
+# The default for each field that an old checkpoint may lack. None means unknown.
 _ADDED_TO_ENTRY: dict[str, Any] = {
     **dict.fromkeys(["counted_config", "hash_seed", "gradient_sum", "limits", "division", "left_out", "evidence"]),
     **dict.fromkeys(["table", "has_datamodule", "has_batch_hooks", "tokens"]),
@@ -27,7 +27,7 @@ _ADDED_TO_PROCESS: dict[str, Any] = {"logged": {}, "data": None, "iterators": {}
 
 
 def current_record(stored: dict[str, Any]) -> dict[str, Any]:
-    """For stage.json. Format 1 has a digest of each source file, but neither the source nor a word about data."""
+    """Upgrade the contents of stage.json. Format 1 has digests of source files, but no source and nothing on data."""
     if stored["format"] > 1:
         return stored
     modules = {
@@ -46,7 +46,7 @@ def current_record(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def roots_of(code: Code) -> list[str]:
-    """Where a job entered the user's code. Without that record, every definition of its modules counts."""
+    """Return a job's entry points. If none are recorded, every definition of its modules is one."""
     return list(code.roots) or [f"{name}:*" for name in code.modules]
 
 
@@ -55,24 +55,24 @@ def may_lack_times(made_from: MadeFrom) -> bool:
 
 
 def upgrade_checkpoint(checkpoint: Any) -> None:
-    """Give a stage's checkpoint the fields that it lacks. Anyone else's stays as it is."""
+    """Add the missing fields to a stage's checkpoint. External checkpoints are left unchanged."""
     entry = checkpoint.get("stagewise") if isinstance(checkpoint, dict) else None
     if not (isinstance(entry, dict) and isinstance(entry.get("processes"), list)):
         return
-    if files := "pretrained" not in entry and entry.get("hugging_face"):  # which described only the whole model
+    if files := "pretrained" not in entry and entry.get("hugging_face"):  # that field described the whole model
         has_adapter = any(".base_layer." in key for key in checkpoint["state_dict"])
         entry["pretrained"] = {"": {"files": files, "model_class": None, "origin": "", "has_adapter": has_adapter}}
     if not entry.get("gradient_sum") and len(entry["processes"]) > 1:
-        entry["gradient_sum"] = "fastest"  # DDP's. One process had made no choice.
+        entry["gradient_sum"] = "fastest"  # DDP's sum; a single process had no setting
     trainer = entry.get("config", {}).get("trainer", {})
-    if entry.get("format") == 1 and trainer.get("deterministic") is False:  # also where the config had left it out
+    if entry.get("format") == 1 and trainer.get("deterministic") is False:  # format 1 stored its default as False
         trainer["deterministic"] = None
     for fields, added in ((entry, _ADDED_TO_ENTRY), *((one, _ADDED_TO_PROCESS) for one in entry["processes"])):
         fields.update({name: copy.copy(value) for name, value in added.items() if name not in fields})
 
 
 def results_read_by(output: Path) -> dict[str, str]:
-    """For an evaluation, the digests of the other results that it has read."""
+    """Return the digests of the other results that an evaluation has read."""
     with suppress(OSError, ValueError):
         return dict(json.loads(output.with_name(f".{output.name}.basis").read_bytes()))
     return {}
@@ -86,16 +86,16 @@ def packed_metrics(folder: Path) -> bytes | None:
 
 
 def claims_folder(store: Path) -> Path:
-    """It holds the conditions of results that have been removed."""
+    """Return the folder that keeps the conditions of removed results."""
     return store / "claims"
 
 
 def former_folders(
     claims: Path, fingerprint: str, conditions: Mapping[str, str], recorded_in: Callable[[str], Mapping[str, str]]
 ) -> list[str]:
-    """Where format 1 put a result whose fingerprint was taken by one with other conditions.
+    """Return the folders where format 1 put a result if one with different conditions had taken its fingerprint.
 
-    It named the next folder by the conditions that differed. `claims` has those of results that have been removed.
+    It named the next folder by the conditions that differed. `claims` keeps the conditions of removed results.
     """
     found = []
     for _ in range(_MAX_MOVES):
@@ -106,7 +106,7 @@ def former_folders(
             for name, value in recorded.items()
             if name != RECOVERY and conditions.get(name, value) != value
         }
-        if recovers_otherwise(recorded, conditions):
+        if recovers_differently(recorded, conditions):
             differing[RECOVERY] = "other" if RECOVERY in conditions else "none"
         if not differing:
             break
@@ -116,12 +116,12 @@ def former_folders(
 
 
 def _beside_in_one_plan(fingerprint: str, conditions: Mapping[str, str]) -> list[str]:
-    """Variants with other `recovery` settings never shared a folder, whatever their results said."""
+    """Return the folder for a variant that differed only in `recovery`. Format 1 never let such variants share one."""
     return [digest([fingerprint, {RECOVERY: conditions.get(RECOVERY, "none")}])]
 
 
-def keep_way_to_former_folders(folder: Path) -> None:
-    """Before a folder is removed. The first release wrote no claims."""
+def save_claim(folder: Path) -> None:
+    """Save a folder's conditions as a claim before it is removed, since the first release wrote no claims."""
     claims = claims_folder(folder.parent)
     with suppress(OSError, ValueError):
         relied_on = json.loads((folder / "stage.json").read_bytes()).get("relied_on")
