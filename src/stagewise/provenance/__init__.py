@@ -1,1 +1,1 @@
-"""What a result is made from: the user's code that it reaches, the files that it reads, and the packages in use."""
+"""Records what produced a result: the user's code that it reaches, the files it reads, and the packages in use."""

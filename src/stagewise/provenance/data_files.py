@@ -17,13 +17,13 @@ from stagewise.provenance.watching import can_be_input, is_within, matches
 
 PATTERN = "glob:"
 LISTING = "list:"
-CACHED = "cached:"  # a file that the code wrote under other code or data, and that was read again
-"""What stands before a name that is no plain path."""
+CACHED = "cached:"  # a file that the user's code wrote before an edit, and read after it
+"""The prefixes of data names that are not plain paths."""
 MISSING = "missing"
 MIXED = "changed while it was in use"
-"""Stands in place of a digest, and equals no other."""
+"""A placeholder digest that matches no real one."""
 ANY = ""
-"""In place of the digest of a file that the code keeps rewriting."""
+"""The placeholder digest of a file that the code keeps rewriting."""
 
 MAX_FILES = 20_000
 MAX_GIGABYTES = 4
@@ -32,18 +32,18 @@ SAMPLED_FILES = 200
 _MAX_SEARCHES = 256
 _LISTED_FILES = 50
 _BLOCK = 1 << 16
-_NO_DATA = (".py", ".pyc", ".ipynb", ".lock", "lock.mdb", "-wal", "-shm", "-journal", "~")
-_OF_RUNS = (".log", ".out", ".err")  # which collect in the project's own folder
+_NOT_DATA = (".py", ".pyc", ".ipynb", ".lock", "lock.mdb", "-wal", "-shm", "-journal", "~")
+_LOG_SUFFIXES = (".log", ".out", ".err")  # logs, which pile up in the project's root
 
 
 class OwnFiles:
-    """The files that the code itself has written, each with its digest as it was left."""
+    """The files that the user's code has written, each with its digest when the job ended."""
 
     def __init__(self, left: Mapping[str, str]) -> None:
         self.left = dict(left)
 
     def holds(self, path: str) -> bool:
-        """False once someone else has changed the file."""
+        """Whether the user's code wrote the file, and nothing else has changed it since."""
         if path not in self.left:
             return False
         left = self.left[path]
@@ -64,9 +64,9 @@ def path_of(name: str) -> str:
 
 
 def covers(name: str, other: str) -> bool:
-    """Whether the digest of a folder or a pattern already holds that of `other`."""
+    """Whether the digest of the folder or pattern `name` already includes `other`."""
     path = path_of(other)
-    if name == other or name.startswith(LISTING) or other.startswith(CACHED) or path.endswith(_NO_DATA):
+    if name == other or name.startswith(LISTING) or other.startswith(CACHED) or path.endswith(_NOT_DATA):
         return False
     if name.startswith(PATTERN):
         return path == other and "/." not in f"/{path}" and _matches_by_level(path, path_of(name))
@@ -74,7 +74,7 @@ def covers(name: str, other: str) -> bool:
 
 
 def fewest_names(names: set[str], folders: set[str]) -> set[str]:
-    """Without those that another covers. A folder stands for hundreds of listings within it, as `os.walk` makes."""
+    """Drop the names that another one covers. Hundreds of listings, as from `os.walk`, collapse into their folder."""
     searched: dict[str, list[str]] = defaultdict(list)
     for folder in (_folder_of(name) for name in names if name.startswith((LISTING, PATTERN))):
         searched["/".join(folder.split("/")[: 3 if folder.startswith("/") else 1])].append(folder)
@@ -94,7 +94,7 @@ def fewest_names(names: set[str], folders: set[str]) -> set[str]:
 
 
 def _folder_of(name: str) -> str:
-    """For a pattern, the part that has no wildcard."""
+    """Return the name's path; for a pattern, the folder before its first wildcard."""
     is_pattern = name.startswith(PATTERN)
     return os.path.dirname(re.split(r"[*?[]", path_of(name))[0]) if is_pattern else path_of(name)
 
@@ -104,14 +104,14 @@ def _matches_by_level(path: str, pattern: str) -> bool:
 
 
 class DataFiles:
-    """Reads the disk. `results` are the folders of results, which are no data."""
+    """Hashes data on disk. Files in the `results` folders are not data."""
 
     def __init__(self, own: OwnFiles, results: Collection[str]) -> None:
         self.own = own
         self.results = results
 
     def contents(self, name: str, untracked: Collection[str]) -> dict[str, str]:
-        """By path, each file's size, and after a colon its digest if it is read."""
+        """Map each file's path to `size:digest`. In a large folder, only a sample of the files gets a digest."""
         if name.startswith(LISTING):
             return dict.fromkeys(self._listing(path_of(name), untracked), "")
         if name.startswith(CACHED):
@@ -124,12 +124,12 @@ class DataFiles:
         total = sum(status.st_size for status in files.values())
         if is_one_file or (len(files) <= MAX_FILES and total <= MAX_GIGABYTES * 10**9):
             readable = [path for path in files if os.access(path, os.R_OK)]
-            with suppress(FileNotFoundError):  # then it is being changed, which the sizes show
+            with suppress(FileNotFoundError):  # the folder is being changed, which the sizes will show
                 return sizes | {path: sizes[path] + one for path, one in cached_digests(Path(), readable).items()}
         sample = heapq.nsmallest(SAMPLED_FILES, files, key=lambda path: zlib.crc32(os.fsencode(path)))
         return sizes | {path: sizes[path] + _sampled(path, files[path].st_size) for path in sample}
 
-    def _counts(self, path: str, untracked: Collection[str]) -> bool:
+    def _is_data(self, path: str, untracked: Collection[str]) -> bool:
         return not (path in self.results or path in untracked or self.own.holds(path))
 
     def _listing(self, folder: str, untracked: Collection[str]) -> list[str]:
@@ -137,9 +137,9 @@ class DataFiles:
             names = sorted(os.listdir(folder))
         except OSError:
             return []
-        left_out = (*_NO_DATA, "__pycache__", *(_OF_RUNS if folder == "." else ()))
+        left_out = (*_NOT_DATA, "__pycache__", *(_LOG_SUFFIXES if folder == "." else ()))
         paths = [os.path.normpath(f"{folder}/{name}") for name in names if not name.startswith(".")]
-        return [path for path in paths if not path.endswith(left_out) and self._counts(path, untracked)]
+        return [path for path in paths if not path.endswith(left_out) and self._is_data(path, untracked)]
 
     def _files(self, name: str, untracked: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:
         is_pattern, project = name.startswith(PATTERN), os.getcwd()
@@ -147,7 +147,7 @@ class DataFiles:
         if is_pattern:
             skipped = [*self.results, *untracked]
             found = glob.iglob(path_of(name), recursive=True)
-            paths = (path for path in found if not path.endswith(_NO_DATA) and not is_within(path, skipped))
+            paths = (path for path in found if not path.endswith(_NOT_DATA) and not is_within(path, skipped))
         for path in paths:
             with suppress(OSError):
                 status = os.stat(path)
@@ -159,10 +159,10 @@ class DataFiles:
     def _walk(
         self, folder: str, untracked: Collection[str], above: set[tuple[int, int]]
     ) -> Iterator[tuple[str, os.stat_result]]:
-        """Links are followed, but for those that lead back."""
+        """Yield the data files under a folder, following symlinks except those that form a cycle."""
         with os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name[0] == "." or entry.name.endswith(_NO_DATA) or not self._counts(entry.path, untracked):
+                if entry.name[0] == "." or entry.name.endswith(_NOT_DATA) or not self._is_data(entry.path, untracked):
                     continue
                 try:
                     status = entry.stat()
@@ -172,23 +172,23 @@ class DataFiles:
                         identity = status.st_dev, status.st_ino
                         if identity not in above:
                             yield from self._walk(entry.path, untracked, above | {identity})
-                except OSError:  # a broken link, or a folder of someone else's
+                except OSError:  # a broken link, or an unreadable folder
                     continue
 
 
 def digest_of(contents: Mapping[str, str]) -> str:
-    """An empty folder is as good as none."""
+    """Return one digest of all `contents`. An empty folder is treated as missing."""
     return text_digest("\0".join(map("\0".join, contents.items())))[:16] if contents else MISSING
 
 
 def by_file(name: str, contents: Mapping[str, str]) -> dict[str, str]:
-    """For a small folder or pattern, a short digest of each file, by which a message can name the one that changed."""
+    """Return a short digest for each file of a small folder or pattern, so that a message can name what changed."""
     is_useful = len(contents) <= _LISTED_FILES and list(contents) != [path_of(name)]
     return {path: text_digest(one)[:8] for path, one in contents.items()} if is_useful else {}
 
 
 def have_same_files(before: Mapping[str, str], now: Mapping[str, str]) -> bool:
-    """For two results of `contents`, whose samples may be of other files."""
+    """Whether two results of `contents` agree. They may have sampled different files."""
     return before.keys() == now.keys() and all(
         now[path].startswith(one) or one.startswith(now[path]) for path, one in before.items()
     )
@@ -205,7 +205,7 @@ def _sampled(path: str, size: int) -> str:
 
 
 def _without_secrets(path: str) -> str:
-    """The digest of a file of environment variables, in which a secret may be rotated."""
+    """Return the digest of a .env file without its secrets, so that rotating one is not an edit."""
     with suppress(OSError), open(path, encoding="utf-8", errors="surrogateescape") as file:
         lines = [line for line in file if not secret_values.is_secret_name(re.split("[=:]", line)[0])]
         return text_digest(secret_values.public_urls("".join(lines)))

@@ -1,6 +1,6 @@
 """Reads a module's source into its top-level definitions, each with a digest and the names that it refers to.
 
-Nothing is imported or run. Comments, docstrings and formatting are in no digest.
+Nothing is imported or run. Digests ignore comments, docstrings and formatting.
 """
 
 import ast
@@ -25,9 +25,9 @@ HOOKS = {
 
 LOOKS_FOR_FILE = ("exists", "is_file", "isfile")
 
-_VERSION = 4  # of what the cache holds
-_DRAWS = re.compile(r"_*(plot|show|visuali[sz]e)(_\w+)?")  # no library calls such a method by itself
-_MAKES_ONLY_A_VALUE = re.compile(
+_VERSION = 4  # of the cache's format
+_PLOT_METHOD = re.compile(r"_*(plot|show|visuali[sz]e)(_\w+)?")  # no library calls these implicitly
+_PURE_CALL = re.compile(
     r"dict|list|tuple|set|frozenset|range|len|int|float|str|bool|sorted|sum|min|max|zip|enumerate|chr|ord|round|object"
     r"|(\w+\.)*(getLogger|compile|Path|TypeVar|NewType|namedtuple|defaultdict|partial|resolve|split|join|format)"
     r"|(math|os\.path)\.\w+"
@@ -46,16 +46,16 @@ Kind = Literal["definition", "statement", "main", "method"]
 
 @dataclass
 class Definition:
-    """One top-level statement, or a method that counts apart from its class."""
+    """One top-level statement, or a method that is tracked separately from its class."""
 
-    # A "statement" may change something when the module is imported. "main" is the block that only a script runs.
+    # A "statement" may have side effects on import. "main" is the `if __name__ == "__main__"` block.
     kind: Kind
     names: list[str]  # that it binds; a method is `Class.method`
     digest: str
     references: list[str]  # to global names, with their attributes: `nn.Linear`
-    imports: dict[str, list[str]]  # within it: by the name that is bound, what that stands for
-    mentions: list[str]  # attributes and texts that may name a method, or a way to look up code or a file
-    texts: list[str]  # that may name a definition or a file
+    imports: dict[str, list[str]]  # its own imports: bound name -> the full names imported under it
+    mentions: list[str]  # attributes and strings that may name a method, or that look up code or files
+    texts: list[str]  # strings that may name a definition or a file
     decorators: list[str]
     has_bases: bool
 
@@ -105,7 +105,7 @@ def _outline(source: bytes) -> ModuleOutline:
         kind: Kind = "definition"
         if isinstance(statement, ast.If) and re.fullmatch(r"__name__ == '__main__'", ast.unparse(statement.test)):
             kind = "statement" if statement.orelse else "main"
-        elif not _only_defines(statement) or any(assigned[name] > 1 for name in names):  # whose order matters
+        elif not _only_defines(statement) or any(assigned[name] > 1 for name in names):  # order matters
             kind = "statement"
         outline.definitions.append(_definition(kind, names, statement))
     return outline
@@ -126,7 +126,7 @@ def _without_docstrings(tree: ast.Module) -> ast.Module:
 
 
 def _take_out_methods(node: ast.ClassDef) -> Iterator[Definition]:
-    """Those that only some jobs call."""
+    """Remove the methods that only some jobs call from the class, and yield them as separate definitions."""
     for method in list(node.body):
         if isinstance(method, ast.FunctionDef) and _is_optional(method.name) and not method.decorator_list:
             node.body.remove(method)
@@ -134,11 +134,11 @@ def _take_out_methods(node: ast.ClassDef) -> Iterator[Definition]:
 
 
 def _is_optional(name: str) -> bool:
-    return any(pattern.fullmatch(name) for pattern in (*HOOKS.values(), _DRAWS))
+    return any(pattern.fullmatch(name) for pattern in (*HOOKS.values(), _PLOT_METHOD))
 
 
 def _at_import(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """The nodes, and all within them but for the bodies of functions and classes."""
+    """Yield the nodes and their descendants, without entering functions or classes."""
     for node in nodes:
         yield node
         if not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
@@ -160,14 +160,14 @@ def _bound_names(statement: ast.AST) -> list[str]:
 
 
 def _only_defines(statement: ast.stmt) -> bool:
-    """Whether running it changes nothing but the names that it binds. Decorators are judged where they are found."""
+    """Whether the statement only binds names, without side effects. Decorators are checked in reachability.py."""
     if isinstance(statement, _NAMED):
         evaluated = statement.body if isinstance(statement, ast.ClassDef) else [statement.args]
         calls = [node for node in _at_import(evaluated) if isinstance(node, ast.Call)]
         has_metaclass = isinstance(statement, ast.ClassDef) and bool(statement.keywords)
         return not has_metaclass and not any(_DRAWS_RANDOM_NUMBERS.fullmatch(ast.unparse(call.func)) for call in calls)
     for node in _at_import([statement]):
-        if isinstance(node, ast.Call) and not _MAKES_ONLY_A_VALUE.fullmatch(_called_name(node.func)):
+        if isinstance(node, ast.Call) and not _PURE_CALL.fullmatch(_called_name(node.func)):
             return False
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
             return False
@@ -235,7 +235,7 @@ def _mentions(node: ast.AST) -> Iterator[str]:
 
 
 def _may_become_optional(name: ast.expr) -> bool:
-    """False for a computed name such as f"layer{number}"."""
+    """Whether a computed name could be a hook or plot method, which f"layer{number}" cannot."""
     start = name.values[0] if isinstance(name, ast.JoinedStr) and name.values else getattr(name, "left", None)
     if not (isinstance(start, ast.Constant) and isinstance(start.value, str)):
         return True

@@ -1,4 +1,4 @@
-"""Compares what a result was made from with the code and the data of today."""
+"""Compares a result's recorded code and data with the current ones."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -11,11 +11,11 @@ from stagewise.provenance.sources import NOTEBOOK, Sources
 from stagewise.provenance.watching import is_within
 
 ReadArchive = Callable[[str | None], Mapping[str, bytes]]
-"""From an archive's name to its texts by path; empty if it is gone."""
+"""Maps an archive's name to its sources by path; empty if the archive is gone."""
 
 
 def edits_of_code(code: Code, sources: Sources, read_archive: ReadArchive) -> list[str]:
-    """A phrase for each definition that differs in `sources`. Without the old source, for each file."""
+    """Describe each definition that differs in `sources`, or each file if the old source is gone."""
     find = finder_for(code, sources, read_archive)
     now = {name: find(name) for name in code.modules}
     changed = [
@@ -31,7 +31,7 @@ def edits_of_code(code: Code, sources: Sources, read_archive: ReadArchive) -> li
 
 
 def finder_for(code: Code, sources: Sources, read_archive: ReadArchive) -> Find:
-    """Finds today's version of each module. What a notebook has defined cannot be seen from outside it, and stands."""
+    """Return a finder for the current modules. Outside a notebook, its definitions are assumed unchanged."""
     by_path = {name: file.path for name, file in code.modules.items() if file.by_path}
     find = sources.finder(by_path, {name: file.path for name, file in code.modules.items()})
     if "__main__" not in code.modules or NOTEBOOK in sources.texts:
@@ -41,18 +41,18 @@ def finder_for(code: Code, sources: Sources, read_archive: ReadArchive) -> Find:
 
 
 class CurrentData:
-    """Today's digests. Each is computed once."""
+    """Computes and caches the current digests of data."""
 
     def __init__(self, files: DataFiles) -> None:
         self.files = files
         self.known: dict[tuple[str, tuple[str, ...]], tuple[str, dict[str, str]]] = {}
 
     def version_of(self, inputs: Inputs, untracked: Collection[str] = ()) -> Inputs:
-        """With today's digests for the same names. What cannot be judged here keeps the recorded one."""
+        """Return `inputs` with current digests. Data that cannot be checked here keeps its recorded digest."""
         data, files = dict(inputs.data), dict(inputs.files)
         for name in inputs.data:
             path, key = path_of(name), (name, tuple(inputs.untracked))
-            if not (self.files.own.holds(name) or is_within(path, untracked) or _is_out_of_sight(name)):
+            if not (self.files.own.holds(name) or is_within(path, untracked) or _is_unreachable(name)):
                 if key not in self.known:
                     contents = self.files.contents(name, inputs.untracked)
                     self.known[key] = digest_of(contents), by_file(name, contents)
@@ -61,8 +61,8 @@ class CurrentData:
         return Inputs(code=inputs.code, data=data, files=files, untracked=inputs.untracked)
 
 
-def _is_out_of_sight(name: str) -> bool:
-    """Data outside the project may lie on a disk that only the compute nodes have, or may have been purged."""
+def _is_unreachable(name: str) -> bool:
+    """Whether data outside the project is absent here. It may be on compute nodes only, or have been purged."""
     path = path_of(name)
     if name.startswith(PATTERN):
         path = os.path.dirname(path.partition("*")[0])
@@ -70,7 +70,7 @@ def _is_out_of_sight(name: str) -> bool:
 
 
 def edits_of_data(before: Inputs, now: Inputs) -> list[str]:
-    """A phrase for each name that both have, with other digests. Within a small folder, one for each file."""
+    """Describe each data name whose digest has changed, or each changed file if the folder is small."""
     phrases = []
     for name, digest in before.data.items():
         if now.data.get(name, digest) == digest:
@@ -95,7 +95,7 @@ def _verb(before: str, now: str) -> str:
 
 
 def edits_between(first: Inputs, second: Inputs, read_archive: ReadArchive) -> list[str]:
-    """How two records differ, as far as both tell."""
+    """Describe the differences between two records, in the files that both list."""
     if texts := read_archive(second.code.archive):
         of_code = edits_of_code(first.code, Sources(texts), read_archive)
     else:

@@ -16,7 +16,7 @@ from stagewise.provenance.sources import Sources, script_name
 
 
 def adapt(module: ModuleType) -> None:
-    """For one of `watching.ADAPTED`."""
+    """Patch one of the modules in `watching.ADAPTED`."""
     for name, kind, position in _PATH_ARGUMENTS.get(module.__name__, ()):
         *owners, attribute = name.split(".")
         owner = functools.reduce(getattr, owners, module)
@@ -28,7 +28,7 @@ def adapt(module: ModuleType) -> None:
         vars(module)["resolve_pattern"] = _reporting_matches(module.resolve_pattern)
 
 
-# By module, the functions that take a path: each with what it does to the file, and the argument's position.
+# By module, the functions that take a path: (name, what it does to the file, the argument's position).
 _PATH_ARGUMENTS = {
     "cv2": [("imread", "read", 0), ("imwrite", "write", 0)],
     "h5py": [("File.__init__", "by mode", 1)],
@@ -53,7 +53,7 @@ def _reporting(function: Callable[..., Any], kind: str, position: int) -> Callab
 
 
 def _reporting_matches(resolve_pattern: Callable[..., list[str]]) -> Callable[..., list[str]]:
-    """`load_dataset` does not open the files if its cache has them."""
+    """Report the files that a pattern matches, as `load_dataset` does not open them on a cache hit."""
 
     @functools.wraps(resolve_pattern)
     def reporting(pattern: str, base_path: str, *args: Any, **kwargs: Any) -> list[str]:
@@ -69,7 +69,7 @@ def _reporting_matches(resolve_pattern: Callable[..., list[str]]) -> Callable[..
 
 
 def _with_users_code(dumps: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
-    """`map` finds its cache by a pickle of the function, which holds only the name of one that can be imported."""
+    """Add the user's code to the cache key of `Dataset.map`. A pickle holds only an importable function's name."""
 
     def with_code(value: Any) -> bytes:
         pickled = dumps(value)

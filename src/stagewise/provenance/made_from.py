@@ -16,14 +16,14 @@ class SourceFile(_Stored):
 
     path: str  # relative, if it is in the project
     sha256: str
-    by_path: bool = False  # a plain import of its name would find another file, or none
+    by_path: bool = False  # a plain import of its name would find a different file, or none
 
 
 class Code(_Stored):
     """The user's code that a job could reach."""
 
     modules: dict[str, SourceFile] = {}  # by their import names; a script by its path
-    roots: list[str] = []  # where the job entered it; reachability.py has their forms
+    roots: list[str] = []  # the job's entry points, in the forms that reachability.py lists
     archive: str | None = None  # the name of the zip file in the store that holds the modules
 
 
@@ -35,7 +35,7 @@ class DivisionSettings(NamedTuple):
 
 
 class Division(_Stored):
-    """How a stage has divided its batches, as far as its result depends on that."""
+    """How a stage divided its batches, recorded only if its result depends on that."""
 
     reason: str
     batch_size: int
@@ -48,7 +48,7 @@ class Division(_Stored):
         return " and ".join(name for name, value in parts.items() if value)
 
     def under(self, settings: DivisionSettings) -> "Division":
-        """The same dependence, with the numbers that these settings give."""
+        """Return a copy with the micro-batch size and process count that `settings` give."""
         size = settings.micro_batch_size or max(1, self.batch_size // settings.processes)
         changes = {
             "micro_batch_size": self.micro_batch_size and size,
@@ -66,11 +66,11 @@ class Division(_Stored):
 
 
 class Inputs(_Stored):
-    """What an edit can change without changing the fingerprint."""
+    """The inputs of a result that can change without changing its fingerprint."""
 
     code: Code = Code()
     data: dict[str, str] = {}  # by path or pattern, the digest of the contents
-    files: dict[str, dict[str, str]] = {}  # for those of them that hold a few files, a short digest of each
+    files: dict[str, dict[str, str]] = {}  # for small folders and patterns, a short digest of each file
     untracked: list[str] = []  # the paths that those digests leave out
     division: Division | None = None
 
@@ -81,34 +81,34 @@ class Inputs(_Stored):
 
 
 class Span(Inputs):
-    """A stretch of steps with the same code, data, packages and hardware. Only a stage can have several."""
+    """A range of steps with the same code, data, packages and hardware. Only a stage can have several."""
 
     from_step: int = 0
-    kept: list[str] = []  # the edits since the span before, over which `stagewise keep` let the stage go on
+    kept: list[str] = []  # the edits since the previous span, which `stagewise keep` accepted
     packages: dict[str, str] = {}
     hardware: dict[str, str | int | bool] = {}
     commit: str | None = None
 
     def differences_from(self, earlier: "Span") -> list[str]:
-        """Such as `torch 2.9 -> 2.10`, for the packages and the hardware that both name."""
+        """Describe the changes to packages and hardware that both spans list, such as `torch 2.9 -> 2.10`."""
         before, now = ({**span.packages, **span.hardware} for span in (earlier, self))
         return [f"{name} {value} -> {now[name]}" for name, value in before.items() if now.get(name, value) != value]
 
 
 class MadeFrom(_Stored):
-    """A result stands for a run only if this agrees with the run's config, code and data."""
+    """What produced a result. It is reused only if this matches the run's config, code and data."""
 
     conditions: dict[str, str] = {}  # the settings outside the fingerprint that it turned out to depend on
     results: dict[str, str] = {}  # by folder, the digest of each stage's weights or task's files that it used
-    spans: list[Span] = []  # none before it has saved anything
-    seconds: float = 0  # that it took
-    inexact: list[str] = []  # each resume that was not exact, and that the user has let go on
-    nondeterministic: str | None = None  # why it has trained on a GPU with kernels whose bits may differ each time
-    failed_resume: str | None = None  # why the last attempt has stopped, until the user lets it go on
-    unchecked_resumes: list[int] = []  # the steps at which there was nothing to compare with
+    spans: list[Span] = []  # empty until it has saved something
+    seconds: float = 0  # compute time
+    inexact: list[str] = []  # each inexact resume that the user has accepted
+    nondeterministic: str | None = None  # why it trained with nondeterministic GPU kernels
+    failed_resume: str | None = None  # why the last attempt stopped, until the user accepts it
+    unchecked_resumes: list[int] = []  # the steps of resumes with no trace to compare with
 
     def spans_until(self, step: int) -> list[Span]:
-        """Those that the state at this step was made in."""
+        """Return the spans that led to the state at `step`."""
         return [span for span in self.spans if span.from_step < step] or self.spans[:1]
 
     def span_of(self, step: int) -> Span | None:
@@ -117,7 +117,7 @@ class MadeFrom(_Stored):
 
 
 class Kept(Inputs):
-    """Other code and data, for which `stagewise keep` has let a result stand."""
+    """Changed code and data for which `stagewise keep` has declared a result valid."""
 
     instead_of: str  # the `identity` of the result's last span at that time
     edits: list[str]

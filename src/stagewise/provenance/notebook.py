@@ -1,7 +1,7 @@
-"""Stands in for the source of what a notebook or a calling script has defined, which no file holds as it runs.
+"""Generates substitute source for definitions in a notebook or calling script, which have no file to track.
 
-The text is Python that is never run. It has a definition for each object: a digest, and the globals that it uses. What
-the notebook has imported from the user's modules is described in the same way, as it may be older than their files.
+The source is Python that is never run. It defines each object by a digest and the globals that the object uses. Objects
+imported from the user's modules are described the same way, as they may be older than their files.
 """
 
 import dis
@@ -23,11 +23,11 @@ _MAX_DEPTH = 60
 
 Globals = Mapping[str, Any]
 
-_collecting: set[str] = set()  # the globals that were once empty, and so are taken for what training fills
+_accumulators: set[str] = set()  # globals that were once empty, so training presumably fills them
 
 
 def notebook_definitions(targets: Iterable[str]) -> dict[str, str]:
-    """By name, a line for each object of `__main__` that the targets lead to."""
+    """Return a line of source for each object of `__main__` that the targets reach, by name."""
     main = vars(sys.modules["__main__"])
     waiting = [_look_up(main, target.removeprefix("__main__.")) for target in targets if target.startswith("__main__.")]
     lines, assigned = {}, set[str]()
@@ -37,16 +37,16 @@ def notebook_definitions(targets: Iterable[str]) -> dict[str, str]:
             continue
         name, value = found
         if isinstance(value, list | dict | set) and not value:
-            _collecting.add(name)
+            _accumulators.add(name)
         description = _Description()
-        digest = "" if name in _collecting else description.of(value)
+        digest = "" if name in _accumulators else description.of(value)
         used = [one for one in description.used if one]
         imports = "".join(f"import {module}; " for module in sorted(description.imports))
         names = sorted({*(one[0] for one in used), *description.imports})
         lines[name] = f"def {name}(): {imports}return {digest!r}, {', '.join(names)}"
         waiting += used
         assigned |= description.assigned
-    return lines | {name: f"def {name}(): return" for name in assigned & lines.keys()}  # state, as a counter is
+    return lines | {name: f"def {name}(): return" for name in assigned & lines.keys()}  # mutable, like a counter
 
 
 def _is_users(module: str | None) -> bool:
@@ -61,7 +61,7 @@ def _label(variables: Globals, name: str) -> str:
 
 
 def _look_up(variables: Globals, reference: str) -> tuple[str, Any] | None:
-    """A name for the global behind a dotted reference, and its value. None for one of Python's own."""
+    """Return a label and the value for the global that a dotted reference names, or None for a builtin."""
     name, _, rest = reference.partition(".")
     if name not in variables:
         return None
@@ -72,7 +72,7 @@ def _look_up(variables: Globals, reference: str) -> tuple[str, Any] | None:
 
 
 class _Description:
-    """Digests of objects that are the same in any Python process, and what their code refers to."""
+    """Computes digests of objects that are stable across processes, and collects what their code refers to."""
 
     def __init__(self) -> None:
         self.used: list[tuple[str, Any] | None] = []
@@ -85,7 +85,7 @@ class _Description:
         if value is None or isinstance(value, bool | int | float | complex | str | bytes | PurePath):
             return repr(value) if self._depth else text_digest(repr(value))
         if id(value) not in self._known:
-            self._known[id(value)] = value, type(value).__qualname__  # which stands for it within itself
+            self._known[id(value)] = value, type(value).__qualname__  # a placeholder, in case of a cycle
             if self._depth < _MAX_DEPTH:
                 self._depth += 1
                 self._known[id(value)] = value, text_digest(repr(self._parts(value)))
@@ -117,11 +117,11 @@ class _Description:
             return list(map(self.of, value))
         if hasattr(value, "__array__"):
             return _digest_of_array(value)
-        has_plain_text = not hasattr(value, "__dict__") and " at 0x" not in repr(value)  # as a range or a dtype has
+        has_plain_text = not hasattr(value, "__dict__") and " at 0x" not in repr(value)  # such as a range or a dtype
         return repr(value) if has_plain_text else self.of([type(value), getattr(value, "__dict__", None)])
 
     def _code(self, code: CodeType, variables: Globals) -> object:
-        """Without line numbers and the docstring."""
+        """Describe a code object, ignoring line numbers and the docstring."""
         return code.co_varnames, code.co_argcount, list(self._instructions(code, variables))
 
     def _instructions(self, code: CodeType, variables: Globals) -> Iterator[tuple[str, object]]:

@@ -17,7 +17,7 @@ def imported_packages() -> dict[str, str]:
 
 
 def core_packages() -> dict[str, str]:
-    """Those that every training imports, whether this process has or not."""
+    """Return the versions of the packages that all training uses, whether imported here or not."""
     return {name: version for name, version in _packages_with(_CORE).items() if name in (*_CORE, "python")}
 
 
@@ -35,7 +35,7 @@ def _packages_with(imported: set[str]) -> dict[str, str]:
 
 @functools.cache
 def _distribution(info: Path, modified: int) -> tuple[str, str, set[str]]:
-    """Its name, its version and its top-level modules."""
+    """Return a distribution's name, version and top-level modules. `modified` is only part of the cache key."""
     distribution = metadata.PathDistribution(info)
     header = (distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "").partition("\n\n")[0]
     fields = dict(line.partition(": ")[::2] for line in reversed(header.splitlines()))
@@ -46,7 +46,7 @@ def _distribution(info: Path, modified: int) -> tuple[str, str, set[str]]:
 
 
 def commit() -> str | None:
-    """It ends in -dirty if tracked files have uncommitted edits."""
+    """Return the project's Git commit, ending in -dirty if tracked files have uncommitted edits."""
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.strip()

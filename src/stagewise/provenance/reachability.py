@@ -1,9 +1,9 @@
 """Finds the definitions that a job can reach, and says how two versions of them differ.
 
-Where it cannot be told whether a definition is reached, it is. A root is one of:
+When in doubt, a definition is treated as reached. A root is one of:
 
     models.Net      a target, or any other dotted name
-    models:*        all of a module, as one that was imported by a computed name
+    models:*        a whole module, such as one imported by a computed name
     prepare:main    a module or a script that runs as a program
     :test           the hooks of one of Lightning's loops
 """
@@ -27,7 +27,7 @@ _ONLY_WRAPS = re.compile(  # decorators that register nothing
     r"|typing|typing_extensions)\..*|torch\.(no_grad|enable_grad|inference_mode|compile|autocast|(jit|amp|compiler)\..*)"
 )
 _ONLY_REPORTS = ("logging", "warnings", "print")
-_DRAWS = ("matplotlib", "seaborn")
+_PLOTTING = ("matplotlib", "seaborn")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Module:
 
 
 Find = Callable[[str], Module | None]
-"""From an import name to the user's module; None for a library's."""
+"""Maps an import name to the user's module, or to None for a library."""
 
 
 def _prefixes(dotted: str) -> Iterator[str]:
@@ -74,7 +74,7 @@ def imported_modules(find: Find, names: Iterable[str]) -> dict[str, Module]:
 
 
 class Reach:
-    """What can be reached from some roots. `known` names the modules that a computed name could lead to."""
+    """The definitions reachable from `roots`. `known` lists the modules that a computed name could refer to."""
 
     def __init__(self, find: Find, roots: Iterable[str], known: Iterable[str] = ()) -> None:
         self.find = find
@@ -82,7 +82,7 @@ class Reach:
         self.known = list(known)
         self.modules: dict[str, Module] = {}
         self.reached: dict[tuple[str, int], tuple[Module, Definition]] = {}
-        self.links: set[tuple[str, str, str]] = set()  # a definition, a name in it, and what that stands for
+        self.links: set[tuple[str, str, str]] = set()  # (definition, name used in it, what that resolves to)
         self.mentions: set[str] = set()
         self.drawing_libraries: set[str] = set()
         self.loops: set[str] = set()
@@ -92,7 +92,7 @@ class Reach:
         for root in self.roots:
             self._enter(root)
         self._follow()
-        # Only a computed name can lead to the rest, so a new definition among it changes nothing.
+        # The rest is reachable only by a computed name, so adding a definition there is not a change.
         self.named = set(self.reached)
         self._follow(with_whole_modules=True)
 
@@ -131,17 +131,17 @@ class Reach:
             is_hook = any(HOOKS[loop].fullmatch(method) for loop in self.loops)
             is_called = is_hook or method in self.mentions or "getattr" in self.mentions
             return is_called and any((module.name, id(one)) in self.reached for one in module.outline.by_name[owner])
-        if definition.kind == "statement":  # which sets the style of the pictures that the job draws
+        if definition.kind == "statement":  # it may set the style of the job's plots
             return not self.drawing_libraries.isdisjoint(_packages_in(module, definition))
         if definition.has_bases and not self.mentions.isdisjoint(("__subclasses__", "__init_subclass__")):
             return True
         return is_whole and definition.kind == "definition"
 
     def _import(self, dotted: str) -> Module | None:
-        """Follow what importing it runs. Returns the last module on the way."""
+        """Reach everything that importing `dotted` runs. Return the innermost user module in that name."""
         last = None
         waiting = [dotted]
-        for name in waiting:  # which grows
+        for name in waiting:  # grows during the loop
             for module in filter(None, map(self.find, _prefixes(name))):
                 last = module if name is dotted else last
                 if module.name not in self.modules:
@@ -153,7 +153,7 @@ class Reach:
     def _has_effect(self, module: Module, definition: Definition) -> bool:
         if definition.kind == "statement":
             packages = _packages_in(module, definition)
-            return not packages or not packages.issubset((*_ONLY_REPORTS, *_DRAWS))
+            return not packages or not packages.issubset((*_ONLY_REPORTS, *_PLOTTING))
         return any(not self._only_wraps(module, name) for name in definition.decorators)
 
     def _only_wraps(self, module: Module, decorator: str) -> bool:
@@ -162,15 +162,15 @@ class Reach:
         owner = self.find(owner_name) if owner_name else module
         if owner is None or name not in owner.outline.by_name:
             return bool(_ONLY_WRAPS.fullmatch(whole)) or hasattr(builtins, whole)
-        # One of the user's own has nowhere to register anything, unless it refers to more than Python itself.
+        # A user's decorator that refers only to the standard library has nowhere to register anything.
         references = [reference for one in owner.outline.by_name[name] for reference in one.references]
         packages = {_spelled_out(owner, reference).partition(".")[0] for reference in references}
         of_python = {one for one in packages if one in sys.stdlib_module_names or hasattr(builtins, one)}
         return packages == of_python and packages.isdisjoint((*_LOOKS_UP_GLOBALS, "sys", *owner.outline.by_name))
 
     def _visit(self, module: Module, definition: Definition) -> None:
-        if not _packages_in(module, definition).isdisjoint(_DRAWS):
-            self.drawing_libraries.update(_DRAWS)
+        if not _packages_in(module, definition).isdisjoint(_PLOTTING):
+            self.drawing_libraries.update(_PLOTTING)
         for mention in definition.mentions:
             word, _, subject = mention.partition(" ")
             if not subject or subject not in module.outline.imports:  # `getattr` on a module finds no method
@@ -194,12 +194,12 @@ class Reach:
                 self._absolute(dotted)
 
     def _absolute(self, dotted: str, seen: set[tuple[str, str]] | None = None) -> str:
-        """Reach what a full name stands for. Returns that in a form which is the same wherever it is defined."""
+        """Reach what a full name refers to. Return an identity for it that does not depend on where it is defined."""
         module = self._import(dotted)
         rest = dotted[len(module.name) + 1 :] if module else ""
         if module and rest and (meanings := self._in_module(module, rest, seen or set())):
             return " ".join(meanings)
-        if not rest.startswith("__") or not module:  # the module itself is used, or makes up its attributes
+        if not rest.startswith("__") or not module:  # the module itself is used, or has dynamic attributes
             self._take_whole(module.name if module else dotted)
         return dotted
 
@@ -219,7 +219,7 @@ class Reach:
         return meanings
 
     def _take_whole(self, package: str) -> None:
-        """A module with all its submodules; all modules for an empty name."""
+        """Mark a module and its submodules as wholly reached; all known modules if `package` is empty."""
         if package in self._taken:
             return
         self._taken.add(package)
@@ -227,7 +227,7 @@ class Reach:
             if name and (not package or f"{name}.".startswith(f"{package}.")) and (module := self.find(name)):
                 self._import(name)
                 self._whole[name] = module
-                for bound in module.outline.imports.keys() - {"", "*"}:  # which are its attributes too
+                for bound in module.outline.imports.keys() - {"", "*"}:  # imported names are its attributes too
                     for imported in map(module.absolute, module.outline.imports[bound]):
                         if owner := self.find(imported) or self.find(imported.rpartition(".")[0] or "."):
                             self._whole.setdefault(owner.name, owner)
@@ -235,7 +235,7 @@ class Reach:
                     self._take_whole(imported)
 
     def digests(self, keys: Iterable[tuple[str, int]] | None = None) -> dict[tuple[str, str], Module]:
-        """By name and digest, the module of each definition. A module's statements count as one, in their order."""
+        """Map each definition's (name, digest) to its module. A module's statements are joined in order as one."""
         found: dict[tuple[str, str], Module] = {}
         chosen = set(self.reached if keys is None else keys)
         for module in self.modules.values():
@@ -261,13 +261,13 @@ def _packages_in(module: Module, definition: Definition) -> set[str]:
 
 
 def _spelled_out(module: Module, reference: str) -> str:
-    """With the imported name in place of its alias."""
+    """Return the reference with its import alias expanded."""
     first, dot, rest = reference.partition(".")
     return module.absolute(module.outline.imports.get(first, [first])[-1]) + dot + rest
 
 
 def code_changes(before: Reach, now: Reach) -> list[str]:
-    """A phrase for each definition that differs. Moving one to another file is no change."""
+    """Describe each definition that differs. Moving one to a different file is not a change."""
     old, new = before.digests(), now.digests()
     still_there = {name for name, _ in new}
     changes = {

@@ -1,4 +1,4 @@
-"""Within a job: works out what it has been made from so far, from its settings and from its journal."""
+"""Works out which code and data a running job has used so far, from its settings and its journal."""
 
 import itertools
 import json
@@ -34,31 +34,31 @@ from stagewise.provenance.reachability import Reach, imported_modules
 from stagewise.provenance.scopes import Scope, files_named_in
 from stagewise.provenance.sources import Sources, script_name
 
-_CLOCK_TICK_NANOSECONDS = 20_000_000  # by which a file's time may lag
+_CLOCK_TICK_NANOSECONDS = 20_000_000  # how far a file's mtime may lag the clock
 _MAX_REWRITTEN = 1000
 _MAX_CACHES = 100
-_SHARE_OF_TIME = 0.005  # that looking for changes to the data may take
+_FRACTION_OF_TIME = 0.005  # the most that checking the data for changes may take
 
 Describe = Callable[[Reach], Code]
 """Stores the source of the reached modules, and returns their record."""
 
 
 class Journal:
-    """All that the processes have noted so far. `update` reads what has been added."""
+    """The file accesses and imports that a job's processes have logged. `update` reads the new entries."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.stamps: dict[str, set[str | None]] = {}  # by path, the size and time of the file whenever it was opened
+        self.stamps: dict[str, set[str | None]] = {}  # by path, the file's size and mtime each time it was opened
         self.in_training: set[str] = set()  # the paths and names that were read outside validation
         self.searches: set[tuple[str, str]] = set()  # each with its kind: "listing" or "pattern"
-        self.arguments: set[str] = set()  # the files that were named to other programs
+        self.arguments: set[str] = set()  # files passed to subprocesses
         self.written: set[str] = set()
         self.held: set[str] = set()  # written by earlier jobs, and perhaps again by this one
-        self.rewritten: set[str] = set()  # of those, the ones that were there and had been read before
+        self.rewritten: set[str] = set()  # written files that existed and had been read before
         self.modules: dict[str, str] = {}  # by import name, the path
         self.scripts: set[str] = set()
         self.roots: set[str] = set()
-        self.result_files: set[str] = set()  # the names of those that were read in folders of results
+        self.result_files: set[str] = set()  # the base names of files read in result folders
         self._positions: dict[Path, int] = {}
 
     def update(self) -> "Journal":
@@ -91,12 +91,12 @@ class Journal:
                 whole_lines = file.read().rpartition(b"\n")[0]
                 self._positions[path] = self._positions.get(path, 0) + len(whole_lines)
                 for line in whole_lines.splitlines():
-                    with suppress(ValueError):  # an empty one, or one that a crash has cut off
+                    with suppress(ValueError):  # an empty line, or one that a crash cut off
                         yield json.loads(line)
 
 
 class Recorder:
-    """Create it before the user's code runs: it notes how the data that the settings name looks then."""
+    """Records a job's inputs. Create it before the user's code runs, to see the named data in its initial state."""
 
     def __init__(
         self,
@@ -111,18 +111,18 @@ class Recorder:
         self.sources = sources
         self.journal = journal
         self.describe = describe
-        self.counts_validation = True  # whether the files that only validation reads count
+        self.counts_validation = True  # whether files that only validation reads are inputs
         self.results = results
         self.untracked = scope.untracked_paths()
-        # Those files stay the code's own, whatever this job does to them.
+        # Files that the user's code wrote earlier are never inputs, whatever this job does to them.
         self.own = OwnFiles(dict.fromkeys(filter(own.holds, own.left), ANY))
         self.own_before = set(self.own.left)
-        self.follows_edit = False  # whether the code's own files may stem from other code or data than this job's
+        self.follows_edit = False  # whether those files may have been written before an edit
         self.files = DataFiles(self.own, results)
         self.first: dict[str, dict[str, str]] = {}  # by name, the contents when it was first looked at
         self.mixed: set[str] = set()
         self.inherited: set[str] = set()
-        self.elsewhere: dict[str, str] = {}  # the earlier attempt's modules that their names do not lead to
+        self.elsewhere: dict[str, str] = {}  # the earlier attempt's modules that an import by name would not find
         self.stamps_seen: dict[str, int] = {}
         self.has_been_set_up = False
         self.next_look = 0.0
@@ -131,33 +131,33 @@ class Recorder:
         self._packages: dict[str, str] = {}
         self._reach: tuple[object, Reach, Code] | None = None
         with watching.unwatched():
-            self.named = [name for name in scope.named_data(sources, results) if self._counts(name)]
+            self.named = [name for name in scope.named_data(sources, results) if self._is_input(name)]
             self.first = {name: self.files.contents(name, self.untracked) for name in self.named}
-            # Compiled code may write them again unseen, and the journal then takes note of how they are left.
+            # Compiled code may rewrite them unseen, so have the journal record their final state.
             in_named = (path for path in self.own_before if watching.is_within(path, self.named))
             for path in itertools.islice(in_named, _MAX_REWRITTEN):
                 watching.note("held", path)
         self.empty_at_first = {name for name in self.named if not self.first[name]}
 
-    def _counts(self, name: str) -> bool:
+    def _is_input(self, name: str) -> bool:
         return not (watching.is_within(path_of(name), [*self.untracked, *self.results]) or self.own.holds(name))
 
     def packages(self) -> dict[str, str]:
-        """Each with the version that it had when it was first seen, as an upgrade does not reach a running process."""
+        """Return each package's version as first seen, since an upgrade does not affect a running process."""
         if len(sys.modules) != self._modules_seen:
             self._modules_seen = len(sys.modules)
             self._packages = {**imported_packages(), **self._packages}
         return self._packages
 
     def take_over(self, earlier: Inputs) -> None:
-        """Count the code and the data of an earlier attempt as used by this one."""
+        """Treat the code and data of an earlier attempt as used by this one too."""
         self.journal.roots.update(earlier.code.roots)
         modules = earlier.code.modules.items() if earlier.code.roots else ()
         self.elsewhere = {name: file.path for name, file in modules if file.by_path}
         self.inherited = set(earlier.data)
 
     def inputs(self, *, is_last: bool) -> Inputs:
-        """The first call comes when the job has set itself up. Only the last is sure to look at all data again."""
+        """Return the inputs so far. Call it first after setup. Only `is_last` guarantees that all data is rechecked."""
         with watching.unwatched():
             self.journal.update()
             self.own.left.update(dict.fromkeys(self.journal.written, ANY))
@@ -165,7 +165,7 @@ class Recorder:
             began = time.monotonic()
             if is_last or began >= self.next_look:
                 self._look_for_changes()
-                self.next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
+                self.next_look = began + (time.monotonic() - began) / _FRACTION_OF_TIME
             in_code = set(files_named_in(reach))
             data = {name: self._digest(name) for name in sorted(self._names(reach, in_code))}
         self.has_been_set_up = True
@@ -182,7 +182,7 @@ class Recorder:
             paths = {**journal.modules, **{script_name(path): path for path in journal.scripts}}
             paths = {name: path for name, path in paths.items() if path not in journal.written}
             for path in paths.values():
-                with suppress(FileNotFoundError):  # it is there if the snapshot lacked it
+                with suppress(FileNotFoundError):  # saved there only if the snapshot lacked it
                     self.sources.texts[path] = Path(watching.kept_source(str(journal.folder), path)).read_bytes()
             by_path = {
                 name: path for name, path in paths.items() if getattr(self.sources.by_name(name), "path", "") != path
@@ -199,29 +199,32 @@ class Recorder:
     def _names(self, reach: Reach, in_code: set[str]) -> set[str]:
         journal = self.journal
         read = {*journal.stamps, *((LISTING if kind == "listing" else PATTERN) + one for kind, one in journal.searches)}
-        read |= {path for path in journal.arguments if self._is_older(path)}  # and so no output of that program
+        read |= {
+            path for path in journal.arguments if self._predates_job(path)
+        }  # a newer one may be that program's output
         if not self.counts_validation:
             read = {name for name in read if path_of(name) in journal.in_training}
         modules = {module.path for module in reach.modules.values()}
         named = self.scope.named_data(self.sources, self.results)
-        names = set(filter(self._counts, {*named, *read, *self.inherited, *in_code} - modules))
+        names = set(filter(self._is_input, {*named, *read, *self.inherited, *in_code} - modules))
         names = {name for name in names if not self._was_temporary(name)}
         folders = {name for name in {*named, *self.inherited} & names if os.path.isdir(name)}
         cached = {CACHED + path for path in self.caches_read() if path in read}
         return fewest_names(names, folders) | cached
 
     def caches_read(self) -> list[str]:
-        """After an edit, the files that the code wrote before it, and has read now without writing them again."""
+        """After an edit, return the files that the code wrote before it and has now read without rewriting."""
         read = self.own_before & self.journal.stamps.keys() if self.follows_edit else ()
-        return sorted(path for path in read if path not in self.journal.written and self._is_older(path))[:_MAX_CACHES]
+        return sorted(path for path in read if path not in self.journal.written and self._predates_job(path))[
+            :_MAX_CACHES
+        ]
 
-    def _is_older(self, path: str) -> bool:
-        """Than this job."""
+    def _predates_job(self, path: str) -> bool:
         stamp = watching.stamp_of(path)
         return stamp is not None and int(stamp.split()[1]) < self.began
 
     def _was_temporary(self, name: str) -> bool:
-        """Whether compiled code or another program has made the file during the job, and it is gone again."""
+        """Whether compiled code or a subprocess created the file during the job, and it is gone again."""
         times = [int(stamp.split()[1]) for stamp in self.journal.stamps.get(name, ()) if stamp]
         return bool(times) and min(times) >= self.began and not os.path.exists(name)
 
@@ -230,7 +233,7 @@ class Recorder:
             if name.startswith(CACHED):
                 continue
             now = self.files.contents(name, self.untracked)
-            # Compiled code writes unseen. What it adds while the job sets up, or to an empty folder, is its own.
+            # Compiled code writes unseen, so files that appear during setup or in an empty folder are taken as outputs.
             is_setup = not self.has_been_set_up and self.scope.may_download
             if name in self.named and (is_setup or name in self.empty_at_first):
                 for path in now.keys() - first.keys():

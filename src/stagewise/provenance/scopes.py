@@ -1,4 +1,4 @@
-"""Where a job enters the user's code, and which files its settings name."""
+"""A job's entry points into the user's code, and the files that its settings name."""
 
 import glob
 import itertools
@@ -16,7 +16,7 @@ from stagewise.provenance.sources import Sources, script_name
 from stagewise.provenance.watching import can_be_input, is_within, project_path
 
 _SCRIPTS = (".py", ".sh")
-_SIGNALS = (".txt", ".flag", ".done", ".lock", ".log", ".marker", ".pid", ".stop", ".tmp")  # count only once opened
+_SIGNALS = (".txt", ".flag", ".done", ".lock", ".log", ".marker", ".pid", ".stop", ".tmp")  # inputs only if opened
 _WORD = re.compile(r"""[<>]+|"[^"\n]*"|'[^'\n]*'|[^\s;|&()<>'"`]+""")
 _LONGEST_PATH = 1000
 
@@ -26,23 +26,23 @@ class Scope:
     """What one job's settings say about its code and its data."""
 
     roots: tuple[str, ...] = ()  # in the forms that reachability.py lists
-    arguments: tuple[str, ...] = ()  # the texts that its objects are given
-    command: str = ""  # of a shell
-    untracked: tuple[str, ...] = ()  # texts that may name paths which do not count
-    other_targets: tuple[str, ...] = ()  # which the job may import, although they decide nothing of its result
-    may_download: bool = True  # whether files that appear in a folder while it sets up are taken for its own
+    arguments: tuple[str, ...] = ()  # the string arguments of its objects
+    command: str = ""  # a shell command
+    untracked: tuple[str, ...] = ()  # strings that may be paths to exclude
+    other_targets: tuple[str, ...] = ()  # targets that the job may import, but that do not affect its result
+    may_download: bool = True  # whether files that appear during setup are taken as its own downloads
 
     def untracked_paths(self) -> list[str]:
-        """Those of untracked keys, of `track` and `init`, which the fingerprint covers, and of secrets."""
+        """Return the paths to exclude: untracked values, secrets, and `track` and `init`, which are fingerprinted."""
         texts = [text for text in (*self.untracked, *secret_values.values()) if _could_be_path(text)]
         paths = {path for text in texts for path in (text, *glob.glob(os.path.expanduser(text), recursive=True))}
         return sorted({path for path in map(_as_path, paths) if path and os.path.exists(path)})
 
     def command_words(self, sources: Sources) -> list[str]:
-        """Those of the command, and of the shell scripts that it names."""
+        """Return the words of the command, and of the shell scripts that it names."""
         words = list(_words(self.command))
         scripts = set()
-        for word in words:  # which grows
+        for word in words:  # grows during the loop
             if (
                 word.endswith(".sh")
                 and (path := _as_path(word))
@@ -51,13 +51,13 @@ class Scope:
             ):
                 scripts.add(path)
                 inner = list(_words(text.decode(errors="replace")))
-                # A script finds those beside it by its own path, as in "$(dirname "$0")/other.sh".
+                # A script may call a sibling through its own path, as in "$(dirname "$0")/other.sh".
                 beside = [os.path.basename(one) for one in inner if one.endswith(_SCRIPTS)]
                 words += [*inner, *(os.path.join(os.path.dirname(path), name) for name in beside)]
         return words
 
     def reach(self, sources: Sources, by_path: Mapping[str, str] | None = None, more: Iterable[str] = ()) -> Reach:
-        """`by_path` are the modules that a job has imported, where their names lead elsewhere. `more` are roots."""
+        """`by_path` has the imported modules that an import by name would not find. `more` has additional roots."""
         words = self.command_words(sources)
         paths = [path for word in words if word.endswith(_SCRIPTS) and (path := _as_path(word))]
         scripts = {script_name(path): path for path in paths if sources.read(path) is not None}
@@ -81,15 +81,15 @@ class Scope:
                 is_pattern = glob.has_magic(text) and not os.path.lexists(path)
                 if not is_pattern:
                     names.append(path)
-                elif "/" in text.lstrip("/") or re.search(r"\.\w+$", text):  # and so no pattern of parameters' names
+                elif "/" in text.lstrip("/") or re.search(r"\.\w+$", text):  # so not a pattern of parameter names
                     names.append(PATTERN + path)
         return list(dict.fromkeys(names))
 
 
 def files_named_in(reach: Reach) -> Iterator[str]:
-    """The files whose names stand in the code, as compiled code may read them unseen.
+    """Yield the files named by string literals in the code, as compiled code may read them unseen.
 
-    One that does not exist counts only where the code asks whether it does.
+    A missing file is included only if the code checks whether it exists.
     """
     for module, definition in reach.reached.values():
         asks = not set(LOOKS_FOR_FILE).isdisjoint(definition.mentions)
@@ -105,7 +105,7 @@ def _could_be_path(text: str) -> bool:
 
 
 def _as_path(text: str) -> str | None:
-    """None for what cannot be one, and for a folder such as `.` or `/tmp`, of which only a little is data."""
+    """Return the text as a project path; None if it cannot be one, or is as broad as `.` or `/tmp`."""
     if not _could_be_path(text):
         return None
     path = os.path.abspath(os.path.expanduser(text))
@@ -117,7 +117,7 @@ def _as_path(text: str) -> str | None:
 
 
 def _words(command: str) -> Iterator[str]:
-    """Those that may name an input, also from the folders that the command changes into."""
+    """Yield the command's words that may name an input, also relative to each folder that it changes into."""
     words = [word.strip("'\"") for word in _WORD.findall(re.sub(r"(?m)^\s*#.*", "", command))]
     folders = [word for before, word in itertools.pairwise(words) if before == "cd"]
     for before, word in zip(["", *words], words, strict=False):

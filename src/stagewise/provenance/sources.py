@@ -1,4 +1,4 @@
-"""The user's source files at one moment, and which file an import finds among them."""
+"""A snapshot of the user's source files, and how imports resolve to them."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ from stagewise.provenance.reachability import Find, Module
 from stagewise.provenance.watching import is_installed, project_path
 
 NOTEBOOK = "<notebook>"
-"""The path of what a notebook or a calling script has defined."""
+"""The pseudo-path of the definitions in a notebook or a calling script."""
 MAX_FILES = 20_000
 MAX_MEGABYTES = 200
 
@@ -26,7 +26,7 @@ _ENTRIES_OF_A_DATA_FOLDER = 2000
 
 
 def project_files(suffixes: tuple[str, ...]) -> Iterator[str]:
-    """The project's files of these kinds, but for those in hidden folders, environments, results and data."""
+    """Yield the project's files with these suffixes, skipping hidden folders, environments, results and data."""
     for top in sorted(os.scandir(), key=lambda entry: entry.name):
         waiting, other_entries = deque([top]), 0
         while waiting and other_entries < _ENTRIES_OF_A_DATA_FOLDER:
@@ -57,7 +57,7 @@ def _first_entries(folder: str, suffixes: tuple[str, ...]) -> list[os.DirEntry[s
 
 
 class Sources:
-    """`texts` is a snapshot, by path. A file that it lacks is read from the disk, once."""
+    """The user's source files. `texts` is a snapshot by path; a file that it lacks is read from disk, once."""
 
     def __init__(self, texts: Mapping[str, bytes] | None = None) -> None:
         self.texts = dict(texts or {})
@@ -84,13 +84,13 @@ class Sources:
         self._bytes += size
         if len(self.texts) >= MAX_FILES or self._bytes > MAX_MEGABYTES * 10**6:
             raise StagewiseError(
-                f"The project's source passes the limit of {MAX_FILES:,} files or {MAX_MEGABYTES} MB at {path}. "
+                f"The project's source exceeds the limit of {MAX_FILES:,} files or {MAX_MEGABYTES} MB at {path}. "
                 "A run takes a snapshot of all .py files in the working directory, so move those that it "
                 "does not need into a hidden folder, or out of the project."
             )
 
     def finder(self, by_path: Mapping[str, str], fallback: Mapping[str, str] | None = None) -> Find:
-        """Finds modules as a job does. `by_path` are known to lie elsewhere, and `fallback` once lay there."""
+        """Return a finder that resolves modules as a job does. `by_path` is tried first, and `fallback` last."""
         folders = tuple(dict.fromkeys(_search_folder(name, path) for name, path in by_path.items()))
 
         def find(name: str) -> Module | None:
@@ -113,7 +113,7 @@ class Sources:
         return self._by_name[name, folders]
 
     def _elsewhere(self, top_level: str) -> list[str]:
-        """Where a package or a module lies that is on Python's path, or installed as editable."""
+        """Return the locations of a user's package or module on `sys.path`, or of an editable install."""
         if top_level not in self._folders:
             self._folders[top_level] = []
             if top_level.isidentifier() and top_level not in sys.stdlib_module_names:
@@ -141,14 +141,14 @@ class Sources:
 
 
 def _search_folder(name: str, path: str) -> str:
-    """The entry of Python's path under which the file has that name. For a script, that is its folder."""
+    """Return the `sys.path` entry under which the file has this import name. For a script, that is its folder."""
     depth = 0 if "/" in name else name.count(".") + path.endswith("/__init__.py")
     parents = Path(path).parents
     return str(parents[min(depth, len(parents) - 1)])
 
 
 def script_name(path: str) -> str:
-    """What stands for a script in place of an import name."""
+    """Return the name that a script has in place of an import name."""
     return path if "/" in path else f"./{path}"
 
 

@@ -1,8 +1,8 @@
-"""Within a job: imports the user's code from the run's snapshot, and notes which files and modules the job reads.
+"""Imports a job's user code from the run's snapshot, and logs which files and modules the job reads.
 
-Each process appends its notes to a file of its own in the job's journal. A forked process goes on watching, and any
-other Python that the job starts loads this file through startup/sitecustomize.py. So it imports only from the standard
-library. The audit hook runs at every `open`, and so does without pathlib.
+Each process appends to its own file in the job's journal. Forked processes inherit the hooks, and any other Python that
+the job starts loads this file through startup/sitecustomize.py, so it may import only the standard library. It avoids
+pathlib because the audit hook runs at every `open`.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from typing import Any
 VARIABLE = "STAGEWISE_WATCH"
 """Holds the arguments of `Watch`, for the processes that a job starts."""
 ONE_BY_ONE = 256
-"""So many files of one kind are noted each. Beyond that, a pattern stands for all such files in their folder."""
+"""How many files with one suffix are logged individually. Beyond that, a pattern covers their folder."""
 
 _SIBLINGS = 4
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -54,13 +54,13 @@ _CACHE_VARIABLES = (
     *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR"),
     *("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "MPLCONFIGDIR", "NUMBA_CACHE_DIR"),
 )
-_WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC  # but not "r+", in which NumPy maps a file that it only reads
+_WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC  # not "r+", in which NumPy maps files that it only reads
 
 ADAPTED = {
     *("cv2", "datasets.data_files", "datasets.fingerprint", "h5py", "pandas.io.parquet"),
     *("pyarrow.csv", "pyarrow.parquet", "safetensors.torch", "torch.serialization"),
 }
-"""The modules that library_hooks.py has yet to adapt, once they are imported."""
+"""The modules that library_hooks.py patches on import. Each is removed once it is patched."""
 _is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
 _is_validating = contextvars.ContextVar("is_validating", default=False)
 _watches: list[Watch] = []  # the last is in use
@@ -82,7 +82,7 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
 
 
 def can_be_input(path: str, project: str) -> bool:
-    """`path` is a `project_path`. False for those of installed packages, of the system and of caches."""
+    """Whether a `project_path` can be data, and is not in an installed package, the system or a cache."""
     caches = (project_path(os.environ[name], project) for name in _CACHE_VARIABLES if os.environ.get(name))
     return not (
         is_installed(f"{path}/")
@@ -94,7 +94,7 @@ def can_be_input(path: str, project: str) -> bool:
 
 @contextmanager
 def validating() -> Iterator[None]:
-    """What is read in here, also by workers that start in here, is validation's and not training's."""
+    """Context in which reads, also by workers started in it, are attributed to validation and not training."""
     token = _is_validating.set(True)
     try:
         yield
@@ -104,7 +104,7 @@ def validating() -> Iterator[None]:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """For what Stagewise itself reads."""
+    """Context in which file accesses are not logged, for Stagewise's own."""
     token = _is_unwatched.set(True)
     try:
         yield
@@ -113,7 +113,7 @@ def unwatched() -> Iterator[None]:
 
 
 def snapshot_texts() -> dict[str, bytes]:
-    """By path, the source that this process imports, as far as that is fixed."""
+    """Return the snapshot's sources by path; empty outside a watched job."""
     return _watches[-1].texts if _watches else {}
 
 
@@ -126,7 +126,7 @@ def stamp_of(path: str) -> str | None:
 
 
 def note(kind: str, name: Any) -> None:
-    """Report what the audit hook cannot see. journals.py has the kinds of notes."""
+    """Log an access that the audit hook cannot see. `recorder.Journal` handles each `kind`."""
     if _watches and kind == "root":
         _watches[-1].write("root", name)
     elif _watches and kind in ("own", "held"):
@@ -136,7 +136,7 @@ def note(kind: str, name: Any) -> None:
 
 
 class Watch:
-    """The paths of `journal`, `results` and `snapshot` are absolute. The last is a zip file, if there is one."""
+    """Logs one process's accesses. `journal`, `results` and `snapshot` (a zip file) are absolute paths."""
 
     def __init__(self, project: str, journal: str, results: list[str], snapshot: str | None) -> None:
         self.project = project
@@ -145,10 +145,10 @@ class Watch:
         self.texts = read_archive(snapshot) if snapshot else {}
         self.packages = {folder for path in self.texts for folder in _folders_above(path)}
         self.seen: set[tuple[Any, ...]] = set()
-        self.by_kind: dict[tuple[str, bool], list[str]] = {}  # by suffix and by whose they are, the files so far
-        self.folders: dict[tuple[str, bool], list[str]] = {}  # by the same, those that a pattern stands for
-        self.at_top: set[tuple[str, str, bool]] = set()  # and those for which it stands without their subfolders
-        self.starts: dict[tuple[str, bool], tuple[str, ...]] = {}  # and how a path into one of them may begin
+        self.by_kind: dict[tuple[str, bool], list[str]] = {}  # the files read, by (suffix, is validating)
+        self.folders: dict[tuple[str, bool], list[str]] = {}  # by the same key, folders that a pattern covers
+        self.at_top: set[tuple[str, str, bool]] = set()  # folders that a pattern covers without their subfolders
+        self.starts: dict[tuple[str, bool], tuple[str, ...]] = {}  # the path prefixes of `folders`
 
     def write(self, *fields: Any) -> None:
         if fields not in self.seen:
@@ -158,20 +158,20 @@ class Watch:
                 file.write(json.dumps(fields) + "\n")
 
     def note_path(self, kind: str, path: Any, caller: FrameType | None) -> None:
-        if kind == "read" and isinstance(path, str | os.PathLike) and self._is_among_many(os.fspath(path)):
+        if kind == "read" and isinstance(path, str | os.PathLike) and self._has_covered_prefix(os.fspath(path)):
             return
         if not (isinstance(path, int) or _is_unwatched.get()):
             with unwatched(), suppress(OSError, TypeError, ValueError):  # the call itself reports a bad path
                 self._note_path(kind, project_path(os.fsdecode(path), self.project), caller)
 
-    def _is_among_many(self, path: str) -> bool:
-        """The quick way for a dataset that opens a file for each sample, once a pattern stands for those."""
+    def _has_covered_prefix(self, path: str) -> bool:
+        """Whether a pattern already covers the path. A fast path for datasets that open one file per sample."""
         starts = self.starts.get((path[path.rfind(".") :], _is_validating.get())) if type(path) is str else None
         return starts is not None and path.startswith(starts) and ".." not in path
 
     def _note_path(self, kind: str, path: str, caller: FrameType | None) -> None:
-        whose = (os.path.splitext(path)[1], _is_validating.get())
-        if kind == "read" and self._has_pattern(path, whose):
+        file_kind = (os.path.splitext(path)[1], _is_validating.get())
+        if kind == "read" and self._has_pattern(path, file_kind):
             return
         if is_within(path, self.results):
             if kind == "read" and path.endswith((".json", ".csv", ".onnx")):
@@ -182,46 +182,48 @@ class Watch:
             self.write("write", path)
         elif kind != "read":
             if _is_asked_by_user(caller):
-                self.write(kind, path, whose[1])
-        elif whose[0] not in (".py", ".pyc") or _is_read_as_text(caller):
-            self._note_read(path, whose)
+                self.write(kind, path, file_kind[1])
+        elif file_kind[0] not in (".py", ".pyc") or _is_read_as_text(caller):
+            self._note_read(path, file_kind)
 
     def _stamp(self, path: str) -> str | None:
         return stamp_of(os.path.join(self.project, path))
 
-    def _note_read(self, path: str, whose: tuple[str, bool]) -> None:
-        fields = ("read", path, whose[1], self._stamp(path))
+    def _note_read(self, path: str, file_kind: tuple[str, bool]) -> None:
+        fields = ("read", path, file_kind[1], self._stamp(path))
         if fields in self.seen or os.path.isdir(os.path.join(self.project, path)):
             return
         self.write(*fields)
-        files = self.by_kind.setdefault(whose, [])
+        files = self.by_kind.setdefault(file_kind, [])
         files += [path] if fields[-1] else []
         if len(files) >= ONE_BY_ONE:
-            self._let_a_pattern_stand(files, whose)
+            self._collapse_into_pattern(files, file_kind)
 
-    def _let_a_pattern_stand(self, files: list[str], whose: tuple[str, bool]) -> None:
-        """For the deepest folder that holds a third of these files; after a few of its siblings, for the one above."""
+    def _collapse_into_pattern(self, files: list[str], file_kind: tuple[str, bool]) -> None:
+        """Log a pattern for the deepest folder with a third of `files`, or for its parent once siblings have one."""
         counts = Counter(folder for file in files for folder in _folders_above(file))
         common = [one for one, count in counts.items() if 3 * count >= len(files) and os.path.dirname(one) != "/"]
-        folder, taken = max(common or [os.path.dirname(files[-1])], key=len), self.folders.setdefault(whose, [])
+        folder, taken = max(common or [os.path.dirname(files[-1])], key=len), self.folders.setdefault(file_kind, [])
         above = os.path.dirname(folder)
         if above.strip("/") and sum(os.path.dirname(one) == above for one in taken) >= _SIBLINGS:
             folder = above
         if folder.strip("/"):
-            self.write("pattern", os.path.join(glob.escape(folder), "**", f"*{glob.escape(whose[0])}"), whose[1])
+            self.write(
+                "pattern", os.path.join(glob.escape(folder), "**", f"*{glob.escape(file_kind[0])}"), file_kind[1]
+            )
             starts = (f"{folder}/", f"./{folder}/", f"{os.path.join(self.project, folder)}/")
-            self.starts[whose] = (*self.starts.get(whose, ()), *starts)
+            self.starts[file_kind] = (*self.starts.get(file_kind, ()), *starts)
             taken.append(folder)
-        else:  # they lie in the project's own folder, or at the root
-            self.write("pattern", os.path.join(folder, f"*{glob.escape(whose[0])}"), whose[1])
-            self.at_top.add((folder, *whose))
-        self.by_kind[whose] = [file for file in files if not self._has_pattern(file, whose)]
+        else:  # the files are in the project's folder itself, or in /
+            self.write("pattern", os.path.join(folder, f"*{glob.escape(file_kind[0])}"), file_kind[1])
+            self.at_top.add((folder, *file_kind))
+        self.by_kind[file_kind] = [file for file in files if not self._has_pattern(file, file_kind)]
 
-    def _has_pattern(self, path: str, whose: tuple[str, bool]) -> bool:
-        return (os.path.dirname(path), *whose) in self.at_top or is_within(path, self.folders.get(whose, ()))
+    def _has_pattern(self, path: str, file_kind: tuple[str, bool]) -> bool:
+        return (os.path.dirname(path), *file_kind) in self.at_top or is_within(path, self.folders.get(file_kind, ()))
 
     def source_of(self, name: str, file: str) -> bytes:
-        """The snapshot's text of a module, or else the file's. That is then kept in the journal, as it may change."""
+        """Return a module's source from the snapshot, or else from disk, saving a copy in the journal."""
         path = project_path(file, self.project)
         source = self.texts.get(path)
         if source is None:
@@ -236,7 +238,7 @@ class Watch:
         return source
 
     def find_spec(self, name: str, folders: Iterable[str] | None, target: Any = None) -> ModuleSpec | None:
-        """The last finder, for a module that was removed or renamed after the snapshot."""
+        """Find a module that was removed or renamed after the snapshot. This is the last finder on `sys.meta_path`."""
         for folder in folders or sys.path:
             stem = os.path.join(os.path.abspath(folder), name.rpartition(".")[2])
             key = project_path(stem, self.project)
@@ -278,7 +280,7 @@ def _files_on_stack(frame: FrameType | None) -> Iterator[str]:
 
 
 def _is_asked_by_user(caller: FrameType | None) -> bool:
-    """For a listing. One that an import or a `glob` makes does not count, nor one that only Stagewise has led to."""
+    """Whether the user's code caused the access, and not an import, `glob`, `shutil` or Stagewise."""
     for file in _files_on_stack(caller):
         if "importlib" in file or file.endswith(("/glob.py", "/shutil.py")) or file.startswith(_LIBRARIES[1]):
             return False
@@ -288,7 +290,7 @@ def _is_asked_by_user(caller: FrameType | None) -> bool:
 
 
 def _is_read_as_text(caller: FrameType | None) -> bool:
-    """For a .py file: whether the user's code reads it, as for `exec`, and not a traceback or a library."""
+    """Whether the user's code is reading a .py file, as for `exec`, and not a traceback or a library."""
     helpers = ("pathlib", "runpy", "pkgutil")
     file = next((file for file in _files_on_stack(caller) if not any(name in file for name in helpers)), "")
     return not is_installed(file)
@@ -296,17 +298,17 @@ def _is_read_as_text(caller: FrameType | None) -> bool:
 
 def _on_open(watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
     if arguments[1] is None and caller and caller.f_code.co_filename.endswith("/shutil.py"):
-        return  # `rmtree` opens a folder by its name within another
+        return  # `rmtree` opens folders relative to a descriptor
     watch.note_path("write" if arguments[2] & _WRITES else "read", arguments[0], caller)
 
 
 def _on_removal(watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
-    if arguments[1] in (None, -1):  # or else the path starts at another folder
+    if arguments[1] in (None, -1):  # otherwise the path is relative to a descriptor
         watch.note_path("write", arguments[0], caller)
 
 
 def _on_command(position: int, watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
-    """What another program reads cannot be seen, so the files that its command line names count."""
+    """Log the files on a subprocess's command line, since its reads cannot be seen."""
     command = arguments[position]
     if _is_unwatched.get() or not _is_asked_by_user(caller):
         return
@@ -319,7 +321,7 @@ def _on_command(position: int, watch: Watch, arguments: tuple[Any, ...], caller:
 
 
 def _on_listing(watch: Watch, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
-    if not (caller and caller.f_code.co_name == "_scandir"):  # which is pathlib's glob
+    if not (caller and caller.f_code.co_name == "_scandir"):  # that is pathlib's glob
         watch.note_path("listing", arguments[0] or ".", caller)
 
 
@@ -357,7 +359,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 @functools.cache
 def _install_hooks() -> None:
-    """They stay for the life of the process, and do nothing while no job is watched."""
+    """Install the import and audit hooks. They cannot be removed, but do nothing while no job is watched."""
     get_code, exec_module = SourceFileLoader.get_code, SourceFileLoader.exec_module
 
     def code_from_snapshot(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -365,7 +367,7 @@ def _install_hooks() -> None:
         if not _watches or not can_be_input(project_path(file, _watches[-1].project), _watches[-1].project):
             linecache.cache.pop(file, None)  # which may hold the lines of an earlier job's snapshot
             return get_code(loader, name)
-        # Never from a .pyc, which passes over an edit that keeps the file's size and second.
+        # Bypass .pyc files, which miss an edit that keeps the file's size and mtime second.
         return compile(_watches[-1].source_of(name, file), file, "exec", dont_inherit=True)
 
     def execute_and_adapt(loader: SourceFileLoader, module: ModuleType) -> None:
@@ -373,7 +375,7 @@ def _install_hooks() -> None:
         _adapt(module.__name__)
 
     def executor(loader: SourceFileLoader) -> Callable[[ModuleType], None]:
-        """A property, so that other imports get no further frame in their tracebacks."""
+        """A property, so that other imports get no extra frame in their tracebacks."""
         return (execute_and_adapt if loader.name in ADAPTED else exec_module).__get__(loader)  # type: ignore[no-any-return]
 
     SourceFileLoader.get_code = code_from_snapshot  # type: ignore[method-assign, assignment]
@@ -397,7 +399,7 @@ def start(watch: Watch) -> None:
 
 @contextmanager
 def watching(journal: str, results: list[str], snapshot: str | None) -> Iterator[None]:
-    """Watch this process, and those that it starts, in here."""
+    """Context in which this process and its subprocesses are watched."""
     arguments: list[Any] = [os.getcwd(), journal, results, snapshot]
     watch = Watch(*arguments)
     before = {name: os.environ.get(name) for name in (VARIABLE, "PYTHONPATH")}
@@ -415,7 +417,7 @@ def watching(journal: str, results: list[str], snapshot: str | None) -> Iterator
 
 
 def watch_this_program() -> None:
-    """In a Python that a job has started. A script that was edited since the snapshot is started again from that."""
+    """Watch a Python that a job started. If its script was edited since the snapshot, restart from the snapshot."""
     watch = Watch(*json.loads(os.environ[VARIABLE]))
     start(watch)
     script = sys.argv[0]

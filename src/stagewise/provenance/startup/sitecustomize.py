@@ -1,4 +1,4 @@
-"""Python imports this when it starts, if a job has started it. It may be another environment's, without Stagewise."""
+"""Starts file watching in each Python that a job starts. That Python may not have Stagewise installed."""
 
 import importlib.machinery
 import importlib.util
@@ -20,6 +20,6 @@ _here = Path(__file__).parent
 sys.path[:] = [folder for folder in sys.path if Path(folder) != _here]
 if _hidden := importlib.machinery.PathFinder.find_spec("sitecustomize"):
     _load(_hidden)
-if "STAGEWISE_WATCH" in os.environ and hasattr(sys, "orig_argv"):  # which Python has since 3.10
+if "STAGEWISE_WATCH" in os.environ and hasattr(sys, "orig_argv"):  # Python 3.10 or later
     _name = "stagewise.provenance.watching"
     _load(importlib.util.spec_from_file_location(_name, _here.with_name("watching.py"))).watch_this_program()
