@@ -12,7 +12,7 @@ from stagewise.weights.sources.fetching import open_source
 
 
 def compare(a: str, b: str, key_a: str | None, key_b: str | None) -> Iterator[str]:
-    """The lines to print."""
+    """Yield the lines to print."""
     first, second = weights_in(open_source(a), key_a).tensors, weights_in(open_source(b), key_b).tensors
     answers = best_prefixes(dict.fromkeys(first), dict.fromkeys(second))
     old, new = answers[0] if len(answers) == 1 else ("", "")
@@ -35,7 +35,7 @@ def compare(a: str, b: str, key_a: str | None, key_b: str | None) -> Iterator[st
 
 
 def _difference(a: StoredTensor, b: StoredTensor) -> str | None:
-    """In words; None if the tensors are equal."""
+    """Describe how two tensors differ, or return None if they are equal."""
     if a.shape != b.shape:
         return f"shape {list(a.shape)} -> {list(b.shape)}"
     dtype = torch.complex128 if "complex" in a.dtype or "complex" in b.dtype else torch.float64

@@ -1,4 +1,4 @@
-"""`stagewise continue`: a config that goes on from a checkpoint."""
+"""`stagewise continue`: writes a config that continues from a checkpoint."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class _ConfigDumper(yaml.SafeDumper):
-    """Text stays text for Stagewise's reader, which takes more for a number than PyYAML does."""
+    """Quotes the strings that Stagewise's reader would parse as numbers, which are more than for PyYAML."""
 
     def represent_text(self, text: str) -> yaml.Node:
         style = None if isinstance(read_scalar(text), str) else '"'
@@ -39,7 +39,7 @@ class _ConfigDumper(yaml.SafeDumper):
 
 
 def _escaped(text: str) -> str:
-    """Only a reference to a secret stays one. A URL's secrets are left out."""
+    """Escape every `${` except in references to secrets, and remove the secrets from URLs."""
     return re.sub(r"\$\{(?!secret:)", r"\\${", secret_values.public_urls(text))
 
 
@@ -54,7 +54,7 @@ def _text(config: dict[str, Any]) -> str:
 
 
 def set_up(source: str, lengths: dict[str, int | None], overrides: Sequence[str], base: Path | None, out: Path) -> str:
-    """Write the config, from `base` or else from the checkpoint's own. Returns what to tell the user."""
+    """Write the config, based on `base` or else on the checkpoint's own. Return the message for the user."""
     length = {key: value for key, value in lengths.items() if value}
     if len(length) != 1:
         raise StagewiseError("Say how much further to train, with either --steps or --epochs.")
@@ -62,7 +62,7 @@ def set_up(source: str, lengths: dict[str, int | None], overrides: Sequence[str]
         raise StagewiseError(f"{out} exists. Remove it, or name another file with --output.")
     checkpoint = open_source(source)
     saved = raw_entry(checkpoint)
-    # Through a stage's link, the name would soon mean another file.
+    # Resolve links, as a stage's link may soon point to a different file.
     path = source if remote(source) else _relative(checkpoint.path.resolve())
     config = {
         "name": "continued",
@@ -80,7 +80,7 @@ def set_up(source: str, lengths: dict[str, int | None], overrides: Sequence[str]
 
 
 def _shared_settings(source: str, saved: dict[str, Any], base: Path | None) -> dict[str, Any]:
-    """The settings to go on with, without those at their defaults."""
+    """Return the settings to continue with, without those at their defaults."""
     if base:
         last = load_config([base]).stages[-1]
         settings = last.settings
@@ -110,7 +110,7 @@ def _with_overrides(config: dict[str, Any], overrides: Sequence[str], out: Path)
 
 
 def _write_checked(config: dict[str, Any], out: Path) -> None:
-    """The file appears only if it is a valid config."""
+    """Write the config only if it is valid."""
     with atomic.replacing(out) as temporary:
         temporary.write_text(_text(config), encoding="utf-8")
         try:
@@ -120,14 +120,15 @@ def _write_checked(config: dict[str, Any], out: Path) -> None:
 
 
 def _instructions(config: dict[str, Any], out: Path, step: int | None) -> str:
-    """The command to run, after all that it would import: the config may come from a stranger's checkpoint."""
+    """List what the config imports before the command to run, as it may come from an untrusted checkpoint."""
     nodes = read_text(_text(config), "").walk()
     targets = sorted({str(node.value) for path, node in nodes if path and _is_target(path, node)})
     command = shlex.join(["snakemake", *workflow_options(), "--cores", "all", "--configfile", str(out)])
     at = f" from step {step}" if step is not None else ""
     listed = "".join(f"  {target}\n" for target in targets)
     return (
-        f"Wrote {out}, which goes on{at}. Running it imports and calls:\n\n{listed}\nIf you trust these:\n\n  {command}"
+        f"Wrote {out}, which continues{at}. Running it imports and calls:\n\n{listed}\n"
+        f"If you trust these:\n\n  {command}"
     )
 
 
@@ -145,13 +146,13 @@ def _relative(path: Path) -> str:
 
 
 def _keep_batches(config: dict[str, Any], saved: dict[str, Any]) -> None:
-    """On fewer processes, a forward pass takes no more samples than it did, and the step as many."""
+    """Set `micro_batch_size` so that, on fewer processes, a forward pass is no larger than it was."""
     loader, resources = config.setdefault("loader", {}), config.get("resources") or {}
     counts = [resources.get("processes") or resources.get("gpus") or 1, resources.get("nodes") or 1]
     batch_size = loader.get("batch_size") or saved["batch_size"]
     if all(isinstance(number, int) for number in (*counts, batch_size)):
-        share = batch_size // math.prod(counts)
+        per_process = batch_size // math.prod(counts)
         before = saved["conditions"]["micro_batch_size"]
-        loader["micro_batch_size"] = max(size for size in range(1, before + 1) if share % size == 0)
-        if loader["micro_batch_size"] == share:
+        loader["micro_batch_size"] = max(size for size in range(1, before + 1) if per_process % size == 0)
+        if loader["micro_batch_size"] == per_process:
             del loader["micro_batch_size"]

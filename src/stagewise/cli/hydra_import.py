@@ -1,4 +1,4 @@
-"""`stagewise init --from-hydra`: a first config that refers to a project's own Hydra tree."""
+"""`stagewise init --from-hydra`: writes a first config that refers to a project's Hydra configs."""
 
 import os
 import re
@@ -42,7 +42,7 @@ _NOT_NEEDED = {
     "min_epochs": "for monitors, see stopping.min_steps",
     "min_steps": "for monitors, see stopping.min_steps",
     "max_time": "see resources.runtime, or stopping.max_minutes",
-    "use_distributed_sampler": "Stagewise gives each process its share",
+    "use_distributed_sampler": "Stagewise gives each process its part of the batch",
     "logger": "see `loggers`",
     "callbacks": "see `callbacks`",
 }
@@ -70,14 +70,14 @@ _BESIDE_THE_TREE = Path("stagewise.yaml")
 
 
 class TrainerTranslation:
-    """What a `trainer` section becomes."""
+    """Translates a Lightning `trainer` section into Stagewise's settings."""
 
     def __init__(self, trainer: Mapping[str, Any], batch_size: int | None) -> None:
         """`batch_size` is that of the project's data section, if it has one."""
         self.trainer = trainer
         self.settings: dict[str, Any] = {"validation.every_epochs": 1}  # by dotted key; this is Lightning's default
         self.length: dict[str, Any] = {"epochs": 1}
-        self._made: dict[str, str] = {}  # by the trainer's key, what has become of it
+        self._outcomes: dict[str, str] = {}  # by trainer key, how it was translated
         self._translate_same()
         self._translate_length()
         self._translate_validation()
@@ -85,8 +85,8 @@ class TrainerTranslation:
         self._translate_accumulation(batch_size)
 
     def lines(self) -> list[str]:
-        """One for each of the trainer's keys."""
-        return [f"trainer.{key}: {self._made.get(key) or self._why_left_out(key)}" for key in self.trainer]
+        """Return a line for each trainer key that says how it was translated."""
+        return [f"trainer.{key}: {self._outcomes.get(key) or self._why_left_out(key)}" for key in self.trainer]
 
     def _why_left_out(self, key: str) -> str:
         if key in _NOT_NEEDED:
@@ -97,7 +97,7 @@ class TrainerTranslation:
 
     def _set(self, key: str, own_key: str, value: Any = None) -> None:
         self.settings[own_key] = f"${{composed.trainer.{key}}}" if value is None else value
-        self._made[key] = own_key
+        self._outcomes[key] = own_key
 
     def _count(self, key: str) -> int | None:
         value = self.trainer.get(key)
@@ -107,7 +107,7 @@ class TrainerTranslation:
         for key, own_key in _SAME_MEANING.items():
             value = self.trainer.get(key)
             if key == "deterministic" and value == "warn":
-                self._made[key] = "left out; that is the default on a GPU"
+                self._outcomes[key] = "left out; that is the default on a GPU"
             elif value and not isinstance(value, dict):
                 self._set(key, own_key)
 
@@ -115,9 +115,9 @@ class TrainerTranslation:
         for key, own_key in (("max_epochs", "epochs"), ("max_steps", "steps")):
             if self._count(key):
                 self.length = {own_key: f"${{composed.trainer.{key}}}"}
-                self._made[key] = f"the first stage's {own_key}"
+                self._outcomes[key] = f"the first stage's {own_key}"
         if self._count("max_epochs") and self._count("max_steps"):
-            self._made["max_epochs"] = "LEFT OUT; a stage has one length, which is max_steps"
+            self._outcomes["max_epochs"] = "LEFT OUT; a stage has one length, which is max_steps"
 
     def _translate_validation(self) -> None:
         interval, limit = self.trainer.get("val_check_interval"), self.trainer.get("limit_val_batches")
@@ -128,54 +128,54 @@ class TrainerTranslation:
         elif isinstance(interval, float) and interval < 1:
             self._set("val_check_interval", "validation.every_epochs")
         elif interval is not None:
-            self._made["val_check_interval"] = "left out; it is the default"
-        if "check_val_every_n_epoch" in self._made and self._made.get("val_check_interval", "").startswith(
+            self._outcomes["val_check_interval"] = "left out; it is the default"
+        if "check_val_every_n_epoch" in self._outcomes and self._outcomes.get("val_check_interval", "").startswith(
             "validation"
         ):
-            self._made["check_val_every_n_epoch"] = "left out; val_check_interval says when to validate"
+            self._outcomes["check_val_every_n_epoch"] = "left out; val_check_interval says when to validate"
         if self._count("limit_val_batches"):
             self._set("limit_val_batches", "validation.limit_batches")
         elif limit == 0:
             self.settings = {key: value for key, value in self.settings.items() if not key.startswith("validation.")}
-            self._made["limit_val_batches"] = "no validation during training"
+            self._outcomes["limit_val_batches"] = "no validation during training"
 
     def _translate_devices(self) -> None:
         devices = self.trainer.get("devices")
         count = len(devices) if isinstance(devices, list) else self._count("devices") or 1
         if self.trainer.get("accelerator") in ("gpu", "cuda"):
             self._set("accelerator", "resources.gpus", count)
-            self._made["devices"] = "resources.gpus"
+            self._outcomes["devices"] = "resources.gpus"
         else:
-            self._made["accelerator"] = "left out; it trains on the CPU unless you set resources.gpus"
-            self._made["devices"] = "one process"
+            self._outcomes["accelerator"] = "left out; it trains on the CPU unless you set resources.gpus"
+            self._outcomes["devices"] = "one process"
             if count > 1:
                 self._set("devices", "resources.processes", count)
         if count > 1:
-            self._made["devices"] += "; the loader's batch size now counts for all processes together"
-        self._made["num_nodes"] = "one node"
+            self._outcomes["devices"] += "; the loader's batch size is now the total over all processes"
+        self._outcomes["num_nodes"] = "one node"
         if (self._count("num_nodes") or 1) > 1:
             self._set("num_nodes", "resources.nodes")
 
     def _translate_accumulation(self, batch_size: int | None) -> None:
         key, passes = "accumulate_grad_batches", self._count("accumulate_grad_batches") or 1
         if passes == 1:
-            self._made[key] = "left out; it is off"
+            self._outcomes[key] = "left out; it is off"
         elif batch_size is None:
-            self._made[key] = f"LEFT OUT; set loader.batch_size to {passes} times loader.micro_batch_size"
+            self._outcomes[key] = f"LEFT OUT; set loader.batch_size to {passes} times loader.micro_batch_size"
         else:
             processes = self.settings.get("resources.gpus") or self.settings.get("resources.processes") or 1
             step_size = batch_size * passes * processes * (self._count("num_nodes") or 1)
             self.settings.update({"loader.batch_size": step_size, "loader.micro_batch_size": batch_size})
-            self._made[key] = "loader.batch_size and loader.micro_batch_size"
+            self._outcomes[key] = "loader.batch_size and loader.micro_batch_size"
 
 
 @dataclass(frozen=True)
 class HydraTree:
-    """Paths are relative to the working directory."""
+    """A project's Hydra configs. Paths are relative to the working directory."""
 
     folder: Path
     name: str
-    import_choices: list[list[str]]  # the values of `compose.imports` that are worth a try, the likeliest first
+    import_choices: list[list[str]]  # candidates for `compose.imports`, likeliest first
 
 
 def has_main_script(folder: Path) -> bool:
@@ -183,7 +183,7 @@ def has_main_script(folder: Path) -> bool:
 
 
 def find_tree(given: Path) -> HydraTree:
-    """`given` is the tree, or the project that holds it. The working directory is the project."""
+    """Find the Hydra configs. `given` is their folder or the project, which must be the working directory."""
     sources = dict(_sources(Path()))
     scripts = sorted(
         (file for file in sources if _MAIN.search(sources[file])), key=lambda file: "train" not in file.stem
@@ -197,7 +197,9 @@ def find_tree(given: Path) -> HydraTree:
             break
     preparing = [file for file, text in sources.items() if _PREPARES_HYDRA.search(text)]
     choices = [[], [_module(file) for file in preparing if file not in scripts]]
-    if preparing and script and "__main__" in sources[script]:  # or importing it would start training
+    if (
+        preparing and script and "__main__" in sources[script]
+    ):  # without a main guard, importing it would start training
         choices.insert(1, [_module(script)])
     return HydraTree(folder, (name or _usual_name(folder)).removesuffix(".yaml"), choices)
 
@@ -237,9 +239,9 @@ def _usual_name(folder: Path) -> str:
 
 
 def import_project(given: Path, directory: Path | None) -> str:
-    """Write the config and the workflow's files into the project. Returns what to tell the user."""
+    """Write the config and the workflow's files into the project. Return the message for the user."""
     if not given.is_dir():
-        raise StagewiseError(f"{given} is no folder. Name the Hydra project, or its folder of configs.")
+        raise StagewiseError(f"{given} is not a folder. Name the Hydra project, or its folder of configs.")
     project = directory or (given if has_main_script(given) else Path())
     project.mkdir(parents=True, exist_ok=True)
     relative = Path(os.path.relpath(given, project))
@@ -254,7 +256,7 @@ def import_project(given: Path, directory: Path | None) -> str:
         try:
             load_config([file])
         except StagewiseError as error:
-            notes += ["", f"This is left to mend:\n{error}"]
+            notes += ["", f"The config still needs a fix:\n{error}"]
     commands = [] if project == Path() else [f"cd {shlex.quote(str(project))}"]
     option = f" --configfile {file}" if is_taken else ""
     commands += [f"stagewise verify{option}", f"snakemake --cores 2{option}"]
@@ -263,7 +265,7 @@ def import_project(given: Path, directory: Path | None) -> str:
 
 
 def _compose(tree: HydraTree) -> tuple[list[str], dict[str, Any]]:
-    """The fewest imports with which the most resolves, and the config that they give."""
+    """Compose with each choice of imports. Return the one with the fewest errors, and its config."""
     with closing(Composer()) as composer:
         answers = [
             (imports, composer.answer(Request(folder=str(tree.folder), name=tree.name, imports=tuple(imports))))
@@ -281,7 +283,7 @@ def _count_errors(value: Value) -> int:
 
 
 def _plain(value: Value) -> Any:
-    """What does not resolve is None."""
+    """Convert to plain values, with None for those that do not resolve."""
     if value.kind == "mapping":
         return {key: _plain(child) for key, child in value.children}
     if value.kind == "list":
@@ -294,7 +296,7 @@ def _is_object(value: Any) -> bool:
 
 
 def _config(tree: HydraTree, imports: list[str], composed: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The config, and lines that say how it came about."""
+    """Return the config, and notes on how it was translated."""
     config: dict[str, Any] = {
         "name": safe_name(Path.cwd().name) or "default",
         "compose": {"folder": str(tree.folder), "name": tree.name, **({"imports": imports} if imports else {})},
@@ -305,8 +307,8 @@ def _config(tree: HydraTree, imports: list[str], composed: dict[str, Any]) -> tu
     }
     if keys["model"] is None:
         raise StagewiseError(
-            f"{tree.folder / tree.name} has no model with a {TARGET}, but: {some_of(composed)}. Write the config by "
-            f"hand, with compose and such as model: {{{TARGET}: models.Net, cfg: ${{composed.algorithm}}}}."
+            f"{tree.folder / tree.name} has no model with a {TARGET}, only: {some_of(composed)}. Write the config by "
+            f"hand, with compose and a line such as model: {{{TARGET}: models.Net, cfg: ${{composed.algorithm}}}}."
         )
     if type(composed.get("seed")) is int:
         keys = {"seed": "seed", **keys}
@@ -319,7 +321,7 @@ def _config(tree: HydraTree, imports: list[str], composed: dict[str, Any]) -> tu
     data = composed[keys["data"]] if keys["data"] else {}
     if untracked := list(_untracked_keys(data, ("data",))):
         config["untracked"] = untracked
-        notes.append(f"untracked: another value for {', '.join(untracked)} trains nothing again")
+        notes.append(f"untracked: changing {', '.join(untracked)} retrains nothing")
     trainer = composed["trainer"] if isinstance(composed.get("trainer"), dict) else {}
     translation = TrainerTranslation(trainer, data["batch_size"] if type(data.get("batch_size")) is int else None)
     for key, value in translation.settings.items():
@@ -332,7 +334,7 @@ def _config(tree: HydraTree, imports: list[str], composed: dict[str, Any]) -> tu
 
 
 def _add_callbacks(config: dict[str, Any], callbacks: Any) -> list[str]:
-    """Refer to those whose work Stagewise does not do itself. Returns a line for each of the others."""
+    """Add the callbacks that Stagewise does not replace to the config. Return a note for each of the others."""
     named = dict(enumerate(callbacks)) if isinstance(callbacks, list) else callbacks or {}
     targets = {name: str(spec[TARGET]) for name, spec in named.items() if _is_object(spec)}
     replaced = [

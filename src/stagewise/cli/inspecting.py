@@ -19,7 +19,7 @@ _MAX_GROUPS = 24
 
 
 def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool) -> str:
-    """The text to print."""
+    """Return the text to print."""
     checkpoint = open_unverified(source)
     found = _sets_of_weights(checkpoint, key)
     size = sum(file.stat().st_size for file in checkpoint.files)
@@ -44,12 +44,12 @@ def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool)
     if entries:
         lines += ["\nOther entries", *_aligned(entries.items())]
     text = secret_values.hide("\n".join(line for line in lines if line))
-    # A checkpoint's text must not steer the terminal.
+    # Keep terminal escape sequences in a checkpoint from taking effect.
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
 
 
 def _sets_of_weights(checkpoint: CheckpointFile, key: str | None) -> list[Weights]:
-    """Where a load would ask the user to choose one, this gives them all."""
+    """Return the weights under `key`, or every candidate if a load would ask the user to choose."""
     try:
         return [weights_in(checkpoint, key)]
     except StagewiseError:
@@ -63,7 +63,7 @@ def _types_and_shapes(weights: Weights) -> dict[str, Any]:
 
 
 def _count(tensors: Collection[StoredTensor]) -> str:
-    """Tied tensors' values count once."""
+    """Describe the number of tensors and values. Tied tensors' values are counted once."""
     noun = "tensor" if len(tensors) == 1 else "tensors"
     return f"{len(tensors)} {noun}, {sum(tensor.elements for tensor in set(tensors)):,} values"
 
@@ -76,7 +76,7 @@ def _listed(tensors: dict[str, StoredTensor]) -> Iterator[tuple[str, str]]:
 
 
 def _grouped(tensors: dict[str, StoredTensor]) -> Iterable[tuple[str, str]]:
-    """By as many leading parts of the names as fit on a screen."""
+    """Group the tensors by the longest name prefixes that still fit on a screen."""
     if len(tensors) <= _MAX_GROUPS:
         return _listed(tensors)
     best: dict[str, list[StoredTensor]] = {}
@@ -98,19 +98,19 @@ def _aligned(pairs: Iterable[tuple[str, str]]) -> list[str]:
     return [f"  {name:{width}}  {text}" for name, text in rows]
 
 
-def _other_entries(checkpoint: CheckpointFile, envelopes: list[str]) -> dict[str, str]:
+def _other_entries(checkpoint: CheckpointFile, weight_keys: list[str]) -> dict[str, str]:
     others = {name: value for name, value in checkpoint.content.items() if isinstance(name, str)}
-    if "" in envelopes:
+    if "" in weight_keys:
         others = {
             name: value
             for name, value in others.items()
             if not (isinstance(value, StoredTensor) or name in candidates(checkpoint))
         }
-    return {name: _brief(value) for name, value in {**checkpoint.metadata, **others}.items() if name not in envelopes}
+    return {name: _brief(value) for name, value in {**checkpoint.metadata, **others}.items() if name not in weight_keys}
 
 
 def _brief(value: Any) -> str:
-    """Any value, in a few words."""
+    """Describe any value in a few words."""
     if isinstance(value, StoredTensor):
         return f"a tensor of shape {list(value.shape)}"
     if isinstance(value, dict):

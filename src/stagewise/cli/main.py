@@ -19,10 +19,10 @@ app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=T
 
 SourceArgument = Annotated[str, typer.Argument(help="A file, a folder, a URL or hf://org/repo[@revision][/file].")]
 Key = Annotated[str | None, typer.Option(help="The entry that holds the weights, such as ema_state_dict.")]
-ConfigFile = Annotated[list[Path] | None, typer.Option("--configfile", help="In place of config/config.yaml.")]
+ConfigFile = Annotated[list[Path] | None, typer.Option("--configfile", help="Use this instead of config/config.yaml.")]
 Overrides = Annotated[list[str] | None, typer.Option("--config", metavar="KEY=VALUE", help="As for snakemake.")]
 Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME...]", help="Stages, tasks or rules. Default: all.")]
-AsJson = Annotated[bool, typer.Option("--json", help="For programs to read.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class _WithLists(TyperCommand):
@@ -39,7 +39,7 @@ class _WithLists(TyperCommand):
 
 @contextmanager
 def _command() -> Iterator[None]:
-    """Around a command's work: its log goes to the terminal, and a StagewiseError ends it without a traceback."""
+    """Context in which a command logs to the terminal, and a StagewiseError exits without a traceback."""
     start_logging("stagewise")
     try:
         yield
@@ -49,7 +49,7 @@ def _command() -> Iterator[None]:
 
 
 def _is_own_process(command: str) -> bool:
-    """False for a call from within another program, which must not be started again."""
+    """Whether this process was started as this command, and so may re-exec itself. Not so for an in-process call."""
     return sys.argv[1:2] == [command]
 
 
@@ -84,7 +84,7 @@ def run(
     configfile: ConfigFile = None,
     config: Overrides = None,
 ) -> None:
-    """Train one stage in this process, where breakpoint() works. Snakemake first makes what it needs."""
+    """Train one stage in this process, where breakpoint() works. Snakemake first builds its inputs."""
     from stagewise.debugging.foreground import run_stage_here
 
     with _command():
@@ -98,7 +98,7 @@ def verify(
     configfile: ConfigFile = None,
     config: Overrides = None,
 ) -> None:
-    """Try whether restarts, workers and processes change what your code trains. No result is touched."""
+    """Test whether restarts, workers or processes change what your code trains. No result is touched."""
     if _is_own_process("verify"):
         hash_seeds.restart_with(hash_seeds.default())
     with importing_libraries():
@@ -114,12 +114,12 @@ def verify(
 
 @app.command(cls=_WithLists)
 def doctor(
-    stage: Annotated[str | None, typer.Argument(help="Default: the one that asks for most.")] = None,
+    stage: Annotated[str | None, typer.Argument(help="Default: the one that needs the most resources.")] = None,
     profile: Annotated[str | None, typer.Option(help="As for snakemake, such as slurm. Default: this machine.")] = None,
     configfile: ConfigFile = None,
     config: Overrides = None,
 ) -> None:
-    """Try a site before the first real run, with one short job of a stage's shape. Nothing is trained."""
+    """Test a cluster before the first real run, with one short job that has a stage's resources. Trains nothing."""
     from stagewise.doctor.command import examine
 
     with _command():
@@ -136,7 +136,7 @@ def status(
     configfile: ConfigFile = None,
     config: Overrides = None,
 ) -> None:
-    """Show where each stage stands, and why one will train again."""
+    """Show the state of each stage, and why any will train again."""
     from stagewise.cli.status_table import show_status
 
     with _command():
@@ -145,7 +145,7 @@ def status(
 
 @app.command(cls=_WithLists)
 def keep(names: Names = None, configfile: ConfigFile = None, config: Overrides = None) -> None:
-    """Let outdated results stand for today's code and data. Unfinished stages go on from their checkpoints."""
+    """Accept outdated results for the current code and data. Unfinished stages resume from their checkpoints."""
     from stagewise.config.load import load_config
     from stagewise.store.folders import Store
     from stagewise.workflow import decisions
@@ -158,7 +158,7 @@ def keep(names: Names = None, configfile: ConfigFile = None, config: Overrides =
 
 @app.command(cls=_WithLists)
 def redo(names: Names = None, configfile: ConfigFile = None, config: Overrides = None) -> None:
-    """Have the next run compute outdated results again. The old ones stay, for when the edit is undone."""
+    """Make the next run recompute outdated results. The old ones are reused if you undo the edit."""
     from stagewise.config.load import load_config
     from stagewise.store.folders import Store
     from stagewise.workflow import decisions
@@ -251,7 +251,7 @@ def continue_(
     configfile: Annotated[Path | None, typer.Option(help="The config, for a checkpoint that holds none.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The config to write.")] = Path("config/continue.yaml"),
 ) -> None:
-    """Write a config that trains on from a checkpoint. Nothing is imported or run."""
+    """Write a config that continues training from a checkpoint. Nothing is imported or run."""
     from stagewise.cli.continuing import set_up
 
     with _command():
@@ -286,7 +286,7 @@ def predict(
 
 @app.command()
 def clean(delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False) -> None:
-    """List old results and spent resume checkpoints, with the space that they hold."""
+    """List old results and resume checkpoints that are no longer needed, with their sizes."""
     from stagewise.store import cleaning
     from stagewise.store.folders import Store
     from stagewise.terminal import size_text

@@ -1,4 +1,4 @@
-"""Writes the project that `stagewise init` starts a user with."""
+"""Writes the starter project of `stagewise init`."""
 
 import os
 import shlex
@@ -28,7 +28,7 @@ def workflow_files() -> dict[str, str]:
 
 
 def write_files(directory: Path, texts: Mapping[str, str]) -> None:
-    """Nothing is written if anything would be overwritten. A .gitignore that is there stays."""
+    """Write the files, or none of them if one already exists. An existing .gitignore is left as it is."""
     taken = [name for name in texts if os.path.lexists(directory / name)]
     if in_the_way := [name for name in taken if name != ".gitignore"]:
         raise StagewiseError(
@@ -43,7 +43,7 @@ def write_files(directory: Path, texts: Mapping[str, str]) -> None:
 
 
 def write_project(directory: Path) -> str:
-    """Returns what to tell the user."""
+    """Write the starter project, and return the message for the user."""
     sources = {
         "config/config.yaml": _TEMPLATE / "config.yaml",
         "models.py": _TEMPLATE / "models.py",

@@ -74,7 +74,7 @@ def show_status(files: Sequence[Path], overrides: Sequence[str], *, as_json: boo
 
 
 def status_of(outlook: RunOutlook) -> RunStatus:
-    """Outdated results are shown in their places, until a run or `redo` replaces them."""
+    """Return the status. It shows outdated results until a run or `redo` replaces them."""
     return RunStatus(outlook.store, outlook.as_kept if outlook.outdated else outlook.plan, outlook.causes())
 
 
@@ -86,7 +86,7 @@ def _json_text(run_status: RunStatus) -> str:
 
 
 def _cells(row: TreeRow, status: StageStatus) -> dict[str, Text | str]:
-    """A stage's row, by column. The user's text goes in as `Text`, in which brackets are no markup."""
+    """Return a stage's row by column. User text is wrapped in `Text`, so that brackets are not read as markup."""
     latest = {name: value for name, value in status.latest.items() if name.partition("/")[0] != "lr"}
     if usage := usage_text(status):
         latest = {name: value for name, value in latest.items() if name not in ("tokens", "grad_norm")}
@@ -131,7 +131,7 @@ def _task_cells(task: Task, status: TaskStatus) -> dict[str, Text | str]:
 
 
 def _table(rows: Sequence[dict[str, Text | str]]) -> Table:
-    """Columns that are empty throughout are left out."""
+    """Build a table, without the columns that are empty in every row."""
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
