@@ -197,9 +197,7 @@ def find_tree(given: Path) -> HydraTree:
             break
     preparing = [file for file, text in sources.items() if _PREPARES_HYDRA.search(text)]
     choices = [[], [_module(file) for file in preparing if file not in scripts]]
-    if (
-        preparing and script and "__main__" in sources[script]
-    ):  # without a main guard, importing it would start training
+    if preparing and script and "__main__" in sources[script]:  # or else importing it starts training
         choices.insert(1, [_module(script)])
     return HydraTree(folder, (name or _usual_name(folder)).removesuffix(".yaml"), choices)
 

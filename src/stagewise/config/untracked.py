@@ -8,7 +8,7 @@ from stagewise.config.tree import TARGET, Node, dotted
 from stagewise.errors import did_you_mean
 from stagewise.nested import children
 
-_NEVER_FINGERPRINTED = ("loader.workers", "loader.micro_batch_size", "checkpoint.", "loggers.", "resources.")
+_IMPLICIT = ("loader.workers", "loader.micro_batch_size", "checkpoint.", "loggers.", "resources.")  # never tracked
 
 
 def listed_keys(tree: Node) -> dict[str, Node]:
@@ -17,11 +17,7 @@ def listed_keys(tree: Node) -> dict[str, Node]:
     if section is None:
         return {}
     nodes = section.value if isinstance(section.value, list) else [section]
-    return {
-        node.value: node
-        for node in nodes
-        if isinstance(node.value, str) and not node.value.startswith(_NEVER_FINGERPRINTED)
-    }
+    return {node.value: node for node in nodes if isinstance(node.value, str) and not node.value.startswith(_IMPLICIT)}
 
 
 def checked_keys(tree: Node, callback_names: Sequence[str]) -> list[str]:

@@ -16,18 +16,18 @@ _VARIABLE_PART = re.compile(
 )
 
 
-def stored_values(current: Any, stored: Any) -> dict[str, str]:
-    """Map each reference and URL in `current` to the text, with the secret, that `stored` has in its place."""
-    return dict(_pairs(current, stored))
+def stored_values(new: Any, stored: Any) -> dict[str, str]:
+    """Map each reference and URL in `new` to the text, with the secret, that `stored` has in its place."""
+    return dict(_pairs(new, stored))
 
 
-def _pairs(current: Any, stored: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(current, dict | list) and type(current) is type(stored):
+def _pairs(new: Any, stored: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(new, dict | list) and type(new) is type(stored):
         others = dict(children(stored))
-        for key, item in children(current):
+        for key, item in children(new):
             yield from _pairs(item, others.get(key))
-    elif isinstance(current, str) and isinstance(stored, str) and current != stored:
-        parts = _VARIABLE_PART.split(current)
+    elif isinstance(new, str) and isinstance(stored, str) and new != stored:
+        parts = _VARIABLE_PART.split(new)
         match = re.fullmatch("(.*)".join(map(re.escape, parts[::2])), stored, re.DOTALL)
         for part, value in zip(parts[1::2], match.groups(), strict=True) if match else ():
             if part != value and _can_expand_to(part, value):
@@ -41,24 +41,20 @@ def _can_expand_to(part: str, value: str) -> bool:
     return bool(value and re.fullmatch(".+".join(map(re.escape, fixed)), value, re.DOTALL))
 
 
-def with_values(current: Any, values: Mapping[str, str]) -> Any:
+def with_values(new: Any, values: Mapping[str, str]) -> Any:
     """Return the current settings as format 1 stored them, with the secrets filled in."""
 
     def filled(text: Any) -> Any:
         return _VARIABLE_PART.sub(lambda part: values.get(part[0], part[0]), text) if isinstance(text, str) else text
 
-    return tree_map(filled, current)
+    return tree_map(filled, new)
 
 
-def with_references(stored: Any, current: Any) -> Any:
+def with_references(stored: Any, new: Any) -> Any:
     """Return the stored settings, with the current text wherever the two differ only in secrets."""
-    if isinstance(stored, dict) and isinstance(current, dict):
-        return {key: with_references(item, current.get(key)) for key, item in stored.items()}
-    if isinstance(stored, list) and isinstance(current, list):
-        others = dict(enumerate(current))
+    if isinstance(stored, dict) and isinstance(new, dict):
+        return {key: with_references(item, new.get(key)) for key, item in stored.items()}
+    if isinstance(stored, list) and isinstance(new, list):
+        others = dict(enumerate(new))
         return [with_references(item, others.get(index)) for index, item in enumerate(stored)]
-    return (
-        current
-        if isinstance(current, str) and with_values(current, stored_values(current, stored)) == stored
-        else stored
-    )
+    return new if isinstance(new, str) and with_values(new, stored_values(new, stored)) == stored else stored

@@ -199,9 +199,7 @@ class Recorder:
     def _names(self, reach: Reach, in_code: set[str]) -> set[str]:
         journal = self.journal
         read = {*journal.stamps, *((LISTING if kind == "listing" else PATTERN) + one for kind, one in journal.searches)}
-        read |= {
-            path for path in journal.arguments if self._predates_job(path)
-        }  # a newer one may be that program's output
+        read |= {path for path in journal.arguments if self._is_older(path)}  # newer ones may be its outputs
         if not self.counts_validation:
             read = {name for name in read if path_of(name) in journal.in_training}
         modules = {module.path for module in reach.modules.values()}
@@ -215,11 +213,10 @@ class Recorder:
     def caches_read(self) -> list[str]:
         """After an edit, return the files that the code wrote before it and has now read without rewriting."""
         read = self.own_before & self.journal.stamps.keys() if self.follows_edit else ()
-        return sorted(path for path in read if path not in self.journal.written and self._predates_job(path))[
-            :_MAX_CACHES
-        ]
+        return sorted(path for path in read if path not in self.journal.written and self._is_older(path))[:_MAX_CACHES]
 
-    def _predates_job(self, path: str) -> bool:
+    def _is_older(self, path: str) -> bool:
+        """Whether the file was last modified before this job began."""
         stamp = watching.stamp_of(path)
         return stamp is not None and int(stamp.split()[1]) < self.began
 

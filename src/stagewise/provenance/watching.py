@@ -170,8 +170,8 @@ class Watch:
         return starts is not None and path.startswith(starts) and ".." not in path
 
     def _note_path(self, kind: str, path: str, caller: FrameType | None) -> None:
-        file_kind = (os.path.splitext(path)[1], _is_validating.get())
-        if kind == "read" and self._has_pattern(path, file_kind):
+        group = (os.path.splitext(path)[1], _is_validating.get())
+        if kind == "read" and self._has_pattern(path, group):
             return
         if is_within(path, self.results):
             if kind == "read" and path.endswith((".json", ".csv", ".onnx")):
@@ -182,45 +182,43 @@ class Watch:
             self.write("write", path)
         elif kind != "read":
             if _is_asked_by_user(caller):
-                self.write(kind, path, file_kind[1])
-        elif file_kind[0] not in (".py", ".pyc") or _is_read_as_text(caller):
-            self._note_read(path, file_kind)
+                self.write(kind, path, group[1])
+        elif group[0] not in (".py", ".pyc") or _is_read_as_text(caller):
+            self._note_read(path, group)
 
     def _stamp(self, path: str) -> str | None:
         return stamp_of(os.path.join(self.project, path))
 
-    def _note_read(self, path: str, file_kind: tuple[str, bool]) -> None:
-        fields = ("read", path, file_kind[1], self._stamp(path))
+    def _note_read(self, path: str, group: tuple[str, bool]) -> None:
+        fields = ("read", path, group[1], self._stamp(path))
         if fields in self.seen or os.path.isdir(os.path.join(self.project, path)):
             return
         self.write(*fields)
-        files = self.by_kind.setdefault(file_kind, [])
+        files = self.by_kind.setdefault(group, [])
         files += [path] if fields[-1] else []
         if len(files) >= ONE_BY_ONE:
-            self._collapse_into_pattern(files, file_kind)
+            self._collapse_into_pattern(files, group)
 
-    def _collapse_into_pattern(self, files: list[str], file_kind: tuple[str, bool]) -> None:
+    def _collapse_into_pattern(self, files: list[str], group: tuple[str, bool]) -> None:
         """Log a pattern for the deepest folder with a third of `files`, or for its parent once siblings have one."""
         counts = Counter(folder for file in files for folder in _folders_above(file))
         common = [one for one, count in counts.items() if 3 * count >= len(files) and os.path.dirname(one) != "/"]
-        folder, taken = max(common or [os.path.dirname(files[-1])], key=len), self.folders.setdefault(file_kind, [])
+        folder, taken = max(common or [os.path.dirname(files[-1])], key=len), self.folders.setdefault(group, [])
         above = os.path.dirname(folder)
         if above.strip("/") and sum(os.path.dirname(one) == above for one in taken) >= _SIBLINGS:
             folder = above
         if folder.strip("/"):
-            self.write(
-                "pattern", os.path.join(glob.escape(folder), "**", f"*{glob.escape(file_kind[0])}"), file_kind[1]
-            )
+            self.write("pattern", os.path.join(glob.escape(folder), "**", f"*{glob.escape(group[0])}"), group[1])
             starts = (f"{folder}/", f"./{folder}/", f"{os.path.join(self.project, folder)}/")
-            self.starts[file_kind] = (*self.starts.get(file_kind, ()), *starts)
+            self.starts[group] = (*self.starts.get(group, ()), *starts)
             taken.append(folder)
         else:  # the files are in the project's folder itself, or in /
-            self.write("pattern", os.path.join(folder, f"*{glob.escape(file_kind[0])}"), file_kind[1])
-            self.at_top.add((folder, *file_kind))
-        self.by_kind[file_kind] = [file for file in files if not self._has_pattern(file, file_kind)]
+            self.write("pattern", os.path.join(folder, f"*{glob.escape(group[0])}"), group[1])
+            self.at_top.add((folder, *group))
+        self.by_kind[group] = [file for file in files if not self._has_pattern(file, group)]
 
-    def _has_pattern(self, path: str, file_kind: tuple[str, bool]) -> bool:
-        return (os.path.dirname(path), *file_kind) in self.at_top or is_within(path, self.folders.get(file_kind, ()))
+    def _has_pattern(self, path: str, group: tuple[str, bool]) -> bool:
+        return (os.path.dirname(path), *group) in self.at_top or is_within(path, self.folders.get(group, ()))
 
     def source_of(self, name: str, file: str) -> bytes:
         """Return a module's source from the snapshot, or else from disk, saving a copy in the journal."""

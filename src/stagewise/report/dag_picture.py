@@ -79,9 +79,7 @@ def _cards_and_edges(run_status: RunStatus, limit: int | None) -> tuple[Cards, d
     edges: dict[tuple[str, str], bool] = {}
     for source, target in job_edges(boxes):
         edge = card_of(source), card_of(target)
-        if (
-            edge[0] in order and edge[1] in order and order[edge[0]] < order[edge[1]]
-        ):  # an evaluation may use a later result
+        if edge[0] in order and edge[1] in order and order[edge[0]] < order[edge[1]]:  # evaluations may point back
             edges[edge] = edges.get(edge, False) or source.job.spec.holds_back_later_stages
     return dict(cards), edges
 

@@ -97,9 +97,7 @@ def skip_problem(at: int, start: int, end: int | None = None) -> str | None:
 
 def refuse_tracked_results(patterns: list[str], tree: Node) -> None:
     if any(uses_in(patterns)):
-        raise tree.nearest("track").error(
-            "lists a result, which is already tracked wherever it is used. Remove it here."
-        )
+        raise tree.nearest("track").error("lists a result, which is tracked wherever it is used. Remove it here.")
 
 
 def micro_batch_problem(batch_size: int, micro_batch_size: int | None, processes: int) -> str | None:

@@ -249,9 +249,7 @@ class _StoredStage:
         """Whether the metric got unshifted labels. A custom metric may shift them itself, so it is not reported."""
         config, settings = self.configs.get("", {}), self.settings
         is_causal = re.search("ForCausalLM|LMHeadModel", str(config.get("architectures")))
-        if (
-            not is_causal or "decoder_layers" in config or settings.loss or settings.losses
-        ):  # BART-like models do not shift
+        if not is_causal or "decoder_layers" in config or settings.loss or settings.losses:  # BART does not shift
             return False
         if metric not in settings.metrics:  # it was added later
             return bool(self.entry["model_prefix"])
