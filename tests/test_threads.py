@@ -24,7 +24,7 @@ def test_cores_are_crowded_when_threads_wait_for_them(monkeypatch, waited, is_cr
 def test_a_process_notices_a_busy_one_on_its_core():
     program = """
 from threading import Thread
-from stagewise import threads
+from stagewise.runtime import threads
 Thread(target=exec, args=["while True: pass"], daemon=True).start()
 print(next(threads.crowding()))
 """

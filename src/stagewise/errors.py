@@ -30,7 +30,7 @@ def needs_extra(purpose: str, extra: str) -> Iterator[None]:
         raise StagewiseError(f"{purpose} needs {error.name}. In your clone, run: pip install '.[{extra}]'") from None
 
 
-def carry_on() -> str:
+def how_to_continue() -> str:
     """Return a clause that tells the user how to continue this run."""
     flags = os.environ.get(FORCING_FLAGS)
     return f"run snakemake again without {flags}" if flags else "run the same command again"

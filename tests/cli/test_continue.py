@@ -103,10 +103,10 @@ def test_a_schedule_that_the_script_has_not_saved_goes_on_by_the_step_or_is_refu
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"optimizer": {"_target_": "torch.optim.SGD", "lr": 0.1}}, "is no SGD: it has .*betas.* lacks dampening"),
-        ({"frozen": ["bias"]}, r"groups of \[2\] parameters; the config's, of \[1\]"),
-        ({"scheduler": scheduler("CosineAnnealingLR", T_max=3)}, "is no CosineAnnealingLR: it lacks T_max"),
-        ({"model": {"_target_": "gadgets.Linear", "out_features": 5}}, "another shape"),
+        ({"optimizer": {"_target_": "torch.optim.SGD", "lr": 0.1}}, "SGD.*betas.*lacks dampening"),
+        ({"frozen": ["bias"]}, r"groups .*\[2\].*config.*\[1\]"),
+        ({"scheduler": scheduler("CosineAnnealingLR", T_max=3)}, "CosineAnnealingLR.*T_max"),
+        ({"model": {"_target_": "gadgets.Linear", "out_features": 5}}, r"shape: .*weight.*\[5"),
     ],
 )
 def test_a_mismatch_names_what_differs(scripted, change, message):

@@ -177,7 +177,7 @@ def test_a_structured_config_keeps_its_paths_and_its_text():
         (composed(model="${composed.modle}"), 'not set in the composed config. Did you mean "model"'),
         (composed("model=huge"), r"config.yaml:1: compose fails for configs/train: .*model/huge"),
         (composed(imports=["absent"]), "absent, in imports, cannot be imported"),
-        (composed(compose={"folder": "conf"}), 'compose.folder is "conf", which is no folder'),
+        (composed(compose={"folder": "conf"}), 'compose.folder is "conf".*folder'),
         (composed(compose={"override": []}), 'compose.override is not a known key. Did you mean "overrides"'),
         (composed(compose=None), "model refers to .* add compose"),
         (composed(defaults=["_self_"]), "defaults is not a known key. Leave Hydra's files"),
@@ -214,7 +214,7 @@ def test_init_writes_a_config_for_a_project_and_says_what_became_of_each_trainer
     output = command("init", "--from-hydra", "spirals")
     assert [key for key in OmegaConf.load(trainer) if f"\ntrainer.{key}: " not in output] == []
     assert "trainer.sync_batchnorm: LEFT OUT" in output
-    assert "left to mend" not in output
+    assert "needs a fix" not in output
     monkeypatch.chdir("spirals")
     settings = read_plan(STORE).stages[0].settings
     assert settings.model["net"]["inner_width"] == 128

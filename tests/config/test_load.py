@@ -95,7 +95,7 @@ def test_names_cannot_leave_the_results(name, safe):
         ("loss: {target: torch.nn.MSELoss}", "has no _target_"),
         ("resources: {gpu: 2}", 'would have no effect. Did you mean "gpus"'),
         ("resources: {runtime: soon}", "Write minutes, or a duration"),
-        ("  - {name: b, steps: 1, trainable: [x], frozen: [y]}", "stands beside trainable"),
+        ("  - {name: b, steps: 1, trainable: [x], frozen: [y]}", "frozen .*trainable"),
         ("  - {name: b, steps: 1, data: {splits: {val: null}}}", 'Did you mean "validation"'),
         ("  - {name: b, steps: 1, init: {from: 'stage:c'}}", "no earlier stage"),
     ],
@@ -106,7 +106,7 @@ def test_a_mistake_gets_its_file_line_key_and_remedy(more, message):
 
 
 def test_a_batch_that_does_not_divide_among_processes_is_refused_with_the_nearest_values():
-    with pytest.raises(ConfigError, match="is 8, which is no multiple of 6 processes. Use a batch_size of 6 or 12"):
+    with pytest.raises(ConfigError, match="is 8.* 6 processes.*batch_size.* 6 or 12"):
         stages("resources: {gpus: 3, nodes: 2}")
 
 

@@ -68,7 +68,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"a: 1\nb: 2\na: 3", r"f:3: a is repeated; it first stands at f:1"),
+        (b"a: 1\nb: 2\na: 3", r"f:3: a is repeated.* f:1"),
         (b"a:\n\tb: 1", r"f:2: this is not valid YAML.*Use spaces"),
         ("a:\u00a01\nb: 2".encode(), r"f:2: this is not valid YAML.*Line 1 holds a no-break space"),
         (b"a: [1,\nb: 2", r"f:2: this is not valid YAML"),

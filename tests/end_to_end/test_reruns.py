@@ -150,6 +150,6 @@ def test_after_ctrl_c_in_a_forced_run_the_command_that_is_named_resumes(finished
     Path("trouble").write_text("on_train_batch_start 2 SIGINT-all")
     with started("--forcerun", "train_a") as run:
         run.process.wait()
-    assert "Stopped at step 3, and saved. To carry on, run snakemake again without --forcerun." in run.output
+    assert re.search("Stopped at step 3.*snakemake.* without --forcerun", run.output)
     assert "Resuming at step 3" in snakemake().output
     assert result("results/toy/a") == uninterrupted(config(TWO_STAGES, stages=[A]))

@@ -14,7 +14,7 @@ def test_a_table_whose_columns_have_other_names_is_refused():
     model = {"_target_": "torch.nn.Linear", "in_features": 2, "out_features": 1}
     run_all(config(model=model, data=data, loss=f"{__name__}.error", stages=[{"name": "a", "steps": 1}]))
     Path("new.csv").write_text("Y2,X2\n1,2\n")
-    with pytest.raises(StagewiseError, match="cannot be matched .* Name them as there: x, y"):
+    with pytest.raises(StagewiseError, match="training table.*: x, y.*npy"):
         next(predict_file(Path("results/toy/a"), Path("new.csv")))
 
 

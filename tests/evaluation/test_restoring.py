@@ -22,7 +22,7 @@ from harness import OWN, command, config, evaluate, plan, result, rows, run_job,
 from running import BIN, ENVIRONMENT, make_project, snakemake
 from stagewise import StagewiseError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*another hash seed")
+pytestmark = pytest.mark.filterwarnings("ignore:.*PYTHONHASHSEED")
 
 INPUTS, TARGETS = habits.line().tensors
 REGRESSION = config(
@@ -135,7 +135,7 @@ def test_a_body_from_init_that_the_module_does_not_save_is_kept(refills):
 def test_a_body_that_is_as_built_stays_out_of_checkpoints_and_must_be_built_the_same():
     chosen = config(REGRESSION, model={"_target_": "habits.HeadOnly", "refills": False})
     assert list(stagewise.read_weights(train(chosen).checkpoint)) == ["line.weight", "line.bias"]
-    with pytest.raises(StagewiseError, match="leaves out body.weight, body.bias.* built with other values"):
+    with pytest.raises(StagewiseError, match="body.weight, body.bias.*same seed"):
         train(config(chosen, stages=[*chosen["stages"], {"name": "b", "steps": 1, "seed": 1}]))
 
 

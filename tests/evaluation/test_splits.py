@@ -59,7 +59,7 @@ def calls(monkeypatch):
         return forward(self, inputs)
 
     monkeypatch.setattr(toys.Net, "forward", spy)
-    for passes in ("probe.ProbeRecorder.answer", "division.DivisionCheck._by_trial"):  # which are no evaluation
+    for passes in ("probe.ProbeRecorder.answer", "division_check.DivisionCheck._by_trial"):  # which are no evaluation
         monkeypatch.setattr(f"stagewise.training.checks.{passes}", lambda *_: [])
     return seen
 

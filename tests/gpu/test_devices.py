@@ -19,7 +19,7 @@ from gpu_setups import CAUSAL, LOGGING, TAGGER, on_gpus
 from harness import config, elsewhere, launch, load, result, rows, run_all, stop_at, train, train_through, uninterrupted
 from stagewise.runtime import devices
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*another hash seed")]
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*PYTHONHASHSEED")]
 
 IN_EVAL = {"modes": {"trainable": "eval"}}  # as each device has its own dropout masks
 FOLDER = Path("results/toy/a")

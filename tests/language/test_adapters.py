@@ -312,7 +312,7 @@ def test_a_result_in_which_such_a_kind_was_left_in_place_still_opens(monkeypatch
 
 def test_a_prompt_that_opens_as_another_model_fails_its_rule():
     tuning.llama().save_pretrained("base")
-    with pytest.raises(StagewiseError, match="adapter/ cannot be written. PeftModel.from_pretrained gives another"):
+    with pytest.raises(StagewiseError, match="adapter/ .*PeftModel.from_pretrained.* output"):
         folders(language(adapter=PROMPT, model="tuning.pretrained_with_hook"))
 
 
@@ -402,7 +402,7 @@ def test_an_adapter_on_a_model_of_ones_own_gives_both_exports():
 def test_an_adapter_that_opens_as_another_model_fails_its_rule(model):
     tuning.llama().save_pretrained("base")
     settings = language(tuned(steps=2), model=model, callbacks=["tuning.Rescaler"])
-    with pytest.raises(StagewiseError, match="adapter/ cannot be written. PeftModel.from_pretrained gives another"):
+    with pytest.raises(StagewiseError, match="adapter/ .*PeftModel.from_pretrained.* output"):
         folders(settings)
     assert not Path("results/toy/tuned/model.safetensors").exists()
 
@@ -469,15 +469,15 @@ def test_within_a_users_module_the_adapter_belongs_to_the_language_model():
     ("sections", "message"),
     [
         ({"adapter": {**LORA, "target_modules": ["query"]}}, r"config.yaml:\d+: adapter does not fit the model.*query"),
-        ({"adapter": "torch.nn.Identity"}, "adapter is a Identity, which is no config of PEFT's"),
+        ({"adapter": "torch.nn.Identity"}, "adapter is a Identity.*peft.LoraConfig"),
         ({"adapter": {**PROMPT, "task_type": None}}, "needs a task_type"),
         ({"adapter": PROMPT, "export": {"tokenizer": "theirs"}}, "export.tokenizer needs the adapter merged"),
         ({"adapter": PROMPT, "export": {"submodule": "model"}}, "export.submodule needs the adapter merged"),
-        ({"adapter": KEPT["vera"], "model": "tuning.Distiller", "optimizer": None}, "around a LightningModule"),
+        ({"adapter": KEPT["vera"], "model": "tuning.Distiller", "optimizer": None}, "PeftModel.*LightningModule"),
         ({"adapter": {"_target_": "peft.XLoraConfig", "use_trainable_adapters": True}}, "X-LoRA's experts"),
         ({"adapter": LORA, "model": "tuning.wrapped"}, "`model` builds one of its own"),
         ({"init": "theirs", "model": {"_target_": "tuning.wrapped", "lora_alpha": 1}}, "differs .* in lora_alpha"),
-        ({"init": "theirs", "model": {"_target_": "tuning.llama", "width": 12}}, "for a model of other sizes"),
+        ({"init": "theirs", "model": {"_target_": "tuning.llama", "width": 12}}, "adapter.* sizes"),
     ],
 )
 def test_an_adapter_that_cannot_work_is_refused(theirs, sections, message):

@@ -151,7 +151,7 @@ def test_a_resume_decodes_no_more_than_a_buffer_again():
     ("data", "message"),
     [
         (lambda: shard(numbers(), 0, count=8), "has only 4 file"),
-        (lambda: as_source(datasets.DatasetDict(train=tuning.table()), shuffle=True), "holds a dataset's splits"),
+        (lambda: as_source(datasets.DatasetDict(train=tuning.table()), shuffle=True), "splits: train"),
     ],
 )
 def test_data_that_cannot_be_used_so_is_refused(data, message):

@@ -119,8 +119,8 @@ def test_a_folder_that_would_open_with_other_weights_is_not_written(caplog):
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
-        ({"model": "tuning.with_more_layers"}, "other weights than it was trained to: .*lm_head.weight"),
-        ({"model": "tuning.Scorer", "optimizer": None}, "Name such a part of it as export.submodule: body"),
+        ({"model": "tuning.with_more_layers"}, "from_pretrained.* weights.*lm_head.weight.* config"),
+        ({"model": "tuning.Scorer", "optimizer": None}, "export.submodule.*: body"),
         ({"export": {"tokenizer": "many"}}, "is many, which has 18 tokens, while the model knows 16"),
     ],
 )

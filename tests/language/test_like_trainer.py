@@ -94,7 +94,7 @@ def test_a_frozen_base_stays_small_unless_some_of_it_trains(stored):
 
 
 def test_unfreezing_weights_of_16_bits_during_training_is_refused(stored):
-    with pytest.raises(StagewiseError, match="kept their 16 bits.* dtype: float32"):
+    with pytest.raises(StagewiseError, match="16 bits.* dtype: float32"):
         train(stored(adapter=LORA, callbacks=[{"_target_": "tuning.Unfreezer"}]))
 
 

@@ -12,7 +12,7 @@ def test_training_takes_the_gpus_of_each_node():
 def test_evaluation_takes_one_gpu_and_conversion_none():
     common = {"runtime": 120, "mem_mb": 9}
     assert resources.for_evaluation(ASKED) == resources.ResourceRequest(
-        4, {**common, "gres": "gpu:a100:1", "slurm_partition": "gpu"}
+        4, {**common, "gres": "gpu:a100:1", "slurm_partition": "gpu"}, gpus=1
     )
     assert resources.for_conversion(ASKED) == resources.ResourceRequest(1, common)
 

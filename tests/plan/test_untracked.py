@@ -74,9 +74,9 @@ def test_a_named_callback_with_another_value_keeps_its_state():
     ("sections", "message"),
     [
         ({"untracked": "data.cach"}, 'config.yaml:.* is "data.cach", which no stage sets. Did you mean "data.cache"'),
-        ({"untracked": "loader.batch_size"}, "is no argument of an object"),
-        ({"untracked": "data"}, "is no argument of an object"),
-        ({"untracked": "data._target_"}, "is no argument of an object"),
+        ({"untracked": "loader.batch_size"}, "argument of an object"),
+        ({"untracked": "data"}, "argument of an object"),
+        ({"untracked": "data._target_"}, "argument of an object"),
         ({"untracked": "vars.root", "vars": {"root": "x"}}, "list those that refer to it"),
         ({**LISTED, "sweep": {"data.cache": ["a", "b"]}}, "If `untracked` lists it"),
     ],

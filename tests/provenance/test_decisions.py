@@ -222,5 +222,5 @@ class TestAnEarlierStep:
         edit("line.py", "GAIN = 1.0", "GAIN = float(__import__('os').environ.get('GAIN', 1))")
         plain_run(COSTLY)
         monkeypatch.setenv("GAIN", "2")
-        with pytest.raises(StagewiseError, match="took another way: at step 2, loss"):
+        with pytest.raises(StagewiseError, match="at step 2, loss is .* was "):
             plain_run(self.BRANCHED)

@@ -66,8 +66,8 @@ def test_a_compiled_model_runs_compiled_and_keeps_its_keys(model, monkeypatch):
     ("sections", "message"),
     [
         ({"model": "toys.Echo", "data": "toys.Epochs"}, r"a batch must be \(inputs, target\)"),
-        ({"model": SHARED["data"]}, "builds a Points, which is no torch.nn.Module"),
-        ({"callbacks": ["toys.Net"]}, "no lightning.pytorch.Callback"),
+        ({"model": SHARED["data"]}, "Points.*torch.nn.Module"),
+        ({"callbacks": ["toys.Net"]}, "Net.*lightning.pytorch.Callback"),
         ({"resources": {"gpus": 8}}, r"asks for 1 GPU\(s\) here, but none.*accelerator: cpu"),
     ],
 )

@@ -131,10 +131,9 @@ PLAIN = {
 }
 
 
-def test_a_config_that_gives_a_module_of_the_old_name_its_own_loss_trains_as_it_did(caplog):
-    folder = train({**PLAIN, "model": "idioms.old.SkipsBatches"})
-    assert "To use them, remove: loss, optimizer." in caplog.text
-    assert list(bits(load(folder.path)["state_dict"]).values()) == list(uninterrupted(PLAIN)["state_dict"].values())
+def test_a_module_of_the_old_name_takes_no_loss_from_the_config():
+    with pytest.raises(StagewiseError, match="config.yaml:.* loss .*SkipsBatches is a LightningModule"):
+        train({**PLAIN, "model": "idioms.old.SkipsBatches"})
 
 
 def by_hand(optimizer_of, *, autocast=False, clip=None):

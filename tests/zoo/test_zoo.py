@@ -11,7 +11,7 @@ pytest.importorskip("peft")
 
 from stagewise.training.checks.division_check import DivisionCheck
 from stagewise.training.losses import step_loss
-from stagewise.training.optim import handoff, optimizer_building
+from stagewise.training.optim import optimizer_building, optimizer_state
 from stagewise.weights import conversion
 from zoo import subjects
 from zoo.outcomes import Outcome, is_good
@@ -43,7 +43,7 @@ def swapped_rows():
 FAULTS = {
     "straight": ("optimizer/SGD", faster_on(None)),
     "exported": ("optimizer/SGD", swapped_rows()),
-    "killed": ("optimizer/SGD", (handoff, "resume", lambda *_: None)),
+    "killed": ("optimizer/SGD", (optimizer_state, "resume", lambda *_: None)),
     "on_two_processes": ("optimizer/SGD", faster_on("1")),
     "divided: model": ("causal/llama", (step_loss, "counts_of", lambda terms: dict.fromkeys(terms, 1))),
     "divided: its samples see each other": ("image/resnet", (DivisionCheck, "_note", lambda *_: None)),

@@ -189,7 +189,7 @@ class StageEntry:
         """Rank 0's saved attributes, in the order in which they were set."""
         return self.start_attributes, self.processes[0].attributes
 
-    def has_bits_of_one_process(self) -> bool:
+    def matches_single_process(self) -> bool:
         return self.conditions["processes"] == 1 or self.gradient_sum == "ordered"
 
     def state_of_rank(self, rank: int) -> ProcessState:

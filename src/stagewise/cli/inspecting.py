@@ -28,10 +28,10 @@ def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool)
         "epoch": checkpoint.number("epoch"),
         "stage": _brief(raw_entry(checkpoint)["stage"]) if "stage" in raw_entry(checkpoint) else None,
     }
-    entries = _other_entries(checkpoint, [weights.envelope for weights in found])
+    entries = _other_entries(checkpoint, [weights.key for weights in found])
     if as_json:
         file = {"path": str(checkpoint.path), "format": checkpoint.format, "bytes": size}
-        tensors = {weights.envelope: _types_and_shapes(weights) for weights in found}
+        tensors = {weights.key: _types_and_shapes(weights) for weights in found}
         return json.dumps({**file, **progress, "entries": entries, "weights": tensors})
     lines = [f"{source}: {checkpoint.format}, {size_text(size)}"]
     lines += [
@@ -39,7 +39,7 @@ def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool)
     ]
     for weights in found:
         types = Counter(tensor.dtype for tensor in weights.tensors.values())
-        lines += [f"\n{weights.envelope or 'Weights'}: {_count(weights.tensors.values())} ({', '.join(types)})"]
+        lines += [f"\n{weights.key or 'Weights'}: {_count(weights.tensors.values())} ({', '.join(types)})"]
         lines += _aligned(_listed(weights.tensors) if every_tensor else _grouped(weights.tensors))
     if entries:
         lines += ["\nOther entries", *_aligned(entries.items())]

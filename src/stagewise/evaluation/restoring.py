@@ -257,7 +257,7 @@ class RestoredStage:
         exported = dict(in_form_of(saved_keys, exported))
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key in saved_keys})
         call_on_load_checkpoint(self.trainer, checkpoint)
-        omitted_weights.refuse_other_build(self.model, entry)
+        omitted_weights.refuse_changed_constructor(self.model, entry)
         omitted_weights.add_kept_values(checkpoint["state_dict"], entry)
         checkpoint["state_dict"].update({key: value for key, value in exported.items() if key not in saved_keys})
         found, added_later = load_state(module, checkpoint["state_dict"]), added_submodules(*entry.all_attributes)

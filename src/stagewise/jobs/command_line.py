@@ -20,7 +20,7 @@ from stagewise.runtime.imports import importing_libraries
 from stagewise.store.job_context import JobContext, TaskContext
 from stagewise.store.outputs import record_file, save_output_record
 from stagewise.store.plans import load_plan, store_of
-from stagewise.store.recording import foreseen_span, recording, span_so_far, watched
+from stagewise.store.recording import recording, reservation_span, span_so_far, watched
 from stagewise.terminal import reporting_failure, start_logging
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 
@@ -88,7 +88,7 @@ def _run_and_record(
     was_reserved = record_file(job.output).exists()
     with recording(job.store, job.stage, job.output, scope) as recorder:
         # An output whose job is killed at its very end so still has a record of its code.
-        save_output_record(job.output, MadeFrom(spans=[foreseen_span(job.store, recorder.sources, scope)]))
+        save_output_record(job.output, MadeFrom(spans=[reservation_span(job.store, recorder.sources, scope)]))
         try:
             function(job)
         except Exception:

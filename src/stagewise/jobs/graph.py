@@ -15,7 +15,7 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.runtime import local_gpus
 from stagewise.store.folders import StageFolder, Store
-from stagewise.store.task_folders import output_behind
+from stagewise.store.task_folders import rule_output_of
 from stagewise.terminal import ERROR
 
 
@@ -108,7 +108,7 @@ def jobs_of(store: Store, plan: Plan) -> list[Job]:
 def _jobs_of_result(folder: StageFolder, owner: Stage | Task, gates: list[Path]) -> Iterator[Job]:
     preparations: list[Path] = []
     if isinstance(owner, Stage):  # it may validate during training
-        preparations += [output_behind(folder.store, used) for used in owner.uses.get("validation", ())]
+        preparations += [rule_output_of(folder.store, used) for used in owner.uses.get("validation", ())]
     for kind, spec in kinds_of(owner).items():
         for argument in spec.arguments(owner):
             job = Job(

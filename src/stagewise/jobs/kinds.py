@@ -18,7 +18,7 @@ from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
 from stagewise.provenance.scopes import Scope
 from stagewise.store.folders import StageFolder
-from stagewise.store.task_folders import TaskFolder, output_behind
+from stagewise.store.task_folders import TaskFolder, rule_output_of
 
 Owner = TypeVar("Owner", Stage, Task)
 """What a job belongs to."""
@@ -99,7 +99,7 @@ def _fetched(folder: StageFolder, addresses: list[str]) -> list[Path]:
 
 def _used_results(folder: StageFolder, stage: Stage, *purposes: str) -> list[Path]:
     """The outputs behind the stage's `${result:...}`, as far as they serve these purposes."""
-    outputs = [output_behind(folder.store, used) for purpose in purposes for used in stage.uses.get(purpose, ())]
+    outputs = [rule_output_of(folder.store, used) for purpose in purposes for used in stage.uses.get(purpose, ())]
     return list(dict.fromkeys(outputs))
 
 
@@ -316,7 +316,7 @@ TASK_KINDS: dict[str, JobKind[Task]] = {
         summary="Run a function or a command of the config's `tasks`.",
         function="stagewise.jobs.task:run_task",
         output=lambda folder, task, _: TaskFolder(folder).marker,
-        inputs=lambda folder, task, _: list(dict.fromkeys(output_behind(folder.store, used) for used in task.uses)),
+        inputs=lambda folder, task, _: list(dict.fromkeys(rule_output_of(folder.store, used) for used in task.uses)),
         resources=for_task,
         runs_user_code=True,
         makes_result=True,

@@ -15,7 +15,7 @@ from typing import IO, Self
 from stagewise.launch.commands import GRACE_SECONDS, Command
 from stagewise.store.locks import Descriptors
 from stagewise.terminal import ERROR
-from stagewise.training.control.interruptions import INTERRUPTED, OUT_OF_TIME, STARTS_AGAIN
+from stagewise.training.control.interruptions import INTERRUPTED, OUT_OF_TIME, RESTART_REQUESTED
 
 _POLL_SECONDS = 0.02
 _ERROR_LINE = re.compile(rf"\[[^\]]*\] {ERROR}(.*)")
@@ -98,7 +98,7 @@ class ChildProcesses:
         return replace(self._outcome(statuses), was_asked_to_stop=self.was_asked_to_stop)
 
     def _outcome(self, statuses: list[int | None]) -> Outcome:
-        if STARTS_AGAIN in statuses:
+        if RESTART_REQUESTED in statuses:
             return Outcome(interrupted=True)
         causes = sorted(self.errors, key=lambda error: bool(_LOST_PEER.search(error)))  # real causes first
         stopped = any(status in (INTERRUPTED, OUT_OF_TIME, -signal.SIGTERM, -signal.SIGINT) for status in statuses)

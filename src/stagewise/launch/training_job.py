@@ -147,7 +147,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         former_digests=stage.former_digests,
         counted=stage.fingerprinted_settings.plain() if stage.fingerprinted_settings else None,
     )
-    if stage.blocks and not folder.has_sound_blocks():
+    if stage.blocks and not folder.has_intact_blocks():
         _copy_blocks(folder, stage)
     if stage.has_hydra_folder:
         folder.hydra.mkdir(exist_ok=True)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from stagewise.errors import StagewiseError, carry_on
+from stagewise.errors import StagewiseError, how_to_continue
 
 _PARTIAL = ".partial"
 LATENCY_SECONDS = 90
@@ -46,7 +46,7 @@ def writing(path: Path) -> Iterator[None]:
         remedy = "Free some space" if error.errno in _NO_SPACE else "Fix that"
         raise StagewiseError(
             f"{path} could not be written: {error.strerror or error}. What was saved before is intact. "
-            f"{remedy}, then {carry_on()}."
+            f"{remedy}, then {how_to_continue()}."
         ) from None
 
 

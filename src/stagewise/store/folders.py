@@ -294,7 +294,7 @@ class StageFolder:
         if {**recorded, **conditions} != recorded:
             self.note(conditions={**recorded, **conditions})
 
-    def has_sound_blocks(self) -> bool:
+    def has_intact_blocks(self) -> bool:
         return self.blocks.exists() and self.record().blocks in (None, file_digest(self.blocks))
 
     def has_work(self) -> bool:

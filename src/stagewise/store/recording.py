@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from stagewise.errors import StagewiseError, carry_on, some_of
+from stagewise.errors import StagewiseError, how_to_continue, some_of
 from stagewise.plan.results import Result
 from stagewise.plan.stages import Stage
 from stagewise.provenance import watching
@@ -61,7 +61,7 @@ def span_so_far(recorder: Recorder, result: Result, *, is_last: bool) -> Span:
     return Span(**dict(inputs), packages=recorder.packages(), commit=result.commit)
 
 
-def foreseen_span(store: Store, sources: Sources, scope: Scope) -> Span:
+def reservation_span(store: Store, sources: Sources, scope: Scope) -> Span:
     """Return a span that reserves a folder for a future job, so that a run with different code does not take it."""
     with watching.unwatched():
         return Span(code=stored_code(store, sources, scope.reach(sources)))
@@ -80,7 +80,7 @@ def refuse_changed_inputs(folder: StageFolder, result: Result) -> None:
     if edits:
         raise StagewiseError(
             f"{folder.path} holds work from different code or data than this job's: {some_of(edits)}. "
-            f"That work is left unchanged. To decide what to do with it, {carry_on()}."
+            f"That work is left unchanged. To decide what to do with it, {how_to_continue()}."
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from stagewise.errors import StagewiseError, carry_on
+from stagewise.errors import StagewiseError, how_to_continue
 from stagewise.plan.results import Result
 from stagewise.provenance import watching
 from stagewise.provenance.made_from import Code
@@ -60,7 +60,9 @@ def snapshot_file(store: Store, result: Result) -> Path | None:
         return None
     file = atomic.wait_until_visible(archive_file(store, result.snapshot))
     if not read_archive(store, result.snapshot):
-        raise StagewiseError(f"{file}, the snapshot of this run's code, is damaged. For a new one, {carry_on()}.")
+        raise StagewiseError(
+            f"{file}, the snapshot of this run's code, is damaged. For a new one, {how_to_continue()}."
+        )
     return file
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from stagewise.errors import StagewiseError, carry_on
+from stagewise.errors import StagewiseError, how_to_continue
 from stagewise.file_digests import cached_digests
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.results import UsedResult
@@ -75,7 +75,7 @@ def is_finished(store: Store, result: Stage | Task) -> bool:
     return TaskFolder(folder).is_whole() if isinstance(result, Task) else bool(folder.final_checkpoint())
 
 
-def output_behind(store: Store, used: UsedResult) -> Path:
+def rule_output_of(store: Store, used: UsedResult) -> Path:
     """The rule's output that shows that the folder of a `${result:...}` is ready."""
     folder = store.folder(used.fingerprint)
     return TaskFolder(folder).marker if used.is_task else folder.model
@@ -88,4 +88,6 @@ def refuse_damaged_inputs(store: Store, uses: Iterable[UsedResult]) -> None:
         is_finished_task = used.is_task and folder.record().state == "done"
         is_sound = TaskFolder(folder).is_whole() if is_finished_task else not is_damaged(folder.model)
         if not is_sound:
-            raise StagewiseError(f'Files of "{used.key}" are damaged or missing. To recompute them, {carry_on()}.')
+            raise StagewiseError(
+                f'Files of "{used.key}" are damaged or missing. To recompute them, {how_to_continue()}.'
+            )

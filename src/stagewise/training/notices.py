@@ -10,12 +10,12 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, Timer
 from stagewise.config.schema.consistency import smaller_micro_batch
 from stagewise.config.schema.settings import Settings
 from stagewise.data.position import BatchLayout
-from stagewise.errors import carry_on
+from stagewise.errors import how_to_continue
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.control.interruptions import Interrupted, OutOfTime
 from stagewise.training.lightning.internals import overrides
 from stagewise.training.lightning.stage_trainer import StageTrainer
-from stagewise.training.parallel.ordered import OTHER_BITS, OrderedStrategy
+from stagewise.training.parallel.ordered import NOT_BIT_IDENTICAL, OrderedStrategy
 from stagewise.training.state.attempt_context import AttemptContext
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def announce_start(context: AttemptContext, span: StageSpan, *, steered_by_valid
     if start_point.is_resume:
         messages += _changed_conditions(context.changed_conditions())
     if context.process_group.size > 1:
-        messages += [f"{OTHER_BITS}: {reason}" for reason in _dependence_on_processes(context)]
+        messages += [f"{NOT_BIT_IDENTICAL}: {reason}" for reason in _dependence_on_processes(context)]
     for message in messages:
         log.warning("%s", message)
     goal = f"the end of {settings.epochs} epoch(s)" if span.end is None else f"step {span.end}"
@@ -44,7 +44,7 @@ def announce_stop(step: int, interruption: type[Interrupted]) -> None:
     if interruption is OutOfTime:
         log.info("Stopped at step %d, and saved, because the job's time limit is near.", step)
     else:
-        log.info("Stopped at step %d, and saved. To resume, %s.", step, carry_on())
+        log.info("Stopped at step %d, and saved. To resume, %s.", step, how_to_continue())
 
 
 def _inexactness(trainer: StageTrainer, settings: Settings, steered_by_validation: bool) -> Iterator[str]:

@@ -66,7 +66,7 @@ def restore_side_files(store: Store, plan: Plan) -> None:
 def _restore(folder: StageFolder, stage: Stage) -> None:
     if not folder.config.exists():
         folder.write_config(stage)
-    lacks_blocks = stage.blocks and not folder.has_sound_blocks()
+    lacks_blocks = stage.blocks and not folder.has_intact_blocks()
     if folder.model.exists() and not _is_conversion_current(folder, stage):
         folder.model.unlink()
     if folder.metrics.exists() and not lacks_blocks:

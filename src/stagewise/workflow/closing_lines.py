@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stagewise.config.schema.value_types import EVALUATED
-from stagewise.errors import carry_on
+from stagewise.errors import how_to_continue
 from stagewise.jobs.graph import jobs_of
 from stagewise.plan.stages import Plan
 from stagewise.report.status import metrics_text
@@ -46,8 +46,8 @@ def failure_lines(store: Store, plan: Plan) -> Iterator[str]:
             yield f'Stage "{stage.key}" failed: {record.error}'
             yield f"Its log is {stage_link(store, plan, stage) / 'train.log'}."
         elif record.state == "interrupted":
-            yield f'Stage "{stage.key}" was stopped at step {record.step or 0}. To carry on, {carry_on()}.'
+            yield f'Stage "{stage.key}" was stopped at step {record.step or 0}. To carry on, {how_to_continue()}.'
     for task in {task.fingerprint: task for task in reversed(plan.tasks)}.values():
         folder = store.folder(task.fingerprint)
         if folder.record().state == "running" and not locks.is_held(folder.lock):
-            yield f"{task.title} was stopped, and what it has written does not count. To run it again, {carry_on()}."
+            yield f"{task.title} was stopped, and what it has written does not count. To run it again, {how_to_continue()}."

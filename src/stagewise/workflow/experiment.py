@@ -25,7 +25,7 @@ from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
 from stagewise.store.links import REPORT_FILES, report_folder
 from stagewise.store.plans import load_plan, mark_in_use, new_plan_file, remember_run, save_plan, store_of
-from stagewise.store.recording import foreseen_span
+from stagewise.store.recording import reservation_span
 from stagewise.terminal import start_logging
 from stagewise.workflow.closing_lines import failure_lines, result_lines
 from stagewise.workflow.decisions import reserve_for_job
@@ -256,7 +256,7 @@ class Experiment:
             if job.spec.scope and isinstance(job.owner, Stage)
             else main_scope(job.owner)
         )
-        reserve_for_job(job, foreseen_span(self.store, self.outlook.today.sources, scope))
+        reserve_for_job(job, reservation_span(self.store, self.outlook.today.sources, scope))
 
     def _set_forced_aside(self, forced: set[str]) -> None:
         steps = jobs_of_steps(self.jobs)

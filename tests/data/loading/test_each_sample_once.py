@@ -51,9 +51,9 @@ def test_a_webdataset_that_shuffles_without_a_seed(resampled):
 @pytest.mark.parametrize(
     ("settings", "finding"),
     [
-        (reading("Shuffled", seed="process"), r"stream \(Shuffled\) gives other samples each time it is read"),
-        (reading("Shuffled", seed="seconds"), r"stream \(Shuffled\) gives other samples each time it is read"),
-        (reading("sampled", how="process"), "sampler gives another order in each process"),
+        (reading("Shuffled", seed="process"), r"training stream \(Shuffled\).* each read"),
+        (reading("Shuffled", seed="seconds"), r"training stream \(Shuffled\).* each read"),
+        (reading("sampled", how="process"), "training sampler.* order"),
         (reading("Counting"), "sample comes out differently each time"),
         (reading("FromSystem"), "sample comes out differently each time"),
     ],
@@ -93,7 +93,7 @@ def test_a_stream_that_differs_between_processes_leaves_no_result(settings):
 def test_an_evaluation_stream_that_differs_between_processes_is_refused():
     splits = {"validation": {"seed": "process"}, "test": None}
     settings = config(reading("Shuffled", seed="global", splits=splits), validation={"every_epochs": 1})
-    assert "evaluation stream Shuffled gives other samples each time" in train_on(2, settings).record().error
+    assert "evaluation stream Shuffled" in train_on(2, settings).record().error
 
 
 def test_samples_are_alike_up_to_rounding_and_folders():

@@ -124,7 +124,7 @@ def test_a_stream_that_has_changed_unseen_stops_the_resume(workers, monkeypatch)
     chosen = config(WITNESS, data="habits.LevelledStream", loader={"workers": workers})
     stop_at(chosen, 2)
     monkeypatch.setattr("habits.LevelledStream.level", 1)
-    with pytest.raises(StagewiseError, match="training stream goes on with other samples"):
+    with pytest.raises(StagewiseError, match="training stream .*samples.*same order.*stagewise keep"):
         train(chosen)
     assert not any(all_seen())
     monkeypatch.setattr("habits.LevelledStream.level", 0)
@@ -160,4 +160,4 @@ def test_a_dataset_with_other_samples_goes_on_once_it_is_kept(caplog):
     command("keep")
     train(WITNESS)
     assert sorted(all_seen()[32:64]) == list(range(100, 132))
-    assert "The stage was kept, and goes on" in caplog.text
+    assert "The stage was kept" in caplog.text

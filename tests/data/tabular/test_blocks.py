@@ -112,8 +112,8 @@ def test_blocks_take_any_datasets_tensors():
 @pytest.mark.parametrize(
     ("block", "message"),
     [
-        ({"columns": "town", "steps": SCALE}, r'a.csv:\d+: "town" holds "[AB]", which is no number'),
-        ({"columns": "y", "steps": SCALE}, "leaves gaps in y"),
+        ({"columns": "town", "steps": SCALE}, r'a.csv:\d+: "town" holds "[AB]".* number'),
+        ({"columns": "y", "steps": SCALE}, "missing.* y.*SimpleImputer"),
         ({"columns": "twn"}, 'Did you mean "town"'),
         (
             {"columns": "y", "steps": {"_target_": "sklearn.impute.SimpleImputer", "add_indicator": True}},

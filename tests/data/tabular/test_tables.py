@@ -61,7 +61,7 @@ def test_parquet_reads_the_same():
         (CLEAN + '1,2,x,"y\n3,4,x,y\n', "a.csv:5: a quote opens here"),
         (CLEAN.replace("town", "size"), 'two columns are named "size"'),
         (b"PK\x03\x04", "workbook"),
-        (b"PAR1...", "no whole Parquet"),
+        (b"PAR1...", "Parquet file"),
     ],
 )
 def test_a_bad_file_gets_its_cause(data, cause):

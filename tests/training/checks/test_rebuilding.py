@@ -41,5 +41,5 @@ def test_a_later_stage_goes_on_from_the_weights_before_the_last_hook():
 
 
 def test_an_evaluation_stops_if_a_hook_has_set_what_its_step_uses_and_nothing_can_save():
-    with pytest.raises(StagewiseError, match="an epoch's hook has changed ByEpoch.criterion"):
+    with pytest.raises(StagewiseError, match="epoch.* hook.* ByEpoch.criterion"):
         evaluate(stateful_config({"_target_": "stateful.ByEpoch", "kept": "lambda"}))

@@ -100,7 +100,7 @@ def test_several_processes_stop_together():
     chosen = config(ITERATOR, loader={"micro_batch_size": 4}, stages=[{"name": "a", "steps": 30}])
     Path("trouble").write_text("on_train_batch_start 6 bug")
     train_on(2, chosen)
-    assert "does not repeat the attempt before" in train_on(2, chosen).record().error
+    assert "first difference is in" in train_on(2, chosen).record().error
 
 
 def test_a_longer_stage_does_not_take_over_state_that_was_not_saved():

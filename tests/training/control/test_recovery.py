@@ -199,7 +199,7 @@ def test_checkpoints_from_before_recovery_are_not_given_up_for_a_long_way_back(m
     last_only = {"every_steps": 3, "keep_last": 1}
     with pytest.raises(StagewiseError, match="The loss is not finite"):
         train(spoiled(recovery=None, checkpoint=last_only))
-    with pytest.raises(StagewiseError, match=r"earliest checkpoint is of step 18. Lower .*back_steps to 1;"):
+    with pytest.raises(StagewiseError, match=r"checkpoint .*step 18.*back_steps to 1;"):
         train(spoiled(checkpoint=last_only))
     trained_steps()
     train(spoiled(checkpoint=last_only, recovery={**RECOVERY, "back_steps": 1}))

@@ -134,7 +134,7 @@ def test_init_takes_what_still_fits_from_an_earlier_stage():
     ("model", "init", "message"),
     [
         ({"extra": True}, {}, "does not fill extra.weight, extra.bias"),
-        ({"width": 9}, {}, "another shape"),
+        ({"width": 9}, {}, r"shape: .*\b9\b"),
         ({}, {"into": "bod"}, 'holds no weights. Did you mean "body"'),
         ({}, {"into": "head", "prefix": "", "strict": False}, "fills no weight"),
         ({"extra": True}, {"optional": ["*.weight"]}, "only a part of the optional"),
@@ -245,7 +245,7 @@ def test_a_users_checkpoint_opens_and_trains_on_in_plain_lightning():
 
 def test_a_hand_off_to_a_model_that_ties_two_weights_is_refused_and_its_advice_works():
     untied, tied = config(model={"_target_": "gadgets.Mirrored", "tied": False}), {"model": {"tied": True}, "steps": 0}
-    with pytest.raises(StagewiseError, match=r"other values for first.weight and second.weight.*\[second.weight\]"):
+    with pytest.raises(StagewiseError, match=r"first.weight and second.weight.*\[second.weight\]"):
         train(config(untied, stages=stages({}, tied)))
     advised = {**tied, "handoff": "none", "init": {"from": "stage:a", "ignore": ["second.weight"]}}
     train(config(untied, stages=stages({}, advised)))

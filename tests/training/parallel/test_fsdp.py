@@ -73,7 +73,7 @@ def test_an_optimizer_that_is_said_to_be_exact_on_shares_is(kind):
         (stack("reads a block"), "a block's weights are whole only while that block is called"),
         (stack("keeps a weight"), "still uses one that it has kept in a list"),
         (stack("lazy"), "head.weight, model.head.bias has no shape until the first step"),
-        (stack(optimizer={"_target_": "torch.optim.Adafactor"}), "Adafactor's row_var has another shape"),
+        (stack(optimizer={"_target_": "torch.optim.Adafactor"}), "Adafactor's row_var"),
         (stack(callbacks=["lightning.pytorch.callbacks.ModelCheckpoint"]), "ModelCheckpoint needs the whole model"),
         (stack(trainer={"shard": "layers"}), 'but layers is never called. For its entries, write "layers.*"'),
     ],

@@ -18,7 +18,7 @@ from stagewise.data.seeds import derive_seed, reseed
 from tower_setups import TOWERS, assert_same, kill_after, learner, stack, tower
 
 STRATEGIES = ("ddp", "zero", "fsdp")
-OTHER_BITS = "The same bits on another number of processes cannot be promised"
+NOT_BIT_IDENTICAL = "bit-identical on a different number of processes"
 
 
 def through(chosen, hardware, cuts, **trainer):
@@ -29,7 +29,7 @@ def through(chosen, hardware, cuts, **trainer):
         folder = train_on(processes, chosen, strategy=strategy, **trainer)
         assert folder.record().state == ("done" if cut is None else "failed"), folder.record().error
         assert cut is None or Path("trouble").read_text() == ""
-        assert "bits will differ" not in forks.LOG.read_text()
+        assert "Since the checkpoint" not in forks.LOG.read_text()
     return with_validations(folder)
 
 
@@ -105,7 +105,7 @@ def test_three_sharded_processes_have_the_bits_of_a_plain_loop():
     found = load(train_on(3, chosen, strategy="fsdp").path)
     assert bits(found["state_dict"]) == bits({f"model.{key}": value for key, value in model.state_dict().items()})
     assert bits(found["optimizer_states"][0]["state"]) == bits(optimizer.state_dict()["state"])
-    assert OTHER_BITS not in forks.LOG.read_text()
+    assert NOT_BIT_IDENTICAL not in forks.LOG.read_text()
 
 
 @pytest.mark.slow
@@ -151,7 +151,7 @@ def test_a_stage_that_has_begun_keeps_its_sum_unless_the_config_names_one():
     Path("trouble").write_text("on_train_batch_start 2 SIGTERM")
     folder = train_on(3, chosen)
     assert load_checkpoint(folder.checkpoint_at(folder.record().step))["stagewise"]["gradient_sum"] == "fastest"
-    assert "bits will differ" not in forks.LOG.read_text()
+    assert "Since the checkpoint" not in forks.LOG.read_text()
     assert "set trainer.gradient_sum: ordered" in forks.LOG.read_text()
     assert load(train_on(3, chosen, gradient_sum="ordered").path)["stagewise"]["gradient_sum"] == "ordered"
     assert "gradient_sum was fastest and is ordered" in forks.LOG.read_text()
@@ -168,7 +168,7 @@ def test_a_stage_that_has_begun_keeps_its_sum_unless_the_config_names_one():
 )
 def test_a_stage_says_why_it_cannot_keep_the_promise(chosen, strategy, reason):
     assert train_on(2, config(chosen, stages=[{"name": "a", "steps": 1}]), strategy=strategy).record().state == "done"
-    assert f"{OTHER_BITS}: {reason}" in forks.LOG.read_text()
+    assert f"{NOT_BIT_IDENTICAL}: {reason}" in forks.LOG.read_text()
 
 
 @pytest.mark.slow
@@ -195,7 +195,7 @@ def test_another_number_of_threads_is_named(caplog):
         train(stack())
     finally:
         torch.set_num_threads(1)
-    assert "threads was 1 and is 2. Steps see the same samples, but the bits will differ" in caplog.text
+    assert "Since the checkpoint, threads was 1 and is 2" in caplog.text
 
 
 def validated():

@@ -7,9 +7,9 @@ import torch
 import toys
 from harness import bits, config, elsewhere, train
 from stagewise import StagewiseError
-from stagewise.checkpoints import storage
 from stagewise.checkpoints.async_writes import StagingBuffers
 from stagewise.checkpoints.storage import load_checkpoint
+from stagewise.training.state import checkpoint_writer
 
 
 def test_training_goes_on_during_a_save_and_cannot_change_it(monkeypatch):
@@ -17,13 +17,13 @@ def test_training_goes_on_during_a_save_and_cannot_change_it(monkeypatch):
         expected = bits(
             load_checkpoint(train(config(stages=[{"name": "a", "steps": 4}])).checkpoint)["optimizer_states"]
         )
-    moved_on, save = threading.Event(), storage.save
+    moved_on, save = threading.Event(), checkpoint_writer.save_checkpoint
 
     def slow_save(*arguments, **options):
         assert moved_on.wait(60)
         save(*arguments, **options)
 
-    monkeypatch.setattr(storage, "save", slow_save)
+    monkeypatch.setattr(checkpoint_writer, "save_checkpoint", slow_save)
     monkeypatch.setattr(
         toys.Journal, "on_train_batch_start", lambda self, trainer, *_: trainer.global_step == 9 and moved_on.set()
     )
@@ -32,12 +32,12 @@ def test_training_goes_on_during_a_save_and_cannot_change_it(monkeypatch):
 
 
 def test_a_failed_write_in_the_background_is_raised(monkeypatch):
-    save = storage.save
+    save = checkpoint_writer.save_checkpoint
 
     def failing_once(checkpoint, path, **options):
         save(checkpoint, Path("config/config.yaml/x") if checkpoint["global_step"] == 4 else path, **options)
 
-    monkeypatch.setattr(storage, "save", failing_once)
+    monkeypatch.setattr(checkpoint_writer, "save_checkpoint", failing_once)
     with pytest.raises((StagewiseError, OSError), match="config.yaml"):
         train(config(checkpoint={"milestones": [4]}))
 

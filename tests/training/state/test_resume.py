@@ -175,7 +175,7 @@ def test_a_resume_on_another_model_of_gpu_warns(monkeypatch, caplog):
     stop_at(config(), 3)
     monkeypatch.setattr("stagewise.training.parallel.process_group.ProcessGroup.gpu_model", lambda _: "H100")
     train(config())
-    assert "gpu was A100 and is H100. Steps see the same samples, but the bits will differ" in caplog.text
+    assert "gpu was A100 and is H100" in caplog.text
 
 
 def test_only_a_result_holds_the_curves():

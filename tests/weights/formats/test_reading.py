@@ -167,7 +167,7 @@ SAVERS = {
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><html>", "HTML page"),
-        (pickle.dumps(Runs()), "is no checkpoint"),
+        (pickle.dumps(Runs()), "torch.save nor safetensors"),
         *((name, "is cut off") for name in SAVERS),
     ],
     ids=str,

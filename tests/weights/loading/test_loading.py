@@ -51,7 +51,7 @@ def test_renames_replace_whole_parts():
     }
     load_weights(model, save(state), rename={"fc": "head", "layers.*.dense": "body.*", "layers": "body"})
     assert same(source, model)
-    with pytest.raises(StagewiseError, match='the rename "f", which is no part of a key'):
+    with pytest.raises(StagewiseError, match='rename "f".* key'):
         load_weights(model, "a.pt", rename={"f": "head"})
 
 

@@ -59,5 +59,5 @@ def test_a_conversion_copies_quantized_weights_but_does_not_widen_them():
 def test_scales_in_an_entry_of_their_own_are_found():
     state = {**model().state_dict(), "first.weight": INT8}
     torch.save({"model": state, "scales": {"first.weight": torch.tensor(0.106 / 127)}}, "a.pt")
-    with pytest.raises(StagewiseError, match="true values only with scales.first.weight"):
+    with pytest.raises(StagewiseError, match="quantized.* scales.first.weight"):
         load_weights(model(), "a.pt")

@@ -47,8 +47,8 @@ def test_members_may_be_steps_and_have_other_arguments():
 @pytest.mark.parametrize(
     ("chat", "soup", "message"),
     [
-        ({"handoff": "none", "model": {"width": 5}}, {}, r"average.c\w+ is unlike c\w+: body.0.\w+ is \[[58]"),
-        ({"model": {"extra": True}}, {}, "is unlike .*: only chat has extra"),
+        ({"handoff": "none", "model": {"width": 5}}, {}, r"average.c\w+ .* c\w+: body.0.\w+ is \[[58]"),
+        ({"model": {"extra": True}}, {}, "average.c.*: only chat has extra"),
         ({}, {"model": {"extra": True}}, "does not fit the stage's own model: only this model has extra"),
     ],
 )

@@ -55,7 +55,7 @@ def test_shards_come_with_their_index_and_the_cache_serves_offline(hub, monkeypa
         ("org/none/a.pt", "no repository org/none.* No local file org/none/a.pt exists either"),
         ("hf://org/net@v9", 'no revision "v9"'),
         ("hf://org/net/c.pt", "has no file c.pt"),
-        ("hf://org/net", "names no single file of weights. The repository's are: a.pt, b.pt"),
+        ("hf://org/net", "org/net.* weights.*: a.pt, b.pt"),
         ("hf://net", "not of the form"),
     ],
 )

@@ -84,10 +84,10 @@ class ShardedBatches:
         key: int,
         workers: int,
         gather: Gather,
-        on_astray: Callable[[], None],
+        on_diverged: Callable[[], None],
         on_short_shard: Callable[[int], None],
     ) -> None:
-        """`on_astray` is called if a shard resumes with different samples than its position recorded.
+        """`on_diverged` is called if a shard resumes with different samples than its position recorded.
 
         `on_short_shard` is called once, with a shard whose samples repeat more often than the others'.
         """
@@ -103,7 +103,7 @@ class ShardedBatches:
         self.items: Iterator[dict[int, Step]] = iter(())
         self.has_short_shard = False
         self.on_short_shard = on_short_shard
-        self.on_astray = on_astray
+        self.on_diverged = on_diverged
         self.was_changed = False  # by a hook
 
     def steps_in(self, epoch: int) -> int | None:
@@ -144,7 +144,7 @@ class ShardedBatches:
                 self.on_short_shard(min(itertools.chain(*are_short)))
             # After a hook's change, different samples are expected, and the shards' states are still valid.
             if any(have_diverged) and not (self.was_changed and self.has_state):
-                self.on_astray()
+                self.on_diverged()
             ends_epoch = all(are_done)
             after = ShardedPosition(turn=before["turn"] + 1, shards=shards)
             position = replace(position, step=position.step + 1, stream=dict(after))

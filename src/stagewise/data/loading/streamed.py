@@ -56,9 +56,9 @@ class StreamedBatches:
         key: int,
         workers: int,
         pin_memory: bool,
-        on_astray: Callable[[], None],
+        on_diverged: Callable[[], None],
     ) -> None:
-        """`on_astray` is called if the stream resumes with different samples than its position recorded."""
+        """`on_diverged` is called if the stream resumes with different samples than its position recorded."""
         refuse_unequal_parts(source, layout)
         self.reader = reader_of_source(source, key)
         self.source = source
@@ -68,7 +68,7 @@ class StreamedBatches:
         self.pin_memory = pin_memory
         self.workers: Workers | None = None
         self.steps: Iterator[Step] = iter(())
-        self.on_astray = on_astray
+        self.on_diverged = on_diverged
         self.digest = 0  # of the first samples of all steps in this attempt
 
     def steps_in(self, epoch: int) -> int | None:
@@ -106,7 +106,7 @@ class StreamedBatches:
                 self.steps = iter(self.workers)
             step = next(self.steps)
             if step.has_diverged:
-                self.on_astray()
+                self.on_diverged()
             # After a change of batch size, the rest of the epoch did not fill a step.
             if step.position_after["epoch"] > position.epoch:
                 self.steps = itertools.chain([step], self.steps)

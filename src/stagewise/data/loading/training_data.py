@@ -84,7 +84,7 @@ class TrainingData:
         self.epoch = position.epoch
         self.first_epoch = position.first_epoch
         self.origins = dict(position.origins or {})  # of the data's own generators
-        self.on_astray: Callable[[], None] = lambda: None  # called if a stream resumes with different samples
+        self.on_diverged: Callable[[], None] = lambda: None  # called if a stream resumes with different samples
         self.on_short_shard: Callable[[int], None] = lambda shard: None
         self.steps_per_epoch: int | None = None
         self._build()
@@ -152,7 +152,7 @@ class TrainingData:
         return StreamedBatches(source, self.layout, self.key, workers, pin_memory, self._note_diverged)
 
     def _note_diverged(self) -> None:
-        self.on_astray()
+        self.on_diverged()
 
     def _note_short_shard(self, shard: int) -> None:
         self.on_short_shard(shard)

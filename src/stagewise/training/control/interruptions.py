@@ -7,7 +7,7 @@ INTERRUPTED = 75
 """The exit status of a process that stopped with its work saved (EX_TEMPFAIL)."""
 OUT_OF_TIME = 76
 """The exit status of a process that saved and stopped because the job's time limit was near."""
-STARTS_AGAIN = 77
+RESTART_REQUESTED = 77
 """The exit status of a process that asks the launcher to start all of them again."""
 VARIABLE = "STAGEWISE_DEADLINE"
 """Holds the time limit as a Unix time, which the launcher passes to rank 0."""
@@ -35,7 +35,7 @@ class RolledBack(Interrupted):
 class RestartRequested(Interrupted):
     """Training hit an operation without a deterministic kernel, and must restart from its last checkpoint."""
 
-    status = STARTS_AGAIN
+    status = RESTART_REQUESTED
 
 
 class StopRequest:

@@ -30,7 +30,7 @@ from stagewise.weights.loading.adapter_layers import (
 )
 from stagewise.weights.loading.float_types import has_32_bit_weights
 from stagewise.weights.loading.matching import untied_pair
-from stagewise.weights.sources.repositories import pin_behind
+from stagewise.weights.sources.repositories import pin_of_folder
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ def _config_text(config: Any, stage: Stage) -> str:
     described = {**config.to_dict(), "inference_mode": True}
     if stage.parent or settings.init or settings.average or settings.zero or settings.continues:
         described.update(base_model_name_or_path=None, revision=None)
-    elif base and (pin := pin_behind(base)):
+    elif base and (pin := pin_of_folder(base)):
         described.update(base_model_name_or_path=pin["repository"], revision=pin["commit"])
     return json.dumps(described, indent=2, sort_keys=True, default=sorted)
 

@@ -23,7 +23,7 @@ from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.weights.formats.detection import open_checkpoint
 from stagewise.weights.formats.weight_entries import weights_in
 from stagewise.weights.loading.adapter_folders import differing_settings, saved_config
-from stagewise.weights.loading.adapter_layers import adapter_layers, follow_new_base
+from stagewise.weights.loading.adapter_layers import adapter_layers, keep_adapter_neutral
 from stagewise.weights.loading.float_types import has_32_bit_weights, widen
 from stagewise.weights.loading.loader import load_source
 from stagewise.weights.loading.matching import matching_keys, unmatched
@@ -62,7 +62,7 @@ def initialize_weights(
         sources.insert(0, (Init.model_validate(settings.continues), stage.where("continue")))
     loads = [_load(store, stage, model, init, where) for init, where in sources]
     loaded = {*inherited, *(key for load in loads for key in load["loaded"])}
-    follow_new_base(model, loaded)
+    keep_adapter_neutral(model, loaded)
     return InitReport(loads, _zero(stage, model, loaded)) if sources or settings.zero else None
 
 

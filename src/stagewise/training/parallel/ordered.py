@@ -17,7 +17,7 @@ from stagewise.training.parallel.buckets import OrderedBuckets, sparse_parameter
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.running_statistics import RunningStatistics, copy_from_rank_zero
 
-OTHER_BITS = "Results may not be bit-identical on a different number of processes"
+NOT_BIT_IDENTICAL = "Results may not be bit-identical on a different number of processes"
 
 
 class OrderedStrategy(DDPStrategy):

@@ -60,7 +60,7 @@ class AttemptContext:
         saved = self.start_point.saved
         before: dict[str, Any] = dict(saved.conditions)
         now: dict[str, Any] = dict(self.conditions())
-        if saved.has_bits_of_one_process() and (self.process_group.size == 1 or self.gradient_sum == "ordered"):
+        if saved.matches_single_process() and (self.process_group.size == 1 or self.gradient_sum == "ordered"):
             del now["processes"]
         elif before["processes"] == now["processes"]:
             before["gradient_sum"], now["gradient_sum"] = saved.gradient_sum, self.gradient_sum

@@ -19,7 +19,7 @@ from stagewise.checkpoints.retention import RetentionPolicy
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import result_weights, weights_digest
 from stagewise.checkpoints.storage import join_shards, load_checkpoint, save_checkpoint
-from stagewise.errors import StagewiseError, carry_on
+from stagewise.errors import StagewiseError, how_to_continue
 from stagewise.plan.results import WHOLE_LENGTH
 from stagewise.plan.rollbacks import RECOVERY
 from stagewise.plan.stages import Stage
@@ -209,7 +209,7 @@ class CheckpointWriter:
             return (
                 f"The best checkpoint, {path}, is {'damaged' if path.exists() else 'missing'}. Restore it from a "
                 f"backup; or, to train those steps again, remove the checkpoints from step {step} on. "
-                f"Then {carry_on()}."
+                f"Then {how_to_continue()}."
             )
         return None
 

@@ -139,7 +139,7 @@ class DataState:
         loop.setup_data()
         loop.data.share_origins()
         loop.data.on_short_shard = partial(data_checks.refuse_short_shard, self.context)
-        loop.data.on_astray = partial(data_checks.refuse_diverged_stream, self.context)
+        loop.data.on_diverged = partial(data_checks.refuse_diverged_stream, self.context)
         if self.changes:
             loop.data.watch(self.changes)
 

@@ -83,7 +83,7 @@ def add_kept_values(state_dict: dict[str, Any], entry: StageEntry) -> None:
         state_dict.update(entry.left_out["values"])
 
 
-def refuse_other_build(model: nn.Module, entry: StageEntry) -> None:
+def refuse_changed_constructor(model: nn.Module, entry: StageEntry) -> None:
     """Raise if the constructor now gives the omitted weights different values."""
     tensors = {entry.model_prefix + name: tensor for name, tensor in model.named_parameters()}
     known = entry.left_out["as_built"] if entry.left_out else {}

@@ -134,7 +134,7 @@ class TrainingState:
     def prepare_saved_weights(self) -> None:
         """Add the weights that the module leaves out of its state dict, and give parameters their current names."""
         start, parameters = self.context.start_point, dict(self.context.module.named_parameters())
-        omitted_weights.refuse_other_build(self.context.train_module.model, start.saved)
+        omitted_weights.refuse_changed_constructor(self.context.train_module.model, start.saved)
         self.left_out.restore(start.checkpoint["state_dict"], start.saved)
         for groups in (*start.saved.parameter_names, *(optimizer["names"] for optimizer in start.saved.optimizers)):
             for names in groups:  # the saved ones may be those of a compiled or pruned model
@@ -194,7 +194,7 @@ class TrainingState:
         own, rank = context.saved_for_process, context.process_group.rank
         if context.loop.position.step:  # in the middle of an epoch
             is_new_rank = rank >= len(saved.processes)
-            if saved.has_bits_of_one_process():  # each rank has saved the sums of all
+            if saved.matches_single_process():  # each rank has saved the sums of all
                 is_new_rank = rank > 0 and not context.loop.logged.joins_processes
             sums = {} if is_new_rank else own.epoch_sums
             context.loop.logged.restore(sums, {} if other_model else own.logged, context.trainer)

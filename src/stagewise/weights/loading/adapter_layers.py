@@ -180,7 +180,7 @@ def without_adapters(model: nn.Module) -> nn.Module:
     return base_within(model)
 
 
-def follow_new_base(model: nn.Module, loaded: Collection[str]) -> None:
+def keep_adapter_neutral(model: nn.Module, loaded: Collection[str]) -> None:
     """After base weights were loaded under an untrained adapter, ensure that the adapter changes no output."""
     layers, loaded = adapter_layers(model), set(loaded)
     own_keys = set(plain_keys(model).values()) if layers else set()

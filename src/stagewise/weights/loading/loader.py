@@ -72,7 +72,7 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], **options: An
     """Load a source into the model. `options` are the keys of an entry of `init`."""
     init = Init.model_validate({"from": str(source), **options})
     report = load_source(model, open_source(source), init, str(source))
-    adapter_layers.follow_new_base(model, report.loaded)
+    adapter_layers.keep_adapter_neutral(model, report.loaded)
     return report
 
 

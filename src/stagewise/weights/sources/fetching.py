@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 
 from stagewise import secret_values
 from stagewise.config.hub_repositories import Repository
-from stagewise.errors import StagewiseError, carry_on, some_of
+from stagewise.errors import StagewiseError, how_to_continue, some_of
 from stagewise.file_digests import file_digest
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES
 from stagewise.store import atomic, locks
@@ -70,7 +70,7 @@ def open_fetched(folder: SourceFolder) -> CheckpointFile:
     if "sha256" in pin and file_digest(path) != pin["sha256"]:
         path.unlink()
         folder.fetched.unlink(missing_ok=True)
-        raise StagewiseError(f"{path} did not match its checksum. To have it downloaded again, {carry_on()}.")
+        raise StagewiseError(f"{path} did not match its checksum. To have it downloaded again, {how_to_continue()}.")
     return verified(open_checkpoint(path))
 
 

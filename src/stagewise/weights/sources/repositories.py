@@ -67,7 +67,7 @@ def _needed(listed: list[str], with_weights: bool) -> list[str]:
     return small
 
 
-def pin_behind(folder: str) -> dict[str, Any]:
+def pin_of_folder(folder: str) -> dict[str, Any]:
     """Return the pin if the folder is the store's copy of a repository, or else an empty dict."""
     source = SourceFolder(Path(folder).parent)
     return source.pin() if source.files == Path(folder) else {}

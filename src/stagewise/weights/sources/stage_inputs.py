@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stagewise.checkpoints.checksums import verified_result
-from stagewise.errors import StagewiseError, carry_on
+from stagewise.errors import StagewiseError, how_to_continue
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
 from stagewise.plan.tracked_files import FileHasher
@@ -26,7 +26,9 @@ def open_input(store: Store, stage: Stage, source: str) -> CheckpointFile:
         return verified(open_local(located.path))
     checkpoint = open_checkpoint(Path(located.path))
     if FileHasher().files(checkpoint.files) != located.identity:
-        raise StagewiseError(f"{located.path} has changed since this run began. To use it as it is now, {carry_on()}.")
+        raise StagewiseError(
+            f"{located.path} has changed since this run began. To use it as it is now, {how_to_continue()}."
+        )
     return verified(checkpoint)
 
 
