@@ -152,10 +152,6 @@ def main(descriptor: str, unread: str, *libraries: str) -> NoReturn:
     call_and_exit(pkgutil.resolve_name(server.serve(listener)), imported)
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
-
-
 def call_and_exit(function: Callable[[], int | None], libraries: Container[str]) -> NoReturn:
     """Call the function, clean up and exit. `libraries` names the modules that the server imported."""
     try:
@@ -193,3 +189,7 @@ def _finalize(libraries: Container[str]) -> None:
 def _is_of_users_module(variables: Mapping[str, object]) -> bool:
     file, name = variables.get("__file__"), str(variables.get("__name__"))
     return isinstance(file, str) and not is_installed(file) and not name.startswith(("stagewise", "torch", "__main__"))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
