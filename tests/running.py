@@ -54,12 +54,8 @@ class Run:
     @property
     def jobs(self):
         """The rules that ran, or that a dry run would run."""
-        return set(re.findall(r"^(?:local)?rule (\w+):$", self.output, re.MULTILINE)) - {
-            "all",
-            "project",
-            "check",
-            "report",
-        }
+        found = re.findall(r"^rule (\w+):$|\[stagewise\] Starting (\w+) ", self.output, re.MULTILINE)
+        return {planned or started for planned, started in found} - {"all", "project", "check", "report"}
 
     def wait(self, ok=True):
         status = self.process.wait(PATIENCE)

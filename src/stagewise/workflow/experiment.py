@@ -34,6 +34,7 @@ from stagewise.workflow.outdated import RunOutlook
 from stagewise.workflow.planning import align_results, outlook_for
 from stagewise.workflow.result_files import ResultFiles, jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
+from stagewise.workflow.snakemake.log_filter import shorten_terminal_output
 from stagewise.workflow.snakemake.run import (
     Param,
     SnakemakeRun,
@@ -53,6 +54,7 @@ def load_experiment(workflow: Any) -> "Experiment":
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     take_shortcuts()
+    shorten_terminal_output(workflow)
     snakemake = SnakemakeRun(workflow)
     with without_traceback():
         if submitted := snakemake.submitted_plan:
