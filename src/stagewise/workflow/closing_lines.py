@@ -23,7 +23,7 @@ def result_lines(store: Store, plan: Plan) -> Iterator[str]:
         columns = [f"step {record.step}" if record.state == "done" else "not finished"]
         files: dict[str, Path] = {split: folder.evaluation(stage, split) for split in EVALUATED}
         for label, request in stage.evaluation_requests.items():
-            if request.step is None:  # those of earlier steps are in the report
+            if request.step is None:  # evaluations of earlier steps are in the report
                 files[label] = folder.further_evaluation(stage, request)
         for label, file in files.items():
             if file.exists() and (shown := metrics_text(json.loads(file.read_bytes())["metrics"])):
@@ -46,8 +46,8 @@ def failure_lines(store: Store, plan: Plan) -> Iterator[str]:
             yield f'Stage "{stage.key}" failed: {record.error}'
             yield f"Its log is {stage_link(store, plan, stage) / 'train.log'}."
         elif record.state == "interrupted":
-            yield f'Stage "{stage.key}" was stopped at step {record.step or 0}. To carry on, {how_to_continue()}.'
+            yield f'Stage "{stage.key}" was stopped at step {record.step or 0}. To resume, {carry_on()}.'
     for task in {task.fingerprint: task for task in reversed(plan.tasks)}.values():
         folder = store.folder(task.fingerprint)
         if folder.record().state == "running" and not locks.is_held(folder.lock):
-            yield f"{task.title} was stopped, and what it has written does not count. To run it again, {how_to_continue()}."
+            yield f"{task.title} was stopped, and its partial output is not used. To run it again, {carry_on()}."

@@ -21,7 +21,7 @@ _LARGEST_CONFIG = 1 << 20
 
 
 def wanted_by_configs(store: Store) -> tuple[list[Plan], set[str]]:
-    """Their plans, and the names of further folders to keep."""
+    """Return the plans of the project's configs, and the names of other folders to keep."""
     runs = [run for run in latest_runs(store) if all(Path(file).exists() for file in run.files)]
     known = {(tuple(run.files), tuple(run.overrides)) for run in runs} | {(tuple(run.files), ()) for run in runs}
     known |= {((str(DEFAULT_FILE),), ())} if DEFAULT_FILE.exists() else set()
@@ -39,7 +39,7 @@ def wanted_by_configs(store: Store) -> tuple[list[Plan], set[str]]:
 
 
 def _names_in(file: Path) -> set[str]:
-    """Those of its stages and tasks. Empty for a file that is no config, or cannot be read."""
+    """Return the names of a config's stages and tasks, or an empty set if the file is not a readable config."""
     with suppress(StagewiseError, OSError):
         if file.stat().st_size < _LARGEST_CONFIG and b"stages" in file.read_bytes():
             config = read_file(file, str(file)).plain()
@@ -53,15 +53,15 @@ def _names_in(file: Path) -> set[str]:
 
 
 def _kept_by_name(store: Store, files: Sequence[Path], error: StagewiseError) -> Iterator[str]:
-    """For a config that cannot be planned here, such as one that needs a variable or another file before it."""
+    """Yield the folders to keep for a config that cannot be planned, for example because a variable is not set."""
     names = {name for file in files for name in _names_in(file)}
     if not names:
-        raise StagewiseError(f"Nothing was removed, as it is not known which results this config uses: {error}")
+        raise StagewiseError(f"Nothing was removed, because the results that this config uses are unknown: {error}")
     stored = {folder.fingerprint: folder.stored_settings() for folder in store.all_folders()}
     owners = {
         name: str(settings.get("stage") or settings.get("task") or "").partition("@")[0]
         for name, settings in stored.items()
     }
     if kept := [name for name, owner in owners.items() if owner in names or not owner]:
-        log.info("All results with the names in %s stay, as that cannot be planned: %s", files[-1], error)
+        log.info("%s cannot be planned, so all results with its stage and task names are kept: %s", files[-1], error)
     yield from kept

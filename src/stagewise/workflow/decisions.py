@@ -12,10 +12,10 @@ from stagewise.workflow.outdated import RunOutlook, title_of, version_of
 
 
 def keep(outlook: RunOutlook, names: Sequence[str]) -> list[str]:
-    """Let the named results stand, with those that they are built on; without names, all. Returns what to print.
+    """Mark the named results and their ancestors as up to date, or all if none is named. Return the lines to print.
 
-    An evaluation stands with its stage. One that has an edit of its own, such as of a metric, stays outdated unless it
-    is named or costly: a number from the old metric is seldom what was meant.
+    An evaluation is kept with its stage. If it has its own edit, such as a changed metric, it stays outdated unless it
+    is named or costly, because the user rarely wants the old metric's value.
     """
     named = outlook.named(names)
     chosen = {job.output for job in outlook.with_ancestors(named)} if names else {job.output for job in outlook.jobs}
@@ -29,20 +29,20 @@ def keep(outlook: RunOutlook, names: Sequence[str]) -> list[str]:
     for job in kept:
         outlook.today.keep(version_of(job), job.owner.comparison)
     shown = [job for job in kept if not outlook.follows_from_its_stage(job)]
-    lines = [f"{title_of(job)} is kept over: {some_of(outlook.edits_of(job))}." for job in shown]
+    lines = [f"{title_of(job)} is kept despite: {some_of(outlook.edits_of(job))}." for job in shown]
     left = [job for job in outlook.outdated if job not in kept and not outlook.follows_from_its_stage(job)]
-    lines += _let_inexact_resumes_go_on(named if names else outlook.jobs)
+    lines += _allow_inexact_resumes(named if names else outlook.jobs)
     return [*lines, *outlook.lines(left)] or ["Nothing is outdated."]
 
 
-def _let_inexact_resumes_go_on(jobs: Sequence[Job]) -> list[str]:
+def _allow_inexact_resumes(jobs: Sequence[Job]) -> list[str]:
     lines = []
     for job in jobs:
         made_from = job.folder.made_from if job.spec.makes_result else MadeFrom()
         if made_from.failed_resume and not locks.is_held(job.folder.lock):
             with locks.hold(job.folder.lock, lambda holder: None):
                 job.folder.note(inexact=[*made_from.inexact, made_from.failed_resume], failed_resume=None)
-            lines.append(f"{title_of(job)} goes on from its checkpoint in the next run, and is marked as inexact.")
+            lines.append(f"{title_of(job)} will resume from its checkpoint in the next run, marked as inexact.")
     return lines
 
 
@@ -51,13 +51,13 @@ def _stage_of(job: Job) -> str:
 
 
 def stop_keeping(outlook: RunOutlook, names: Sequence[str]) -> None:
-    """For `redo` of results that the user has kept before."""
+    """Undo an earlier `keep` of the named results, for `redo`."""
     for job in outlook.named(names):
         outlook.today.stop_keeping(version_of(job), job.owner.comparison)
 
 
 def redo(outlook: RunOutlook, names: Sequence[str]) -> list[str]:
-    """Give each named result a new folder for today's code and data; without names, all. Returns what to print."""
+    """Reserve new folders for the named results, or for all outdated ones. Return the lines to print."""
     chosen = list(outlook.outdated)
     if names:
         chosen = []
@@ -67,7 +67,7 @@ def redo(outlook: RunOutlook, names: Sequence[str]) -> list[str]:
         if not chosen and not all(version_of(job).has_work for job in outlook.named(names)):
             return [f"{some_of(names)} will be computed by the next run."]
         if not chosen:
-            raise StagewiseError(f"{some_of(names)} is not outdated. To compute it again all the same, use --forcerun.")
+            raise StagewiseError(f"{some_of(names)} is not outdated. To compute it again anyway, use --forcerun.")
     chosen = [job for job in outlook.outdated if job in chosen]
     for job in chosen:
         _reserve(
@@ -89,7 +89,7 @@ def _reserve(job: Job, inputs: Inputs) -> None:
 
 
 def reserve_for_job(job: Job, span: Span) -> None:
-    """Before a job goes into a queue, so that a later run with other code does not take it for its own."""
+    """Record a job's code before it is queued, so that a later run with different code does not reuse its folder."""
     if not job.spec.makes_result:
         if not made_from_of(job.output).spans:
             save_output_record(job.output, MadeFrom(spans=[span]))

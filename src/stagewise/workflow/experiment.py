@@ -39,21 +39,21 @@ from stagewise.workflow.snakemake.run import (
     Param,
     SnakemakeRun,
     as_param,
-    ignoring_times,
-    take_shortcuts,
+    ignoring_mtimes,
+    speed_up_dag_building,
     without_traceback,
 )
 from stagewise.workflow.snakemake.slurm_plugins import keep_slurm_conf_in_steps
-from stagewise.workflow.user_rules import offer_files
+from stagewise.workflow.user_rules import register_files
 
 
 def load_experiment(workflow: Any) -> "Experiment":
     """Plan the run that Snakemake's `workflow` was started for."""
     start_logging("stagewise")
-    # Nearly all objects of a large run last to its end. At its usual pace, the collector takes a sixth of a dry run.
+    # Nearly all objects live until the run ends. With its default threshold, gc takes a sixth of a large dry run.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
-    take_shortcuts()
+    speed_up_dag_building()
     shorten_terminal_output(workflow)
     snakemake = SnakemakeRun(workflow)
     with without_traceback():
@@ -66,12 +66,12 @@ def load_experiment(workflow: Any) -> "Experiment":
             experiment = Experiment(snakemake, store, outlook.plan, new_plan_file(store), outlook)
     snakemake.pass_plan_to_jobs(experiment.plan_file)
     snakemake.before_building_dag(experiment.prepare_rules)
-    offer_files(experiment.files)
+    register_files(experiment.files)
     return experiment
 
 
 class Experiment:
-    """What the rules are written with. Methods that take `wildcards` are Snakemake's input functions."""
+    """The object that the rule files use. Methods that take `wildcards` are Snakemake's input functions."""
 
     def __init__(
         self, snakemake: SnakemakeRun, store: Store, plan: Plan, plan_file: Path, outlook: RunOutlook | None = None
@@ -104,7 +104,7 @@ class Experiment:
             )
         runs_here = self.snakemake.executes and self.snakemake.runs_jobs_here
         if runs_here and any(job.spec.gpus_for(job.owner) for job in self.jobs) and (gpus := local_gpus.visible()):
-            self.snakemake.offer_resource(local_gpus.RESOURCE, len(gpus))
+            self.snakemake.set_default_resource(local_gpus.RESOURCE, len(gpus))
         self.snakemake.drop_rule_globals([job.rule for job in self.jobs])
 
     def environment(self, owner: Stage | Task) -> str:
@@ -115,7 +115,7 @@ class Experiment:
     def command(self, kind: str, job: Job | None = None) -> Param:
         """The shell command of a job."""
         words = [sys.executable]
-        if self.snakemake.uses_conda:  # the environment brings the dependencies, and this run the library
+        if self.snakemake.uses_conda:  # conda provides the dependencies, but Stagewise itself comes from this run
             words = ["env", f"PYTHONPATH={(SCRATCH / 'library').absolute()}", "python"]
         words += ["-P", "-u", JOB_SCRIPT, f"--kind={kind}", str(self.plan_file)]
         if job:
@@ -127,11 +127,11 @@ class Experiment:
         return as_param(shlex.join(words))
 
     def copy_to_log(self, job: Job) -> Param:
-        """What follows the command, for its output to reach both the terminal and the rule's log."""
+        """Return the shell redirection that copies a job's output to the terminal and to the rule's log."""
         return "" if job.spec.writes_own_log else self.through_log(job.log)
 
     def through_log(self, log: str | Path) -> Param:
-        """The same for any log. Secrets are taken out of what the job prints."""
+        """Return the shell redirection that copies output to the terminal and to `log`, with secrets hidden."""
         hiding = [shlex.join([sys.executable, "-P", "-m", secret_values.__name__])] * secret_values.are_in_use()
         return as_param(" | ".join(["2>&1", *hiding, f"tee {shlex.quote(str(log))} >&2"]))
 
@@ -140,10 +140,10 @@ class Experiment:
         settled = self._prepare_results_once()
         files = [self.report_folder / name for name in REPORT_FILES]
         if all(file.exists() for file in files):
-            # With the report there, Snakemake would not miss what it was made from.
+            # If the report exists, Snakemake does not notice that its inputs are missing.
             files += [job.output for job in self.jobs if job.is_target and not job.output.exists()]
         if any(job.output.exists() for job in self._main_jobs() if job.owner.fingerprint not in settled):
-            # Nor does it know of a stage's record. All that is to train waits for the check, and so runs after it.
+            # Snakemake cannot see that a stage's record is unfinished. Requesting the check reruns what waits for it.
             files.append(Path(self.check_marker))
         return [str(file) for file in files]
 
@@ -152,16 +152,16 @@ class Experiment:
         targets = [job for job in self.jobs if job.is_target]
         files = [str(job.output) for job in targets]
         is_complete = all(job.owner.fingerprint in settled and job.output.exists() for job in targets)
-        return ignoring_times(files) if is_complete and not self.snakemake.forcing_flags else files
+        return ignoring_mtimes(files) if is_complete and not self.snakemake.forcing_flags else files
 
     def inputs(self, job: Job) -> Callable[[Any], list[str]]:
-        """A job's input function. A settled stage stays so whatever its files' times say."""
+        """Return a job's input function. File times never make a finished, up-to-date stage run again."""
 
         def inputs(wildcards: Any) -> list[str]:
             is_settled = job.owner.fingerprint in self._prepare_results_once()
             files = [str(file) for file in job.needs]
             if is_settled and not self.snakemake.forcing_flags:
-                files = ignoring_times(files)
+                files = ignoring_mtimes(files)
             will_run = job.spec.makes_result and (not is_settled or self.snakemake.forces_rule(job.rule))
             if will_run and self.snakemake.is_main_process:
                 files += [*map(str, job.waits_for), *self._whole_stage_to_wait_for(job), self.check_marker]
@@ -176,7 +176,7 @@ class Experiment:
             return []
         whole = self.store.folder(stage.whole_stage)
         stays_as_it_is = not self.snakemake.forcing_flags and self._prepare_results_once().issuperset(stage.built_on)
-        has_passed = (whole.record().step or -1) >= stage.stops_at and not stage.settings.recovery  # it may go back
+        has_passed = (whole.record().step or -1) >= stage.stops_at and not stage.settings.recovery  # it may roll back
         if stays_as_it_is and whole.record().attempts and has_passed:
             return []
         return [str(whole.checkpoint)]
@@ -188,14 +188,14 @@ class Experiment:
             return self.files.inputs_of_link(wildcards.file)
 
     def _main_jobs(self) -> list[Job]:
-        """Those that train a stage or run a task."""
+        """Return the jobs that train a stage or run a task."""
         return [job for job in self.jobs if job.spec.makes_result]
 
     def _prepare_results_once(self) -> set[str]:
-        """Bring the stored results in line with the plan. Returns the fingerprints of the settled stages.
+        """Align the stored results with the plan, and return the fingerprints of those that need not run.
 
-        Input functions are the one place that every run passes, also one with nothing to do, and where it is
-        known whether it is a dry run. So the first of them does this.
+        The first input function calls this. Input functions are the only code that runs even when there is nothing
+        to do, and that knows whether this is a dry run.
         """
         if self._settled is None:
             with without_traceback():
@@ -218,7 +218,7 @@ class Experiment:
         link_results(self.store, self.plan)
 
     def on_start(self) -> None:
-        """Before the first job: save the plan, and guard the results that Snakemake is about to remove."""
+        """Before the first job: save the plan, and protect the results that Snakemake is about to remove."""
         if self.snakemake.only_touches:
             return
         os.environ[FORCING_FLAGS] = " and ".join(self.snakemake.forcing_flags)
@@ -269,7 +269,7 @@ class Experiment:
                 invalidation.set_aside(self.store, job.owner, reason, forced=True)
 
     def on_end(self, succeeded: bool) -> None:
-        """After the last job: report what there is, and print the results or why the run stopped."""
+        """After the last job: write a partial report if needed, and print the results or why the run stopped."""
         if self.snakemake.only_touches:
             return
         with without_traceback():

@@ -15,13 +15,13 @@ SCRATCH = Path(".snakemake/stagewise")
 
 
 def workflow_options() -> list[str]:
-    """What `snakemake` needs to be told in a folder without a Snakefile."""
+    """Return the options that `snakemake` needs in a folder without a Snakefile."""
     if Path("Snakefile").exists():
         return []
     return ["-s", SNAKEFILE, "--workflow-profile", str(ROOT / "profiles/default")]
 
 
 def config_options(files: Sequence[Path], overrides: Sequence[str]) -> list[str]:
-    """What names the same config to `snakemake` and to `stagewise`."""
+    """Return the options that select this config, for both `snakemake` and `stagewise`."""
     paths = [project_path(str(file)) for file in files]
     return [*(["--configfile", *paths] if files else ()), *(["--config", *overrides] if overrides else ())]

@@ -1,4 +1,4 @@
-"""What edits of code and data have outdated, and whether a run may compute that again unasked."""
+"""Finds the results that code and data edits have outdated, and whether to ask before computing them again."""
 
 import functools
 import logging
@@ -21,18 +21,18 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class RunOutlook:
-    """A config's plan in two forms. They are the same unless something is outdated."""
+    """A config's plan, with and without its outdated results. The two are the same if nothing is outdated."""
 
     store: Store
     today: CurrentInputs
-    plan: Plan  # what today's code and data ask for
-    as_kept: Plan  # with the outdated results in their places
+    plan: Plan  # for the current code and data
+    as_kept: Plan  # as if the outdated results were kept
     edits: Mapping[Path, list[str]]  # by folder or output of `as_kept`
     ask_after_minutes: float
 
     @functools.cached_property
     def jobs(self) -> list[Job]:
-        """Those of `as_kept` that a plain run needs."""
+        """The jobs of `as_kept` that a default run needs."""
         jobs = jobs_of(self.store, self.as_kept)
         needed = {file for job in jobs for file in job.needs}
         return [job for job in jobs if job.is_target or job.output in needed]
@@ -48,14 +48,14 @@ class RunOutlook:
 
     @functools.cached_property
     def outdated(self) -> list[Job]:
-        """Those of them that an edit has reached directly."""
+        """The affected jobs whose own code or data was edited."""
         return [job for job in self.affected if self.edits_of(job)]
 
     def edits_of(self, job: Job) -> list[str]:
         return self.edits.get(job.folder.path if job.spec.makes_result else job.output, [])
 
     def causes(self) -> dict[Path, list[str]]:
-        """By the output of each affected job."""
+        """Return why each affected job would run again, keyed by its output."""
         return {job.output: self.edits_of(job) or ["what it was built on is outdated"] for job in self.affected}
 
     def seconds(self, jobs: Iterable[Job]) -> float:
@@ -69,7 +69,7 @@ class RunOutlook:
         return {job.output: job for job in self.jobs}
 
     def with_ancestors(self, jobs: Iterable[Job]) -> list[Job]:
-        """These jobs, and those whose outputs they read, directly or not."""
+        """Return these jobs and all jobs that they depend on."""
         by_output = self._by_output
         found = {job.output: job for job in jobs}
         waiting = list(found.values())
@@ -90,7 +90,7 @@ class RunOutlook:
         }
 
     def lines(self, jobs: Iterable[Job] | None = None) -> Iterator[str]:
-        """A sentence for each outdated result, and one for all variants with the same cause."""
+        """Yield a sentence for each outdated result. Variants with the same cause share one."""
         groups: dict[tuple[str, str], list[Job]] = defaultdict(list)
         for job in [job for job in self.outdated if not self.follows_from_its_stage(job)] if jobs is None else jobs:
             groups[job.general_name, some_of(self.edits_of(job))].append(job)
@@ -98,9 +98,9 @@ class RunOutlook:
             yield f"{title_of(alike[0], len(alike))} is outdated: {edits}."
 
     def announce(self, options: Sequence[str], *, executes: bool, forced: Collection[str] = ()) -> None:
-        """Say what is outdated. Raises if a run would have to do costly work again that the user has not forced.
+        """Log what is outdated. Raise if the run would repeat costly work that the user has not forced.
 
-        `options` are those that name the config, and `forced` the general names of rules.
+        `options` are the command-line options that select the config. `forced` holds the forced rules' general names.
         """
         undecided = [
             job for job in self.outdated if not any(one.general_name in forced for one in self.with_ancestors([job]))
@@ -118,13 +118,13 @@ class RunOutlook:
         seconds, suffix = self.seconds(self.affected), f" {shlex.join(options)}" if options else ""
         took = f"took {duration_text(seconds)}" if math.isfinite(seconds) else "took an unknown time"
         return [
-            f"With all that is built on it, that {took}, so a run waits for your decision:",
-            f"  stagewise redo{suffix}   computes it again; the old results stay, for when the edit is undone",
-            f"  stagewise keep{suffix}   lets finished results stand, and unfinished stages go on where they are",
+            f"That work and everything built on it {took}, so you need to choose:",
+            f"  stagewise redo{suffix}   computes it again; the old results are reused if you undo the edit",
+            f"  stagewise keep{suffix}   reuses finished results, and resumes unfinished stages with the edit",
         ]
 
     def named(self, names: Sequence[str]) -> list[Job]:
-        """The jobs behind the names of stages, tasks or rules."""
+        """Return the jobs of the named stages, tasks or rules."""
         by_name: dict[str, list[Job]] = defaultdict(list)
         for job in self.jobs:
             of_owner = (job.owner.name, *job.keys) if job.spec.makes_result else ()
@@ -134,7 +134,7 @@ class RunOutlook:
             if name not in by_name:
                 owners = dict.fromkeys(job.owner.name for job in self.jobs)
                 hint = did_you_mean(name, by_name) or f" There are: {some_of(owners)}."
-                raise StagewiseError(f'"{name}" is no stage, task or rule of this config.{hint}')
+                raise StagewiseError(f'"{name}" is not a stage, task or rule of this config.{hint}')
         return [job for name in names for job in by_name[name]]
 
 

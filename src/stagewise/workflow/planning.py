@@ -1,4 +1,4 @@
-"""The plan for a config, in the light of the results and checkpoints on this machine."""
+"""Makes the plan for a config, taking stored results and local checkpoints into account."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
-    """What today's config, code and data ask for."""
+    """Return the plan for the current config, code and data."""
     return outlook_for(store, load_config(files, overrides)).plan
 
 
@@ -37,7 +37,7 @@ def outlook_for(store: Store, config: Config, *, honours_redo: bool = True) -> R
 
 
 class _Store(VersionChooser):
-    """The answers to what planning asks of the store."""
+    """Answers the planner's queries about the store."""
 
     @property
     def path(self) -> Path:
@@ -55,11 +55,11 @@ class _Store(VersionChooser):
         stages = []
         for folder in self.store.all_folders():
             record = folder.record()
-            if record.lineage and (counted := folder.read_fingerprinted()):
+            if record.lineage and (fingerprinted := folder.read_fingerprinted()):
                 fingerprint, is_done = folder.fingerprint, record.state == "done"
                 built_on = list(record.made_from.results)
                 stages.append(
-                    StoredStage(fingerprint, record.lineage, is_done, built_on, counted, record.former_digests)
+                    StoredStage(fingerprint, record.lineage, is_done, built_on, fingerprinted, record.former_digests)
                 )
         return stages
 
@@ -85,7 +85,7 @@ def _recorded_outputs(store: Store, stage: Stage) -> Iterator[tuple[JobKind[Stag
 
 
 def align_results(store: Store, plan: Plan, today: CurrentInputs | None = None) -> None:
-    """Before any job runs, move aside what no longer counts, and put back what was only deleted."""
+    """Before any job runs, move invalid results aside and restore deleted files that can be recovered."""
     invalidation.set_replaced_aside(store, plan)
     restore_side_files(store, plan)
     today = today or CurrentInputs(store, sources_for(store, plan.name))
@@ -98,8 +98,8 @@ def align_results(store: Store, plan: Plan, today: CurrentInputs | None = None) 
 
 
 def _why_it_is_made_again(stage: Stage, spec: JobKind[Stage], output: Path, today: CurrentInputs) -> str:
-    """Empty if the output stays."""
-    if spec.prepares_training and today.store.folder(stage.fingerprint).has_work():  # it has a copy of its fit
+    """Return why the output must be made again, or an empty string if it is valid."""
+    if spec.prepares_training and today.store.folder(stage.fingerprint).has_work():  # the stage has its own copy
         return ""
     if spec.prepares_training and output_record(output) is None:
         return "what it was fitted on is not recorded"

@@ -1,7 +1,7 @@
 """Turns the command line's targets into rules: names of groups, and paths such as results/<name>/<stage>/test.json.
 
-Such a path is a link, and no rule's output. So on the command line it is replaced by its job's rule, and a user's own
-rule gets a link that one more rule makes.
+Such a path is a link, not a rule's output. On the command line it is replaced with the rule that writes the file.
+A user's own rule gets a separate link, which the rule `link_result_file` makes.
 """
 
 import functools
@@ -64,7 +64,7 @@ class ResultFiles:
                 return key, Path(*path.parts[length:])
         return None
 
-    def _job_behind(self, key: str, file: Path) -> Job | None:
+    def _job_that_writes(self, key: str, file: Path) -> Job | None:
         for job in self._jobs_by_key[key]:
             if isinstance(job.owner, Task) and job.spec.makes_result:
                 return job
@@ -74,7 +74,7 @@ class ResultFiles:
         return None
 
     def rules_for(self, target: str) -> list[str]:
-        """The rules that a path on the command line stands for. Any other target stays as it is."""
+        """Return the rules that produce a result path. Any other target is returned unchanged."""
         path, run_folder = Path(os.path.abspath(target)), (self.store.root / self.plan.name).absolute()  # noqa: PTH100
         if not path.is_relative_to(run_folder):
             return [target]
@@ -87,23 +87,23 @@ class ResultFiles:
         key, file = found
         if not file.parts:
             return [job.rule for job in self._jobs_by_key[key] if job.is_target]
-        job = self._job_behind(key, file)
+        job = self._job_that_writes(key, file)
         return [job.rule] if job else [target]
 
     def link_for(self, key: str, file: str) -> str:
-        """The input for a user's rule."""
+        """Return the path that a user's rule takes as its input."""
         self._resolve(f"{key}/{file}")
         return str(self.links / key / file)
 
     def _resolve(self, path: str) -> tuple[Job, Path]:
-        """The job that makes a file, and where the file really lies."""
+        """Return the job that makes a file, and the file's real path."""
         found = self._split(Path(path))
         if found is None:
             wanted = path.rpartition("/")[0]
             hint = did_you_mean(wanted, self._jobs_by_key) or f" There are: {some_of(self._jobs_by_key)}."
-            raise StagewiseError(f'result_file names "{wanted}", which is no stage or task of this run.{hint}')
+            raise StagewiseError(f'result_file names "{wanted}", which is not a stage or task of this run.{hint}')
         key, file = found
-        job = self._job_behind(key, file) if file.parts else None
+        job = self._job_that_writes(key, file) if file.parts else None
         if job is None:
             names = [job.output.name for job in self._jobs_by_key[key] if not job.spec.prepares_training]
             raise StagewiseError(
@@ -119,9 +119,9 @@ class ResultFiles:
         return self._resolve(path)[1]
 
     def inputs_of_link(self, path: str) -> list[str]:
-        """The job's output, and a stamp that is new whenever the link must lead elsewhere.
+        """Return the job's output, and a stamp file that is rewritten whenever the link's target changes.
 
-        After an edit is undone, the right file is older than what the user's rule has made of the other one.
+        Without the stamp, undoing an edit would not rerun the user's rule, as the restored file is the older one.
         """
         job, real_file = self._resolve(path)
         stamp = self.stamps / digest([self.plan.name, path]) / "stamp"
@@ -134,7 +134,7 @@ class ResultFiles:
 
 
 def rule_groups(jobs: Sequence[Job]) -> dict[str, list[str]]:
-    """`train_small` stands for that rule of every variant, and `evaluate_curve_small` for that of every step."""
+    """Map names to rules: `train_small` to that rule in every variant, `evaluate_curve_small` to it at every step."""
     groups = defaultdict(list)
     for job in jobs:
         names = {job.general_name_for(key.rpartition("/")[2]) for key in job.keys}  # equal stages are one job
@@ -146,7 +146,7 @@ def rule_groups(jobs: Sequence[Job]) -> dict[str, list[str]]:
 
 
 def jobs_of_steps(jobs: Sequence[Job]) -> dict[str, list[Job]]:
-    """By a stage's training rule, the jobs that give steps of it. Training the stage again replaces those too."""
+    """Map each training rule to the jobs for its earlier steps, such as base@4000, which retraining also replaces."""
     training = [job for job in jobs if job.kind == "train" and isinstance(job.owner, Stage)]
     rules = {job.owner.fingerprint: job.rule for job in training}
     steps = defaultdict(list)

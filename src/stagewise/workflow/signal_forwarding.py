@@ -1,4 +1,4 @@
-"""Passes a stop signal that only Snakemake got on to the stages it is training, and the tasks it is running."""
+"""Forwards Snakemake's SIGTERM and SIGINT to its running training jobs and tasks."""
 
 import signal
 from contextlib import suppress
@@ -10,7 +10,7 @@ from stagewise.workflow.files import JOB_SCRIPT
 
 
 def forward_stop_signals() -> None:
-    """Ask the training jobs to stop when Snakemake is. It alone would wait for them, which may be weeks."""
+    """Stop the jobs when Snakemake is asked to stop. By default it waits for them, which may take weeks."""
     previous = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
 
     def forward(number: int, frame: FrameType | None) -> None:
@@ -31,7 +31,7 @@ def _stop(process: psutil.Process) -> None:
         process.terminate()
     elif {JOB_SCRIPT, "--kind=task"} <= words:
         started = process.children(recursive=True)
-        process.terminate()  # first, so that it cannot take a command's early end for success
+        process.terminate()  # first, so that it cannot mistake a killed command for a finished one
         for child in started:
             with suppress(psutil.Error):
                 child.terminate()

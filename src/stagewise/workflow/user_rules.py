@@ -7,17 +7,17 @@ from stagewise.errors import StagewiseError
 if TYPE_CHECKING:
     from stagewise.workflow.result_files import ResultFiles
 
-_included: list["ResultFiles"] = []  # the last is that of the Snakefile which is being read
+_included: list["ResultFiles"] = []  # holds the files of the most recently included Snakefile
 
 
-def offer_files(files: "ResultFiles") -> None:
+def register_files(files: "ResultFiles") -> None:
     _included[:] = [files]
 
 
 def result_file(name: str, file: str = "model.safetensors") -> str:
-    """A file of a stage or a task, as the input of a rule. In a sweep, `name` is like "seed=0/base".
+    """Return a file of a stage or task, for the input of a rule. In a sweep, `name` is like "seed=0/base".
 
-    The rule waits for the job that makes the file, and runs again whenever the config leads to another.
+    The rule waits for the job that makes the file, and runs again whenever a config edit changes the file.
     """
     from stagewise.workflow.snakemake.run import without_traceback  # only a Snakefile imports Snakemake
 

@@ -1,6 +1,6 @@
-"""One run of Snakemake, as far as Stagewise asks it anything or changes it.
+"""Reads and changes the settings and state of a Snakemake run.
 
-Snakemake promises none of the attributes that are used here. tests/adapters fails when one of them moves.
+None of the attributes used here are Snakemake's public API. tests/adapters fails when one of them moves.
 """
 
 import os
@@ -33,7 +33,7 @@ _parameters: dict[CodeType, Any] = {}
 
 @contextmanager
 def without_traceback() -> Iterator[None]:
-    """End the process with the message of a StagewiseError."""
+    """Context in which a StagewiseError prints its message and ends the process."""
     try:
         yield
     except StagewiseError as error:
@@ -42,13 +42,13 @@ def without_traceback() -> Iterator[None]:
         os._exit(1)
 
 
-def ignoring_times(files: Sequence[str]) -> list[str]:
+def ignoring_mtimes(files: Sequence[str]) -> list[str]:
     """Mark inputs so that their modification times trigger no rerun."""
     return [ancient(file) for file in files]
 
 
 def as_param(text: str) -> Param:
-    """Snakemake would read braces in text as wildcards. It leaves a function's result alone, but calls are slow."""
+    """Wrap text with braces in a function, so Snakemake does not read them as wildcards. Plain text is faster."""
     if "{" in text or "}" in text:
         return lambda wildcards: text
     return text
@@ -59,7 +59,7 @@ class SnakemakeRun:
 
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
-        self._names: dict[str, str] = {}  # by our name of a rule, the one that a user's `use rule ... as` gives it
+        self._names: dict[str, str] = {}  # maps our rule names to those that a user's `use rule ... as` gives them
 
     @property
     def config_files(self) -> Sequence[Path]:
@@ -76,7 +76,7 @@ class SnakemakeRun:
         return Path(path) if path else None
 
     def pass_plan_to_jobs(self, plan_file: Path) -> None:
-        """A cluster job reads the Snakefile again. Let it get this plan, and never see the config."""
+        """Make cluster jobs, which read the Snakefile again, load this plan instead of the config."""
         self._workflow.config_settings.configfiles = []
         self._workflow.config_settings.config_args = [f"{_SUBMITTED_PLAN}={plan_file}"]
 
@@ -129,7 +129,7 @@ class SnakemakeRun:
     def forced_rules(self) -> set[str]:
         """The scheduled rules that the user has forced, by name or by output.
 
-        Snakemake also calls a job forced that a killed run left incomplete. Such a job is left out.
+        Snakemake also marks a job as forced if a killed run left it incomplete. Such jobs are excluded.
         """
         dag, settings = self._workflow.dag, self._workflow.dag_settings
         named = {os.path.normpath(file) for file in settings.forcerun}
@@ -148,7 +148,7 @@ class SnakemakeRun:
             self._workflow.get_rule(name).docstring = text
 
     def add_hooks(self, on_start: Callable[[], None], on_end: Callable[[bool], None]) -> None:
-        """Call these ahead of the Snakefile's own hooks, and also under --no-hooks. `on_end` learns of success.
+        """Call these before the Snakefile's own hooks, even with --no-hooks. `on_end` gets True on success.
 
         The Snakefile must have been read, as a later `onstart:` replaces an earlier one.
         """
@@ -169,13 +169,13 @@ class SnakemakeRun:
         workflow._onsuccess = joined(lambda: on_end(True), workflow._onsuccess)
         workflow._onerror = joined(lambda: on_end(False), workflow._onerror)
 
-    def offer_resource(self, name: str, amount: int) -> None:
-        """As --resources does, unless that names it."""
+    def set_default_resource(self, name: str, amount: int) -> None:
+        """Set a global resource, unless --resources already sets it."""
         if name not in self._workflow.global_resources:
             self._workflow.register_resource(name, amount)
 
     def keep_going(self) -> None:
-        """Let independent jobs go on after a failure, as --keep-going does."""
+        """Let independent jobs continue after a failure, as --keep-going does."""
         self._workflow.scheduler.keepgoing = True
 
     def before_building_dag(self, action: Callable[[], None]) -> None:
@@ -189,11 +189,11 @@ class SnakemakeRun:
         self._workflow._prepare_dag = prepare
 
     def expand_rule_names(self, groups: Mapping[str, Sequence[str]]) -> None:
-        """Let a group's name on the command line stand for all of its rules."""
+        """Replace each group name on the command line with the group's rules."""
         self.rewrite_targets(lambda name: groups.get(name, [name]))
 
     def rewrite_targets(self, rewrite: Callable[[str], Sequence[str]], *, only_forced: bool = False) -> None:
-        """Replace each rule or file on the command line by the rules or files that it stands for."""
+        """Replace each rule or file on the command line with what `rewrite` returns for it."""
         settings = self._workflow.dag_settings
         options = ["forcerun"] if only_forced else _OPTIONS_WITH_RULE_NAMES
         for option in options:
@@ -213,9 +213,9 @@ class SnakemakeRun:
         plan_file: Path,
         reserve: Callable[[str], None] = lambda rule: None,
     ) -> None:
-        """Does nothing with another executor. `training` and `converting` hold the folder of each such rule.
+        """Install a SlurmSupervisor if the executor is Slurm.
 
-        `reserve` gets the name of each rule before its job is submitted.
+        `training` and `converting` map rules to stage folders. `reserve` is called with a rule before it is submitted.
         """
         if self._workflow.executor_plugin.name == "slurm":
             from stagewise.workflow.snakemake.slurm_executor import SlurmSupervisor
@@ -236,7 +236,7 @@ class SnakemakeRun:
 
 
 def _parameters_of(function: Callable[..., Any]) -> Any:
-    """Functions that one `def` has made have the same parameters, unless something was set on them."""
+    """Return a function's parameters, cached by code object unless the function has attributes of its own."""
     if not isinstance(function, FunctionType) or vars(function):
         return _signature_of(function)
     if function.__code__ not in _parameters:
@@ -245,12 +245,12 @@ def _parameters_of(function: Callable[..., Any]) -> Any:
 
 
 def _match(output: Any, target: str) -> Any:
-    """A path without wildcards needs no regular expression of its own."""
+    """Match an output against a target, without compiling a regular expression if it has no wildcards."""
     if "{" in output.file:
         return _match_pattern(output, target)
     return _MATCH_WITHOUT_WILDCARDS if str(output.file) == str(target) else None
 
 
-def take_shortcuts() -> None:
+def speed_up_dag_building() -> None:
     common.get_function_params = rules.get_function_params = _parameters_of
     _IOFile.match = _match

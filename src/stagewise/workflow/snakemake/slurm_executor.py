@@ -1,6 +1,6 @@
-"""What a run on Slurm does beyond Snakemake's plugin, which it watches from the submitting machine.
+"""Extends Snakemake's Slurm plugin, on the submitting machine.
 
-The plugin knows one answer to a job that ends unfinished, a retry, and nothing of the jobs of an earlier run.
+On its own, the plugin spends a retry on every job that ends unfinished, and ignores the jobs of earlier runs.
 """
 
 import logging
@@ -26,13 +26,13 @@ log = logging.getLogger(__name__)
 _LOG_LINES = 25
 _SECONDS_BETWEEN_REMINDERS = 600
 _SECONDS_BETWEEN_TRIES = 5
-_PAUSE_AS_SHARE_OF_AGE = 0.1
+_POLL_INTERVAL_PER_AGE = 0.1
 _CONVERTED_HERE_BYTES = float(os.environ.get("STAGEWISE_CONVERT_HERE_GB", 20)) * 1e9
-_OTHER_CLUSTER = ("cluster", "clusters", "slurm_cluster")  # the resources that send a job where squeue does not look
+_OTHER_CLUSTER = ("cluster", "clusters", "slurm_cluster")  # these resources send a job where squeue cannot see it
 
 
 class SlurmSupervisor:
-    """Stands between Snakemake's scheduler and five methods of the plugin's executor."""
+    """Wraps five methods of the plugin's executor."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class SlurmSupervisor:
         plan_file: Path,
         reserve: Callable[[str], None],
     ) -> None:
-        """`training` and `converting` hold the folder of each such rule."""
+        """`training` and `converting` map the names of those rules to stage folders."""
         self.scheduler = scheduler
         self.store = store
         self.training = training
@@ -56,13 +56,13 @@ class SlurmSupervisor:
         self.plugin_check = self.executor.check_active_jobs
         self.plugin_failed = self.executor.report_job_error
         self.plugin_succeeded = self.executor.report_job_success
-        self.reported: set[str] = set()  # the ids of jobs whose end Snakemake has been told
-        self.said: dict[str, float] = {}  # when each warning was last given
+        self.reported: set[str] = set()  # ids of the jobs whose end was reported to Snakemake
+        self.warned_at: dict[str, float] = {}  # when each warning was last given
         self.steps: dict[str, int] = {}  # by rule, the saved step when its job was submitted
         self.last_submitted = time.monotonic()
 
     def install(self) -> None:
-        """From here on, the executor's methods are this object's."""
+        """Replace the executor's methods with this object's."""
         self.executor.run_job = self.submit
         self.executor.report_job_submission = self.submitted
         self.executor.check_active_jobs = self.check
@@ -70,35 +70,35 @@ class SlurmSupervisor:
         self.executor.report_job_success = self.succeeded
         accept_any_gpu_model()
 
-    def _remind(self, message: str) -> None:
-        if time.monotonic() - self.said.get(message, -math.inf) > _SECONDS_BETWEEN_REMINDERS:
-            self.said[message] = time.monotonic()
+    def _warn_periodically(self, message: str) -> None:
+        if time.monotonic() - self.warned_at.get(message, -math.inf) > _SECONDS_BETWEEN_REMINDERS:
+            self.warned_at[message] = time.monotonic()
             log.warning("%s", message)
 
     def _queue(self) -> dict[str, slurm.QueuedJob] | None:
         try:
             return slurm.queue()
         except slurm.SlurmError as error:
-            self._remind(f"Slurm does not answer, so the run waits for it. Running jobs go on. {error}")
+            self._warn_periodically(f"Slurm does not answer, so the run waits for it. Running jobs continue. {error}")
             return None
 
-    def _queue_once_it_answers(self) -> dict[str, slurm.QueuedJob]:
-        """Submitting during an outage would fail, and use up a retry."""
+    def _wait_for_queue(self) -> dict[str, slurm.QueuedJob]:
+        """Wait until Slurm answers, and return its queue. Submitting during an outage would use up a retry."""
         while (queue := self._queue()) is None:
             time.sleep(_SECONDS_BETWEEN_TRIES)
         return queue
 
     def submit(self, job: Any) -> None:
-        """Submit a job, unless an earlier run's is still at it or its stage is finished."""
-        try:  # this is a thread of the plugin's, in which an error would be lost
+        """Submit a job, unless an earlier run's job is still queued or running, or the stage is finished."""
+        try:  # this runs in one of the plugin's threads, where an exception would be lost
             if folder := self.training.get(job.name):
                 self.steps[job.name] = folder.record().step or 0
             if earlier := self._earlier_job(job):
-                log.info("Slurm job %s of an earlier run is still at %s. Following it.", earlier, job.name)
+                log.info("Slurm job %s of an earlier run is still working on %s. Following it.", earlier, job.name)
                 self.plugin_submitted(SubmittedJobInfo(job, earlier, {"slurm_logfile": None}))
             elif folder and not folder.is_built_on_replaced() and folder.restore_result_names():
                 self.scheduler.finish_callback(job)
-            elif self._is_quicker_than_the_queue(job):
+            elif self._is_small_conversion(job):
                 self.scheduler._local_executor.run_jobs([job])
             else:
                 self.reserve(job.name)
@@ -106,25 +106,25 @@ class SlurmSupervisor:
         except (StagewiseError, OSError) as error:
             self.plugin_failed(SubmittedJobInfo(job), str(error))
 
-    def _is_quicker_than_the_queue(self, job: Any) -> bool:
-        """A conversion copies the weights out of a checkpoint, with next to no memory."""
+    def _is_small_conversion(self, job: Any) -> bool:
+        """Whether the job converts a small checkpoint, which is a copy that needs almost no memory."""
         folder = self.converting.get(job.name)
         result = folder.final_checkpoint() if folder else None
         return result is not None and result.stat().st_size < _CONVERTED_HERE_BYTES
 
     def _earlier_job(self, job: Any) -> str | None:
-        """The id of a job for the same output that Slurm still holds."""
+        """Return the id of a queued or running job with the same output."""
         submission = submissions.last_submission(self.store, Path(job.output[0]))
-        queue = self._queue_once_it_answers()
+        queue = self._wait_for_queue()
         while submission and (state := submission.state_in(queue)):
             if state != "COMPLETING":
                 return submission.number
-            time.sleep(2)  # it may still be saving, and may or may not come back
-            queue = self._queue_once_it_answers()
+            time.sleep(2)  # it may still be saving, and may or may not be requeued
+            queue = self._wait_for_queue()
         return None
 
     def submitted(self, info: Any) -> None:
-        """Note the job's id, by which a later run finds it."""
+        """Save the job's id, so that a later run can find the job."""
         self.last_submitted = time.monotonic()
         submission = submissions.Submission(info.external_jobid, self.executor.run_uuid, str(self.plan_file))
         with suppress(StagewiseError):  # the stage's lock still keeps a second job out
@@ -134,37 +134,37 @@ class SlurmSupervisor:
     async def check(self, active: list[Any]) -> AsyncIterator[Any]:
         """Yield the jobs that are still active, and report those that have ended.
 
-        The plugin asks only the accounting. It would wait for ever while that is down, and for a job that is another
-        run's, cancelled, held, or evicted and not requeued. So the queue decides of all that the plugin leaves open.
+        The plugin queries only Slurm's accounting. It would wait forever while that is down, or for a job that is from
+        another run, cancelled, held, or evicted and not requeued. So each job it does not report is checked in squeue.
         """
         async for _ in self.plugin_check(active):
             pass
-        self._shorten_pause()
+        self._cap_poll_interval()
         waiting = [info for info in active if info.external_jobid not in self.reported]
         queue = self._queue() if waiting else None
         for info in waiting:
             is_elsewhere = any(info.job.resources.get(key) for key in _OTHER_CLUSTER)
             if queue is not None and not is_elsewhere:
-                self._judge(info, queue.get(info.external_jobid))
+                self._check_in_queue(info, queue.get(info.external_jobid))
             if info.external_jobid not in self.reported:
                 yield info
 
-    def _shorten_pause(self) -> None:
-        """The plugin's pause grows by 10 s with each check, which can double the time of a short job."""
+    def _cap_poll_interval(self) -> None:
+        """Cap the plugin's polling interval, which grows by 10 s per check and can double a short job's time."""
         shortest = self.executor.workflow.executor_settings.init_seconds_before_status_checks
-        longest = max(shortest, _PAUSE_AS_SHARE_OF_AGE * (time.monotonic() - self.last_submitted))
+        longest = max(shortest, _POLL_INTERVAL_PER_AGE * (time.monotonic() - self.last_submitted))
         self.executor.next_seconds_between_status_checks = min(
             self.executor.next_seconds_between_status_checks, longest
         )
 
-    def _judge(self, info: Any, queued: slurm.QueuedJob | None) -> None:
-        """Report the job if it has ended. One that has left the queue has."""
+    def _check_in_queue(self, info: Any, queued: slurm.QueuedJob | None) -> None:
+        """Report the job if it has ended or left the queue, and handle it if it is held or stuck."""
         number, rule = info.external_jobid, info.job.name
         if queued and queued.is_held_by_slurm:
             self._replace_held(info, queued.reason)
         elif queued and queued.is_stuck:
             advice = f" To let it run: scontrol release {number}" if "Held" in queued.reason else ""
-            self._remind(f"Slurm job {number} of {rule} cannot start: {queued.reason}.{advice}")
+            self._warn_periodically(f"Slurm job {number} of {rule} cannot start: {queued.reason}.{advice}")
         elif queued is None or queued.state in slurm.ENDED:
             state = queued.state if queued else slurm.recorded_state(number)
             if state == "COMPLETED" or (state not in slurm.ENDED and all(map(os.path.exists, info.job.output))):
@@ -175,7 +175,7 @@ class SlurmSupervisor:
                 )
 
     def _replace_held(self, info: Any, reason: str) -> None:
-        """Submit it anew. That costs a retry only if it has saved no progress, as the next may fare no better."""
+        """Cancel and resubmit a held job. If it saved no progress this uses a retry, as it may be held again."""
         number = info.external_jobid
         with suppress(slurm.SlurmError):  # the next round tries again
             slurm.cancel(number)
@@ -192,7 +192,7 @@ class SlurmSupervisor:
         return (folder.record().step or 0) > self.steps[job.name]
 
     def _submit_again(self, job: Any, reason: str) -> None:
-        """Without using up a retry."""
+        """Resubmit the job without using up a retry."""
         job.rule.restart_times += 1
         log.info("%s Submitting %s again.", reason, job.name)
         self.scheduler.error_callback(job)
@@ -210,7 +210,7 @@ class SlurmSupervisor:
             return
         state, progressed, out_of_time = None, False, False
         with suppress(StagewiseError):
-            state = _state(number, self._queue_once_it_answers())
+            state = _state(number, self._wait_for_queue())
             progressed = self._has_progressed(job)
             if folder := self.training.get(job.name):
                 record = folder.record()
@@ -222,7 +222,7 @@ class SlurmSupervisor:
             job.rule.restart_times = 0
             log.info("Slurm job %s was cancelled, so %s is not submitted again.", number, job.name)
         elif is_evicted or (progressed and (timed_out or out_of_time)):
-            self._submit_again(job, f"Slurm job {number} had to leave, and was not requeued.")
+            self._submit_again(job, f"Slurm job {number} was evicted or ran out of time, and was not requeued.")
             return
         elif timed_out:
             log.error("%s reached its time limit with no progress saved. Raise resources.runtime.", job.name)
@@ -236,7 +236,7 @@ def _state(number: str, queue: dict[str, slurm.QueuedJob]) -> str | None:
 
 
 def _show_log(job: Any, slurm_log: Path | None) -> None:
-    """Show the end of the rule's log or, if the job never came that far, of Slurm's."""
+    """Show the end of the rule's log, or of Slurm's log if the rule's is missing or empty."""
     for path in filter(None, [*job.log, slurm_log]):
         with suppress(OSError), Path(path).open(errors="replace") as file:
             if lines := deque(file, _LOG_LINES):

@@ -1,4 +1,4 @@
-"""Mends two things that Snakemake's Slurm plugins do to a job's request and to its environment."""
+"""Patches two problems in Snakemake's Slurm plugins."""
 
 import os
 import shlex
@@ -10,7 +10,7 @@ _SLURM_CONF = "SLURM_CONF"
 
 
 def accept_any_gpu_model() -> None:
-    """The plugin refuses a hyphen in a gres, which many sites have in their GPUs' names."""
+    """Allow hyphens in a gres. The plugin rejects them, but many sites have them in GPU names."""
     import snakemake_executor_plugin_slurm as plugin
 
     usual = plugin.set_gres_string
@@ -23,7 +23,7 @@ def accept_any_gpu_model() -> None:
 
 
 def keep_slurm_conf_in_steps() -> None:
-    """In a job. The plugin starts the job's step without the variable that tells srun where its cluster is."""
+    """Inside a job, pass SLURM_CONF on to the job step. The plugin drops it, but srun needs it to find the cluster."""
     if _SLURM_CONF not in os.environ:
         return
     import snakemake_executor_plugin_slurm_jobstep as plugin
