@@ -32,16 +32,16 @@ log = logging.getLogger(__name__)
 
 
 def check_plan(store: Store, plan: Plan) -> None:
-    """Raises one ConfigError with the problems of all stages."""
+    """Raise one ConfigError with the problems of all stages."""
     messages: list[str] = []
-    sound: dict[str, Settings] = {}  # by key, the stages that nothing was wrong with
+    valid: dict[str, Settings] = {}  # the stages without problems, by key
     for stage in plan.stages:
-        parent = sound.get(key_of(stage.values, stage.parent_name)) if stage.parent_name else None
+        parent = valid.get(key_of(stage.values, stage.parent_name)) if stage.parent_name else None
         found = [*_object_problems(stage), *_evaluation_problems(stage.settings)]
-        found = found or list(_role_problems(stage.settings, parent))
+        found = found or list(_section_conflicts(stage.settings, parent))
         messages += [f"{stage.where(*problem.path)} {problem.predicate}" for problem in found]
         if not found:
-            sound[stage.key] = stage.settings
+            valid[stage.key] = stage.settings
     for task in plan.tasks:
         messages += [f"{task.where('run', *problem.path)} {problem.predicate}" for problem in _task_problems(task)]
     if messages:
@@ -51,7 +51,7 @@ def check_plan(store: Store, plan: Plan) -> None:
 
 
 def _object_problems(stage: Stage) -> Iterator[SettingProblem]:
-    """What would keep the stage's objects from being built."""
+    """Yield the problems that would prevent building the stage's objects."""
     settings = stage.settings
 
     def under(path: tuple[Any, ...], spec: dict[str, Any] | None, **options: Any) -> Iterator[SettingProblem]:
@@ -93,7 +93,7 @@ def _object_problems(stage: Stage) -> Iterator[SettingProblem]:
 
 
 def _evaluation_problems(settings: Settings) -> Iterator[SettingProblem]:
-    """What the further evaluations add that could not be built."""
+    """Yield the problems with the data and metrics of the extra evaluations."""
     for name, evaluation in settings.evaluations.items():
         data = settings.for_evaluation(name).split(evaluation.split)
         if data and evaluation.data:
@@ -110,7 +110,7 @@ def _evaluation_problems(settings: Settings) -> Iterator[SettingProblem]:
 def _is_lightning_module(settings: Settings) -> bool:
     try:
         target = locate(settings.model[TARGET])
-    except ConfigError:  # which is reported for its own section
+    except ConfigError:  # reported with the `model` section
         return False
     return isinstance(target, type) and is_lightning_module(target)
 
@@ -121,7 +121,7 @@ def _task_problems(task: Task) -> Iterator[SettingProblem]:
         return
     for problem in problems({**spec, "out": None}):
         if problem.path == ("out",):
-            yield SettingProblem((), f"is {spec[TARGET]}, which takes no `out`. Add that: it is the folder to fill.")
+            yield SettingProblem((), f"is {spec[TARGET]}, which takes no `out`. Add it, for the output folder.")
         else:
             yield problem
 
@@ -144,12 +144,12 @@ def _missing_extras(settings: Settings) -> Iterator[SettingProblem]:
 
 
 def _missing_tokenizer(stage: Stage) -> Iterator[SettingProblem]:
-    """That of a task or of the Hub is not here yet."""
+    """Check a local tokenizer folder. A tokenizer from a task or the Hub does not exist yet, so it is skipped."""
     tokenizer = stage.settings.export.tokenizer
     if not tokenizer or "export" in stage.uses or tokenizer_repository(tokenizer):
         return
     if not holds_tokenizer(Path(tokenizer).expanduser()):
-        yield SettingProblem(("export", "tokenizer"), f"is {tokenizer}, which is no folder with a tokenizer.")
+        yield SettingProblem(("export", "tokenizer"), f"is {tokenizer}, which is not a folder with a tokenizer.")
 
 
 def _unknown_metrics(settings: Settings) -> Iterator[SettingProblem]:
@@ -161,7 +161,7 @@ def _unknown_metrics(settings: Settings) -> Iterator[SettingProblem]:
             parts = name.split("/")
             candidates = ["/".join(parts[:length]) for length in range(1, len(parts) + 1)]
             if not any(find_metric(candidate, known, AFTER_TRAINING) for candidate in candidates):
-                yield SettingProblem((section, name), f"is no metric.{suggest_metric(name, known)}")
+                yield SettingProblem((section, name), f"is not a metric.{suggest_metric(name, known)}")
 
 
 def _is_class(spec: dict[str, Any] | None, base: type) -> bool:
@@ -169,8 +169,8 @@ def _is_class(spec: dict[str, Any] | None, base: type) -> bool:
     return isinstance(target, type) and issubclass(target, base)
 
 
-def _role_problems(settings: Settings, parent: Settings | None) -> Iterator[SettingProblem]:
-    """Sections that do not fit the classes which others name. A function's result shows only when it is called."""
+def _section_conflicts(settings: Settings, parent: Settings | None) -> Iterator[SettingProblem]:
+    """Yield conflicts between sections. Only class targets are checked, as a function's return type is unknown."""
     if _is_class(settings.model, nn.Module):
         yield from section_problems(settings, locate(settings.model[TARGET]))  # type: ignore[arg-type]
         if not _is_lightning_module(settings):

@@ -87,12 +87,12 @@ def _run_and_record(
     began = time.monotonic()
     was_reserved = record_file(job.output).exists()
     with recording(job.store, job.stage, job.output, scope) as recorder:
-        # An output whose job is killed at its very end so still has a record of its code.
-        save_output_record(job.output, MadeFrom(spans=[reservation_span(job.store, recorder.sources, scope)]))
+        # Saved first, so that the output has a record of its code even if the job is killed right after writing it.
+        save_output_record(job.output, MadeFrom(spans=[foreseen_span(job.store, recorder.sources, scope)]))
         try:
             function(job)
         except Exception:
-            if not (was_reserved or job.output.exists()):  # so that the next try, with mended code, gets this folder
+            if not (was_reserved or job.output.exists()):  # so that the next try, with fixed code, gets this folder
                 record_file(job.output).unlink(missing_ok=True)
             raise
         span = span_so_far(recorder, job.stage, is_last=True)

@@ -27,36 +27,36 @@ def fit_blocks(job: JobContext) -> None:
 
 
 def _blocks_of_continued_checkpoint(job: JobContext) -> str | None:
-    """Weights go with the blocks that they were trained on, as long as the config asks for the same."""
+    """Return the fitted blocks in the checkpoint of `continue`, if its `blocks` config matches the stage's."""
     settings = job.stage.settings
     if not settings.continues:
         return None
     entry = raw_entry(open_input(job.store, job.stage, settings.continues))
     if not entry.get("blocks") or entry["config"]["blocks"] != settings.plain()["blocks"]:
         return None
-    log.info("The blocks are those that %s was trained with.", settings.continues)
+    log.info("Reusing the blocks that %s was trained with.", settings.continues)
     return str(entry["blocks"])
 
 
 def _fit(stage: Stage) -> str:
     rows = rows_of(build_provider(stage.settings, "training"))
     blocks = Blocks.fit(stage.settings.blocks, rows)
-    _refuse_other_rows(stage, rows)
+    _check_same_rows(stage, rows)
     log.info("Fitted the blocks: %s.", ", ".join(f"{name} {size}" for name, size in blocks.sizes.items()))
     return blocks.text()
 
 
-def _refuse_other_rows(stage: Stage, rows: Rows) -> None:
+def _check_same_rows(stage: Stage, rows: Rows) -> None:
     """Check that an ensemble's members, which share this fit, train on the same rows."""
     for seed in stage.fit_shared_with:
         other = rows_of(build_provider(stage.settings.model_copy(update={"seed": seed}), "training"))
         if not np.array_equal(_row_identities(rows), _row_identities(other)):
             raise ConfigError(
-                f"{stage.where('data')} has other training rows with seed {seed}, so an ensemble would be scored on "
-                "rows that its members trained on. Divide the data with `holdout`, or with a generator of its own."
+                f"{stage.where('data')} has different training rows with seed {seed}, so an ensemble would be scored "
+                "on rows that its members trained on. Split the data with `holdout`, or with a fixed-seed generator."
             )
 
 
 def _row_identities(rows: Rows) -> Any:
-    """Samples are told apart by their targets, as their inputs may be augmented."""
+    """Return what identifies each row. Samples are identified by their targets, as inputs may be augmented."""
     return rows.targets(rows.kinds).astype(str) if isinstance(rows, Samples) else rows.lines

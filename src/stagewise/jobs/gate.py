@@ -1,4 +1,4 @@
-"""Checks `require`: bounds on a stage's validation or a task's metrics, which all that depends on it waits for."""
+"""Checks a stage's or task's metrics against `require`. Whatever depends on it waits for this check."""
 
 import json
 import logging
@@ -35,7 +35,7 @@ def _check_bounds(owner: Stage | Task, metrics: Mapping[str, float | None], outp
         found = find_metric(name, metrics, AFTER_TRAINING)
         if found is None:
             hint = suggest_metric(name, metrics)
-            raise StagewiseError(f"{owner.where('require', name)} names no metric of {measured_by}.{hint}")
+            raise StagewiseError(f"{owner.where('require', name)} is not a metric of {measured_by}.{hint}")
         value = values[name] = metrics[found]
         if value is None:
             misses.append(f"{name} is not finite, and must be {bound.strip()}")
@@ -44,10 +44,10 @@ def _check_bounds(owner: Stage | Task, metrics: Mapping[str, float | None], outp
     if not misses:
         log.info("Passed the gate.")
     elif debug:
-        log.info("Debug mode lets it pass, though %s.", misses[0])
+        log.info("Debug mode ignores the failed gate: %s.", misses[0])
     else:
         raise StagewiseError(
             f"{owner.title} misses its gate: {'; '.join(misses)}. Later stages do not start. "
-            f"{remedy}, or change {owner.where('require')}, which trains nothing again."
+            f"{remedy}, or change {owner.where('require')}, which does not retrain anything."
         )
     atomic.write_text(output, json.dumps({"require": owner.settings.require, "metrics": values}) + "\n")

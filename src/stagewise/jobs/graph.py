@@ -31,9 +31,9 @@ class Job:
     output: Path
     needs: list[Path]
     is_target: bool  # whether a plain run asks for its output
-    values: dict[str, str]  # what the variants that share it have in common
+    values: dict[str, str]  # the sweep values common to all variants that share it
     keys: list[str]  # of all stages or tasks that share it
-    # These inputs count only if the job really makes its result, and does not find it finished.
+    # The job waits for these inputs only if its result is not already finished.
     gates: list[Path] = field(default_factory=list)
     preparations: list[Path] = field(default_factory=list)
     rule: str = ""
@@ -44,7 +44,7 @@ class Job:
 
     @property
     def general_name(self) -> str:
-        """Its rule's name without a sweep. In a sweep, this stands for all variants' rules."""
+        """The rule's name without its variant. As a target in a sweep, it selects this rule in all variants."""
         return self.general_name_for(self.owner.name)
 
     def general_name_for(self, owner_name: str) -> str:
@@ -55,7 +55,7 @@ class Job:
 
     @functools.cached_property
     def log(self) -> Path:
-        """The log of its latest attempt. Jobs with different outputs have different logs."""
+        """The log of the latest attempt. Jobs with different outputs have different logs."""
         if self.spec.prepares_training:  # several stages may share it
             return self.output.with_name(f"{self.kind}.log")
         if self.output.parent == self.folder.path:
@@ -72,7 +72,7 @@ class Job:
         return request
 
     def error(self) -> str | None:
-        """Why its last attempt failed, if it did."""
+        """Return the error of the job's last attempt, or None."""
         if self.output.exists():
             return None
         try:
@@ -132,7 +132,7 @@ def _jobs_of_result(folder: StageFolder, owner: Stage | Task, gates: list[Path])
 
 
 def _add_files_of_stages(task_job: Job, task: Task, jobs_by_key: dict[str, list[Job]]) -> None:
-    """A task that gets a stage's folder finds in it the file that it names, and all that a plain run puts there."""
+    """Make a task that uses a stage's folder wait for the file that it names, and for the stage's default outputs."""
     for used in task.uses:
         if used.is_task:
             continue
@@ -146,14 +146,14 @@ def _add_files_of_stages(task_job: Job, task: Task, jobs_by_key: dict[str, list[
 
 
 def _evaluates_on_other_results(job: Job) -> bool:
-    """Such an evaluation may itself depend on the task."""
+    """Whether the job is an evaluation that uses other results, and so may itself depend on the task."""
     if job.kind != "evaluate" or not isinstance(job.owner, Stage):
         return False
     return EVALUATION + job.owner.evaluation_requests[job.argument].name in job.owner.uses
 
 
 def _merge_into(shared: Job, other: Job) -> None:
-    """Let one job also stand for that of another variant, which has the same output."""
+    """Merge another variant's job, which has the same output, into `shared`."""
     shared.values = {key: value for key, value in shared.values.items() if other.values.get(key) == value}
     shared.keys += other.keys
     shared.is_target |= other.is_target
@@ -161,7 +161,7 @@ def _merge_into(shared: Job, other: Job) -> None:
 
 
 def _name_rules(jobs: Iterable[Job]) -> None:
-    """Give each job a rule name of its own, with a number where two would have the same."""
+    """Give each job a unique rule name, adding a number to duplicates."""
     uses: dict[str, int] = {}
     for job in jobs:
         variant = safe_name(variant_name(job.values))

@@ -23,20 +23,20 @@ from stagewise.store.task_folders import TaskFolder, rule_output_of
 Owner = TypeVar("Owner", Stage, Task)
 """What a job belongs to."""
 Output = Callable[[StageFolder, Stage, str], Path]
-"""From a stage's folder, the stage and a job's argument to what that job writes."""
+"""Maps a stage's folder, the stage and a job's argument to the file that the job writes."""
 Inputs = Callable[[StageFolder, Stage, str], list[Path]]
-"""From the same to what it reads."""
+"""Maps a stage's folder, the stage and a job's argument to the files that the job reads."""
 
 _CONVERSION_KEYS = ("dtype", "submodule", "shard_mb", "tokenizer")
 
 
 def one_job_if(condition: Callable[[Owner], object]) -> Callable[[Owner], Sequence[str]]:
-    """For a kind that has one job, without an argument, in each stage that meets the condition."""
+    """Return `arguments` for a kind with one job, without an argument, in each stage that meets the condition."""
     return lambda stage: [""] if condition(stage) else []
 
 
 def outputs_of(*kinds: str) -> Inputs:
-    """For a kind that reads what the same stage's jobs of these kinds write, as far as it has such jobs."""
+    """Return `inputs` that are the outputs of the same stage's jobs of these kinds, if it has any."""
 
     def inputs(folder: StageFolder, stage: Stage, _: str) -> list[Path]:
         specs = [KINDS[kind] for kind in kinds]
@@ -59,17 +59,17 @@ class JobKind(Generic[Owner]):
     resources: Callable[[Resources], ResourceRequest] | None = None  # None runs it on the submitting machine
     retries: int | None = None  # None leaves it to the profile
     runs_user_code: bool = False  # and so needs the stage's hash seed
-    makes_result: bool = False  # the job that the folder's lock and record are about
+    makes_result: bool = False  # trains a stage or runs a task, and so owns the folder's lock and record
     prepares_training: bool = False
     holds_back_later_stages: bool = False
     writes_own_log: bool = False
     output_is_folder: bool = False
     # With a scope, its output gets a record of what it was made from, and of its files' checksums.
     scope: Callable[[Stage, str], Scope] | None = None
-    has_versions: bool = False  # those of other code or data lie side by side; otherwise an edit replaces the output
-    side_files: Callable[[StageFolder], list[Path]] = lambda folder: []  # that it writes beside its output
+    has_versions: bool = False  # keeps an output per version of code and data, instead of replacing it
+    side_files: Callable[[StageFolder], list[Path]] = lambda folder: []  # written next to its output
     linked_arguments: Sequence[str] = ()  # the outputs for these get a link in the stage's folder, under their name
-    link_pattern: str | None = None  # or all outputs do, and other links that match this are removed
+    link_pattern: str | None = None  # if set, all outputs get a link, and stale links that match are removed
     report_label: str | None = None  # in `snakemake --report`
 
     @property
@@ -98,15 +98,15 @@ def _fetched(folder: StageFolder, addresses: list[str]) -> list[Path]:
 
 
 def _used_results(folder: StageFolder, stage: Stage, *purposes: str) -> list[Path]:
-    """The outputs behind the stage's `${result:...}`, as far as they serve these purposes."""
-    outputs = [rule_output_of(folder.store, used) for purpose in purposes for used in stage.uses.get(purpose, ())]
+    """Return the outputs that the stage references with `${result:...}` for these purposes."""
+    outputs = [output_behind(folder.store, used) for purpose in purposes for used in stage.uses.get(purpose, ())]
     return list(dict.fromkeys(outputs))
 
 
 def _inputs_of_fit(folder: StageFolder, stage: Stage, _: str) -> list[Path]:
     inputs = [*_used_results(folder, stage, "fit"), *_fetched(folder, stage.repositories)]
     located = stage.files.get(stage.settings.continues or "")
-    if located and located.path is None:  # the checkpoint of `continue` may bring its fitted blocks along
+    if located and located.path is None:  # the checkpoint of `continue` may contain fitted blocks
         inputs.append(folder.store.source(located.identity).fetched)
     return inputs
 
@@ -120,8 +120,8 @@ def _inputs_of_conversion(folder: StageFolder, stage: Stage, _: str) -> list[Pat
     return [folder.checkpoint, *_fetched(folder, _tokenizer_repository(stage)), *_used_results(folder, stage, "export")]
 
 
-def _restored_for(split: str | None = None) -> Inputs:
-    """For a kind that brings the model back, and reads this split or the one in its argument."""
+def _model_and_split_inputs(split: str | None = None) -> Inputs:
+    """Return `inputs` for a kind that rebuilds the model and reads `split`, or else the split in its argument."""
 
     def inputs(folder: StageFolder, stage: Stage, argument: str) -> list[Path]:
         used = _used_results(folder, stage, "training", "validation", split or argument)
@@ -155,7 +155,7 @@ def _predictions_file(folder: StageFolder, stage: Stage, split: str) -> Path:
 
 
 def _by_export_settings(label: str, file_name: str, *keys: str) -> Output:
-    """For an output that depends on these keys of `export`."""
+    """Return `output` for a file that depends on these keys of `export`."""
 
     def output(folder: StageFolder, stage: Stage, argument: str) -> Path:
         settings = stage.settings.export.model_dump(include=set(keys), exclude_defaults=True)
@@ -191,7 +191,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         prepares_training=True,
     ),
     "train": JobKind(
-        summary="Train a stage, or carry on from its newest checkpoint.",
+        summary="Train a stage, or resume it from its newest checkpoint.",
         function="stagewise.launch.training_job:run_training_job",
         output=lambda folder, stage, _: folder.checkpoint,
         inputs=_inputs_of_training,
@@ -216,7 +216,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         scope=lambda stage, _: evaluation_scope(stage, "validation"),
         has_versions=True,
         output=lambda folder, stage, _: folder.evaluation(stage, "validation"),
-        inputs=_restored_for("validation"),
+        inputs=_model_and_split_inputs("validation"),
         is_target=lambda stage: stage.stops_at is None and stage.settings.has_split("validation"),
         resources=for_evaluation,
         runs_user_code=True,
@@ -224,7 +224,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         report_label="validation",
     ),
     "gate": JobKind(
-        summary="Hold later stages back unless validation meets `require`.",
+        summary="Block later stages unless validation meets `require`.",
         function="stagewise.jobs.gate:check_gate",
         output=_gate_file,
         inputs=outputs_of("validate"),
@@ -238,7 +238,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         scope=lambda stage, _: evaluation_scope(stage, "test"),
         has_versions=True,
         output=lambda folder, stage, _: folder.evaluation(stage, "test"),
-        inputs=_restored_for("test"),
+        inputs=_model_and_split_inputs("test"),
         is_target=lambda stage: stage.last and stage.settings.has_split("test"),
         resources=for_evaluation,
         runs_user_code=True,
@@ -246,7 +246,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         report_label="test",
     ),
     "evaluate": JobKind(
-        summary="Measure a stage's weights as an entry of `evaluations` asks.",
+        summary="Measure a stage's weights for an entry of `evaluations`.",
         function="stagewise.evaluation.measuring:measure_further",
         scope=_scope_of_evaluation,
         has_versions=True,
@@ -259,7 +259,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         link_pattern=f"{EVALUATION}*.json",
     ),
     "export": JobKind(
-        summary="Write the weights in another dtype, in shards, or those of one submodule.",
+        summary="Export the weights in a different dtype, in shards, or for one submodule.",
         function="stagewise.evaluation.stage_exports:export_stage",
         scope=lambda stage, _: conversion_scope(stage),
         output=_by_export_settings("export", "export", *_CONVERSION_KEYS),
@@ -276,7 +276,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         scope=lambda stage, _: evaluation_scope(stage, "test", predicts=True),
         has_versions=True,
         output=_by_export_settings("onnx", "model.onnx", "optimize", "opset"),
-        inputs=_restored_for("test"),
+        inputs=_model_and_split_inputs("test"),
         arguments=one_job_if(lambda stage: stage.settings.export.onnx),
         resources=for_conversion,
         runs_user_code=True,
@@ -288,7 +288,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         scope=lambda stage, split: evaluation_scope(stage, as_split(split), predicts=True),
         has_versions=True,
         output=_predictions_file,
-        inputs=_restored_for(),
+        inputs=_model_and_split_inputs(),
         arguments=lambda stage: stage.settings.export.predictions,
         argument_names_rule=True,
         resources=for_evaluation,
@@ -322,7 +322,7 @@ TASK_KINDS: dict[str, JobKind[Task]] = {
         makes_result=True,
     ),
     "gate": JobKind(
-        summary="Hold back what depends on a task, unless its metrics meet `require`.",
+        summary="Block whatever depends on a task unless its metrics meet `require`.",
         function="stagewise.jobs.gate:check_task_gate",
         output=lambda folder, task, _: folder.output("gate", [task.settings.require, task.debug], "gate.json"),
         inputs=lambda folder, task, _: [TaskFolder(folder).marker],

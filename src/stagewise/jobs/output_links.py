@@ -1,4 +1,4 @@
-"""Links from a stage's folder to the outputs of its jobs, which lie in folders named by their own settings."""
+"""Links from a stage's folder to the outputs of its jobs, which are in subfolders named after their settings."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +10,7 @@ from stagewise.store.links import link_folder, link_if_present, link_loggers, li
 
 
 def link_results(store: Store, plan: Plan) -> None:
-    """Make every name under results/<name>/ point to what this plan has there."""
+    """Make every name under results/<name>/ point to this plan's result."""
     for result in plan.results:
         link_folder(store, plan, result)
     _remove_other_links(store, plan)
@@ -22,7 +22,7 @@ def link_results(store: Store, plan: Plan) -> None:
 
 
 def _remove_other_links(store: Store, plan: Plan) -> None:
-    """Remove the links to outputs that the config no longer asks for, where their names are the user's own."""
+    """Remove links to user-named outputs, such as extra evaluations, that are no longer in the config."""
     wanted = {
         store.folder(stage.fingerprint).path / output.name
         for stage in plan.stages

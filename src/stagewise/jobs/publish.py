@@ -15,7 +15,7 @@ from stagewise.store.outputs import verified_output, verify_side_files
 
 log = logging.getLogger(__name__)
 
-# What an earlier upload may have left, and a reader would take for part of this one.
+# Files that an earlier upload may have left, and that a loader would mistake for part of this one.
 _MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|blocks\.json")
 
 
@@ -37,7 +37,7 @@ def publish_stage(job: JobContext) -> None:
     except Exception as error:
         cause = " ".join(str(error).split())
         raise StagewiseError(
-            f"{settings.publish} could not be published: {cause} It needs a token that may write: `hf auth login`."
+            f"{settings.publish} could not be published: {cause} It needs a token with write access: `hf auth login`."
         ) from None
     record = {"repo": settings.publish, "commit": commit.oid, "files": list(files)}
     atomic.write_text(job.output, json.dumps(record, indent=2) + "\n")
@@ -45,7 +45,7 @@ def publish_stage(job: JobContext) -> None:
 
 
 def _files_to_upload(job: JobContext) -> dict[str, Path]:
-    """By name: the export if there is one, else the Hugging Face folder, else the weights and the fitted blocks."""
+    """Return files by name: the export if any, else the Hugging Face folder, else the weights and fitted blocks."""
     folder = job.folder
     if job.stage.settings.export.converts:
         return _files_in(verified_output(KINDS["export"].output(folder, job.stage, "")))

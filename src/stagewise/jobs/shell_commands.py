@@ -1,4 +1,4 @@
-"""Runs a task's `shell`, with each reference as one word of text, and with the snapshot's version of its .sh scripts.
+"""Runs a task's `shell` command, using the snapshot's version of its .sh scripts. Each reference is one shell word.
 
 The values reach bash as environment variables, so it never reads them as code.
 """
@@ -20,7 +20,7 @@ from stagewise.store import atomic
 
 
 def run_command(pieces: Sequence[str]) -> None:
-    """`pieces` are the user's text and the values, in turn."""
+    """Run a command whose `pieces` alternate between the user's text and the values of references."""
     pieces = [secret_values.reveal(piece) for piece in pieces]
     script = pieces[0]
     variables = {}
@@ -30,7 +30,7 @@ def run_command(pieces: Sequence[str]) -> None:
         word = f'${{{name}+"${name}"}}'  # one word, both between double quotes and outside any
         script += f"'{word}'" if _ends_in_single_quotes(script) else word
         script += text
-    # `python` is the one that runs Stagewise, also where its environment was not activated.
+    # `python` is the one that runs Stagewise, even if its environment is not activated.
     search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     status = subprocess.run(
         ["bash", "-euo", "pipefail", "-c", script],
@@ -62,11 +62,11 @@ def _ends_in_single_quotes(script: str) -> bool:
 
 @contextmanager
 def scripts_of_snapshot(pieces: Sequence[str], scripts: Mapping[str, bytes]) -> Iterator[list[str]]:
-    """Yields the command's pieces. If a script was edited, they name hidden copies, which lie beside the scripts."""
+    """Yield the command's pieces. If a script was edited since the snapshot, they point to hidden snapshot copies."""
     if not _edited(scripts):
         yield list(pieces)
         if edited := _edited(scripts):  # a shell reads a script as it goes
-            raise StagewiseError(f"{some_of(edited)} changed while the task ran. To run it anew, {how_to_continue()}.")
+            raise StagewiseError(f"{some_of(edited)} changed while the task ran. To run it again, {carry_on()}.")
         return
     prefix = f".{uuid.uuid4().hex[:8]}-"
     names = "|".join(re.escape(Path(path).name) for path in scripts)

@@ -1,4 +1,4 @@
-"""Runs a task, unless it has succeeded already. Its files count only once all of them are safely there."""
+"""Runs a task, unless it has succeeded already. It is marked as done only when all its files are on disk."""
 
 import json
 import logging
@@ -84,21 +84,21 @@ def _run(folder: StageFolder, task: Task, out: Path, recorder: Recorder) -> obje
         else:
             returned = None
             run_command(command)
-    refuse_changed_files(task)  # which it may have read at any time
+    refuse_changed_files(task)  # the task may have read them at any time
     return returned
 
 
 def _conditions_of_files_read(task: Task, recorder: Recorder) -> dict[str, str]:
-    """For the evaluations and exports in the stages' folders that it was given. What a command reads cannot be seen."""
+    """Return the conditions of the evaluations and exports that the task read. A shell command may have read all."""
     read = recorder.journal.result_files
     return {name: one for name, one in task.conditions.items() if task.command or name.rpartition("/")[2] in read}
 
 
 def _prepare_folder(folder: StageFolder, task: Task) -> Path:
-    """Clear away what earlier attempts left, and record this one. Returns the folder that it is to fill."""
+    """Remove what earlier attempts left, record this attempt, and return its output folder."""
     paths = TaskFolder(folder)
     if folder.record().state == "done":
-        log.info("Some of its files are missing or damaged. They are all now in %s.", folder.set_aside())
+        log.info("Some of its files are missing or damaged. The rest were moved to %s.", folder.set_aside())
     paths.files.unlink(missing_ok=True)
     folder.remove_derived_files()
     for earlier in folder.path.glob(f"{OUT}*"):
@@ -127,14 +127,14 @@ def _call_function(task: Task, out: Path) -> object:
             function = build({**task.settings.run, "_partial_": True})
             _seed_generators()
             return function(out=out)
-        except SystemExit as exit_request:  # as a script's main function ends
+        except SystemExit as exit_request:  # a script's main function may end with sys.exit
             if exit_request.code not in (0, None):
                 raise StagewiseError(f"The function exited with {exit_request.code!r}.") from None
             return None
 
 
 def _seed_generators() -> None:
-    """Let every attempt draw the same numbers, from those libraries that the function's module has imported."""
+    """Seed `random`, and NumPy and torch if they are imported, so that every attempt draws the same numbers."""
     random.seed(0)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(0)
@@ -158,12 +158,12 @@ def _finish(folder: StageFolder, out: Path, metrics: dict[str, float | None]) ->
 
 
 def collect_metrics(out: Path, returned: object) -> dict[str, float | None]:
-    """The numbers of both, with None for one that is not finite. Returned ones also get the file, if there is none."""
+    """Merge metrics.json with the returned metrics, and write it if it is missing. Non-finite values become None."""
     file = out / FILE_NAME
     try:
         written = json.loads(file.read_bytes()) if file.exists() else {}
     except ValueError as error:
-        raise StagewiseError(f'{file} is no JSON ({error}). Write something like {{"accuracy": 0.9}}.') from None
+        raise StagewiseError(f'{file} is not JSON ({error}). Write something like {{"accuracy": 0.9}}.') from None
     if isinstance(written, dict) and isinstance(written.get("metrics"), dict):  # the form of validation.json
         written = written["metrics"]
     metrics = {**dict(_numbers(written, "")), **dict(_numbers(returned, ""))}
@@ -177,7 +177,7 @@ def collect_metrics(out: Path, returned: object) -> dict[str, float | None]:
 
 
 def _numbers(value: object, name: str) -> Iterator[tuple[str, float | None]]:
-    """Those within mappings are named by their keys, joined by slashes. A number alone is named `value`."""
+    """Yield each number with its name: its nested keys joined by slashes, or `value` for a bare number."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _numbers(item, f"{name}/{key}" if name else str(key))

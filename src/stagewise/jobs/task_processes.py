@@ -23,7 +23,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def _adopt_orphans(adopts: bool) -> None:
-    """Become the parent of each descendant whose own parent ends, also of one that has left the process group."""
+    """Become the parent of each descendant whose own parent ends, even if it has left the process group."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(adopts), 0, 0, 0)
 
@@ -48,7 +48,7 @@ def _kill(processes: Collection[psutil.Process]) -> None:
 
 @contextmanager
 def ending_new_processes() -> Iterator[None]:
-    """No process that is started in here is still writing afterwards."""
+    """Context that kills, on exit, every process that was started inside it."""
     spared = psutil.Process().children()
     _adopt_orphans(True)
     try:
@@ -66,7 +66,7 @@ def ending_new_processes() -> Iterator[None]:
 def continue_under_supervisor() -> None:
     """Fork twice, and return only in the innermost process.
 
-    The one in the middle outlives a SIGKILL of either other or of their group, and then kills all that is left.
+    The middle process survives a SIGKILL of the other two or their group, and then kills all remaining descendants.
     """
     from_job, to_supervisor = os.pipe()
     if supervisor := os.fork():
@@ -86,7 +86,7 @@ def _pass_on_stop_signals(child: int) -> None:
             os.kill(child, number)
 
     signal.signal(signal.SIGTERM, pass_on)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # which a terminal sends to the task as well
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal also sends it to the task
 
 
 def _exit_like(child: int) -> NoReturn:
@@ -104,7 +104,7 @@ def _supervise(task: int, from_job: int) -> NoReturn:
     threading.Thread(target=kill_without_job, daemon=True).start()
     while (ended := os.wait())[0] != task:
         pass
-    for _ in range(round(_GRACE_SECONDS / _POLL_SECONDS)):  # one may start another just before it is killed
+    for _ in range(round(_GRACE_SECONDS / _POLL_SECONDS)):  # a process may start another just before it is killed
         if not (left := _running_descendants()):
             break
         _kill(left)
