@@ -1,7 +1,7 @@
 """The commands that start a stage's processes, on this machine or on the nodes of a Slurm job.
 
-The first node listens on the network, and lets in only those who send the job's key. Each other node sends it for its
-own ranks.
+The first node listens on the network, and accepts only connections that send the job's key. Every other node relays
+its ranks' connections, and adds the key.
 """
 
 import hmac
@@ -22,7 +22,7 @@ from stagewise.training.logs import progress_reports
 from stagewise.training.parallel.rendezvous import ARRIVAL_SECONDS, LOOPBACK
 
 GRACE_SECONDS = 10
-"""How long the other processes get, after one has failed, to say what they know."""
+"""How long the other processes get, after one has failed, to report their own errors."""
 
 WORKER = "stagewise.launch.worker_main"
 
@@ -110,7 +110,7 @@ def on_each_node(
 
 
 def start_relay(store_port: int, *, is_first_node: bool) -> None:
-    """Runs for the rest of this process's life."""
+    """Start relaying connections to rank 0's store, in daemon threads that run until this process exits."""
     key = os.environ.pop(KEY_VARIABLE).encode()
     first_node = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 

@@ -25,7 +25,7 @@ def _write(line: str) -> None:
         os.write(1, line.encode())
 
 
-def _refuse_other_nodes(here: str, nodes: Sequence[str]) -> None:
+def _check_task_placement(here: str, nodes: Sequence[str]) -> None:
     tasks, used = (int(os.environ.get(name, 0)) for name in ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES"))
     if tasks != len(nodes) or used != len(nodes) or here not in nodes:
         raise StagewiseError(
@@ -38,7 +38,7 @@ def main(plan: str, name: str, threads: int, nodes: list[str], program: str) -> 
     here = os.environ.get("SLURMD_NODENAME", socket.gethostname())
     start_logging(f"{name}, {here}")
     with reporting_failure(), commands.reserved_port() as port:
-        _refuse_other_nodes(here, nodes)
+        _check_task_placement(here, nodes)
         count = load_plan(wait_until_visible(Path(plan))).stage(name).settings.resources.per_node
         start_relay(port, is_first_node=here == nodes[0])
         environment = {rendezvous.PORT_VARIABLE: str(port)}

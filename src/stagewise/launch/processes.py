@@ -46,7 +46,7 @@ class ChildProcesses:
 
     @classmethod
     def start(cls, commands: Sequence[Command], lock: Descriptors, write: Callable[[str], None]) -> Self:
-        """Start the commands. They inherit `lock`, so that it is held for as long as any of them lives."""
+        """Start the commands. They inherit `lock`, so it is held while any of them is alive."""
         processes = cls(commands, write)
         for command in commands:
             process = subprocess.Popen(
@@ -82,7 +82,7 @@ class ChildProcesses:
                 process.terminate()
 
     def wait(self) -> Outcome:
-        """Wait for all processes; after one has failed, only for a short while."""
+        """Wait for all processes. Once one has failed, kill the rest after a grace period."""
         give_up_at = math.inf
         statuses = [process.poll() for process in self.running]
         while None in statuses and time.monotonic() <= give_up_at:
@@ -107,7 +107,7 @@ class ChildProcesses:
         # A process that was killed comes first: the others' errors only say that it went away.
         for command, status in zip(self.commands, statuses, strict=True):
             if status is not None and status < 0 and not stopped:
-                hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
+                hint = " This often means that memory ran out." if status == -signal.SIGKILL else ""
                 return Outcome(error=f"{command.label} was killed by {signal.Signals(-status).name}.{hint}")
         for command, status in zip(self.commands, statuses, strict=True):
             if status:

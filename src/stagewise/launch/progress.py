@@ -1,4 +1,4 @@
-"""A stage's progress, as its launcher shows it in a terminal and leaves it for `stagewise status`."""
+"""Shows a stage's progress in a terminal, and saves it for `stagewise status`."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _ROUTINE = re.compile(r"\[[^\]]*\] step \d+(?!.*  val)")
 
 
 class ProgressDisplay:
-    """Takes the first rank's reports. It draws a bar in a terminal, and keeps the attempt's file current."""
+    """Reads rank 0's progress reports, draws a bar in a terminal, and updates the attempt's file."""
 
     def __init__(self, folder: StageFolder, stage: Stage) -> None:
         self.folder = folder
@@ -28,12 +28,12 @@ class ProgressDisplay:
         gpus = resources.world_size if stage.settings.uses_gpus else 0
         self.attempt = Attempt(number=folder.record().attempts, gpus=gpus)
         self.began = time.monotonic()
-        self.written = 0.0  # when the attempt's file last was
+        self.written = 0.0  # when the attempt's file was last written
         self.bar: Any = None
         self.lock = threading.Lock()  # each rank's output comes in a thread of its own
 
     def take_report(self, text: str) -> str:
-        """Note the report that a line of output may end with. Returns the line without it."""
+        """Process the progress report at the end of a line, if there is one, and return the line without it."""
         text, marked, report = text.partition(MARK)
         with self.lock, suppress(ValueError, OSError):
             if marked:

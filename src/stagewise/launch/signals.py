@@ -9,7 +9,7 @@ from types import FrameType
 
 
 def when_parent_dies(action: Callable[[], None]) -> None:
-    """Call `action` in a thread when standard input closes, which is a pipe from the parent."""
+    """Call `action` in a thread when standard input, a pipe from the parent, closes."""
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -23,7 +23,7 @@ def when_parent_dies(action: Callable[[], None]) -> None:
 
 @contextmanager
 def on_stop_signal(action: Callable[[], None]) -> Iterator[None]:
-    """In here, SIGTERM and SIGINT call `action`. Only the main thread can ask for that."""
+    """Context in which SIGTERM and SIGINT call `action`. It has no effect outside the main thread."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""A training job: becomes the stage's one writer, trains it unless it is finished, and records how that went."""
+"""A training job: locks the stage, trains it unless it is finished, and records the outcome."""
 
 import logging
 import os
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def run_training_job(job: JobContext) -> None:
-    """The function of the rule `train`. It ends the process if the stage does not finish."""
+    """Entry point of the `train` rules. Exit with a non-zero status if the stage does not finish."""
     if status := train_stage(job):
         sys.exit(status)
 
@@ -95,7 +95,7 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Ou
 
 
 def _read_messages(folder: StageFolder) -> bool:
-    """Record an operation without a deterministic kernel that a process has met. Returns whether to start again."""
+    """Record any nondeterministic operation that a rank reported, and return whether a rank asked for a restart."""
     if folder.missing_kernel.exists():
         folder.note(nondeterministic=folder.missing_kernel.read_text(encoding="utf-8"))
         folder.missing_kernel.unlink()
@@ -106,7 +106,7 @@ def _read_messages(folder: StageFolder) -> bool:
 
 @contextmanager
 def _recording_failure(folder: StageFolder, stage: Stage) -> Iterator[None]:
-    """Record the launcher's own errors, which no trainer is there to report."""
+    """Record the launcher's own errors, which no training process can report."""
     try:
         yield
     except Exception as error:
@@ -121,15 +121,15 @@ def _recording_failure(folder: StageFolder, stage: Stage) -> Iterator[None]:
 
 
 def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
-    """Clear away what a killed attempt left, record this one, and write the files that training reads."""
+    """Remove what a killed attempt left, record this attempt, and write the files that training reads."""
     store = folder.store
     atomic.remove_partial_files(folder.path)
     atomic.remove_partial_files(folder.checkpoints)
-    _read_messages(folder)  # of an attempt whose launcher was killed
+    _read_messages(folder)  # left by an attempt whose launcher was killed
     attempts = folder.record().attempts + 1
     if not folder.has_work():
         folder.update(revision=REVISION)
-    if attempts > 1 and not folder.has_work():  # those attempts may have had other code or data
+    if attempts > 1 and not folder.has_work():  # those attempts may have had different code or data
         (folder.path / PROBE).unlink(missing_ok=True)
         folder.blocks.unlink(missing_ok=True)
         folder.note(nondeterministic=None)
@@ -160,8 +160,8 @@ def _copy_blocks(folder: StageFolder, stage: Stage) -> None:
     text = verified_output(atomic.wait_until_visible(source)).read_text(encoding="utf-8")
     if folder.has_work() and folder.record().blocks not in (None, text_digest(text)):
         raise StagewiseError(
-            f"{folder.blocks} is missing or damaged, and {source} is another fit than the stage began with. "
-            f"Restore it from a backup, or train the stage anew: snakemake --forcerun train_{stage.name}"
+            f"{folder.blocks} is missing or damaged, and {source} differs from the fit the stage began with. "
+            f"Restore it from a backup, or retrain the stage: snakemake --forcerun train_{stage.name}"
         )
     atomic.write_text(folder.blocks, text)
     folder.update(blocks=text_digest(text))
@@ -190,7 +190,7 @@ def log_writer(folder: StageFolder, stage: Stage) -> Iterator[Callable[[str], No
 
 
 def rank_commands(job: JobContext, port: int, program: str = commands.WORKER) -> list[commands.Command]:
-    """What starts the module `program` once for each of the stage's processes."""
+    """Return the commands that start the module `program` once for each of the stage's ranks."""
     resources, arguments = job.stage.settings.resources, [str(job.plan_file), job.stage.key]
     environment = {
         "MASTER_ADDR": "127.0.0.1",

@@ -17,7 +17,7 @@ from stagewise.training.control.interruptions import Interrupted, StopRequest
 
 
 def main() -> int:
-    """Returns the exit status."""
+    """Train as one rank, and return the exit status."""
     plan, name = sys.argv[1:]
     rank = int(os.environ["RANK"])
     if rank == 0:
@@ -35,7 +35,7 @@ def main() -> int:
 
 
 def _train(plan_file: Path, name: str, stop: StopRequest) -> None:
-    with importing_libraries():  # which takes seconds, in which a stop signal must already work
+    with importing_libraries():  # imported late, so that stop signals work during these slow imports
         from stagewise.training.parallel.process_group import ProcessGroup
         from stagewise.training.runner import run_stage
 
