@@ -1,1 +1,1 @@
-"""`stagewise doctor`: one short job of a stage's shape, whose processes try what training will need of a site."""
+"""`stagewise doctor`: tests a cluster with one short job that requests the same resources as a stage."""

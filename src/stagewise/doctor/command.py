@@ -1,4 +1,4 @@
-"""Submits the job through Snakemake, so that the profile applies as in a run, and judges what it has left."""
+"""Submits the test job through Snakemake, so that the profile applies as in a run, and evaluates its findings."""
 
 import json
 import logging
@@ -47,14 +47,14 @@ class Verdict:
 
 
 def examine(name: str | None, profile: str | None, files: Sequence[Path], overrides: Sequence[str]) -> list[Verdict]:
-    """Try the named stage's shape, or else that of the largest. The trial's files stay only if something fails."""
+    """Run a test job with the resources of the named or the largest stage. Its files are kept only on failure."""
     plan = read_plan(Store(), files, overrides)
     stage = named_stage(plan, name) if name else max(plan.stages, key=_size)
     store = Store(Store().path / f"doctor-{uuid.uuid4().hex[:8]}")
     trial = Trial(save_plan(store, Plan(name=plan.name, stages=[stage])))
     atomic.write_text(trial.packages, json.dumps(core_packages()))
     nodes, _, per_node = _size(stage)
-    log.info('Trying a job like that of "%s": %d process(es) on each of %d node(s).', stage.key, per_node, nodes)
+    log.info('Testing with the resources of "%s": %d process(es) on each of %d node(s).', stage.key, per_node, nodes)
     with locks.hold(trial.lock, lambda holder: None):
         output = _run_snakemake(trial, profile)
     verdicts = list(_verdicts(trial, stage, output))
@@ -71,7 +71,7 @@ def _size(stage: Stage) -> tuple[int, int, int]:
 
 
 def _run_snakemake(trial: Trial, profile: str | None) -> list[str]:
-    """Returns its output, of which the user sees only why the job waits."""
+    """Run Snakemake and return its output. Only Stagewise's warnings, such as why the job waits, are shown."""
     command = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(ROOT / "rules/doctor.smk"), "--nolock"]
     command += ["--profile", profile] if profile else ["--cores", "all"]
     command += ["--config", f"plan={trial.plan_file}"]
@@ -94,7 +94,7 @@ def _run_snakemake(trial: Trial, profile: str | None) -> list[str]:
 def _verdicts(trial: Trial, stage: Stage, output: list[str]) -> Iterator[Verdict]:
     found = trial.findings()
     log_lines = trial.log.read_text(errors="replace").splitlines(keepends=True) if trial.log.exists() else []
-    if not (found or log_lines):  # Snakemake makes an empty log for a job that was refused
+    if not (found or log_lines):  # Snakemake makes an empty log for a job that Slurm rejected
         yield _why_nothing_ran(output)
         return
     ranks = sum(finding.claim == findings.PROJECT.claim for finding in found)
@@ -109,7 +109,7 @@ def _verdicts(trial: Trial, stage: Stage, output: list[str]) -> Iterator[Verdict
 
 
 def _why_nothing_ran(output: list[str]) -> Verdict:
-    """Slurm writes a job's log into the project, so one that has none never saw that."""
+    """Diagnose a job without findings. Slurm's log is in the project, so no log means the node cannot see it."""
     if not any("has been submitted" in line for line in output):
         errors = [line for line in output if "error" in line.lower() or "invalid" in line.lower()]
         return Verdict(_SUBMISSION, _ending(errors or output))
@@ -124,7 +124,7 @@ def _ending(lines: list[str]) -> str:
 
 
 def _problems(found: list[Finding]) -> str | None:
-    """Each one once, after all who have it."""
+    """List each distinct problem once, prefixed with the processes that have it."""
     problems = dict.fromkeys(finding.problem for finding in found if finding.problem)
     lines = [f"{some_of((one.who for one in found if one.problem == text), 4)}: {text}" for text in problems]
     return "\n".join(lines) or None

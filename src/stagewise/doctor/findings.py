@@ -1,4 +1,4 @@
-"""What the job's processes have found. Each leaves it in a file as it goes, as it may be killed at any time."""
+"""The test job's checks and findings. Each finding is written at once, as the job may be killed at any time."""
 
 import json
 from collections.abc import Iterator
@@ -25,29 +25,29 @@ PROJECT = Check(
     "Put the project and results/ on a file system that all nodes have, under the same path.",
 )
 ENVIRONMENT = Check(
-    "They have the same Python environment, and import your code",
+    "The nodes have the same Python environment, and can import your code",
     "Install the environment where all nodes see it under the same path, and activate it before you start Snakemake.",
 )
 LOCKS = Check(
-    "Locks hold between the machines",
+    "File locks work across machines",
     "Keep results/ on a file system with locks: NFS without nolock or local_lock, Lustre with the mount option flock, "
     "GPFS, or BeeGFS with tuneUseGlobalFileLocks.",
 )
 GPUS = Check(
     "Each process has its GPU",
-    "Check resources.gpus and the partition, and that torch is a build for CUDA that fits the nodes' driver.",
+    "Check resources.gpus and the partition, and that torch is a CUDA build that matches the nodes' driver.",
 )
-MEETING = Check(
-    "The processes meet, and add up numbers",
+COLLECTIVES = Check(
+    "The processes can connect and all-reduce",
     "Export GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with an interface that the nodes share, such as ib0, and ask "
-    "whether a firewall stands between the nodes.",
+    "whether a firewall blocks traffic between the nodes.",
 )
 REQUEUEING = Check(
     "The job can read its time limit, and may be requeued",
-    "Keep slurm-requeue: true in the profile and --no-requeue out of slurm_extra, and see that squeue and scontrol "
-    "work on the nodes. If the site forbids it, stages still go on in new jobs, but only while Snakemake runs.",
+    "Keep slurm-requeue: true in the profile and --no-requeue out of slurm_extra, and check that squeue and scontrol "
+    "work on the nodes. If the site forbids it, stages still resume in new jobs, but only while Snakemake runs.",
 )
-CHECKS = (PROJECT, ENVIRONMENT, LOCKS, GPUS, MEETING, REQUEUEING)
+CHECKS = (PROJECT, ENVIRONMENT, LOCKS, GPUS, COLLECTIVES, REQUEUEING)
 
 
 @dataclass(frozen=True)
@@ -58,21 +58,21 @@ class Finding:
 
 
 class Trial:
-    """The folder of one trial, which holds a plan of one stage."""
+    """The folder of one test job, which holds a plan with one stage."""
 
     def __init__(self, plan_file: Path) -> None:
         self.plan_file = plan_file
         self.store = store_of(plan_file)
         self.folder = self.store.root
         self.lock = self.store.lock("doctor")  # held by the command
-        self.packages = self.folder / "packages.json"  # as the command has them
+        self.packages = self.folder / "packages.json"  # the versions on the submitting machine
         self.output = self.folder / "ended"
         self.log = self.folder / "job.log"
 
     @contextmanager
     def trying(self, check: Check, who: str) -> Iterator[None]:
-        """An error in here is the finding."""
-        self._note(Finding(check.claim, who, "it came no further than this"))
+        """Context that records the check as passed, or as failed with the exception raised inside it."""
+        self._note(Finding(check.claim, who, "it hung or was killed during this check"))
         try:
             yield
         except Exception as error:

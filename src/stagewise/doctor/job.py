@@ -1,4 +1,4 @@
-"""The job, which starts its processes as a training job does: python -m stagewise.doctor.job PLAN THREADS [JOB]"""
+"""The test job, which starts its ranks as a training job does: python -m stagewise.doctor.job PLAN THREADS [JOB]"""
 
 import sys
 from pathlib import Path
@@ -21,7 +21,7 @@ def main(plan: str, threads: str, slurm_job: str | None = None) -> None:
         with trial.trying(findings.REQUEUEING, "the job"):
             slurm.seconds_left(slurm_job)
             if not slurm.may_be_requeued(slurm_job):
-                raise StagewiseError("Slurm has it as Requeue=0.")
+                raise StagewiseError("Slurm reports Requeue=0.")
     job = JobContext(trial.store, stage, trial.output, "", trial.plan_file, int(threads), slurm_job)
     with commands.reserved_port() as port:
         ranks = rank_commands(job, port, program="stagewise.doctor.rank")

@@ -1,4 +1,4 @@
-"""One process of the job: python -m stagewise.doctor.rank PLAN STAGE"""
+"""One rank of the test job: python -m stagewise.doctor.rank PLAN STAGE"""
 
 import json
 import os
@@ -28,7 +28,7 @@ def _try_environment(trial: findings.Trial) -> None:
 def _try_locks(trial: findings.Trial, rank: int) -> None:
     with locks.hold(trial.store.lock(f"rank-{rank}"), lambda holder: None):
         if not locks.is_held(trial.lock):
-            raise StagewiseError("A lock that the submitting machine holds is free here.")
+            raise StagewiseError("This node does not see a lock that the submitting machine holds.")
 
 
 def _try_gpu() -> None:
@@ -40,7 +40,7 @@ def _try_gpu() -> None:
     (ones @ ones).sum().item()
 
 
-def _try_meeting(stage: Stage, *, on_gpus: bool) -> None:
+def _try_all_reduce(stage: Stage, *, on_gpus: bool) -> None:
     import torch
 
     from stagewise.training.parallel.process_group import ProcessGroup
@@ -70,8 +70,8 @@ def main(plan: str, name: str) -> None:
             _try_gpu()
             has_gpu = True
     if stage.settings.resources.world_size > 1:
-        with trial.trying(findings.MEETING, who):
-            _try_meeting(stage, on_gpus=has_gpu)
+        with trial.trying(findings.COLLECTIVES, who):
+            _try_all_reduce(stage, on_gpus=has_gpu)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What rules/doctor.smk is written with."""
+"""The object that rules/doctor.smk uses."""
 
 import os
 import shlex
@@ -17,7 +17,7 @@ _MINUTES = 10
 
 
 class TrialRule:
-    """Asks for what the stage's training would, but for less time."""
+    """Requests the same resources as the stage's training, but for at most 10 minutes."""
 
     def __init__(self, workflow: Any, plan_file: str) -> None:
         start_logging("stagewise")
