@@ -1,1 +1,1 @@
-"""Runs stages outside Snakemake: in the caller's own process, or as trials of the promises."""
+"""Runs stages outside Snakemake: in the caller's process, or as the short trials of `stagewise verify`."""

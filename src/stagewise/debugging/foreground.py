@@ -54,7 +54,7 @@ log = logging.getLogger(__name__)
 FilePath = str | os.PathLike[str]
 
 _LINES_OF_A_FAILURE = 15
-# By name, the spec of each module that a call has imported, and its source.
+# The spec and source of each module that an earlier `run` imported, by name.
 _imported_sources: dict[str, tuple[object, bytes]] = {}
 
 
@@ -78,7 +78,7 @@ def run(
 
 
 def run_stage_here(name: str, files: Sequence[Path], overrides: Sequence[str], *, may_restart: bool = False) -> Path:
-    """`may_restart` lets this process be replaced by the same command under the stage's hash seed."""
+    """Train a stage in this process. With `may_restart`, first re-exec the process under the stage's hash seed."""
     store = Store()
     with logging_to(sys.stderr.write, name), _as_stagewise_error():
         config = load_config(files, overrides)
@@ -111,7 +111,7 @@ def run_stage_here(name: str, files: Sequence[Path], overrides: Sequence[str], *
 
 @contextmanager
 def _as_stagewise_error() -> Iterator[None]:
-    """The original stays the error's cause, for a debugger."""
+    """Convert any exception to a StagewiseError. An unexpected one is chained as its cause, for a debugger."""
     try:
         yield
     except StagewiseError:
@@ -119,13 +119,13 @@ def _as_stagewise_error() -> Iterator[None]:
     except bdb.BdbQuit:
         raise StagewiseError("The debugger was quit.") from None
     except (Interrupted, KeyboardInterrupt):
-        raise StagewiseError(f"The stage was interrupted. To carry on, {how_to_continue()}.") from None
+        raise StagewiseError(f"The stage was interrupted. To resume, {carry_on()}.") from None
     except (Exception, SystemExit) as error:
         raise StagewiseError(users_traceback(error).rstrip()) from error
 
 
 def _missing_jobs(store: Store, plan: Plan, stage: Stage) -> list[Job]:
-    """Those that must run before the stage can train."""
+    """Return the jobs that must run before the stage can train."""
     settled = invalidation.settled_results(store, plan)
     if stage.fingerprint in settled:
         return []
@@ -158,7 +158,7 @@ def _run_snakemake(rules: list[str], files: Sequence[Path], overrides: Sequence[
 
 
 def _make_here(store: Store, plan: Plan, job: Job, plan_file: Path) -> None:
-    """Run a job in this process, after those whose outputs it lacks."""
+    """Run a job in this process, after the jobs that make its missing inputs."""
     jobs = {other.output: other for other in jobs_of(store, plan)}
     for file in (*job.needs, *job.waits_for):
         if not file.exists():
@@ -190,7 +190,7 @@ def _train_and_convert(store: Store, plan: Plan, stage: Stage, plan_file: Path) 
             train_stage(job)
         record = folder.record()
         if record.state != "done":
-            raise StagewiseError(record.error or f"The stage was interrupted. To carry on, {how_to_continue()}.")
+            raise StagewiseError(record.error or f"The stage was interrupted. To resume, {carry_on()}.")
         if not folder.model.exists():
             run_job("convert", JobContext(store, stage, folder.model))
 
@@ -210,7 +210,7 @@ def _train_here(job: JobContext, lock: Descriptors) -> Outcome:
         if hash_seeds.current() != (seed := hash_seed_of(job.store, stage)):
             log.warning(
                 "Jobs run with PYTHONHASHSEED=%s, and this process does not. If your code numbers labels or layers by "
-                "a set of strings, their order differs from that in validation and later stages: start Python with it.",
+                "a set of strings, their order will differ in validation and later stages. Start Python with it set.",
                 seed,
             )
         try:
@@ -233,7 +233,7 @@ class _LineHandler(logging.Handler):
 
 @contextmanager
 def logging_to(write: Callable[[str], object], label: str) -> Iterator[None]:
-    """In here, the library's log goes to `write`, line by line."""
+    """Context in which the library's log goes to `write`, line by line."""
     handlers, propagates, level = terminal.log.handlers, terminal.log.propagate, terminal.log.level
     handler = _LineHandler(write)
     handler.setFormatter(LabelFormatter(label))
@@ -248,7 +248,7 @@ def logging_to(write: Callable[[str], object], label: str) -> Iterator[None]:
 
 @contextmanager
 def like_a_job(threads: int) -> Iterator[None]:
-    """In here, torch has its defaults and a job's threads."""
+    """Context in which torch has its default dtype, gradients enabled, and a job's thread count."""
     import torch
 
     environment, own_threads, dtype = dict(os.environ), torch.get_num_threads(), torch.get_default_dtype()
@@ -267,9 +267,9 @@ def like_a_job(threads: int) -> Iterator[None]:
 
 @contextmanager
 def current_modules(sources: Sources, targets: Iterable[str]) -> Iterator[None]:
-    """If one of the modules behind the targets was edited after its import, all of them are imported again.
+    """Context in which the targets' modules are all imported again, if any was edited since its import.
 
-    The caller gets its own imports back afterwards.
+    The caller's own imports are restored afterwards.
     """
     modules = imported_modules(sources.finder({}), targets)
     modules.pop("__main__", None)
@@ -291,7 +291,7 @@ def current_modules(sources: Sources, targets: Iterable[str]) -> Iterator[None]:
 
 
 def _is_ours(name: str, module: ModuleType) -> bool:
-    """Whether an earlier call has imported it. A reload replaces its spec."""
+    """Whether an earlier `run` imported the module, and it has not been reloaded since, which replaces its spec."""
     return name in _imported_sources and _imported_sources[name][0] is module.__spec__
 
 
@@ -305,6 +305,6 @@ def _is_stale(module: Module) -> bool:
 
 
 def _has_source(imported: ModuleType, source: bytes) -> bool:
-    """For a module of the same name from elsewhere, as after a change of the working directory."""
+    """Whether a module imported from a different path, as after a chdir, has this source."""
     file = Path(getattr(imported, "__file__", None) or "")
     return file.is_file() and file.read_bytes() == source

@@ -1,6 +1,6 @@
 """Runs a shortened plan's jobs in a store of their own, each in a fork.
 
-The parent has imported the libraries and none of the user's code. So each fork starts at once, and as fresh as a job.
+The parent imports the libraries but none of the user's code. So each fork starts at once, in a job's clean state.
 """
 
 import logging
@@ -42,7 +42,7 @@ from stagewise.training.runner import run_stage
 
 
 class TrialStep(StepTrace):
-    """With how it was loaded, which the next trials vary."""
+    """A step's trace, with the loader settings that later trials vary."""
 
     batch_size: int
     micro_batch_size: int
@@ -56,7 +56,7 @@ class FileTracer(Tracer):
         super().__init__(thorough=True)
         self.folder = Path(folder)
         self.stops = stops
-        self.step = 0  # counts from the stage's start, and from 1
+        self.step = 0  # the stage's first step is 1
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step}
@@ -88,7 +88,7 @@ class FileTracer(Tracer):
 
 
 def read_traces(folder: Path) -> list[list[TrialStep]]:
-    """For each step, what each process has recorded when it last trained it."""
+    """Return each rank's latest trace of each step."""
     steps = sorted(folder.iterdir()) if folder.exists() else []
     return [[TrialStep.model_validate_json(file.read_bytes()) for file in sorted(step.iterdir())] for step in steps]
 
@@ -110,7 +110,7 @@ class Trials:
         self.log_file = store.root / "last-trial.log"
 
     def prepare(self, stage: Stage) -> None:
-        """Make all that the stage needs. Gates are left out, as a few steps would pass none."""
+        """Make the stage's inputs. Gates are skipped, as a few steps of training would not pass them."""
         self._make_inputs(self.jobs[self.store.folder(stage.fingerprint).checkpoint])
 
     def _make_inputs(self, job: Job) -> None:
@@ -130,7 +130,7 @@ class Trials:
             self.in_forks(job.rule, [run])
 
     def trace(self, stage: Stage, trial: str, stops: Sequence[int] = ()) -> list[list[TrialStep]]:
-        """Train the stage from its start in a folder of its own, and again after each of `stops`."""
+        """Train the stage from its start in a separate folder, stopping and resuming at each of `stops`."""
         name = f"{stage.fingerprint}-{trial}"
         folder = self.store.root / "traces" / name
         tracer = {TARGET: f"{FileTracer.__module__}.{FileTracer.__name__}", "folder": str(folder), "stops": list(stops)}
@@ -139,7 +139,7 @@ class Trials:
         for field in ("settings", "fingerprinted_settings"):
             if settings := getattr(stage, field):
                 changes[field] = settings.model_copy(update={"callbacks": [*settings.callbacks, tracer]})
-        # The trials show the difference themselves, over more steps than the check of a resume does.
+        # Keep the resume check from stopping the trial, which reports differences itself, over more steps.
         self.store.folder(name).note(inexact=["a trial"])
         for _ in range(len(stops) + 1):
             self._train(stage.model_copy(update=changes))
@@ -158,7 +158,7 @@ class Trials:
             attempt(self.store.folder(stage.fingerprint), stage, train)
 
     def in_forks(self, label: str, functions: Sequence[Callable[[], object]]) -> list[int | None]:
-        """Call the functions side by side, and return their exit statuses."""
+        """Call the functions in parallel forks, and return their exit statuses."""
         self.log_file.write_bytes(b"")
         context = multiprocessing.get_context("fork")
         forks = [context.Process(target=_as_a_job, args=(function, label, self.log_file)) for function in functions]
@@ -175,7 +175,7 @@ class Trials:
                     fork.kill()
         statuses = [fork.exitcode for fork in forks]
         if any(status not in (0, INTERRUPTED) for status in statuses):
-            raise FailedTrial(self.output().strip() or f"{label} has ended with the status {statuses[0]}.")
+            raise FailedTrial(self.output().strip() or f"{label} exited with status {statuses[0]}.")
         return statuses
 
     def output(self) -> str:

@@ -46,7 +46,7 @@ def verify(name: str | None, files: Sequence[Path], overrides: Sequence[str], st
         store = Store(SCRATCH / Path(scratch).name)
         plan = outlook_for(store, config).plan
         stages = [named_stage(plan, name)] if name else next(iter(plan.variants().values()))
-        _share_inputs(Store(), store, plan)
+        _link_real_inputs(Store(), store, plan)
         trials = Trials(store, plan)
         trials.in_forks("check", [partial(check_plan, store, plan)])
         for stage in stages:
@@ -70,7 +70,7 @@ def _shortened(config: Config, steps: int) -> Config:
 
 
 def _on_one_process(settings: Settings, steps: int) -> Settings:
-    """With one process's share of the batch and of the machine, and on the CPU if there is no GPU here."""
+    """Return settings for one process, with its part of the batch and threads, on the CPU if there is no GPU."""
     resources, loader = settings.resources, settings.loader
     threads = min(max(1, (resources.threads or 1) // resources.per_node), os.cpu_count() or 1)
     batch_size = loader.batch_size and loader.batch_size // resources.world_size
@@ -85,7 +85,7 @@ def _on_one_process(settings: Settings, steps: int) -> Settings:
     )
 
 
-def _share_inputs(real: Store, scratch: Store, plan: Plan) -> None:
+def _link_real_inputs(real: Store, scratch: Store, plan: Plan) -> None:
     """Link the finished tasks and downloads of real runs, which trials only read."""
     today = CurrentInputs(real, Sources())
     for task in plan.tasks:
@@ -109,7 +109,7 @@ def _findings(trials: Trials, stage: Stage, steps: int) -> Iterator[Comparison]:
         return
     yield _verdict(title, difference)
     if difference and difference.step <= stops[0]:
-        yield Comparison("That is before any restart, so no two runs are the same. Nothing else can be tried.")
+        yield Comparison("That is before any restart, so training is not deterministic. Other checks are skipped.")
         return
     first = straight[0][0]
     yield _with_other_workers(trials, stage, straight, workers=0 if first.workers else 2)
@@ -156,4 +156,4 @@ def _on_two_processes(trials: Trials, stage: Stage, first: TrialStep) -> Compari
         return _verdict(title, first_difference(expected, found), "the same batches, and the same bits")
     is_rough = "16" in settings.trainer.precision or settings.trainer.matmul_precision != "highest"
     difference = first_difference(expected, found, _ROUNDING_IN_16_BITS if is_rough else _ROUNDING)
-    return _verdict(title, difference, "the same batches, and the same first step but for rounding")
+    return _verdict(title, difference, "the same batches, and the same first step up to rounding")
