@@ -54,7 +54,7 @@ class Run:
     @property
     def jobs(self):
         """The rules that ran, or that a dry run would run."""
-        found = re.findall(r"^rule (\w+):$|\[stagewise\] Starting (\w+) ", self.output, re.MULTILINE)
+        found = re.findall(r"^(?:local)?rule (\w+):$|\[stagewise\] Starting (\w+) ", self.output, re.MULTILINE)
         return {planned or started for planned, started in found} - {"all", "project", "check", "report"}
 
     def wait(self, ok=True):
