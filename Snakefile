@@ -1,4 +1,4 @@
-# The stages and tasks, as rules. src/stagewise/jobs/kinds.py says what each kind of rule reads, writes and asks for.
+# The stages and tasks, as rules. src/stagewise/jobs/kinds.py says what each kind of rule reads, writes and requests.
 from stagewise.workflow.experiment import load_experiment
 
 experiment = load_experiment(workflow)
@@ -13,7 +13,7 @@ rule all:
 #   check                     imports every target, and checks its arguments
 include: "rules/check.smk"
 # For each stage:
-#   train_<stage>             checkpoint.ckpt, from that of its parent
+#   train_<stage>             checkpoint.ckpt, starting from its parent's
 #   convert_<stage>           model.safetensors
 #   validate_<stage>          validation.json
 #   test_<stage>              test.json
@@ -22,7 +22,7 @@ include: "rules/check.smk"
 #   train_<stage>_at_<step>   a stage's state at an earlier step
 #   evaluate_<name>_<stage>   evaluation-<name>.json
 #   fetch_, fit_              downloaded weights and fitted blocks, before training
-#   gate_                     holds later stages back unless validation meets `require`
+#   gate_                     blocks later stages unless validation meets `require`
 #   export_, onnx_, predict_  export/, model.onnx, predictions-<split>.csv
 #   publish_                  an upload to the Hub
 include: "rules/stages.smk"
@@ -30,5 +30,5 @@ include: "rules/stages.smk"
 #   report                    report.html and summary.csv
 include: "rules/report.smk"
 # For rules of your own:
-#   link_result_file          the input that stagewise.workflow.result_file names
+#   link_result_file          the link that stagewise.workflow.result_file returns
 include: "rules/files.smk"

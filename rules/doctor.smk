@@ -1,4 +1,4 @@
-# The Snakefile of `stagewise doctor`, which is no part of a run.
+# The Snakefile of `stagewise doctor`, which normal runs do not include.
 from stagewise.doctor.rule import TrialRule
 
 doctor = TrialRule(workflow, config["plan"])

@@ -1,5 +1,5 @@
 rule link_result_file:
-    """Give a rule of your own the file that it asks for with result_file."""
+    """Link a file that one of your own rules requests with result_file."""
     input:
         experiment.link_inputs,
     output:

@@ -1,5 +1,5 @@
 def flagged_output(job):
-    """The job's output, marked as a folder or as a part of Snakemake's own report."""
+    """Return the job's output, flagged as a directory or for Snakemake's own report."""
     if job.spec.output_is_folder:
         return directory(job.output)
     if job.spec.report_label:

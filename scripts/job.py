@@ -7,7 +7,7 @@ from stagewise.forking.client import run_in_fork
 
 MAIN = "stagewise.jobs.command_line:main"
 
-if __name__ == "__main__":  # and not a child that `multiprocessing` has spawned
-    if "--kind=task" not in sys.argv:  # a task imports what it likes, and may set the libraries up first
+if __name__ == "__main__":  # false in a child that `multiprocessing` spawns
+    if "--kind=task" not in sys.argv:  # a task may configure libraries before it imports them
         run_in_fork(MAIN)
     pkgutil.resolve_name(MAIN)()

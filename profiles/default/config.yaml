@@ -1,6 +1,6 @@
-# Snakemake settings that hold everywhere, also beside another profile.
+# Snakemake settings that always apply, even with another profile.
 
-# After a kill, the same command carries on. That is safe because each stage has a lock of its own.
+# After a kill, the same command resumes. That is safe because each stage has its own lock.
 nolock: true
 rerun-incomplete: true
 

@@ -1,4 +1,4 @@
-"""How a job talks to its user: plain lines, and one clear cause when it fails."""
+"""A job's terminal output: labelled log lines, progress, and the cause of a failure."""
 
 import bdb
 import logging
@@ -15,7 +15,7 @@ from stagewise.errors import StagewiseError
 
 ERROR = "Error: "
 SECONDS_BETWEEN_LINES = 10
-_NOT_THE_USERS = (
+_LIBRARY_PATHS = (
     str(Path(__file__).parent),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
     "<",
@@ -45,7 +45,7 @@ def start_logging(label: str, level: int = logging.INFO) -> None:
 
 @contextmanager
 def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
-    """Yields what to call with each amount done. It shows a bar in a terminal, and plain lines elsewhere."""
+    """Yield a function that adds bytes to the progress, which is a bar in a terminal and log lines elsewhere."""
     if sys.stderr.isatty():
         from tqdm import tqdm
 
@@ -88,7 +88,7 @@ def duration_text(seconds: float) -> str:
 
 @contextmanager
 def reporting_failure() -> Iterator[None]:
-    """End with the cause. Only a bug gets a traceback, and it starts where the user's code does."""
+    """Log an exception's cause and exit with 1. Unexpected errors also get a traceback, from the user's code on."""
     try:
         yield
     except StagewiseError as error:
@@ -104,7 +104,7 @@ def reporting_failure() -> Iterator[None]:
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback from the first frame of the user's code below Stagewise's, or all of it if there is none."""
+    """Return the traceback from the first frame in the user's code, or all of it if there is no such frame."""
     frames = error.__traceback__
     while frames and _is_library_code(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
@@ -113,9 +113,9 @@ def users_traceback(error: BaseException) -> str:
 
 def cause_of(error: BaseException) -> str:
     lines = [line for line in str(error).splitlines() if line.strip()] or [""]
-    # An error from a loader's worker holds that worker's traceback, and so its cause comes last.
+    # An error from a loader's worker contains that worker's traceback, so the cause is its last line.
     return lines[-1] if "DataLoader worker process" in lines[0] else f"{type(error).__name__}: {lines[0]}"
 
 
 def _is_library_code(file: str) -> bool:
-    return file.startswith(_NOT_THE_USERS)
+    return file.startswith(_LIBRARY_PATHS)

@@ -23,11 +23,11 @@ optimizer: {_target_: torch.optim.AdamW, lr: 1e-2}
 
 trainer: {log_every_steps: 10}    # a row in metrics.csv
 validation: {every_steps: 50}     # during training; each stage is also validated at its end
-checkpoint: {every_steps: 50}     # where an interrupted stage carries on
+checkpoint: {every_steps: 50}     # an interrupted stage resumes from the latest one
 resources: {threads: 1}           # for example {gpus: 2, threads: 8, mem_mb: 32000, runtime: 4h}
 
 # Each stage continues the one before, and may override anything above.
-# Overrides stay in force for the stages after it.
+# Later stages inherit its overrides.
 stages:
   - name: small
     steps: 100
