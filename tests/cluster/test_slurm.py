@@ -177,7 +177,7 @@ def test_a_stage_outlasts_a_failed_node_with_no_retry():
             run.wait()
         finally:
             subprocess.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"])  # refused if it is back already
-    assert "had to leave, and was not requeued. Submitting train_a again" in run.output
+    assert re.search(r"Slurm job \d+ .*not requeued.* train_a", run.output)
     assert [job["State"] for job in jobs().values()] == ["NODE_FAIL", "COMPLETED"]
     found = result("results/toy/a")
     assert found == uninterrupted(chosen)

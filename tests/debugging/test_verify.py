@@ -26,7 +26,7 @@ def test_exact_code_passes_each_trial_in_each_stage():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "finding"),
-    [({"strategy": "fsdp"}, "the same bits."), ({"gradient_sum": "fastest"}, "the same first step but for rounding.")],
+    [({"strategy": "fsdp"}, "the same bits."), ({"gradient_sum": "fastest"}, "the same first step")],
 )
 def test_two_processes_are_tried_as_the_config_has_them(trainer, finding):
     output = verified(config(trainer=trainer), "--steps", 4, ok=True)

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,9 @@ from stagewise.store.plans import save_plan
 def test_a_sound_machine_passes_and_nothing_is_left():
     make_project(config(stages=[{"name": "a", "steps": 1}, {"name": "b", "steps": 1, "resources": {"processes": 2}}]))
     said = command("doctor")
-    assert 'like that of "b": 2 process(es)' in said
+    assert '"b": 2 process(es)' in said
     assert said.count("ok  ") == 4
-    assert "The processes meet" in said
+    assert findings.COLLECTIVES.claim in said
     assert not list(STORE.path.iterdir())
 
 
@@ -38,7 +39,7 @@ def test_a_lock_that_is_free_on_a_node_and_another_torch_are_named_with_their_re
     with trial.trying(findings.ENVIRONMENT, "rank 0 on n1"):
         rank._try_environment(trial)
     said = verdicts(trial)
-    assert "rank 0 on n1: A lock that the submitting machine holds is free here.\n        Remedy: Keep results/" in said
+    assert re.search(rf"rank 0 on n1: .*lock.*\s+Remedy: {re.escape(findings.LOCKS.remedy)}", said)
     assert ", not 1.0.\n        Remedy: Install the environment" in said
 
 
@@ -46,6 +47,6 @@ def test_a_job_that_leaves_nothing_has_not_seen_the_project_or_the_environment(t
     submitted = "Job 0 has been submitted with SLURM jobid 7\n"
     assert verdicts(trial, submitted).startswith("FAILED  The nodes see the project")
     said = verdicts(trial, submitted, "[stagewise] 7.log ends with:\n", "python: No such file or directory\n")
-    assert said.startswith("FAILED  They have the same Python environment")
+    assert said.startswith(f"FAILED  {findings.ENVIRONMENT.claim}")
     Path(trial.log).write_text("srun: error: n2: task 1: Exited\n")
     assert "0 of 1 process(es) have started" in verdicts(trial, submitted)

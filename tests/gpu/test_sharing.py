@@ -31,7 +31,7 @@ def test_two_runs_give_each_job_a_gpu_of_its_own(monkeypatch):
             make_project(sweep(folder, at_once=2))
     with (
         elsewhere("first"),
-        started("--cores", "4") as first,
+        started("--cores", "4", "--verbose") as first,
         elsewhere("../second"),
         started("--cores", "4") as second,
     ):
@@ -50,7 +50,7 @@ def test_a_task_gets_one_of_the_visible_gpus(monkeypatch):
     monkeypatch.setitem(ENVIRONMENT, local_gpus.VISIBLE, last)
     task = {"shell": "echo $CUDA_VISIBLE_DEVICES > ${out}/seen", "resources": {"gpus": 1}}
     make_project(config(TAGGER, tasks={"look": task}))
-    assert "local_gpus=1" in snakemake("task_look").output
+    assert "local_gpus=1" in snakemake("task_look", "--verbose").output
     assert Path("results/toy/look/seen").read_text().split() == [last]
 
 

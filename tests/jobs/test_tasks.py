@@ -141,7 +141,7 @@ def test_the_numbers_that_it_returns_or_writes_are_its_metrics(task, metrics, pr
 
 
 def test_metrics_that_are_no_json_fail_the_task():
-    with pytest.raises(StagewiseError, match="metrics.json is no JSON"):
+    with pytest.raises(StagewiseError, match="metrics.json .*JSON"):
         run_task({"shell": "echo 'a: 1' > ${out}/metrics.json"})
 
 

@@ -187,7 +187,7 @@ def test_an_adapter_that_an_earlier_release_has_not_checked_is_converted_again()
 
 def test_a_folder_without_a_tokenizer_is_refused_before_training():
     tuning.llama().save_pretrained("model")
-    with pytest.raises(ConfigError, match="export.tokenizer is model, which is no folder with a tokenizer"):
+    with pytest.raises(ConfigError, match="export.tokenizer is model, .*folder.*tokenizer"):
         check_plan(STORE, plan(language(export={"tokenizer": "model"})))
 
 

@@ -119,7 +119,7 @@ def _as_stagewise_error() -> Iterator[None]:
     except bdb.BdbQuit:
         raise StagewiseError("The debugger was quit.") from None
     except (Interrupted, KeyboardInterrupt):
-        raise StagewiseError(f"The stage was interrupted. To resume, {carry_on()}.") from None
+        raise StagewiseError(f"The stage was interrupted. To resume, {how_to_continue()}.") from None
     except (Exception, SystemExit) as error:
         raise StagewiseError(users_traceback(error).rstrip()) from error
 
@@ -190,7 +190,7 @@ def _train_and_convert(store: Store, plan: Plan, stage: Stage, plan_file: Path) 
             train_stage(job)
         record = folder.record()
         if record.state != "done":
-            raise StagewiseError(record.error or f"The stage was interrupted. To resume, {carry_on()}.")
+            raise StagewiseError(record.error or f"The stage was interrupted. To resume, {how_to_continue()}.")
         if not folder.model.exists():
             run_job("convert", JobContext(store, stage, folder.model))
 

@@ -88,7 +88,7 @@ def _run_and_record(
     was_reserved = record_file(job.output).exists()
     with recording(job.store, job.stage, job.output, scope) as recorder:
         # Saved first, so that the output has a record of its code even if the job is killed right after writing it.
-        save_output_record(job.output, MadeFrom(spans=[foreseen_span(job.store, recorder.sources, scope)]))
+        save_output_record(job.output, MadeFrom(spans=[reservation_span(job.store, recorder.sources, scope)]))
         try:
             function(job)
         except Exception:

@@ -99,7 +99,7 @@ def _fetched(folder: StageFolder, addresses: list[str]) -> list[Path]:
 
 def _used_results(folder: StageFolder, stage: Stage, *purposes: str) -> list[Path]:
     """Return the outputs that the stage references with `${result:...}` for these purposes."""
-    outputs = [output_behind(folder.store, used) for purpose in purposes for used in stage.uses.get(purpose, ())]
+    outputs = [rule_output_of(folder.store, used) for purpose in purposes for used in stage.uses.get(purpose, ())]
     return list(dict.fromkeys(outputs))
 
 

@@ -66,7 +66,7 @@ def scripts_of_snapshot(pieces: Sequence[str], scripts: Mapping[str, bytes]) -> 
     if not _edited(scripts):
         yield list(pieces)
         if edited := _edited(scripts):  # a shell reads a script as it goes
-            raise StagewiseError(f"{some_of(edited)} changed while the task ran. To run it again, {carry_on()}.")
+            raise StagewiseError(f"{some_of(edited)} changed while the task ran. To run it again, {how_to_continue()}.")
         return
     prefix = f".{uuid.uuid4().hex[:8]}-"
     names = "|".join(re.escape(Path(path).name) for path in scripts)

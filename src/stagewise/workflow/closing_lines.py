@@ -46,8 +46,8 @@ def failure_lines(store: Store, plan: Plan) -> Iterator[str]:
             yield f'Stage "{stage.key}" failed: {record.error}'
             yield f"Its log is {stage_link(store, plan, stage) / 'train.log'}."
         elif record.state == "interrupted":
-            yield f'Stage "{stage.key}" was stopped at step {record.step or 0}. To resume, {carry_on()}.'
+            yield f'Stage "{stage.key}" was stopped at step {record.step or 0}. To resume, {how_to_continue()}.'
     for task in {task.fingerprint: task for task in reversed(plan.tasks)}.values():
         folder = store.folder(task.fingerprint)
         if folder.record().state == "running" and not locks.is_held(folder.lock):
-            yield f"{task.title} was stopped, and its partial output is not used. To run it again, {carry_on()}."
+            yield f"{task.title} was stopped, and its partial output is not used. To run it again, {how_to_continue()}."

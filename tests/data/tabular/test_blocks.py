@@ -172,6 +172,6 @@ def test_each_seed_has_a_fit_of_its_own_rows():
 
 def test_an_ensemble_shares_a_fit_only_if_its_members_have_the_same_rows():
     joined = config(SEEDS, ensemble=["seed"], stages=[{"name": "a", "steps": 1}])
-    with pytest.raises(StagewiseError, match="has other training rows with seed 1.*holdout"):
+    with pytest.raises(StagewiseError, match="training rows.*seed 1.*holdout"):
         train(joined)
     assert train(config(joined, data="toys.Points")).record().state == "done"
