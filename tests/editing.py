@@ -92,7 +92,7 @@ def plain_run(settings):
     Path("trained").write_text("")
     outlook = outlook_for(STORE, load_config())
     outlook.announce([], executes=True)
-    align_results(STORE, outlook.plan, outlook.today)
+    align_results(STORE, outlook.plan, outlook.current_inputs)
     return run_all(settings)
 
 

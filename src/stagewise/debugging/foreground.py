@@ -92,14 +92,14 @@ def run_stage_here(name: str, files: Sequence[Path], overrides: Sequence[str], *
         if may_restart:
             hash_seeds.restart_with(hash_seed_of(store, stage))
         outlook.announce(config_options(files, overrides), executes=True)
-        align_results(store, outlook.plan, outlook.today)
+        align_results(store, outlook.plan, outlook.current_inputs)
         remember_run(store, files or [DEFAULT_FILE], overrides, outlook.plan)
         # Only this process can import what a notebook has defined.
         if not definitions and (missing := _missing_jobs(store, outlook.plan, stage)):
             _run_snakemake([job.rule for job in missing], files, overrides)
             outlook = outlook_for(store, load_config(files, overrides))
         link_results(store, outlook.plan)
-        plan_file = save_plan(store, outlook.plan, outlook.today.sources)
+        plan_file = save_plan(store, outlook.plan, outlook.current_inputs.sources)
         plan = load_plan(plan_file)
         stage = named_stage(plan, name)
         with mark_in_use(plan_file), current_modules(sources_of(store, stage), targets):

@@ -87,10 +87,10 @@ def _on_one_process(settings: Settings, steps: int) -> Settings:
 
 def _link_real_inputs(real: Store, scratch: Store, plan: Plan) -> None:
     """Link the finished tasks and downloads of real runs, which trials only read."""
-    today = CurrentInputs(real, Sources())
+    current_inputs = CurrentInputs(real, Sources())
     for task in plan.tasks:
         version = StoredVersion.in_folder(real.folder(task.fingerprint))
-        if is_finished(real, task) and not today.outdating(version, task.comparison):
+        if is_finished(real, task) and not current_inputs.outdating(version, task.comparison):
             atomic.symlink(scratch.folder(task.fingerprint).path, real.folder(task.fingerprint).path)
     for address in {address for stage in plan.stages for address in KINDS["fetch"].arguments(stage)}:
         if real.source(address).fetched.exists():

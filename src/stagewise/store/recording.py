@@ -69,7 +69,7 @@ def reservation_span(store: Store, sources: Sources, scope: Scope) -> Span:
 
 def refuse_changed_inputs(folder: StageFolder, result: Result) -> None:
     """Raise if the folder holds work from different code or data. A job may start long after it was planned."""
-    version, current = StoredVersion.in_folder(folder), CurrentInputs(folder.store, sources_of(folder.store, result))
+    version, current = StoredVersion.in_folder(folder), CurrentInputs.of_job(folder.store, result)
     if not version.has_work or not version.made_from.spans:
         return
     if folder.record().state == "done":  # then only another run's code can differ

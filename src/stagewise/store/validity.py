@@ -10,7 +10,7 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from stagewise.plan.results import ComparisonContext
+from stagewise.plan.results import ComparisonContext, Result
 from stagewise.provenance.data_files import DataFiles
 from stagewise.provenance.edits import CurrentData, edits_of_code, edits_of_data, finder_for
 from stagewise.provenance.made_from import Code, Inputs, Kept, MadeFrom, Span
@@ -24,7 +24,7 @@ from stagewise.store.migrations import format_1
 from stagewise.store.migrations.corrected_faults import faults_of_evaluation, faults_of_stage
 from stagewise.store.outputs import made_from_of
 from stagewise.store.own_files import own_files
-from stagewise.store.source_archives import read_archive, stored_code
+from stagewise.store.source_archives import read_archive, sources_of, stored_code
 
 _DEFAULT = ComparisonContext()
 
@@ -106,6 +106,11 @@ class CurrentInputs:
         self.read_archive = functools.partial(read_archive, store)
         self._edits_of_code: dict[str, list[str]] = {}
         self._data: dict[str, CurrentData] = {}
+
+    @classmethod
+    def of_job(cls, store: Store, result: Result) -> Self:
+        """With the source that the result's jobs run."""
+        return cls(store, sources_of(store, result))
 
     def _data_of(self, writer: str) -> CurrentData:
         if writer not in self._data:

@@ -27,7 +27,7 @@ def keep(outlook: RunOutlook, names: Sequence[str]) -> list[str]:
     if not names and outlook.is_costly(with_own_edits):
         kept += with_own_edits
     for job in kept:
-        outlook.today.keep(version_of(job), job.owner.comparison)
+        outlook.current_inputs.keep(version_of(job), job.owner.comparison)
     shown = [job for job in kept if not outlook.follows_from_its_stage(job)]
     lines = [f"{title_of(job)} is kept despite: {some_of(outlook.edits_of(job))}." for job in shown]
     left = [job for job in outlook.outdated if job not in kept and not outlook.follows_from_its_stage(job)]
@@ -53,7 +53,7 @@ def _stage_of(job: Job) -> str:
 def stop_keeping(outlook: RunOutlook, names: Sequence[str]) -> None:
     """Undo an earlier `keep` of the named results, for `redo`."""
     for job in outlook.named(names):
-        outlook.today.stop_keeping(version_of(job), job.owner.comparison)
+        outlook.current_inputs.stop_keeping(version_of(job), job.owner.comparison)
 
 
 def redo(outlook: RunOutlook, names: Sequence[str]) -> list[str]:
@@ -72,7 +72,7 @@ def redo(outlook: RunOutlook, names: Sequence[str]) -> list[str]:
     for job in chosen:
         _reserve(
             job,
-            outlook.today.current(version_of(job).last_span, job.owner.comparison),
+            outlook.current_inputs.current(version_of(job).last_span, job.owner.comparison),
         )
     shown = [job for job in chosen if names or not outlook.follows_from_its_stage(job)]
     return [f"{title_of(job)} will be computed again by the next run." for job in shown] or ["Nothing is outdated."]

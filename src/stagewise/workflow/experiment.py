@@ -213,7 +213,7 @@ class Experiment:
         if not self.snakemake.executes or (self.outlook.outdated and not starts_jobs):
             return
         if starts_jobs:
-            align_results(self.store, self.plan, self.outlook.today)
+            align_results(self.store, self.plan, self.outlook.current_inputs)
             remember_run(self.store, files or [DEFAULT_FILE], overrides, self.plan)
         link_results(self.store, self.plan)
 
@@ -228,7 +228,7 @@ class Experiment:
         training = [job for job in self.jobs if job.kind == "train"]
         with without_traceback():
             assert self.outlook is not None
-            sources = self.outlook.today.sources
+            sources = self.outlook.current_inputs.sources
             self._plan_in_use = mark_in_use(save_plan(self.store, self.plan, sources, self.plan_file))
             if self.snakemake.uses_conda:
                 atomic.symlink(SCRATCH / "library" / PACKAGE.name, PACKAGE)
@@ -258,7 +258,7 @@ class Experiment:
             if job.spec.scope and isinstance(job.owner, Stage)
             else main_scope(job.owner)
         )
-        reserve_for_job(job, reservation_span(self.store, self.outlook.today.sources, scope))
+        reserve_for_job(job, reservation_span(self.store, self.outlook.current_inputs.sources, scope))
 
     def _set_forced_aside(self, forced: set[str]) -> None:
         steps = jobs_of_steps(self.jobs)

@@ -24,7 +24,7 @@ class RunOutlook:
     """A config's plan, with and without its outdated results. The two are the same if nothing is outdated."""
 
     store: Store
-    today: CurrentInputs
+    current_inputs: CurrentInputs
     plan: Plan  # for the current code and data
     as_kept: Plan  # as if the outdated results were kept
     edits: Mapping[Path, list[str]]  # by folder or output of `as_kept`

@@ -29,11 +29,15 @@ def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str]
 
 
 def outlook_for(store: Store, config: Config, *, honours_redo: bool = True) -> RunOutlook:
-    today = CurrentInputs(store, sources_for(store, config.name))
-    keeping = _Store(store, today, config.name, keeps_outdated=True, honours_redo=honours_redo)
+    current_inputs = CurrentInputs(store, sources_for(store, config.name))
+    keeping = _Store(store, current_inputs, config.name, keeps_outdated=True, honours_redo=honours_redo)
     as_kept = make_plan(config, keeping)
-    plan = make_plan(config, _Store(store, today, config.name, keeps_outdated=False)) if keeping.outdated else as_kept
-    return RunOutlook(store, today, plan, as_kept, keeping.outdated, config.ask_after_minutes)
+    plan = (
+        make_plan(config, _Store(store, current_inputs, config.name, keeps_outdated=False))
+        if keeping.outdated
+        else as_kept
+    )
+    return RunOutlook(store, current_inputs, plan, as_kept, keeping.outdated, config.ask_after_minutes)
 
 
 class _Store(VersionChooser):
@@ -84,28 +88,30 @@ def _recorded_outputs(store: Store, stage: Stage) -> Iterator[tuple[JobKind[Stag
             yield spec, spec.output(folder, stage, argument)
 
 
-def align_results(store: Store, plan: Plan, today: CurrentInputs | None = None) -> None:
+def align_results(store: Store, plan: Plan, current_inputs: CurrentInputs | None = None) -> None:
     """Before any job runs, move invalid results aside and restore deleted files that can be recovered."""
     invalidation.set_replaced_aside(store, plan)
     restore_side_files(store, plan)
-    today = today or CurrentInputs(store, sources_for(store, plan.name))
+    current_inputs = current_inputs or CurrentInputs(store, sources_for(store, plan.name))
     for stage in plan.trained:
         for spec, output in _recorded_outputs(store, stage):
-            if output.exists() and (cause := _why_it_is_made_again(stage, spec, output, today)):
+            if output.exists() and (cause := _why_it_is_made_again(stage, spec, output, current_inputs)):
                 log.info('%s of "%s" is made again: %s.', output.name, stage.key, cause)
                 atomic.remove(output)
     invalidation.remove_stale_files(store, plan)
 
 
-def _why_it_is_made_again(stage: Stage, spec: JobKind[Stage], output: Path, today: CurrentInputs) -> str:
+def _why_it_is_made_again(stage: Stage, spec: JobKind[Stage], output: Path, current_inputs: CurrentInputs) -> str:
     """Return why the output must be made again, or an empty string if it is valid."""
-    if spec.prepares_training and today.store.folder(stage.fingerprint).has_work():  # the stage has its own copy
+    if (
+        spec.prepares_training and current_inputs.store.folder(stage.fingerprint).has_work()
+    ):  # the stage has its own copy
         return ""
     if spec.prepares_training and output_record(output) is None:
         return "what it was fitted on is not recorded"
     if is_damaged(output):
         return "it, or a file that goes with it, is damaged or missing"
-    return "" if spec.has_versions else "; ".join(today.outdating(StoredVersion.of_output(output)))
+    return "" if spec.has_versions else "; ".join(current_inputs.outdating(StoredVersion.of_output(output)))
 
 
 def named_stage(plan: Plan, name: str) -> Stage:

@@ -51,7 +51,7 @@ class ChangeWatcher(Protocol):
 
     def follow(self, source: DataSource) -> None: ...
 
-    def changed_by_hooks(self, *, within_epoch: bool) -> bool: ...
+    def changed_by_hooks(self) -> bool: ...
 
     def note_load(self) -> None: ...
 
@@ -159,7 +159,7 @@ class TrainingData:
 
     @contextmanager
     def _loading(self, *, within_epoch: bool) -> Iterator[None]:
-        if self.watcher and self.watcher.changed_by_hooks(within_epoch=within_epoch):
+        if self.watcher and self.watcher.changed_by_hooks():
             self.batches.note_change(within_epoch=within_epoch)
         with self.processes.as_single_process():
             yield

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from stagewise.checkpoints.state_dicts import result_weights
 from stagewise.errors import StagewiseError, some_of
 from stagewise.store.folders import PROBE
-from stagewise.store.source_archives import sources_of
 from stagewise.store.validity import CurrentInputs
 from stagewise.training.checks import probe
 from stagewise.training.lightning.internals import overridden_anywhere
@@ -91,7 +90,7 @@ def _may_differ(context: AttemptContext) -> bool:
         return False
     store, saved = context.folder.store, start.saved
     spans = store.folder(str(stage.parent)).made_from.spans
-    is_edited = bool(spans and CurrentInputs(store, sources_of(store, stage)).code_edits(spans[-1].code))
+    is_edited = bool(spans and CurrentInputs.of_job(store, stage).code_edits(spans[-1].code))
     is_set_at_start = any(not is_mode(name) for attributes in saved.start_attributes.values() for name in attributes)
     is_set_up_differently = start.changes("data", "seed") and overridden_anywhere(context.trainer, "setup")
     has_other_counters = saved.length_was_read or start.step != start.checkpoint["global_step"]

@@ -24,7 +24,7 @@ from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import BatchLayout, DataPosition, StepBatches
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
-from stagewise.patches.replacing import replaced
+from stagewise.patches.replacing import replace, replaced
 from stagewise.provenance.watching import validating
 from stagewise.training.lightning.divided_evaluation import DividedEvaluationLoop
 from stagewise.training.lightning.evaluation_loop import EvaluationLoop, EvaluationSets
@@ -101,7 +101,7 @@ class StepLoop(_TrainingEpochLoop):
         super().__init__(trainer, max_steps=max_steps)
         self.ordered = trainer.strategy if isinstance(trainer.strategy, OrderedStrategy) else None
         if self.ordered:
-            vars(self.automatic_optimization)["output_result_cls"] = _GlobalResult(self.ordered.process_group.size)
+            replace(self.automatic_optimization, "output_result_cls", _GlobalResult(self.ordered.process_group.size))
         self.logged = LoggedValues(joins_processes=self.ordered is not None and self.ordered.has_user_hooks)
         self.metrics: JoinedMetrics | None = None  # set in the first round, if the ranks join their metrics
         self._results = self.logged

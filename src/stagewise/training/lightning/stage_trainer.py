@@ -25,6 +25,7 @@ from stagewise.config.instantiate import build
 from stagewise.config.schema.settings import Trainer as TrainerSettings
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import ConfigError, StagewiseError, some_of
+from stagewise.patches.replacing import replace
 from stagewise.plan.stages import Stage
 from stagewise.training import kernels
 from stagewise.training.lightning.caches import turn_caches_off
@@ -83,7 +84,7 @@ class _AfterSetup(_CheckpointConnector):
         with widening_to_fit(module, *module.children()):
             self.after_setup()
         if narrow := narrow_weights(module):
-            vars(plugin)["pre_backward"] = partial(_refuse_unfrozen, narrow, plugin.pre_backward)
+            replace(plugin, "pre_backward", partial(_refuse_unfrozen, narrow, plugin.pre_backward))
 
 
 def _refuse_unfrozen(narrow: Mapping[str, Tensor], pre_backward: Callable[..., Tensor], *args: Any) -> Tensor:

@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from stagewise.patches.replacing import replaced
+from stagewise.patches.replacing import replace, replaced
 from stagewise.runtime import devices
 from stagewise.training.lightning.internals import overrides
 
@@ -23,10 +23,10 @@ _TO_TENSOR = "_LightningModule__to_tensor"
 
 def adapt_strategy(trainer: Trainer) -> None:
     strategy = trainer.strategy
-    vars(strategy)["teardown"] = partial(_tear_down_in_place, strategy, strategy.teardown)
+    replace(strategy, "teardown", partial(_tear_down_in_place, strategy, strategy.teardown))
     if strategy.root_device.type == "cuda":
-        vars(strategy)["batch_to_device"] = partial(_batch_to_device, trainer, strategy.batch_to_device)
-        vars(strategy)["reduce"] = _without_barrier(strategy.reduce)
+        replace(strategy, "batch_to_device", partial(_batch_to_device, trainer, strategy.batch_to_device))
+        replace(strategy, "reduce", _without_barrier(strategy.reduce))
 
 
 def _tear_down_in_place(strategy: Strategy, tear_down: Any) -> None:

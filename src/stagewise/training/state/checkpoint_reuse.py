@@ -21,7 +21,6 @@ from stagewise.provenance.edits import edits_between
 from stagewise.store import atomic
 from stagewise.store.folders import PROBE, StageFolder
 from stagewise.store.metrics_table import MetricsTable, stored_table
-from stagewise.store.source_archives import sources_of
 from stagewise.store.validity import CurrentInputs, StoredVersion
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.state.rollback_history import rollbacks_through
@@ -96,7 +95,7 @@ def _link_related_files(other: StageFolder, folder: StageFolder, stage: Stage, e
         nondeterministic=nondeterministic,
     )
     if not stage.whole_stage:  # the other result may be valid only because of `stagewise keep`
-        _current_inputs(folder, stage).keep(StoredVersion.in_folder(folder), stage.comparison)
+        CurrentInputs.of_job(folder.store, stage).keep(StoredVersion.in_folder(folder), stage.comparison)
     if (other.path / PROBE).exists():  # there may be no step left in which to record the probe's inputs
         atomic.hard_link(other.path / PROBE, folder.path / PROBE)
     folder.probe_at(step).parent.mkdir(exist_ok=True)
@@ -140,17 +139,13 @@ def _trained_alike(other: StageFolder, folder: StageFolder, stage: Stage) -> boo
 
 def _has_same_inputs(other: StageFolder, folder: StageFolder, stage: Stage) -> bool:
     """Whether `other` used the current code and data; for a step like `base@4000`, those that base used until then."""
-    current = _current_inputs(folder, stage)
+    current = CurrentInputs.of_job(folder.store, stage)
     wanted = spans_of_whole_stage(folder, stage)
     if not wanted:
         return not current.outdating(StoredVersion.in_folder(other), stage.comparison)
     spans = other.made_from.spans_until(stage.stops_at or 0)
     edited_at = [[span.from_step for span in listed if span.kept] for listed in (spans, wanted)]
     return edited_at[0] == edited_at[1] and not (spans and edits_between(spans[-1], wanted[-1], current.read_archive))
-
-
-def _current_inputs(folder: StageFolder, stage: Stage) -> CurrentInputs:
-    return CurrentInputs(folder.store, sources_of(folder.store, stage))
 
 
 def rely_on_length(folder: StageFolder, stage: Stage) -> None:

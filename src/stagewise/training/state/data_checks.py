@@ -10,7 +10,6 @@ from stagewise.data.loading.streamed import StreamedBatches
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import DataPosition
 from stagewise.errors import InexactResume, StagewiseError
-from stagewise.store.source_archives import sources_of
 from stagewise.store.validity import CurrentInputs
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.state.attempt_context import AttemptContext
@@ -107,7 +106,7 @@ def _continues_after_edit(context: AttemptContext) -> bool:
     if stage.parent and not start_point.is_resume:
         folder = folder.store.folder(stage.parent)
     span = folder.made_from.span_of(start_point.step)
-    return span is not None and bool(CurrentInputs(folder.store, sources_of(folder.store, stage)).edits(span))
+    return span is not None and bool(CurrentInputs.of_job(folder.store, stage).edits(span))
 
 
 def position_to_resume_at(context: AttemptContext) -> DataPosition:

@@ -74,7 +74,7 @@ class DataChanges:
         before, self.digests = self.digests, self._quick_digests()
         return {key for key, digest in self.digests.items() if before.get(key) != digest}
 
-    def changed_by_hooks(self, *, within_epoch: bool) -> bool:
+    def changed_by_hooks(self) -> bool:
         """Whether anything has changed since the last load."""
         return bool(self._changed())
 

@@ -18,7 +18,7 @@ from stagewise.provenance.packages import imported_packages
 from stagewise.store.folders import StageFolder
 from stagewise.store.metrics_table import read_rows, stored_table
 from stagewise.store.recording import span_so_far, start_recorder
-from stagewise.store.source_archives import read_archive, sources_of
+from stagewise.store.source_archives import read_archive
 from stagewise.store.validity import CurrentInputs
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class SpanRecorder:
         self.earlier = folder.made_from.spans_until(step) if is_resume else []
         if self.earlier:
             context = dataclasses.replace(stage.comparison, untracked=self.recorder.untracked)
-            self.edits = CurrentInputs(folder.store, sources_of(folder.store, stage)).edits(self.earlier[-1], context)
+            self.edits = CurrentInputs.of_job(folder.store, stage).edits(self.earlier[-1], context)
             # This attempt may import or read less than the previous one did.
             self.recorder.take_over(self.earlier[-1])
         if self.edits:
@@ -96,7 +96,7 @@ def spans_of_whole_stage(folder: StageFolder, stage: Stage) -> list[Span]:
 def with_code_of_whole_stage(folder: StageFolder, stage: Stage) -> Stage:
     """Return the stage. A step like `base@4000` gets base's source snapshot if the code has been edited since."""
     spans, store = spans_of_whole_stage(folder, stage), folder.store
-    is_edited = spans and CurrentInputs(store, sources_of(store, stage)).code_edits(spans[-1].code)
+    is_edited = spans and CurrentInputs.of_job(store, stage).code_edits(spans[-1].code)
     if is_edited and read_archive(store, spans[-1].code.archive):
         return stage.model_copy(update={"snapshot": spans[-1].code.archive})
     return stage
@@ -109,9 +109,7 @@ def _refuse_retraining_after_edits(folder: StageFolder, stage: Stage, first_step
     if first_step >= min(stage.stops_at or 0, reached):
         return
     edits = [edit for span in spans if span.from_step > first_step for edit in span.kept]
-    if edits := edits or CurrentInputs(folder.store, sources_of(folder.store, stage)).edits(
-        spans[-1], stage.comparison
-    ):
+    if edits := edits or CurrentInputs.of_job(folder.store, stage).edits(spans[-1], stage.comparison):
         raise StagewiseError(
             f"{stage.where('stops_at')} needs {stage.name}, whose checkpoint is gone. The steps from {first_step} on "
             f"cannot be trained as they were: {some_of(edits)}. {_remedy(stage)}"
