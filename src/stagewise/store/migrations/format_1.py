@@ -62,7 +62,7 @@ def upgrade_checkpoint(checkpoint: Any) -> None:
     if files := "pretrained" not in entry and entry.get("hugging_face"):  # that field described the whole model
         has_adapter = any(".base_layer." in key for key in checkpoint["state_dict"])
         entry["pretrained"] = {"": {"files": files, "model_class": None, "origin": "", "has_adapter": has_adapter}}
-    if not entry.get("gradient_sum") and len(entry["processes"]) > 1:
+    if not entry.get("gradient_sum") and entry.get("conditions", {}).get("processes", 1) > 1:
         entry["gradient_sum"] = "fastest"  # DDP's sum; a single process had no setting
     trainer = entry.get("config", {}).get("trainer", {})
     if entry.get("format") == 1 and trainer.get("deterministic") is False:  # format 1 stored its default as False
