@@ -62,6 +62,7 @@ def test_each_stage_has_what_hydra_composes_from_the_overrides_of_its_line():
     assert plan(composed(*first, stages=stages)).stages[0].settings.epochs == 2
 
 
+@pytest.mark.slow
 def test_only_the_values_that_are_referred_to_count(caplog):
     written = {"model": by_hydra(), "data": {"_target_": "toys.Loaders", "batch_size": 8}}
     expected = plan({**written, "stages": composed()["stages"]}).stages[0].fingerprint
@@ -138,6 +139,7 @@ ConfigStore.instance().store(group="model", name="typed", node=Typed)
 """
 
 
+@pytest.mark.slow
 def test_the_cache_spares_hydra_until_anything_that_it_read_changes(monkeypatch):
     write(RESOLVERS, "mine.py")
     write("10", "number")

@@ -16,6 +16,7 @@ def test_a_shuffle_holds_each_sample_once_however_it_is_cut(size, key, cut):
     assert orders.shuffled(size, key, 0, at) + orders.shuffled(size, key, at, size) == whole
 
 
+@pytest.mark.slow
 def test_each_epoch_is_shuffled_anew_and_evenly():
     firsts = Counter(orders.Shuffled(range(10)).take(1, epoch, 0, 1)[0] for epoch in range(2000))
     assert all(150 < firsts[index] < 250 for index in range(10))

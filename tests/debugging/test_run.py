@@ -36,6 +36,7 @@ def process_state():
     )
 
 
+@pytest.mark.slow
 def test_two_stages_train_in_one_process_which_stays_as_it_was():
     settings = {**TWO_STAGES, "resources": {"threads": 2}}
     write(settings)
@@ -77,6 +78,7 @@ def test_a_mistake_is_an_exception(settings, stage, message):
         stagewise.run(stage)
 
 
+@pytest.mark.slow
 def test_a_bug_leads_with_the_users_frames_and_its_mend_is_seen_by_the_next_call(monkeypatch):
     monkeypatch.delitem(sys.modules, "edited", raising=False)
     write(config(model="edited.Net"))

@@ -15,6 +15,7 @@ def verified(settings, *words, ok):
     return output
 
 
+@pytest.mark.slow
 def test_exact_code_passes_each_trial_in_each_stage():
     stages = [{"name": "a", "steps": 500}, {"name": "b", "epochs": 9, "resources": {"processes": 4}}]
     output = verified(config(stages=stages), ok=True)
@@ -33,10 +34,12 @@ def test_two_processes_are_tried_as_the_config_has_them(trainer, finding):
     assert f"On two processes: the same batches, and {finding}" in output
 
 
+@pytest.mark.slow
 def test_what_one_process_cannot_mirror_is_not_tried():
     assert "On two processes: not tried" in verified(config(OWN, model="toys.ByHand"), "--steps", 4, ok=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sections", "finding"),
     [

@@ -24,6 +24,7 @@ from setups import TWO_STAGES
 A, B = TWO_STAGES["stages"]
 
 
+@pytest.mark.slow
 def test_a_missed_gate_stops_later_stages_and_a_new_bound_trains_nothing_again(finished):
     later = {"name": "c", "steps": 1}
     write(config(TWO_STAGES, stages=[A, {**B, "require": {"loss": "< 0.01"}}, later]))
@@ -36,6 +37,7 @@ def test_a_missed_gate_stops_later_stages_and_a_new_bound_trains_nothing_again(f
     assert snakemake("-n").jobs == {"gate_b", "train_c", "convert_c", "validate_c", "test_c"}
 
 
+@pytest.mark.slow
 def test_snakemakes_own_pictures_and_report_show_stages_by_name(finished):
     for option in ("--rulegraph", "--filegraph"):
         assert "validate_a" in snakemake(option).output

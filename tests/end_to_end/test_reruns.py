@@ -90,6 +90,7 @@ def test_the_dag_has_each_rule_and_needs_neither_torch_nor_the_users_code():
     assert not Path("results").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("last", "message"),
     [({"step": 1}, 'Did you mean "steps"'), ({"model": {"widht": 1}}, 'Did you mean "width"')],

@@ -48,6 +48,7 @@ def test_a_stage_overrides_or_drops_one_and_its_link_follows_the_config():
     assert list(Path("results/toy/b").glob("evaluation-*")) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", [config(ema={"decay": 0.5}), OWN], ids=["shared module", "own module"])
 @pytest.mark.parametrize("length", [{"steps": 5}, {"epochs": 1}], ids=["steps", "epochs"])
 def test_the_stage_that_holds_a_step_evaluates_it(base, length):

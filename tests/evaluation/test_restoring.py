@@ -87,6 +87,7 @@ def test_a_setup_that_is_the_same_for_every_stage_is_called_once():
     assert evaluate(config(REGRESSION, model="habits.Wrapping"))["metrics"]["error"] < 1e-2
 
 
+@pytest.mark.slow
 def test_batch_hooks_apply_in_evaluation_and_predictions():
     chosen = config(REGRESSION, data="habits.Bytes", loader={"batch_size": 16}, stages=[{"name": "a", "steps": 60}])
     assert evaluate(chosen)["metrics"]["error"] < 1e-8
@@ -119,6 +120,7 @@ def test_a_random_split_is_the_same_whether_or_not_prepare_data_draws_numbers(sp
     assert result("results/toy/a") == uninterrupted(chosen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refills", [False, True])
 def test_a_body_from_init_that_the_module_does_not_save_is_kept(refills):
     torch.save({"body.weight": torch.ones(4, 1) / 2, "body.bias": torch.zeros(4)}, "body.pt")
@@ -274,6 +276,7 @@ def test_another_splits_table_and_a_later_stages_are_read_in_trainings_order():
     assert evaluate(config(TABLE, stages=[*TABLE["stages"], later]))["metrics"] == expected
 
 
+@pytest.mark.slow
 def test_without_its_checkpoint_a_model_loads_only_if_its_weights_give_the_trained_answer():
     for name, model in {
         "plain": "habits.Regression",

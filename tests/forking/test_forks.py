@@ -76,6 +76,7 @@ def test_a_fork_is_as_a_fresh_process_and_gives_the_same_bits(monkeypatch):
     assert {tuple(line[1:5:3]) for line in found["1"][0]} == {(False, 0), (False, 1)}
 
 
+@pytest.mark.slow
 def test_forks_keep_the_runs_code_die_with_their_command_and_leave_no_process_behind():
     set_up(checkpoint={"every_steps": 2})
     Path("trouble").write_text("on_train_batch_start 3 wait\non_train_batch_start 7 wait")

@@ -53,6 +53,7 @@ def test_a_killed_task_takes_its_subprocess_along(victim):
     assert rows.read_text().split() == [str(number) for number in range(1, 26)]
 
 
+@pytest.mark.slow
 def test_a_process_that_a_command_leaves_behind_ends_before_the_task_counts():
     shell = "setsid sh -c 'echo $$ > $0/pid; exec sleep 30' ${out} &> /dev/null &"
     (task,) = plan(config(tasks={"t": {"shell": shell}})).tasks

@@ -42,6 +42,7 @@ def assert_like_one_process(folder, settings):
     assert rows(folder.path) == rows(alone)
 
 
+@pytest.mark.slow
 def test_the_process_count_may_change_at_a_restart():
     stop_at(PORTABLE, 3)
     Path("trouble").write_text("on_train_batch_start 6 SIGTERM 1")

@@ -63,6 +63,7 @@ def test_an_ensemble_is_evaluated_and_exported_as_one_model():
     torch.testing.assert_close(whole(points.inputs), mean)
 
 
+@pytest.mark.slow
 def test_debug_mode_takes_a_few_steps_apart_from_real_results():
     chosen = config(SWEPT, stages=[{"name": "small", "epochs": 900}, {"name": "large", "until_step": 10**6}])
     real, made = plan(chosen), plan({**chosen, "debug": True})

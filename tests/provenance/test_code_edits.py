@@ -166,6 +166,7 @@ def test_continue_refuses_a_stage_whose_model_the_code_no_longer_builds():
         plain_run(further)
 
 
+@pytest.mark.slow
 def test_seeds_that_share_a_stage_give_it_no_deviation():
     stages = [{"name": "base", "steps": 2}, {"name": "tune", "steps": 1}]
     plain_run(config(LINE, stages=stages, sweep={"stages.tune.seed": [0, 1, 2]}))
@@ -174,6 +175,7 @@ def test_seeds_that_share_a_stage_give_it_no_deviation():
     assert {row.split(",")[0] for row in rows if "3 seeds" in row} == {"tune"}
 
 
+@pytest.mark.slow
 def test_a_sweep_names_one_cause_for_all_variants():
     chosen = config(LINE, sweep={"seed": [0, 1]})
     plain_run(chosen)

@@ -36,6 +36,7 @@ def test_a_file_that_the_code_opens_counts():
     assert plain_run(LINE) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every_steps", [None, 2])
 def test_the_files_of_validation_and_test_count_for_their_evaluations_alone(every_steps):
     chosen = config(LINE, validation={"every_steps": every_steps}, loader={"workers": 1})
@@ -91,6 +92,7 @@ def test_a_new_file_where_the_code_has_looked_counts(files):
     assert "train_a" in plain_run(LINE)
 
 
+@pytest.mark.slow
 def test_files_that_workers_read_count_also_when_there_are_many():
     for number in range(300):
         write("2", f"samples/{number % 3}/{number}.txt")
@@ -138,6 +140,7 @@ def test_a_file_below_a_folder_of_many_counts():
     assert status()["state"] == "outdated"
 
 
+@pytest.mark.slow
 def test_a_file_that_only_the_second_process_reads_counts():
     hook = "def on_train_start(self, trainer, module):\n        trainer.global_rank and open('of-rank-1').close()"
     write(f"import lightning\nclass Reader(lightning.Callback):\n    {hook}\n", "reader.py")
@@ -201,6 +204,7 @@ def test_a_file_on_the_command_line_of_another_program_counts():
     assert weight() == approx(by_hand((6, 1), slope=3))
 
 
+@pytest.mark.slow
 def test_a_file_that_compiled_code_writes_anew_in_each_job_stays_its_own():
     with_loader(
         "import numpy, os\nos.system(f'cat {folder}/{split} > {folder}/{split}.copy')\n"
@@ -218,6 +222,7 @@ def test_a_file_that_compiled_code_writes_anew_in_each_job_stays_its_own():
     assert plain_run(chosen) == plain_run(longer) == []
 
 
+@pytest.mark.slow
 def test_a_result_that_has_read_a_cache_of_older_code_is_outdated_once_that_is_removed(caplog):
     with_loader(
         "if not Path('cache').exists():\n    torch.save(torch.tensor([[1.0, 2], [2, 4]]), 'cache')\n"

@@ -44,6 +44,7 @@ def report():
     return Path("results/toy/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_what_is_built_on_an_outdated_result_counts_towards_the_limit():
     tasks = {"t": {"shell": "for split in training validation test; do cp points/test ${out}/$split; done"}}
     data = {"_target_": "line.points", "folder": "${result:t}"}
@@ -56,6 +57,7 @@ def test_what_is_built_on_an_outdated_result_counts_towards_the_limit():
     assert "train_a" in plain_run(config(chosen, ask_after_minutes=11))
 
 
+@pytest.mark.slow
 def test_redo_computes_again_and_the_old_result_stays():
     plain_run(TWO)
     set_gain(1, 2)
@@ -69,6 +71,7 @@ def test_redo_computes_again_and_the_old_result_stays():
     assert weight("b") == approx(by_hand((6, 1)))
 
 
+@pytest.mark.slow
 def test_keep_lets_finished_results_stand_until_the_next_edit():
     plain_run(TWO)
     set_gain(1, 2)
@@ -82,6 +85,7 @@ def test_keep_lets_finished_results_stand_until_the_next_edit():
     assert_asks(TWO)
 
 
+@pytest.mark.slow
 def test_a_fix_for_a_crash_costs_one_command_and_no_step():
     chosen = config(COSTLY, checkpoint={"every_steps": 1})
     bug = "SEEN = []\n\n\ndef scaled(inputs):\n    SEEN.append(0)\n    assert len(SEEN) < 5\n"
@@ -97,6 +101,7 @@ def test_a_fix_for_a_crash_costs_one_command_and_no_step():
     assert plain_run(chosen) == []
 
 
+@pytest.mark.slow
 def test_a_stage_of_two_versions_says_so_and_never_stands_for_the_older():
     stop_at(COSTLY, 4)
     set_gain(1, 2)
@@ -116,6 +121,7 @@ def test_a_stage_of_two_versions_says_so_and_never_stands_for_the_older():
     assert weight() == approx(by_hand((6, 1)))
 
 
+@pytest.mark.slow
 def test_one_stage_is_kept_and_the_next_is_done_again():
     plain_run(TWO)
     edit("line.py", "return GAIN * inputs", "return inputs * GAIN")
@@ -126,6 +132,7 @@ def test_one_stage_is_kept_and_the_next_is_done_again():
     assert steps_trained() == [4, 5, 6]
 
 
+@pytest.mark.slow
 def test_either_decision_can_be_taken_back():
     plain_run(COSTLY)
     set_gain(1, 2)
@@ -157,6 +164,7 @@ def test_a_kept_stage_can_be_made_longer():
     assert [span["from_step"] for span in status()["spans"]] == [0, 6]
 
 
+@pytest.mark.slow
 def test_one_name_stands_for_all_variants_of_a_sweep():
     chosen = config(COSTLY, sweep={"seed": [0, 1, 2]})
     plain_run(chosen)

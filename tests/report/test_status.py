@@ -36,6 +36,7 @@ def test_each_state_shows_and_a_killed_job_is_interrupted():
         assert states()[1] == ("running", 8)
 
 
+@pytest.mark.slow
 def test_a_failed_stage_gives_its_cause_its_log_and_its_progress():
     Path("trouble").write_text("on_train_batch_start 7 bug")
     launch(config(validation={"every_steps": 3}, checkpoint={"every_steps": 3}))
@@ -83,6 +84,7 @@ def test_the_dag_shows_states_steps_and_changes_and_text_stays_text():
     assert 'version: none → <b>"&' in list(ElementTree.parse("dag.svg").getroot().itertext())
 
 
+@pytest.mark.slow
 def test_clean_removes_only_when_told_and_never_what_is_linked_or_in_use():
     old = train(config(TWO, seed=1))
     in_use = mark_in_use(save_plan(STORE, plan(config(TWO, seed=2))))

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,6 +38,7 @@ def test_status_draws_the_tree_and_lists_the_tasks():
     assert parents == {"base": None, "code": "base", "chat": "base", "longer": "code", "early": "base@3"}
 
 
+@pytest.mark.slow
 def test_the_report_shows_each_branch_from_its_fork_with_its_evaluations_and_the_leaves_side_by_side():
     run_all(TREE)
     made = plan(TREE)

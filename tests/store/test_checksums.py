@@ -40,6 +40,7 @@ def test_a_damaged_file_is_refused_by_convert_and_by_init(name):
         train(config(init=str(path)))
 
 
+@pytest.mark.slow
 def test_a_damaged_share_is_refused():
     Path("trouble").write_text("on_train_batch_start 3 SIGTERM")
     (shares,) = train_on(2, config(), strategy="fsdp").checkpoints.iterdir()
@@ -54,6 +55,7 @@ def test_a_damaged_checkpoint_of_an_unfinished_stage_is_refused():
     command("convert", path, "out.safetensors", ok=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rule"),
     [("model.safetensors", "convert_a"), ("test.json", "test_a"), ("export/model.safetensors", "export_a")],
@@ -69,6 +71,7 @@ def test_a_damaged_derived_file_is_made_again(name, rule):
     assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_damaged_blocks_come_back_from_the_checkpoint():
     Path("t.csv").write_text("x,y\n" + "".join(f"{n},{n % 2}\n" for n in range(20)))
     data = {"_target_": "stagewise.Table", "path": "t.csv", "target": "y", "splits": {"test": None}}
@@ -80,6 +83,7 @@ def test_damaged_blocks_come_back_from_the_checkpoint():
     assert Path("results/toy/a/blocks.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_an_evaluation_refuses_weights_that_were_damaged_after_the_run_began():
     run_all(config())
     flip_a_bit("results/toy/a/model.safetensors", 0.9)
@@ -87,12 +91,14 @@ def test_an_evaluation_refuses_weights_that_were_damaged_after_the_run_began():
         run_job("test", plan(config()).stages[0])
 
 
+@pytest.mark.slow
 def test_a_derived_file_from_before_its_checksum_was_recorded_stands():
     run_all(config())
     record_file(Path("results/toy/a/model.safetensors")).unlink()
     assert run_again(config()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")])
 def test_a_task_runs_again_if_any_of_its_files_is_damaged(damage):
     chosen = config(tasks={"t": {"shell": "for n in $(seq 1000 2100); do echo $n > ${out}/$n; done"}})

@@ -34,6 +34,7 @@ def state(path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["step schedule", "plateau", "own warm-up", "stream", "by hand"])
 @pytest.mark.parametrize("step", [0, 5, 7])
 def test_a_branch_from_a_step_has_the_bits_of_a_line_that_is_cut_there(name, step):
@@ -77,6 +78,7 @@ def test_no_step_is_trained_twice_where_the_branch_is_known_in_advance():
     assert trained() == [*range(1, 13), 8, 9, 10]
 
 
+@pytest.mark.slow
 def test_a_branch_that_is_added_later_starts_from_the_nearest_checkpoint_also_through_a_kill():
     chosen = config(**LEDGER, checkpoint={"milestones": [2, 4, 9]})
     train(config(chosen, stages=[BASE]))
@@ -96,6 +98,7 @@ def test_a_longer_stage_trains_no_branch_again(step):
     assert trained() == [13, 14]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_a_longer_stage_that_reads_its_length_has_other_steps_and_undoing_that_trains_nothing(is_finished):
     short, long = (config(**LEDGER, **DECAYING, stages=[{**BASE, "steps": steps}, branch(7)]) for steps in (12, 20))

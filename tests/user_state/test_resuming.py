@@ -53,6 +53,7 @@ def test_a_callback_without_a_state_dict_goes_on(stages):
     assert_has_weights_of(stock_fit(stateful.Net(), stateful.Annealing()), folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("permanent", [True, False])
 @pytest.mark.parametrize("stages", [[{"name": "a", "steps": 8}], HALVES], ids=["resume", "hand-off"])
 def test_pruning_resumes_validates_and_hands_off(stages, permanent):
@@ -63,6 +64,7 @@ def test_pruning_resumes_validates_and_hands_off(stages, permanent):
     torch.testing.assert_close(load_file(folder.model), dict(stock.state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [(False, True), (True, False)], ids=str)
 def test_a_stage_may_compile_a_part_that_its_parent_did_not(compiled):
     stages = [{**stage, "model": {"compiles": one}} for stage, one in zip(HALVES, compiled, strict=True)]

@@ -48,6 +48,7 @@ def test_two_workers_give_256_different_draws_in_four_epochs_as_no_workers_do(na
     assert noted() == alone(settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -104,6 +105,7 @@ def test_a_global_without_a_seed_gives_the_same_draws_in_each_run(name, kind, mo
     assert runs[0] == runs[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -149,6 +151,7 @@ def test_two_processes_share_a_seed_from_the_clock():
     assert distinct(noted()) == 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["generator", "in place", "counting"])
 def test_a_sampler_that_keeps_something_between_epochs_resumes_exactly(how):
     settings = drawn_by("sampled", how=how, epochs=3)
@@ -163,6 +166,7 @@ def test_a_sampler_that_keeps_something_between_epochs_resumes_exactly(how):
         assert noted() == np.sort(np.reshape(orders, (12, 16))).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Draws", "FromGlobal", "StreamFromGlobal"])
 def test_each_validation_gets_the_same_draws_and_none_of_trainings(name):
     settings = config(drawn_by(name), data=f"drawing.{name}", validation={"every_epochs": 1})
@@ -175,6 +179,7 @@ def test_each_validation_gets_the_same_draws_and_none_of_trainings(name):
         assert noted("validated") == [first, first]
 
 
+@pytest.mark.slow
 def test_splits_that_are_made_without_a_seed_differ_and_come_again_at_a_resume():
     settings = config(drawn_by("Precomputed"), data="drawing.Precomputed", validation={"every_epochs": 1})
     stop_at(settings, 5)

@@ -52,6 +52,7 @@ def test_an_epoch_holds_each_sample_once_and_a_step_equally_many_of_each_shard()
     assert journal(folder.path, "epoch end")[0][-1] == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["SeekableFiles", "Files"])
 @pytest.mark.parametrize("shards", [4, 3])
 def test_neither_restarts_nor_workers_change_a_bit(stream, shards):
@@ -71,6 +72,7 @@ def test_each_worker_reads_shards_of_its_own():
     assert sorted(map(sorted, reads())) == [[0, 2], [1, 3]]
 
 
+@pytest.mark.slow
 def test_each_process_reads_its_share_and_their_number_may_change_at_a_restart():
     _, expected = alone(sharded())
     Path("trouble").write_text("on_train_batch_start 3 SIGTERM")
@@ -80,6 +82,7 @@ def test_each_process_reads_its_share_and_their_number_may_change_at_a_restart()
     assert samples_by_step() == expected
 
 
+@pytest.mark.slow
 def test_a_resume_reads_a_bounded_stretch_again():
     stop_at(settings := sharded(steps=60, sizes=(200,) * 4), 50)
     shutil.rmtree("reads")
@@ -108,6 +111,7 @@ def test_a_short_shard_stops_the_stage_until_it_is_kept():
     assert train(settings).made_from.inexact
 
 
+@pytest.mark.slow
 def test_shards_may_differ_by_one_percent_in_every_epoch():
     settings = sharded(steps=210, sizes=(404, 400), stream_shards=2, micro_batch_size=8)
     assert train(config(settings, callbacks=[])).record().state == "done"

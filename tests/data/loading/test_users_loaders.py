@@ -106,6 +106,7 @@ def test_a_stream_that_was_written_for_workers_only_is_read():
     assert all_seen() == list(range(32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("stream", ["Forgetful", pytest.param("hugging_face_stream", marks=pytest.mark.slow)])
 def test_a_stream_whose_state_leaves_out_its_buffer_resumes_exactly_with_any_worker_count(stream, workers):

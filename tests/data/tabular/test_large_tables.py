@@ -50,6 +50,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(regular_csv, "_BLOCK_BYTES_FOR_A_COLUMN", 500)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     kinds=st.lists(st.sampled_from(list(KINDS)), min_size=1, max_size=3),

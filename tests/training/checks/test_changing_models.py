@@ -23,6 +23,7 @@ def test_a_change_in_only_the_first_micro_batch_is_a_dependence():
     assert folder.made_from.spans[-1].division.processes == 1
 
 
+@pytest.mark.slow
 def test_processes_that_have_divided_one_validation_can_each_take_the_whole_next_one():
     chosen = stateful_config("quirks.KeepsLateErrors", validation={"every_steps": 4}, loader={"micro_batch_size": 4})
     found = [row["error"] for row in rows(train_on(2, chosen).path) if "error" in row]

@@ -83,6 +83,7 @@ def test_a_plain_module_is_judged_with_its_loss_and_its_collate_function(section
     assert dependence(config(PLAIN, **sections)) == expected
 
 
+@pytest.mark.slow
 def test_another_micro_batch_size_is_another_result_and_undoing_it_trains_nothing():
     divided, whole = train(coupled("negatives", micro_batch_size=4)), train(coupled("negatives"))
     assert_has_weights_of(stock_fit(stateful.Coupled("negatives"), batch_size=4, accumulate_grad_batches=2), divided)
@@ -94,6 +95,7 @@ def test_an_independent_result_stands_for_any_division():
     assert train(coupled("dropout", micro_batch_size=4)).path == train(coupled("dropout")).path
 
 
+@pytest.mark.slow
 def test_a_sweep_of_the_micro_batch_size_gives_a_result_for_each():
     chosen = config(coupled("negatives"), sweep={"loader.micro_batch_size": [4, 8]})
     train(chosen)
@@ -102,12 +104,14 @@ def test_a_sweep_of_the_micro_batch_size_gives_a_result_for_each():
         assert_has_weights_of(stock, STORE.folder(stage.fingerprint))
 
 
+@pytest.mark.slow
 def test_batch_norm_on_more_processes_is_another_result_unless_the_micro_batches_are_the_same():
     two = train_on(2, coupled("batch norm"))
     assert train(coupled("batch norm")).path != two.path
     assert train(coupled("batch norm", micro_batch_size=4)).path == two.path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["all_gather", "teacher"])
 def test_one_process_and_two_give_two_results(how):
     chosen = coupled(how, micro_batch_size=4)
@@ -116,6 +120,7 @@ def test_one_process_and_two_give_two_results(how):
     assert_has_weights_of(stock_fit(stateful.Coupled(how), batch_size=4, accumulate_grad_batches=2), one)
 
 
+@pytest.mark.slow
 def test_a_costly_stage_waits_for_a_decision_and_keep_lets_it_go_on():
     folder = stop_at(config(coupled("batch norm"), ask_after_minutes=0), 3)
     smaller = config(coupled("batch norm", micro_batch_size=4), ask_after_minutes=0)
@@ -128,6 +133,7 @@ def test_a_costly_stage_waits_for_a_decision_and_keep_lets_it_go_on():
     assert train(coupled("batch norm")).path != folder.path
 
 
+@pytest.mark.slow
 def test_a_step_that_returns_none_trains_on_two_processes_as_on_one():
     assert 0 < (stateful.rows().tensors[0][::2, 0] > -0.5).sum() < 8
     folder = train_on(2, stateful_config("stateful.Skipping", loader={"micro_batch_size": 2}))

@@ -36,6 +36,7 @@ def test_weights_that_the_last_hook_changes_are_the_result():
     assert evaluate(chosen)["metrics"]["error"] == pytest.approx(error_of(stock))
 
 
+@pytest.mark.slow
 def test_a_later_stage_goes_on_from_the_weights_before_the_last_hook():
     assert_has_weights_of(stock_fit(stateful.Shrinking()), train(stateful_config("stateful.Shrinking", stages=HALVES)))
 

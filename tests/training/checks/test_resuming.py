@@ -49,6 +49,7 @@ def test_state_that_cannot_be_saved_stops_a_resume_that_has_nothing_to_compare_w
         train(ITERATOR)
 
 
+@pytest.mark.slow
 def test_a_resume_without_anything_to_compare_with_is_recorded():
     chosen = stateful_config("stateful.Net")
     assert train_through(chosen, "on_train_batch_start 3 crash").made_from.unchecked_resumes == [3]
@@ -59,6 +60,7 @@ def test_the_checks_move_no_iterator():
     assert_has_weights_of(stock_fit(stateful.Drifting("iterator")), train(chosen))
 
 
+@pytest.mark.slow
 def test_the_steps_after_a_stop_leave_no_row_and_no_checkpoint():
     chosen = stateful_config("stateful.Net", "toys.Ledger")
     folder = stop_at(chosen, 3)
@@ -83,6 +85,7 @@ def test_a_difference_in_the_update_is_named(monkeypatch):
         train(chosen)
 
 
+@pytest.mark.slow
 def test_other_threads_allow_for_rounding_but_no_more():
     stop_at(ITERATOR, 4)
     torch.set_num_threads(2)
@@ -96,6 +99,7 @@ def test_other_threads_allow_for_rounding_but_no_more():
     assert train(chosen).record().state == "done"
 
 
+@pytest.mark.slow
 def test_several_processes_stop_together():
     chosen = config(ITERATOR, loader={"micro_batch_size": 4}, stages=[{"name": "a", "steps": 30}])
     Path("trouble").write_text("on_train_batch_start 6 bug")
@@ -103,6 +107,7 @@ def test_several_processes_stop_together():
     assert "first difference is in" in train_on(2, chosen).record().error
 
 
+@pytest.mark.slow
 def test_a_longer_stage_does_not_take_over_state_that_was_not_saved():
     train(config(ITERATOR, stages=[{"name": "a", "steps": 3}]))
     assert_has_weights_of(stock_fit(stateful.Drifting("iterator")), train(ITERATOR))
@@ -115,6 +120,7 @@ def test_a_stop_iteration_in_a_step_shows_where_it_was_raised():
     assert isinstance(raised.value.__cause__, StopIteration)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["list", "generator"])
 def test_an_iterator_that_matters_only_in_the_next_epoch_stops_it_unless_the_model_restores_it(kind):
     chosen = stateful_config({"_target_": "stateful.Scheduled", "kind": kind}, loader={"batch_size": 4})

@@ -24,11 +24,13 @@ def test_validation_does_not_feed_the_observers_of_quantization():
     assert_has_weights_of(stock_fit(stateful.Quantized()), folder)
 
 
+@pytest.mark.slow
 def test_the_result_depends_on_a_validation_that_moves_an_iterator():
     chosen = stateful_config({"_target_": "stateful.Drifting", "kept": "iterator"}, validation={"every_steps": 3})
     assert train(chosen).path != train(config(chosen, validation={"every_steps": 2})).path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steers", [False, True])
 def test_what_its_hooks_set_stays_and_counts_only_if_training_reads_it(steers):
     chosen = stateful_config({"_target_": "stateful.Watchful", "steers": steers}, validation={"every_steps": 2})
@@ -41,6 +43,7 @@ def test_what_its_hooks_set_stays_and_counts_only_if_training_reads_it(steers):
     assert (train(config(chosen, validation={"every_steps": 4})).path != folder.path) == steers
 
 
+@pytest.mark.slow
 def test_a_hook_that_joins_the_processes_counts_each_sample_once():
     chosen = stateful_config("stateful.Gathering", validation={"every_steps": 4}, loader={"micro_batch_size": 4})
     found = [(row["count"], row["share"]) for row in rows(train_on(2, chosen).path) if "count" in row]

@@ -79,6 +79,7 @@ def trained_steps():
     return steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "chosen",
     [
@@ -100,6 +101,7 @@ def test_a_recovered_stage_has_the_bits_of_one_that_lists_the_skip(chosen, caplo
     assert result(folder.path) == listed(chosen, (15, 6))
 
 
+@pytest.mark.slow
 def test_kills_before_in_and_after_a_rollback_change_no_bit():
     chosen = spoiled(-1e4, bad=(114, 115, 116, 168, 169, 170))
     kills = [
@@ -124,6 +126,7 @@ def test_any_number_of_processes_makes_the_same_rollback(processes, strategy, fa
     assert (folder.record().rollbacks, bits(load(folder.path)["state_dict"]), rows(folder.path)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "strategy"), [(1, "ddp"), (2, "zero")])
 def test_weights_that_are_not_finite_are_not_saved_and_the_next_loss_decides(processes, strategy):
     chosen = with_curve([1] * 20 + [0] * 2 + [1] * 40)
@@ -184,6 +187,7 @@ def test_the_named_samples_are_those_of_the_users_dataset():
         train(config(chosen, stages=[{"name": "a", "epochs": 1}]))
 
 
+@pytest.mark.slow
 def test_adding_recovery_keeps_finished_stages_and_the_checkpoints_of_a_diverged_one():
     stages = [{"name": "a", "steps": 5}, {"name": "b", "steps": 21}]
     with pytest.raises(StagewiseError, match="The loss is not finite"):
@@ -206,6 +210,7 @@ def test_checkpoints_from_before_recovery_are_not_given_up_for_a_long_way_back(m
     assert min(trained_steps()) == 19
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "first_trained"),
     [
@@ -229,6 +234,7 @@ def test_changing_recovery_computes_again_only_from_the_first_rollback_that_diff
     assert train(spoiled(-1e4)) == before
 
 
+@pytest.mark.slow
 def test_a_result_with_rollbacks_does_not_stand_for_a_config_without_recovery():
     recovered = train(spoiled(-1e4))
     plain = spoiled(-1e4, recovery=None)
@@ -239,6 +245,7 @@ def test_variants_that_recover_otherwise_do_not_share_a_folder():
     assert len({stage.fingerprint for stage in plan(spoiled(sweep={"recovery.skip_steps": [6, 7]})).stages}) == 2
 
 
+@pytest.mark.slow
 def test_a_branch_starts_from_the_state_after_the_rollback():
     branch = {"name": "b", "parent": "a@18", "steps": 1}
     folder = train(spoiled(stages=[{"name": "a", "steps": 26}, branch]))

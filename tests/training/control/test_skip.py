@@ -67,6 +67,7 @@ def test_a_stage_of_epochs_is_shorter_by_what_it_skips_and_may_end_in_a_skip():
     assert result(train(longer).path) == uninterrupted(longer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "chosen",
     [
@@ -83,6 +84,7 @@ def test_kills_around_skips_change_no_bit(chosen):
     assert result(train_through(chosen, *kills).path) == uninterrupted(chosen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sections", [{}, {"select": "best", "validation": {"every_steps": 3}}])
 def test_adding_a_skip_keeps_the_work_up_to_its_step(sections):
     chosen = config(callbacks=["toys.Ledger"], checkpoint={"every_steps": 1, "keep_last": 20}, **sections)

@@ -1,6 +1,7 @@
 import json
 import re
 
+import pytest
 import torch
 
 from harness import STORE, command, config, launch, plan, rows, train, train_through
@@ -24,6 +25,7 @@ def test_tokens_are_counted_through_restarts_and_stages_and_the_norm_is_taken_be
     assert found == [(step, step * IN_A_STEP, 5) for step in (4, 6, 8)]
 
 
+@pytest.mark.slow
 def test_the_log_the_status_and_the_report_show_them():
     settings = {**SENTENCES, "stages": [{"name": "a", "steps": 5}]}
     folder = launch(settings)

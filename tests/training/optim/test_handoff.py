@@ -23,6 +23,7 @@ def rates(stage):
 
 
 # These two take something from the stage's own length: a schedule, and a validation at its end.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", quick_and_slow(name for name in SETUPS if name not in ("own one-cycle", "experiment")))
 def test_cutting_a_stage_at_every_step_changes_no_bit(name):
     cut = result(train(setup(name, stages=stages(*[{"steps": 1}] * 12))).path)
@@ -184,6 +185,7 @@ def test_a_longer_stage_continues_from_the_shorter_one_and_keeps_it(name, longer
     assert shorter.checkpoint.read_bytes() == kept
 
 
+@pytest.mark.slow
 def test_a_longer_stage_starts_over_if_the_module_asked_for_the_length(caplog):
     train(setup("own one-cycle", stages=[{"name": "a", "steps": 7}]))
     folder = train(setup("own one-cycle"))
@@ -197,6 +199,7 @@ def test_a_shorter_stage_does_not_take_a_later_checkpoint():
     assert result(train(shorter).path) == uninterrupted(shorter)
 
 
+@pytest.mark.slow
 def test_a_module_that_steers_by_validation_is_not_reused_for_another_cadence():
     first = train(setup("own plateau", validation={"every_steps": 1}))
     second = train(setup("own plateau", validation={"every_steps": 4}))

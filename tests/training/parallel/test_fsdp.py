@@ -104,6 +104,7 @@ def test_shares_are_written_while_the_users_data_code_takes_itself_for_the_only_
     assert_same(result(train_on(2, chosen, strategy="fsdp").path), uninterrupted(chosen))
 
 
+@pytest.mark.slow
 def test_folders_of_shares_serve_wherever_a_checkpoint_does(caplog):
     chosen = tower(loader={"batch_size": 4}, checkpoint={"every_steps": 1, "keep_last": 5}, ema={"decay": 0.5})
     folder = train_on(2, chosen, strategy="fsdp")

@@ -74,6 +74,7 @@ def averaging(norm, **sections):
     return config(base, **sections)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("norm", [False, True])
 def test_stochastic_weight_averaging_ends_with_a_stock_trainers_average_and_resumes(norm, caplog):

@@ -13,6 +13,7 @@ from harness import OWN, config, elsewhere, journal, result, rows, stop_at, trai
 from setups import EVERYTHING, SETUPS, quick_and_slow, setup
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", quick_and_slow(SETUPS))
 def test_a_kill_after_every_single_step_changes_no_bit(name):
     kills = [f"on_train_batch_start {step} crash" for step in range(1, 12)]
@@ -65,6 +66,7 @@ def test_any_cuts_with_any_settings_change_no_bit(name, seed, every, workers, cu
         assert result(train_through(cut, *troubles).path) == uninterrupted(setup(name, seed=seed))
 
 
+@pytest.mark.slow
 def test_without_reseeding_a_cut_does_change_the_result(monkeypatch):
     monkeypatch.setattr("stagewise.training.lightning.fit_loop.reseed", lambda seed: None)
     # Loading in this process would seed the step by accident.
@@ -102,6 +104,7 @@ def test_metrics_have_no_gap_or_repeat_after_steps_were_lost():
     assert [row["step"] for row in rows(folder.path)] == list(range(1, 13))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["step schedule", "own warm-up", "by hand", "stream", "stateful stream"])
 def test_workers_validation_and_logging_never_change_the_weights(name):
     quiet = setup(name, validation=None, checkpoint=None, trainer={"log_every_steps": 50})

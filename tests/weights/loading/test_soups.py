@@ -28,6 +28,7 @@ def test_a_soup_is_the_weighted_mean_of_what_the_stages_export(chosen):
         )
 
 
+@pytest.mark.slow
 def test_a_soup_trains_on_with_a_fresh_optimizer_also_through_a_kill():
     chosen = config(stages=[BASE, CODE, CHAT, {**SOUP, "steps": 9}], checkpoint={"every_steps": 1})
     folder = train_through(chosen, "on_train_batch_start 12 crash")
