@@ -47,7 +47,7 @@ def test_the_export_rule_takes_the_same_choices():
         (["a.safetensors"], "is the source itself"),
         (["."], "exists"),
         (["b.safetensors", "--submodule", "hed"], 'Did you mean "head"'),
-        (["b.safetensors", "--dtype", "int4"], "none of float16"),
+        (["b.safetensors", "--dtype", "int4"], "float16, bfloat16, float32"),
         (["b.safetensors", "--shard-mb", "1"], "Shards need a folder"),
         (["out", "--shard-mb", "0.0001"], "complex128, which safetensors cannot hold"),
     ],

@@ -176,5 +176,5 @@ def test_a_normalised_weight_loads_under_either_of_pytorchs_names(norm, forms):
 
 def test_the_advice_for_weights_under_other_names_is_a_rename():
     state = {key.replace("head", "fc"): value for key, value in toys.Net().state_dict().items()}
-    with pytest.raises(StagewiseError, match="fc.bias. If those are the same weights, give a rename. If .* untrained"):
+    with pytest.raises(StagewiseError, match="fc.weight, fc.bias.* rename.* optional or ignore"):
         load_weights(toys.Net(), save(state))
