@@ -57,6 +57,15 @@ def test_a_failed_stage_shows_its_rule_its_cause_and_its_log():
     assert "the toy has a bug" in output
     assert "the toy has a bug" in Path(log_file).read_text()
     assert "jobid:" not in output
+    assert "exit status 1" in output
+    assert "pipefail" not in output
+
+
+def test_a_stopped_stage_is_not_shown_as_failed():
+    Path("trouble").write_text("on_train_batch_start 2 SIGTERM")
+    output = snakemake("train_a", ok=False).output
+    assert "Stopped train_a" in output
+    assert not re.search("train_a failed|CalledProcessError", output), output
 
 
 def test_a_users_rule_keeps_its_whole_error():

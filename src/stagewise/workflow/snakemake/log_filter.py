@@ -9,6 +9,7 @@ from typing import Any
 from snakemake.logging import LogEvent, format_wildcards, get_event
 
 from stagewise.terminal import SECONDS_BETWEEN_LINES, duration_text
+from stagewise.training.control.interruptions import INTERRUPTED
 from stagewise.workflow.files import JOB_SCRIPT
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ _ROUTINE_MESSAGES = (
     "Cleaning up SLURM log files",
 )
 _SUBMITTED = re.compile(r"Job (\d+) has been submitted with SLURM jobid (\S+)")
+_EXITED = re.compile(r"^Command .* (returned non-zero exit status \d+|died with .*)\.$", re.MULTILINE | re.DOTALL)
 _RESTARTED = re.compile(r"Trying to restart job (\d+)\.")
 
 
@@ -59,6 +61,7 @@ class TerminalFilter:
         self.workflow = workflow
         self.names: dict[int, str] = {}  # by Snakemake's job id
         self.start_times: dict[int, float] = {}
+        self.exits: dict[str, str] = {}  # by the text of a command's error, how the command ended
 
     def filter(self, record: Any) -> bool:
         """Return whether Snakemake should print the record. Other handlers share it, so it must not be changed."""
@@ -66,6 +69,8 @@ class TerminalFilter:
         text = record.getMessage()
         if event == LogEvent.JOB_ERROR and self._shortens_failure(record):
             self._show_failure(record)
+        elif (match := _EXITED.search(text)) and shlex.quote(JOB_SCRIPT) in text:  # the record of its job follows
+            self.exits[text] = match[1]
         elif record.levelno != logging.INFO:
             return True
         elif event == LogEvent.JOB_INFO:
@@ -100,4 +105,9 @@ class TerminalFilter:
 
     def _show_failure(self, record: Any) -> None:
         cause = f" {record.rule_msg.strip()}" if record.rule_msg else ""  # the executor's, such as a Slurm job's state
-        log.error("Rule %s failed.%s Log: %s", record.rule_name, cause, ", ".join(record.log))
+        ended = next((self.exits.pop(text) for text in list(self.exits) if record.shellcmd.strip() in text), "")
+        if ended.endswith(f" status {INTERRUPTED}"):
+            log.info("Stopped %s.", record.rule_name)
+        else:
+            how = f": its command {ended}" if ended else ""
+            log.error("Rule %s failed%s.%s Log: %s", record.rule_name, how, cause, ", ".join(record.log))
