@@ -128,7 +128,9 @@ class DivisionCheck:
         if found and self.state.depend_on_division(*max(found, key=lambda one: one.on_processes)):
             division = self.state.division
             assert division is not None
-            log.info("The result depends on %s, as %s. Changing that is an edit.", division.subject, division.reason)
+            log.info(
+                "The result depends on %s, as %s. A change to that outdates it.", division.subject, division.reason
+            )
 
     @contextmanager
     def watching_state(self, *, with_structure: bool = False) -> Iterator[None]:

@@ -90,7 +90,7 @@ class ResumeCheck:
         moved = [name for name, position in self.iterators.items() if now.get(name) != position]
         self.moved_iterators = self.context.process_group.from_rank(0, lambda: moved)
         if not self.expected:
-            self._cannot_compare("the previous attempt ended right after its save")
+            self._cannot_compare("no step was trained after this checkpoint to compare with")
             self._refuse_later_differences()
 
     def _refuse_later_differences(self) -> None:

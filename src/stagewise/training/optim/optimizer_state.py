@@ -9,7 +9,7 @@ import functools
 import inspect
 import logging
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from stagewise.nested import tree_leaves
 
 log = logging.getLogger(__name__)
 
+_TELLING_SETTINGS = ({"betas", "eps"}, {"momentum", "nesterov"}, {"alpha", "centered"})  # Adam, SGD and RMSprop
 _NOT_SETTINGS = ("params", "param_names")
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
 # Scheduler state with an entry for each parameter group; it follows from the optimizer, not from the schedule.
@@ -129,6 +130,7 @@ def resume(trainer: Trainer, checkpoint: dict[str, Any], names: Sequence[list[li
 
 
 def _restore(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], names: list[list[str]]) -> None:
+    _refuse_replaced(optimizer, state)
     if parameter_names(trainer, optimizer) != names:  # the user's code has added groups while training
         if unsharded(optimizer) is not optimizer:
             raise StagewiseError("The optimizer's groups have changed while training, which needs strategy: ddp.")
@@ -137,6 +139,17 @@ def _restore(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], name
             raise StagewiseError(f"The checkpoint's optimizer holds {some_of(unknown)}, which the model lacks.")
         optimizer.param_groups = [{"params": [parameters[name] for name in group]} for group in names]
     optimizer.load_state_dict(copy.deepcopy(state))  # a copy, as the checkpoint's tensors are mapped from its file
+
+
+def _refuse_replaced(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Raise if the state lacks settings of this class and has those of another. A wrapper may have neither entry."""
+    saved = {key for group in state.get("param_groups", ()) for key in group}
+    known = set(getattr(unsharded(optimizer), "defaults", ()))
+    if known - saved and any(saved - known >= settings for settings in _TELLING_SETTINGS):
+        raise StagewiseError(
+            f"The checkpoint's optimizer is not the {type(unsharded(optimizer)).__name__} that configure_optimizers "
+            "builds, as a hook has replaced it. Change the optimizer in a new stage instead, with handoff: weights."
+        )
 
 
 def hand_over(
@@ -176,7 +189,6 @@ def hand_over(
             _adapt(optimizer, state, names[index], old, new, from_base=replayed or not same_schedule)
             for scheduler, saved in continued:
                 catch_up(scheduler, saved, replayed)
-        _forget_frozen(unsharded(optimizer))
 
 
 def _refuse_changed_classes(parents: Sequence[BuiltOptimizer], built: Sequence[BuiltOptimizer]) -> None:
@@ -199,6 +211,7 @@ def _adapt(
     from_base: bool,
 ) -> None:
     """Load the parent's state into the new groups. `from_base` leaves scheduled values as they were built."""
+    _refuse_replaced(optimizer, saved)
     by_name = {
         name: saved["state"].get(number)
         for names, group in zip(saved_names, saved["param_groups"], strict=True)
@@ -256,7 +269,8 @@ def catch_up(scheduler: Any, saved: dict[str, Any], replay: bool) -> None:
             scheduler.step()
 
 
-def _forget_frozen(optimizer: Optimizer) -> None:
-    """Drop the state of frozen parameters, so that one which trains again later starts afresh."""
-    for parameter in [key for key in optimizer.state if isinstance(key, torch.Tensor) and not key.requires_grad]:
-        del optimizer.state[parameter]
+def forget(trainer: Trainer, parameters: Iterable[torch.Tensor]) -> None:
+    """Drop the state of these parameters, so that one which trains again later starts afresh."""
+    for parameter in parameters:
+        for optimizer in trainer.optimizers:
+            unsharded(optimizer).state.pop(parameter, None)

@@ -6,14 +6,15 @@ process.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import nn
 
-from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY, MERGED_KEY, has_unmerged_adapter
-from stagewise.checkpoints.state_dicts import submodule_state
+from stagewise.checkpoints.stage_entry import EMA_KEY, ENTRY_KEY, MERGED_KEY, SavedAttributes, has_unmerged_adapter
+from stagewise.checkpoints.state_dicts import result_weights, submodule_state
 from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.fingerprints import optimizer_specs
 from stagewise.plan.stages import scheduler_key
@@ -22,7 +23,7 @@ from stagewise.training.model import adapters
 from stagewise.training.model.initialization import initialize_weights
 from stagewise.training.optim import external_checkpoints, optimizer_state
 from stagewise.training.state import data_checks
-from stagewise.training.state.training_state import TrainingState
+from stagewise.training.state.training_state import TrainingState, gradient_hooks, holds_weights
 from stagewise.user_state.owners import CALLBACK, OPTIMIZER
 from stagewise.user_state.tracker import added_submodules, is_mode, is_requires_grad
 from stagewise.weights.loading.adapter_layers import has_adapter, has_adapter_layers, plain_keys
@@ -33,6 +34,16 @@ from stagewise.weights.sources.stage_inputs import open_input
 log = logging.getLogger(__name__)
 
 
+class _BeforeStartHooks(Callback):
+    """As the first callback, this runs once the model is on its device, and before any of the user's start hooks."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self.function = function
+
+    def on_fit_start(self, *_: Any) -> None:
+        self.function()
+
+
 class Handoff:
     def __init__(self, state: TrainingState) -> None:
         self.state = state
@@ -41,6 +52,9 @@ class Handoff:
         self.is_full = start.kind == "full"
         self.takes_weights = start.kind in ("full", "weights")
         self.continued_callbacks: list[str] = []
+        self.has_same_keys = False  # whether the model has exactly its parent's state dict keys
+        self.initialized: set[str] = set()  # the model's keys that `init` or `zero` has set
+        self.frozen_as_built: list[nn.Parameter] = []
         if self.is_full and not start.changes("warmup_steps"):
             state.warmup.start = start.saved.warmup_start
         if self.takes_weights:
@@ -62,15 +76,39 @@ class Handoff:
         state.restore_callbacks(self.continued_callbacks if self.is_full else None)
         folder, model = context.folder, context.train_module.model
         report = initialize_weights(folder.store, context.stage, model, inherited, foreign=start.kind == "foreign")
+        if report:
+            self.initialized = {*report.zeroed, *(key for load in report.loads for key in load["loaded"])}
         if report and context.process_group.rank == 0:
             report.save(folder.load_reports)
+        if self.is_full and (made := self._made_by_start_hooks()):
+            context.trainer.callbacks.insert(0, _BeforeStartHooks(lambda: state.restore_attributes(made)))
+
+    def _made_by_start_hooks(self) -> SavedAttributes:
+        """The tensors and modules that the parent's start hooks made, in the objects whose settings are unchanged.
+
+        The hooks find them there, as in a second call of `fit`. One that makes them only once so keeps the first.
+        """
+        start = self.start
+        if self.context.initializes_weights or start.changes_adapter or not self.has_same_keys:
+            return {}
+        continued = tuple(map(callback_path, self.continued_callbacks))
+        is_same_module = not start.changes("model", "loss", "losses", "batch_transforms")
+        return {
+            path: kept
+            for path, entries in start.saved.start_attributes.items()
+            if (path.startswith(continued) if path.startswith(CALLBACK) else is_same_module)
+            if (kept := {name: one for name, one in entries.items() if holds_weights(one["value"])})
+        }
 
     def _inherit_weights(self) -> list[str]:
         """Load the weights of the model and the loss. Return the model's keys that were loaded."""
         self.state.prepare_saved_weights()
         train_module, checkpoint, saved = self.context.train_module, self.start.checkpoint, self.start.saved
         model = train_module.model
-        weights = _weights_to_inherit(model, submodule_state(checkpoint["state_dict"], saved.model_prefix), checkpoint)
+        # A new adapter must fit the weights that the parent exports, which may be its moving average.
+        takes_average = saved.exports_ema and self.context.stage.settings.adapter and self.start.changes_adapter
+        state_dict = result_weights(checkpoint) if takes_average else checkpoint["state_dict"]
+        weights = _weights_to_inherit(model, submodule_state(state_dict, saved.model_prefix), checkpoint)
         found = load_state(model, weights)
         if found.other_shape or (weights and not found.loaded):
             difference = some_of(found.other_shape) or "no weight has kept its name"
@@ -89,6 +127,7 @@ class Handoff:
         added_later = added_submodules(*saved.all_attributes)
         if gone := [key for key in found.unexpected if not (saved.model_prefix + key).startswith(added_later)]:
             log.warning("No longer in the model, and so not loaded: %s", ", ".join(gone))
+        self.has_same_keys = not (found.missing or gone)
         if isinstance(train_module.loss, nn.Module) and not self.start.changes("loss", "losses"):
             train_module.loss.load_state_dict(submodule_state(checkpoint["state_dict"], "loss."))
         return found.loaded
@@ -131,6 +170,8 @@ class Handoff:
             restarted=self._schedulers_given_the_length(),
         )
         restore_precision_plugin(trainer, start.checkpoint)
+        if start.changes("model", "trainable", "frozen", "adapter"):
+            self.frozen_as_built = [weight for weight in self.context.module.parameters() if not weight.requires_grad]
 
     def _schedulers_given_the_length(self) -> list[int]:
         """The indices of the schedulers that get `${steps}` or `${epochs}`, and so start again in each stage."""
@@ -176,12 +217,25 @@ class Handoff:
             state.swa.resume()
         if self.is_full:
             self._inherit_attributes()
+            self._refuse_lost_gradient_hooks()
+            optimizer_state.forget(context.trainer, [one for one in self.frozen_as_built if not one.requires_grad])
             state.restore_logged_values(other_model=start.changes("model"))
             if not start.changes_adapter:
                 state.restore_gradients()
             context.trainer.should_stop = False
         if state.average:
-            state.average.start(start.checkpoint.get(EMA_KEY, {}) if keeps_weights else {})
+            continues = self.is_full and not (context.stage.settings.average or start.changes_adapter)
+            averages = start.checkpoint.get(EMA_KEY, {}) if continues else {}
+            state.average.start({key: value for key, value in averages.items() if key not in self.initialized})
+
+    def _refuse_lost_gradient_hooks(self) -> None:
+        """The parent's probe cannot show that these are missing, as it has no backward pass."""
+        hooks = gradient_hooks(self.context.module)
+        if lost := [name for name in self.start.saved.unsaved_attributes if hooks.get(name) == 0]:
+            raise StagewiseError(
+                f"The stage before registered {some_of(lost, 4)} during training, and no checkpoint can hold a hook. "
+                "Register it in on_train_start, and let it decide by the epoch or step; or write handoff: weights."
+            )
 
     def _inherit_attributes(self) -> None:
         """Restore all saved attributes, except for those that this stage's settings override."""

@@ -6,18 +6,15 @@ checks/resume_check.py then compares the first steps with those of the interrupt
 
 from typing import Any
 
-import torch
-
 from stagewise.checkpoints.stage_entry import EMA_KEY, SavedAttributes
 from stagewise.errors import StagewiseError, some_of
-from stagewise.nested import tree_leaves
 from stagewise.provenance.made_from import Division
 from stagewise.training.lightning.internals import call_on_load_checkpoint, restore_precision_plugin
 from stagewise.training.model import adapters
 from stagewise.training.model.initialization import reinitialize_lost_weights
 from stagewise.training.optim import optimizer_state
 from stagewise.training.state import data_checks, omitted_weights
-from stagewise.training.state.training_state import TrainingState
+from stagewise.training.state.training_state import TrainingState, holds_weights
 from stagewise.user_state.plain_values import holds_module
 from stagewise.user_state.tracker import added_submodules
 from stagewise.weights.loading.key_forms import prune_like
@@ -96,7 +93,7 @@ class Resume:
         is_alike = self.context.changed_conditions().keys().isdisjoint({"device", "processes", "micro_batch_size"})
 
         def keeps_first_value(value: Any) -> bool:
-            return holds_module(value) or (is_alike and any(map(torch.is_tensor, tree_leaves(value))))
+            return holds_module(value) or (is_alike and holds_weights(value))
 
         return {
             path: {name: entry for name, entry in entries.items() if keeps_first_value(entry["value"])}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback
+from torch import nn
 
 from stagewise.checkpoints.codec import encode, encode_hyperparameters
 from stagewise.checkpoints.stage_entry import (
@@ -21,6 +22,7 @@ from stagewise.checkpoints.stage_entry import (
     StageEntry,
 )
 from stagewise.errors import some_of
+from stagewise.nested import tree_leaves
 from stagewise.plan.fingerprints import data_identity, digest, optimizer_specs
 from stagewise.plan.rollbacks import skipped_steps
 from stagewise.provenance.made_from import Division
@@ -46,7 +48,7 @@ from stagewise.training.state.attempt_context import AttemptContext
 from stagewise.training.state.data_state import DataState
 from stagewise.training.state.token_counter import TokenCounter
 from stagewise.user_state.owners import OPTIMIZER
-from stagewise.user_state.plain_values import WITH_STATE_DICT
+from stagewise.user_state.plain_values import WITH_STATE_DICT, holds_module
 from stagewise.user_state.tracker import AttributeTracker
 from stagewise.user_state.user_code import is_users
 from stagewise.weights.loading.key_forms import own_names
@@ -115,6 +117,7 @@ class TrainingState:
         self.swa: SwaAdapter | None = None
         self.optimizers_as_built: list[BuiltOptimizer] = []
         self.set_by_start_hooks: SavedAttributes = {}
+        self.hooks_at_start: dict[str, int] = {}
         # By step, how many steps' data to skip after it. A skip comes after its step's checkpoint, so that checkpoint
         # is valid with and without the skip.
         self.planned_skips = skipped_steps([*settings.skip, *context.start_point.rollbacks])
@@ -177,6 +180,7 @@ class TrainingState:
         if first_values is not None:
             self.restore_attributes(first_values)
         self.set_by_start_hooks = self.attributes.changes()
+        self.hooks_at_start = gradient_hooks(self.context.module)
         self.track_attributes()
 
     def reload_weights(self) -> None:
@@ -240,6 +244,7 @@ class TrainingState:
         if self.swa_has_begun:  # a later stage cannot continue that callback's schedule
             optimizers = [{**optimizer, "schedulers": {0: "SWALR"}} for optimizer in optimizers]
         accumulating = () if module.automatic_optimization else module.named_parameters()
+        new_hooks = [name for name, count in gradient_hooks(module).items() if count > self.hooks_at_start.get(name, 0)]
         if self.average:
             checkpoint[EMA_KEY] = self.average.weights()
         return StageEntry(
@@ -267,7 +272,7 @@ class TrainingState:
             exports_ema=self.average is not None and self.average.is_used,
             left_out=self.left_out.dump(checkpoint["state_dict"]),
             start_attributes=self.set_by_start_hooks,
-            unsaved_attributes=[*self.attributes.unsaved, *own.iterators],
+            unsaved_attributes=[*self.attributes.unsaved, *own.iterators, *new_hooks],
             callbacks=self.callback_digests,
             optimizers=optimizers,
             parameter_names=[optimizer_state.parameter_names(trainer, one) for one in trainer.optimizers],
@@ -295,6 +300,19 @@ class TrainingState:
             self.unsaved_hyperparameters.update(unnamed)
             log.info("Hyperparameters that are objects stay out of checkpoints: %s.", some_of(unnamed))
         return encoded
+
+
+def gradient_hooks(module: nn.Module) -> dict[str, int]:
+    """For each parameter, the number of its hooks from `register_hook`, under the name that messages give those."""
+    return {
+        f"{name}'s gradient hook": len(parameter._backward_hooks or ())  # noqa: SLF001
+        for name, parameter in module.named_parameters()
+    }
+
+
+def holds_weights(value: Any) -> bool:
+    """Whether a saved attribute holds a module or a tensor."""
+    return holds_module(value) or any(map(torch.is_tensor, tree_leaves(value)))
 
 
 def _attribute_tracker(context: AttemptContext) -> AttributeTracker:
