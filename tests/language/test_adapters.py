@@ -75,9 +75,7 @@ def test_only_the_adapter_trains_and_each_export_gives_the_trained_model(section
     assert not torch.allclose(logits(trained), logits(opened(base.hugging_face)), atol=0.01)
     assert_same_answers(opened(adapted.hugging_face), trained)
     assert validation_loss(adapted) == pytest.approx(opened(adapted.hugging_face)(**BATCH).loss.item(), rel=1e-5)
-    start = opened(base.hugging_face)
-    stagewise.load_weights(start, base.checkpoint, key="state_dict")  # not the average
-    assert_same_answers(peft.PeftModel.from_pretrained(start, adapted.adapter), trained)
+    assert_same_answers(peft.PeftModel.from_pretrained(opened(base.hugging_face), adapted.adapter), trained)
 
 
 def test_an_adapter_trains_as_in_a_loop_with_peft_itself():
