@@ -207,11 +207,10 @@ class Handoff:
         """`on_train_start` and its like have run, and may have reset anything. A single stage would run them once."""
         state, context, start = self.state, self.context, self.start
         state.note_start_hooks()
-        keeps_weights = self.is_full and not (context.initializes_weights or start.changes_adapter)
         if self.is_full and not context.initializes_weights:
             prune_like(context.module, start.checkpoint["state_dict"])
-        if keeps_weights and not start.changes("model", "loss", "losses"):
-            state.reload_weights()
+            if not (start.changes_adapter or start.changes("model", "loss", "losses")):
+                state.reload_weights()
         state.data.restore_changes()
         if state.swa:
             state.swa.resume()

@@ -4,8 +4,6 @@ The runner calls the methods from the top down, on every process. start_point.py
 checks/resume_check.py then compares the first steps with those of the interrupted attempt.
 """
 
-from typing import Any
-
 from stagewise.checkpoints.stage_entry import EMA_KEY, SavedAttributes
 from stagewise.errors import StagewiseError, some_of
 from stagewise.provenance.made_from import Division
@@ -73,7 +71,8 @@ class Resume:
     def after_start_hooks(self) -> None:
         """`on_train_start` and its like have run a second time, and may have reset anything: also the weights."""
         state, context, checkpoint = self.state, self.context, self.start.checkpoint
-        state.note_start_hooks(first_values=self._made_by_start_hooks())
+        state.restore_attributes(self._made_by_start_hooks())
+        state.note_start_hooks()
         if not context.initializes_weights:
             prune_like(context.module, checkpoint["state_dict"])
         state.reload_weights()
@@ -91,10 +90,7 @@ class Resume:
         """The tensors and modules that those hooks made in the first attempt, such as a copy of the initial weights."""
         # A tensor may rightly differ on another device, or if the batch is divided differently.
         is_alike = self.context.changed_conditions().keys().isdisjoint({"device", "processes", "micro_batch_size"})
-
-        def keeps_first_value(value: Any) -> bool:
-            return holds_module(value) or (is_alike and holds_weights(value))
-
+        keeps_first_value = holds_weights if is_alike else holds_module
         return {
             path: {name: entry for name, entry in entries.items() if keeps_first_value(entry["value"])}
             for path, entries in self.start.saved.start_attributes.items()

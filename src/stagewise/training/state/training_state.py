@@ -175,10 +175,8 @@ class TrainingState:
             schedules = [this_stage if trainer.own_steps_were_read else None for _ in trainer.lr_scheduler_configs]
         self.optimizers_as_built = optimizer_state.as_built(trainer, schedules)
 
-    def note_start_hooks(self, first_values: SavedAttributes | None = None) -> None:
+    def note_start_hooks(self) -> None:
         """Record what the start hooks have set. Evaluation needs that, and calls no such hook."""
-        if first_values is not None:
-            self.restore_attributes(first_values)
         self.set_by_start_hooks = self.attributes.changes()
         self.hooks_at_start = gradient_hooks(self.context.module)
         self.track_attributes()
