@@ -98,6 +98,7 @@ BuiltOptimizer = TypedDict(
     "BuiltOptimizer",
     {
         "class": str,
+        "class_in_use": NotRequired[str],  # when it was saved; a hook may have replaced the optimizer
         "names": list[list[str]],  # of the parameters in each group
         "groups": list[dict[str, Any]],  # each group's settings
         "schedulers": dict[int, str],  # by index in the trainer, a text that is equal for equal schedules

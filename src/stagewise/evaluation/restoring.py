@@ -37,6 +37,7 @@ from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.runtime import hash_seeds
 from stagewise.store.folders import PROBE, Store
 from stagewise.store.job_context import JobContext
+from stagewise.store.migrations import format_1
 from stagewise.store.outputs import verified_output
 from stagewise.tensor_files.reading import LazyTensor
 from stagewise.tensor_files.stored_tensors import UnreadableCheckpoint
@@ -181,7 +182,7 @@ class RestoredStage:
 
     @property
     def _lacks_table_layout(self) -> bool:
-        """Whether the training table must be reread for its layout, which older checkpoints do not record."""
+        """Whether the training table must be read for its layout, because no checkpoint is there that records it."""
         return self.files.table is None and (self.stage.settings.split("training") or {}).get(TARGET) == TABLE
 
     def provider_of(self, split: Split) -> Any:
@@ -251,7 +252,7 @@ class RestoredStage:
     def _load_weights(self, checkpoint: dict[str, Any], entry: StageEntry) -> None:
         """Take the model's tensors from the exported file, and the rest, such as a loss's own, from the checkpoint."""
         module, exported = self.module, self._exported(checkpoint, entry.model_prefix)
-        lost = omitted_weights.lost_weights(module, checkpoint["state_dict"], entry)
+        lost = format_1.lost_weights(dict(module.named_parameters()), checkpoint)
         reinitialize_lost_weights(self.files.store, self.stage, self.model, lost)
         saved_keys = set(checkpoint["state_dict"])
         exported = dict(in_form_of(saved_keys, exported))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stagewise.config.result_references import Reference, ResultUse
-from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.settings import Settings, TaskSettings
 from stagewise.config.stage_configs import StageConfig
 from stagewise.config.tree import Node, dotted
 from stagewise.config.untracked import values_at, with_untracked_values
@@ -43,11 +43,11 @@ class UntrackedValues:
     """Chooses the values that untracked keys have in fingerprints.
 
     A key that was untracked from the start has none. A key that is listed later keeps the value that the stored result
-    was trained with, so that the result keeps its fingerprint. The store is read at most once.
+    was trained with, so that the result keeps its fingerprint.
     """
 
     def __init__(self, list_stored: ListStored) -> None:
-        self.stored = functools.cache(list_stored)
+        self.stored = list_stored
         self.by_keys: dict[tuple[str, ...], list[tuple[dict[str, Any], list[StoredStage]]]] = {}
 
     @functools.cached_property
@@ -113,8 +113,13 @@ class StoredResults(Protocol):
 
     def stages(self) -> list[StoredStage]: ...
 
-    def tasks(self) -> Mapping[str, object]:
-        """By fingerprint, the settings of each finished task."""
+    def former_digests(
+        self, fingerprinted: Settings, settings: Settings, lineage_of: Callable[..., str]
+    ) -> tuple[Settings, dict[str, str]]:
+        """Return the settings to fingerprint, and `Stage.former_digests`."""
+
+    def task_fingerprint(self, parts: dict[str, Any], settings: TaskSettings) -> str:
+        """Return the digest of `parts`, or the fingerprint under which an earlier release stored that task."""
 
     def locate(self, source: str) -> str | tuple[Path, list[Path]]:
         """Return the address of a remote source, or the checkpoint and files of a local one."""
@@ -130,7 +135,6 @@ class PlanningContext:
 
     def __init__(self, stored: StoredResults) -> None:
         self.stored = stored
-        self.stored_tasks = functools.cache(stored.tasks)
         self.locate = functools.cache(stored.locate)
         self.store_path = stored.path
         self.hasher = FileHasher()

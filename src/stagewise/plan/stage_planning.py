@@ -1,22 +1,17 @@
 """Gives a stage its parent, its sources and its fingerprint."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from stagewise import secret_values
 from stagewise.config.composing.run_values import HYDRA_FOLDER, with_placeholders, with_run_values
 from stagewise.config.names import STAGE_SOURCE
 from stagewise.config.result_references import Reference, uses_in, with_folders
 from stagewise.config.schema.settings import Settings
-from stagewise.config.schema.value_types import EVALUATED
 from stagewise.config.stage_configs import StageConfig
 from stagewise.config.untracked import values_at, with_untracked_values
 from stagewise.plan.fingerprints import (
     blocks_identity,
     digest,
-    evaluation_parts,
     optimizer_specs,
     training_parts,
     validation_identity,
@@ -25,7 +20,6 @@ from stagewise.plan.planning_context import FolderRequest, PlannedResults, Plann
 from stagewise.plan.results import WHOLE_LENGTH, UsedResult, key_of
 from stagewise.plan.rollbacks import RECOVERY, skipped_steps
 from stagewise.plan.stages import LocatedSource, NeededStep, Stage, division_of, reads_length, scheduler_key
-from stagewise.plan.stored_secrets import stored_values, with_references, with_values
 
 
 @dataclass(frozen=True)
@@ -58,11 +52,14 @@ class StagePlanner:
         if config.start is not None and config.end is not None:
             length = {"steps": config.end - config.start}
         length = {**length, **_skips(settings)}
-        lineage_of = partial(_lineage, parent=parent, sources=sources, files=files, tracked=tracked)
+
+        def lineage_of(settings: Settings, other_files: dict[str, LocatedSource] | None = None) -> str:
+            return _lineage(settings, parent, sources, files | (other_files or {}), tracked)
+
         fingerprinted = self.untracked.fingerprinted_settings(
             settings, parent.fingerprinted if parent else None, lineage_of, length
         )
-        fingerprinted, former = self._former_digests(fingerprinted, settings, lineage_of, files)
+        fingerprinted, former = self.context.stored.former_digests(fingerprinted, settings, lineage_of)
         lineage, validation = lineage_of(fingerprinted), validation_identity(fingerprinted)
         lineage = former.get(lineage, lineage)
 
@@ -112,36 +109,6 @@ class StagePlanner:
             conditions=conditions,
             places=places_in(config.tree),
         )
-
-    def _former_digests(
-        self,
-        fingerprinted: Settings,
-        settings: Settings,
-        lineage_of: Callable[..., str],
-        files: dict[str, LocatedSource],
-    ) -> tuple[Settings, dict[str, str]]:
-        """Match a result that format 1 fingerprinted with secrets' values.
-
-        Return the settings without those values, and a map from current digests to the stored ones.
-        """
-        if not secret_values.are_in_use():
-            return fingerprinted, {}
-        plain = with_references(fingerprinted.plain(), settings.plain())
-        if plain != fingerprinted.plain():  # an untracked key has taken its value from such a result
-            fingerprinted = Settings.model_validate(plain)
-        lineage = lineage_of(fingerprinted)
-        for stored in sorted(self.untracked.stored(), key=lambda stored: not stored.is_done):
-            if stored.lineage == lineage:
-                break
-            if lineage in stored.former_digests:
-                return fingerprinted, dict(stored.former_digests)
-            if values := stored_values(plain, dict(stored.fingerprinted)):
-                old = Settings.model_validate(with_values(plain, values))
-                urls = {url: LocatedSource(identity=url) for url in values.values()}
-                if lineage_of(old, files={**files, **urls}) == stored.lineage:
-                    measured = zip(_evaluation_digests(fingerprinted), _evaluation_digests(old), strict=True)
-                    return fingerprinted, {lineage: stored.lineage, **dict(measured)}
-        return fingerprinted, {}
 
     def with_evaluations(self, name: str, planned: PlannedResults) -> Stage:
         """Return the stage with the folders of its evaluations and exports, and of results that only they use."""
@@ -200,10 +167,6 @@ class StagePlanner:
             folder = self.context.stored.folder_for(of_step)
             needed[step] = NeededStep(fingerprint=folder, named_at=str(named[step]))
         return needed
-
-
-def _evaluation_digests(settings: Settings) -> list[str]:
-    return [validation_identity(settings), *(digest(evaluation_parts(settings, split)) for split in EVALUATED)]
 
 
 def _skips(settings: Settings, before: int | None = None) -> dict[str, dict[int, int]]:

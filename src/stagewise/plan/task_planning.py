@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from stagewise import secret_values
 from stagewise.config.composing.run_values import with_placeholders, with_run_values
 from stagewise.config.result_references import OUT_MARKER, Reference, with_folders
 from stagewise.config.schema.settings import TaskSettings
@@ -11,11 +10,10 @@ from stagewise.config.schema.value_types import EVALUATED
 from stagewise.config.stage_configs import EVALUATION, TaskConfig
 from stagewise.nested import tree_map
 from stagewise.plan.fingerprints import digest
-from stagewise.plan.planning_context import FolderRequest, PlannedResults, PlanningContext, places_in
+from stagewise.plan.planning_context import FolderRequest, PlannedResults, places_in
 from stagewise.plan.results import key_of
 from stagewise.plan.stage_planning import StagePlanner
 from stagewise.plan.stages import Stage
-from stagewise.plan.stored_secrets import stored_values, with_values
 from stagewise.plan.tasks import OUT, Task
 
 _EXPORTED = ("export", "model.onnx", "predictions-")
@@ -49,7 +47,8 @@ def plan_task(
                 stages[reference], reference, file
             )
     key = key_of(planned.variant.values, config.name)
-    request = FolderRequest(_fingerprint(parts, settings, context), conditions, key, writer=config.name)
+    declared = context.stored.task_fingerprint({name: part for name, part in parts.items() if part}, settings)
+    request = FolderRequest(declared, conditions, key, writer=config.name)
     fingerprint = context.stored.folder_for(request)
     out = str((context.store_path / fingerprint / OUT).absolute())
 
@@ -74,16 +73,6 @@ def plan_task(
         uses=planned.used(config.uses),
         debug=debug,
     )
-
-
-def _fingerprint(parts: dict[str, Any], settings: TaskSettings, context: PlanningContext) -> str:
-    """Return the task's fingerprint, or that of a matching result that format 1 stored with secrets' values."""
-    parts = {key: value for key, value in parts.items() if value}
-    if secret_values.are_in_use() and digest(parts) not in context.stored_tasks():
-        for fingerprint, stored in context.stored_tasks().items():
-            if digest(with_values(parts, stored_values(settings.model_dump(), stored))) == fingerprint:
-                return fingerprint
-    return digest(parts)
 
 
 def _derived_files(stage: Stage) -> list[str]:

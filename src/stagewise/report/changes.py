@@ -12,9 +12,9 @@ from stagewise.plan.fingerprints import training_parts
 from stagewise.plan.results import key_of
 from stagewise.plan.rollbacks import recovers_differently
 from stagewise.plan.stages import Plan, Stage
-from stagewise.plan.stored_secrets import with_references
 from stagewise.store.folders import Store
 from stagewise.store.links import stage_link
+from stagewise.store.migrations.stored_secrets import with_references
 from stagewise.store.source_archives import sources_for
 from stagewise.store.validity import CurrentInputs, StoredVersion
 

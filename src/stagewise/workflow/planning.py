@@ -1,11 +1,15 @@
 """Makes the plan for a config, taking stored results and local checkpoints into account."""
 
+import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from stagewise import secret_values
 from stagewise.config.load import Config, load_config
 from stagewise.config.names import safe_name
+from stagewise.config.schema.settings import Settings, TaskSettings
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.jobs.kinds import KINDS, JobKind
 from stagewise.plan.planner import make_plan
@@ -13,6 +17,7 @@ from stagewise.plan.planning_context import StoredStage
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
+from stagewise.store.migrations import stored_secrets
 from stagewise.store.outputs import is_damaged, output_record
 from stagewise.store.source_archives import sources_for
 from stagewise.store.validity import CurrentInputs, StoredVersion
@@ -56,6 +61,10 @@ class _Store(VersionChooser):
         return versions
 
     def stages(self) -> list[StoredStage]:
+        return self._stages
+
+    @functools.cached_property
+    def _stages(self) -> list[StoredStage]:
         stages = []
         for folder in self.store.all_folders():
             record = folder.record()
@@ -67,7 +76,19 @@ class _Store(VersionChooser):
                 )
         return stages
 
-    def tasks(self) -> Mapping[str, object]:
+    def former_digests(
+        self, fingerprinted: Settings, settings: Settings, lineage_of: Callable[..., str]
+    ) -> tuple[Settings, dict[str, str]]:
+        if not secret_values.are_in_use():
+            return fingerprinted, {}
+        return stored_secrets.former_digests(fingerprinted, settings, lineage_of, self._stages)
+
+    def task_fingerprint(self, parts: dict[str, Any], settings: TaskSettings) -> str:
+        tasks = self._tasks if secret_values.are_in_use() else {}
+        return stored_secrets.task_fingerprint(parts, settings.model_dump(), tasks)
+
+    @functools.cached_property
+    def _tasks(self) -> Mapping[str, object]:
         return {
             folder.fingerprint: folder.stored_settings() for folder in self.store.all_folders() if folder.record().task
         }

@@ -89,7 +89,7 @@ class Damped(Base):
 class Swapping(Base):
     def on_train_epoch_start(self):
         if self.current_epoch == 1:
-            self.trainer.optimizers = [torch.optim.Adam(self.parameters())]
+            self.trainer.optimizers = [torch.optim.Adagrad(self.parameters())]
 
 
 def settings(module, stages, callback=None):
@@ -137,7 +137,7 @@ def test_a_gradient_hook_from_training_stops_a_handoff_and_a_longer_stage_trains
 
 
 def test_an_optimizer_that_a_hook_has_replaced_is_named():
-    with pytest.raises(StagewiseError, match="not the SGD .* a hook has replaced it"):
+    with pytest.raises(StagewiseError, match="SGD .* hook .* Adagrad"):
         train(settings(Swapping, CUT))
 
 

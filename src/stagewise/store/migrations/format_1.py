@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,12 @@ def upgrade_checkpoint(checkpoint: Any) -> None:
         trainer["deterministic"] = None
     for fields, added in ((entry, _ADDED_TO_ENTRY), *((one, _ADDED_TO_PROCESS) for one in entry["processes"])):
         fields.update({name: copy.copy(value) for name, value in added.items() if name not in fields})
+
+
+def lost_weights(names: Iterable[str], checkpoint: Mapping[str, Any]) -> list[str]:
+    """Return the parameters that the first release left out of a checkpoint. Call this before `on_load_checkpoint`."""
+    is_recorded = checkpoint["stagewise"]["left_out"] is not None
+    return [] if is_recorded else [name for name in names if name not in checkpoint["state_dict"]]
 
 
 def results_read_by(output: Path) -> dict[str, str]:

@@ -99,7 +99,7 @@ def _zero(stage: Stage, model: nn.Module, loaded: Collection[str]) -> list[str]:
 
 
 def reinitialize_lost_weights(store: Store, stage: Stage, model: nn.Module, lost: Collection[str]) -> None:
-    """Reload the weights that a checkpoint of the first release omitted, from the parent or from `init`."""
+    """Load the weights that the stage's checkpoint lacks from where the stage got them: its parent, or `init`."""
     if not lost:
         return
     settings = stage.settings

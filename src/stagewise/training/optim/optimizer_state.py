@@ -24,7 +24,6 @@ from stagewise.nested import tree_leaves
 
 log = logging.getLogger(__name__)
 
-_TELLING_SETTINGS = ({"betas", "eps"}, {"momentum", "nesterov"}, {"alpha", "centered"})  # Adam, SGD and RMSprop
 _NOT_SETTINGS = ("params", "param_names")
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
 # Scheduler state with an entry for each parameter group; it follows from the optimizer, not from the schedule.
@@ -38,6 +37,11 @@ def unsharded(optimizer: Optimizer) -> Optimizer:
     """Return the optimizer that holds this rank's state."""
     inner: Optimizer = vars(optimizer)["optim"] if hasattr(optimizer, "consolidate_state_dict") else optimizer
     return inner
+
+
+def class_of(optimizer: Optimizer) -> str:
+    kind = type(unsharded(optimizer))
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def refuse_divided_closures(trainer: Trainer) -> None:
@@ -66,7 +70,7 @@ def as_built(trainer: Trainer, schedules: Sequence[str | None]) -> list[BuiltOpt
     """
     return [
         {
-            "class": f"{type(unsharded(optimizer)).__module__}.{type(unsharded(optimizer)).__qualname__}",
+            "class": class_of(optimizer),
             "names": parameter_names(trainer, optimizer),
             "groups": [_settings(group) for group in optimizer.param_groups],
             "schedulers": {
@@ -130,7 +134,6 @@ def resume(trainer: Trainer, checkpoint: dict[str, Any], names: Sequence[list[li
 
 
 def _restore(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], names: list[list[str]]) -> None:
-    _refuse_replaced(optimizer, state)
     if parameter_names(trainer, optimizer) != names:  # the user's code has added groups while training
         if unsharded(optimizer) is not optimizer:
             raise StagewiseError("The optimizer's groups have changed while training, which needs strategy: ddp.")
@@ -141,15 +144,16 @@ def _restore(trainer: Trainer, optimizer: Optimizer, state: dict[str, Any], name
     optimizer.load_state_dict(copy.deepcopy(state))  # a copy, as the checkpoint's tensors are mapped from its file
 
 
-def _refuse_replaced(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Raise if the state lacks settings of this class and has those of another. A wrapper may have neither entry."""
-    saved = {key for group in state.get("param_groups", ()) for key in group}
-    known = set(getattr(unsharded(optimizer), "defaults", ()))
-    if known - saved and any(saved - known >= settings for settings in _TELLING_SETTINGS):
-        raise StagewiseError(
-            f"The checkpoint's optimizer is not the {type(unsharded(optimizer)).__name__} that configure_optimizers "
-            "builds, as a hook has replaced it. Change the optimizer in a new stage instead, with handoff: weights."
-        )
+def refuse_replaced(saved: Sequence[BuiltOptimizer]) -> None:
+    """Raise if the checkpoint's state is that of another class than `configure_optimizers` builds."""
+    for optimizer in saved:
+        built, in_use = optimizer["class"], optimizer.get("class_in_use", optimizer["class"])
+        if in_use != built:
+            raise StagewiseError(
+                f"The checkpoint's optimizer is not the {built.rpartition('.')[2]} that configure_optimizers builds, "
+                f"as a hook has replaced it with {in_use.rpartition('.')[2]}. Change the optimizer in a new stage "
+                "instead, with handoff: weights."
+            )
 
 
 def hand_over(
@@ -167,6 +171,7 @@ def hand_over(
     `parents` and `built` describe the two stages' optimizers, and `names` the parameters in the checkpoint.
     `restarted` holds the numbers of the schedulers that start again although their settings are the parent's.
     """
+    refuse_replaced(parents)
     _refuse_changed_classes(parents, built)
     for index, optimizer in enumerate(trainer.optimizers):
         old, new, state = parents[index], built[index], checkpoint["optimizer_states"][index]
@@ -211,7 +216,6 @@ def _adapt(
     from_base: bool,
 ) -> None:
     """Load the parent's state into the new groups. `from_base` leaves scheduled values as they were built."""
-    _refuse_replaced(optimizer, saved)
     by_name = {
         name: saved["state"].get(number)
         for names, group in zip(saved_names, saved["param_groups"], strict=True)

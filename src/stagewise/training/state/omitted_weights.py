@@ -97,10 +97,3 @@ def refuse_changed_constructor(model: nn.Module, entry: StageEntry) -> None:
             f"The checkpoint leaves out {some_of(other, 4)}, which the model now builds with different values than in "
             "training. Build it with the same seed and files, or let the module save these weights."
         )
-
-
-def lost_weights(module: nn.Module, state_dict: Mapping[str, Any], entry: StageEntry) -> list[str]:
-    """Return the weights that a checkpoint of the first release lacks. Call this before `on_load_checkpoint`."""
-    if entry.left_out is not None:
-        return []
-    return [name for name, _ in module.named_parameters() if name not in state_dict]

@@ -7,11 +7,12 @@ checks/resume_check.py then compares the first steps with those of the interrupt
 from stagewise.checkpoints.stage_entry import EMA_KEY, SavedAttributes
 from stagewise.errors import StagewiseError, some_of
 from stagewise.provenance.made_from import Division
+from stagewise.store.migrations import format_1
 from stagewise.training.lightning.internals import call_on_load_checkpoint, restore_precision_plugin
 from stagewise.training.model import adapters
 from stagewise.training.model.initialization import reinitialize_lost_weights
 from stagewise.training.optim import optimizer_state
-from stagewise.training.state import data_checks, omitted_weights
+from stagewise.training.state import data_checks
 from stagewise.training.state.training_state import TrainingState, holds_weights
 from stagewise.user_state.plain_values import holds_module
 from stagewise.user_state.tracker import added_submodules
@@ -43,7 +44,7 @@ class Resume:
     def _load_weights(self) -> None:
         context, module = self.context, self.context.module
         checkpoint, saved = self.start.checkpoint, self.start.saved
-        lost = omitted_weights.lost_weights(module, checkpoint["state_dict"], saved)
+        lost = format_1.lost_weights(dict(module.named_parameters()), checkpoint)
         reinitialize_lost_weights(context.folder.store, context.stage, context.train_module.model, lost)
         call_on_load_checkpoint(context.trainer, checkpoint)
         self.state.prepare_saved_weights()
@@ -63,6 +64,7 @@ class Resume:
         state.note_optimizers_as_built()
         if state.swa_has_begun:  # the saved scheduler is that callback's
             checkpoint["lr_schedulers"] = []
+        optimizer_state.refuse_replaced(saved.optimizers)
         optimizer_state.resume(context.trainer, checkpoint, saved.parameter_names)
         restore_precision_plugin(context.trainer, checkpoint)
         if division := saved.division and Division(**saved.division):  # the user may have kept it over a change

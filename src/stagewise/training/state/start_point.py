@@ -21,10 +21,10 @@ from stagewise.errors import ConfigError, StagewiseError
 from stagewise.plan.fingerprints import data_identity, digest
 from stagewise.plan.rollbacks import Rollback
 from stagewise.plan.stages import Stage
-from stagewise.plan.stored_secrets import with_references
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.metrics_table import MetricsTable, hidden_copy
+from stagewise.store.migrations.stored_secrets import with_references
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.logs.metrics_logger import Curves
 from stagewise.training.optim.external_checkpoints import step_and_epoch

@@ -238,7 +238,10 @@ class TrainingState:
         module, trainer, loop = context.module, context.trainer, context.loop
         gather = context.process_group.gather
         data_checks.compare_streams_so_far(loop.data, loop.position, context.process_group)
-        optimizers: list[Any] = self.optimizers_as_built
+        optimizers: list[Any] = [
+            {**built, "class_in_use": optimizer_state.class_of(in_use)}
+            for built, in_use in zip(self.optimizers_as_built, trainer.optimizers, strict=False)
+        ]
         if self.swa_has_begun:  # a later stage cannot continue that callback's schedule
             optimizers = [{**optimizer, "schedulers": {0: "SWALR"}} for optimizer in optimizers]
         accumulating = () if module.automatic_optimization else module.named_parameters()
