@@ -24,6 +24,8 @@ from stagewise.store import atomic
 from stagewise.tensor_files.distributed import read_by_name
 from stagewise.tensor_files.reading import LazyTensor, read_tensor
 from stagewise.tensor_files.stored_tensors import StoredTensor, dense_stride
+from stagewise.tensor_files.torch_archives import read_zip
+from stagewise.tensor_files.unpickling import simplified
 
 _is_saving = ContextVar("is_saving", default=False)
 # `torch.load` fails if a tensor's saved device is unavailable, so record every tensor as being on the CPU.
@@ -81,12 +83,17 @@ def save_checkpoint(
 def load_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
     """Load an already verified checkpoint, memory-mapped. Use `lazily` if the tensors may not fit in memory."""
     make_tensor = functools.cache(LazyTensor if lazily else read_tensor)  # keeps weights tied
-    checkpoint = _joined(path, make_tensor) if path.is_dir() else _mapped(path)
-    opening.complete(checkpoint, path, _mapped)
-    if lazily and not path.is_dir():  # a mapped file would stay in memory once it has been read
-        stored, _ = opening.open_file(path)
-        for key in checkpoint.keys() & _LARGE_ENTRIES:
-            checkpoint[key] = _with_lazy_tensors(checkpoint[key], stored[key], make_tensor)
+
+    def read_file(file: Path) -> dict[str, Any]:
+        loaded = _mapped(file)
+        if lazily:  # a mapped file would stay in memory once it has been read
+            stored = simplified(read_zip(file))
+            for key in loaded.keys() & _LARGE_ENTRIES:
+                loaded[key] = _with_lazy_tensors(loaded[key], stored[key], make_tensor)
+        return loaded
+
+    checkpoint = _joined(path, make_tensor) if path.is_dir() else read_file(path)
+    opening.complete(checkpoint, path, read_file)
     return checkpoint
 
 
@@ -105,7 +112,7 @@ def _joined(folder: Path, make_tensor: Any) -> dict[str, Any]:
 
 
 def _with_lazy_tensors(loaded: Any, stored: Any, make_tensor: Any) -> Any:
-    """Replace the tensors in `loaded` with lazy ones. `stored` is the same value, as `open_file` reads it."""
+    """Replace the tensors in `loaded` with lazy ones. `stored` is the same value, as `read_zip` reads it."""
     if type(loaded) is Tensor and loaded.ndim and isinstance(stored, StoredTensor):
         return make_tensor(stored)
     if isinstance(loaded, dict | list) and isinstance(stored, dict | list):

@@ -40,7 +40,8 @@ class _BeforeStartHooks(Callback):
     def __init__(self, function: Callable[[], None]) -> None:
         self.function = function
 
-    def on_fit_start(self, *_: Any) -> None:
+    def on_fit_start(self, trainer: Any, *_: Any) -> None:
+        trainer.callbacks = trainer.callbacks[1:]  # a new list, as Lightning is iterating over the old one
         self.function()
 
 
