@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Callback
 
 from harness import OWN, STORE, command, config, evaluate, run_all, scheduler, train
 from stagewise.config.load import load_config
@@ -11,7 +12,18 @@ from stagewise.workflow.planning import outlook_for
 
 SUMMED = {"_target_": "torch.nn.CrossEntropyLoss", "reduction": "sum"}
 SWA = {"_target_": "lightning.pytorch.callbacks.StochasticWeightAveraging", "swa_lrs": 0.1, "swa_epoch_start": 1}
+ZEROED = [{"name": "a", "steps": 2}, {"name": "b", "steps": 2, "zero": {"keys": "head.bias"}}]
+LORA = {"_target_": "peft.LoraConfig", "r": 2, "target_modules": ["head"]}
+BODY = {"from": "stage:a", "ignore": "head.*", "optional": "head.*"}
+THAWED = {"frozen": ["head.*"], "callbacks": [f"{__name__}.Thaw"]}
 TWO = [{"name": "a", "steps": 2}, {"name": "b", "steps": 2}]
+
+
+class Thaw(Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step == 1:
+            module.model.head.requires_grad_(True)
+            trainer.optimizers[0].add_param_group({"params": list(module.model.head.parameters())})
 
 
 def as_the_first_release_left_it():
@@ -39,6 +51,14 @@ def outdated():
         ({"loss": SUMMED}, "batches by their samples", "validate_a"),
         ({"callbacks": [SWA]}, "not their average", "train_a"),
         ({"scheduler": scheduler("LinearLR", total_iters="${steps}"), "stages": TWO}, "schedule", "train_b"),
+        ({"ema": {"decay": 0.5}, "stages": ZEROED}, "moving average", "train_b"),
+        ({**THAWED, "stages": TWO}, "unfrozen", "train_b"),
+        pytest.param(
+            {"ema": {"decay": 0.5}, "stages": [TWO[0], {**TWO[1], "adapter": LORA}]},
+            "adapter",
+            "train_b",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_an_old_result_is_outdated_until_it_is_kept_and_a_new_one_is_not(sections, cause, rule):
@@ -52,8 +72,23 @@ def test_an_old_result_is_outdated_until_it_is_kept_and_a_new_one_is_not(section
     assert train(chosen).record().attempts == 1
 
 
-def test_an_old_result_that_shows_no_fault_is_reused():
-    evaluate(config(loader={"micro_batch_size": 4}, scheduler=scheduler("LinearLR", total_iters=2), stages=TWO))
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"loader": {"micro_batch_size": 4}, "scheduler": scheduler("LinearLR", total_iters=2), "stages": TWO},
+        {"ema": {"decay": 0.5}, "stages": [TWO[0], {**TWO[1], "init": "stage:a"}]},  # which sets every weight
+        {
+            "ema": {"decay": 0.5},
+            "stages": [
+                TWO[0],
+                {**ZEROED[1], "parent": "none", "init": BODY},
+            ],
+        },
+        {**THAWED, "optimizer": {"_target_": "torch.optim.SGD", "lr": 0.1}, "stages": TWO},  # which has no state
+    ],
+)
+def test_an_old_result_that_shows_no_fault_is_reused(sections):
+    evaluate(config(**sections))
     as_the_first_release_left_it()
     assert outdated() == {}
 

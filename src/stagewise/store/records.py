@@ -16,7 +16,7 @@ from stagewise.store.migrations import format_1
 
 FORMAT = 2
 """The version of the format of stage folders and checkpoints."""
-REVISION = 2
+REVISION = 3
 """Incremented by each release that fixes a wrong result; see migrations/corrected_faults.py."""
 MADE_FROM_COPY = ".made_from.json"
 """A backup in case stage.json is lost, as the checkpoints do not record which code and data made them."""

@@ -1,14 +1,13 @@
 """Detects stored results that were affected by a bug in an earlier release, and are therefore outdated.
 
 Revision 1 fixed, among other things, how micro-batches are weighted. Revision 2 made Hugging Face models train as in
-their own Trainer. A result with no sign of such a bug is reused.
+their own Trainer, and revision 3 carries more over a hand-off. A result with no sign of such a bug is reused.
 """
 
 import array
 import json
 import math
 import re
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,12 +19,11 @@ from stagewise.nested import tree_leaves
 from stagewise.plan.fingerprints import digest, optimizer_specs
 from stagewise.store.folders import PROBE, StageFolder
 from stagewise.store.metrics_table import read_rows
-from stagewise.store.migrations.format_1 import upgrade_checkpoint
+from stagewise.store.migrations.faulty_handoffs import faults_of_handoff
+from stagewise.store.migrations.stored_checkpoints import contents, newest_checkpoint
 from stagewise.store.outputs import output_record
 from stagewise.tensor_files.safetensors_reader import read_safetensors
 from stagewise.tensor_files.stored_tensors import StoredTensor
-from stagewise.tensor_files.torch_archives import read_zip
-from stagewise.tensor_files.unpickling import simplified
 
 _16_BITS = ("bfloat16", "float16")
 _EVAL_MODE_WARNING = b"These modules will train in eval mode"
@@ -39,6 +37,8 @@ def faults_of_stage(folder: StageFolder, conditions: Mapping[str, str]) -> list[
         faults += [f"an earlier release {fault}" for fault in _faults_of_revision_0(folder, settings, conditions)]
     if record.revision < 2 and (stored := _StoredStage.of(folder)) and stored.has_steps:
         faults += stored.faults()
+    if record.revision < 3 and record.made_from.results:
+        faults += [f"an earlier release {fault}" for fault in faults_of_handoff(folder)]
     return faults
 
 
@@ -147,14 +147,6 @@ def _difference_from_training(folder: StageFolder, settings: Settings, output: P
     return None
 
 
-def _contents(file: Path, only_with: bytes) -> dict[str, Any] | None:
-    """Read a `torch.save` file. Return {} if it lacks the bytes `only_with`, a quick test; None if unreadable."""
-    with suppress(Exception), zipfile.ZipFile(file) as archive:  # damage can show as any error
-        (member,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-        return dict(simplified(read_zip(file))) if only_with in archive.read(member) else {}
-    return None
-
-
 def _count_zeros(integers: StoredTensor) -> int:
     if integers.blob is None or not (code := {"int64": "q", "int32": "i"}.get(integers.dtype)):
         return 0
@@ -169,7 +161,6 @@ class _StoredStage:
         self.folder = folder
         self.settings = settings
         self.checkpoint = checkpoint
-        upgrade_checkpoint(checkpoint)
         self.entry = entry = checkpoint["stagewise"]
         parts = entry["pretrained"].items()
         self.configs = {path: json.loads(part["files"]["config.json"]) for path, part in parts if part["files"]}
@@ -177,13 +168,10 @@ class _StoredStage:
 
     @classmethod
     def of(cls, folder: StageFolder) -> "_StoredStage | None":
-        for path in (folder.checkpoint, *sorted(folder.checkpoints.glob("step-*"), reverse=True)):
-            checkpoint = _contents(path / "outline.ckpt" if path.is_dir() else path, only_with=b"config.json")
-            if checkpoint is not None:
-                settings = folder.read_config() if checkpoint else None
-                stored = cls(folder, settings, checkpoint) if settings else None
-                return stored if stored and stored.configs else None
-        return None
+        checkpoint = newest_checkpoint(folder, only_with=b"config.json")
+        settings = folder.read_config() if checkpoint else None
+        stored = cls(folder, settings, checkpoint) if settings else None
+        return stored if stored and stored.configs else None
 
     def faults(self) -> Iterator[str]:
         settings = self.settings
@@ -238,7 +226,7 @@ class _StoredStage:
     def _packs_documents(self) -> bool:
         if "DataCollatorWithFlattening" in str(self.settings.loader.collate):
             return True
-        probe = _contents(self.folder.path / PROBE, only_with=b"position_ids") or {}
+        probe = contents(self.folder.path / PROBE, only_with=b"position_ids") or {}
         for _, named in (call["arguments"] for call in probe.get("calls", ())):
             positions = named.get("position_ids")
             if isinstance(positions, StoredTensor) and not {"attention_mask", "use_cache"} & set(named):
