@@ -1,6 +1,6 @@
 """Reads and changes the settings and state of a Snakemake run.
 
-None of the attributes used here are Snakemake's public API. tests/adapters fails when one of them moves.
+None of the attributes used here are Snakemake's public API. tests/workflow/snakemake fails when one moves.
 """
 
 import os
