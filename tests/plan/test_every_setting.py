@@ -38,6 +38,8 @@ COUNTS = {
     "optimizers.optimizer": "torch.optim.Adam",
     "optimizers.scheduler": scheduler("StepLR", step_size=1),
     "warmup_steps": 1,
+    "ramps": {"optimizer.lr": {0: 0.5}},
+    "tokens": 100,
     "ema.decay": 0.5,
     "ema.use": False,
     "score.direction": "max",
@@ -183,7 +185,7 @@ def changes_fingerprint(key, value, **more):
 
 def fingerprint(sections):
     top = {key: sections.pop(key) for key in ("continue", "debug") if key in sections}
-    length = {} if sections.keys() & {"until_step", "epochs"} else {"steps": 1}
+    length = {} if sections.keys() & {"until_step", "epochs", "tokens"} else {"steps": 1}
     stages = [{"name": "a", "steps": 1}, {"name": "b", **length, **sections}]
     return plan(config(stages=stages, **top)).stages[1].fingerprint
 

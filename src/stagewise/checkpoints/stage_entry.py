@@ -136,6 +136,7 @@ class StageEntry:
     start_place: dict[str, Any]  # the DataPosition at that step
     place: dict[str, Any]  # the current DataPosition
     length_was_read: bool  # whether a longer stage might have trained these steps differently
+    only_schedule_read_length: bool  # whether that is because of a WarmupStableDecay alone
     ended_by_callback: bool
     limits: Limits | None
     selection: dict[str, Any]  # the validations so far, and what the monitors have decided
@@ -164,13 +165,16 @@ class StageEntry:
 
     # The data
     data: str  # a digest of the settings that decide its order
-    batch_size: int
+    batch_size: int  # without its ramp
     evidence: DataSignature | None
     table: dict[str, Any] | None  # the TableLayout of the training table
     blocks: str | None  # the text of blocks.json
     has_datamodule: bool | None
     has_batch_hooks: bool | None
     tokens: int | None  # seen so far, including earlier stages
+    own_tokens: tuple[int, int] | None  # those of this stage, before and after its last step
+
+    held: dict[str, float]  # by a ramp's key, the settings that are known to have this value where they have no ramp
 
     processes: list[ProcessState]  # by rank
 

@@ -17,6 +17,7 @@ def with_debug_settings(settings: Settings) -> Settings:
             "steps": 0 if settings.steps == 0 else STEPS,
             "until_step": None,
             "epochs": None,
+            "tokens": None,
             "validation": validation,
             "checkpoint": Checkpoint(every_steps=2, keep_best=settings.checkpoint.keep_best),
             "trainer": settings.trainer.model_copy(update={"log_every_steps": 1}),

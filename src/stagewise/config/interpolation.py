@@ -47,7 +47,7 @@ class Resolver:
         self.open: list[KeyPath] = []  # the nodes that are being resolved, outermost first
         self.values = 0
         self.characters = 0
-        self.length_readers: set[str] = set()  # the dotted keys whose values come from `steps` or `epochs`
+        self.length_readers: set[str] = set()  # the dotted keys whose values come from the length
 
     def resolve(self, node: Node, path: KeyPath = ()) -> Node:
         """The node at `path`, with every reference in it replaced."""
@@ -132,7 +132,7 @@ class Resolver:
             self.has_found_results = True
             return self.results.find(name.removeprefix(_RESULT).strip(), node).marker
         found, found_path = self.find(match, node, path)
-        if found_path in (("steps",), ("epochs",)):
+        if found_path in (("steps",), ("epochs",), ("tokens",)):
             self.note_length_reader()
         return self.resolve(found, found_path).value
 

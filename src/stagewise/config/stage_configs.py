@@ -9,6 +9,7 @@ from stagewise.config.interpolation import Resolver
 from stagewise.config.names import STAGE_SOURCE, safe_name
 from stagewise.config.result_references import OUT_MARKER, Reference, ResultNames, ResultUse, uses_in, where_used
 from stagewise.config.schema.consistency import check_consistency, check_skips, refuse_tracked_results
+from stagewise.config.schema.ramp_checks import check_ramps
 from stagewise.config.schema.schema_errors import keys_of, refuse_unknown_keys, validate
 from stagewise.config.schema.settings import Length, Settings, Shared, TaskSettings
 from stagewise.config.schema.value_types import EVALUATED
@@ -41,7 +42,7 @@ class StageConfig:
     tree: Node
     tree_as_named: Node  # `tree` before named callbacks and loggers are turned into lists
     parent: Reference | None
-    start: int | None  # unknown after a stage that is measured in epochs, or whose end is not fixed
+    start: int | None  # unknown after a stage that is measured in epochs or tokens, or whose end is not fixed
     end: int | None
     earliest_end: int  # assumes one step per epoch
     length_readers: list[str]  # the dotted keys that refer to the stage's length
@@ -177,6 +178,7 @@ def _stage(
         settings = settings.model_copy(update={"untracked": untracked})
     check_consistency(settings, tree, has_parent=parent is not None)
     check_skips(settings, tree, start or 0, end)
+    check_ramps(settings, tree, start or 0, None if settings.monitors else end)
 
     sources = _sources(entry, settings, tree, names)
     uses = _uses(settings) if resolver.has_found_results else {}
@@ -192,7 +194,7 @@ def _stage(
         parent=entry.parent,
         start=start,
         end=end,
-        earliest_end=end or earliest_start + (length.steps or length.epochs or 0),
+        earliest_end=end or earliest_start + (length.steps or length.epochs or min(1, length.tokens or 0)),
         length_readers=sorted(resolver.length_readers),
         sources={source: reference for source, (reference, _) in sources.items()},
         refers_to_results=resolver.has_found_results,
@@ -230,7 +232,7 @@ def _length(resolver: Resolver, parent: Reference | None, start: int | None, ear
     given = list(length.model_dump(exclude_none=True))
     if len(given) != 1:
         found = " and ".join(given) or "no length"
-        raise tree.error(f"has {found}. Give exactly one of until_step, steps or epochs.")
+        raise tree.error(f"has {found}. Give exactly one of until_step, steps, epochs or tokens.")
     if length.until_step is not None and length.until_step < earliest_start:
         parent_end = f"{earliest_start} or later" if start is None else earliest_start
         raise written["until_step"].error(

@@ -83,7 +83,8 @@ def merge(base: Node, override: Node, path: tuple[Any, ...] = ()) -> Node:
         return override.with_value({BASE: base, **override.value})
     if isinstance(base.value, str) and _adds_arguments(override, path):
         base = base.with_value({TARGET: base})
-    if not (isinstance(base.value, dict) and isinstance(override.value, dict)):
+    is_ramp = len(path) == 2 and path[0] == "ramps"  # whose points mean something only together
+    if is_ramp or not (isinstance(base.value, dict) and isinstance(override.value, dict)):
         return override
     old, new = base.child(TARGET), override.child(TARGET)
     if old and new and old.value != new.value:

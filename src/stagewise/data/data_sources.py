@@ -17,7 +17,27 @@ from stagewise.data import orders
 from stagewise.data.combinators import MODES, Combine, Mix, Weighted
 from stagewise.data.hugging_face import is_hugging_face_splits, is_hugging_face_table
 from stagewise.errors import StagewiseError, some_of
-from stagewise.nested import tree_map
+from stagewise.nested import children, tree_map
+
+
+@dataclass
+class Mixture:
+    """A Mix, with its members in a fixed order."""
+
+    names: list[str]
+    members: list[Any]
+    weights: list[float]
+    samples_per_epoch: int | None
+    is_shuffled: bool = True  # if not, it gives every sample once, whatever the weights
+
+
+class MixedStreams(Mixture):
+    """A Mix that holds at least one stream."""
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield every sample once, for evaluation."""
+        for member in self.members:
+            yield from member if is_stream(member) else (member[index] for index in range(len(member)))
 
 
 @dataclass
@@ -32,6 +52,7 @@ class DataPart:
     by_index_list: bool = False  # each index is a batch sampler's list of indices
     workers: int = 0
     worker_init: Callable[[int], None] | None = None
+    mixture: Mixture | None = None
 
     def samples(self, indices: list[Any]) -> list[Any]:
         if self.by_index_list:
@@ -49,6 +70,8 @@ class DataSource:
     parts: list[DataPart] = field(default_factory=list)
     shape: Any = 0  # a part's index, or nested lists and dicts of indices
     mode: str = MODES[0]
+    provider: Any = None  # what the `data` section has built
+    shards: dict[int, Any] = field(default_factory=dict)  # in a shard's source, by the id of each stream, its shard
     # States of the data's own random generators; see own_generators.py.
     origins: dict[str, Any] = field(default_factory=dict)  # by path, the generator's state when first found
     stream_starts: dict[int, Any] = field(default_factory=dict)  # by id, the generator's state when a stream starts
@@ -63,18 +86,10 @@ class DataSource:
         return tree_map(batches.__getitem__, self.shape)
 
 
-@dataclass
-class MixedStreams:
-    """A Mix that holds at least one stream."""
-
-    members: list[Any]
-    weights: list[float]
-    samples_per_epoch: int | None
-
-    def __iter__(self) -> Iterator[Any]:
-        """Yield every sample once, for evaluation."""
-        for member in self.members:
-            yield from member if is_stream(member) else (member[index] for index in range(len(member)))
+def drawn_mixture(source: DataSource) -> Mixture | None:
+    """Return the Mix that the data consists of, if its samples are drawn by their weights."""
+    mixture = source.parts[0].mixture
+    return mixture if len(source.parts) == 1 and mixture and mixture.is_shuffled else None
 
 
 def member_datasets(dataset: Any) -> list[Any]:
@@ -228,25 +243,24 @@ def _checked_weights(weights: Any, count: int, owner: str, of_what: str) -> list
 
 
 def _mix_part(mix: Mix, shuffle: bool) -> DataPart:
-    members, weights = mix.datasets, mix.weights
-    if isinstance(members, Mapping):
-        if not isinstance(weights, Mapping) or set(weights) != set(members):
-            raise StagewiseError(f"Mix needs one weight for each of its datasets: {', '.join(members)}.")
-        names = _names(members, keep_order=False)
-        members = [members[name] for name in names]
-        weights = [weights[name] for name in names]
-    members = list(members)
-    weights = _checked_weights(weights, len(members), "Mix", "datasets")
+    datasets, given = dict(children(mix.datasets)), dict(children(mix.weights))
+    if isinstance(mix.datasets, Mapping) and not isinstance(mix.weights, Mapping):
+        given = {}
+    # A stage removes a member by setting it to null.
+    names = [name for name in _names(datasets, not isinstance(mix.datasets, Mapping)) if datasets[name] is not None]
+    if given.keys() - datasets.keys() - {name for name in given if given[name] is None} or set(names) - given.keys():
+        raise StagewiseError(f"Mix needs one weight for each of its datasets: {some_of(names)}.")
+    members = [datasets[name] for name in names]
+    weights = _checked_weights([given[name] for name in names], len(members), "Mix", "datasets")
     count = int(mix.samples_per_epoch) if mix.samples_per_epoch else None
     if any(is_stream(member) for member in members):
-        return DataPart(MixedStreams(members, weights, count), None)
+        streams = MixedStreams(list(map(str, names)), members, weights, count)
+        return DataPart(streams, None, mixture=streams)
     if not all(len(member) for member in members):
         raise StagewiseError("One of the datasets of Mix is empty.")
-    dataset = data.ConcatDataset[Any](members)
-    if not shuffle:
-        return DataPart(dataset, orders.InOrder(dataset))
-    sizes = [len(member) for member in members]
-    return DataPart(dataset, orders.Interleaved(sizes, weights, count or sum(sizes)))
+    dataset, sizes = data.ConcatDataset[Any](members), [len(member) for member in members]
+    order = orders.Interleaved(sizes, weights, count or sum(sizes)) if shuffle else orders.InOrder(dataset)
+    return DataPart(dataset, order, mixture=Mixture(list(map(str, names)), members, weights, count, shuffle))
 
 
 def _weighted_part(weighted: Weighted, shuffle: bool) -> DataPart:

@@ -34,8 +34,8 @@ def _scramble(numbers: Numbers) -> Numbers:
     return numbers ^ (numbers >> np.uint64(31))
 
 
-def permute(positions: Numbers, size: int, key: int) -> Numbers:
-    """Map the positions through a random permutation of range(size).
+def permute(positions: Numbers, size: int, key: int, *, inverse: bool = False) -> Numbers:
+    """Map the positions through a random permutation of range(size), or through its inverse.
 
     The permutation is a Feistel network over the next power of four, applied again to results outside the range.
     """
@@ -46,8 +46,12 @@ def permute(positions: Numbers, size: int, key: int) -> Numbers:
     pending = np.arange(len(result))
     while len(pending):
         left, right = result[pending] >> half, result[pending] & mask
-        for round_key in keys:
-            left, right = right, left ^ (_scramble(right + round_key) & mask)
+        if inverse:
+            for round_key in reversed(keys):
+                left, right = right ^ (_scramble(left + round_key) & mask), left
+        else:
+            for round_key in keys:
+                left, right = right, left ^ (_scramble(right + round_key) & mask)
         result[pending] = (left << half) | right
         pending = pending[result[pending] >= size]
     return result
@@ -122,14 +126,19 @@ class DrawnBySampler(Drawn):
         super().__init__(self.sampler.weights, self.sampler.num_samples)
 
 
+def quota_edges(weights: Sequence[float], count: int) -> list[int]:
+    """Divide `count` slots in proportion to the weights."""
+    return [0, *np.round(np.cumsum(weights) / sum(weights) * count).astype(np.int64).tolist()]
+
+
 class Interleaved:
-    """Mixes concatenated datasets by weight. Each dataset repeats its samples only after a full pass."""
+    """Mixes concatenated datasets by fixed weights: an epoch shuffles a quota of the next samples of each."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], count: int) -> None:
         self.sizes = sizes
         self.count = count
         # Member n fills the slots from edges[n] to edges[n + 1].
-        self.edges = [0, *np.round(np.cumsum(weights) / sum(weights) * count).astype(np.int64).tolist()]
+        self.edges = quota_edges(weights, count)
 
     def size(self, key: int, epoch: int) -> int:
         return self.count

@@ -22,8 +22,13 @@ class DataPosition:
     first_epoch: int  # the epoch at that step
     epoch: int
     step: int  # steps done within the epoch
+    samples: int = 0  # in those steps
+    left: int | None = None  # samples known to follow the last step in its epoch; None if no batch size can end it
     stream: dict[str, Any] | None = None  # a stream's own position after the last step
     origins: dict[str, Any] | None = None  # the initial states of the data's own random generators
+    mixed: dict[str, Any] | None = None  # how far each member of an indexed Mix has come; see indexed_mix.py
+    members: dict[str, Any] | None = None  # what the data consists of; see past_data.py
+    earlier: list[dict[str, Any]] | None = None  # the data of earlier stages, from which a Mix's members continue
 
     @classmethod
     def start_of(cls, epoch: int, origin: int) -> DataPosition:
@@ -31,11 +36,18 @@ class DataPosition:
         return cls(origin=origin, first_epoch=epoch, epoch=epoch, step=0)
 
     def next_epoch(self) -> DataPosition:
-        return replace(self, epoch=self.epoch + 1, step=0)
+        return replace(self, epoch=self.epoch + 1, step=0, samples=0)
 
     def for_batch_size(self, old: int, new: int) -> DataPosition:
         """Return the position of the first step at the new batch size that repeats no sample."""
-        return replace(self, step=math.ceil(fractions.Fraction(self.step * old, new)))
+        if self.samples != self.step * old:  # a ramp has changed the size within this epoch
+            return self
+        step = math.ceil(fractions.Fraction(self.samples, new))
+        return replace(self, step=step, samples=step * new)
+
+    def steps_in_epoch(self, samples: int, batch_size: int) -> int:
+        """The steps of this epoch, which has `samples` samples, if the rest of them have this batch size."""
+        return self.step + max(0, samples - self.samples) // batch_size
 
 
 class StepBatches(NamedTuple):
@@ -44,6 +56,7 @@ class StepBatches(NamedTuple):
     micro_batches: Iterator[Any]
     ends_epoch: bool
     position_after: DataPosition
+    layout: BatchLayout
 
 
 @dataclass(frozen=True)
@@ -70,9 +83,8 @@ class BatchLayout:
         return range(self.rank, self.micro_batches, self.processes)
 
 
-def batch_layout(loader: Loader, source: DataSource, rank: int, processes: int) -> BatchLayout:
+def batch_layout(loader: Loader, source: DataSource, batch_size: int | None, rank: int, processes: int) -> BatchLayout:
     first = source.parts[0]
-    batch_size = loader.batch_size or first.batch_size
     if batch_size is None:
         raise StagewiseError("loader.batch_size is not set. Add it, as in loader: {batch_size: 32}.")
     if first.prebatched and loader.micro_batch_size not in (None, 1):

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from stagewise.data import orders
-from stagewise.data.data_sources import DataPart, DataSource, MixedStreams, is_stream
+from stagewise.data.data_sources import DataPart, DataSource, MixedStreams, is_stream, member_datasets
 from stagewise.data.hugging_face import is_hugging_face_stream, shuffle_buffers
 from stagewise.data.position import BatchLayout
 from stagewise.errors import StagewiseError
@@ -50,12 +50,20 @@ class ShardLayout:
 
 
 def shard_of_source(source: DataSource, count: int, index: int) -> DataSource:
-    return replace(source, parts=[_shard_of_part(part, count, index) for part in source.parts])
+    parts = [_shard_of_part(part, count, index) for part in source.parts]
+    shards = {
+        id(whole): shard
+        for before, now in zip(source.parts, parts, strict=True)
+        for whole, shard in zip(member_datasets(before.dataset), member_datasets(now.dataset), strict=True)
+        if is_stream(whole)
+    }
+    return replace(source, parts=parts, shards=shards)
 
 
 def _shard_of_part(part: DataPart, count: int, index: int) -> DataPart:
     if part.order is None:
-        return replace(part, dataset=_shard(part.dataset, count, index))
+        shard = _shard(part.dataset, count, index)
+        return replace(part, dataset=shard, mixture=part.mixture and shard)
     if not isinstance(part.order, orders.Shuffled | orders.InOrder):
         raise StagewiseError("loader.stream_shards cannot divide a dataset with weights or a sampler of its own.")
     dataset = _shard(part.dataset, count, index)
@@ -65,7 +73,9 @@ def _shard_of_part(part: DataPart, count: int, index: int) -> DataPart:
 def _shard(dataset: Any, count: int, index: int) -> Any:
     if isinstance(dataset, MixedStreams):
         members = [_shard(member, count, index) for member in dataset.members]
-        return MixedStreams(members, dataset.weights, dataset.samples_per_epoch and dataset.samples_per_epoch // count)
+        return MixedStreams(
+            dataset.names, members, dataset.weights, dataset.samples_per_epoch and dataset.samples_per_epoch // count
+        )
     if not is_stream(dataset):
         return Subset(dataset, range(index, len(dataset), count))
     if is_hugging_face_stream(dataset):

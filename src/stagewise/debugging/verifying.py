@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from stagewise.config.load import Config, load_config
+from stagewise.config.ramps import BATCH_SIZE
 from stagewise.config.schema.settings import Checkpoint, Resources, Settings
 from stagewise.config.stage_configs import StageConfig, TaskConfig
 from stagewise.debugging.trials import FailedTrial, Trials, TrialStep
@@ -74,9 +75,13 @@ def _on_one_process(settings: Settings, steps: int) -> Settings:
     resources, loader = settings.resources, settings.loader
     threads = min(max(1, (resources.threads or 1) // resources.per_node), os.cpu_count() or 1)
     batch_size = loader.batch_size and loader.batch_size // resources.world_size
+    ramps = dict(settings.ramps)
+    if BATCH_SIZE in ramps:
+        ramps[BATCH_SIZE] = {step: max(1, size // resources.world_size) for step, size in ramps[BATCH_SIZE].items()}
     return settings.model_copy(
         update={
             "steps": steps,
+            "ramps": ramps,
             "resources": Resources(gpus=min(1, resources.gpus, devices.count()), threads=threads),
             "loader": loader.model_copy(update={"batch_size": batch_size}),
             "checkpoint": Checkpoint(keep_best=settings.checkpoint.keep_best),
@@ -141,7 +146,8 @@ def _on_two_processes(trials: Trials, stage: Stage, first: TrialStep) -> Compari
     if batch_size // micro_batch_size % 2:
         batch_size *= 2
     loader = settings.loader.model_copy(update={"batch_size": batch_size, "micro_batch_size": micro_batch_size})
-    alone = stage.with_settings(loader=loader, steps=_STEPS_ON_TWO_PROCESSES)
+    ramps = {key: points for key, points in settings.ramps.items() if key != BATCH_SIZE}
+    alone = stage.with_settings(loader=loader, ramps=ramps, steps=_STEPS_ON_TWO_PROCESSES)
     try:
         expected = trials.trace(alone, "one-process")
     except FailedTrial as failure:

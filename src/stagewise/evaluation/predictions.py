@@ -93,7 +93,7 @@ def predict_file(model_path: Path, input_path: Path) -> Iterator[Columns]:
     inputs = _read_inputs(input_path, settings, files)
     with torch.inference_mode(False):  # `write_table` consumes this generator in inference mode
         run = _load_predictor(stage, files, model_path if is_onnx else None)
-    size = settings.test.batch_size or settings.loader.micro_batch_size or settings.loader.batch_size or 1
+    size = settings.test.batch_size or settings.loader.micro_batch_size or settings.batch_size or 1
     for start in range(0, _count_samples(inputs), size):
         batch = apply_to_collection(inputs, torch.Tensor, operator.itemgetter(slice(start, start + size)))
         try:

@@ -21,11 +21,12 @@ from stagewise.data.splits import offered_arguments
 from stagewise.errors import ConfigError
 from stagewise.plan.fingerprints import optimizer_specs
 from stagewise.plan.results import key_of
-from stagewise.plan.stages import Plan, Stage
+from stagewise.plan.stages import Plan, Stage, scheduler_key
 from stagewise.plan.tasks import Task
 from stagewise.store.folders import Store
 from stagewise.training.model.building import FROM_BLOCKS, is_lightning_module, section_problems
-from stagewise.training.model.shared_module import STAGE_STEPS
+from stagewise.training.model.shared_module import STAGE_STEPS, spans_stage
+from stagewise.training.optim.schedules import WarmupStableDecay
 from stagewise.weights.pretrained_folders import holds_tokenizer
 
 log = logging.getLogger(__name__)
@@ -175,10 +176,18 @@ def _section_conflicts(settings: Settings, parent: Settings | None) -> Iterator[
         yield from section_problems(settings, locate(settings.model[TARGET]))  # type: ignore[arg-type]
         if not _is_lightning_module(settings):
             yield from _unknown_metrics(settings)
-    if _is_class(settings.split("training"), Dataset) and settings.loader.batch_size is None:
+    if _is_class(settings.split("training"), Dataset) and settings.batch_size is None:
         yield SettingProblem(("loader",), "has no batch_size. Add one, as in loader: {batch_size: 32}.")
     if _is_class(settings.scheduler, ReduceLROnPlateau) and not (settings.scheduler or {}).get("monitor"):
         yield SettingProblem(("scheduler",), "needs a metric to watch. Add one such as monitor: val_loss.")
+    for name, scope in optimizer_specs(settings).items() if settings.tokens else ():
+        spec = scope["scheduler"]
+        if spec and spans_stage(spec) and (locate(spec[TARGET]) is not WarmupStableDecay or spec["frequency"] > 1):
+            yield SettingProblem(
+                tuple(scheduler_key(name).split(".")),
+                "needs the stage's number of steps, which a length in tokens does not give. Use "
+                "stagewise.WarmupStableDecay without a frequency, or give the stage `steps`.",
+            )
     if parent and parent.optimizer and settings.optimizer and settings.handoff == "full":
         old, new = locate(parent.optimizer[TARGET]), locate(settings.optimizer[TARGET])
         if isinstance(old, type) and isinstance(new, type) and old is not new:

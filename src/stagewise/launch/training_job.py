@@ -144,6 +144,10 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         out_of_time=False,
         slurm_job=os.environ.get("SLURM_JOB_ID"),
         lineage=stage.lineage,
+        uncapped_lineage=stage.uncapped_lineage,
+        declared=stage.declared,
+        unramped=stage.unramped,
+        ramps=stage.settings.ramps,
         former_digests=stage.former_digests,
         counted=stage.fingerprinted_settings.plain() if stage.fingerprinted_settings else None,
     )

@@ -9,6 +9,7 @@ import json
 from typing import Any
 
 from stagewise import secret_values
+from stagewise.config.ramps import BATCH_SIZE, ramps_of
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import Section, Split
 from stagewise.config.tree import TARGET
@@ -124,6 +125,27 @@ def training_parts(settings: Settings) -> dict[str, Any]:
             "validation": validation_identity(settings) if watches_validation else None,
         }
     )
+
+
+def ramps_until(settings: Settings, end: int | None) -> dict[str, Any]:
+    """Return the part of a fingerprint for the ramps' values before step `end`, or for all of them.
+
+    It is outside the lineage, as stages with different ramps may start alike. The batch size at `end` is included,
+    because it decides whether the step before it ends an epoch.
+    """
+    values = {
+        key: ramp.until(end if end is None else end + (key == BATCH_SIZE))
+        for key, ramp in ramps_of(settings.ramps).items()
+    }
+    return {"ramps": values} if values else {}
+
+
+def without_cap(settings: Settings) -> Settings | None:
+    """Return the settings without the `max_steps` of an Extend monitor, or None if there is no such monitor."""
+    monitors = [
+        {**spec, "max_steps": None} if spec[TARGET] == "stagewise.Extend" else spec for spec in settings.monitors
+    ]
+    return settings.model_copy(update={"monitors": monitors}) if monitors != settings.monitors else None
 
 
 def scored_metrics(settings: Settings) -> dict[str, Any]:

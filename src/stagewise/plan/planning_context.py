@@ -96,6 +96,8 @@ class FolderRequest:
     untracked: Sequence[str] = ()  # dotted keys
     step_of: tuple[str, int] | None = None  # for a step of a stage: that stage's folder, and the step
     division: DivisionSettings | None = None
+    unramped: str = ""  # see `Stage.unramped`
+    settings: Settings | None = None  # of a stage
 
 
 class StoredResults(Protocol):

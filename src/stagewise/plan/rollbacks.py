@@ -12,6 +12,8 @@ from stagewise.config.schema.sections import Recovery, Skip
 
 RECOVERY = "recovery"
 """The condition's name. Its value is JSON: `Recovery` in the plan, and `RollbackHistory` in a result's record."""
+BACK_STEPS = "back_steps"
+"""The condition of a step such as `base@4000` that was taken before its stage's end, as no rollback could reach it."""
 
 
 class Rollback(BaseModel):

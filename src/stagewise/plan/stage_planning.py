@@ -6,19 +6,21 @@ from dataclasses import dataclass, field, replace
 from stagewise.config.composing.run_values import HYDRA_FOLDER, with_placeholders, with_run_values
 from stagewise.config.names import STAGE_SOURCE
 from stagewise.config.result_references import Reference, uses_in, with_folders
-from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.settings import Length, Settings
 from stagewise.config.stage_configs import StageConfig
 from stagewise.config.untracked import values_at, with_untracked_values
 from stagewise.plan.fingerprints import (
     blocks_identity,
     digest,
     optimizer_specs,
+    ramps_until,
     training_parts,
     validation_identity,
+    without_cap,
 )
 from stagewise.plan.planning_context import FolderRequest, PlannedResults, PlanningContext, UntrackedValues, places_in
 from stagewise.plan.results import WHOLE_LENGTH, UsedResult, key_of
-from stagewise.plan.rollbacks import RECOVERY, skipped_steps
+from stagewise.plan.rollbacks import BACK_STEPS, RECOVERY, skipped_steps
 from stagewise.plan.stages import LocatedSource, NeededStep, Stage, division_of, reads_length, scheduler_key
 
 
@@ -47,11 +49,12 @@ class StagePlanner:
         files = self._outside_sources(config, settings)
         tracked = self.context.tracked(settings.track, config.tree)
 
-        written_length = settings.model_dump(include={"until_step", "steps", "epochs"}, exclude_none=True)
+        written_length = settings.model_dump(include=set(Length.model_fields), exclude_none=True)
         length = written_length
         if config.start is not None and config.end is not None:
             length = {"steps": config.end - config.start}
-        length = {**length, **_skips(settings)}
+        unramped = {**length, **_skips(settings)}
+        length = {**unramped, **ramps_until(settings, None if settings.monitors else config.end)}
 
         def lineage_of(settings: Settings, other_files: dict[str, LocatedSource] | None = None) -> str:
             return _lineage(settings, parent, sources, files | (other_files or {}), tracked)
@@ -67,6 +70,7 @@ class StagePlanner:
         conditions.update(self.context.track_condition(settings.track, config.tree))
         if settings.recovery:
             conditions[RECOVERY] = settings.recovery.model_dump_json()
+            conditions[BACK_STEPS] = str(settings.recovery.back_steps)
         if parent and settings.handoff == "full":
             conditions["schedule"] = digest(_restarted(fingerprinted, config.length_readers, parent))
 
@@ -76,7 +80,13 @@ class StagePlanner:
         )
         key = key_of(planned.variant.values, config.name)
         request = FolderRequest(
-            digest([lineage, length]), conditions, key, untracked=settings.untracked, division=division_of(settings)
+            digest([lineage, length]),
+            conditions,
+            key,
+            untracked=settings.untracked,
+            division=division_of(settings),
+            unramped=digest([lineage, unramped]),
+            settings=settings,
         )
         fingerprint = self.context.stored.folder_for(request)
         if config.has_run_values:
@@ -91,6 +101,8 @@ class StagePlanner:
             position=position,
             after=planned.keys(config.references),
             lineage=lineage,
+            uncapped_lineage=lineage_of(uncapped) if (uncapped := without_cap(fingerprinted)) else None,
+            unramped=request.unramped,
             former_digests=former,
             earlier=[*parent.earlier, parent.fingerprint] if parent else [],
             parent_name=config.parent.name if config.parent else None,
@@ -161,11 +173,20 @@ class StagePlanner:
         }
         needed = {}
         for step in sorted(named):
-            fingerprint = digest([lineage, {"at": step, **_skips(config.settings, step)}])
-            conditions = {**request.conditions, WHOLE_LENGTH: whole}
-            of_step = replace(request, fingerprint=fingerprint, conditions=conditions, step_of=(whole, step))
-            folder = self.context.stored.folder_for(of_step)
-            needed[step] = NeededStep(fingerprint=folder, named_at=str(named[step]))
+            length = {"at": step, **_skips(config.settings, step)}
+            of_step = replace(
+                request,
+                fingerprint=digest([lineage, {**length, **ramps_until(config.settings, step)}]),
+                unramped=digest([lineage, length]),
+                conditions={**request.conditions, WHOLE_LENGTH: whole},
+                step_of=(whole, step),
+            )
+            needed[step] = NeededStep(
+                fingerprint=self.context.stored.folder_for(of_step),
+                declared=of_step.fingerprint,
+                unramped=of_step.unramped,
+                named_at=str(named[step]),
+            )
         return needed
 
 
@@ -217,7 +238,7 @@ def _lineage(
     files: dict[str, LocatedSource],
     tracked: list[str],
 ) -> str:
-    """Return a digest of everything that determines a stage's weights, except its length and its skips."""
+    """Return a digest of everything that determines a stage's weights, except its length, skips and ramps."""
     parts = training_parts(settings)
     if parent:
         parts["parent"] = parent.fingerprint

@@ -39,6 +39,8 @@ class NeededStep(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     fingerprint: str
+    declared: str = ""  # this and the next are as for a stage
+    unramped: str = ""
     named_at: str  # the file, line and key
 
 
@@ -65,7 +67,9 @@ class Stage(Result):
 
     settings: Settings
     fingerprinted_settings: Settings | None = None  # only where it differs from `settings`
-    lineage: str  # shared by stages that differ only in their length and their skips
+    lineage: str  # shared by stages that differ only in their length, skips and ramps
+    uncapped_lineage: str | None = None  # also shared by those that differ in the `max_steps` of Extend
+    unramped: str = ""  # what `declared` would be without its ramps
     former_digests: dict[str, str] = {}  # current digest -> format 1's digest, which included secrets' values
     earlier: list[str] = []  # the fingerprints of its ancestors, with its parent last
     parent_name: str | None = None
@@ -105,6 +109,8 @@ class Stage(Result):
         changes: dict[str, object] = {
             "name": f"{self.name}@{step}",
             "fingerprint": needed.fingerprint,
+            "declared": needed.declared,
+            "unramped": needed.unramped,
             "conditions": {**self.conditions, WHOLE_LENGTH: self.fingerprint},
             "places": {**self.places, "stops_at": needed.named_at},
             "blocks_from": self.fingerprint if self.blocks else None,
@@ -184,7 +190,7 @@ class Stage(Result):
         return bool(self.blocks) and not self.blocks_from
 
     def reads_length(self, key: str) -> bool:
-        """Whether the setting at this dotted key refers to `${steps}` or `${epochs}`."""
+        """Whether the setting at this dotted key refers to `${steps}`, `${epochs}` or `${tokens}`."""
         return reads_length(self.length_readers, key)
 
     def evaluation(self, split: Split) -> str:

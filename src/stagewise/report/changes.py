@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stagewise import secret_values
-from stagewise.config.schema.settings import Settings
+from stagewise.config.schema.settings import Length, Settings
 from stagewise.config.tree import TARGET
 from stagewise.config.untracked import with_untracked_values
 from stagewise.plan.fingerprints import training_parts
@@ -18,7 +18,7 @@ from stagewise.store.migrations.stored_secrets import with_references
 from stagewise.store.source_archives import sources_for
 from stagewise.store.validity import CurrentInputs, StoredVersion
 
-_LENGTH = ("until_step", "steps", "epochs")
+_LENGTH = tuple(Length.model_fields)
 _NO_CHANGE = (*_LENGTH, "init", "zero", "skip", "continue", "require", "export", "handoff", "average", "evaluations")
 _MAX_TEXT = 60
 
@@ -115,6 +115,6 @@ def _training_settings(settings: Settings) -> dict[str, Any]:
         **parts,
         **{
             key: plain.get(key)
-            for key in (*_LENGTH, "skip", "average", "init", "continue", "trainable", "frozen", "seed")
+            for key in (*_LENGTH, "ramps", "skip", "average", "init", "continue", "trainable", "frozen", "seed")
         },
     }

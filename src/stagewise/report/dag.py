@@ -60,7 +60,11 @@ def _notes(job: Job, state: str, run_status: RunStatus) -> list[str]:
 def _training_notes(stage: Stage, state: str, run_status: RunStatus) -> list[str]:
     status = run_status.of(stage)
     if not status.end:
-        steps = f"{stage.settings.epochs} epochs" if stage.settings.epochs else f"{stage.settings.steps} steps"
+        steps = next(
+            f"{count:,} {unit}"
+            for unit in ("epochs", "tokens", "steps", "until_step")
+            if (count := getattr(stage.settings, unit)) is not None
+        )
     elif status.step is None:
         steps = f"to step {status.end:,}"
     else:

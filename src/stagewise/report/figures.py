@@ -14,7 +14,7 @@ from stagewise.plan.stages import Stage
 from stagewise.report import charts
 from stagewise.store.attempts import attempts_at
 from stagewise.store.folders import StageFolder, Store
-from stagewise.store.metrics_table import read_rows
+from stagewise.store.metrics_table import RAMP, is_setting, read_rows
 
 MAX_CHARTS = 24
 _PALETTE = (
@@ -31,6 +31,7 @@ _PALETTE = (
 )
 _SYMBOLS = "◆■▲▼★✚"
 _NEUTRAL = "#566070"
+_OF_MEMBERS = {"share": "share of {}", "passes": "passes through {}"}  # of a Mix
 _POINTS = 450  # in a curve, over all its stages
 
 Curves = dict[str, list[charts.Point]]
@@ -57,25 +58,30 @@ class _Line:
 
 
 def figures(store: Store, variants: Sequence[Sequence[Stage]]) -> Iterator[Figure]:
-    """A chart for each metric: losses first, and learning rates last."""
+    """A chart for each metric: losses first, and learning rates, ramps and mixtures last."""
     lines = [line for stages in variants for line in _lines(stages)]
     series = _series_by_title(store, lines)
     _add_evaluations(store, lines, series)
     restarts = _restarts([store.folder(stage.fingerprint) for stages in variants for stage in stages])
     # Bands fit only the first variant, and are omitted if there are branches, which overlap.
     bands = [] if variants[0][0].branch else _stage_bands(store, variants[0])
-    for title in sorted(series, key=lambda name: (_is_learning_rate(name), "loss" not in name))[:MAX_CHARTS]:
+    for title in sorted(series, key=lambda name: (is_setting(name), "loss" not in name))[:MAX_CHARTS]:
         legend = [replace(one, colour=_NEUTRAL) if one.symbol and len(lines) > 1 else one for one in series[title]]
         yield Figure(
-            title="learning rate" + title.removeprefix("lr") if _is_learning_rate(title) else title,
+            title=_caption(title),
             series=list({(one.label, one.symbol): one for one in legend}.values()),
             svg=charts.chart(title, series[title], bands, restarts),
             restarts=bool(restarts),
         )
 
 
-def _is_learning_rate(name: str) -> bool:
-    return name.partition("/")[0] == "lr"
+def _caption(title: str) -> str:
+    kind, _, rest = title.partition("/")
+    if kind == "lr":
+        return "learning rate" + title.removeprefix("lr")
+    if kind in _OF_MEMBERS:
+        return _OF_MEMBERS[kind].format(rest or "each dataset")
+    return title.removeprefix(RAMP)
 
 
 def _lines(stages: Sequence[Stage]) -> Iterator[_Line]:
@@ -146,6 +152,9 @@ def _series_by_title(store: Store, lines: Sequence[_Line]) -> dict[str, list[cha
             if len(lines) > 1:
                 start = [] if model else reader.fork(line, name)
                 series[name].append(charts.Series(line.label, _colour(number), [*start, *points]))
+            elif (kind := name.partition("/")[0]) in _OF_MEMBERS and kind != name:
+                members = list(dict.fromkeys(other for other, _ in joined if other.startswith(f"{kind}/")))
+                series[f"{kind}/"].append(charts.Series(name.partition("/")[2], _colour(members.index(name)), points))
             elif name.startswith("val_"):
                 series[name.removeprefix("val_")].append(charts.Series(name, _PALETTE[1], points))
             else:

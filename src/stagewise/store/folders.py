@@ -28,6 +28,8 @@ from stagewise.store.records import MADE_FROM_COPY, Record, record_in
 
 FROZEN_WEIGHTS = "frozen.ckpt"
 PROBE = "probe.pt"
+CHECKED_STEPS = 2
+"""How many steps after a save have a trace, which a resume is checked against."""
 _RECORD_LOCK = threading.RLock()  # training and its background saves both update the record
 
 

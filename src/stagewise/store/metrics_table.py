@@ -13,6 +13,9 @@ from stagewise.store import atomic
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _BLOCK_BYTES = 1 << 16
 
+RAMP = "ramp/"
+"""The prefix of the column of a ramp's key."""
+
 
 def hidden_copy(path: Path) -> Path:
     return path.with_name(f".{path.name}")
@@ -131,3 +134,8 @@ def read_rows(table: bytes) -> Iterator[dict[str, str]]:
 def as_text(name: str) -> str:
     """Keep a spreadsheet from reading the user's text as a formula."""
     return f"'{name}" if name.startswith(_FORMULA_STARTS) else name
+
+
+def is_setting(column: str) -> bool:
+    """Whether a column shows a setting or the data's progress, and not a measurement."""
+    return column.partition("/")[0] == "lr" or column.startswith((RAMP, "share/", "passes/"))

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from stagewise.config.schema.sections import Skip
 from stagewise.errors import StagewiseError
 from stagewise.plan.rollbacks import Rollback
+from stagewise.plan.stages import Stage
 from stagewise.provenance.made_from import MadeFrom
 from stagewise.runtime import hash_seeds
 from stagewise.store.migrations import format_1
@@ -51,6 +52,14 @@ class Record(BaseModel):
     out_of_time: bool = False  # why it was interrupted
     forced: bool = False  # if so, it does not resume from a shorter stage's checkpoint
     lineage: str | None = None
+    uncapped_lineage: str | None = None  # this and the next two are as in `Stage`
+    declared: str | None = None
+    unramped: str | None = None
+    ramps: dict[str, dict[int, int | float]] = {}  # the config's
+    # From the newest checkpoint:
+    start: int = 0
+    held: dict[str, float] = {}
+    length_was_read: bool = False
     former_digests: dict[str, str] = {}  # see `Stage.former_digests`
     counted: dict[str, Any] | None = None  # the fingerprinted settings, if they differ from config.yaml
     weights: str | None = None  # a digest of the final weights, or of a task's files
@@ -81,3 +90,9 @@ def record_in(folder: Path) -> Record:
 
 def hash_seed_in(folder: Path) -> str:
     return record_in(folder).hash_seed or hash_seeds.default()
+
+
+def has_same_lineage(record: Record, stage: Stage) -> bool:
+    """Whether the two stages differ at most in their lengths, skips and ramps."""
+    is_uncapped_alike = record.uncapped_lineage is not None and record.uncapped_lineage == stage.uncapped_lineage
+    return record.lineage == stage.lineage or is_uncapped_alike

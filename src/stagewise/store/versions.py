@@ -8,11 +8,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from stagewise.config.ramps import BATCH_SIZE
 from stagewise.config.untracked import values_at
+from stagewise.errors import StagewiseError
 from stagewise.nested import tree_leaves
 from stagewise.plan.planning_context import FolderRequest
 from stagewise.plan.results import ComparisonContext
 from stagewise.plan.rollbacks import RECOVERY, recovers_differently
+from stagewise.plan.shared_steps import ramp_differences, shared_until
 from stagewise.provenance.edits import edits_between
 from stagewise.provenance.made_from import DivisionSettings
 from stagewise.provenance.watching import project_path
@@ -56,6 +59,7 @@ class VersionChooser:
         self.outdated: dict[Path, list[str]] = {}  # by folder or output, the edits
         self.listing = functools.cache(_by_fingerprint)
         self.version_in = functools.cache(lambda name: StoredVersion.in_folder(store.folder(name)))
+        self.record_in = functools.cache(lambda name: store.folder(name).record())
         self.planned: dict[str, dict[str, str]] = {}  # by folder, the conditions of this plan's result in it
         self.divisions: dict[str, DivisionSettings | None] = {}  # by folder, how that result divides its batches
 
@@ -71,9 +75,15 @@ class VersionChooser:
             is_judged = self.is_stored(name) and self.version_in(name).has_work
             if not is_judged and self.divisions.get(name, request.division) != request.division:
                 return False
+            if is_judged and not self._has_same_ramps(name, request):
+                return False
             return self.planned.get(name, certain) == certain and _agrees(recorded, request.conditions)
 
-        stored = [self.version_in(name) for name in self._stored_names(request) if fits(name)]
+        stored = [
+            self.version_in(name)
+            for name in (*self._stored_names(request), *self._with_other_ramps(request))
+            if fits(name)
+        ]
         link = self.store.root / self.run / request.key
         edits = {version.path: self._outdating(version, request) for version in stored}
         chosen = self._choose(stored, edits, link, can_be_kept=request.step_of is None)
@@ -95,6 +105,41 @@ class VersionChooser:
             lambda name: self.version_in(name).made_from.conditions,
         )
         return [*names, *filter(self.is_stored, former)]
+
+    def _with_other_ramps(self, request: FolderRequest) -> list[str]:
+        """Return the finished stages that differ only in their ramps. They may have ended before those differ.
+
+        Without ramps, one is looked for only where the config does not tell at which step the stage ends.
+        """
+        settings = request.settings
+        if settings is None or not (settings.ramps or settings.monitors or settings.epochs or settings.tokens):
+            return []
+        names = self._finished_by_unramped.get(request.unramped, [])
+        return [name for name in names if name.partition("-")[0] != request.fingerprint]
+
+    @functools.cached_property
+    def _finished_by_unramped(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for folder in self.store.all_folders():
+            with suppress(StagewiseError):  # a damaged or newer folder of an unrelated stage
+                if (record := folder.record()).state == "done":
+                    found[record.unramped or folder.fingerprint.partition("-")[0]].append(folder.fingerprint)
+        return found
+
+    def _has_same_ramps(self, name: str, request: FolderRequest) -> bool:
+        """Whether the folder was trained with the requested ramps, or has finished before they differ."""
+        if request.settings is None:
+            return True
+        record = self.record_in(name)
+        if record.declared == request.fingerprint or not (record.ramps or request.settings.ramps):
+            return True
+        differences = ramp_differences(record.ramps, record.held, request.settings, record.start)
+        reached = record.reached or record.step or 0
+        if BATCH_SIZE in differences and request.settings.epochs and record.length_was_read:
+            return record.state == "done" and record.ended_by == "its length" and shared_until(differences) > reached
+        return record.state == "done" and all(
+            step >= reached + (key == BATCH_SIZE) for key, step in differences.items()
+        )
 
     def _outdating(self, version: StoredVersion, request: FolderRequest) -> list[str]:
         if request.step_of and self.version_in(request.step_of[0]).has_work:

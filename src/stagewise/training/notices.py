@@ -35,6 +35,8 @@ def announce_start(context: AttemptContext, span: StageSpan, *, steered_by_valid
     for message in messages:
         log.warning("%s", message)
     goal = f"the end of {settings.epochs} epoch(s)" if span.end is None else f"step {span.end}"
+    if settings.tokens and span.end is None:
+        goal = f"{settings.tokens:,} tokens"
     if context.stage.stops_at is not None and not settings.debug:
         goal = f"step {context.stage.stops_at}"
     log.info("%s step %d, to %s.", "Resuming at" if start_point.is_resume else "Training from", context.loop.step, goal)
@@ -107,6 +109,9 @@ def _general_differences(context: AttemptContext) -> Iterator[str]:
     if left_out := context.loop.data.samples_left_out():
         samples = "1 sample is" if left_out == 1 else f"{left_out} samples are"
         yield f"{samples} left out of each epoch, as only full batches are used."
+    data, start = context.loop.data, context.start_point
+    if data.members and start.position.earlier and not start.keeps_data:
+        yield from data.members.notices()
     if any(isinstance(callback, StochasticWeightAveraging) for callback in context.trainer.callbacks):
         yield "The average of StochasticWeightAveraging starts with this stage, and is its result."
 

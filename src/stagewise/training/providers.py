@@ -105,13 +105,14 @@ class SplitProviders:
 
 def source_of(provider: Any, settings: Settings, split: Split, epoch: int = 0, *, to_train: bool = False) -> DataSource:
     """Return a provider's datasets as a DataSource. A provider with Lightning's loader methods must be set up first."""
-    has_loader_method = hasattr(provider, LOADER_METHODS[split])
+    built, has_loader_method = provider, hasattr(provider, LOADER_METHODS[split])
     if has_loader_method:
         reseed(derive_seed(settings.seed, "loader", epoch))
         with fixed_entropy(split):
             provider = getattr(provider, LOADER_METHODS[split])()
     shuffle = to_train and settings.loader.shuffle is not False
     source = as_source(unwrap_combined_loader(provider), shuffle=shuffle, from_loader_method=has_loader_method)
+    source.provider = built
     keeps_order = any(part.order is None or type(part.order) is InOrder for part in source.parts)
     if to_train and settings.loader.shuffle and keeps_order:
         raise StagewiseError(

@@ -35,7 +35,7 @@ def roll_back(context: AttemptContext, bad: BadLoss, highest: float) -> NoReturn
 
 def _give_up(context: AttemptContext, bad: BadLoss, rollback: Rollback) -> NoReturn:
     stage = context.stage
-    by_dataset = context.loop.data.indices_at(bad.position)
+    by_dataset = context.loop.data.indices_at(bad.position, bad.step - 1)
     if context.process_group.rank == 0:
         context.folder.update(bad_samples=by_dataset)
     context.process_group.barrier()

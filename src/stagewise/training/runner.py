@@ -14,7 +14,8 @@ from torch import nn
 
 from stagewise.config.hub_repositories import using_pins
 from stagewise.data.loading.training_data import TrainingData
-from stagewise.data.position import DataPosition
+from stagewise.data.position import BatchLayout, StepBatches
+from stagewise.data.ramped_data import DataSchedule
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.plan.stages import Stage
@@ -44,6 +45,7 @@ from stagewise.training.model.train_module import train_module
 from stagewise.training.nondeterminism import KernelWatch, explaining_missing_kernels
 from stagewise.training.optim.averaging import build_average
 from stagewise.training.optim.optimizer_state import refuse_divided_closures
+from stagewise.training.optim.schedules import WarmupStableDecay
 from stagewise.training.parallel.gradient_sums import choose_gradient_sum
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
@@ -139,7 +141,7 @@ class StageRunner:
             callbacks.append(average)
         if settings.monitors:
             callbacks.append(selection)
-        hooks = TrainerHooks(self.after_setup, self.count_own_steps, self.logs.module_logger)
+        hooks = TrainerHooks(self.after_setup, self.count_own_steps, self.logs.module_logger, settings.tokens)
         callbacks += configured
         self.trainer = trainer_setup.build_training_trainer(
             folder, settings, process_group, self.controller.span, hooks, callbacks, self.logs.logger, strategy
@@ -191,12 +193,14 @@ class StageRunner:
         if stage.settings.is_sharded:
             self.trainer.strategy.shard(blocks_to_shard(self.module, stage))  # type: ignore[attr-defined]
         self.state.data.build_loaders()
-        trainer_setup.refuse_manual_accumulation(stage, self.module, self.trainer)
+        self.state.ramps.check_data()
+        trainer_setup.refuse_manual_accumulation(stage, self.module, self._largest_layout())
         reseed(derive_seed(stage.settings.seed, "optimizers"))  # Lightning builds them next
 
     def _load_weights(self) -> nn.Module:
         """Load the weights and return the model, which `adapter` may have wrapped."""
         refuse_second_adapter(self.train_module.model, self.stage)
+        self.state.ramps.note_model_as_built()
         self.restorer.after_setup()
         if self.stage.settings.adapter:  # does nothing if the adapter came with the checkpoint
             add_adapter(self.module, self.stage)
@@ -207,26 +211,37 @@ class StageRunner:
         return self.train_module.model
 
     def build_training_data(self) -> TrainingData:
+        settings, start = self.stage.settings, self.start_point
+        schedule = DataSchedule(settings.ramps, start.step, self.state.planned_skips)
         source_for = partial(self.providers.training_source, self.trainer)
         with self.process_group.rank_zero_first():
-            return TrainingData(self.stage.settings, source_for, self.start_point.position, self.process_group)
+            return TrainingData(settings, source_for, start.position, self.process_group, schedule, start.settings)
+
+    def _largest_layout(self) -> BatchLayout:
+        data, span = self.loop.data, self.controller.span
+        if (sizes := data.schedule.batch_sizes) is None:
+            return data.layout
+        return data.layouts(int(max(map(sizes.at, sizes.steps_within(self.loop.step, span.end)))))
 
     def count_own_steps(self) -> float:
         """Return the stage's number of steps, before any extension. `configure_optimizers` may ask for it."""
         span = self.controller.planned_span
+        if span.tokens:
+            return math.inf
         if span.end is not None:
             return span.end - span.start
         self.loop.setup_data()
-        return (self.stage.settings.epochs or 0) * (self.loop.data.steps_per_epoch or math.inf)
+        start = self.start_point.stage_start_position
+        return self.loop.data.steps_in_epochs(start, span.start, self.stage.settings.epochs or 0)
 
     def before_start(self) -> None:
         """Restore the optimizers, set up validation, and tell the user what to expect."""
-        if self.loop.data.layout.micro_batches > 1 and self.module.automatic_optimization:
+        if self._largest_layout().micro_batches > 1 and self.module.automatic_optimization:
             refuse_divided_closures(self.trainer)
         trainer_setup.unscale_before_clipping(self.trainer)
         data_checks.compare_processes(self.loop.data, self.process_group)
         self.restorer.after_optimizers()
-        self.state.warmup.attach(self.trainer.optimizers)
+        self.state.step_settings.attach(self.trainer, self.state.optimizers_as_built, self.train_module.model)
         self.logs.begin(self.loop.step)
         with validating():
             self.validates = set_up_validation(self.trainer, self.loop, self.providers)
@@ -246,6 +261,7 @@ class StageRunner:
         self.restorer.after_start_hooks()
         self.start_point.release()
         check_rebuilt_model()
+        self.state.ramps.attributes.reset_ended()
         self.checks.resume.after_restoring(self.state.attributes.iterators)
         self.controller.start()
 
@@ -262,22 +278,35 @@ class StageRunner:
         log.info("Skipping the data of %d step(s) after step %d.", count, self.loop.step)
         return count
 
-    def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
-        """Log the learning rates if a row is due. Returns whether to validate after the step."""
-        step = self.loop.step + 1
+    def before_step(self, batches: StepBatches) -> tuple[StepBatches, bool]:
+        """Apply the ramps, and log the learning rates if a row is due. Also returns whether to validate afterwards."""
+        step, position_after, ends_epoch = self.loop.step + 1, batches.position_after, batches.ends_epoch
         self.kernel_watch.listen()
+        self.state.ramps.before_step()
+        self.state.tokens.begin_step()
+        if self.stage.settings.tokens:
+            batches = batches._replace(micro_batches=self._count_tokens(list(batches.micro_batches)))
         if self.loop.step == self.start_point.step:
             data_checks.compare_streams(position_after, self.process_group)
         has_row = step % self.stage.settings.trainer.log_every_steps == 0
         if has_row:
             self.loss_watch.finite_loss.check_loss(self.trainer)
-            self.logs.log_learning_rates(self.state.warmup.rates(self.trainer.optimizers))
+            self.logs.log_learning_rates(self.state.step_settings.rates(self.trainer.optimizers))
         epoch_steps = self.loop.data.steps_per_epoch
         validates = self.validates and self.controller.plan_validation(step, position_after, ends_epoch, epoch_steps)
         self.loss_watch.begin_step(step, self.loop.position, waits_anyway=has_row or validates or ends_epoch)
         is_last = self.controller.is_over(step, position_after.next_epoch() if ends_epoch else position_after)
         self.checks.before_step(validates=validates, is_last=is_last)
-        return validates
+        return batches, validates
+
+    def _count_tokens(self, micro_batches: list[Any]) -> Iterator[Any]:
+        """The step's tokens decide whether it is the last, and the rates of a WarmupStableDecay."""
+        before, after = self.state.tokens.count_ahead(micro_batches)
+        self.controller.note_tokens(self.loop.step + 1, before, after)
+        for config in self.trainer.lr_scheduler_configs if self.trainer.schedule_read_length else ():
+            if isinstance(config.scheduler, WarmupStableDecay) and config.scheduler.steps == self.stage.settings.tokens:
+                config.scheduler.go_by_tokens(before, after)
+        return iter(micro_batches)
 
     def before_micro_batches(self, micro_batches: Iterator[Any]) -> Iterator[Any]:
         return self.train_module.before_micro_batches(micro_batches, self.loop.preview)
@@ -285,7 +314,15 @@ class StageRunner:
     def around_micro_batch(self, batch: Any, ends_step: bool) -> AbstractContextManager[None]:
         self.state.tokens.count(batch)
         freezing.keep_in_eval(self.kept_in_eval)
-        return self.checks.around_micro_batch(batch, ends_step=ends_step) if self.checks.checks_step else nullcontext()
+        checks = (
+            self.checks.around_micro_batch(batch, ends_step=ends_step) if self.checks.checks_step else nullcontext()
+        )
+        return self._with_ramped_data(checks) if self.state.ramps.of_data else checks
+
+    @contextmanager
+    def _with_ramped_data(self, inner: AbstractContextManager[None]) -> Iterator[None]:
+        with self.state.ramps.around_micro_batch(), inner:
+            yield
 
     @contextmanager
     def around_validation(self) -> Iterator[None]:
@@ -313,15 +350,17 @@ class StageRunner:
         validated = self.controller.note_step()
         if validated and self.controller.judge_validation(step, position, self.trainer.callback_metrics):
             self.trainer.should_stop = True
-        end = self.controller.span.expected_end(step, position, self.loop.steps_per_epoch)
+        end = self.controller.expected_end(step, position, self.loop.steps_per_epoch, self.loop.data.layout.batch_size)
         has_row = step % self.stage.settings.trainer.log_every_steps == 0
         if usage := self.state.tokens.usage(is_due=has_row or self.controller.span.is_over(step, position)):
             self.logs.log_usage(usage, self.gradient_norm.take(), has_row=has_row)
+        if has_row:
+            self.logs.logger.log_metrics(self.state.ramps.row())
         self.logs.end_step(step, self.stage.stops_at or end, show=validated or self.is_over())
         if self.is_over():
             return
         self.checkpointer.raise_failed_write()
-        decision = self.controller.decide(step, position, validated)
+        decision = self.controller.decide(step, position, validated, end)
         if decision.ends_stage:
             self.trainer.should_stop = True
         if decision.saves:

@@ -10,6 +10,7 @@ from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfi
 from lightning.pytorch.strategies import Strategy
 
 from stagewise.config.schema.settings import Settings
+from stagewise.data.position import BatchLayout
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import ConfigError, StagewiseError
 from stagewise.patches import of_lightning
@@ -93,9 +94,9 @@ def fit(trainer: StageTrainer, loop: StageLoop, providers: SplitProviders) -> No
         raise StagewiseError(out_of_memory(error, loop.layout)) from None
 
 
-def refuse_manual_accumulation(stage: Stage, module: LightningModule, trainer: StageTrainer) -> None:
+def refuse_manual_accumulation(stage: Stage, module: LightningModule, layout: BatchLayout) -> None:
     """Raise for accumulation with manual optimization, which Lightning does not support."""
-    if not module.automatic_optimization and trainer.accumulate_grad_batches > 1:
+    if not module.automatic_optimization and layout.accumulation > 1:
         raise ConfigError(
             f"{stage.where('loader', 'micro_batch_size')} asks for accumulation, but the module uses manual "
             "optimization, for which Lightning cannot accumulate. Remove micro_batch_size."

@@ -43,7 +43,7 @@ def build_evaluation_data(
     """Return the split's sets by name, each cut off after `limit` batches."""
     section = settings.test if split == "test" else settings.validation
     loader = settings.loader
-    training_size = loader.micro_batch_size or max(1, (loader.batch_size or 1) // settings.resources.world_size)
+    training_size = loader.micro_batch_size or max(1, (settings.batch_size or 1) // settings.resources.world_size)
     with process_group.rank_zero_first():
         source = source_of(provider, settings, split)
         sets = {

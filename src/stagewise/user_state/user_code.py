@@ -33,15 +33,15 @@ def package_of(kind: type) -> str:
 
 
 @functools.cache
-def _names_in(code: CodeType) -> frozenset[str]:
-    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+def names_in_code(code: CodeType) -> frozenset[str]:
+    nested = (names_in_code(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     texts = (constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
     return frozenset(code.co_names).union(texts, *nested)
 
 
 def names_in(function: FunctionType) -> frozenset[str]:
     """Return the globals and attributes that a function refers to, including strings it may pass to `getattr`."""
-    return _names_in(function.__code__)
+    return names_in_code(function.__code__)
 
 
 def methods_of(kind: type) -> Iterator[FunctionType]:

@@ -12,6 +12,7 @@ from stagewise import Combine, Mix
 from stagewise.data.data_sources import as_source
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.data.position import DataPosition
+from stagewise.data.ramped_data import DataSchedule
 
 ALONE = SimpleNamespace(rank=0, accelerator="cpu", as_single_process=nullcontext, gather=lambda value: [value])
 
@@ -28,7 +29,9 @@ class Counting(IterableDataset):
 
 def batches_of(provided, *groups):
     settings, source = plan(config()).stages[0].settings, as_source(provided, shuffle=False)
-    return TrainingData(settings, lambda epoch: source, DataPosition.start_of(0, 0), ALONE).trial_batches(groups)
+    return TrainingData(
+        settings, lambda epoch: source, DataPosition.start_of(0, 0), ALONE, DataSchedule({})
+    ).trial_batches(groups)
 
 
 @pytest.mark.parametrize("provided", [torch.arange(20), Counting(), Mix([Counting()], [1])])

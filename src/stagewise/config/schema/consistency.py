@@ -35,6 +35,8 @@ def _check_objectives(settings: Settings, tree: Node) -> None:
 
 
 def _check_data(settings: Settings, tree: Node) -> None:
+    if settings.tokens and (settings.blocks or (settings.split("training") or {}).get(TARGET) == "stagewise.Table"):
+        raise tree.nearest("tokens").error("needs batches with `input_ids`, and a table has none. Use steps or epochs.")
     if not settings.has_split("validation"):
         if settings.validation.during_training:
             raise tree.nearest("validation").error(

@@ -36,6 +36,7 @@ BUILT_IN_LOGGERS = {
 }
 MAX_EVALUATED_STEPS = 200
 MAX_SKIPPED_STEPS = 1_000_000
+MAX_RAMP_POINTS = 1000
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _BOUND = re.compile(r"\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 
@@ -233,6 +234,24 @@ def _with_logger_target(entry: Any) -> Any:
     return spec
 
 
+def _as_points(value: Any) -> dict[int, int | float]:
+    if not (isinstance(value, dict) and (points := without_nulls(value))):
+        raise ValueError("needs steps of the run, each with a value, as in {0: 0.1, 1000: 1.0}.")
+    if len(points) > MAX_RAMP_POINTS:
+        raise ValueError(f"has more than the limit of {MAX_RAMP_POINTS:,} points.")
+    for step, number in points.items():
+        if isinstance(number, dict):
+            raise ValueError(f'has a mapping under "{step}". Write the setting as one dotted key, as in optimizer.lr.')
+        if not re.fullmatch(r"\d{1,15}(\.0)?", str(step)):
+            raise ValueError(f"has the step {step!r}. Write a whole number from 0, counted from the start of the run.")
+        if type(number) not in (int, float) or not abs(number) < 1e300:
+            raise ValueError(f"has the value {number!r} at step {step}. Write a finite number.")
+    return dict(sorted((int(float(step)), number) for step, number in points.items()))
+
+
+Ramps = Annotated[
+    dict[str, Annotated[dict[int, int | float], BeforeValidator(_as_points)]], BeforeValidator(without_nulls)
+]
 Require = Annotated[dict[str, Annotated[str, BeforeValidator(_checked_bound)]], BeforeValidator(without_nulls)]
 Loggers = Annotated[list[Annotated[Spec, BeforeValidator(_with_logger_target)]], BeforeValidator(as_entries)]
 Evaluations = Annotated[dict[str, Evaluation], BeforeValidator(without_nulls), AfterValidator(_check_evaluation_names)]

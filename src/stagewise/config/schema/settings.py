@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
+from stagewise.config.ramps import BATCH_SIZE
 from stagewise.config.schema.sections import (
     AverageWeights,
     Block,
@@ -16,6 +17,7 @@ from stagewise.config.schema.sections import (
     Loss,
     Metric,
     NamedOptimizer,
+    Ramps,
     Recovery,
     Require,
     ScoreTerm,
@@ -44,6 +46,7 @@ from stagewise.config.schema.value_types import (
 )
 from stagewise.config.tree import TARGET
 from stagewise.errors import did_you_mean
+from stagewise.nested import children
 
 MAX_STREAM_SHARDS = 4096
 # Likely mistakes that Snakemake would accept as custom resources and then ignore.
@@ -252,6 +255,7 @@ class Shared(Section):
     scheduler: SchedulerSpec | None = None
     optimizers: Annotated[dict[str, NamedOptimizer], BeforeValidator(without_nulls)] = {}
     warmup_steps: Whole = 0
+    ramps: Ramps = {}
     ema: Ema | None = None
     score: Annotated[dict[str, ScoreTerm], BeforeValidator(without_nulls)] = {}
     select: Literal["last", "best"] = "last"
@@ -280,6 +284,7 @@ class Length(Section):
     until_step: Whole | None = None
     steps: Whole | None = None
     epochs: Count | None = None
+    tokens: Count | None = None
 
 
 class Settings(Shared, Length):
@@ -311,6 +316,12 @@ class Settings(Shared, Length):
         return bool(self.monitors or self.stopping.max_minutes)
 
     @property
+    def batch_size(self) -> int | None:
+        """`loader.batch_size`, or else the first value of its ramp."""
+        first = next(iter(self.ramps.get(BATCH_SIZE, {}).values()), None)
+        return self.loader.batch_size or (int(first) if first else None)
+
+    @property
     def uses_gpus(self) -> bool:
         return bool(self.resources.gpus) and self.trainer.accelerator != "cpu"
 
@@ -326,6 +337,14 @@ class Settings(Shared, Length):
         """The settings as a config would have them, without those that are empty."""
         dumped = self.model_dump(by_alias=True, exclude_none=True)
         return {key: value for key, value in dumped.items() if value not in ({}, []) or key in ("trainable", "frozen")}
+
+    def value_at(self, key: str) -> Any:
+        """The setting at a dotted key, or None. Under `data`, it is that of the training split."""
+        found: Any = {**self.plain(), "data": self.split("training")}
+        for part in key.split("."):
+            items = children(found) if isinstance(found, dict | list) else ()
+            found = next((item for name, item in items if str(name) == part), None)
+        return found
 
     def split(self, name: Split) -> dict[str, Any] | None:
         """Return the spec of a split's data, or None if the config has none."""

@@ -10,10 +10,9 @@ from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from stagewise.data import orders
-from stagewise.data.data_sources import DataPart, DataSource, MixedStreams, is_stream, set_epoch
+from stagewise.data.data_sources import DataPart, set_epoch
 from stagewise.data.hugging_face import shuffle_buffers
 from stagewise.data.loading.workers import unchanged
-from stagewise.data.seeds import derive_seed
 from stagewise.errors import StagewiseError
 
 
@@ -26,17 +25,6 @@ class Reader(Protocol):
         """Return the epoch's samples, from its start or from `state`."""
 
     def state(self) -> Any: ...
-
-
-def reader_for(part: DataPart, key: int) -> Reader:
-    if isinstance(part.dataset, MixedStreams):
-        return MixReader(part.dataset, key)
-    return StreamReader(part.dataset) if part.order is None else IndexReader(part, part.order, key)
-
-
-def reader_of_source(source: DataSource, key: int) -> Reader:
-    readers = [reader_for(part, derive_seed(key, number)) for number, part in enumerate(source.parts)]
-    return readers[0] if len(readers) == 1 else ZipReader(readers, source.mode != "min_size")
 
 
 class StreamReader:
@@ -63,7 +51,7 @@ class StreamReader:
 
 
 class IndexReader:
-    """Reads an indexed dataset that is mixed or combined with a stream."""
+    """Reads an indexed dataset that is combined with a stream."""
 
     stateful = True
 
@@ -106,37 +94,6 @@ class Cycle:
 
     def state(self) -> Any:
         return self.passes, self.reader.state()
-
-
-class MixReader:
-    """Draws each sample from a member chosen by weight. Members keep their position across epochs."""
-
-    def __init__(self, mix: MixedStreams, key: int) -> None:
-        self.readers: list[Reader] = []
-        for number, member in enumerate(mix.members):
-            order = None if is_stream(member) else orders.Shuffled(member)
-            self.readers.append(reader_for(DataPart(member, order), derive_seed(key, number)))
-        self.stateful = all(reader.stateful for reader in self.readers)
-        self.choice = orders.Drawn(mix.weights, 0)
-        self.key = key
-        self.length = mix.samples_per_epoch
-        self.cycles: list[Cycle] = []
-        self.position = 0
-
-    def read(self, epoch: int, state: Any = None) -> Iterator[Any]:
-        self.position, members = state or (0, [None] * len(self.readers))
-        if state or not self.cycles:
-            self.cycles = [Cycle(reader, 0, saved) for reader, saved in zip(self.readers, members, strict=True)]
-        return self._samples(epoch)
-
-    def _samples(self, epoch: int) -> Iterator[Any]:
-        while self.length is None or self.position < self.length:
-            self.position += 1
-            (member,) = self.choice.take(self.key, epoch, self.position - 1, self.position)
-            yield self.cycles[member].take()
-
-    def state(self) -> Any:
-        return self.position, [cycle.state() for cycle in self.cycles]
 
 
 class ZipReader:

@@ -1,5 +1,7 @@
 """A stage's training data: chooses how batches are loaded, and rebuilds the data when the settings ask for it."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -8,9 +10,11 @@ from typing import Any, Protocol
 
 from stagewise.checkpoints.stage_entry import DataSignature
 from stagewise.config.schema.settings import Settings
-from stagewise.data.data_sources import DataSource, member_datasets
+from stagewise.data.data_sources import DataSource, drawn_mixture, member_datasets
 from stagewise.data.hugging_face import shuffle_seeds
 from stagewise.data.loading.indexed import IndexedBatches, StatefulSampled
+from stagewise.data.loading.loading_plan import LoadingPlan
+from stagewise.data.loading.mix_members import MixMembers
 from stagewise.data.loading.repeatability import REPEATABLE, try_first_sample, try_samples
 from stagewise.data.loading.sharded import Gather, ShardedBatches
 from stagewise.data.loading.streamed import StreamedBatches
@@ -18,9 +22,10 @@ from stagewise.data.loading.trial_batches import Group, trial_batches
 from stagewise.data.loading.workers import iterate_within
 from stagewise.data.orders import Sampled
 from stagewise.data.own_generators import note_origins
-from stagewise.data.position import DataPosition, StepBatches, batch_layout, part_batch_sizes
+from stagewise.data.past_data import order_key
+from stagewise.data.position import BatchLayout, DataPosition, StepBatches, batch_layout, part_batch_sizes
+from stagewise.data.ramped_data import DataAttributes, DataSchedule
 from stagewise.data.seeds import derive_seed
-from stagewise.data.shards import ShardLayout
 from stagewise.data.splits import worker_count
 from stagewise.errors import some_of
 
@@ -74,13 +79,18 @@ class TrainingData:
         source_for: Callable[[int], DataSource],
         position: DataPosition,
         processes: ProcessContext,
+        schedule: DataSchedule,
+        fingerprinted: Settings | None = None,
     ) -> None:
         """`source_for` gives the data as it is built for an epoch."""
         self.settings = settings
+        self.fingerprinted = fingerprinted or settings
+        self.schedule = schedule
+        self.turn = 0  # the next one
         self.source_for = source_for
         self.processes = processes
         self.watcher: ChangeWatcher | None = None
-        self.key = derive_seed(settings.seed, "order", position.origin)
+        self.key = order_key(settings.seed, position)
         self.epoch = position.epoch
         self.first_epoch = position.first_epoch
         self.origins = dict(position.origins or {})  # of the data's own generators
@@ -92,8 +102,24 @@ class TrainingData:
         if self.trial and (position.epoch, position.step) == (position.first_epoch, 0):
             with processes.as_single_process():
                 self.second_trial = try_first_sample(self.source)
-        self.layout = batch_layout(settings.loader, self.source, processes.rank, settings.resources.world_size)
+        self.layouts = functools.cache(self._layout_of)
+        batch_size = settings.loader.batch_size or self.source.parts[0].batch_size or settings.batch_size
+        self.unramped_layout = self.layouts(batch_size)
+        self.layout = self._layout_at(0)  # of the step that is under way, or else of the next
+        self._find_members(position)
         self.batches = self._batches()
+
+    def _layout_of(self, batch_size: int | None) -> BatchLayout:
+        size = self.settings.resources.world_size
+        return batch_layout(self.settings.loader, self.source, batch_size, self.processes.rank, size)
+
+    def _layout_at(self, turn: int, schedule: DataSchedule | None = None) -> BatchLayout:
+        return self.layouts((schedule or self.schedule).batch_size(turn, self.unramped_layout.batch_size))
+
+    def _find_members(self, position: DataPosition) -> None:
+        mixture = drawn_mixture(self.source)
+        with self.processes.as_single_process():
+            self.members = MixMembers(mixture, self.fingerprinted, position) if mixture else None
 
     def watch(self, watcher: ChangeWatcher) -> None:
         """Check for changes to the data before each load. This is only needed if the user has hooks."""
@@ -105,6 +131,7 @@ class TrainingData:
             self.watcher.note_build()
         with self.processes.as_single_process():
             self.source = self._new_source()
+            self.attributes = DataAttributes(self.source)
             self.sizes = [len(part.dataset) for part in self.source.parts if part.order is not None]
             self.trial = try_samples(self.source) if len(self.sizes) == len(self.source.parts) else None
         if self.trial:
@@ -139,17 +166,19 @@ class TrainingData:
     def _batches(self) -> Batches:
         workers, pin_memory = worker_count(self.settings, self.source), self.processes.accelerator == "cuda"
         with self.processes.as_single_process():
-            return self._batches_of(self.source, workers, pin_memory, self.processes.gather)
+            return self._batches_of(self.source, self._plan(), workers, pin_memory, self.processes.gather)
 
-    def _batches_of(self, source: DataSource, workers: int, pin_memory: bool, gather: Gather) -> Batches:
+    def _plan(self) -> LoadingPlan:
+        return LoadingPlan(self.key, self.schedule, self._layout_at, self.members.uses if self.members else [])
+
+    def _batches_of(
+        self, source: DataSource, plan: LoadingPlan, workers: int, pin_memory: bool, gather: Gather
+    ) -> Batches:
         if all(part.order is not None for part in source.parts):
-            return IndexedBatches(source, self.layout, self.key, workers, pin_memory)
+            return IndexedBatches(source, plan, workers, pin_memory)
         if shards := self.settings.loader.stream_shards:
-            layout = ShardLayout(self.layout, shards)
-            return ShardedBatches(
-                source, layout, self.key, workers, gather, self._note_diverged, self._note_short_shard
-            )
-        return StreamedBatches(source, self.layout, self.key, workers, pin_memory, self._note_diverged)
+            return ShardedBatches(source, plan, shards, workers, gather, self._note_diverged, self._note_short_shard)
+        return StreamedBatches(source, plan, workers, pin_memory, self._note_diverged)
 
     def _note_diverged(self) -> None:
         self.on_diverged()
@@ -166,8 +195,9 @@ class TrainingData:
         if self.watcher:
             self.watcher.note_load()
 
-    def enter(self, epoch: int) -> int | None:
-        """Begin an epoch, and rebuild the data if that is due. Returns the epoch's steps, if they are known."""
+    def enter(self, position: DataPosition) -> None:
+        """Begin or continue an epoch, and rebuild the data if that is due."""
+        epoch = position.epoch
         is_new = build_epoch(self.settings, epoch) != build_epoch(self.settings, self.epoch)
         self.epoch = epoch
         if is_new:
@@ -177,32 +207,56 @@ class TrainingData:
                     if isinstance(part.order, StatefulSampled):  # the next build may use the same sampler
                         part.order.catch_up(epoch)
             self._build()
+            self._find_members(DataPosition.start_of(epoch, position.origin))
             self.batches = self._batches()
         with self._loading(within_epoch=False):
-            self.steps_per_epoch = self.batches.steps_in(epoch)
-        return self.steps_per_epoch
+            self._take_layout(self._layout_at(self.turn), position)
+
+    def _take_layout(self, layout: BatchLayout, position: DataPosition) -> None:
+        self.layout = layout
+        self.steps_per_epoch = self.batches.steps_in(position, layout.batch_size)
+
+    def steps_in_epochs(self, start: DataPosition, first_step: int, epochs: int) -> float:
+        """Return the steps of so many epochs from a position, if each is as long as the current one."""
+        samples = self.batches.samples_in(self.epoch)
+        if self.schedule.batch_sizes is None or not samples:
+            return epochs * (self.steps_per_epoch or math.inf)
+        step, epoch, read = first_step, 0, start.samples
+        while (epoch, read) < (epochs, start.samples):
+            size = int(self.schedule.batch_sizes.at(step))
+            step, epoch, read = (step + 1, epoch, read + size) if read + size <= samples else (step, epoch + 1, 0)
+        return step - first_step
 
     def rest_of_epoch(self, position: DataPosition) -> Iterator[StepBatches]:
         built_for = build_epoch(self.settings, position.epoch)
         if built_for > position.first_epoch:  # a stream's history ends where it is rebuilt
-            position = replace(position, first_epoch=built_for, stream=None)
+            position = replace(position, first_epoch=built_for, stream=None, mixed=None, members=None)
         if self.watcher:
             self.batches.renew_workers()  # as a plain loader does, so that they see all that hooks have done
-            self.enter(position.epoch)
+            self.enter(position)
         loading = partial(self._loading, within_epoch=True)
-        steps = self.batches.rest_of_epoch(position)
-        if not isinstance(self.batches, IndexedBatches):  # a stream loads a step at once
-            yield from iterate_within(loading, steps)
-            return
-        for step in iterate_within(self.processes.as_single_process, steps):
-            yield StepBatches(iterate_within(loading, step.micro_batches), step.ends_epoch, step.position_after)
+        is_indexed = isinstance(self.batches, IndexedBatches)  # a stream loads a step at once
+        steps = self.batches.rest_of_epoch(position, self.turn)
+        for step in iterate_within(self.processes.as_single_process if is_indexed else loading, steps):
+            if step.layout != self.layout:
+                with self.processes.as_single_process():
+                    self._take_layout(step.layout, position)
+            self.turn, position = self.turn + 1, step.position_after
+            yield step._replace(micro_batches=iterate_within(loading, step.micro_batches)) if is_indexed else step
 
-    def indices_at(self, position: DataPosition) -> list[list[Any]] | None:
-        """Return each dataset's indices for the step at `position` in the current epoch, or None for a stream."""
+    def indices_at(self, position: DataPosition, step: int) -> list[list[Any]] | None:
+        """Return each dataset's indices for the step after `step`, in the current epoch, or None for a stream."""
         if not isinstance(self.batches, IndexedBatches):
             return None
         with self.processes.as_single_process():
-            return self.batches.indices_at(position)
+            return self.batches.indices_at(position, self.schedule.turn_of(step))
+
+    def mixture_metrics(self, position: DataPosition, step: int) -> dict[str, float]:
+        """Return the shares and passes of a Mix's members after a step. Every process must call this."""
+        if self.members is None:
+            return {}
+        position = self.batches.whole_position(position) if isinstance(self.batches, ShardedBatches) else position
+        return self.members.metrics(position, self.schedule.ramps, step - 1)
 
     def trial_batches(self, groups: Sequence[Group]) -> list[Any] | None:
         """Return a batch for each group of the epoch's first samples, or None. Training does not advance."""
@@ -211,7 +265,8 @@ class TrainingData:
 
     def position_to_save(self, position: DataPosition) -> DataPosition:
         """Return the position for a checkpoint. Every process must call this, as each knows only its own shards."""
-        position = replace(position, origins=self.origins or None)
+        members = self.members.described(self._plan().division_key) if self.members else None
+        position = replace(position, origins=self.origins or None, members=members)
         return self.batches.whole_position(position) if isinstance(self.batches, ShardedBatches) else position
 
     def signature(self) -> DataSignature:
@@ -228,7 +283,7 @@ class TrainingData:
         with self.processes.as_single_process():
             if isinstance(self.batches, IndexedBatches):
                 return self._why_indexed_is_unrepeatable()
-            if position.stream is not None or self.batches.steps_from(position).can_resume():
+            if position.stream is not None or self.batches.steps_from(position, 0, from_beginning=True).can_resume():
                 return None
         names = [type(member).__name__ for part in self.source.parts for member in member_datasets(part.dataset)]
         return (
@@ -268,7 +323,7 @@ class TrainingData:
         if isinstance(self.batches, ShardedBatches):
             yield from self._notices_of_shards(self.batches)
         elif isinstance(self.batches, StreamedBatches):
-            if not self.batches.reader.stateful:
+            if not self.batches.has_state:
                 yield _REPLAY
             if worker_count(self.settings, self.source) > 1:
                 yield "The training stream is read by one worker. To read it with more, set loader.stream_shards."
@@ -306,9 +361,11 @@ class TrainingData:
     def _one_epoch(self) -> Iterator[Any]:
         source = self._new_source()
         self._follow_samplers(source, self.epoch)
-        batches = self._batches_of(source, 0, False, lambda value: [value])
+        held = self.schedule.held_at(max(0, self.turn - 1))
+        plan = LoadingPlan(self.key, held, partial(self._layout_at, schedule=held), [[] for _ in self._plan().uses])
+        batches = self._batches_of(source, plan, 0, False, lambda value: [value])
         try:
-            for step in batches.rest_of_epoch(DataPosition.start_of(self.epoch, origin=0)):
+            for step in batches.rest_of_epoch(DataPosition.start_of(self.epoch, origin=0), 0):
                 yield from step.micro_batches
         finally:
             batches.close()

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from stagewise.data.data_sources import DataPart, DataSource
-from stagewise.data.loading.readers import Cycle, reader_for
+from stagewise.data.loading.mix_reader import reader_for
+from stagewise.data.loading.readers import Cycle
 from stagewise.data.loading.repeatability import call_in_child
 from stagewise.data.loading.seeded_loads import SeededLoads
 from stagewise.data.loading.workers import outside_worker, run_worker_inits

@@ -18,10 +18,11 @@ _MAX_MOVES = 1000
 # The default for each field that an old checkpoint may lack. None means unknown.
 _ADDED_TO_ENTRY: dict[str, Any] = {
     **dict.fromkeys(["counted_config", "hash_seed", "gradient_sum", "limits", "division", "left_out", "evidence"]),
-    **dict.fromkeys(["table", "has_datamodule", "has_batch_hooks", "tokens"]),
-    **{name: {} for name in ("skipped", "losses", "pretrained", "adapters", "start_attributes")},
+    **dict.fromkeys(["table", "has_datamodule", "has_batch_hooks", "tokens", "own_tokens"]),
+    **{name: {} for name in ("skipped", "losses", "pretrained", "adapters", "start_attributes", "held")},
     **{name: [] for name in ("curves", "rollbacks", "unsaved_attributes")},
     "depends_on_validation": False,
+    "only_schedule_read_length": False,
 }
 _ADDED_TO_PROCESS: dict[str, Any] = {"logged": {}, "data": None, "iterators": {}}
 
@@ -67,6 +68,9 @@ def upgrade_checkpoint(checkpoint: Any) -> None:
     trainer = entry.get("config", {}).get("trainer", {})
     if entry.get("format") == 1 and trainer.get("deterministic") is False:  # format 1 stored its default as False
         trainer["deterministic"] = None
+    for place in filter(None, (entry.get("place"), entry.get("start_place"))):
+        place.setdefault("samples", place["step"] * entry["batch_size"])
+        place.setdefault("left", 0)
     for fields, added in ((entry, _ADDED_TO_ENTRY), *((one, _ADDED_TO_PROCESS) for one in entry["processes"])):
         fields.update({name: copy.copy(value) for name, value in added.items() if name not in fields})
 

@@ -16,7 +16,7 @@ from stagewise.errors import InexactResume, StagewiseError, some_of
 from stagewise.plan.stages import Stage
 from stagewise.provenance.packages import imported_packages
 from stagewise.store import atomic
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import CHECKED_STEPS, StageFolder
 from stagewise.training.checks.mentions import Mentions
 from stagewise.training.checks.traces import StepTrace, Tracer, first_difference
 from stagewise.training.lightning.internals import overridden_anywhere, with_callback
@@ -25,7 +25,6 @@ from stagewise.training.state.attempt_context import AttemptContext
 
 log = logging.getLogger(__name__)
 
-CHECKED_STEPS = 2
 _ROUNDING = 0.05  # relative tolerance for the first loss on different hardware; 16 bits need this much
 _AFFECT_RANDOM_NUMBERS = ("device", "gpu", "micro_batch_size", "compile", "torch")
 

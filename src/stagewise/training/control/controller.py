@@ -13,7 +13,7 @@ from stagewise.plan.stages import Stage
 from stagewise.training.control import cadence
 from stagewise.training.control.cadence import StageSpan
 from stagewise.training.control.interruptions import Deadline, Interrupted, OutOfTime, StopRequest
-from stagewise.training.control.selection import Selection
+from stagewise.training.control.selection import OUT_OF_MINUTES, Selection
 from stagewise.training.parallel.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
@@ -76,6 +76,8 @@ class Controller:
         self.clock = clock
         self.last = LastTimes(step=0, validation=0, save=0)  # until `start`
         self.timed_validation_is_due = False
+        self.tokens = 0  # of the stage, if its length is in tokens
+        self.step_tokens = 0.0  # their moving average in a step
         self.step_validates = False
         self.step_seconds = 0.0  # duration of the last step
 
@@ -94,14 +96,28 @@ class Controller:
         self.last = LastTimes(step=now, validation=now, save=now)
         self.stop.defer()
 
+    def note_tokens(self, step: int, before: int, after: int) -> None:
+        """The coming step takes the stage's tokens from `before` to `after`."""
+        self.planned_span = self.planned_span.with_tokens(step, after)
+        self.tokens = after
+        self.step_tokens = 0.9 * self.step_tokens + 0.1 * (after - before) if self.step_tokens else after - before
+
+    def expected_end(self, step: int, position: DataPosition, steps_per_epoch: float, batch_size: int) -> int | None:
+        """Return the last step, if all later steps and epochs are like the current ones; None if that is unknown."""
+        span = self.span
+        if span.end is None and span.tokens and self.step_tokens:
+            return step + math.ceil((span.tokens - self.tokens) / self.step_tokens)
+        return span.expected_end(step, position, steps_per_epoch, batch_size)
+
     def plan_validation(self, step: int, position: DataPosition, ends_epoch: bool, epoch_steps: int | None) -> bool:
         """Decide whether to validate after the coming step, which ends at `step` and `position`."""
         is_last = self.span.is_over(step, position.next_epoch() if ends_epoch else position)
-        self.step_validates = (
-            self.timed_validation_is_due
-            or (self.settings.selects and is_last)
-            or cadence.validation_is_due(self.settings.validation, step, position, ends_epoch, epoch_steps)
+        is_due = self.timed_validation_is_due or cadence.validation_is_due(
+            self.settings.validation, step, position, ends_epoch, epoch_steps
         )
+        if self.settings.selects and is_last and not is_due:
+            self.selection.only_for_end.append(step)
+        self.step_validates = is_due or (self.settings.selects and is_last)
         return self.step_validates
 
     def note_step(self) -> bool:
@@ -124,13 +140,16 @@ class Controller:
             log.info("The score still improves, so the stage continues to step %d.", self.span.end)
         return self.selection.ended_by is not None
 
-    def decide(self, step: int, position: DataPosition, validated: bool) -> Decision:
-        """Decide what follows a step other than the last. All ranks call this, and get the same answer."""
+    def decide(self, step: int, position: DataPosition, validated: bool, end: int | None) -> Decision:
+        """Decide what follows a step other than the last. All ranks call this, and get the same answer.
+
+        `end` is the step at which the stage is expected to end.
+        """
         self.deadline.note_step(self.last.step)
         requests = Requests(*self.process_group.any_process(self._requests(self.last.step)))
         self.timed_validation_is_due = requests.timed_validation
         if requests.budget_spent:
-            self.selection.end_stage("stopping.max_minutes")
+            self.selection.end_stage(OUT_OF_MINUTES)
             return Decision(ends_stage=True)
         if requests.stop:
             return Decision(saves=True, waits_for_save=True, interruption=Interrupted)
@@ -140,7 +159,15 @@ class Controller:
             return Decision(saves=True, waits_for_save=True)
         is_among_best = validated and step in self.steps_to_keep()
         is_due = cadence.checkpoint_is_due(self.checkpointing, step, position)
-        return Decision(saves=requests.timed_save or is_among_best or is_due)
+        # A longer stage would not validate at this one's end, and so can continue only from before it.
+        every = self.settings.validation.every_steps
+        if self.span.tokens and self.span.end is None:  # the end is an estimate
+            precedes_end = end is not None and end <= step + 2
+        else:
+            precedes_end = end == step + 1 and not (every and end % every == 0)
+        return Decision(
+            saves=requests.timed_save or is_among_best or is_due or (self.settings.selects and precedes_end)
+        )
 
     def _requests(self, now: float) -> Requests:
         settings = self.settings

@@ -19,6 +19,8 @@ from stagewise.errors import StagewiseError
 from stagewise.training.lightning.internals import is_accumulating
 from stagewise.training.parallel.process_group import ProcessGroup
 
+OUT_OF_MINUTES = "stopping.max_minutes"
+
 
 @dataclass(frozen=True)
 class ValidationResult:
@@ -134,6 +136,8 @@ class Selection(Callback):
         self.validations = [ValidationResult(**entry) for entry in saved.get("validations", ())]
         self.ended_by: str | None = saved.get("ended_by")
         self.extended_to: int | None = saved.get("extended_to")
+        self.only_for_end: list[int] = list(saved.get("only_for_end", ()))  # steps validated only as they were last
+        self.first_end: int | None = saved.get("first_end")  # the step at which it reached its planned length
         self.seconds: float = saved.get("seconds", 0)  # of training, over all attempts
         # This rank's training loss since the last validation. If the process count has changed, each gets the mean.
         totals = saved.get("loss_totals") or [0.0]
@@ -147,6 +151,8 @@ class Selection(Callback):
             "validations": [dataclasses.asdict(validation) for validation in self.validations],
             "ended_by": self.ended_by,
             "extended_to": self.extended_to,
+            "only_for_end": list(self.only_for_end),
+            "first_end": self.first_end,
             "seconds": self.seconds,
             "loss_totals": self._loss_totals(),
             "loss_steps": self.loss_steps,
@@ -217,15 +223,50 @@ class Selection(Callback):
 
     def consult_monitors(self, step: int, start: int, at_end: bool) -> None:
         """Let the monitors set `ended_by` or `extended_to`. Ending takes precedence."""
-        if not self.monitors:
-            return
-        history = History(tuple(self.validations), step - start, at_end)
-        answers = [monitor(history) for monitor in self.monitors]
-        if wrong := [answer for answer in answers if not (answer is None or type(answer) in (str, int))]:
-            raise StagewiseError(f"A monitor returned {wrong[0]!r}. It must be a reason to end, steps to add, or None.")
-        reasons = [answer for answer in answers if isinstance(answer, str) and answer]
-        added = max((answer for answer in answers if isinstance(answer, int)), default=0)
-        if reasons and history.steps >= self.settings.stopping.min_steps:
-            self.ended_by = reasons[0]
-        elif at_end and added > 0 and not self.settings.debug:
-            self.extended_to = step + added
+        if at_end and self.first_end is None:
+            self.first_end = step
+        reason, added = _verdict(self.monitors, self.settings, History(tuple(self.validations), step - start, at_end))
+        self.ended_by = reason or self.ended_by
+        self.extended_to = step + added if added else self.extended_to
+
+
+def _verdict(monitors: Sequence[Any], settings: Settings, history: History) -> tuple[str | None, int]:
+    """Return the monitors' reason to end the stage, or the steps that they add."""
+    answers = [monitor(history) for monitor in monitors]
+    if wrong := [answer for answer in answers if not (answer is None or type(answer) in (str, int))]:
+        raise StagewiseError(f"A monitor returned {wrong[0]!r}. It must be a reason to end, steps to add, or None.")
+    reasons = [answer for answer in answers if isinstance(answer, str) and answer]
+    if reasons and history.steps >= settings.stopping.min_steps:
+        return reasons[0], 0
+    added = max((answer for answer in answers if isinstance(answer, int)), default=0)
+    return None, max(0, added) if history.at_end and not settings.debug else 0
+
+
+def replayed(
+    saved: Mapping[str, Any], settings: Settings, start: int, step: int, end: int | None
+) -> dict[str, Any] | None:
+    """Return the state that a stage of another length has at `step`, or None if it validates or ends otherwise.
+
+    `saved` is the stored state at that step. `end` is where that stage reaches its planned length; None if later.
+    """
+    monitors = [build_callable(spec) for spec in settings.monitors]
+    validations = [ValidationResult(**entry) for entry in saved.get("validations", ())]
+    own = [(count, one.step) for count, one in enumerate(validations, 1) if one.step > start]
+    first_end, extended_to, reason = end, None, None
+    for count, at in own:
+        if reason or (end is not None and at > end) or (at != end and at in saved.get("only_for_end", ())):
+            return None
+        reason, added = _verdict(monitors, settings, History(tuple(validations[:count]), at - start, at == end))
+        if added:
+            end = extended_to = at + added
+    is_validated = bool(own) and own[-1][1] == step
+    if (end is not None and end < step) or (
+        not is_validated and (reason or (end == step > start and settings.selects))
+    ):
+        return None
+    if saved.get("ended_by") == OUT_OF_MINUTES:
+        reason = OUT_OF_MINUTES
+    elif saved.get("ended_by") and not reason:
+        return None
+    first_end = first_end if first_end is not None and first_end <= step else None
+    return {**saved, "ended_by": reason, "extended_to": extended_to, "first_end": first_end}

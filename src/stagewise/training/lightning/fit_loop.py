@@ -53,8 +53,8 @@ class StageEvents(Protocol):
     def before_skip(self) -> int:
         """Return the number of steps whose data is skipped."""
 
-    def before_step(self, position_after: DataPosition, ends_epoch: bool) -> bool:
-        """Returns whether to validate after the step."""
+    def before_step(self, batches: StepBatches) -> tuple[StepBatches, bool]:
+        """Returns the same batches, and whether to validate after the step."""
 
     def before_micro_batches(self, micro_batches: Iterator[Any]) -> Iterator[Any]:
         """Returns the same micro-batches."""
@@ -208,6 +208,7 @@ class StageLoop(_FitLoop):
         self.position = position
         self._repeats_start_hooks = False
         self._data: TrainingData | None = None
+        self.accumulation = 1  # as the trainer was last told
 
     def install(self) -> None:
         """Replace the trainer's own fit loop."""
@@ -263,7 +264,7 @@ class StageLoop(_FitLoop):
     def setup_data(self) -> None:
         if self._data is None:
             self._data = self.events.build_training_data()
-            self.trainer.accumulate_grad_batches = self._data.layout.accumulation
+            self.trainer.accumulate_grad_batches = self.accumulation = self._data.layout.accumulation
             self._combined_loader = CombinedLoader(self._data, "max_size_cycle")
             self._enter_epoch()
 
@@ -290,8 +291,8 @@ class StageLoop(_FitLoop):
         if self.position.step == 0 or self._repeats_start_hooks:
             self._call_epoch_start_hooks()
         for batches in self.data.rest_of_epoch(self.position):
-            validates = self.events.before_step(batches.position_after, batches.ends_epoch)
-            self._run_step(batches, validates)
+            self._follow_batch_size()
+            self._run_step(*self.events.before_step(batches))
             self.step += 1
             self.position = batches.position_after
             if not batches.ends_epoch:
@@ -321,10 +322,6 @@ class StageLoop(_FitLoop):
 
     def _run_step(self, batches: StepBatches, validates: bool) -> None:
         layout = self.data.layout
-        if self.trainer.accumulate_grad_batches != layout.accumulation:
-            raise StagewiseError(
-                "A callback has changed the accumulation. Give a new stage a different batch_size instead."
-            )
         micro_batches = self.events.before_micro_batches(batches.micro_batches)
         for micro, batch in zip(layout.local_micro_batches, micro_batches, strict=True):
             reseed(derive_seed(self.seed, "step", self.step, micro))
@@ -335,8 +332,18 @@ class StageLoop(_FitLoop):
                 self.epoch_loop.end_micro_batch(batches.ends_epoch and is_last, validates and is_last)
 
     def _enter_epoch(self) -> None:
-        steps = self.data.enter(self.position.epoch)
-        self.max_batches = float("inf") if steps is None else steps * self.data.layout.accumulation
+        self.data.enter(self.position)
+        self._follow_batch_size()
+
+    def _follow_batch_size(self) -> None:
+        """Lightning counts in micro-batches, so its counters change with their number in a step."""
+        if self.trainer.accumulate_grad_batches != self.accumulation:
+            raise StagewiseError("A callback has changed the accumulation. Ramp loader.batch_size instead.")
+        steps, accumulation = self.data.steps_per_epoch, self.data.layout.accumulation
+        self.max_batches = float("inf") if steps is None else steps * accumulation
+        if accumulation != self.accumulation:
+            self.trainer.accumulate_grad_batches = self.accumulation = accumulation
+            self._set_counters()
 
     def _call_epoch_start_hooks(self) -> None:
         self.epoch_loop.reset()

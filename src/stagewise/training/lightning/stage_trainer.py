@@ -129,6 +129,7 @@ class TrainerHooks:
     after_setup: Callable[[], None]  # called where Lightning would load a checkpoint
     count_own_steps: Callable[[], float]  # gives `estimated_stepping_batches`
     module_logger: Logger | None = None  # what a module finds as `self.logger`
+    tokens: int | None = None  # the stage's length, if it is in tokens
 
 
 class StageTrainer(Trainer):
@@ -147,6 +148,7 @@ class StageTrainer(Trainer):
         self.process_group = process_group
         self.length_was_read = False
         self.own_steps_were_read = False
+        self.schedule_read_length = False
         super().__init__(**options)
         self._signal_connector = _NoSignals(self)
         self._checkpoint_connector = _AfterSetup(self, hooks.after_setup)
@@ -204,9 +206,19 @@ class StageTrainer(Trainer):
     @override
     def estimated_stepping_batches(self) -> float:
         """The steps of this stage alone."""
+        if self.hooks.tokens:
+            raise StagewiseError(
+                "A schedule needs the stage's number of steps, which is not known, as its length is in tokens. "
+                "Use stagewise.WarmupStableDecay in `scheduler`, ramp optimizer.lr, or give the stage `steps`."
+            )
         self.length_was_read = True
         self.own_steps_were_read = True
         return self.hooks.count_own_steps()
+
+    def length_for_schedule(self) -> float:
+        """The stage's tokens or steps, for a WarmupStableDecay, whose use of them is known."""
+        self.schedule_read_length = True
+        return self.hooks.tokens or self.hooks.count_own_steps()
 
     def limits(self) -> Limits:
         """Return the three properties above, without recording that the length was read."""

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from stagewise.store.metrics_table import is_setting
 from stagewise.terminal import SECONDS_BETWEEN_LINES, duration_text
 
 log = logging.getLogger(__name__)
@@ -95,7 +96,11 @@ class ProgressReporter:
         """`show` asks for a line and a report now, with the validation's metrics."""
         self.last_line = self.last_line or now
         if show or now.seconds - self.last_line.seconds >= SECONDS_BETWEEN_LINES:
-            metrics = {name: value for name, value in self.latest.items() if show or not name.startswith("val")}
+            metrics = {
+                name: value
+                for name, value in self.latest.items()
+                if (show or not name.startswith("val")) and (name.startswith("lr") or not is_setting(name))
+            }
             log.info("%s", progress_line(now.step, end, metrics, now.speed_since(self.last_line), self.usage))
             self.last_line = now
         if show or not self.reported or now.seconds - self.reported[-1].seconds >= _SECONDS_BETWEEN_REPORTS:

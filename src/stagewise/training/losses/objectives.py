@@ -90,6 +90,7 @@ class Losses(nn.Module):
     def __init__(self, terms: Mapping[str, dict[str, Any]]) -> None:
         super().__init__()
         self.terms = dict(sorted(terms.items()))
+        self.weights = {name: term["weight"] for name, term in self.terms.items()}  # a ramp changes these
         self.functions = [build_callable(term["loss"]) for term in self.terms.values()]
         self.modules_ = nn.ModuleList(function for function in self.functions if isinstance(function, nn.Module))
 
@@ -106,7 +107,7 @@ class Losses(nn.Module):
 
     def with_total(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the terms' values, preceded by their weighted sum as `loss`."""
-        weighted = [term["weight"] * values[f"loss_{name}"] for name, term in self.terms.items()]
+        weighted = [weight * values[f"loss_{name}"] for name, weight in self.weights.items()]
         return {"loss": torch.stack(weighted).sum(), **values}
 
     def known_reductions(self, target: Any, weights: Tensor | None) -> dict[str, Reduction | None]:

@@ -23,10 +23,12 @@ from stagewise.training.lightning.internals import evaluation_batch_size, is_fit
 from stagewise.training.losses.evaluation_metrics import EvaluationMetrics, Prediction, predicts_next_label
 from stagewise.training.losses.mixup import Blend
 from stagewise.training.losses.objectives import Losses, describe, loss_term
+from stagewise.training.losses.output_numbers import StepNumbers, numbers_in
 from stagewise.training.losses.reductions import Reduction, Term, counted_term, watch_losses
 from stagewise.training.losses.step_loss import Counts, StepLoss, StepWeights, counts_of
 from stagewise.training.model.side_effects import without_side_effects
 from stagewise.training.optim.optimizer_building import JointOptimizer, build_optimizers
+from stagewise.training.optim.schedules import WarmupStableDecay
 from stagewise.training.parallel.ordered import OrderedStrategy
 
 ObjectSpec = dict[str, Any]
@@ -65,6 +67,7 @@ class _Transient:
 
     def __init__(self) -> None:
         self.loss: StepLoss | None = None  # of the step that is under way
+        self.numbers = StepNumbers()  # beside the loss
         self.planned: Counts | None = None  # of the current step
         self.input_observer: Callable[[Any], None] | None = None
         self.schedule_of: dict[int, ObjectSpec] = {}  # by the id of the scheduler
@@ -220,6 +223,10 @@ class SharedModule(LightningModule):
             self._transient.loss = StepLoss(weights if is_divided else None, self._with_total)
         forward = self._forward_and_loss(self._transformed(batch), counts=is_divided)
         terms = forward.terms
+        if self._has_row:
+            self._transient.numbers.add(
+                {name: one for name, one in numbers_in(forward.output).items() if name not in terms}
+            )
         if is_divided:
             reductions = self._by_samples(forward.reductions(), forward.target)
             terms = {name: Term(term.value, reductions[name]) for name, term in terms.items()}
@@ -252,13 +259,18 @@ class SharedModule(LightningModule):
 
     def _log_losses(self, totals: Mapping[str, Tensor]) -> None:
         """Log the step's losses. Under DDP, they are exchanged only where a row or a scheduler needs the mean."""
-        has_row = (self.global_step + 1) % self.trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
-        is_needed = has_row or self.watches_loss
+        is_needed = self._has_row or self.watches_loss
         for name, total in totals.items():
             if is_needed and not self._ordered:
                 self.log(name, self.trainer.strategy.reduce(total / self._passes))
             elif is_needed or self.log_every_step:
                 self.log(name, total / self._passes)
+        if self._has_row:
+            self.log_dict(self._transient.numbers.take_means(getattr(self.trainer, "process_group", None)))
+
+    @property
+    def _has_row(self) -> bool:
+        return bool((self.global_step + 1) % self.trainer.log_every_n_steps == 0)  # type: ignore[attr-defined]
 
     def _sum_over_processes(self, counts: Counts) -> Counts:
         if self.trainer.world_size == 1 or self._ordered:
@@ -285,7 +297,13 @@ class SharedModule(LightningModule):
     def _scheduler(self, spec: ObjectSpec, optimizer: torch.optim.Optimizer) -> Any:
         arguments = {key: value for key, value in spec.items() if key not in SCHEDULER_KEYS}
         if spans_stage(spec):
-            steps = self.trainer.estimated_stepping_batches
+            trainer: Any = self.trainer
+            is_known = locate(spec[TARGET]) is WarmupStableDecay and hasattr(trainer, "length_for_schedule")
+            steps = (
+                trainer.length_for_schedule()
+                if is_known and spec["frequency"] == 1
+                else trainer.estimated_stepping_batches
+            )
             arguments[STAGE_STEPS] = steps if spec["frequency"] == 1 else steps / spec["frequency"]
             if spec["interval"] != "step":
                 raise StagewiseError(f"{spec[TARGET]} spans the stage's steps, so its interval must be step.")
@@ -355,6 +373,7 @@ class SharedModule(LightningModule):
             default = whole
         samples = evaluation_batch_size(self.trainer) or 1
         self.running_evaluation().add(dataloader_idx, forward.terms, whole, default, samples, shifted)
+        self.running_evaluation().add_numbers(dataloader_idx, numbers_in(forward.output), samples)
 
     def _with_next_labels(self, default: Prediction, forward: _Forward) -> Prediction | None:
         """Return logits with next-token labels, or None unless the model is causal and shifts its labels itself."""

@@ -67,6 +67,13 @@ def _build(spec: Mapping[str, Any], parameters: list[nn.Parameter], named: Named
     return optimizer
 
 
+def group_numbers(optimizer: Optimizer, written: Sequence[Mapping[str, Any]], named: Named) -> list[int | None]:
+    """For each of the optimizer's groups, its place in the config's `groups`; None for the one that takes the rest."""
+    matched = [_matching(named, group["keys"], "groups") for group in written]
+    firsts = [id(group["params"][0]) for group in optimizer.param_groups]
+    return [next((number for number, chosen in enumerate(matched) if first in chosen), None) for first in firsts]
+
+
 class JointOptimizer(Optimizer):
     """Steps several optimizers on one loss, so that Lightning still accumulates, clips and scales."""
 

@@ -1,6 +1,7 @@
 """Stagewise's two schedules: warm-up for any optimizer, and warmup-stable-decay over a whole stage."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -11,6 +12,8 @@ from stagewise.errors import StagewiseError
 
 class WarmupStableDecay(LRScheduler):
     """Rises for the fraction `warmup` of the stage, holds, and decays linearly to `final` times the rate."""
+
+    tokens: tuple[int, int] | None = None  # in a stage that goes by tokens, those before and after the coming step
 
     def __init__(
         self, optimizer: Optimizer, stage_steps: float, warmup: float = 0.05, decay: float = 0.2, final: float = 0
@@ -27,41 +30,41 @@ class WarmupStableDecay(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        rise = min(1, (self.last_epoch + 1) / max(1, self.rising))
-        left = min(1, max(1, self.steps - self.last_epoch) / max(1, self.falling))
+        before, after = self.tokens or (self.last_epoch, self.last_epoch + 1)
+        rise = min(1, max(1, after) / max(1, self.rising))
+        left = min(1, max(1, self.steps - before) / max(1, self.falling))
         return [base * rise * (self.final + (1 - self.final) * left) for base in self.base_lrs]
+
+    def go_by_tokens(self, before: int, after: int) -> None:
+        """Set the rates for a step, if the stage's length and so `stage_steps` count tokens."""
+        self.tokens = before, after
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=False):
+            group["lr"] = rate
+
+
+def has_same_rates(spec: Mapping[str, Any], lengths: Collection[float], done: int) -> bool:
+    """Whether a WarmupStableDecay gives equal rates for all these lengths, until `done` steps or tokens are past."""
+    defaults = inspect.signature(WarmupStableDecay).parameters
+    warmup, decay = (spec.get(name, defaults[name].default) for name in ("warmup", "decay"))
+    has_same_rise = len({max(1, round(warmup * length)) for length in lengths}) == 1
+    return has_same_rise and all(max(1, length - done) >= round(decay * length) for length in lengths)
+
+
+def take_own_lengths(configs: Sequence[Any], states: Sequence[dict[str, Any]]) -> None:
+    """Give each saved WarmupStableDecay the lengths of the one that the trainer has built."""
+    for config, state in zip(configs, states, strict=False):
+        if isinstance(built := config.scheduler, WarmupStableDecay):
+            state.update(steps=built.steps, rising=built.rising, falling=built.falling)
 
 
 class Warmup:
-    """Scales the rates only during an optimizer's step. No scheduler sees that, so it combines with any scheduler."""
+    """The factor by which `warmup_steps` scales the rates."""
 
-    def __init__(self, steps: int, start: int, current_step: Callable[[], int]) -> None:
+    def __init__(self, steps: int, start: int) -> None:
         self.steps = steps
         self.start = start
-        self.current_step = current_step
-        self.unscaled: list[tuple[dict[str, Any], Any]] = []
 
-    def factor(self) -> float:
-        done = self.current_step() - self.start + 1
+    def factor(self, step: int) -> float:
+        done = step - self.start + 1
         return done / self.steps if done < self.steps else 1
-
-    def rates(self, optimizers: Sequence[Optimizer]) -> list[float | None]:
-        """Return each parameter group's rate for the next step; None where the optimizer chooses its own."""
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups if "lr" in group]
-        return [group["lr"] * self.factor() if group["lr"] else group["lr"] for group in groups]
-
-    def attach(self, optimizers: Sequence[Optimizer]) -> None:
-        """Hook into the optimizers' steps, unless warm-up is over."""
-        if self.factor() < 1:
-            for optimizer in optimizers:
-                optimizer.register_step_pre_hook(self._scale)
-                optimizer.register_step_post_hook(self._restore)
-
-    def _scale(self, optimizer: Optimizer, *_: Any) -> None:
-        self.unscaled = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-        for group, rate in self.unscaled:
-            group["lr"] = rate * self.factor()
-
-    def _restore(self, *_: Any) -> None:
-        for group, rate in self.unscaled:
-            group["lr"] = rate

@@ -48,7 +48,7 @@ class AttemptContext:
             device=self.process_group.accelerator,
             processes=self.process_group.size,
             threads=torch.get_num_threads(),
-            micro_batch_size=self.loop.data.layout.micro_batch_size,
+            micro_batch_size=self.loop.data.unramped_layout.micro_batch_size,
             compile=self.stage.settings.trainer.compile,
         )
         if gpu := self.process_group.gpu_model():

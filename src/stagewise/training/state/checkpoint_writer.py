@@ -21,7 +21,7 @@ from stagewise.checkpoints.state_dicts import result_weights, weights_digest
 from stagewise.checkpoints.storage import join_shards, load_checkpoint, save_checkpoint
 from stagewise.errors import StagewiseError, how_to_continue
 from stagewise.plan.results import WHOLE_LENGTH
-from stagewise.plan.rollbacks import RECOVERY
+from stagewise.plan.rollbacks import BACK_STEPS, RECOVERY
 from stagewise.plan.stages import Stage
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder
@@ -86,7 +86,7 @@ class CheckpointWriter:
     def begin(self, step: int, conditions: list[str]) -> None:
         """Record which of the stage's `conditions` its result depends on."""
         recorded = self.folder.made_from.conditions
-        lasting = {name: recorded[name] for name in (WHOLE_LENGTH, RECOVERY) if name in recorded}
+        lasting = {name: recorded[name] for name in (WHOLE_LENGTH, RECOVERY, BACK_STEPS) if name in recorded}
         discovered = {name: self.stage.conditions[name] for name in conditions}
         if (all_conditions := {**lasting, **discovered, **self.stage.certain_conditions}) != recorded:
             self.folder.note(conditions=all_conditions)
@@ -103,7 +103,7 @@ class CheckpointWriter:
     def _write(self, checkpoint: dict[str, Any], details: _Details) -> None:
         began = time.monotonic()
         step, settings = checkpoint["global_step"], self.stage.checkpointing
-        if checkpoint[ENTRY_KEY]["length_was_read"]:
+        if checkpoint[ENTRY_KEY]["length_was_read"] or self.stage.settings.selects:
             rely_on_length(self.folder, self.stage)
         if self.stage.recovery:
             entry = checkpoint[ENTRY_KEY]
@@ -125,7 +125,7 @@ class CheckpointWriter:
             with retention.replacing_checkpoint(path, for_folder=False):
                 save_checkpoint(checkpoint, path, keep=keep)
         if path.exists():
-            self._record_and_prune(step, details)
+            self._record_and_prune(step, checkpoint[ENTRY_KEY], details)
         self.longest_write = max(self.longest_write, time.monotonic() - began)
 
     def _has_finite_weights(self, counts: Mapping[str, int], step: int, *, is_last: bool) -> bool:
@@ -137,10 +137,11 @@ class CheckpointWriter:
             log.warning("%s They are not saved.", problem)
         return problem is None
 
-    def _record_and_prune(self, step: int, details: _Details) -> None:
+    def _record_and_prune(self, step: int, entry: Mapping[str, Any], details: _Details) -> None:
         found, best = retention.trailers(self.folder.checkpoints), details.policy.best(step)
         kept = sorted(trailer.step for trailer in found.values() if trailer.keep or trailer.step in best)
-        self.folder.update(step=step, best=_best_as_json(details.best), kept=kept)
+        of_entry = {name: entry[name] for name in ("start", "held", "length_was_read")}
+        self.folder.update(step=step, best=_best_as_json(details.best), kept=kept, **of_entry)
         expendable = retention.expendable(found, self.stage.checkpointing.keep_last)
         retained = [trailer.step for path, trailer in found.items() if path not in expendable]
         needed = details.policy.steps([trailer.step for trailer in found.values()], retained)

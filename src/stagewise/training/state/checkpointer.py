@@ -82,6 +82,8 @@ class Checkpointer:
         controller, step = self.controller, self.context.loop.step
         began = controller.clock()
         checkpoint = self.state.checkpoint()
+        # First, as other jobs may take a milestone as soon as it is on disk.
+        self._record_answers(result_weights(checkpoint), is_last=is_last)
         own_part = self.shard_writer.own_part(checkpoint) if self.shard_writer else checkpoint
         if self.writer:
             best = next(iter(controller.selection.ranked()), None)
@@ -91,7 +93,6 @@ class Checkpointer:
         elif self.shard_writer:
             write = partial(self.shard_writer.write, path=self.context.folder.checkpoint_at(step), keep=False)
             self.writes.submit(write, own_part, wait=wait)
-        self._record_answers(result_weights(checkpoint), is_last=is_last)
         if wait:
             self.context.process_group.barrier()  # no rank may exit before the file is on disk
         controller.note_save(began, waited=wait, longest_write=self.writer.longest_write if self.writer else 0)

@@ -112,10 +112,10 @@ def _continues_after_edit(context: AttemptContext) -> bool:
 def position_to_resume_at(context: AttemptContext) -> DataPosition:
     """Return the checkpoint's position. Raise if the data has changed, unless the user has kept the stage."""
     data, position, saved = context.loop.data, context.start_point.position, context.start_point.saved
-    if saved.batch_size != data.layout.batch_size:
-        problem = f"The loader's batch size was {saved.batch_size}, and is {data.layout.batch_size} now."
+    if saved.batch_size != data.unramped_layout.batch_size:
+        problem = f"The loader's batch size was {saved.batch_size}, and is {data.unramped_layout.batch_size} now."
         _refuse_unless_kept(context, problem, "Give the DataLoader its earlier batch size.")
-        return position.for_batch_size(saved.batch_size, data.layout.batch_size)
+        return position.for_batch_size(saved.batch_size, data.unramped_layout.batch_size)
     sizes = samples = None
     if saved.evidence is not None:
         sizes = _size_difference(saved.evidence, data.signature())
@@ -141,4 +141,4 @@ def _start_of_epoch(position: DataPosition) -> DataPosition:
     if position.step == 0 or position.stream is not None:
         return position
     log.warning("The epoch starts again.")
-    return dataclasses.replace(position, step=0)
+    return dataclasses.replace(position, step=0, samples=0)

@@ -6,12 +6,14 @@ checks/resume_check.py then compares the first steps with those of the interrupt
 
 from stagewise.checkpoints.stage_entry import EMA_KEY, SavedAttributes
 from stagewise.errors import StagewiseError, some_of
+from stagewise.plan.shared_steps import has_same_length
 from stagewise.provenance.made_from import Division
 from stagewise.store.migrations import format_1
 from stagewise.training.lightning.internals import call_on_load_checkpoint, restore_precision_plugin
 from stagewise.training.model import adapters
 from stagewise.training.model.initialization import reinitialize_lost_weights
 from stagewise.training.optim import optimizer_state
+from stagewise.training.optim.schedules import take_own_lengths
 from stagewise.training.state import data_checks
 from stagewise.training.state.training_state import TrainingState, holds_weights
 from stagewise.user_state.plain_values import holds_module
@@ -29,7 +31,9 @@ class Resume:
         state.warmup.start = saved.warmup_start
         state.tokens.at_start = saved.tokens
         state.skipped = dict(saved.skipped)
-        state.length_was_read |= saved.length_was_read
+        state.tokens.of_stage = saved.own_tokens
+        state.schedule_read_length = saved.length_was_read
+        state.length_was_read = saved.length_was_read and not saved.only_schedule_read_length
         state.dependence.on_validation = saved.depends_on_validation
 
     def after_setup(self) -> None:
@@ -64,6 +68,8 @@ class Resume:
         state.note_optimizers_as_built()
         if state.swa_has_begun:  # the saved scheduler is that callback's
             checkpoint["lr_schedulers"] = []
+        if not has_same_length(saved.config, context.stage.settings):  # the checkpoint is from another stage
+            take_own_lengths(context.trainer.lr_scheduler_configs, checkpoint["lr_schedulers"])
         optimizer_state.refuse_replaced(saved.optimizers)
         optimizer_state.resume(context.trainer, checkpoint, saved.parameter_names)
         restore_precision_plugin(context.trainer, checkpoint)

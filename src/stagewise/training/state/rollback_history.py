@@ -6,7 +6,7 @@ from typing import Any
 from stagewise.checkpoints.stage_entry import StageEntry
 from stagewise.config.schema.sections import Skip
 from stagewise.plan.results import WHOLE_LENGTH
-from stagewise.plan.rollbacks import RECOVERY, Rollback, RollbackHistory, skipped_steps
+from stagewise.plan.rollbacks import BACK_STEPS, RECOVERY, Rollback, RollbackHistory, skipped_steps
 from stagewise.plan.stages import Stage
 from stagewise.store.folders import StageFolder
 
@@ -48,6 +48,8 @@ def take_history_of_whole_stage(folder: StageFolder, stage: Stage) -> None:
     whole = folder.store.folder(stage.whole_stage).record()
     if RECOVERY in whole.made_from.conditions:
         record_history(folder, RollbackHistory.model_validate_json(whole.made_from.conditions[RECOVERY]))
+    if whole.state != "done":
+        folder.depend_on({BACK_STEPS: stage.conditions[BACK_STEPS]})
     could_go_back_before_it = stage.stops_at + stage.settings.recovery.back_steps > (whole.reached or 0)
     if could_go_back_before_it or any(rollback.at < stage.stops_at for rollback in whole.rollbacks):
         folder.depend_on({WHOLE_LENGTH: stage.whole_stage})

@@ -15,6 +15,7 @@ from stagewise.checkpoints.storage import load_checkpoint, load_entry
 from stagewise.config.schema.consistency import skip_problem
 from stagewise.config.schema.settings import Settings
 from stagewise.config.untracked import with_untracked_values
+from stagewise.data.past_data import with_past
 from stagewise.data.position import DataPosition
 from stagewise.data.tabular.tables import TableLayout
 from stagewise.errors import ConfigError, StagewiseError
@@ -29,7 +30,7 @@ from stagewise.training.control.cadence import StageSpan
 from stagewise.training.logs.metrics_logger import Curves
 from stagewise.training.optim.external_checkpoints import step_and_epoch
 from stagewise.training.parallel.process_group import ProcessGroup
-from stagewise.training.state.checkpoint_reuse import lacks_best, refuse_step_beyond, reuse_checkpoint
+from stagewise.training.state.checkpoint_reuse import lacks_best, refuse_step_beyond, reuse_checkpoint, selection_for
 from stagewise.training.state.rollback_history import rollbacks_through, take_history_of_whole_stage
 from stagewise.weights.formats.weight_entries import raw_entry
 from stagewise.weights.sources.stage_inputs import open_input
@@ -122,6 +123,7 @@ class StartPoint:
     entry: StageEntry | None = None
     rollbacks: list[Rollback] = field(default_factory=list)  # including rollbacks to later steps
     path: Path | None = None  # of the checkpoint
+    own_tokens: int = 0  # that the stage has trained on
 
     @property
     def saved(self) -> StageEntry:
@@ -140,9 +142,9 @@ class StartPoint:
 
     @property
     def length(self) -> int:
-        """The stage's epochs or steps, as `${epochs}` or `${steps}` gives them."""
+        """The stage's length, as `${epochs}`, `${tokens}` or `${steps}` gives it."""
         settings = self.settings
-        return settings.epochs or settings.steps or (settings.until_step or 0) - self.stage_start
+        return settings.epochs or settings.tokens or settings.steps or (settings.until_step or 0) - self.stage_start
 
     def changes(self, *sections: str) -> bool:
         """Whether any of the sections differs from the previous stage's."""
@@ -160,7 +162,8 @@ class StartPoint:
         return _without_dropout(before or {}) != _without_dropout(now or {})
 
     def span(self) -> StageSpan:
-        return StageSpan.of(self.settings, self.stage_start, self.stage_start_position)
+        span = StageSpan.of(self.settings, self.stage_start, self.stage_start_position)
+        return span.with_tokens(self.step, self.own_tokens)
 
     def selection(self) -> dict[str, Any]:
         """Return the saved state of `Selection`. Each stage has its own best score, but `continue` inherits it."""
@@ -199,7 +202,12 @@ def _open_start_point(folder: StageFolder, stage: Stage, choice: Choice) -> Star
     step, settings = checkpoint["global_step"], stage.fingerprinted
     if choice.is_own:
         position, start_position = DataPosition(**entry.place), DataPosition(**entry.start_place)
-        return StartPoint("resume", settings, step, position, entry.start, start_position, checkpoint, entry)
+        if selection := selection_for(stage, entry, step):  # the checkpoint may be from a stage of another length
+            entry = replace(
+                entry, selection=selection, ended_by_callback=entry.ended_by_callback or bool(selection["ended_by"])
+            )
+        start = StartPoint("resume", settings, step, position, entry.start, start_position, checkpoint, entry)
+        return replace(start, own_tokens=entry.own_tokens[1] if entry.own_tokens else 0)
     if stage.parent:  # the parent's result may be its best checkpoint rather than its last
         step = folder.store.folder(stage.parent).record().reached or step
     elif entry.counted_config or stage.fingerprinted_settings:
@@ -257,7 +265,9 @@ def _position_after_handoff(settings: Settings, parent: StageEntry, step: int) -
     if settings.handoff != "full":
         return DataPosition.start_of(0, origin=step)
     if parent.data != data_identity(settings):
-        return DataPosition.start_of(position.epoch, origin=step)
+        before = Settings.model_validate(parent.counted_config or parent.config)
+        earlier = with_past(position, before, parent.evidence["sizes"] if parent.evidence else [])
+        return replace(DataPosition.start_of(position.epoch, origin=step), earlier=earlier or None)
     if settings.loader.batch_size:
         return position.for_batch_size(parent.batch_size, settings.loader.batch_size)
     return position

@@ -1,10 +1,11 @@
 """Counts the tokens that training has seen, where the batches hold any."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from stagewise.errors import StagewiseError
 from stagewise.runtime import devices
 from stagewise.training.logs.progress_reports import Usage
 from stagewise.training.state.attempt_context import AttemptContext
@@ -39,10 +40,31 @@ class TokenCounter:
         self.at_start: int | None = 0  # of this attempt; None if its checkpoint has no count
         self.first_step = context.start_point.step
         self.own = 0  # in this attempt and this process
+        self.own_before_step = 0  # before the current step, or after it the last
+        self.of_stage: tuple[int, int] | None = 0, 0  # at the attempt's start; see `StageEntry.own_tokens`
+        self.counted_ahead = 0  # in this attempt and all processes, if the stage's length is in tokens
         self.in_batches: bool | None = None  # known from the first batch on
 
+    def count_ahead(self, micro_batches: Sequence[Any]) -> tuple[int, int]:
+        """Return the stage's tokens before and after the coming step. All ranks call this."""
+        counts = [tokens_in(batch) for batch in micro_batches]
+        own, process_group = [sum(filter(None, counts)), counts.count(None)], self.context.process_group
+        tokens, without = process_group.sum_numbers(own) if process_group.size > 1 else own
+        if without and not tokens:
+            raise StagewiseError(
+                f"{self.context.stage.where('tokens')} needs batches with tokens, and these have none. Stagewise "
+                "counts the tensors under keys that end with input_ids. Name them so, or use steps or epochs."
+            )
+        assert self.of_stage is not None
+        before = self.of_stage[1] + self.counted_ahead
+        self.counted_ahead += round(tokens)
+        return before, before + round(tokens)
+
+    def begin_step(self) -> None:
+        self.own_before_step = self.own
+
     def count(self, batch: Any) -> None:
-        if self.in_batches is not False:
+        if self.in_batches is not False or self.context.stage.settings.tokens:
             tokens = tokens_in(batch)
             self.own += tokens or 0
             self.in_batches = self.in_batches or tokens is not None
@@ -61,6 +83,9 @@ class TokenCounter:
     def _total(self, in_attempt: int) -> int | None:
         return None if self.at_start is None else self.at_start + in_attempt
 
-    def total(self) -> int | None:
-        """Return the total for a checkpoint. All ranks call this."""
-        return self._total(sum(self.context.process_group.gather(self.own)))
+    def totals(self) -> tuple[int | None, tuple[int, int] | None]:
+        """Return a checkpoint's `tokens` and `own_tokens`. All ranks call this."""
+        before, now = map(sum, zip(*self.context.process_group.gather((self.own_before_step, self.own)), strict=True))
+        if self.of_stage is None or self.context.loop.step == self.first_step:
+            return self._total(now), self.of_stage
+        return self._total(now), (self.of_stage[1] + before, self.of_stage[1] + now)

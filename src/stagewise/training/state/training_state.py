@@ -42,10 +42,12 @@ from stagewise.training.model.shared_module import spans_stage
 from stagewise.training.optim import optimizer_state
 from stagewise.training.optim.averaging import Average
 from stagewise.training.optim.schedules import Warmup
+from stagewise.training.optim.step_settings import StepSettings
 from stagewise.training.providers import SplitProviders
 from stagewise.training.state import data_checks, omitted_weights
 from stagewise.training.state.attempt_context import AttemptContext
 from stagewise.training.state.data_state import DataState
+from stagewise.training.state.ramp_state import RampState
 from stagewise.training.state.token_counter import TokenCounter
 from stagewise.user_state.owners import OPTIMIZER
 from stagewise.user_state.plain_values import WITH_STATE_DICT, holds_module
@@ -74,7 +76,10 @@ class DependenceState:
 
     def depend_on_division(self, reason: str, on_processes: bool) -> bool:
         """Record a dependence on how the batch is divided. Return whether it is new."""
-        layout, is_prebatched = self.context.loop.data.layout, self.context.loop.data.source.parts[0].prebatched
+        layout, is_prebatched = (
+            self.context.loop.data.unramped_layout,
+            self.context.loop.data.source.parts[0].prebatched,
+        )
         if self.is_settled or (not on_processes and (self.division or is_prebatched)):
             return False
         self.division = Division(
@@ -111,7 +116,9 @@ class TrainingState:
         self.data = DataState(context, providers)
         self.tokens = TokenCounter(context)
         self.dependence = DependenceState(context)
-        self.warmup = Warmup(settings.warmup_steps, context.start_point.stage_start, lambda: context.loop.step)
+        self.warmup = Warmup(settings.warmup_steps, context.start_point.stage_start)
+        self.step_settings = StepSettings(context.stage, self.warmup, lambda: context.loop.step)
+        self.ramps = RampState(context)
         specs = zip(callbacks, context.stage.fingerprinted.callbacks, strict=True)
         self.callback_digests = {callback.state_key: digest(spec) for callback, spec in specs}
         self.swa: SwaAdapter | None = None
@@ -122,7 +129,7 @@ class TrainingState:
         # is valid with and without the skip.
         self.planned_skips = skipped_steps([*settings.skip, *context.start_point.rollbacks])
         self.skipped: dict[int, int] = {}
-        self.length_was_read = settings.selects  # then the last step is validated, and may be chosen
+        self.length_was_read = self.schedule_read_length = False  # in an earlier attempt; see `StageEntry`
         self.unsaved_hyperparameters: set[str] = set()  # those that were already logged
 
     def note_model_as_built(self) -> None:
@@ -246,6 +253,9 @@ class TrainingState:
             optimizers = [{**optimizer, "schedulers": {0: "SWALR"}} for optimizer in optimizers]
         accumulating = () if module.automatic_optimization else module.named_parameters()
         new_hooks = [name for name, count in gradient_hooks(module).items() if count > self.hooks_at_start.get(name, 0)]
+        by_users_code = any(gather(self.length_was_read or trainer.length_was_read))
+        by_schedule = self.schedule_read_length or trainer.schedule_read_length
+        tokens, own_tokens = self.tokens.totals()
         if self.average:
             checkpoint[EMA_KEY] = self.average.weights()
         return StageEntry(
@@ -259,7 +269,8 @@ class TrainingState:
             start=start.stage_start,
             start_place=dataclasses.asdict(start.stage_start_position),
             place=dataclasses.asdict(loop.data.position_to_save(loop.position)),
-            length_was_read=any(gather(self.length_was_read or trainer.length_was_read)),
+            length_was_read=by_users_code or by_schedule,
+            only_schedule_read_length=by_schedule and not by_users_code,
             ended_by_callback=trainer.should_stop,
             limits=trainer.limits(),
             selection=self.selection.dump(),
@@ -280,13 +291,15 @@ class TrainingState:
             gradients={name: weight.grad for name, weight in accumulating if weight.grad is not None},
             warmup_start=self.warmup.start,
             data=data_identity(stage.fingerprinted),
-            batch_size=loop.data.layout.batch_size,
+            batch_size=loop.data.unramped_layout.batch_size,
             evidence=loop.data.signature(),
             table=dataclasses.asdict(providers.table) if providers.table else None,
             blocks=providers.blocks.text() if providers.blocks else None,
             has_datamodule=providers.datamodule is not None,
             has_batch_hooks=has_batch_hooks(module, providers.datamodule),
-            tokens=self.tokens.total(),
+            tokens=tokens,
+            own_tokens=own_tokens,
+            held=self.ramps.held(),
             processes=gather(own),
         )
 
