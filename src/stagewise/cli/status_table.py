@@ -27,6 +27,7 @@ from stagewise.report.status import (
     usage_text,
 )
 from stagewise.store.folders import Store
+from stagewise.store.metrics_table import is_setting
 from stagewise.terminal import duration_text
 from stagewise.workflow.files import config_options
 from stagewise.workflow.outdated import RunOutlook
@@ -87,7 +88,7 @@ def _json_text(run_status: RunStatus) -> str:
 
 def _cells(row: TreeRow, status: StageStatus) -> dict[str, Text | str]:
     """Return a stage's row by column. User text is wrapped in `Text`, so that brackets are not read as markup."""
-    latest = {name: value for name, value in status.latest.items() if name.partition("/")[0] != "lr"}
+    latest = {name: value for name, value in status.latest.items() if not is_setting(name)}
     if usage := usage_text(status):
         latest = {name: value for name, value in latest.items() if name not in ("tokens", "grad_norm")}
     final = {f"val_{name.removeprefix('val_')}": value for name, value in status.validation.items()}
@@ -154,6 +155,8 @@ def _notes(key: str, status: StageStatus | TaskStatus) -> Iterator[Text]:
         return
     if status.trains_again_because:
         yield Text.assemble(name, f" will train again: {'; '.join(status.trains_again_because)}")
+    if status.kept_steps:
+        yield Text.assemble(name, f" {status.kept_steps}")
     for rollback in status.rollbacks:
         what = "went back to step {at:,} and skipped the data of {steps:,} step(s), as {cause}"
         yield Text.assemble(name, f" {what.format(**rollback)}")

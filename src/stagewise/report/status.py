@@ -18,6 +18,7 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
 from stagewise.provenance.made_from import Span
 from stagewise.report.changes import why_it_trains_again
+from stagewise.report.kept_steps import kept_steps_text
 from stagewise.runtime import slurm
 from stagewise.store import locks, submissions
 from stagewise.store.attempts import Attempt, attempts_at
@@ -53,6 +54,7 @@ class StageStatus:
     error: str | None = None
     log: str | None = None
     trains_again_because: list[str] = field(default_factory=list)
+    kept_steps: str | None = None  # what a half-trained stage keeps after an edit, and how it can keep more
     outdated_because: list[str] = field(default_factory=list)
     kept_over: list[str] = field(default_factory=list)  # edits since its last step that `keep` accepted
     spans: list[dict[str, Any]] = field(default_factory=list)  # each with `from_step`, `code` and `changes`
@@ -176,6 +178,9 @@ class RunStatus:
             status.slurm_job = self._queued_job(stage) or record.slurm_job
             if not record.attempts or record.state == "done":
                 status.trains_again_because = why_it_trains_again(self.store, self.plan, stage)
+            if status.trains_again_because and (link := stage_link(self.store, self.plan, stage)).is_symlink():
+                keys = [reason.partition(": ")[0] for reason in status.trains_again_because]
+                status.kept_steps = kept_steps_text(stage, self.store.folder(link.resolve().name), keys)
         if state == "failed":
             status.error = record.error
             status.log = str(stage_link(self.store, self.plan, stage) / folder.train_log.name)
