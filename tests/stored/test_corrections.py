@@ -7,6 +7,7 @@ import pytest
 from lightning.pytorch import Callback
 
 from harness import OWN, STORE, command, config, evaluate, run_all, scheduler, train
+from setups import mix
 from stagewise.config.load import load_config
 from stagewise.workflow.planning import outlook_for
 
@@ -15,6 +16,7 @@ SWA = {"_target_": "lightning.pytorch.callbacks.StochasticWeightAveraging", "swa
 ZEROED = [{"name": "a", "steps": 2}, {"name": "b", "steps": 2, "zero": {"keys": "head.bias"}}]
 LORA = {"_target_": "peft.LoraConfig", "r": 2, "target_modules": ["head"]}
 BODY = {"from": "stage:a", "ignore": "head.*", "optional": "head.*"}
+REWEIGHTED = [{"name": "a", "steps": 2}, {"name": "b", "steps": 2, "data": {"weights": {"a": 1}}}]
 THAWED = {"frozen": ["head.*"], "callbacks": [f"{__name__}.Thaw"]}
 TWO = [{"name": "a", "steps": 2}, {"name": "b", "steps": 2}]
 
@@ -53,6 +55,7 @@ def outdated():
         ({"scheduler": scheduler("LinearLR", total_iters="${steps}"), "stages": TWO}, "schedule", "train_b"),
         ({"ema": {"decay": 0.5}, "stages": ZEROED}, "moving average", "train_b"),
         ({**THAWED, "stages": TWO}, "unfrozen", "train_b"),
+        ({"data": mix("toys.Points", "toys.Points"), "stages": REWEIGHTED}, "Mix", "train_b"),
         pytest.param(
             {"ema": {"decay": 0.5}, "stages": [TWO[0], {**TWO[1], "adapter": LORA}]},
             "adapter",
@@ -85,6 +88,7 @@ def test_an_old_result_is_outdated_until_it_is_kept_and_a_new_one_is_not(section
             ],
         },
         {**THAWED, "optimizer": {"_target_": "torch.optim.SGD", "lr": 0.1}, "stages": TWO},  # which has no state
+        {"data": mix("toys.Points", "toys.Points"), "stages": TWO},
     ],
 )
 def test_an_old_result_that_shows_no_fault_is_reused(sections):

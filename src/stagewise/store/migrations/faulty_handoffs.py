@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from stagewise.config.schema.settings import Settings
+from stagewise.config.untracked import with_untracked_values
+from stagewise.plan.fingerprints import data_identity
+from stagewise.plan.mixture_members import members_in
 from stagewise.store.folders import StageFolder
 from stagewise.store.migrations.stored_checkpoints import newest_checkpoint
 
@@ -23,6 +26,8 @@ def faults_of_handoff(folder: StageFolder) -> list[str]:
 def _faults(folder: StageFolder, settings: Settings, parent: StageFolder, before: Settings) -> Iterator[str]:
     if settings.adapter and not before.adapter and settings.handoff != "none" and before.ema and before.ema.use:
         yield "trained its adapter on other weights than the moving average that its parent exports"
+    if settings.handoff == "full" and _has_restarted_members(settings, before):
+        yield "started the members of its Mix from their beginning, so it repeated its parent's samples"
     if settings.handoff != "full" or settings.adapter != before.adapter:
         return
     if (settings.init or settings.zero) and settings.ema and before.ema and _left_averages_untouched(folder, parent):
@@ -30,6 +35,20 @@ def _faults(folder: StageFolder, settings: Settings, parent: StageFolder, before
     has_same_scope = (settings.trainable, settings.frozen) == (before.trainable, before.frozen)
     if has_same_scope and _has_state_of_unfrozen(newest_checkpoint(parent, only_with=b".requires_grad")):
         yield "dropped the optimizer state of the layers that a hook had unfrozen"
+
+
+def _has_restarted_members(settings: Settings, before: Settings) -> bool:
+    settings, before = (with_untracked_values(one, {}) for one in (settings, before))
+    now, then = members_in(settings), members_in(before)
+    if not (now and then and now["is_mix"]) or data_identity(settings) == data_identity(before):
+        return False
+    is_read_alike = before.loader.shuffle is not False and settings.loader.shuffle is not False
+    is_read_alike &= before.loader.stream_shards == settings.loader.stream_shards
+    weighted = [
+        {one for one, weight in zip(members["identities"], members["weights"], strict=False) if weight}
+        for members in (now, then)
+    ]
+    return is_read_alike and 0 not in (settings.steps, before.steps) and bool(weighted[0] & weighted[1])
 
 
 def _left_averages_untouched(folder: StageFolder, parent: StageFolder) -> bool:
