@@ -292,3 +292,18 @@ def test_a_requeued_job_and_those_after_it_run_the_code_that_their_run_began_wit
     assert weight() == pytest.approx(by_hand((60, 1)))
     assert metric() == pytest.approx(1.5 * abs(weight() - 2), rel=1e-4)
     assert status()["outdated_because"] == ["GAIN in line.py changed"]
+
+
+def test_a_branch_starts_once_its_step_is_saved_and_no_job_waits_for_that_in_the_queue():
+    stages = [{"name": "a", "steps": 12}, {"name": "b", "parent": "a@4", "steps": 2}]
+    set_up(chosen := config(resources={"threads": 1}, stages=stages))
+    Path("trouble").write_text("on_train_batch_start 2 wait\non_train_batch_start 9 wait")
+    with started(*SLURM, "train_a", "train_b") as run:
+        run.wait_for(Path("waiting").exists)
+        assert len(ask("squeue", "-h", "-o", "%i").split()) == 1
+        Path("waiting").unlink()
+        run.wait_for(lambda: record("b").get("state") == "done" and Path("waiting").exists())
+        assert record()["state"] == "running"
+        Path("waiting").unlink()
+        run.wait()
+    assert result("results/toy/b") == uninterrupted(chosen)

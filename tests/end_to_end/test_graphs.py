@@ -98,3 +98,17 @@ def test_a_longer_stage_leaves_its_branch_and_its_evaluations_alone():
     run_all(chosen)
     write(config(chosen, stages=[{**BASE, "steps": 9}, early]))
     assert snakemake("-n").jobs == {"train_base", "convert_base", "validate_base"}
+
+
+def test_an_evaluation_and_a_branch_start_once_their_step_is_saved():
+    stages = [{"name": "base", "steps": 12}, {"name": "side", "parent": "base@4", "steps": 2, "evaluations": None}]
+    make_project(chosen := config(evaluations={"early": {"at": 4}}, stages=stages))
+    Path("trouble").write_text("on_train_batch_start 9 wait")
+    with started() as run:
+        run.wait_for(Path("results/toy/base/evaluation-early-4.json").exists)
+        run.wait_for(Path("results/toy/side/test.json").exists)
+        assert json.loads(command("status", "--json"))["stages"][0]["state"] == "running"
+        Path("waiting").unlink()
+        run.wait()
+    assert snakemake().jobs == set()
+    assert result("results/toy/side") == uninterrupted(chosen)

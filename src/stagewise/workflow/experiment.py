@@ -7,6 +7,7 @@ import shlex
 import sys
 import uuid
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,6 +35,7 @@ from stagewise.workflow.outdated import RunOutlook
 from stagewise.workflow.planning import align_results, outlook_for
 from stagewise.workflow.result_files import ResultFiles, jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
+from stagewise.workflow.snakemake.early_starts import EarlyStart
 from stagewise.workflow.snakemake.log_filter import shorten_terminal_output
 from stagewise.workflow.snakemake.run import (
     Param,
@@ -170,16 +172,13 @@ class Experiment:
         return inputs
 
     def _whole_stage_to_wait_for(self, job: Job) -> list[str]:
-        """A step of a stage waits for that stage, unless an earlier run has already trained it that far."""
+        """A step of a stage waits for that stage, until it is saved. An earlier run may already have saved it."""
         stage = job.owner
         if not isinstance(stage, Stage) or stage.whole_stage is None or stage.stops_at is None:
             return []
         whole = self.store.folder(stage.whole_stage)
         stays_as_it_is = not self.snakemake.forcing_flags and self._prepare_results_once().issuperset(stage.built_on)
-        has_passed = (whole.record().step or -1) >= stage.stops_at and not stage.settings.recovery  # it may roll back
-        if stays_as_it_is and whole.record().attempts and has_passed:
-            return []
-        return [str(whole.checkpoint)]
+        return [] if stays_as_it_is and _has_saved(self.store, stage) else [str(whole.checkpoint)]
 
     def link_inputs(self, wildcards: Any) -> list[str]:
         """The inputs of the rule that links a file for a user's own rule."""
@@ -240,6 +239,13 @@ class Experiment:
         is_sweep = any(stage.values for stage in self.plan.stages)
         if is_sweep or not self.plan.is_line:  # one variant's or branch's failure does not stop the rest
             self.snakemake.keep_going()
+        self.snakemake.start_early(
+            {
+                job.rule: EarlyStart(whole, partial(_has_saved, self.store, job.owner))
+                for whole, steps in jobs_of_steps(self.jobs).items()
+                for job in steps
+            }
+        )
         converting = {job.rule: job.folder for job in self.jobs if job.kind == "convert"}
         folders = {job.rule: job.folder for job in training}
         self.snakemake.supervise_slurm_jobs(self.store, folders, converting, self.plan_file, self._reserve)
@@ -283,3 +289,14 @@ class Experiment:
                 print("\n".join(result_lines(self.store, self.plan)), flush=True)
             else:
                 print("\n".join(failure_lines(self.store, self.plan)), file=sys.stderr, flush=True)
+
+
+def _has_saved(store: Store, step: Stage | Task) -> bool:
+    """Whether the stage of a step such as `base@4000` has passed it, and no rollback can take it back before it."""
+    assert isinstance(step, Stage)
+    whole, recovery = store.folder(str(step.whole_stage)), step.settings.recovery
+    record = whole.record()
+    needed = (step.stops_at or 0) + (recovery.back_steps if recovery else 0)
+    return (
+        bool(record.attempts) and record.step is not None and record.step >= needed and not whole.is_built_on_replaced()
+    )

@@ -19,6 +19,7 @@ from snakemake.settings.types import DeploymentMethod
 from stagewise import secret_values
 from stagewise.errors import StagewiseError
 from stagewise.store.folders import StageFolder, Store
+from stagewise.workflow.snakemake import early_starts
 
 Param = str | Callable[[Any], str]
 """An entry of a rule's `params`."""
@@ -177,6 +178,14 @@ class SnakemakeRun:
     def keep_going(self) -> None:
         """Let independent jobs continue after a failure, as --keep-going does."""
         self._workflow.scheduler.keepgoing = True
+
+    def start_early(self, starts: Mapping[str, early_starts.EarlyStart]) -> None:
+        """Let each of these rules start as soon as that is due."""
+        renamed = {
+            self._names.get(rule, rule): start._replace(waits_for=self._names.get(start.waits_for, start.waits_for))
+            for rule, start in starts.items()
+        }
+        early_starts.watch(self._workflow.scheduler, self._workflow.dag, renamed)
 
     def before_building_dag(self, action: Callable[[], None]) -> None:
         """Call `action` once the whole Snakefile has been read."""
