@@ -16,6 +16,7 @@ from benchmarks import (
     files,
     memory,
     processes,
+    ramps,
     resuming,
     saving,
     short_runs,
@@ -29,6 +30,7 @@ from benchmarks.measuring import DEVICE
 SUITES = {
     "short": short_runs,
     "steps": steps,
+    "ramps": ramps,
     "crowding": crowding,
     "processes": processes,
     "memory": memory,

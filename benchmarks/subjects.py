@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import torch
+from examples.demo.text import HelpText
 from examples.demo.transformer import ByteTransformer
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
@@ -88,3 +89,13 @@ class Endless(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return torch.full((32,), index / 1e8), index % 10
+
+
+class MaskedText(HelpText):
+    """The demo's text, with the share `masked` of each input set to 0."""
+
+    masked = 0.0
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, targets = super().__getitem__(index)
+        return inputs * (torch.rand(len(inputs)) >= self.masked), targets

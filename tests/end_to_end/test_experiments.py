@@ -143,6 +143,7 @@ def test_the_world_model_runs_and_is_the_base_model_when_its_memory_is_grafted_o
     ("example", "result"),
     [
         ("fashion-mnist", "fashion-mnist-debug/full/model.onnx"),
+        ("curriculum", "curriculum-debug/seed=0/shifting/evaluation-code.json"),
         ("tabular", "penguins-debug/ensemble/predictions-test.csv"),
     ],
 )
