@@ -26,6 +26,11 @@ include: "rules/check.smk"
 #   export_, onnx_, predict_  export/, model.onnx, predictions-<split>.csv
 #   publish_                  an upload to the Hub
 include: "rules/stages.smk"
+# With `promote` or `search`. The run adds the jobs that follow a choice once that is made.
+#   sample_<n>                asks the sampler for its next trials
+#   promote_<stage>           chooses the variants that go on
+#   choose_best               best/, with the best variant's results and config
+include: "rules/search.smk"
 # Last:
 #   report                    report.html and summary.csv
 include: "rules/report.smk"

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from stagewise.config.load import TOP_LEVEL
 from stagewise.config.schema.sections import Compose
 from stagewise.config.schema.settings import Settings, TaskSettings
+from stagewise.config.search import Range, Search
 from stagewise.config.stage_configs import STAGE_LEVEL
 
 ROOT = Path(__file__).parents[1]
@@ -82,15 +83,18 @@ def schema_text() -> str:
         properties.update({name: {"description": texts[name], **form} for name, form in own.items()})
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
-    stage = {**level(STAGE_LEVEL, name={}, parent={}), "required": ["name"]}
     tasks = {"anyOf": [*forms(dict[str, TaskSettings], "tasks", texts), *ALWAYS]}
-    sweep = {"type": ["object", "null"], "additionalProperties": {"type": ["array", "null"]}}
+    count = {"anyOf": [{"type": "integer"}, *ALWAYS]}
+    stage = {**level(STAGE_LEVEL, name={}, parent={}, tasks=tasks, repeat=count, promote=count), "required": ["name"]}
+    axis = {"anyOf": [{"type": ["array", "null"]}, *forms(Range, "sweep", texts)]}
+    sweep = {"type": ["object", "null"], "additionalProperties": axis}
     top = level(
         TOP_LEVEL,
         name={},
         stages={"type": "array", "items": stage},
         tasks=tasks,
         sweep=sweep,
+        search={"anyOf": [*forms(Search, "search", texts), *ALWAYS]},
         ensemble={},
         ask_after_minutes={"type": ["number", "string", "null"]},
     )

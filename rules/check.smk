@@ -1,5 +1,4 @@
 rule check:
-    """Import every stage's targets and check their arguments, before anything trains."""
     output:
         touch(experiment.check_marker),
     log:
@@ -7,9 +6,14 @@ rule check:
     retries: 0
     localrule: True
     conda:
-        experiment.environment(experiment.plan.stages[0])
+        experiment.environment(experiment.plan.first_stage)
     params:
         command=experiment.command("check"),
         copy_to_log=experiment.through_log(experiment.check_log),
     shell:
         "{params.command} {params.copy_to_log}"
+
+
+experiment.snakemake.describe_rule(
+    "check", "Import every stage's targets and check their arguments, before anything trains."
+)

@@ -1,5 +1,4 @@
 rule report:
-    """Compare the stages and variants, in one page and one table."""
     input:
         experiment.report_inputs,
     output:
@@ -9,8 +8,11 @@ rule report:
         experiment.report_folder / "report.log",
     localrule: True
     conda:
-        experiment.environment(experiment.plan.stages[0])
+        experiment.environment(experiment.plan.first_stage)
     params:
         command=experiment.command("report"),
     shell:
         "{params.command} 2>&1 | tee {log:q} >&2"
+
+
+experiment.snakemake.describe_rule("report", "Compare the stages and variants, in one page and one table.")

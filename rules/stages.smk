@@ -20,7 +20,7 @@ for job in experiment.jobs:
         log:
             job.log,
         retries: job.spec.retries
-        localrule: job.spec.is_local
+        localrule: job.is_local
         conda:
             experiment.environment(job.owner)
         threads: request.threads

@@ -16,7 +16,10 @@ from typer.testing import CliRunner
 import forks
 import toys
 from stagewise.cli.main import app
+from stagewise.config.load import load_config
+from stagewise.errors import Diverged
 from stagewise.jobs import command_line
+from stagewise.jobs.choosing import make_choice
 from stagewise.jobs.graph import jobs_of
 from stagewise.jobs.kinds import KINDS, TASK_KINDS
 from stagewise.jobs.output_links import link_results
@@ -30,7 +33,7 @@ from stagewise.store.plans import save_plan
 from stagewise.training.control.interruptions import Interrupted, StopRequest
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.runner import run_stage
-from stagewise.workflow.planning import read_plan
+from stagewise.workflow.planning import outlook_for, read_plan
 from toys import Crash
 
 STORE = Store()
@@ -121,27 +124,48 @@ def train(settings, **options):
 
 def run_all(settings):
     """All jobs of a plain run whose outputs are missing, each after its inputs. Returns their rules."""
-    made = plan(settings)
-    link_results(STORE, made)
-    jobs, ran = {job.output: job for job in jobs_of(STORE, made)}, []
+    write(settings)
+    loaded, ran = load_config(), []
+    while True:
+        made = outlook_for(STORE, loaded).plan
+        link_results(STORE, made)
+        of_phase = _run_phase(made)
+        ran += of_phase
+        link_results(STORE, made)
+        if not (of_phase and made.places):
+            return ran
+
+
+def _run_phase(made):
+    jobs, ran, diverged = {job.output: job for job in jobs_of(STORE, made)}, [], set()
+    for choice in made.choices:
+        if not STORE.choice_file(choice).exists():
+            make_choice(STORE, made, choice.rule)
+            ran.append(choice.rule)
 
     def make(job):
         if job.output.exists():
-            return
-        for file in (*job.needs, *job.waits_for):
-            make(jobs[file])
-        if job.kind == "train" and job.owner.settings.resources.world_size > 1:
-            attempt(job.folder, job.owner, lambda lock: forks.train(job.owner))
-        elif job.kind == "train":
-            train_here(job.owner)
-        else:
-            run_job(job.kind, job.owner, job.argument)
+            return True
+        if job in diverged or not all(make(jobs[file]) for file in (*job.needs, *job.waits_for)):
+            return False
         ran.append(job.rule)
+        try:
+            if job.kind == "train" and job.owner.settings.resources.world_size > 1:
+                attempt(job.folder, job.owner, lambda lock: forks.train(job.owner))
+            elif job.kind == "train":
+                train_here(job.owner)
+            else:
+                run_job(job.kind, job.owner, job.argument)
+        except Diverged:
+            if not job.owner.may_diverge:
+                raise
+        if job.kind == "train" and job.folder.record().diverged:
+            diverged.add(job)
+        return job not in diverged
 
     for job in jobs.values():
         if job.is_target:
             make(job)
-    link_results(STORE, made)
     return ran
 
 

@@ -17,6 +17,10 @@ class ConfigError(StagewiseError):
     """A mistake in the config."""
 
 
+class Diverged(StagewiseError):
+    """The loss or the weights are no longer finite."""
+
+
 class InexactResume(StagewiseError):
     """A resume would not match an uninterrupted run. `stagewise keep` lets the stage continue anyway."""
 

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+import search_setups
 from editing import LINE, by_hand, edit, metric, status, weight, write_line_project
 from emulator import with_emulator
 from harness import bits, config, elsewhere, launch, load, result, rows, train, uninterrupted, write
 from running import BIN, ENVIRONMENT, snakemake, started, wait_for
 from sandbox import SLURM, ask, preempt, set_up, stopped
+from search_setups import halving, outcomes
 from setups import PORTABLE
 from stagewise.runtime import slurm
 from tower_setups import TOWERS, assert_same
@@ -307,3 +309,13 @@ def test_a_branch_starts_once_its_step_is_saved_and_no_job_waits_for_that_in_the
         Path("waiting").unlink()
         run.wait()
     assert result("results/toy/b") == uninterrupted(chosen)
+
+
+def test_a_search_promotes_with_one_command_and_queues_no_job_that_waits():
+    set_up(halving(1, sweep={"optimizer.lr": [0.01, 1e12, 0.3]}, steps=4))
+    run = snakemake(*SLURM)
+    assert outcomes() == {"lr=0.3": "best", "lr=0.01": "dropped after a", "lr=1000000000000.0": "diverged"}
+    assert load("results/toy/best/last")["state_dict"]["weight"].item() == search_setups.by_hand(0.3, 8)[0]
+    assert "Retrying" not in run.output
+    rules = sorted(job["Comment"].removeprefix("rule_").partition("_lr")[0] for job in jobs().values())
+    assert rules == ["test_last", *["train_a"] * 3, "train_last", *["validate_a"] * 2, "validate_last"]

@@ -11,6 +11,7 @@ from stagewise.config.load import TOP_LEVEL
 from stagewise.config.schema.schema_errors import SECTIONS, keys_of
 from stagewise.config.schema.sections import Compose
 from stagewise.config.schema.settings import TaskSettings
+from stagewise.config.search import Range, Search
 from stagewise.config.stage_configs import STAGE_LEVEL
 from stagewise.config.yaml_reader import read_file
 
@@ -29,6 +30,7 @@ def test_the_reference_covers_every_key_and_no_other():
     inner = {f"{name}.{key}" for name, section in SECTIONS.items() for key in keys_of(section)}
     beside_arguments = {"data.splits", "optimizer.groups", "resources.gpu_model"}
     inner |= {f"tasks.{key}" for key in keys_of(TaskSettings)}
+    inner |= {f"search.{key}" for key in keys_of(Search)} | {f"sweep.{key}" for key in keys_of(Range)}
     inner |= {f"compose.{key}" for key in keys_of(Compose)}
     beside_arguments |= {f"scheduler.{key}" for key in ("interval", "frequency", "monitor")}
     assert listed - SECTIONS.keys() == ({*TOP_LEVEL, *STAGE_LEVEL} | inner | beside_arguments) - SECTIONS.keys()

@@ -15,7 +15,10 @@ from rich.text import Text
 
 from stagewise.config.load import load_config
 from stagewise.errors import StagewiseError, some_of
+from stagewise.plan.stages import Plan
 from stagewise.plan.tasks import Task
+from stagewise.report.changes import value_text
+from stagewise.report.leaderboard import leaderboard, open_choices_text
 from stagewise.report.status import (
     RunStatus,
     StageStatus,
@@ -38,11 +41,13 @@ _STYLES = {
     "running": "blue",
     "interrupted": "yellow",
     "failed": "bold red",
+    "diverged": "red",
     "waiting": "dim",
     "outdated": "magenta",
 }
 _SECONDS_BETWEEN_UPDATES = 2
 _MAX_EVALUATIONS = 6  # in a stage's row
+_MAX_LEADERS = 20
 
 
 def show_status(files: Sequence[Path], overrides: Sequence[str], *, as_json: bool, watch: bool) -> None:
@@ -83,7 +88,8 @@ def _json_text(run_status: RunStatus) -> str:
     plan = run_status.plan
     stages = [dataclasses.asdict(run_status.of(stage)) for stage in plan.stages]
     tasks = [dataclasses.asdict(run_status.of_task(task)) for task in plan.tasks]
-    return json.dumps({"name": plan.name, "stages": stages, "tasks": tasks})
+    leaders = {"leaderboard": list(map(dataclasses.asdict, leaderboard(plan)))} if plan.chooses else {}
+    return json.dumps({"name": plan.name, "stages": stages, "tasks": tasks, **leaders})
 
 
 def _cells(row: TreeRow, status: StageStatus) -> dict[str, Text | str]:
@@ -137,7 +143,7 @@ def _table(rows: Sequence[dict[str, Text | str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
         is_number = column in ("step", "steps/s", "left", "took", "tries")
-        table.add_column(column, justify="right" if is_number else "left", overflow="fold")
+        table.add_column(Text(column), justify="right" if is_number else "left", overflow="fold")
     for row in rows:
         table.add_row(*(row[column] for column in columns))
     return table
@@ -146,7 +152,10 @@ def _table(rows: Sequence[dict[str, Text | str]]) -> Table:
 def _notes(key: str, status: StageStatus | TaskStatus) -> Iterator[Text]:
     name = Text(key, "bold")
     if status.error:
-        yield Text.assemble(name, f" failed: {status.error}\n  Its log is {status.log}")
+        yield Text.assemble(
+            name,
+            f" {'diverged' if status.state == 'diverged' else 'failed'}: {status.error}\n  Its log is {status.log}",
+        )
     if status.outdated_because:
         yield Text.assemble(name, f" is outdated: {some_of(status.outdated_because)}")
     for phrase in history_text(status):
@@ -164,16 +173,42 @@ def _notes(key: str, status: StageStatus | TaskStatus) -> Iterator[Text]:
         yield Text.assemble(name, f" was ended by {status.ended_by}")
 
 
+def _leaderboard(plan: Plan) -> Iterator[Text | Table]:
+    rows = leaderboard(plan)
+    cells: list[dict[str, Text | str]] = [
+        {
+            "#": str(number),
+            "variant": Text(row.name, "bold"),
+            **{f"{key} ": Text(value_text(value)) for key, value in row.values.items() if f"{key}=" not in row.name},
+            **{
+                f"{ranking.measure} after {ranking.stage}": ""
+                if (value := row.scores.get(ranking.stage)) is None
+                else f"{value:.4g}"
+                for ranking in plan.rankings
+            },
+            "outcome": Text(row.outcome, {"best": "bold green", "diverged": "red"}.get(row.outcome, "")),
+        }
+        for number, row in enumerate(rows[:_MAX_LEADERS], 1)
+    ]
+    if cells:
+        yield from (Text(), Text("Leaderboard, by validation", "dim"), _table(cells))
+    if len(rows) > _MAX_LEADERS:
+        yield Text(f"and {len(rows) - _MAX_LEADERS} more, which --json lists", "dim")
+    yield from map(Text, open_choices_text(plan))
+
+
 def render(run_status: RunStatus) -> Group:
     """The tree of a run's stages, its tasks, and below them a note on each failure, retraining, rollback and end."""
     plan = run_status.plan
     stages = [(row, run_status.of(row.stage)) for row in tree_rows(plan.stages)]
     tasks = [(task, run_status.of_task(task)) for task in plan.tasks]
-    parts: list[Text | Table] = [Text(f"results/{plan.name}/", "dim"), _table([_cells(*stage) for stage in stages])]
+    parts: list[Text | Table] = [Text(f"results/{plan.name}/", "dim")]
+    if stages:
+        parts.append(_table([_cells(*stage) for stage in stages]))
     if tasks:
         parts += [Text(), _table([_task_cells(*task) for task in tasks])]
     notes = [note for row, status in stages for note in _notes(row.stage.key, status)]
     notes += [note for task, status in tasks for note in _notes(task.key, status)]
     if notes:
         parts += [Text(), *notes]
-    return Group(*parts)
+    return Group(*parts, *_leaderboard(plan))

@@ -16,6 +16,7 @@ _REFERENCE = re.compile(r"(?P<escaped>\\)?\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _ENVIRONMENT = "oc.env:"
 _SECRET = "secret:"
 _RESULT = "result:"
+_RESULTS = "results:"
 _COMPOSED = "composed"
 _MAX_CHAIN = 4 * MAX_DEPTH
 
@@ -126,11 +127,12 @@ class Resolver:
             return _from_environment(name.removeprefix(_ENVIRONMENT), node)
         if name.startswith(_SECRET):
             return _secret(name.removeprefix(_SECRET))
-        if name.startswith(_RESULT):
+        if name.startswith((_RESULT, _RESULTS)):
             if self.results is None:
                 raise node.error(f"cannot hold {match[0]}, which is a folder.")
             self.has_found_results = True
-            return self.results.find(name.removeprefix(_RESULT).strip(), node).marker
+            find = self.results.find if name.startswith(_RESULT) else self.results.find_in_all_variants
+            return find(name.partition(":")[2].strip(), node).marker
         found, found_path = self.find(match, node, path)
         if found_path in (("steps",), ("epochs",), ("tokens",)):
             self.note_length_reader()
@@ -145,7 +147,7 @@ class Resolver:
             parts = [*map(str, path[:-levels_up]), *parts]
         found = self.root
         found_path: KeyPath = ()
-        scope = "at the top level" if path[:1] == ("tasks",) else "for this stage"
+        scope = "at the top level" if self.root.child("stages") else "for this stage"
         if parts[:1] == [_COMPOSED] and self.composed:
             found_path, parts, scope = (_COMPOSED,), parts[1:], "in the composed config"
             found = self.composed.tree(node, dotted(parts))

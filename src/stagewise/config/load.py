@@ -1,29 +1,34 @@
 """Reads a config, and returns the validated settings of its stages and tasks."""
 
+import itertools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stagewise.config.choosing import Choosing, Sampling, check_judged_stages, checked_promotions, deciding_stage
 from stagewise.config.composing.compositions import Composer, Compositions, compose_sections
 from stagewise.config.debug_mode import with_debug_settings
 from stagewise.config.interpolation import Resolver
 from stagewise.config.names import checked_name, safe_run_name
 from stagewise.config.schema.schema_errors import refuse_unknown_keys
-from stagewise.config.stage_configs import OF_FIRST_STAGE, OF_LAST_STAGE, SHARED, StageConfig, TaskConfig
-from stagewise.config.sweeps import Sweep
+from stagewise.config.search import AT_ONCE, Draw, Search, random_draws
+from stagewise.config.stage_configs import OF_FIRST_STAGE, OF_LAST_STAGE, SHARED, StageConfig
+from stagewise.config.stage_entries import MAX_STAGES
+from stagewise.config.sweeps import Combination, Sweep
+from stagewise.config.task_configs import TaskConfig
 from stagewise.config.tree import Node, merge
 from stagewise.config.untracked import refuse_unset_keys, with_untracked_values
 from stagewise.config.variants import Variant, read_variant
 from stagewise.config.yaml_reader import read_file, read_text
 
 DEFAULT_FILE = Path("config/config.yaml")
-MAX_STAGES = 200
+_DEBUG_TRIALS = 2
 ASK_AFTER_MINUTES = 10
 
-_OF_WHOLE_RUN = ("stages", "tasks", "sweep", "ensemble", "debug", "ask_after_minutes")
+_OF_WHOLE_RUN = ("stages", "tasks", "sweep", "search", "ensemble", "debug", "ask_after_minutes")
 TOP_LEVEL = ["name", "compose", *SHARED, *OF_FIRST_STAGE, *OF_LAST_STAGE, *_OF_WHOLE_RUN]
 
 log = logging.getLogger(__name__)
@@ -34,14 +39,23 @@ class Config:
     """A parsed and validated config."""
 
     name: str
-    variants: list[Variant]  # one, without a sweep
+    variants: list[Variant]  # one without a sweep, and none if a sampler draws them
     ensemble: Node | None  # holds the swept keys to ensemble over
     debug: bool
     ask_after_minutes: float = ASK_AFTER_MINUTES
+    choosing: Choosing | None = None
 
     @property
     def stages(self) -> list[StageConfig]:
-        return [stage for variant in self.variants for stage in variant.stages]
+        return [stage for variant in self.without_choices().variants for stage in variant.stages]
+
+    def without_choices(self) -> "Config":
+        """The config in which every variant has every stage. An example stands for the trials of a sampler."""
+        return (
+            replace(self, variants=self.variants or self.choosing.examples[:1], choosing=None)
+            if self.choosing
+            else self
+        )
 
 
 def load_config(files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Config:
@@ -82,19 +96,97 @@ def _config(root: Node, compositions: Compositions) -> Config:
     if not isinstance(debug.value, bool | None):
         raise debug.error("should be true or false.")
 
-    sweep = Sweep(root)
-    variants = []
-    for values, tree in sweep.variants(few=bool(debug.value)):
-        refuse_unknown_keys(tree, TOP_LEVEL)  # which a sweep may have added
-        variants.append(read_variant(values, tree, name_node, compositions))
-    refuse_unset_keys([stage.tree_as_named for variant in variants for stage in variant.stages])
-    sweep.refuse_ineffective_keys([(variant.values, _swept_settings(variant)) for variant in variants])
-    if debug.value:
-        name = f"{name}-debug"
-        variants = [
-            replace(variant, results=[_shortened(result) for result in variant.results]) for variant in variants
-        ]
-    return Config(name, variants, sweep.ensemble, bool(debug.value), _ask_after_minutes(root, resolver))
+    sweep, reader = Sweep(root), _VariantReader(name_node, compositions, bool(debug.value))
+    sweep.refuse_too_many(len(reader.read(itertools.islice(sweep.corners(), 1))[0].stages))
+    # In a search, these try each listed value and each end of a range, whichever are drawn.
+    checked = reader.read(sweep.grid(few=reader.debug or bool(sweep.search)))
+    refuse_unset_keys([stage.tree_as_named for variant in checked for stage in variant.stages])
+    promotions = checked_promotions(checked, sweep)
+    sweep.refuse_ineffective_keys([(variant.values, _swept_settings(variant)) for variant in checked])
+    ramped = {stage.name: set(stage.settings.ramps) for stage in checked[0].stages}
+    for stage in (stage for variant in checked for stage in variant.stages if stage.name in ramped):
+        ramped[stage.name] &= stage.settings.ramps.keys()
+    sweep.refuse_ramped_keys(ramped)
+    _check_run_tasks(checked, sweep)
+    search = sweep.search and _in_mode(sweep.search, debug=reader.debug)
+    variants = checked
+    if search:
+        draws = [] if search.sampler else itertools.islice(random_draws(sweep.space, search.seed), search.trials)
+        variants = reader.trials(sweep, dict(enumerate(draws)))
+    return Config(
+        name=f"{name}-debug" if reader.debug else name,
+        variants=list(map(reader.in_mode, variants)),
+        ensemble=sweep.ensemble,
+        debug=reader.debug,
+        ask_after_minutes=_ask_after_minutes(root, resolver),
+        choosing=_choosing(sweep, search, promotions, checked, reader),
+    )
+
+
+@dataclass(frozen=True)
+class _VariantReader:
+    run_name: Node
+    compositions: Compositions
+    debug: bool
+
+    def read(self, combinations: Iterable[Combination]) -> list[Variant]:
+        variants = []
+        for combination in combinations:
+            refuse_unknown_keys(combination.root, TOP_LEVEL)  # which a sweep may have added
+            variants.append(read_variant(combination, self.run_name, self.compositions))
+        return variants
+
+    def trials(self, sweep: Sweep, draws: dict[int, Draw]) -> list[Variant]:
+        return self.read(one for number, draw in draws.items() for one in sweep.trial(number, draw))
+
+    def in_mode(self, variant: Variant) -> Variant:
+        """Shorten the variant's stages in debug mode."""
+        return replace(variant, results=list(map(_shortened, variant.results))) if self.debug else variant
+
+
+def _in_mode(search: Search, *, debug: bool) -> Search:
+    changes = {"trials": min(search.trials, _DEBUG_TRIALS), "at_once": 1} if debug else {}
+    return search.model_copy(update={"at_once": search.at_once or AT_ONCE, **changes})
+
+
+def _choosing(
+    sweep: Sweep, search: Search | None, promotions: dict[str, int], checked: list[Variant], reader: _VariantReader
+) -> Choosing | None:
+    if not (promotions or search):
+        return None
+    check_judged_stages(checked, sweep)
+    if not (promotions or deciding_stage(checked[0])):
+        return None
+    if reader.debug:
+        groups = search.trials if search else len({str(variant.combination.group) for variant in checked})
+        promotions = {name: min(count, groups) for name, count in promotions.items()}
+    read: dict[str, list[Variant]] = {}  # a run plans its trials again after each choice
+
+    def read_trials(draws: dict[int, Draw]) -> list[Variant]:
+        if str(draws) not in read:
+            with closing(reader.compositions.composer):
+                read[str(draws)] = list(map(reader.in_mode, reader.trials(sweep, draws)))
+        return read[str(draws)]
+
+    sampling = None
+    if search and search.sampler:
+        sampling = Sampling(search, sweep.space, sweep.root.nearest("search", "sampler"), read_trials)
+    return Choosing(promotions, sampling, list(map(reader.in_mode, reader.read(sweep.corners()))))
+
+
+def _check_run_tasks(variants: list[Variant], sweep: Sweep) -> None:
+    for variant in variants:
+        first = {task.name: task for task in variants[0].run_tasks}
+        for task in variant.run_tasks:
+            if not sweep.axes:
+                raise task.tree.error(
+                    "uses ${results:...}, which collects the variants of a sweep. Write ${result:...}."
+                )
+            if task.name not in first or task.settings != first[task.name].settings:
+                raise task.tree.error(
+                    "runs once, as it uses ${results:...}, but its settings differ between variants. "
+                    "Read the swept values from variants.json."
+                )
 
 
 def _ask_after_minutes(root: Node, resolver: Resolver) -> float:

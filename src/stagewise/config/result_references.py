@@ -6,8 +6,8 @@ marker, which the planner replaces.
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from stagewise.config.names import safe_name
 from stagewise.config.tree import Node
@@ -21,6 +21,7 @@ OUT_MARKER = "\U000f0012"
 """What `${out}` resolves to in a task's command."""
 
 _MARKER = re.compile(rf"{_OPEN}(?P<name>[^@{_CLOSE}]+)(?:@(?P<step>\d+))?{_CLOSE}")
+_PARENT = "parent"
 _FILE = re.compile(r"(?:/([\w.-]+))?")
 _WITH_STEP = re.compile(r"(?P<name>.+?) *@ *(?P<step>[0-9](?:_?[0-9]){0,17})")
 
@@ -54,23 +55,46 @@ class ResultNames:
 
     stages: dict[str, str]
     tasks: dict[str, str]
+    aliases: dict[str, Reference] = field(default_factory=dict)  # by safe name; they take precedence
+    collected: dict[str, str] = field(default_factory=dict)  # the result behind each `${results:...}` found so far
+
+    def within_stage(self, aliases: dict[str, Reference], parent: Reference | None) -> Self:
+        """Return the names as one stage sees them."""
+        aliases = {**self.aliases, **aliases}
+        if parent and _PARENT not in (*aliases, *self.stages.values(), *self.tasks.values()):
+            aliases[_PARENT] = parent
+        return replace(self, aliases=aliases)
 
     def find(self, text: str, node: Node) -> Reference:
         """Return the stage, step or task that `text` names. An exact name takes precedence over `name@step`."""
         written = {**self.stages, **self.tasks}
         if text in written:
-            return Reference(written[text])
+            return self.aliases.get(written[text], Reference(written[text]))
         with_step = _WITH_STEP.fullmatch(text)
         if with_step is None and "@" in text:
             raise node.error(f'names "{text}". After @ comes a whole number of steps, as in base@4000.')
         wanted = with_step["name"] if with_step else text
-        name = safe_name(wanted)
+        found = self.aliases.get(safe_name(wanted), Reference(safe_name(wanted)))
+        name = found.name
+        if name == _PARENT and name not in written.values():
+            raise node.error("names the parent, but only a stage that continues another has one. Name a stage.")
         if name not in written.values():
             hint = did_you_mean(wanted, written) or f" There are: {some_of(written)}."
             raise node.error(f'names "{wanted}", which is not a stage or task.{hint}')
         if with_step and name in self.tasks.values():
             raise node.error(f'names "{text}", but a task has no steps. Write {wanted}.')
-        return Reference(name, int(with_step["step"]) if with_step else None)
+        return Reference(name, int(with_step["step"])) if with_step else found
+
+    def find_in_all_variants(self, text: str, node: Node) -> Reference:
+        """Return the task that collects the named result of every variant."""
+        found = self.find(text, node)
+        if found.step is not None:
+            raise node.error(f'collects "{text}", but can collect only whole stages and tasks. Write {found.name}.')
+        name = f"variants_of_{found.name}"
+        if name in (*self.stages.values(), *self.tasks.values()):
+            raise node.error(f'needs the name "{name}" for its folder, which a stage or task has. Rename that.')
+        self.collected[name] = found.name
+        return Reference(name)
 
     def find_stage(self, text: str, node: Node) -> Reference:
         reference = self.find(text, node)

@@ -1,4 +1,4 @@
-"""Gives each stage its parent, its inherited settings and its range of steps, and each task its settings."""
+"""Gives each stage its parent, its inherited settings, its range of steps, and its own tasks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,12 +7,14 @@ from stagewise.config.composing.compositions import Composition, Compositions, c
 from stagewise.config.composing.run_values import has_run_values
 from stagewise.config.interpolation import Resolver
 from stagewise.config.names import STAGE_SOURCE, safe_name
-from stagewise.config.result_references import OUT_MARKER, Reference, ResultNames, ResultUse, uses_in, where_used
-from stagewise.config.schema.consistency import check_consistency, check_skips, refuse_tracked_results
+from stagewise.config.result_references import Reference, ResultNames, ResultUse, uses_in, where_used
+from stagewise.config.schema.consistency import check_consistency, check_skips
 from stagewise.config.schema.ramp_checks import check_ramps
 from stagewise.config.schema.schema_errors import keys_of, refuse_unknown_keys, validate
-from stagewise.config.schema.settings import Length, Settings, Shared, TaskSettings
+from stagewise.config.schema.settings import Length, Settings, Shared
 from stagewise.config.schema.value_types import EVALUATED
+from stagewise.config.stage_entries import StageEntry, whole_number
+from stagewise.config.task_configs import TaskConfig, task_config
 from stagewise.config.tree import TARGET, Node, merge
 from stagewise.config.untracked import checked_keys
 from stagewise.errors import did_you_mean
@@ -21,7 +23,8 @@ SHARED = keys_of(Shared)
 # At the top level, these keys apply to only one stage.
 OF_FIRST_STAGE = ("init", "zero", "continue")
 OF_LAST_STAGE = ("export",)
-STAGE_LEVEL = ["name", "parent", "compose", *(key for key in keys_of(Settings) if key != "debug")]
+_NOT_SETTINGS = ("name", "parent", "compose", "repeat", "tasks", "promote")
+STAGE_LEVEL = [*_NOT_SETTINGS, *(key for key in keys_of(Settings) if key != "debug")]
 EVALUATION = "evaluation-"
 """The prefix of an evaluation's name, in its file name and in the keys of `StageConfig.uses`."""
 
@@ -30,7 +33,6 @@ _NO_PARENT = "none"
 _NOT_FOR_TRAINING = ("vars", "data", "metrics", "evaluations", "export")
 Dependencies = Mapping[str, Mapping[str, Node]]
 """For each name, the names that it depends on, and where the config says so."""
-MAX_TASKS = 200
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class StageConfig:
     has_run_values: bool  # such as Hydra's output folder
     uses: dict[str, list[ResultUse]]  # by purpose: training, fit, validation, test, export, and each evaluation
     references: dict[Reference, Node]  # the results that must be planned first, and where each is named
+    tasks: list[TaskConfig]  # its own
+    promote: Node | None  # holds the number of variants that go on from it
 
     @property
     def evaluation_references(self) -> dict[Reference, Node]:
@@ -61,17 +65,37 @@ class StageConfig:
 
 @dataclass(frozen=True)
 class _Entry:
-    """One entry of `stages`."""
+    """One stage, and its place among the others."""
 
-    name: str
-    node: Node
+    written: StageEntry
     parent: Reference | None
     above: list[str]  # the names of the stages that are written above it
+    is_last: bool
+
+    @property
+    def node(self) -> Node:
+        return self.written.node
 
 
-def stage_configs(root: Node, run_name: Node, names: ResultNames, compositions: Compositions) -> list[StageConfig]:
+@dataclass(frozen=True)
+class _Scope:
+    """What a stage's references can name besides its settings. Its children inherit it with those settings."""
+
+    names: ResultNames
+    values: dict[str, Node]  # `round`, within and after a stage that repeats
+    tasks: dict[str, Reference]  # its ancestors' own tasks, by their short names
+
+    def entering(self, entry: StageEntry) -> "_Scope":
+        values = {**self.values, "round": entry.node.with_value(entry.round)} if entry.round else self.values
+        tasks = {safe_name(written): Reference(name) for written, name in entry.tasks.items()}
+        return _Scope(self.names, values, {**self.tasks, **tasks})
+
+
+def stage_configs(
+    root: Node, written: list[StageEntry], run_name: Node, names: ResultNames, compositions: Compositions
+) -> list[StageConfig]:
     """Return the stages, parents first. Each inherits its parent's shared settings and may override them."""
-    entries = _entries(root, names)
+    entries = _entries(root, written, names)
     parents = {
         name: {entry.parent.name: entry.node.nearest("parent")} if entry.parent else {}
         for name, entry in entries.items()
@@ -79,24 +103,28 @@ def stage_configs(root: Node, run_name: Node, names: ResultNames, compositions: 
     top_level = _override(root.with_value({"name": run_name}), root)
     shared: dict[str, Node] = {}
     composing: dict[str, list[Node]] = {}  # by stage, the inherited `compose` sections and then its own
+    scopes: dict[str, _Scope] = {}
     stages: dict[str, StageConfig] = {}
     for name in in_dependency_order(parents):
         entry = entries[name]
         shared[name] = _override(shared[entry.parent.name] if entry.parent else top_level, entry.node)
-        tree = entry.node.with_value({**shared[name].value, **_unshared(root, entry.node)})
+        tree = entry.node.with_value({**shared[name].value, **_unshared(root, entry)})
         inherited = composing[entry.parent.name] if entry.parent else compose_sections(root)
         composing[name] = inherited + compose_sections(entry.node)
+        outer = scopes[entry.parent.name] if entry.parent else _Scope(names, {}, {})
+        scopes[name] = outer.entering(entry.written)
+        composed = compositions.of(composing[name], tree.with_value({**tree.value, **scopes[name].values}))
         parent = stages[entry.parent.name] if entry.parent else None
-        stages[name] = _stage(entry, tree, parent, names, compositions.of(composing[name], tree))
+        stages[name] = _stage(root, entry, tree, parent, outer, composed)
     return list(stages.values())
 
 
-def _entries(root: Node, names: ResultNames) -> dict[str, _Entry]:
+def _entries(root: Node, written: list[StageEntry], names: ResultNames) -> dict[str, _Entry]:
     entries: dict[str, _Entry] = {}
-    for node, name in zip(root.value["stages"].value, names.stages.values(), strict=True):
-        refuse_unknown_keys(node, STAGE_LEVEL)
+    for entry in written:
+        refuse_unknown_keys(entry.node, STAGE_LEVEL)
         above = list(entries)
-        entries[name] = _Entry(name, node, _parent(root, node, above, names), above)
+        entries[entry.name] = _Entry(entry, _parent(root, entry.node, above, names), above, entry is written[-1])
     return entries
 
 
@@ -114,14 +142,13 @@ def _parent(root: Node, entry: Node, above: list[str], names: ResultNames) -> Re
     return None
 
 
-def _unshared(root: Node, entry: Node) -> dict[str, Node]:
+def _unshared(root: Node, entry: _Entry) -> dict[str, Node]:
     """The settings that belong to this stage alone."""
-    entries = root.value["stages"].value
-    found = {key: node for key, node in entry.children() if key not in (*SHARED, "name", "parent", "compose")}
-    if entry is entries[0]:
-        found |= _from_top_level(root, entry, OF_FIRST_STAGE, "first")
-    if entry is entries[-1]:
-        found |= _from_top_level(root, entry, OF_LAST_STAGE, "last")
+    found = {key: node for key, node in entry.node.children() if key not in (*SHARED, *_NOT_SETTINGS)}
+    if not entry.above:
+        found |= _from_top_level(root, entry.node, OF_FIRST_STAGE, "first")
+    if entry.is_last:
+        found |= _from_top_level(root, entry.node, OF_LAST_STAGE, "last")
     if "average" in found and found["average"].value and ("handoff" not in found or found["handoff"].value is None):
         found["handoff"] = found["average"].with_value("weights")  # an average has no optimizer state
     return found
@@ -156,15 +183,18 @@ def _has_adapter(settings: Node) -> bool:
 
 
 def _stage(
-    entry: _Entry, tree: Node, parent: StageConfig | None, names: ResultNames, composed: Composition
+    root: Node, entry: _Entry, tree: Node, parent: StageConfig | None, outer: _Scope, composed: Composition
 ) -> StageConfig:
-    """`tree` holds all of the stage's settings."""
+    """`tree` holds all of the stage's settings, and `outer` is its parent's scope."""
+    own = outer.entering(entry.written)
+    aliases = {**own.tasks, entry.written.short_name: Reference(entry.written.name)}
+    names = own.names.within_stage(aliases, entry.parent)
+    scope = {**tree.value, **own.values}
     start, earliest_start = _start(entry, tree, parent)
-    length = _length(Resolver(tree, composed=composed), entry.parent, start, earliest_start)
+    length = _length(Resolver(tree.with_value(scope), composed=composed), entry.parent, start, earliest_start)
     end = length.until_step
     if start is not None and length.steps is not None:
         end = start + length.steps
-    scope = dict(tree.value)
     if start is not None and end is not None:  # both forms of the length can be referred to, whichever was written
         scope["steps"] = tree.with_value(end - start)
         scope["until_step"] = tree.with_value(end)
@@ -186,8 +216,16 @@ def _stage(
     references.update(sources.values())
     for purpose in ("training", *EVALUATED, "export"):
         references.update({use.reference: where_used(tree, use.reference) for use in uses.get(purpose, ())})
+    tasks = []
+    for written, name in entry.written.tasks.items():
+        # Within a task, its short name keeps its earlier meaning, such as the same task of the round before.
+        earlier = {key: found for key, found in aliases.items() if found.name != name}
+        of_task = own.names.within_stage({**outer.tasks, **earlier}, entry.parent)
+        values = {**scope, "tasks": entry.node.value["tasks"], "debug": root.child("debug") or root.with_value(False)}
+        tasks.append(task_config(tree.with_value(values), written, name, of_task, composed))
+    promote = whole_number(root, entry.node, "promote", "the number of variants that go on")
     return StageConfig(
-        name=entry.name,
+        name=entry.written.name,
         settings=settings,
         tree=tree,
         tree_as_named=as_named,
@@ -201,6 +239,8 @@ def _stage(
         has_run_values=bool(composed.referred) and _checked_run_values(tree),
         uses=uses,
         references=references,
+        tasks=tasks,
+        promote=entry.node.value["promote"].with_value(promote) if promote else None,
     )
 
 
@@ -280,7 +320,7 @@ def _stage_above(text: str, above: list[str], node: Node, names: ResultNames) ->
     if safe_name(text) in above:
         return Reference(safe_name(text))
     wanted = safe_name(text.rpartition("@")[0] or text)
-    if wanted not in above:
+    if names.aliases.get(wanted, Reference(wanted)).name not in above:
         raise node.error(f'names "{wanted}", which is no earlier stage.{did_you_mean(wanted, above)}')
     return names.find_stage(text, node)
 
@@ -327,52 +367,3 @@ def _cycle_message(cycle: list[str]) -> str:
         f"closes a cycle: {cycle[0]} needs {chain}. Remove one of these references. A stage also needs its parent, "
         "which is the stage above it unless `parent` is set, and inherits references from that and the top level."
     )
-
-
-@dataclass(frozen=True)
-class TaskConfig:
-    """One task, with its references resolved."""
-
-    name: str
-    settings: TaskSettings
-    tree: Node
-    command: list[str]  # `shell` split at its references: literal text and resolved values alternate
-    uses: list[ResultUse]
-
-    @property
-    def references(self) -> dict[Reference, Node]:
-        """The results that it needs, and where each is named."""
-        return {use.reference: where_used(self.tree, use.reference) for use in self.uses}
-
-
-def task_entries(root: Node) -> dict[str, Node]:
-    """The entries of `tasks`, by their names as written. One that is null is left out."""
-    section = root.child("tasks")
-    if section is None or section.value is None:
-        return {}
-    if not isinstance(section.value, dict):
-        raise section.error("is not a mapping. It looks like tasks: {tokens: {run: prepare.tokenize}}.")
-    if len(section.value) > MAX_TASKS:
-        raise section.error(f"has more than the limit of {MAX_TASKS} tasks.")
-    return {str(name): entry for name, entry in section.children() if entry.value is not None}
-
-
-def task_config(root: Node, written_name: str, names: ResultNames, compositions: Compositions) -> TaskConfig:
-    """Read one task. Its references are resolved against the config's top level."""
-    key, entry = next((key, entry) for key, entry in root.value["tasks"].children() if str(key) == written_name)
-    if not isinstance(entry.value, dict):
-        raise entry.error("is not a mapping. A task looks like {run: prepare.tokenize} or {shell: sort a > ${out}/b}.")
-    refuse_unknown_keys(entry, keys_of(TaskSettings))
-    debug = root.child("debug")
-    scope = {**root.value, "debug": root.with_value(bool(debug and debug.value))}
-    shell = entry.child("shell")
-    has_command = shell is not None and isinstance(shell.value, str)
-    if has_command:
-        scope["out"] = root.with_value(OUT_MARKER)
-    resolver = Resolver(root.with_value(scope), names, compositions.of(compose_sections(root), root))
-    tree = resolver.resolve(entry, ("tasks", key))
-    settings = validate(TaskSettings, tree)
-    refuse_tracked_results(settings.track, tree)
-    command = resolver.pieces(shell, ("tasks", key, "shell")) if shell and has_command else []
-    uses = list(dict.fromkeys(uses_in([settings.run, command])))
-    return TaskConfig(names.tasks[written_name], settings, tree, command, uses)

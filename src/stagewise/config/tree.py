@@ -18,7 +18,7 @@ _COMPOSED = re.compile(r"\$\{ *composed([.\[][^{}]*)? *\}")
 _SHORT_FORMS = re.compile(
     r"model|adapter|data|loss|optimizer|scheduler|loader\.collate|batch_transforms|monitors|loggers|callbacks\.[^.]+"
     r"|metrics\.[^.]+(\.metric)?|losses\.[^.]+\.loss|optimizers\.[^.]+\.(optimizer|scheduler)|blocks\.[^.]+\.steps"
-    r"|tasks\.[^.]+\.run|evaluations\.[^.]+\.(data|metrics\.[^.]+)"
+    r"|tasks\.[^.]+\.run|search\.sampler|evaluations\.[^.]+\.(data|metrics\.[^.]+)"
 )
 
 

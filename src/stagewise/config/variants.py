@@ -1,19 +1,15 @@
 """One variant's stages and tasks as a graph: their order, and the steps of stages that others need."""
 
+import functools
 from dataclasses import dataclass
 
-from stagewise.config.composing.compositions import Compositions
-from stagewise.config.names import STAGE_SOURCE, checked_name, safe_name
-from stagewise.config.result_references import Reference, ResultNames
-from stagewise.config.stage_configs import (
-    EVALUATION,
-    StageConfig,
-    TaskConfig,
-    in_dependency_order,
-    stage_configs,
-    task_config,
-    task_entries,
-)
+from stagewise.config.composing.compositions import Compositions, compose_sections
+from stagewise.config.names import STAGE_SOURCE
+from stagewise.config.result_references import Reference
+from stagewise.config.stage_configs import EVALUATION, Dependencies, StageConfig, in_dependency_order, stage_configs
+from stagewise.config.stage_entries import stage_entries
+from stagewise.config.sweeps import Combination
+from stagewise.config.task_configs import TaskConfig, task_config, task_entries
 from stagewise.config.tree import TARGET, Node
 
 
@@ -21,22 +17,62 @@ from stagewise.config.tree import TARGET, Node
 class Variant:
     """The stages and tasks for one combination of a sweep's values."""
 
-    values: dict[str, str]  # by swept key, both abbreviated as in its name
+    combination: Combination
     results: list[StageConfig | TaskConfig]  # in dependency order
+    needs: Dependencies
+    last_stage: str  # as written
     needed_steps: dict[Reference, Node]  # each step of a stage that is named anywhere, and where
     evaluated_steps: dict[str, dict[str, list[int]]]  # by stage and evaluation, the `at` steps within that stage
+    run_tasks: list[TaskConfig]  # those that depend on `${results:...}`, and so belong to no variant
+    collected: dict[str, str]  # see `ResultNames.collected`
+
+    @property
+    def values(self) -> dict[str, str]:
+        return self.combination.values
 
     @property
     def stages(self) -> list[StageConfig]:
         return [result for result in self.results if isinstance(result, StageConfig)]
 
+    def stage(self, name: str) -> StageConfig:
+        return next(stage for stage in self.stages if stage.name == name)
 
-def read_variant(values: dict[str, str], root: Node, run_name: Node, compositions: Compositions) -> Variant:
-    names = _names(root)
-    stages = {stage.name: stage for stage in stage_configs(root, run_name, names, compositions)}
-    tasks = {names.tasks[written]: task_config(root, written, names, compositions) for written in names.tasks}
-    results: dict[str, StageConfig | TaskConfig] = {**stages, **tasks}
-    order = in_dependency_order({name: _dependencies(result, stages) for name, result in results.items()})
+    @functools.cached_property
+    def upstream(self) -> dict[str, set[str]]:
+        """By result, its own name and those of all that it depends on."""
+        found: dict[str, set[str]] = {}
+        for result in self.results:
+            found[result.name] = {result.name}.union(*(found[name] for name in self.needs[result.name]))
+        return found
+
+    @functools.cached_property
+    def promotions_before(self) -> dict[str, list[str]]:
+        """By result, the stages from which the variant must be promoted first. An own task follows its stage."""
+        promoting = [stage.name for stage in self.stages if stage.promote]
+        owners = {task.name: stage.name for stage in self.stages for task in stage.tasks}
+        found = {}
+        for name, upstream in self.upstream.items():
+            stages = [owners[task] for task in upstream if task in owners]
+            before = (upstream - {name}).union(*(self.upstream[stage] - {stage} for stage in stages))
+            found[name] = [stage for stage in promoting if stage in before and stage != name]
+        return found
+
+
+def read_variant(combination: Combination, run_name: Node, compositions: Compositions) -> Variant:
+    root = combination.root
+    entries, names = stage_entries(root)
+    stages = {stage.name: stage for stage in stage_configs(root, entries, run_name, names, compositions)}
+    results: dict[str, StageConfig | TaskConfig] = dict(stages)
+    results.update({task.name: task for stage in stages.values() for task in stage.tasks})
+    of_stages = set(results)
+    for written in task_entries(root):
+        name, composed = names.tasks[written], compositions.of(compose_sections(root), root)
+        results[name] = task_config(root, written, name, names, composed)
+    needs = {name: _dependencies(result, stages) for name, result in results.items()}
+    order = [
+        name for name in in_dependency_order({**{name: {} for name in names.collected}, **needs}) if name in results
+    ]
+    of_run = _of_whole_run([results[name] for name in order], set(names.collected), of_stages)
 
     named = [result.references for result in results.values()]
     named += [stage.evaluation_references for stage in stages.values()]
@@ -52,32 +88,38 @@ def read_variant(values: dict[str, str], root: Node, run_name: Node, composition
             needed_steps.update({Reference(name, step): node for step in steps})
     for stage in stages.values():
         _check_average(stage, stages)
-    return Variant(values, [results[name] for name in order], needed_steps, evaluated_steps)
+    return Variant(
+        combination=combination,
+        results=[results[name] for name in order if name not in of_run],
+        needs=needs,
+        last_stage=entries[-1].name,
+        needed_steps=needed_steps,
+        evaluated_steps=evaluated_steps,
+        run_tasks=list(of_run.values()),
+        collected=names.collected,
+    )
 
 
-def _names(root: Node) -> ResultNames:
-    """Collect the names of stages and tasks. They share the run's folder, so their safe names must be unique."""
-    taken: dict[str, str] = {}  # lower-case safe name -> who uses it
-
-    def claim(node: Node, kind: str) -> str:
-        name = checked_name(node, safe_name)
-        if name.casefold() in taken:
-            raise node.error(
-                f'is "{node.value}", which gives the same folder and rule names ("{name}") as '
-                f"{taken[name.casefold()]}. Rename one of them."
-            )
-        taken[name.casefold()] = f"the {kind} at {node.location}"
-        return name
-
-    stages = {}
-    for entry in root.value["stages"].value:
-        node = entry.child("name")
-        if node is None:
-            raise entry.error("has no name. Add one, such as name: first.")
-        name = claim(node, "stage")
-        stages[node.value] = name
-    tasks = {written: claim(entry.with_value(written), "task") for written, entry in task_entries(root).items()}
-    return ResultNames(stages, tasks)
+def _of_whole_run(
+    results: list[StageConfig | TaskConfig], collecting: set[str], of_stages: set[str]
+) -> dict[str, TaskConfig]:
+    """Return the tasks that use `${results:...}`, directly or through other tasks."""
+    tasks: dict[str, TaskConfig] = {}
+    if not collecting:
+        return tasks
+    for result in results:
+        is_of_run = any(one.name in collecting or one.name in tasks for one in result.references)
+        if is_of_run and isinstance(result, TaskConfig) and result.name not in of_stages:
+            tasks[result.name] = result
+    for result in (result for result in results if result.name in of_stages):
+        evaluated = result.evaluation_references if isinstance(result, StageConfig) else {}
+        for reference, node in {**result.references, **evaluated}.items():
+            if reference.name in collecting or reference.name in tasks:
+                raise node.error(
+                    "depends on the results of all variants, but belongs to a single variant. "
+                    "Use ${results:...} only in top-level tasks that no stage needs."
+                )
+    return tasks
 
 
 def _dependencies(result: StageConfig | TaskConfig, stages: dict[str, StageConfig]) -> dict[str, Node]:

@@ -10,7 +10,8 @@ from pathlib import Path
 from stagewise.config.load import Config, load_config
 from stagewise.config.ramps import BATCH_SIZE
 from stagewise.config.schema.settings import Checkpoint, Resources, Settings
-from stagewise.config.stage_configs import StageConfig, TaskConfig
+from stagewise.config.stage_configs import StageConfig
+from stagewise.config.task_configs import TaskConfig
 from stagewise.debugging.trials import FailedTrial, Trials, TrialStep
 from stagewise.jobs.check import check_plan
 from stagewise.jobs.kinds import KINDS
@@ -41,7 +42,7 @@ class Comparison:
 
 def verify(name: str | None, files: Sequence[Path], overrides: Sequence[str], steps: int) -> Iterator[Comparison]:
     """Try the named stage, or else each stage of the first variant."""
-    config = _shortened(load_config(files, [*overrides, "debug=true"]), steps)
+    config = _shortened(load_config(files, [*overrides, "debug=true"]).without_choices(), steps)
     SCRATCH.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="verify-", dir=SCRATCH, ignore_cleanup_errors=True) as scratch:
         store = Store(SCRATCH / Path(scratch).name)

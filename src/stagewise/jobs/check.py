@@ -34,6 +34,10 @@ log = logging.getLogger(__name__)
 
 def check_plan(store: Store, plan: Plan) -> None:
     """Raise one ConfigError with the problems of all stages."""
+    if plan.examples:
+        plan = Plan(
+            name=plan.name, stages=[*plan.stages, *plan.examples.stages], tasks=[*plan.tasks, *plan.examples.tasks]
+        )
     messages: list[str] = []
     valid: dict[str, Settings] = {}  # the stages without problems, by key
     for stage in plan.stages:

@@ -33,8 +33,8 @@ def main() -> None:
         store, plan = store_of(options.plan), load_plan(options.plan)
         if options.kind in WHOLE_RUN:
             function = _import_function(WHOLE_RUN[options.kind])
-            with watched(store, plan.stages[0], options.plan):
-                function(store, plan)
+            with watched(store, plan.first_stage, options.plan):
+                function(store, plan, *filter(None, [options.stage]))
             return
         owner = plan.result(options.stage)
         spec = kinds_of(owner)[options.kind]

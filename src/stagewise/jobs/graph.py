@@ -36,7 +36,13 @@ class Job:
     # The job waits for these inputs only if its result is not already finished.
     gates: list[Path] = field(default_factory=list)
     preparations: list[Path] = field(default_factory=list)
+    choices: list[str] = field(default_factory=list)  # the rules of the choices that it follows from
     rule: str = ""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it runs on the submitting machine."""
+        return self.spec.is_local or (isinstance(self.owner, Task) and self.owner.is_local)
 
     @property
     def waits_for(self) -> list[Path]:
@@ -101,7 +107,7 @@ def jobs_of(store: Store, plan: Plan) -> list[Job]:
         gates_through[owner.key] = gates + [job.output for job in owned if job.spec.holds_back_later_stages]
         if isinstance(owner, Stage) and owner.stops_at is not None:  # what starts from it waits for the stage's gate
             gates_through[owner.key] = gates_through[owner.key.rpartition("@")[0]]
-    _name_rules(jobs.values())
+    _name_rules(jobs.values(), taken=[place.rule for place in plan.places])
     return list(jobs.values())
 
 
@@ -119,7 +125,7 @@ def _jobs_of_result(folder: StageFolder, owner: Stage | Task, gates: list[Path])
                 argument=argument,
                 output=spec.output(folder, owner, argument),
                 needs=spec.inputs(folder, owner, argument),
-                is_target=spec.is_target(owner),
+                is_target=spec.is_target(owner) and not _is_withheld(spec, owner, argument),
                 values=owner.values,
                 keys=[owner.key],
             )
@@ -128,18 +134,28 @@ def _jobs_of_result(folder: StageFolder, owner: Stage | Task, gates: list[Path])
             if spec.makes_result:
                 job.preparations = preparations
                 job.gates = gates
+                job.choices = owner.chosen_by
             yield job
+
+
+def _is_withheld(spec: JobKind[Any], owner: Stage | Task, argument: str) -> bool:
+    """Whether a search leaves the job out, as its variant has diverged or has not reached the end."""
+    if not isinstance(owner, Stage):
+        return False
+    return bool(owner.diverged) or (not owner.reaches_end and spec.only_for_finalists(owner, argument))
 
 
 def _add_files_of_stages(task_job: Job, task: Task, jobs_by_key: dict[str, list[Job]]) -> None:
     """Make a task that uses a stage's folder wait for the file that it names, and for the stage's default outputs."""
+    needs = set(task_job.needs)
     for used in task.uses:
         if used.is_task:
             continue
         for job in jobs_by_key[used.key]:
-            if job.output in task_job.needs or job.spec.makes_result or job.spec.holds_back_later_stages:
+            if job.output in needs or job.spec.makes_result or job.spec.holds_back_later_stages:
                 continue
             if job.output.name == used.file:
+                needs.add(job.output)
                 task_job.needs.append(job.output)
             elif job.is_target and not _evaluates_on_other_results(job):
                 task_job.preparations.append(job.output)
@@ -158,11 +174,12 @@ def _merge_into(shared: Job, other: Job) -> None:
     shared.keys += other.keys
     shared.is_target |= other.is_target
     shared.gates = [file for file in shared.gates if file in other.gates]
+    shared.choices = [rule for rule in shared.choices if rule in other.choices]
 
 
-def _name_rules(jobs: Iterable[Job]) -> None:
+def _name_rules(jobs: Iterable[Job], taken: Iterable[str]) -> None:
     """Give each job a unique rule name, adding a number to duplicates."""
-    uses: dict[str, int] = {}
+    uses = dict.fromkeys(taken, 1)
     for job in jobs:
         variant = safe_name(variant_name(job.values))
         name = f"{job.general_name}_{variant}" if variant else job.general_name

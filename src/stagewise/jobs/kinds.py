@@ -56,6 +56,7 @@ class JobKind(Generic[Owner]):
     arguments: Callable[[Owner], Sequence[str]] = lambda stage: [""]  # a stage has one job for each
     argument_names_rule: bool = False  # <kind>_<argument>_<stage>
     is_target: Callable[[Owner], bool] = lambda stage: True  # whether a plain run asks for the output
+    only_for_finalists: Callable[[Owner, str], bool] = lambda stage, argument: False  # in a search
     resources: Callable[[Resources], ResourceRequest] | None = None  # None runs it on the submitting machine
     retries: int | None = None  # None leaves it to the profile
     runs_user_code: bool = False  # and so needs the stage's hash seed
@@ -140,6 +141,16 @@ def _inputs_of_evaluation(folder: StageFolder, stage: Stage, label: str) -> list
 def _scope_of_evaluation(stage: Stage, label: str) -> Scope:
     name = stage.evaluation_requests[label].name
     return evaluation_scope(stage, stage.settings.evaluations[name].split, name=name)
+
+
+def _is_final_evaluation(stage: Stage, label: str) -> bool:
+    """Whether it is a test, or uses other results, which a dropped variant may lack."""
+    name = stage.evaluation_requests[label].name
+    return stage.settings.evaluations[name].split == "test" or EVALUATION + name in stage.uses
+
+
+def _always(stage: Stage, argument: str) -> bool:
+    return True
 
 
 def _gate_file(folder: StageFolder, stage: Stage, argument: str) -> Path:
@@ -227,6 +238,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         summary="Block later stages unless validation meets `require`.",
         function="stagewise.jobs.gate:check_gate",
         output=_gate_file,
+        only_for_finalists=_always,
         inputs=outputs_of("validate"),
         arguments=one_job_if(lambda stage: stage.settings.require),
         retries=0,
@@ -240,6 +252,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         output=lambda folder, stage, _: folder.evaluation(stage, "test"),
         inputs=_model_and_split_inputs("test"),
         is_target=lambda stage: stage.last and stage.settings.has_split("test"),
+        only_for_finalists=_always,
         resources=for_evaluation,
         runs_user_code=True,
         linked_arguments=[""],
@@ -253,6 +266,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         output=lambda folder, stage, label: folder.further_evaluation(stage, stage.evaluation_requests[label]),
         inputs=_inputs_of_evaluation,
         arguments=lambda stage: list(stage.evaluation_requests),
+        only_for_finalists=_is_final_evaluation,
         argument_names_rule=True,
         resources=for_evaluation,
         runs_user_code=True,
@@ -265,6 +279,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         output=_by_export_settings("export", "export", *_CONVERSION_KEYS),
         inputs=_inputs_of_conversion,
         arguments=one_job_if(lambda stage: stage.settings.export.converts),
+        only_for_finalists=_always,
         resources=for_conversion,
         runs_user_code=True,
         output_is_folder=True,
@@ -278,6 +293,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         output=_by_export_settings("onnx", "model.onnx", "optimize", "opset"),
         inputs=_model_and_split_inputs("test"),
         arguments=one_job_if(lambda stage: stage.settings.export.onnx),
+        only_for_finalists=_always,
         resources=for_conversion,
         runs_user_code=True,
         linked_arguments=[""],
@@ -290,6 +306,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         output=_predictions_file,
         inputs=_model_and_split_inputs(),
         arguments=lambda stage: stage.settings.export.predictions,
+        only_for_finalists=_always,
         argument_names_rule=True,
         resources=for_evaluation,
         runs_user_code=True,
@@ -300,7 +317,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         function="stagewise.jobs.publish:publish_stage",
         output=_by_export_settings("publish", "publish.json", "publish", *_CONVERSION_KEYS),
         inputs=outputs_of("convert", "export", "gate"),
-        arguments=one_job_if(lambda stage: stage.settings.export.publish),
+        arguments=one_job_if(lambda stage: stage.settings.export.publish and stage.reaches_end and not stage.diverged),
         is_target=lambda stage: False,
     ),
 }
@@ -334,9 +351,10 @@ TASK_KINDS: dict[str, JobKind[Task]] = {
 
 WHOLE_RUN = {
     "check": "stagewise.jobs.check:check_plan",
+    "choose": "stagewise.jobs.choosing:make_choice",
     "report": "stagewise.report.page:write_report",
 }
-"""The jobs that a run has once. Each has a rule file of its own, and its function takes the store and the plan."""
+"""The jobs that belong to no stage or task. Each function takes the store and the plan, and a choice its rule too."""
 
 
 def kinds_of(owner: Stage | Task) -> Mapping[str, JobKind[Any]]:

@@ -6,11 +6,22 @@ from pathlib import Path
 from stagewise.jobs.kinds import KINDS
 from stagewise.plan.stages import Plan, Stage
 from stagewise.store.folders import StageFolder, Store
-from stagewise.store.links import link_folder, link_if_present, link_loggers, link_report, report_folder
+from stagewise.store.links import (
+    link_best,
+    link_folder,
+    link_if_present,
+    link_loggers,
+    link_report,
+    remove_unplanned_links,
+    report_folder,
+)
 
 
 def link_results(store: Store, plan: Plan) -> None:
     """Make every name under results/<name>/ point to this plan's result."""
+    link_best(store, plan)
+    if plan.chooses:
+        remove_unplanned_links(store, plan)
     for result in plan.results:
         link_folder(store, plan, result)
     _remove_other_links(store, plan)

@@ -20,6 +20,7 @@ from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
 from stagewise.runtime import hash_seeds, local_gpus, slurm
 from stagewise.store import atomic
+from stagewise.store.divergence import record_divergence
 from stagewise.store.folders import PROBE, StageFolder
 from stagewise.store.job_context import JobContext
 from stagewise.store.locks import Descriptors
@@ -31,7 +32,7 @@ from stagewise.store.source_archives import read_archive
 from stagewise.store.task_folders import refuse_damaged_inputs
 from stagewise.terminal import ERROR
 from stagewise.training.control import interruptions
-from stagewise.training.control.interruptions import INTERRUPTED, Interrupted, StopRequest
+from stagewise.training.control.interruptions import DIVERGED, INTERRUPTED, Interrupted, StopRequest
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,8 @@ def train_stage(job: JobContext) -> int:
         _requeue(job.slurm_job)
     if outcome.interrupted:
         return INTERRUPTED
+    if outcome.error and job.folder.record().diverged:
+        return DIVERGED
     return 1 if outcome.error else 0
 
 
@@ -76,10 +79,13 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Ou
             refuse_changed_files(stage, read_archive(folder.store, stage.snapshot))
             refuse_damaged_inputs(folder.store, stage.uses.get("training", ()))
             _prepare_folder(folder, stage)
-            outcome = train(lock)
-            if _read_messages(folder) and not outcome.was_asked_to_stop:
+            try:
                 outcome = train(lock)
-                _read_messages(folder)
+                if _read_messages(folder) and not outcome.was_asked_to_stop:
+                    outcome = train(lock)
+                    _read_messages(folder)
+            finally:
+                record_divergence(folder, stage)
         if folder.restore_result_names():
             return Outcome()
         if not (outcome.interrupted or outcome.error):
@@ -126,6 +132,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
     atomic.remove_partial_files(folder.path)
     atomic.remove_partial_files(folder.checkpoints)
     _read_messages(folder)  # left by an attempt whose launcher was killed
+    folder.divergence_notice.unlink(missing_ok=True)
     attempts = folder.record().attempts + 1
     if not folder.has_work():
         folder.update(revision=REVISION)
@@ -139,6 +146,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
         hash_seed=hash_seed_of(store, stage),
         state="running",
         error=None,
+        diverged=None,
         bad_samples=None,
         attempts=attempts,
         out_of_time=False,

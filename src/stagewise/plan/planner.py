@@ -1,45 +1,75 @@
 """Makes the plan for a config: gives each stage and task its fingerprint, and the results that it depends on."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from dataclasses import replace
 
 from stagewise.config.load import Config
-from stagewise.config.stage_configs import StageConfig
-from stagewise.config.variants import Variant
+from stagewise.plan.choice_planning import ChoicePlanner
 from stagewise.plan.ensemble_stages import ensembles
-from stagewise.plan.fingerprints import digest
-from stagewise.plan.planning_context import PlannedResults, PlanningContext, StoredResults, UntrackedValues
+from stagewise.plan.places import Undecided, places
+from stagewise.plan.planning_context import PlanningContext, StoredResults, UntrackedValues
+from stagewise.plan.run_tasks import run_tasks
 from stagewise.plan.stage_planning import StagePlanner
 from stagewise.plan.stages import Plan, Stage
-from stagewise.plan.task_planning import plan_task
-from stagewise.plan.tasks import Task
+from stagewise.plan.variant_planning import VariantPlanner
 
 
 def make_plan(config: Config, stored: StoredResults) -> Plan:
     planner = StagePlanner(PlanningContext(stored), UntrackedValues(stored.stages), _ensembled_seeds(config))
-    positions = itertools.count()
-    stages: list[Stage] = []
-    tasks: list[Task] = []
+    if config.choosing is None:
+        return _plan_without_choices(config, planner, is_example=False)
+    variants = VariantPlanner(planner, config.name, debug=config.debug, chooses=True)
+    chooser = ChoicePlanner(config.choosing, variants)
+    chooser.plan(config.variants)
+    chooser.rank_finalists()
+    plan = _assembled(config, variants, chooser.undecided, is_example=False)
+    choices = [*chooser.choices, *chooser.best_choice(config.name, plan.results, planner.context.folder_of)]
+    changes: dict[str, object] = {"rankings": chooser.rankings, "choices": choices}
+    if not chooser.undecided.is_empty:  # planned last, so that no example takes a folder from a real variant
+        examples = replace(config, variants=config.choosing.examples, ensemble=None)
+        changes["examples"] = example_plan = _plan_without_choices(examples, planner, is_example=True)
+        planned = {result.name for result in plan.results}
+        changes["places"] = places(chooser.example, chooser.undecided, _shared_results(example_plan), planned)
+    return plan.model_copy(update=changes)
+
+
+def _plan_without_choices(config: Config, planner: StagePlanner, *, is_example: bool) -> Plan:
+    variants = VariantPlanner(planner, config.name, debug=config.debug, chooses=False)
     for variant in config.variants:
-        planned = _plan_variant(variant, planner, positions, debug=config.debug)
-        tasks += planned.tasks
-        stages += with_branches(
-            [planner.with_evaluations(stage.name, planned) for stage in variant.stages], config.name
-        )
-    for stage in list(ensembles(stages, config.ensemble, stored)):
-        stages.append(stage.model_copy(update={"position": next(positions), "versions": stored.versions_of(stage)}))
+        variants.add(variant)
+    return _assembled(config, variants, Undecided(), is_example=is_example)
+
+
+def _assembled(config: Config, variants: VariantPlanner, undecided: Undecided, *, is_example: bool) -> Plan:
+    """Join the variants' stages and tasks, and add what belongs to several variants."""
+    stored = variants.planner.context.stored
+    by_variant = [variants.stages(planned) for planned in variants.planned]
+    stages = [stage for of_variant in by_variant for stage in of_variant]
+    tasks = [task for planned in variants.planned for task in planned.tasks]
+
+    def is_open(name: str) -> bool:
+        return not undecided.is_empty and undecided.affects(variants.planned[0].variant, name)
+
+    tasks += run_tasks(variants, stages, is_open, is_example=is_example)
+    if config.ensemble and undecided.is_empty:
+        broken = [planned.variant.combination.group for planned in variants.planned if planned.diverged]
+        members = [
+            stage
+            for planned, of_variant in zip(variants.planned, by_variant, strict=True)
+            for stage in of_variant
+            if stage.reaches_end and planned.variant.combination.group not in broken
+        ]
+        for stage in ensembles(members, config.ensemble, stored):
+            changes = {"position": next(variants.positions), "versions": stored.versions_of(stage)}
+            stages.append(stage.model_copy(update=changes))
     return Plan(name=config.name, stages=_with_milestones(stages), tasks=tasks)
 
 
-def _plan_variant(variant: Variant, planner: StagePlanner, positions: Iterator[int], *, debug: bool) -> PlannedResults:
-    planned = PlannedResults(variant, planner.context.store_path)
-    for config in variant.results:
-        if isinstance(config, StageConfig):
-            planned.add(planner.stage(config, planned, next(positions)))
-        else:
-            planned.add(plan_task(config, planned, planner, next(positions), debug=debug))
-    return planned
+def _shared_results(plan: Plan) -> set[str]:
+    fingerprints = defaultdict(set)
+    for result in plan.results:
+        fingerprints[result.name].add(result.fingerprint)
+    return {name for name, found in fingerprints.items() if len(found) == 1}
 
 
 def _ensembled_seeds(config: Config) -> list[int]:
@@ -60,27 +90,3 @@ def _with_milestones(stages: list[Stage]) -> list[Stage]:
         else stage
         for stage in stages
     ]
-
-
-def with_branches(stages: list[Stage], run: str) -> list[Stage]:
-    """Set the branch of each stage of one variant, and whether it is a leaf. `stages` must list parents first."""
-    children = defaultdict(list)
-    for stage in stages:
-        children[stage.parent_name].append(stage)
-    line_end: dict[str, Stage] = {}
-    for stage in reversed(stages):
-        following = children[stage.name]
-        is_unforked = len(following) == 1 and following[0].parent_step is None
-        line_end[stage.name] = line_end[following[0].name] if is_unforked else stage
-    has_forks = len({end.name for end in line_end.values()}) > 1
-    marked = []
-    for stage in stages:
-        end = line_end[stage.name]
-        changes = {
-            "run": run,
-            "last": not children[stage.name],
-            "curriculum": digest([run, stage.values, end.fingerprint]),
-            "branch": end.name if has_forks else "",
-        }
-        marked.append(stage.model_copy(update=changes))
-    return marked

@@ -1,5 +1,6 @@
 """The inputs of planning other than a stage's or task's settings: files, stored results, and the plan so far."""
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,11 +10,14 @@ from typing import Any, Protocol
 
 from stagewise.config.result_references import Reference, ResultUse
 from stagewise.config.schema.settings import Settings, TaskSettings
+from stagewise.config.schema.value_types import Split
+from stagewise.config.search import Draw
 from stagewise.config.stage_configs import StageConfig
 from stagewise.config.tree import Node, dotted
 from stagewise.config.untracked import values_at, with_untracked_values
 from stagewise.config.variants import Variant
 from stagewise.errors import StagewiseError
+from stagewise.plan.choices import Choice
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.results import UsedResult
 from stagewise.plan.stages import ADAPTER_CONFIG, ADAPTER_FILES, LocatedSource, Stage
@@ -115,6 +119,17 @@ class StoredResults(Protocol):
 
     def stages(self) -> list[StoredStage]: ...
 
+    def evaluation_file(self, stage: Stage, split: Split) -> Path: ...
+
+    def validation_of(self, stage: Stage) -> Mapping[str, float | None] | None:
+        """Return the stage's validation metrics, or None if they are missing or will be measured again."""
+
+    def divergence_of(self, stage: Stage) -> str | None:
+        """Return the error, if the stage has diverged with the current code, data and settings."""
+
+    def draws_of(self, choice: Choice) -> list[Draw] | None:
+        """Return what a sampler's job has drawn, or None if it has not run."""
+
     def former_digests(
         self, fingerprinted: Settings, settings: Settings, lineage_of: Callable[..., str]
     ) -> tuple[Settings, dict[str, str]]:
@@ -142,6 +157,10 @@ class PlanningContext:
         self.hasher = FileHasher()
         self.contents = functools.cache(self.hasher.contents)
         self.arrangement = functools.cache(self.hasher.arrangement)
+
+    def folder_of(self, result: Stage | Task) -> str:
+        """Return the folder with a result's files, relative to the working directory."""
+        return _folder(self.store_path, result)
 
     def located(self, source: str, node: Node) -> LocatedSource:
         try:
@@ -177,11 +196,20 @@ class PlanningContext:
             raise tree.nearest("track").error(f"cannot be read: {error.filename}: {error.strerror}.") from None
 
 
+def _folder(store_path: Path, result: Stage | Task) -> str:
+    path = store_path / result.fingerprint
+    return str(path / FILES if isinstance(result, Task) else path)
+
+
 class PlannedResults:
     """The stages and tasks of one variant that have been planned so far."""
 
-    def __init__(self, variant: Variant, store_path: Path) -> None:
+    def __init__(self, variant: Variant, store_path: Path, drawn_by: Sequence[str] = ()) -> None:
         self.variant = variant
+        self.values = variant.values
+        self.drawn_by = drawn_by  # the rule of its sampler, if any
+        self.promoted_from: set[str] = set()  # the names of stages, as is the next
+        self.diverged: set[str] = set()
         self.store_path = store_path
         self.stage_configs: dict[str, StageConfig] = {config.name: config for config in variant.stages}
         self.by_reference: dict[Reference, Stage | Task] = {}
@@ -192,6 +220,13 @@ class PlannedResults:
             self.by_reference.update(
                 {Reference(result.name, step): result.at_step(step) for step in result.needed_steps}
             )
+
+    def for_whole_run(self, tasks: Iterable[Task]) -> "PlannedResults":
+        """Return a copy with these tasks too, in which to plan a task that belongs to no variant."""
+        scope = copy.copy(self)
+        scope.values = {}
+        scope.by_reference = {**self.by_reference, **{Reference(task.name): task for task in tasks}}
+        return scope
 
     @property
     def tasks(self) -> list[Task]:
@@ -208,10 +243,7 @@ class PlannedResults:
     def folder(self, reference: Reference) -> str | None:
         """Return the folder for `${result:...}`, relative to the working directory, or None if not yet planned."""
         result = self.by_reference.get(reference)
-        if result is None:
-            return None
-        path = self.store_path / result.fingerprint
-        return str(path / FILES if isinstance(result, Task) else path)
+        return None if result is None else _folder(self.store_path, result)
 
     def used(self, uses: Iterable[ResultUse]) -> list[UsedResult]:
         """Return the used results, skipping those that are not yet planned."""

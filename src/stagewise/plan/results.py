@@ -55,6 +55,7 @@ class Result(BaseModel):
     declared: str = ""  # the fingerprint without the suffix for different code, data or conditions
     position: int = 0  # its index in dependency order
     after: list[str] = []  # the keys of the results that it directly depends on
+    chosen_by: list[str] = []  # the rules of the choices that it follows from
     conditions: dict[str, str]  # settings outside the fingerprint; a result records those that it depends on
     snapshot: str | None = None  # in a saved plan, the archive of the source that its jobs run
     commit: str | None = None  # and the project's Git commit at that time

@@ -78,7 +78,7 @@ class StagePlanner:
         blocks = _blocks_origin(
             fingerprinted, _first_member(config, planned) or parent, tracked, continued, self.ensembled_seeds
         )
-        key = key_of(planned.variant.values, config.name)
+        key = key_of(planned.values, config.name)
         request = FolderRequest(
             digest([lineage, length]),
             conditions,
@@ -93,7 +93,7 @@ class StagePlanner:
             settings = self._settings_with_run_values(config, planned, fingerprint)
         return Stage(
             name=config.name,
-            values=planned.variant.values,
+            values=planned.values,
             settings=settings,
             fingerprinted_settings=None if fingerprinted is settings else fingerprinted,
             fingerprint=fingerprint,

@@ -12,6 +12,7 @@ from stagewise.config.schema.sections import Export, Recovery
 from stagewise.config.schema.settings import Checkpoint, Settings
 from stagewise.config.schema.value_types import Split
 from stagewise.config.stage_configs import EVALUATION
+from stagewise.plan.choices import Choice, Place, Ranking
 from stagewise.plan.fingerprints import digest, evaluation_parts
 from stagewise.plan.results import WHOLE_LENGTH, Result, UsedResult
 from stagewise.plan.tasks import Task
@@ -84,6 +85,9 @@ class Stage(Result):
     has_hydra_folder: bool = False  # whether its settings may name `${hydra:runtime.output_dir}`
     start: int | None = None
     last: bool = False  # whether it has no child
+    reaches_end: bool = True  # False while its variant may still be dropped, and after that
+    may_diverge: bool = False  # whether a choice ranks it last if it does, so that the run does not fail
+    diverged: str | None = None  # if so, its error
     run: str = ""  # the config's name
     curriculum: str = ""  # the id of its branch, an unforked chain of stages that loggers show as one run
     branch: str = ""  # the name of the branch's last stage; empty if the variant has only one branch
@@ -235,6 +239,24 @@ class Plan(BaseModel):
     stages: list[Stage]  # variant by variant, then the ensembles
 
     tasks: list[Task] = []
+    # Only with `promote` or `search`:
+    rankings: list[Ranking] = []
+    choices: list[Choice] = []
+    places: list[Place] = []  # in dependency order
+    examples: Plan | None = None  # while there are places: a few whole variants, to check before anything trains
+
+    @property
+    def chooses(self) -> bool:
+        """Whether results decide the graph."""
+        return bool(self.choices or self.places)
+
+    @property
+    def first_stage(self) -> Stage:
+        """A stage whose environment and source serve the jobs of the whole run."""
+        return self.examples.stages[0] if self.examples else self.stages[0]
+
+    def choice(self, rule: str) -> Choice | None:
+        return next((choice for choice in self.choices if choice.rule == rule), None)
 
     @functools.cached_property
     def results(self) -> list[Stage | Task]:

@@ -7,7 +7,8 @@ from stagewise.config.composing.run_values import with_placeholders, with_run_va
 from stagewise.config.result_references import OUT_MARKER, Reference, with_folders
 from stagewise.config.schema.settings import TaskSettings
 from stagewise.config.schema.value_types import EVALUATED
-from stagewise.config.stage_configs import EVALUATION, TaskConfig
+from stagewise.config.stage_configs import EVALUATION
+from stagewise.config.task_configs import TaskConfig
 from stagewise.nested import tree_map
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.planning_context import FolderRequest, PlannedResults, places_in
@@ -46,7 +47,7 @@ def plan_task(
             conditions[f"{digest(planned.folder(reference))}/{file}"] = _file_identity(
                 stages[reference], reference, file
             )
-    key = key_of(planned.variant.values, config.name)
+    key = key_of(planned.values, config.name)
     declared = context.stored.task_fingerprint({name: part for name, part in parts.items() if part}, settings)
     request = FolderRequest(declared, conditions, key, writer=config.name)
     fingerprint = context.stored.folder_for(request)
@@ -61,7 +62,7 @@ def plan_task(
 
     return Task(
         name=config.name,
-        values=planned.variant.values,
+        values=planned.values,
         fingerprint=fingerprint,
         declared=request.fingerprint,
         position=position,
@@ -73,6 +74,11 @@ def plan_task(
         uses=planned.used(config.uses),
         debug=debug,
     )
+
+
+def identities_of_files(stage: Stage) -> list[str]:
+    """Return digests of what determines the evaluations and exports in the stage's folder."""
+    return [_file_identity(stage, Reference(stage.name), file) for file in _derived_files(stage)]
 
 
 def _derived_files(stage: Stage) -> list[str]:

@@ -10,6 +10,8 @@ OUT = "out"
 """The output folder of a task's first attempt, within the task's result folder."""
 FILES = "files"
 """A link to that folder, which exists only once the task has succeeded. All readers go through it."""
+MARKER = "task.json"
+"""The output of a task's rule, which holds its metrics."""
 
 
 class Task(Result):
@@ -21,6 +23,7 @@ class Task(Result):
     command: list[str] = []  # `shell` split at its references: literal text and resolved values alternate
     uses: list[UsedResult] = []
     debug: bool = False
+    is_local: bool = False  # whether it runs on the submitting machine
 
     @property
     def built_on(self) -> list[str]:

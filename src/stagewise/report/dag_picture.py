@@ -24,7 +24,7 @@ _MARGIN = 16
 _LEGEND_WIDTH = 540
 
 Cards = dict[str, list[JobBox]]
-"""The boxes of each card, by the fingerprint of its stage or task."""
+"""The boxes of each card, by the fingerprint of its stage or task, or by the rule of its choice or place."""
 Point = tuple[float, float]
 
 _GAP_ACROSS = 26
@@ -66,6 +66,8 @@ def _cards_and_edges(run_status: RunStatus, limit: int | None) -> tuple[Cards, d
     built_on = {fingerprint for result in run_status.plan.results for fingerprint in result.built_on}
 
     def card_of(box: JobBox) -> str:
+        if box.job is None:
+            return box.lines[0]
         owner = box.job.owner
         if isinstance(owner, Stage) and owner.whole_stage and owner.fingerprint not in built_on:
             return owner.whole_stage
@@ -73,19 +75,21 @@ def _cards_and_edges(run_status: RunStatus, limit: int | None) -> tuple[Cards, d
 
     cards: Cards = defaultdict(list)
     for box in boxes.values():
-        if card_of(box) == box.job.owner.fingerprint or box.state not in ("done", "waiting"):
+        if box.job is None or card_of(box) == box.job.owner.fingerprint or box.state not in ("done", "waiting"):
             cards[card_of(box)].append(box)
     order = {name: number for number, name in enumerate(cards)}
     edges: dict[tuple[str, str], bool] = {}
     for source, target in job_edges(boxes):
         edge = card_of(source), card_of(target)
-        if edge[0] in order and edge[1] in order and order[edge[0]] < order[edge[1]]:  # evaluations may point back
-            edges[edge] = edges.get(edge, False) or source.job.spec.holds_back_later_stages
+        if edge[0] not in order or edge[1] not in order:
+            continue
+        if source.job is None or order[edge[0]] < order[edge[1]]:  # evaluations may point back
+            edges[edge] = edges.get(edge, False) or bool(source.job and source.job.spec.holds_back_later_stages)
     return dict(cards), edges
 
 
 def _height(box: JobBox) -> int:
-    return _LINE * len(box.lines) + (12 if box.job.spec.makes_result else 4)
+    return _LINE * len(box.lines) + (12 if box.is_main else 4)
 
 
 def _size(boxes: list[JobBox]) -> Point:
@@ -108,13 +112,14 @@ def _arrow(points: list[Point], *, is_gated: bool) -> str:
 def _box(box: JobBox, corner: Point, width: float) -> str:
     x, y = corner
     fill, border = COLOURS[box.state]
+    dashes = ' stroke-dasharray="4 3"' if box.is_place else ""
     parts = [
         f'<g><title>{box.state}</title><rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{_height(box)}" '
-        f'rx="5" fill="{fill}" stroke="{border}"/>'
+        f'rx="5" fill="{fill}" stroke="{border}"{dashes}/>'
     ]
     baseline = y + (_height(box) - _LINE * len(box.lines)) / 2 + 12
     for number, line in enumerate(box.lines):
-        weight = ' font-weight="bold"' if number == 0 and box.job.spec.makes_result else ""
+        weight = ' font-weight="bold"' if number == 0 and box.is_main else ""
         text = escape("".join(filter(str.isprintable, line)))
         position = f'x="{x + _PAD:.0f}" y="{baseline + number * _LINE:.0f}"'
         parts.append(f'<text {position} fill="{_FAINT if number else INK}"{weight}>{text}</text>')

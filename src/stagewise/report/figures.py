@@ -2,11 +2,12 @@
 
 import bisect
 import functools
+import itertools
 import json
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,6 +31,7 @@ _PALETTE = (
     "#1597ad",
 )
 _SYMBOLS = "◆■▲▼★✚"
+_GREYS = ("#566070", "#a9b2c0", "#d6bfa0", "#b9d3c2")
 _NEUTRAL = "#566070"
 _OF_MEMBERS = {"share": "share of {}", "passes": "passes through {}"}  # of a Mix
 _POINTS = 450  # in a curve, over all its stages
@@ -55,11 +57,24 @@ class _Line:
     label: str
     stages: list[Stage]
     ancestors: list[Stage]  # from its first stage's parent back to the root
+    colour: str = ""
+    is_background: bool = False  # whether it shares its label and its grey with other variants
 
 
-def figures(store: Store, variants: Sequence[Sequence[Stage]]) -> Iterator[Figure]:
-    """A chart for each metric: losses first, and learning rates, ramps and mixtures last."""
+def figures(store: Store, variants: Sequence[Sequence[Stage]], background: Mapping[str, str]) -> Iterator[Figure]:
+    """A chart for each metric: losses first, and learning rates, ramps and mixtures last.
+
+    `background` holds the variants that are drawn in grey, each with its label.
+    """
+    if not variants:
+        return
     lines = [line for stages in variants for line in _lines(stages)]
+    greys = dict(zip(dict.fromkeys(background.values()), itertools.cycle(_GREYS)))
+    for number, line in enumerate(lines):
+        if label := background.get(line.stages[0].variant):
+            lines[number] = replace(line, label=label, colour=greys[label], is_background=True)
+        else:
+            lines[number] = replace(line, colour=_colour(number))
     series = _series_by_title(store, lines)
     _add_evaluations(store, lines, series)
     restarts = _restarts([store.folder(stage.fingerprint) for stages in variants for stage in stages])
@@ -140,9 +155,9 @@ def _series_by_title(store: Store, lines: Sequence[_Line]) -> dict[str, list[cha
     """Group curves into charts. With one line, a metric's training and validation curves share a chart."""
     reader = _CurveReader(store)
     series = defaultdict(list)
-    for number, line in enumerate(lines):
+    for line in lines:
         joined: dict[tuple[str, int], list[charts.Point]] = defaultdict(list)  # by metric and model
-        model, buckets = 0, max(20, _POINTS // 2 // len(line.stages))
+        model, buckets = 0, max(20, _POINTS // (8 if line.is_background else 2) // len(line.stages))
         for stage in line.stages:
             if stage.settings.handoff == "none":  # a new model starts a new curve
                 model += 1
@@ -151,7 +166,9 @@ def _series_by_title(store: Store, lines: Sequence[_Line]) -> dict[str, list[cha
         for (name, model), points in joined.items():
             if len(lines) > 1:
                 start = [] if model else reader.fork(line, name)
-                series[name].append(charts.Series(line.label, _colour(number), [*start, *points]))
+                series[name].append(
+                    charts.Series(line.label, line.colour, [*start, *points], is_background=line.is_background)
+                )
             elif (kind := name.partition("/")[0]) in _OF_MEMBERS and kind != name:
                 members = list(dict.fromkeys(other for other, _ in joined if other.startswith(f"{kind}/")))
                 series[f"{kind}/"].append(charts.Series(name.partition("/")[2], _colour(members.index(name)), points))
@@ -169,10 +186,10 @@ def _colour(number: int) -> str:
 def _add_evaluations(store: Store, lines: Sequence[_Line], series: dict[str, list[charts.Series]]) -> None:
     """Add each evaluation's values, with its own symbol, to the chart of that metric's validation if it exists."""
     names = list(dict.fromkeys(name for line in lines for stage in line.stages for name in stage.settings.evaluations))
-    for number, line in enumerate(lines):
+    for line in lines:
         for (name, metric), points in _evaluated_points(store, line).items():
             title = f"val_{metric}" if f"val_{metric}" in series else metric
-            colour = _colour(number if len(lines) > 1 else 2 + names.index(name))
+            colour = line.colour if len(lines) > 1 else _colour(2 + names.index(name))
             symbol = _SYMBOLS[names.index(name) % len(_SYMBOLS)]
             series.setdefault(title, []).append(charts.Series(name, colour, sorted(points), symbol=symbol))
 

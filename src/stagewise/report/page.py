@@ -12,8 +12,10 @@ from stagewise import secret_values
 from stagewise.config.stage_configs import EVALUATION
 from stagewise.plan.stages import Plan, Stage
 from stagewise.report import dag_picture
-from stagewise.report.changes import changes_from_parent
+from stagewise.report.changes import changes_from_parent, value_text
 from stagewise.report.figures import figures
+from stagewise.report.leaderboard import LeaderboardRow, leaderboard
+from stagewise.report.score_charts import score_figures
 from stagewise.report.status import (
     RunStatus,
     StageStatus,
@@ -32,6 +34,8 @@ from stagewise.terminal import duration_text
 
 MAX_VARIANTS = 10
 MAX_JOBS = 150
+MAX_LEADERS = 100  # in the leaderboard, and as curves
+_COLOURED_LEADERS = 5
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,9 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
     statuses = {stage.key: run_status.of(stage) for stage in plan.stages}
     rows = summary_rows(run_status, statuses)
     variants = [stages for stages in plan.variants().values() if stages[0].curriculum]
+    leaders = leaderboard(plan)
+    order = {variant: number for number, row in enumerate(leaders) for variant in row.variants}
+    variants.sort(key=lambda stages: order.get(stages[0].variant, len(order)))
     shown = [stage for stages in variants[:MAX_VARIANTS] for stage in stages]
     distinct = {stage.fingerprint: statuses[stage.key] for stage in plan.stages}.values()
     leaves = _leaves(shown, statuses)
@@ -61,11 +68,15 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
     with_history: dict[str, StageStatus | TaskStatus] = {stage.key: statuses[stage.key] for stage in shown}
     with_history.update({task.key: run_status.of_task(task) for task in plan.tasks})
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(duration=duration_text, metrics=metrics_text, usage=usage_text)
+    environment.filters.update(duration=duration_text, metrics=metrics_text, usage=usage_text, value=value_text)
     page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         name=plan.name,
         variants=len(variants),
-        limits={"variants": MAX_VARIANTS, "jobs": MAX_JOBS if len(run_status.jobs) > MAX_JOBS else 0},
+        limits={
+            "variants": MAX_VARIANTS,
+            "leaders": MAX_LEADERS,
+            "jobs": MAX_JOBS if len(run_status.jobs) > MAX_JOBS else 0,
+        },
         seconds=sum(status.seconds for status in distinct),
         gpu_hours=sum(status.gpu_hours for status in distinct),
         rows=stage_rows,
@@ -80,7 +91,10 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
             if (metrics := statuses[stage.key].evaluations.get(label))
         ],
         input_changes=[(key, phrase) for key, status in with_history.items() for phrase in history_text(status)],
-        charts=list(figures(store, variants[:MAX_VARIANTS])),
+        leaders=leaders[:MAX_LEADERS],
+        rankings=plan.rankings,
+        score_charts=list(score_figures(plan.rankings)),
+        charts=list(figures(store, variants[: MAX_LEADERS if leaders else MAX_VARIANTS], _background(leaders))),
         stages=list(_details(store, plan, shown, statuses)),
         has_tokens=any(usage_text(statuses[stage.key]) for stage in shown),
         dag=dag_picture.svg(run_status, MAX_JOBS),
@@ -89,6 +103,13 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
     atomic.write_text(folder / "report.html", page)
     atomic.write_text(folder / REPORT_BASIS, basis)
     link_report(store, plan, folder)
+
+
+def _background(leaders: list[LeaderboardRow]) -> dict[str, str]:
+    """By variant whose curve is grey, its label. Only the leading variants that were not dropped have colours."""
+    labels = {variant: row.outcome for row in leaders for variant in row.variants}
+    leading = [variant for variant, outcome in labels.items() if not outcome.startswith(("dropped", "diverged"))]
+    return {variant: label for variant, label in labels.items() if variant not in leading[:_COLOURED_LEADERS]}
 
 
 def _labels_of_steps(stage: Stage) -> list[str]:

@@ -181,7 +181,10 @@ class RunStatus:
             if status.trains_again_because and (link := stage_link(self.store, self.plan, stage)).is_symlink():
                 keys = [reason.partition(": ")[0] for reason in status.trains_again_because]
                 status.kept_steps = kept_steps_text(stage, self.store.folder(link.resolve().name), keys)
-        if state == "failed":
+        if stage.diverged and state != "running":
+            status.state, status.error, status.seconds_left = "diverged", stage.diverged, None
+            status.log = str(stage_link(self.store, self.plan, stage) / folder.train_log.name)
+        elif state == "failed":
             status.error = record.error
             status.log = str(stage_link(self.store, self.plan, stage) / folder.train_log.name)
         elif state != "running" and stage.fingerprint in self.failures:

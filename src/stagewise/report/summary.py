@@ -23,11 +23,14 @@ def summary_rows(run_status: RunStatus, statuses: Mapping[str, StageStatus]) -> 
     plan = run_status.plan
     swept = dict.fromkeys(key for stage in plan.stages for key in stage.values)
     has_branches = any(stage.branch for stage in plan.stages)
+    drawn = {variant: one.values for ranking in plan.rankings for one in ranking.standings for variant in one.variants}
+    drawn_keys = [key for key in next(iter(drawn.values()), {}) if key not in swept]
     rows = []
     over_seeds: dict[tuple[Any, ...], dict[str, Row]] = defaultdict(dict)  # by all other labels, each result's metrics
 
     def add(result: Stage | Task, columns: Row, metrics: Row) -> None:
         labels = {"stage": result.name, **{_column_for(key): result.values.get(key) for key in swept}}
+        labels.update({_column_for(key): _label(drawn.get(result.variant, {}).get(key)) for key in drawn_keys})
         rows.append({**labels, **columns, **metrics})
         if SEED in result.values and metrics:
             # By fingerprint, so that a result which several seeds share is counted once.
@@ -54,6 +57,10 @@ def metric_columns(status: StageStatus) -> Row:
         for evaluation, metrics in {"validation": status.validation, "test": status.test, **further}.items()
         for name, value in metrics.items()
     }
+
+
+def _label(value: object) -> str | None:
+    return None if value is None else str(value)
 
 
 def _column_for(swept_key: str) -> str:

@@ -64,6 +64,15 @@ def _with_ancestors(fingerprints: set[str], folders: dict[str, StageFolder]) -> 
     return found
 
 
+def _with_descendants(fingerprints: set[str], folders: dict[str, StageFolder]) -> set[str]:
+    """These stages, and all stored ones that were built on them."""
+    found = set(fingerprints)
+    built_on = {name: folder.made_from.results for name, folder in folders.items()} if found else {}
+    while added := {name for name in built_on.keys() - found if not found.isdisjoint(built_on[name])}:
+        found |= added
+    return found
+
+
 def leftovers(store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> list[Leftover]:
     """List what can be removed. `plans` are those of the project's configs, and `wanted` names more to keep."""
     linked = _linked_paths(store)
@@ -73,6 +82,9 @@ def leftovers(store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> l
     busy = {result.fingerprint for plan in live_plans for result in plan.results}
     busy |= {name for name, folder in folders.items() if locks.is_held(folder.lock)}
     planned = {result.fingerprint for plan in plans for result in plan.results}
+    # A choice that is open again may fill its places with stored results.
+    undecided = {result.fingerprint for plan in (*live_plans, *plans) if plan.places for result in plan.results}
+    planned |= _with_descendants(undecided, folders)
     with_links = {name for name in folders if folders[name].path.resolve() in linked}
     to_resume_from = _with_steps_to_adopt(plans, folders)
     needed = _with_ancestors({*busy, *planned, *wanted, *with_links, *to_resume_from}, folders)
@@ -102,10 +114,10 @@ def leftovers(store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> l
 def _with_steps_to_adopt(plans: Sequence[Plan], folders: dict[str, StageFolder]) -> set[str]:
     """Return the folders that a lengthened stage may resume from. They are needed until it has its own checkpoint."""
     stages = (stage for plan in plans for stage in plan.trained)
-    lineages = {
-        one.lineage for one in stages if one.fingerprint not in folders or not folders[one.fingerprint].has_work()
-    }
-    return {name for name, folder in folders.items() if folder.record().lineage in lineages}
+    unstarted = [one for one in stages if one.fingerprint not in folders or not folders[one.fingerprint].has_work()]
+    lineages = {lineage for one in unstarted for lineage in (one.lineage, one.uncapped_lineage) if lineage}
+    records = {name: folder.record() for name, folder in folders.items()}
+    return {name for name, record in records.items() if {record.lineage, record.uncapped_lineage} & lineages}
 
 
 def _unused_snapshots(store: Store, to_remove: set[Path]) -> Iterator[Leftover]:

@@ -20,6 +20,7 @@ from stagewise.config.composing.run_values import HYDRA_FOLDER
 from stagewise.config.schema.settings import Settings
 from stagewise.config.schema.value_types import EVALUATED, Split
 from stagewise.file_digests import file_digest
+from stagewise.plan.choices import Choice
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stages import EvaluationRequest, Stage
 from stagewise.provenance.made_from import MadeFrom
@@ -84,6 +85,9 @@ class Store:
 
     def fitted_file(self, identity: str) -> Path:
         return self.path / "fitted" / identity / "blocks.json"
+
+    def choice_file(self, choice: Choice) -> Path:
+        return self.path / "choices" / choice.identity / "choice.json"
 
     def lock(self, name: str) -> Path:
         return self.path / "locks" / name
@@ -221,6 +225,11 @@ class StageFolder:
     def missing_kernel(self) -> Path:
         """The file in which a process tells the launcher of an operation without a deterministic kernel."""
         return self.path / "missing-kernel.txt"
+
+    @property
+    def divergence_notice(self) -> Path:
+        """The file in which a process tells the launcher that training has diverged."""
+        return self.path / "diverged.txt"
 
     @property
     def restart_request(self) -> Path:

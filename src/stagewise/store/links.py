@@ -1,9 +1,12 @@
 """The links that give results readable names, and the locations of reports and loggers' files."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from stagewise.config.choosing import BEST
 from stagewise.config.schema.value_types import EVALUATED
+from stagewise.plan.choices import BEST_RULE
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.results import Result
 from stagewise.plan.stages import Plan, Stage
@@ -33,6 +36,7 @@ def report_folder(store: Store, plan: Plan) -> Path:
             [stage.key, stage.fingerprint, *map(stage.evaluation, EVALUATED), *further, *sorted(stage.versions.items())]
         )
     shown += [[task.key, task.fingerprint] for task in plan.tasks]
+    shown += [*(choice.identity for choice in plan.choices), *(place.rule for place in plan.places)]
     return store.path / "reports" / digest([plan.name, shown])
 
 
@@ -78,6 +82,30 @@ def link_loggers(store: Store, plan: Plan, stages: Sequence[Stage]) -> None:
         for branch, folder in runs.items():
             atomic.symlink(target / branch, folder)
     atomic.symlink(stage_link(store, plan, stages[0]).with_name("_loggers"), target)
+
+
+def link_best(store: Store, plan: Plan) -> None:
+    """Link the folder of the best variant, or remove the link while that is not known."""
+    link, choice = store.root / plan.name / BEST, plan.choice(BEST_RULE)
+    if choice and store.choice_file(choice).exists():
+        atomic.symlink(link, store.choice_file(choice).with_name(BEST))
+    elif link.is_symlink() and link.readlink().name == BEST:  # and not a stage of that name
+        link.unlink(missing_ok=True)
+
+
+def remove_unplanned_links(store: Store, plan: Plan) -> None:
+    """Remove the links to results that the choices no longer include. A trial's number may now mean other values."""
+    run_folder = store.root / plan.name
+    planned = {result.key for result in plan.results}
+    open_tasks = [run_folder / place.name for place in plan.places if place.name]
+    for link in (*run_folder.glob("*=*/*"), *open_tasks):
+        key = link.relative_to(run_folder).as_posix()
+        is_stale = key not in planned and not link.name.startswith("_") and link.is_symlink()
+        if is_stale and link.resolve().is_relative_to(store.path.resolve()):
+            link.unlink(missing_ok=True)
+    for folder in run_folder.glob("*=*"):
+        with suppress(OSError):  # unless it is empty
+            folder.rmdir()
 
 
 def link_report(store: Store, plan: Plan, folder: Path) -> None:

@@ -47,18 +47,26 @@ def save_plan(store: Store, plan: Plan, sources: Sources | None = None, path: Pa
     """Save the plan with a snapshot of the project's source. `sources` holds the files read so far."""
     path = path or new_plan_file(store)
     taken = {"snapshot": _take_snapshot(store, plan, sources or Sources()), "commit": commit()}
-    stages = [stage.model_copy(update=taken) for stage in plan.stages]
-    tasks = [task.model_copy(update=taken) for task in plan.tasks]
-    atomic.write_text(path, _text(Plan(name=plan.name, stages=stages, tasks=tasks)))
+    atomic.write_text(path, _text(_with_fields(plan, taken)))
     return path
+
+
+def _with_fields(plan: Plan, fields: dict[str, str | None]) -> Plan:
+    return Plan(
+        **{name: getattr(plan, name) for name in ("name", "rankings", "choices", "places")},
+        stages=[stage.model_copy(update=fields) for stage in plan.stages],
+        tasks=[task.model_copy(update=fields) for task in plan.tasks],
+        examples=plan.examples and _with_fields(plan.examples, fields),
+    )
 
 
 def _take_snapshot(store: Store, plan: Plan, sources: Sources) -> str | None:
     """Archive the project's source, and any user code outside the project that the plan imports."""
     sources.read_project()
-    targets = {target for stage in plan.stages for target in targets_in(stage.settings.plain())}
+    examples = plan.examples or Plan(name=plan.name, stages=[])
+    targets = {target for stage in (*plan.stages, *examples.stages) for target in targets_in(stage.settings.plain())}
     imported_modules(sources.finder({}), targets)
-    for task in plan.tasks:
+    for task in (*plan.tasks, *examples.tasks):
         reach = task_scope(task).reach(sources)
         imported_modules(reach.find, reach.modules)
     return save_archive(store, sources.texts) if sources.texts else None

@@ -11,7 +11,7 @@ from stagewise.config.schema.sections import Skip
 from stagewise.errors import StagewiseError
 from stagewise.plan.rollbacks import Rollback
 from stagewise.plan.stages import Stage
-from stagewise.provenance.made_from import MadeFrom
+from stagewise.provenance.made_from import MadeFrom, Span
 from stagewise.runtime import hash_seeds
 from stagewise.store.migrations import format_1
 
@@ -28,6 +28,14 @@ class TaskRecord(BaseModel):
 
     files: list[str]  # the first LISTED_FILES names, to detect removed files
     metrics: dict[str, float | None]
+
+
+class Divergence(BaseModel):
+    """What a stage diverged with. With other code, data or conditions, it is tried again."""
+
+    error: str
+    span: Span
+    conditions: dict[str, str]
 
 
 class Record(BaseModel):
@@ -47,6 +55,7 @@ class Record(BaseModel):
     skipped: list[Skip] = []  # by those rollbacks
     bad_samples: list[list[Any]] | None = None  # by dataset, the indices of the step at which `recovery` gave up
     error: str | None = None
+    diverged: Divergence | None = None  # only for a stage that a choice rests on
     attempts: int = 0
     slurm_job: str | None = None
     out_of_time: bool = False  # why it was interrupted

@@ -12,7 +12,7 @@ from stagewise.file_digests import cached_digests
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.results import UsedResult
 from stagewise.plan.stages import Stage
-from stagewise.plan.tasks import FILES, OUT, Task
+from stagewise.plan.tasks import FILES, MARKER, OUT, Task
 from stagewise.store import atomic
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.outputs import is_damaged
@@ -42,7 +42,7 @@ class TaskFolder:
     @property
     def marker(self) -> Path:
         """The output of the task's rule. It is not the task's files, because Snakemake would remove those."""
-        return self.folder.path / "task.json"
+        return self.folder.path / MARKER
 
     def restore_link(self) -> None:
         """Recreate the `files` link if it is missing, as after a copy that dropped symlinks."""

@@ -1,19 +1,36 @@
 """Handles a bad loss: records a rollback, or fails the stage if it has reached `recovery.limit`."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
-from stagewise.errors import StagewiseError, some_of
+from stagewise.errors import Diverged, some_of
 from stagewise.plan.rollbacks import Rollback, RollbackHistory
-from stagewise.store.folders import PROBE
+from stagewise.plan.stages import Stage
+from stagewise.store import atomic
+from stagewise.store.folders import PROBE, StageFolder
 from stagewise.training.control.interruptions import RolledBack
-from stagewise.training.control.loss_watch import BadLoss
+from stagewise.training.control.loss_watch import REMEDY, BadLoss
 from stagewise.training.state.attempt_context import AttemptContext
 from stagewise.training.state.rollback_history import record_history
 
 log = logging.getLogger(__name__)
 
 _SAMPLES_IN_MESSAGE = 64
+
+
+@contextmanager
+def noting_divergence(folder: StageFolder, stage: Stage) -> Iterator[None]:
+    """Context that tells the launcher if a stage of a search has diverged, and did not fail for another cause."""
+    try:
+        yield
+    except Diverged as error:
+        if stage.may_diverge and stage.stops_at is None:
+            cause = str(error).removesuffix(f" {REMEDY}")  # a search expects this, and needs no remedy
+            atomic.write_text(folder.divergence_notice, cause)
+            raise Diverged(cause) from None
+        raise
 
 
 def roll_back(context: AttemptContext, bad: BadLoss, highest: float) -> NoReturn:
@@ -43,7 +60,7 @@ def _give_up(context: AttemptContext, bad: BadLoss, rollback: Rollback) -> NoRet
     if by_dataset:
         listed = "; ".join(some_of(indices, _SAMPLES_IN_MESSAGE) for indices in by_dataset)
         samples = f"Its samples, of epoch {bad.position.epoch}, have the indices {listed}."
-    raise StagewiseError(
+    raise Diverged(
         f"After {len(context.start_point.rollbacks)} rollback(s), {rollback.cause}. {samples} "
         f"Check the data, lower the learning rate, or raise {stage.where('recovery', 'limit')}."
     )

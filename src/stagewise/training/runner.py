@@ -52,7 +52,7 @@ from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.strategies import build_strategy
 from stagewise.training.process_state import process_state_restored, training
 from stagewise.training.providers import SplitProviders
-from stagewise.training.recovery import roll_back
+from stagewise.training.recovery import noting_divergence, roll_back
 from stagewise.training.state import data_checks
 from stagewise.training.state.attempt_context import AttemptContext
 from stagewise.training.state.checkpointer import Checkpointer
@@ -83,6 +83,7 @@ def run_stage(
         training(),
         offering_keep(folder, stage, process_group),
         explaining_missing_kernels(folder, stage),
+        noting_divergence(folder, stage),
     ):
         while True:
             with suppress(RolledBack), process_state_restored(), using_pins(store.pinned_folder):

@@ -62,6 +62,7 @@ def _kept_by_name(store: Store, files: Sequence[Path], error: StagewiseError) ->
         name: str(settings.get("stage") or settings.get("task") or "").partition("@")[0]
         for name, settings in stored.items()
     }
-    if kept := [name for name, owner in owners.items() if owner in names or not owner]:
+    starts = tuple(f"{name}_" for name in names)  # of rounds, and of a stage's own tasks
+    if kept := [name for name, owner in owners.items() if owner in names or owner.startswith(starts) or not owner]:
         log.info("%s cannot be planned, so all results with its stage and task names are kept: %s", files[-1], error)
     yield from kept

@@ -16,6 +16,7 @@ from stagewise.checkpoints.retention import protect_result
 from stagewise.config.load import DEFAULT_FILE, load_config
 from stagewise.errors import FORCING_FLAGS
 from stagewise.forking.starting import start_server
+from stagewise.jobs.choice_graph import ChoiceNode, choice_nodes
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.jobs.output_links import link_results
 from stagewise.plan.job_scopes import main_scope
@@ -30,13 +31,23 @@ from stagewise.store.recording import reservation_span
 from stagewise.terminal import start_logging
 from stagewise.workflow.closing_lines import failure_lines, result_lines
 from stagewise.workflow.decisions import reserve_for_job
-from stagewise.workflow.files import CPU_ENVIRONMENT, CUDA_ENVIRONMENT, JOB_SCRIPT, PACKAGE, SCRATCH, config_options
+from stagewise.workflow.files import (
+    CPU_ENVIRONMENT,
+    CUDA_ENVIRONMENT,
+    JOB_SCRIPT,
+    PACKAGE,
+    PLANNED_RULES,
+    SCRATCH,
+    config_options,
+)
 from stagewise.workflow.outdated import RunOutlook
 from stagewise.workflow.planning import align_results, outlook_for
+from stagewise.workflow.replanning import Replanner
 from stagewise.workflow.result_files import ResultFiles, jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
 from stagewise.workflow.snakemake.early_starts import EarlyStart
 from stagewise.workflow.snakemake.log_filter import shorten_terminal_output
+from stagewise.workflow.snakemake.phases import Phases
 from stagewise.workflow.snakemake.run import (
     Param,
     SnakemakeRun,
@@ -56,7 +67,6 @@ def load_experiment(workflow: Any) -> "Experiment":
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     speed_up_dag_building()
-    shorten_terminal_output(workflow)
     snakemake = SnakemakeRun(workflow)
     with without_traceback():
         if submitted := snakemake.submitted_plan:
@@ -64,11 +74,14 @@ def load_experiment(workflow: Any) -> "Experiment":
             experiment = Experiment(snakemake, store_of(submitted), load_plan(submitted), submitted)
         else:
             store = Store()
-            outlook = outlook_for(store, load_config(snakemake.config_files, snakemake.config_overrides))
+            config = load_config(snakemake.config_files, snakemake.config_overrides)
+            outlook = outlook_for(store, config)
             experiment = Experiment(snakemake, store, outlook.plan, new_plan_file(store), outlook)
-    snakemake.pass_plan_to_jobs(experiment.plan_file)
+            if outlook.plan.chooses:
+                experiment.replanner = Replanner(config, outlook)
+                experiment.phases = Phases(workflow, experiment.begin_next_phase)
+    shorten_terminal_output(workflow)
     snakemake.before_building_dag(experiment.prepare_rules)
-    register_files(experiment.files)
     return experiment
 
 
@@ -79,54 +92,83 @@ class Experiment:
         self, snakemake: SnakemakeRun, store: Store, plan: Plan, plan_file: Path, outlook: RunOutlook | None = None
     ) -> None:
         """A cluster job has no `outlook`: it runs the plan that was submitted."""
-        self.outlook = outlook
         self.config_files, self.config_overrides = snakemake.config_files, snakemake.config_overrides
         self.snakemake = snakemake
         self.store = store
+        self.replanner: Replanner | None = None  # this and the next only if results decide the graph
+        self.phases: Phases | None = None
+        self._plan_in_use: BinaryIO | None = None  # stays open until the next phase starts
+        self._take(plan, plan_file, outlook)
+
+    def _take(self, plan: Plan, plan_file: Path, outlook: RunOutlook | None) -> None:
+        self.outlook = outlook
         self.plan = plan
         self.plan_file = plan_file
-        self.jobs = jobs_of(store, plan)
+        self.jobs = jobs_of(self.store, plan)
         self._jobs_by_rule = {job.rule: job for job in self.jobs}
-        self.files = ResultFiles(store, plan, self.jobs, SCRATCH)
-        self.report_folder = report_folder(store, plan)
+        self.choice_nodes = choice_nodes(self.store, plan)
+        self.files = ResultFiles(self.store, plan, self.jobs, self.choice_nodes, SCRATCH)
+        self.report_folder = report_folder(self.store, plan)
         self.check_marker = str(SCRATCH / f"checked-{uuid.uuid4().hex[:8]}")  # new for each run, as code may change
         self.check_log = str(plan_file.with_suffix(".log"))
         self._settled: set[str] | None = None
-        self._plan_in_use: BinaryIO | None = None  # stays open until the process ends
+        self.snakemake.pass_plan_to_jobs(plan_file)
+        register_files(self.files)
+
+    def begin_next_phase(self) -> bool:
+        """Replace the rules with those that the results now decide. Return False if they decide nothing new."""
+        assert self.replanner is not None
+        assert self.phases is not None
+        with without_traceback():
+            outlook = self.replanner.after(self.jobs)
+        if outlook is None:
+            return False
+        Path(self.check_marker).unlink(missing_ok=True)
+        old = [self.snakemake.their_name(rule) for rule in ("check", "report", *self._jobs_by_rule, *self.choice_nodes)]
+        self._take(outlook.plan, new_plan_file(self.store), outlook)
+        self.phases.replace_rules(old, PLANNED_RULES)
+        return True
 
     def prepare_rules(self) -> None:
         """Turn the names and paths on the command line into rules, keep planning quick, and add the hooks."""
         self.snakemake.add_hooks(self.on_start, self.on_end)
         if self.snakemake.has_targets:
-            self.snakemake.expand_rule_names(rule_groups(self.jobs))
+            groups = rule_groups(self.jobs)
+            self.snakemake.rewrite_targets(lambda name: self.files.rules_named(name, groups))
             self.snakemake.rewrite_targets(self.files.rules_for)
             steps = jobs_of_steps(self.jobs)
             self.snakemake.rewrite_targets(
                 lambda rule: [rule, *(job.rule for job in steps.get(rule, ()))], only_forced=True
             )
+        if self.phases and self.snakemake.executes:
+            self.phases.defer_success_hook()
+            self.phases.omit(self.snakemake.their_name(place.rule) for place in self.plan.places)
         runs_here = self.snakemake.executes and self.snakemake.runs_jobs_here
         if runs_here and any(job.spec.gpus_for(job.owner) for job in self.jobs) and (gpus := local_gpus.visible()):
             self.snakemake.set_default_resource(local_gpus.RESOURCE, len(gpus))
-        self.snakemake.drop_rule_globals([job.rule for job in self.jobs])
+        self.snakemake.drop_rule_globals([*self._jobs_by_rule, *self.choice_nodes])
 
     def environment(self, owner: Stage | Task) -> str:
         """The conda environment for the jobs of a stage or a task."""
         stays_on_cpu = isinstance(owner, Stage) and owner.settings.trainer.accelerator == "cpu"
         return CUDA_ENVIRONMENT if owner.settings.resources.gpus and not stays_on_cpu else CPU_ENVIRONMENT
 
-    def command(self, kind: str, job: Job | None = None) -> Param:
-        """The shell command of a job."""
+    def command(self, kind: str, job: Job | None = None, *, rule: str = "") -> Param:
+        """The shell command of a job, or of the choice with this `rule`."""
         words = [sys.executable]
         if self.snakemake.uses_conda:  # conda provides the dependencies, but Stagewise itself comes from this run
             words = ["env", f"PYTHONPATH={(SCRATCH / 'library').absolute()}", "python"]
         words += ["-P", "-u", JOB_SCRIPT, f"--kind={kind}", str(self.plan_file)]
-        if job:
-            words.append(job.owner.key)
+        if job or rule:
+            words.append(job.owner.key if job else rule)
         if job and job.argument:
             words.append(job.argument)
         if not self.snakemake.is_main_process and "SLURM_JOB_ID" in os.environ:
             words += ["--slurm-job", os.environ["SLURM_JOB_ID"]]
         return as_param(shlex.join(words))
+
+    def choice_command(self, node: ChoiceNode) -> Param:
+        return "false" if node.is_place else self.command("choose", rule=node.rule)
 
     def copy_to_log(self, job: Job) -> Param:
         """Return the shell redirection that copies a job's output to the terminal and to the rule's log."""
@@ -144,6 +186,7 @@ class Experiment:
         if all(file.exists() for file in files):
             # If the report exists, Snakemake does not notice that its inputs are missing.
             files += [job.output for job in self.jobs if job.is_target and not job.output.exists()]
+            files += [node.output for node in self.choice_nodes.values() if not node.output.exists()]
         if any(job.output.exists() for job in self._main_jobs() if job.owner.fingerprint not in settled):
             # Snakemake cannot see that a stage's record is unfinished. Requesting the check reruns what waits for it.
             files.append(Path(self.check_marker))
@@ -153,6 +196,7 @@ class Experiment:
         settled = self._prepare_results_once()
         targets = [job for job in self.jobs if job.is_target]
         files = [str(job.output) for job in targets]
+        files += [str(node.output) for node in self.choice_nodes.values()]
         is_complete = all(job.owner.fingerprint in settled and job.output.exists() for job in targets)
         return ignoring_mtimes(files) if is_complete and not self.snakemake.forcing_flags else files
 
@@ -167,7 +211,17 @@ class Experiment:
             will_run = job.spec.makes_result and (not is_settled or self.snakemake.forces_rule(job.rule))
             if will_run and self.snakemake.is_main_process:
                 files += [*map(str, job.waits_for), *self._whole_stage_to_wait_for(job), self.check_marker]
+                files += ignoring_mtimes([str(self.choice_nodes[rule].output) for rule in job.choices])
             return files
+
+        return inputs
+
+    def choice_inputs(self, node: ChoiceNode) -> Callable[[Any], list[str]]:
+        """Return a choice's input function. Its output is named after the scores, so file times do not matter."""
+
+        def inputs(wildcards: Any) -> list[str]:
+            self._prepare_results_once()
+            return ignoring_mtimes([str(file) for file in node.needs])
 
         return inputs
 
@@ -228,7 +282,10 @@ class Experiment:
         with without_traceback():
             assert self.outlook is not None
             sources = self.outlook.current_inputs.sources
+            earlier = self._plan_in_use
             self._plan_in_use = mark_in_use(save_plan(self.store, self.plan, sources, self.plan_file))
+            if earlier:
+                earlier.close()
             if self.snakemake.uses_conda:
                 atomic.symlink(SCRATCH / "library" / PACKAGE.name, PACKAGE)
             for job in training:
@@ -239,6 +296,11 @@ class Experiment:
         is_sweep = any(stage.values for stage in self.plan.stages)
         if is_sweep or not self.plan.is_line:  # one variant's or branch's failure does not stop the rest
             self.snakemake.keep_going()
+        if self.phases and self.replanner:
+            may_diverge = [job for job in training if isinstance(job.owner, Stage) and job.owner.may_diverge]
+            self.phases.tolerate(
+                {self.snakemake.their_name(job.rule): partial(self.replanner.has_diverged, job) for job in may_diverge}
+            )
         self.snakemake.start_early(
             {
                 job.rule: EarlyStart(whole, partial(_has_saved, self.store, job.owner))
@@ -281,14 +343,15 @@ class Experiment:
         with without_traceback():
             Path(self.check_marker).unlink(missing_ok=True)
             invalidation.set_replaced_aside(self.store, self.plan)
+            plan = self.replanner.current().plan if self.replanner else self.plan
             if not all((self.report_folder / name).exists() for name in REPORT_FILES):
                 from stagewise.report.page import write_report
 
-                write_report(self.store, self.plan, self.report_folder / "so-far")
+                write_report(self.store, plan, self.report_folder / "so-far")
             if succeeded:
-                print("\n".join(result_lines(self.store, self.plan)), flush=True)
+                print("\n".join(result_lines(self.store, plan)), flush=True)
             else:
-                print("\n".join(failure_lines(self.store, self.plan)), file=sys.stderr, flush=True)
+                print("\n".join(failure_lines(self.store, plan)), file=sys.stderr, flush=True)
 
 
 def _has_saved(store: Store, step: Stage | Task) -> bool:

@@ -8,6 +8,8 @@ from stagewise.provenance.watching import project_path
 PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE / "_workflow" if (PACKAGE / "_workflow").is_dir() else PACKAGE.parents[1]
 SNAKEFILE = str(ROOT / "Snakefile")
+PLANNED_RULES = [(ROOT / "rules" / f"{name}.smk").resolve() for name in ("check", "stages", "search", "report")]
+"""The files whose rules depend on the plan."""
 JOB_SCRIPT = str(ROOT / "scripts" / "job.py")
 CPU_ENVIRONMENT = str(ROOT / "envs" / "cpu.yaml")
 CUDA_ENVIRONMENT = str(ROOT / "envs" / "cuda.yaml")

@@ -44,6 +44,8 @@ class RunOutlook:
             return []
         staying = {job.output for job in jobs_of(self.store, self.plan)}
         gone = [job for job in self.jobs if job.output not in staying and (job.spec.makes_result or job.spec.scope)]
+        if self.plan.places:  # a result that only waits for a choice is reused if that falls as before
+            gone = [job for job in gone if any(map(self.edits_of, self.with_ancestors([job])))]
         return [job for job in gone if version_of(job).has_work]
 
     @functools.cached_property

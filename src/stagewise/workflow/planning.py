@@ -1,6 +1,7 @@
 """Makes the plan for a config, taking stored results and local checkpoints into account."""
 
 import functools
+import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,15 +11,20 @@ from stagewise import secret_values
 from stagewise.config.load import Config, load_config
 from stagewise.config.names import safe_name
 from stagewise.config.schema.settings import Settings, TaskSettings
+from stagewise.config.schema.value_types import Split
+from stagewise.config.search import Draw
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.jobs.kinds import KINDS, JobKind
+from stagewise.plan.choices import Choice
 from stagewise.plan.planner import make_plan
 from stagewise.plan.planning_context import StoredStage
 from stagewise.plan.stages import Plan, Stage
+from stagewise.provenance.sources import Sources
 from stagewise.store import atomic, invalidation
+from stagewise.store.divergence import divergence_of
 from stagewise.store.folders import Store
 from stagewise.store.migrations import stored_secrets
-from stagewise.store.outputs import is_damaged, output_record
+from stagewise.store.outputs import is_damaged, made_from_of, output_record
 from stagewise.store.source_archives import sources_for
 from stagewise.store.validity import CurrentInputs, StoredVersion
 from stagewise.store.versions import VersionChooser
@@ -29,12 +35,15 @@ log = logging.getLogger(__name__)
 
 
 def read_plan(store: Store, files: Sequence[Path] = (), overrides: Sequence[str] = ()) -> Plan:
-    """Return the plan for the current config, code and data."""
-    return outlook_for(store, load_config(files, overrides)).plan
+    """Return the plan for the current config, code and data, with every stage of every variant."""
+    return outlook_for(store, load_config(files, overrides).without_choices()).plan
 
 
-def outlook_for(store: Store, config: Config, *, honours_redo: bool = True) -> RunOutlook:
-    current_inputs = CurrentInputs(store, sources_for(store, config.name))
+def outlook_for(
+    store: Store, config: Config, *, honours_redo: bool = True, sources: Sources | None = None
+) -> RunOutlook:
+    """`sources` is the code as a run has read it at its start; by default, that on the disk."""
+    current_inputs = CurrentInputs(store, sources or sources_for(store, config.name))
     keeping = _Store(store, current_inputs, config.name, keeps_outdated=True, honours_redo=honours_redo)
     as_kept = make_plan(config, keeping)
     plan = (
@@ -59,6 +68,32 @@ class _Store(VersionChooser):
                 if spec.has_versions and (version := self.version_of(output)):
                     versions[f"{output.parents[2].name}/{output.name}"] = version
         return versions
+
+    def evaluation_file(self, stage: Stage, split: Split) -> Path:
+        return self.store.folder(stage.fingerprint).evaluation(stage, split)
+
+    def validation_of(self, stage: Stage) -> Mapping[str, float | None] | None:
+        if not self.is_stored(stage.fingerprint):
+            return None
+        folder, file = self.store.folder(stage.fingerprint), self.evaluation_file(stage, "validation")
+        if not (file.exists() and folder.final_checkpoint()) or is_damaged(file):
+            return None
+        if folder.is_built_on_replaced() or self.store.has_replaced(made_from_of(file).results):
+            return None
+        metrics: dict[str, float | None] = json.loads(file.read_bytes())["metrics"]
+        return metrics
+
+    def divergence_of(self, stage: Stage) -> str | None:
+        if not self.is_stored(stage.fingerprint):
+            return None
+        return divergence_of(self.store.folder(stage.fingerprint), stage, self.current_inputs)
+
+    def draws_of(self, choice: Choice) -> list[Draw] | None:
+        file = self.store.choice_file(choice)
+        try:
+            return list(json.loads(file.read_bytes())["draws"]) if file.exists() else None
+        except (ValueError, KeyError, TypeError):
+            raise StagewiseError(f"{file} is damaged. Remove it: the next run draws those trials again.") from None
 
     def stages(self) -> list[StoredStage]:
         return self._stages
@@ -145,5 +180,7 @@ def named_stage(plan: Plan, name: str) -> Stage:
         return found[0]
     if any(task.name == safe_name(name) for task in plan.tasks):
         raise StagewiseError(f'"{name}" is a task. Run it with: snakemake --cores 1 task_{safe_name(name)}')
+    if any(place.name == safe_name(name.rpartition("/")[2]) for place in plan.places):
+        raise StagewiseError(f'"{name}" waits for a choice among the variants. Run snakemake until that is made.')
     keys = [stage.key for stage in plan.stages]
     raise StagewiseError(f'There is no stage "{name}".{did_you_mean(name, keys) or f" There are: {some_of(keys)}."}')

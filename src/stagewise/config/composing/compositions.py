@@ -62,6 +62,7 @@ class Composer:
             process.kill()
             with suppress(BrokenPipeError):
                 process.communicate()
+        self.processes.clear()
 
 
 def _start_hydra() -> "subprocess.Popen[str]":

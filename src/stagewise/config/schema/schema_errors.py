@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from stagewise.config.schema.settings import Settings
+from stagewise.config.search import Range, Search
 from stagewise.config.tree import TARGET, Node, dotted
 from stagewise.errors import ConfigError, did_you_mean
 
@@ -67,17 +68,17 @@ def _unknown_key(node: Node, key: Any, known: list[str]) -> str:
     section_name, *_ = node.key.split(".")[-3:]  # losses.main._target_
     if key == TARGET and section_name in _OBJECT_KEYS:
         remedy = f" The object goes one level down, as in {_OBJECT_KEYS[section_name]}: {{{TARGET}: ...}}."
-    elif key in ("sweep", "ensemble", "debug", "tasks"):
+    elif key in ("sweep", "search", "ensemble", "debug", "tasks"):
         remedy = " It belongs at the top level."
     elif node.key.startswith("tasks."):
         remedy = did_you_mean(key, known) or f" The keys here are: {', '.join(known)}. Arguments go under run."
     elif key == "defaults":
         remedy = " Leave Hydra's files as they are, and name them in a config of your own: compose: {folder: configs}."
-    elif node.key.rpartition(".")[0].endswith("compose"):
+    elif node.key.rpartition(".")[0].endswith("compose") or known in (keys_of(Range), keys_of(Search)):
         remedy = did_you_mean(key, known) or f" The keys here are: {', '.join(known)}."
     elif key in _KNOWN_AS:
         remedy = f" Did you mean {_KNOWN_AS[key]}?"
-    elif key == "parent":
+    elif key in ("parent", "repeat", "promote"):
         remedy = " It belongs directly in a stage."
     elif key in Settings.model_fields:
         remedy = " It belongs directly in a stage" + (" or at the top level." if "." in node.key else ".")

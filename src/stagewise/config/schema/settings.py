@@ -306,6 +306,11 @@ class Settings(Shared, Length):
         return self.select == "best" or bool(self.monitors)
 
     @property
+    def score_weights(self) -> dict[str, float]:
+        """By metric, its weight in the score. A higher score is better."""
+        return {name: term.signed_weight for name, term in sorted(self.score.items())} or {"loss": -1.0}
+
+    @property
     def needs_score(self) -> bool:
         """Whether each validation during training must be scored."""
         return self.selects or self.checkpoint.keep_best > 0

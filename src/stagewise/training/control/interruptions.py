@@ -3,6 +3,8 @@
 import os
 from contextlib import suppress
 
+DIVERGED = 74
+"""The exit status of a job whose variant has diverged in a search."""
 INTERRUPTED = 75
 """The exit status of a process that stopped with its work saved (EX_TEMPFAIL)."""
 OUT_OF_TIME = 76

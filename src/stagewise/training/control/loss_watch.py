@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from stagewise.config.schema.sections import Recovery
 from stagewise.data.position import DataPosition
-from stagewise.errors import StagewiseError, some_of
+from stagewise.errors import Diverged, some_of
 from stagewise.plan.rollbacks import is_alarm
 from stagewise.training.lightning.internals import is_accumulating
 from stagewise.training.parallel.process_group import ProcessGroup
@@ -56,7 +56,7 @@ class FiniteLoss:
         if self.longest > tolerated:
             step = trainer.global_step + 1 if is_accumulating(trainer) else trainer.global_step
             when = "at" if isinstance(self.longest, int) else "at or shortly before"
-            raise StagewiseError(f"The loss is not finite (NaN or infinite) {when} step {step}. {REMEDY}")
+            raise Diverged(f"The loss is not finite (NaN or infinite) {when} step {step}. {REMEDY}")
 
 
 def count_infinities(module: LightningModule) -> dict[str, int]:

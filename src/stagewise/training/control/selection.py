@@ -188,7 +188,7 @@ class Selection(Callback):
         """Score the validation that has just ended, using rank 0's metrics. All ranks call this."""
         metrics = self.process_group.gather({name: float(value) for name, value in logged.items()})[0]
         training_loss = self._take_training_loss()
-        weights = {name: term.signed_weight for name, term in sorted(self.settings.score.items())} or {"loss": -1.0}
+        weights = self.settings.score_weights
         logged_as = {name: self._logged_as(name, metrics) for name in weights}
         if None in logged_as.values():  # and nothing needs a score
             return

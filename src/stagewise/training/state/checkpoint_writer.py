@@ -19,7 +19,7 @@ from stagewise.checkpoints.retention import RetentionPolicy
 from stagewise.checkpoints.stage_entry import ENTRY_KEY, StageEntry
 from stagewise.checkpoints.state_dicts import result_weights, weights_digest
 from stagewise.checkpoints.storage import join_shards, load_checkpoint, save_checkpoint
-from stagewise.errors import StagewiseError, how_to_continue
+from stagewise.errors import Diverged, StagewiseError, how_to_continue
 from stagewise.plan.results import WHOLE_LENGTH
 from stagewise.plan.rollbacks import BACK_STEPS, RECOVERY
 from stagewise.plan.stages import Stage
@@ -132,7 +132,7 @@ class CheckpointWriter:
         """With `recovery`, only warn: the next loss triggers the rollback, whenever checkpoints are saved."""
         problem = weights_problem(counts, self.infinities, step)
         if problem and (is_last or not self.stage.recovery):
-            raise StagewiseError(f"{problem} {REMEDY}")
+            raise Diverged(f"{problem} {REMEDY}")
         if problem:
             log.warning("%s They are not saved.", problem)
         return problem is None

@@ -9,7 +9,7 @@ from typing import Any
 from snakemake.logging import LogEvent, format_wildcards, get_event
 
 from stagewise.terminal import SECONDS_BETWEEN_LINES, duration_text
-from stagewise.training.control.interruptions import INTERRUPTED
+from stagewise.training.control.interruptions import DIVERGED, INTERRUPTED
 from stagewise.workflow.files import JOB_SCRIPT
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ _ROUTINE_MESSAGES = (
     "SLURM run ID:",
     "Cleaning up SLURM log files",
 )
+_SAID_IN_EACH_PHASE = ("Complete log(s)", "Nothing to be done")  # of a search
 _SUBMITTED = re.compile(r"Job (\d+) has been submitted with SLURM jobid (\S+)")
 _EXITED = re.compile(r"^Command .* (returned non-zero exit status \d+|died with .*)\.$", re.MULTILINE | re.DOTALL)
 _RESTARTED = re.compile(r"Trying to restart job (\d+)\.")
@@ -59,6 +60,8 @@ class TerminalFilter:
 
     def __init__(self, workflow: Any) -> None:
         self.workflow = workflow
+        self.dag = None  # each phase of a search has its own, with its own job ids
+        self.said: set[str] = set()
         self.names: dict[int, str] = {}  # by Snakemake's job id
         self.start_times: dict[int, float] = {}
         self.exits: dict[str, str] = {}  # by the text of a command's error, how the command ended
@@ -73,6 +76,10 @@ class TerminalFilter:
             self.exits[text] = match[1]
         elif record.levelno != logging.INFO:
             return True
+        elif text.startswith(_SAID_IN_EACH_PHASE):
+            is_new = text not in self.said
+            self.said.add(text)
+            return is_new and (self.dag in (None, self.workflow.dag))
         elif event == LogEvent.JOB_INFO:
             self._show_start(record)
         elif event == LogEvent.JOB_FINISHED:
@@ -86,6 +93,9 @@ class TerminalFilter:
         return False
 
     def _show_start(self, record: Any) -> None:
+        if self.dag is not self.workflow.dag:
+            self.dag = self.workflow.dag
+            self.names.clear()
         if record.jobid in self.names:  # a retry, or a Slurm run's conversion on this machine
             return
         name = record.rule_name + (f" [{format_wildcards(record.wildcards)}]" if record.wildcards else "")
@@ -108,6 +118,8 @@ class TerminalFilter:
         ended = next((self.exits.pop(text) for text in list(self.exits) if record.shellcmd.strip() in text), "")
         if ended.endswith(f" status {INTERRUPTED}"):
             log.info("Stopped %s.", record.rule_name)
+        elif ended.endswith(f" status {DIVERGED}") and "--kind=train" in record.shellcmd:
+            log.info("%s has diverged, so its variant comes last.", record.rule_name)
         else:
             how = f": its command {ended}" if ended else ""
             log.error("Rule %s failed%s.%s Log: %s", record.rule_name, how, cause, ", ".join(record.log))

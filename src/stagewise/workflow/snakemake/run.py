@@ -61,6 +61,7 @@ class SnakemakeRun:
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
         self._names: dict[str, str] = {}  # maps our rule names to those that a user's `use rule ... as` gives them
+        self._has_hooks = False
 
     @property
     def config_files(self) -> Sequence[Path]:
@@ -119,6 +120,10 @@ class SnakemakeRun:
         settings = self._workflow.dag_settings
         return bool(settings.forceall or self._names.get(rule, rule) in settings.forcerun)
 
+    def their_name(self, rule: str) -> str:
+        """The name of one of our rules in the user's workflow."""
+        return self._names.get(rule, rule)
+
     def _our_names(self, rules: Iterable[str]) -> set[str]:
         ours = {theirs: name for name, theirs in self._names.items()}
         return {ours.get(rule, rule) for rule in rules}
@@ -154,15 +159,18 @@ class SnakemakeRun:
         The Snakefile must have been read, as a later `onstart:` replaces an earlier one.
         """
         workflow, settings = self._workflow, self._workflow.execution_settings
-        if settings is None or not self.is_main_process:
+        if settings is None or not self.is_main_process or self._has_hooks:
             return
+        self._has_hooks = True
         runs_users_hooks, settings.no_hooks = not settings.no_hooks, False
 
         def joined(ours: Callable[[], None], users: Callable[[Any], None]) -> Callable[[Any], None]:
+            uncalled = [users] if runs_users_hooks else []  # a run in phases starts several times
+
             def hook(log: Any) -> None:
                 ours()
-                if runs_users_hooks:
-                    users(log)
+                if uncalled:
+                    uncalled.pop()(log)
 
             return hook
 
@@ -196,10 +204,6 @@ class SnakemakeRun:
             return prepare_dag(*args, **kwargs)
 
         self._workflow._prepare_dag = prepare
-
-    def expand_rule_names(self, groups: Mapping[str, Sequence[str]]) -> None:
-        """Replace each group name on the command line with the group's rules."""
-        self.rewrite_targets(lambda name: groups.get(name, [name]))
 
     def rewrite_targets(self, rewrite: Callable[[str], Sequence[str]], *, only_forced: bool = False) -> None:
         """Replace each rule or file on the command line with what `rewrite` returns for it."""

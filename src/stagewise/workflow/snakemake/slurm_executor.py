@@ -215,6 +215,10 @@ class SlurmSupervisor:
             if folder := self.training.get(job.name):
                 record = folder.record()
                 out_of_time = record.state == "interrupted" and record.out_of_time
+                if record.diverged and state == "FAILED":
+                    log.info("%s has diverged, so its variant comes last. %s", job.name, record.diverged.error)
+                    self.scheduler.error_callback(job)
+                    return
         cancelled = state == "CANCELLED" or "'CANCELLED'" in (msg or "")
         timed_out = state == "TIMEOUT" or "'TIMEOUT'" in (msg or "")
         is_evicted = state in slurm.EVICTED or slurm.was_preempted(number)
