@@ -44,6 +44,12 @@ def test_a_stage_replaces_a_whole_ramp_and_inherits_the_others():
     assert plan(chosen).stages[1].settings.ramps == {"optimizer.lr": {1000: 1}, "model.scale": {0: 2}}
 
 
+def after_a_ramp(second):
+    return {
+        "stages": [{"name": "a", "steps": 1, "ramps": {"optimizer.lr": {0: 1}}}, {"name": "b", "steps": 1, **second}]
+    }
+
+
 @pytest.mark.parametrize(
     ("sections", "facts"),
     [
@@ -70,6 +76,8 @@ def test_a_stage_replaces_a_whole_ramp_and_inherits_the_others():
         ({"data": {**MIX, "weights": {"web": 0, "code": 0}}}, "data.weights .*all weights at 0"),
         ({"data": {**MIX, "weights": {"web": 1, "cod": 1}}}, 'data.weights.cod .*"code"'),
         ({"data": {**MIX, "weights": {"web": 1}}}, "no weight for code"),
+        (after_a_ramp({"optimizer": {"lr": 0.5}}), r"optimizer.lr would have no effect.*optimizer.lr: null"),
+        (after_a_ramp({"ramps": {"optimizer.LR": None}}), 'ends no ramp.* "optimizer.lr"'),
         ({"stages": [{"name": "a", "tokens": 9, "steps": 1}]}, "steps and tokens"),
         ({"stages": [{"name": "a", "tokens": 9}], "data": {"_target_": "stagewise.Table"}}, "tokens .*table"),
     ],

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import mixing
+import stagewise
 
 
 def points(split="training"):
@@ -78,3 +79,62 @@ class Rewarded(torch.nn.Linear):
             "kl": 0.25,
             "logits": numbers,
         }
+
+
+class Copied(Own):
+    def __init__(self, temperature=1.0):
+        super().__init__(temperature)
+        self.temperature = temperature
+
+    def training_step(self, batch, _):
+        return nn.functional.mse_loss(self.net(batch[0]) / self.temperature, batch[1])
+
+
+class Levels(torch.utils.data.Dataset):
+    def __init__(self, level=1.0):
+        self.level = level
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.full((3,), self.level), torch.zeros(1)
+
+
+class Precomputed(Levels):
+    def __init__(self, level=1.0):
+        super().__init__(level)
+        self.rows = [(torch.full((3,), self.level), torch.zeros(1))] * 40
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+class Extended(Levels):
+    def __getitem__(self, index):
+        return super().__getitem__(index % 2)
+
+
+class Hoisted(torch.utils.data.IterableDataset):
+    def __init__(self, level=1.0):
+        self.level = level
+
+    def __iter__(self):
+        level = self.level
+        for _ in range(40):
+            yield torch.full((3,), level), torch.zeros(1)
+
+
+class Lazy(Hoisted):
+    def __iter__(self):
+        return ((torch.full((3,), self.level), torch.zeros(1)) for _ in range(40))
+
+
+class Mixing(pl.LightningDataModule):
+    def __init__(self, in_loader):
+        super().__init__()
+        self.in_loader = in_loader
+
+    def train_dataloader(self):
+        mix = stagewise.Mix([Levels(1.0), Levels(2.0)], [1, 1])
+        return DataLoader(mix, batch_size=4) if self.in_loader else mix

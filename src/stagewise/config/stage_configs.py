@@ -9,7 +9,7 @@ from stagewise.config.interpolation import Resolver
 from stagewise.config.names import STAGE_SOURCE, safe_name
 from stagewise.config.result_references import Reference, ResultNames, ResultUse, uses_in, where_used
 from stagewise.config.schema.consistency import check_consistency, check_skips
-from stagewise.config.schema.ramp_checks import check_ramps
+from stagewise.config.schema.ramp_checks import check_inherited_ramps, check_ramps
 from stagewise.config.schema.schema_errors import keys_of, refuse_unknown_keys, validate
 from stagewise.config.schema.settings import Length, Settings, Shared
 from stagewise.config.schema.value_types import EVALUATED
@@ -210,6 +210,8 @@ def _stage(
     check_skips(settings, tree, start or 0, end)
     check_ramps(settings, tree, start or 0, None if settings.monitors else end)
 
+    if parent:
+        check_inherited_ramps(settings, tree, entry.node.child("ramps"), parent.settings)
     sources = _sources(entry, settings, tree, names)
     uses = _uses(settings) if resolver.has_found_results else {}
     references = {entry.parent: entry.node.nearest("parent")} if entry.parent else {}

@@ -182,6 +182,11 @@ def _part(item: Any, shuffle: bool, from_loader_method: bool) -> DataPart:
 def _loader_part(loader: data.DataLoader[Any], shuffle: bool) -> DataPart:
     """Extract a DataLoader's dataset and settings, so that Stagewise can load it in a resumable order."""
     dataset = loader.dataset
+    if isinstance(dataset, Mix | Combine | Weighted):
+        name = type(dataset).__name__
+        raise StagewiseError(
+            f"A {name} cannot be put into a DataLoader. Return the {name} itself, and set loader.batch_size."
+        )
     sampler = loader.sampler
     part = DataPart(
         dataset,

@@ -10,6 +10,7 @@ from stagewise.config.ramps import BATCH_SIZE, MIXTURE_WEIGHTS, Points, Ramp, ki
 from stagewise.data.data_sources import DataSource, is_stream, member_datasets
 from stagewise.errors import StagewiseError, did_you_mean, some_of
 from stagewise.user_state.attribute_paths import Attribute
+from stagewise.user_state.attribute_reads import decides_length
 from stagewise.user_state.owners import Search
 
 _COLLATE = "loader.collate."
@@ -136,6 +137,13 @@ class DataAttributes:
                         "changes the number of samples, which must stay the same within an epoch. Change it in a new "
                         "stage, or build the data again with loader.rebuild_every_epochs."
                     )
+
+    def can_be_ramped(self, key: str) -> bool:
+        """Whether a ramp would be accepted, as far as the objects on the key's path show that."""
+        if self._is_mixture_weight(key):
+            return True
+        attribute = self._find(key)[0]
+        return attribute.is_read([]) and not decides_length(attribute.path[-1], attribute.name)
 
     def _check_member(self, name: str) -> None:
         mixture = self.source.parts[0].mixture

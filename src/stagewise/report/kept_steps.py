@@ -1,4 +1,4 @@
-"""Says how many steps a half-trained stage keeps after an edit, and how to keep all of them."""
+"""Says how many steps a stage keeps after an edit, and how to keep all of them."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from stagewise.checkpoints.retention import saved_steps
 from stagewise.config.ramps import BATCH_SIZE, Ramp, kind_of
 from stagewise.config.schema.settings import Settings
+from stagewise.config.tree import TARGET
 from stagewise.plan.rollbacks import skipped_steps
 from stagewise.plan.shared_steps import has_same_length, ramp_differences, shared_until
 from stagewise.plan.stages import Stage
@@ -18,8 +19,10 @@ def kept_steps_text(stage: Stage, earlier: StageFolder, changed_keys: list[str])
     record, before = earlier.record(), earlier.read_config()
     step = record.step or 0
     has_same_start = record.made_from.results.keys() == set(stage.built_on)
-    if record.state == "done" or step <= record.start or before is None or not has_same_start or not changed_keys:
+    if step <= record.start or before is None or not has_same_start or not changed_keys:
         return None
+    if record.state == "done" and (record.length_was_read or not has_same_lineage(record, stage)):
+        return None  # the edit is meant for the whole stage
     if not has_same_lineage(record, stage):
         return f"would start over, without its steps up to {step:,}. {_remedy(stage, record, before, changed_keys)}"
     if record.length_was_read and not has_same_length(before.plain(), stage.settings):
@@ -33,8 +36,8 @@ def kept_steps_text(stage: Stage, earlier: StageFolder, changed_keys: list[str])
     shared = min(shared_until(differences), end, *(at for at, _ in skips))
     kept = max((saved for saved in saved_steps(earlier.checkpoints) if saved <= shared), default=None)
     text = f"keeps its steps up to {kept:,}" if kept else "would start over"
-    if shared_until(differences) >= step:
-        return f"{text}."
+    if shared_until(differences) >= step or record.state == "done":
+        return f"{text}." if kept or record.state != "done" else None
     key = min(differences, key=differences.__getitem__)
     text += f", as {key} differs from step {differences[key]:,} on. "
     if key not in record.ramps and key not in record.held and not _is_number(before.value_at(key), key):
@@ -63,12 +66,21 @@ def _same_until(key: str, points: dict[int, Any], step: int) -> str:
     return "{" + ", ".join(f"{at}: {value}" for at, value in kept.items()) + "}"
 
 
+def _is_refused_rate(settings: Settings, key: str) -> bool:
+    """Whether a ramp of this learning rate alone would be refused."""
+    if not key.endswith("optimizer.lr"):
+        return False
+    scheduler = settings.value_at(f"{key.removesuffix('optimizer.lr')}scheduler.{TARGET}") or ""
+    groups = settings.value_at(f"{key.removesuffix('lr')}groups") or ()
+    return scheduler.endswith(("OneCycleLR", "CyclicLR")) or any("lr" in group for group in groups)
+
+
 def _remedy(stage: Stage, record: Record, before: Settings, changed_keys: list[str]) -> str:
     step, settings = record.step or 0, stage.settings
     can_ramp = all(
         key not in settings.ramps and type(settings.value_at(key)) in (int, float) for key in changed_keys
     ) and all(key in record.held or _is_number(before.value_at(key), key) for key in changed_keys)
-    if changed_keys and can_ramp:
+    if changed_keys and can_ramp and not any(_is_refused_rate(settings, key) for key in changed_keys):
         ramps = [
             f"{key}: {{{step}: {before.value_at(key)}, {step + 1}: {settings.value_at(key)}}}" for key in changed_keys
         ]

@@ -54,7 +54,7 @@ class StageStatus:
     error: str | None = None
     log: str | None = None
     trains_again_because: list[str] = field(default_factory=list)
-    kept_steps: str | None = None  # what a half-trained stage keeps after an edit, and how it can keep more
+    kept_steps: str | None = None  # what a stage keeps after an edit, and how it can keep more
     outdated_because: list[str] = field(default_factory=list)
     kept_over: list[str] = field(default_factory=list)  # edits since its last step that `keep` accepted
     spans: list[dict[str, Any]] = field(default_factory=list)  # each with `from_step`, `code` and `changes`

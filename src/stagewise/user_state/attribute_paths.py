@@ -2,10 +2,8 @@
 
 import functools
 import inspect
-import sys
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -14,14 +12,9 @@ from torch.utils.data import Subset
 
 from stagewise.errors import StagewiseError, did_you_mean
 from stagewise.nested import children
-from stagewise.user_state.user_code import names_in_code
+from stagewise.user_state.attribute_reads import is_read_in_steps
 
 _ABSENT = object()
-# These functions copy or show an attribute. None of them reads it during a step.
-_NOT_IN_A_STEP = (
-    *("__init__", "__post_init__", "__repr__", "__eq__", "extra_repr", "setup", "prepare_data", "configure_optimizers"),
-    *("train_dataloader", "val_dataloader", "test_dataloader", "state_dict", "load_state_dict", "shard"),
-)
 
 
 def _step(holder: Any, name: str) -> tuple[Any, Any]:
@@ -80,21 +73,24 @@ class Attribute:
         else:
             setattr(holder, self.name, value)
 
-    def refuse_unread(self, users: Iterable[Any], readers: Iterable[Any] = ()) -> None:
-        """Raise if no code reads it during a step, as when a constructor has handed its value on.
+    def is_read(self, users: Iterable[Any], readers: Iterable[Any] = ()) -> bool:
+        """Whether any code reads it during a step. None does if a constructor has handed its value on.
 
         It may be read by the objects on its path, by those of `users` that refer to its holder, and by `readers`.
         """
         holder = self.path[-1]
-        if isinstance(holder, functools.partial) or self.name.isdecimal():
-            return
-        referring = [one for one in users if any(value is holder for value in getattr(one, "__dict__", {}).values())]
-        kinds = {type(one) for one in (*self.path, *referring, *readers)}
         is_property = isinstance(inspect.getattr_static(type(holder), self.name, None), property)
-        if not is_property and not any(self.name in names_in_code(code) for code in _code_of_steps(kinds)):
+        if isinstance(holder, functools.partial) or self.name.isdecimal() or is_property:
+            return True
+        referring = [one for one in users if any(value is holder for value in getattr(one, "__dict__", {}).values())]
+        return is_read_in_steps(holder, self.name, [*self.path, *referring, *readers])
+
+    def refuse_unread(self, users: Iterable[Any], readers: Iterable[Any] = ()) -> None:
+        if not self.is_read(users, readers):
             raise StagewiseError(
-                f'would have no effect: {_described(holder)} has "{self.name}", but reads it only while it is built. '
-                "Name the attribute of the part that uses the value."
+                f'would have no effect: {_described(self.path[-1])} has "{self.name}", but it is read only while '
+                "something is built, or at the start of a pass. Name the attribute of the part that uses the value, "
+                "or read it for each sample or step."
             )
 
 
@@ -107,20 +103,3 @@ def _hint(holder: Any, name: str) -> str:
         return f" Did you mean hparams.{name}?"
     known = holder if isinstance(holder, Mapping) else [one for one in dir(holder) if not one.startswith("_")]
     return did_you_mean(name, known) or " Keep the value in an attribute, and read it where it is used."
-
-
-def _code_of_steps(kinds: Iterable[type]) -> Iterator[CodeType]:
-    """Yield the code of the classes' methods and of their modules' functions, as far as a step may run it."""
-    classes = {base for kind in kinds for base in kind.__mro__}
-    modules = {sys.modules.get(base.__module__) for base in classes}
-    for namespace in (*classes, *filter(None, modules)):
-        for name, member in list(vars(namespace).items()):
-            function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-            if not isinstance(function, FunctionType):
-                continue
-            code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-            if name in _NOT_IN_A_STEP:  # but it may make a function that is called later
-                inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-                yield from (one for one in inner if not one.co_name.endswith(("comp>", "expr>")))
-            else:
-                yield code

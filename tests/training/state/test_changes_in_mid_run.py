@@ -139,3 +139,28 @@ def test_status_says_where_to_cut_a_stage_for_any_other_edit():
 def test_status_offers_a_branch_where_a_schedule_reads_the_length():
     before = config(BASE, scheduler=NO_WARMUP)
     assert 'parent: "a@7"' in advice(before, config(before, loss="torch.nn.MultiMarginLoss"))
+
+
+CYCLE = {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 0.1, "total_steps": 12}
+LINE = {"model": "ramping.Tempered", "loss": "torch.nn.MSELoss"}
+
+
+@pytest.mark.parametrize(
+    ("sections", "edit"),
+    [
+        ({"scheduler": CYCLE}, {"optimizer": {**BASE["optimizer"], "lr": 0.002}}),
+        (
+            {**LINE, "data": {"_target_": "ramping.Precomputed", "level": 1.0}},
+            {"data": {"_target_": "ramping.Precomputed", "level": 2.0}},
+        ),
+    ],
+)
+def test_status_advises_no_ramp_that_training_would_refuse(sections, edit):
+    before = config(BASE, **sections)
+    assert "ramps" not in advice(before, config(before, **edit))
+
+
+def test_status_says_what_a_finished_stage_keeps_when_it_is_made_longer():
+    train(BASE)
+    write(config(BASE, stages=[{"name": "a", "steps": 20}]))
+    assert status()["kept_steps"] == "keeps its steps up to 12."

@@ -38,6 +38,21 @@ def check_ramps(settings: Settings, tree: Node, start: int, end: int | None) -> 
     _check_mixture(settings, tree, start, end)
 
 
+def check_inherited_ramps(settings: Settings, tree: Node, own: Node | None, parent: Settings) -> None:
+    """Raise if the stage means to change a setting, but a ramp of its parent runs on. `own` is its own `ramps`."""
+    named = {str(key): node for key, node in own.children()} if own else {}
+    running = [key for key in settings.ramps if key in parent.ramps and key not in named]
+    for key, node in named.items():
+        if node.value is None and key not in parent.ramps and (hint := did_you_mean(key, running, cutoff=0.8)):
+            raise node.error(f"ends no ramp.{hint}")
+    for key in running:
+        if settings.value_at(key) not in (None, parent.value_at(key)):
+            raise tree.nearest(*key.split(".")).error(
+                f"would have no effect, as the ramp at {tree.nearest('ramps', key).location} runs on. "
+                f"To end that, give this stage ramps: {{{key}: null}}."
+            )
+
+
 def _missing_section(settings: Settings, key: str) -> str | None:
     section, _, rest = key.partition(".")
     if section == "losses" and (name := rest.removesuffix(".weight")) not in settings.losses:

@@ -29,6 +29,7 @@ class RampedAttributes:
         self.found: dict[str, Attribute] = {}
         self.as_built: dict[str, Any] = {}  # of the attributes that this stage or its parent ramps
         self.ended: dict[str, Attribute] = {}  # those that only the parent ramps
+        self.readers: list[Any] = []  # what else may read the model's attributes
         self.last_set: dict[str, float] = {}
 
     def _find(self, key: str) -> Attribute:
@@ -45,13 +46,13 @@ class RampedAttributes:
 
     def note_as_built(self, of_parent: Iterable[str], callbacks: Iterable[Any]) -> None:
         """Find the attributes, before anything is loaded into the model. `of_parent` has the keys of its ramps."""
-        module = self.train_module.module
+        self.readers = [*callbacks, *filter(None, [self.train_module.loss])]
         for key in self.ramps:
             with errors_about(self.stage.where("ramps", key)):
                 attribute = self.found[key] = self._find(key)
                 self.as_built[key] = attribute.get()
                 if kind_of(key) == "model attribute":
-                    attribute.refuse_unread(module.modules(), [*callbacks, *filter(None, [self.train_module.loss])])
+                    attribute.refuse_unread(self.train_module.module.modules(), self.readers)
                 if key.startswith("model.") and self.stage.settings.trainer.compile:
                     _refuse_compiled_number(self.as_built[key])
         for key in of_parent:
@@ -81,6 +82,10 @@ class RampedAttributes:
     def logged(self, step: int) -> dict[str, float]:
         return {key: ramp.like(self.as_built[key], step) for key, ramp in self.ramps.items()}
 
+    def can_be_ramped(self, key: str) -> bool:
+        is_compiled = key.startswith("model.") and self.stage.settings.trainer.compile
+        return not is_compiled and self._find(key).is_read(self.train_module.module.modules(), self.readers)
+
     def unramped_value(self, key: str) -> Any:
         return self.as_built[key] if key in self.as_built else self._find(key).get()
 
@@ -94,7 +99,7 @@ def _refuse_compiled_number(value: Any) -> None:
 
 
 def held_arguments(settings: Settings, value_of: Any) -> dict[str, float]:
-    """Return the numbers in the config that the objects hold, unchanged, as attributes of the same names.
+    """Return the numbers in the config that the objects hold, unchanged, in attributes that can be ramped.
 
     A ramp that is added later, and holds such a value at first, changes none of the steps so far.
     """

@@ -22,6 +22,7 @@ class RampState:
         self.ramps = ramps_of(context.stage.settings.ramps)
         self.of_data = ramps_of(context.stage.settings.ramps, "data attribute", "mixture weight")
         self.attributes = RampedAttributes(context.stage, context.module)
+        self._can_be_ramped: dict[str, bool] = {}  # by key; it takes a look at the code
 
     def note_model_as_built(self) -> None:
         start = self.context.start_point
@@ -57,6 +58,10 @@ class RampState:
 
         def value_of(key: str) -> Any:
             is_of_model = kind_of(key) == "model attribute"
-            return self.attributes.unramped_value(key) if is_of_model else data.attributes.value_of(key)
+            value = self.attributes.unramped_value(key) if is_of_model else data.attributes.value_of(key)
+            if key not in self._can_be_ramped:
+                owner = self.attributes if is_of_model else data.attributes
+                self._can_be_ramped[key] = key in self.ramps or owner.can_be_ramped(key)
+            return value if self._can_be_ramped[key] else None
 
         return {BATCH_SIZE: data.unramped_layout.batch_size, **held_arguments(self.context.stage.settings, value_of)}
