@@ -102,10 +102,10 @@ def grid_lines(y: Callable[[float], float], ticks: Sequence[float]) -> list[str]
     ]
 
 
-def _in_drawing_order(series: Sequence[Series]) -> list[Series]:
-    """Put the background first. Each of its curves ends where it passes ten times the others' largest value."""
+def _in_drawing_order(series: Sequence[Series], *, is_loss: bool) -> list[Series]:
+    """Put the background first. A loss in it ends where it passes ten times the others' largest value."""
     front = [one for one in series if not one.is_background]
-    limit = 10 * max((abs(value) for one in front for _, value in one.points), default=0) or math.inf
+    limit = 10 * max((abs(value) for one in front for _, value in one.points if is_loss), default=0) or math.inf
     behind = []
     for one in reversed([one for one in series if one.is_background]):
         points = list(itertools.takewhile(lambda point: abs(point[1]) <= limit, one.points))
@@ -116,7 +116,7 @@ def _in_drawing_order(series: Sequence[Series]) -> list[Series]:
 
 def chart(title: str, series: Sequence[Series], stages: Sequence[Band], restarts: Sequence[int]) -> str:
     """One metric's curves over the stages' bands, with a mark at each restart."""
-    series = _in_drawing_order(series)
+    series = _in_drawing_order(series, is_loss="loss" in title)
     last = max(1, *(one.points[-1][0] for one in series), *(end for _, _, end in stages))
     y, ticks = y_axis([value for one in series for _, value in one.points], "loss" in title)
 
