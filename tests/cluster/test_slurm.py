@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import search_setups
+import stagewise
 from editing import LINE, by_hand, edit, metric, status, weight, write_line_project
 from emulator import with_emulator
 from harness import bits, config, elsewhere, launch, load, result, rows, train, uninterrupted, write
@@ -315,7 +316,7 @@ def test_a_search_promotes_with_one_command_and_queues_no_job_that_waits():
     set_up(halving(1, sweep={"optimizer.lr": [0.01, 1e12, 0.3]}, steps=4))
     run = snakemake(*SLURM)
     assert outcomes() == {"lr=0.3": "best", "lr=0.01": "dropped after a", "lr=1000000000000.0": "diverged"}
-    assert load("results/toy/best/last")["state_dict"]["weight"].item() == search_setups.by_hand(0.3, 8)[0]
+    assert stagewise.load("results/toy/best/last").weight.item() == search_setups.by_hand(0.3, 8)[0]
     assert "Retrying" not in run.output
     rules = sorted(job["Comment"].removeprefix("rule_").partition("_lr")[0] for job in jobs().values())
     assert rules == ["test_last", *["train_a"] * 3, "train_last", *["validate_a"] * 2, "validate_last"]
