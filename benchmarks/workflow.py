@@ -56,6 +56,31 @@ def _sweep(jobs: int) -> dict[str, list[float]]:
     return interleaved(contestants, 5 if jobs <= 1000 else 3)
 
 
+def _search(trials: int, promoted: int = 100) -> dict[str, list[float]]:
+    """Each trial has three jobs. The places, the two choices, the check and the report are one job each."""
+    ours, theirs = Path("ours-search"), Path("theirs-search")
+    (ours / "config").mkdir(parents=True)
+    config = yaml.safe_load((CHECKOUT / "config/config.yaml").read_text())
+    stages = [{"name": "a", "steps": 10, "promote": promoted}, {"name": "b", "steps": 10}]
+    search = {"sweep": {"optimizer.lr": {"low": 1e-5, "high": 1e-1, "log": True}}, "search": {"trials": trials}}
+    (ours / "config/config.yaml").write_text(yaml.safe_dump({**config, "stages": stages, **search}))
+    theirs.mkdir()
+    names = ["train_a", "convert_a", "validate_a"]
+    rules = [
+        _RULE.format(name=name, input=[f"results/{{seed}}/{_INPUTS[name]}"] if _INPUTS[name] else []) for name in names
+    ]
+    rules.append(_RULE.format(name="train_b", input=["results/{seed}/train_a"]))
+    files = f'expand("results/{{seed}}/validate_a", seed=range({trials})), '
+    files += f'expand("results/{{seed}}/train_b", seed=range({promoted + 4}))'
+    (theirs / "Snakefile").write_text("".join([f"rule all:\n    input: {files}\n", *rules]))
+    says = rf"total +{3 * trials + promoted + 5}\n"
+    contestants = {
+        "ours": lambda: timed_snakemake(ours, "-n", "-s", CHECKOUT / "Snakefile", says=says),
+        "theirs": lambda: timed_snakemake(theirs, "-n", says=says),
+    }
+    return interleaved(contestants, 5)
+
+
 def rows() -> Iterator[Row]:
     Path("Snakefile").write_text(ONE_RULE)
     run(BIN / "snakemake", "--cores", 2)
@@ -69,3 +94,5 @@ def rows() -> Iterator[Row]:
     yield ratio_row("Dry run of a 1,000-job sweep", "a plain Snakefile", *small.values(), "s", "≤ 2")
     yield ratio_row("Dry run of a 10,000-job sweep", "a plain Snakefile", *large.values(), "s", "≤ 1.5")
     yield ratio_row("", "its own 1,000 jobs", large["ours"], small["ours"][:3], "s", "≤ 10")
+    search = _search(1000)
+    yield ratio_row("Dry run of a search of 1,000 trials", "a plain Snakefile", *search.values(), "s", "≤ 1.5")
