@@ -26,6 +26,7 @@ COUNTS = {
     "loader.stream_shards": 2,
     "adapter": {"_target_": "peft.LoraConfig", "r": 2},
     "loss": "torch.nn.L1Loss",
+    "objective": "aims.denoise",
     "losses.loss": "torch.nn.MSELoss",
     "losses.output": 0,
     "losses.target": 0,

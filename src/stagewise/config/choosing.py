@@ -108,6 +108,6 @@ def _refuse_other_score(stage: StageConfig, other: StageConfig, sweep: Sweep) ->
 
 def _definition(settings: Settings, metric: str) -> object:
     if metric == "loss":
-        return settings.loss, settings.losses
+        return settings.loss, settings.losses, settings.objective
     term = settings.losses.get(metric.removeprefix("loss_"))
     return settings.metrics.get(metric), term and term.loss

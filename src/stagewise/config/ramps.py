@@ -23,7 +23,7 @@ _KINDS: dict[Kind, str] = {
     "mixture weight": r"data\.weights\..+",
     "loss weight": r"losses\..+\.weight",
     "optimizer": r"(optimizers\.[^.]+\.)?optimizer\..+",
-    "model attribute": r"(model|batch_transforms)\..+",
+    "model attribute": r"(model|objective|batch_transforms)\..+",
     "data attribute": r"(data|loader\.collate)\..+",
 }
 

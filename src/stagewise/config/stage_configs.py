@@ -172,7 +172,10 @@ def _override(shared: Node, entry: Node) -> Node:
     # Either key replaces both, so that nothing stays frozen from an earlier stage by accident.
     # So does an adapter that comes or goes.
     switches_adapter = "adapter" in overrides and _has_adapter(entry) != _has_adapter(shared)
-    replaced = ("trainable", "frozen") if scopes or switches_adapter else ()
+    replaced = ["trainable", "frozen"] if scopes or switches_adapter else []
+    # An objective takes the place of inherited losses, and the other way round.
+    given = {key for key, node in overrides.items() if node.value}
+    replaced += ["loss", "losses"] * ("objective" in given) + ["objective"] * bool(given & {"loss", "losses"})
     kept = {key: node for key, node in shared.children() if key not in replaced}
     return merge(shared.with_value(kept), entry.with_value(overrides))
 

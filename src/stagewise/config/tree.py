@@ -16,7 +16,7 @@ BASE = "<<"
 _COMPOSED = re.compile(r"\$\{ *composed([.\[][^{}]*)? *\}")
 # Where an object may be written as its target alone, as in `loss: torch.nn.MSELoss`.
 _SHORT_FORMS = re.compile(
-    r"model|adapter|data|loss|optimizer|scheduler|loader\.collate|batch_transforms|monitors|loggers|callbacks\.[^.]+"
+    r"model|adapter|data|loss|objective|optimizer|scheduler|loader\.collate|batch_transforms|monitors|loggers|callbacks\.[^.]+"
     r"|metrics\.[^.]+(\.metric)?|losses\.[^.]+\.loss|optimizers\.[^.]+\.(optimizer|scheduler)|blocks\.[^.]+\.steps"
     r"|tasks\.[^.]+\.run|search\.sampler|evaluations\.[^.]+\.(data|metrics\.[^.]+)"
 )

@@ -72,6 +72,7 @@ def _object_problems(stage: Stage) -> Iterator[SettingProblem]:
         scheduler = _without(scope["scheduler"] or {}, *SCHEDULER_KEYS)
         yield from under((*path, "scheduler"), scheduler, supplied=1, offered=(STAGE_STEPS,))
     yield from under(("loss",), settings.loss, is_callable=True)
+    yield from under(("objective",), settings.objective, is_callable=True)
     for name, term in settings.losses.items():
         yield from under(("losses", name, "loss"), term.loss, is_callable=True)
     for section in ("batch_transforms", "monitors"):
@@ -178,7 +179,7 @@ def _section_conflicts(settings: Settings, parent: Settings | None) -> Iterator[
     """Yield conflicts between sections. Only class targets are checked, as a function's return type is unknown."""
     if _is_class(settings.model, nn.Module):
         yield from section_problems(settings, locate(settings.model[TARGET]))  # type: ignore[arg-type]
-        if not _is_lightning_module(settings):
+        if not (_is_lightning_module(settings) or settings.objective):  # these two log what they like
             yield from _unknown_metrics(settings)
     if _is_class(settings.split("training"), Dataset) and settings.batch_size is None:
         yield SettingProblem(("loader",), "has no batch_size. Add one, as in loader: {batch_size: 32}.")

@@ -110,7 +110,7 @@ def training_parts(settings: Settings) -> dict[str, Any]:
         {
             **_non_default(settings, "seed", "version", "model", "loss", "optimizer", "handoff"),
             **_non_default(settings, "losses", "batch_transforms", "warmup_steps", "blocks", "zero", "debug"),
-            **_non_default(settings, "select", "monitors", "stopping", "holdout", "modes", "adapter"),
+            **_non_default(settings, "select", "monitors", "stopping", "holdout", "modes", "adapter", "objective"),
             "data": settings.split("training"),
             "loader": loader,
             "scheduler": scheduler_spec(settings.scheduler),

@@ -14,7 +14,7 @@ from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
 from stagewise.provenance.scopes import Scope
 
-_OF_ANY_EVALUATION = ("model", "adapter", "loss", "losses", "callbacks", "loader", "blocks")
+_OF_ANY_EVALUATION = ("model", "adapter", "loss", "losses", "objective", "callbacks", "loader", "blocks")
 
 
 def specs_in(value: Any) -> Iterator[Mapping[str, Any]]:

@@ -185,7 +185,12 @@ class Stage(Result):
         """The addresses of the Hub repositories that its settings give to `from_pretrained`."""
         settings = self.settings
         specs: list[object] = [settings.model, settings.data, settings.loader.collate, settings.loss, settings.metrics]
-        specs += [settings.batch_transforms, settings.callbacks, [term.loss for term in settings.losses.values()]]
+        specs += [
+            settings.objective,
+            settings.batch_transforms,
+            settings.callbacks,
+            [term.loss for term in settings.losses.values()],
+        ]
         specs += [[evaluation.data, evaluation.metrics] for evaluation in settings.evaluations.values()]
         return sorted({repository.address for repository in repositories_in(specs)})
 

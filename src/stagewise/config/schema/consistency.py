@@ -25,6 +25,11 @@ def check_consistency(settings: Settings, tree: Node, *, has_parent: bool) -> No
 
 
 def _check_objectives(settings: Settings, tree: Node) -> None:
+    for section in ("loss", "losses"):
+        if settings.objective and getattr(settings, section):
+            raise tree.nearest("objective").error(
+                f"cannot be combined with {section}, as it computes the loss itself. Remove one."
+            )
     for one, several in (("loss", "losses"), ("optimizer", "optimizers"), ("scheduler", "optimizers")):
         if getattr(settings, one) and getattr(settings, several):
             raise tree.nearest(one).error(f"cannot be combined with {several}. Write {one}: null, or {several}: null.")

@@ -22,7 +22,8 @@ def check_ramps(settings: Settings, tree: Node, start: int, end: int | None) -> 
         if kind is None:
             raise node.error(
                 f"cannot be ramped.{did_you_mean(key, _EXAMPLES[:2])} A ramp's key is {', '.join(_EXAMPLES)}, another "
-                "setting of the optimizer, or an attribute under model, data, batch_transforms or loader.collate."
+                "setting of the optimizer, or an attribute under model, objective, data, batch_transforms or "
+                "loader.collate."
             )
         if problem := _missing_section(settings, key):
             raise node.error(f"{problem} (In the stage at {tree.location}.) {_ENDING}")
@@ -31,7 +32,7 @@ def check_ramps(settings: Settings, tree: Node, start: int, end: int | None) -> 
             raise node.error(f"has the value {min(points.values())}, but cannot be negative. Write 0 or more.")
         if kind == "batch size":
             _check_batch_sizes(settings, node, Ramp(key, points), start, end)
-        if kind == "loss weight":
+        if kind == "loss weight" or key.startswith("objective."):
             _check_score(settings, node, Ramp(key, points), start, end)
         if is_rate and ".groups." not in key:
             _check_groups(settings, key, node)
@@ -66,8 +67,8 @@ def _missing_section(settings: Settings, key: str) -> str | None:
         and (name := rest.partition(".")[0]) not in settings.optimizers
     ):
         return f'names "{name}", which `optimizers` does not have.{did_you_mean(name, settings.optimizers)}'
-    if section in ("data", "batch_transforms") and not getattr(settings, section):
-        return f"needs a {section} section."
+    if section in ("data", "objective", "batch_transforms") and not getattr(settings, section):
+        return f"needs the section `{section}`."
     if key.startswith("loader.collate.") and not settings.loader.collate:
         return "needs loader.collate."
     return None
@@ -85,9 +86,10 @@ def _check_batch_sizes(settings: Settings, node: Node, ramp: Ramp, start: int, e
 def _check_score(settings: Settings, node: Node, ramp: Ramp, start: int, end: int | None) -> None:
     is_scored = not settings.score or any(name.removeprefix("val_") == "loss" for name in settings.score)
     if settings.needs_score and is_scored and len(set(map(ramp.at, ramp.steps_within(start, end)))) > 1:
+        example = f"loss_{next(iter(settings.losses))}: min" if settings.losses else "accuracy: max"
         raise node.error(
             "changes what `loss` means, so the stage cannot rank its validations by it. Score a term or a metric "
-            f"instead, as in score: {{loss_{next(iter(settings.losses))}: min}}."
+            f"instead, as in score: {{{example}}}."
         )
 
 

@@ -249,6 +249,7 @@ class Shared(Section):
     loader: Loader = Field(default_factory=Loader)
     loss: Spec | None = None
     losses: Annotated[dict[str, Loss], BeforeValidator(without_nulls)] = {}
+    objective: Spec | None = None
     batch_transforms: Specs = []
     metrics: Annotated[dict[str, Metric], BeforeValidator(without_nulls)] = {}
     optimizer: OptimizerSpec | None = None

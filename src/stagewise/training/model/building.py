@@ -21,7 +21,7 @@ from stagewise.training.model.memory import building_memory
 from stagewise.training.model.shared_module import SharedModule
 
 FROM_BLOCKS = ("in_features", "out_features", "categories")
-_SHARED_ONLY = ("loss", "losses", "batch_transforms", "metrics", "optimizer", "optimizers", "scheduler")
+_SHARED_ONLY = ("loss", "losses", "objective", "batch_transforms", "metrics", "optimizer", "optimizers", "scheduler")
 
 
 def _model_spec(settings: Settings, blocks: Blocks | None) -> dict[str, Any]:
@@ -56,6 +56,7 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
         losses={name: term.model_dump() for name, term in settings.losses.items()} or None,
         optimizers=optimizer_specs(settings) if settings.optimizers else None,
         batch_transforms=settings.batch_transforms or None,
+        objective=settings.objective,
         built=model,
         log_every_step=bool(settings.callbacks),
     )

@@ -1,4 +1,4 @@
-"""Sets the attributes of the model and of the batch transforms, and the weights of the losses, from their ramps."""
+"""Sets the attributes of the model, the objective and the batch transforms, and the losses' weights, from ramps."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -36,6 +36,8 @@ class RampedAttributes:
         section, _, rest = key.partition(".")
         if section == "losses":
             return Attribute((self.train_module.loss.weights,), rest.removesuffix(".weight"))
+        if section == "objective":
+            return Attribute.find(self.train_module.loss, rest)
         if section == "model":
             return Attribute.find(self.train_module.model, rest)
         transforms = getattr(self.train_module.module, "transforms", [])
@@ -104,7 +106,12 @@ def held_arguments(settings: Settings, value_of: Any) -> dict[str, float]:
     A ramp that is added later, and holds such a value at first, changes none of the steps so far.
     """
     held = {}
-    sections = {"model": settings.model, "data": settings.split("training"), "loader.collate": settings.loader.collate}
+    sections = {
+        "model": settings.model,
+        "objective": settings.objective,
+        "data": settings.split("training"),
+        "loader.collate": settings.loader.collate,
+    }
     sections |= {f"batch_transforms.{number}": spec for number, spec in enumerate(settings.batch_transforms)}
     for key, number in list(_numbers_in(sections))[:_MAX_HELD]:
         with suppress(Exception):  # a property may raise anything

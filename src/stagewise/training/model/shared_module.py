@@ -90,6 +90,7 @@ class SharedModule(LightningModule):
         losses: dict[str, ObjectSpec] | None = None,
         optimizers: dict[str, ObjectSpec] | None = None,
         batch_transforms: list[ObjectSpec] | None = None,
+        objective: ObjectSpec | None = None,
         built: nn.Module | None = None,
         log_every_step: bool = True,
     ) -> None:
@@ -101,7 +102,8 @@ class SharedModule(LightningModule):
         super().__init__()
         self.save_hyperparameters(ignore=["built", "log_every_step"], logger=False)
         self.model = build(model) if built is None else built
-        self.loss = _build_loss(loss, losses)
+        self.loss = _build_loss(objective or loss, losses)
+        self.has_objective = objective is not None
         self.transforms = [build_callable(spec) for spec in batch_transforms or ()]
         self.optimizer_specs = optimizers or {}
         if optimizer and not optimizers:
@@ -122,8 +124,8 @@ class SharedModule(LightningModule):
 
     def _forward_and_loss(self, batch: Any, *, counts: bool) -> _Forward:
         """`counts` asks for the terms' reductions, which only a divided batch needs."""
-        if self.loss is None:
-            return self._loss_from_model(batch, counts=counts)
+        if self.loss is None or self.has_objective:
+            return self._loss_from_output(batch, counts=counts)
         inputs, target, weights = _split_batch(batch)
         self._notify_observer(inputs)
         output = call_model(self.model, inputs)
@@ -131,15 +133,21 @@ class SharedModule(LightningModule):
             return _Forward(self.loss(output, target, weights, counts=counts), output, target)
         return _Forward({"loss": loss_term(self.loss, output, target, weights, counts=counts)}, output, target)
 
-    def _loss_from_model(self, batch: Any, *, counts: bool) -> _Forward:
+    def _loss_from_output(self, batch: Any, *, counts: bool) -> _Forward:
+        """Give the whole batch to the objective, or else to the model, which returns the loss."""
         self._notify_observer(batch)
-        output, calls = watch_losses(lambda: call_model(self.model, batch), counts=counts)
+        compute = partial(self.loss if self.has_objective else call_model, self.model, batch)
+        output, calls = watch_losses(compute, counts=counts)
         loss = output if isinstance(output, Tensor) else _field(output, "loss")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
+            wanted = f"one number as its loss, or something with a `loss` field; it returned {describe(output)}."
             raise StagewiseError(
-                "There is no `loss` section, so the model must return one number as its loss, or something "
-                f"with a `loss` field; it returned {describe(output)}. Add a `loss` section."
+                f"The objective must return {wanted}"
+                if self.has_objective
+                else f"There is no `loss` section, so the model must return {wanted} Add a `loss` section."
             )
+        if self.has_objective and isinstance(batch, list | tuple) and len(batch) > 1:
+            batch = batch[1]  # the target, for metrics
         if (count := _field(output, "loss_count")) is not None:
             return _Forward({"loss": counted_term(loss, count)}, output, batch, calls.labels)
         is_hugging_face = type(output).__module__.startswith("transformers")
@@ -363,7 +371,9 @@ class SharedModule(LightningModule):
         whole, shifted = Prediction(forward.output, forward.target), None
         if isinstance(self.loss, Losses):
             default = Prediction(*self.loss.default_metric_inputs(*whole))
-        elif self.loss is None:
+        elif self.loss is None or self.has_objective:
+            if self.has_objective:
+                self._refuse_metrics_without_output(whole.output)
             default = Prediction(
                 _field(whole.output, "logits", whole.output), _field(whole.target, "labels", whole.target)
             )
@@ -374,6 +384,14 @@ class SharedModule(LightningModule):
         samples = evaluation_batch_size(self.trainer) or 1
         self.running_evaluation().add(dataloader_idx, forward.terms, whole, default, samples, shifted)
         self.running_evaluation().add_numbers(dataloader_idx, numbers_in(forward.output), samples)
+
+    def _refuse_metrics_without_output(self, output: Any) -> None:
+        for name, entry in (self.hparams["metrics"] or {}).items():
+            if (TARGET in entry or "output" not in entry) and _field(output, "logits") is None:
+                raise StagewiseError(
+                    f'The metric "{name}" needs the model\'s output, but the objective returns no `logits`. Return '
+                    "them beside `loss`, name another entry with the metric's `output`, or remove the metric."
+                )
 
     def _with_next_labels(self, default: Prediction, forward: _Forward) -> Prediction | None:
         """Return logits with next-token labels, or None unless the model is causal and shifts its labels itself."""

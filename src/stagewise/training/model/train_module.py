@@ -30,7 +30,7 @@ class TrainModule:
 
     @property
     def loss(self) -> Any:
-        """What the config's `loss` or `losses` has built."""
+        """What the config's `loss`, `losses` or `objective` has built."""
         return None
 
     def compiled(self) -> Any:
@@ -103,8 +103,8 @@ class SharedTrainModule(TrainModule):
     def loss_terms(self, batch: Any, index: int) -> dict[str, Term]:
         return self.module.loss_terms(batch, counts=True)
 
-    def observing_inputs(self, observer: Callable[[Any], None]) -> AbstractContextManager[None]:
-        return self.module.observing_inputs(observer)
+    def observing_inputs(self, observer: Callable[[Any], None]) -> AbstractContextManager[None] | None:
+        return None if self.module.has_objective else self.module.observing_inputs(observer)
 
     def name_evaluation_sets(self, names: list[str]) -> None:
         self.module.expect_sets(names)

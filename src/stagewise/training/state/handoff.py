@@ -33,6 +33,8 @@ from stagewise.weights.sources.stage_inputs import open_input
 
 log = logging.getLogger(__name__)
 
+_OF_LOSS = ("loss", "losses", "objective")
+
 
 class _BeforeStartHooks(Callback):
     """As the first callback, this runs once the model is on its device, and before any of the user's start hooks."""
@@ -93,7 +95,7 @@ class Handoff:
         if self.context.initializes_weights or start.changes_adapter or not self.has_same_keys:
             return {}
         continued = tuple(map(callback_path, self.continued_callbacks))
-        is_same_module = not start.changes("model", "loss", "losses", "batch_transforms")
+        is_same_module = not start.changes("model", *_OF_LOSS, "batch_transforms")
         return {
             path: kept
             for path, entries in start.saved.start_attributes.items()
@@ -129,7 +131,7 @@ class Handoff:
         if gone := [key for key in found.unexpected if not (saved.model_prefix + key).startswith(added_later)]:
             log.warning("No longer in the model, and so not loaded: %s", ", ".join(gone))
         self.has_same_keys = not (found.missing or gone)
-        if isinstance(train_module.loss, nn.Module) and not self.start.changes("loss", "losses"):
+        if isinstance(train_module.loss, nn.Module) and not self.start.changes(*_OF_LOSS):
             train_module.loss.load_state_dict(submodule_state(checkpoint["state_dict"], "loss."))
         return found.loaded
 
@@ -210,7 +212,7 @@ class Handoff:
         state.note_start_hooks()
         if self.is_full and not context.initializes_weights:
             prune_like(context.module, start.checkpoint["state_dict"])
-            if not (start.changes_adapter or start.changes("model", "loss", "losses")):
+            if not (start.changes_adapter or start.changes("model", *_OF_LOSS)):
                 state.reload_weights()
         state.data.restore_changes()
         if state.swa:
@@ -242,7 +244,7 @@ class Handoff:
         start = self.start
         set_by_config = [is_requires_grad] if start.changes("trainable", "frozen", "adapter") else []
         set_by_config += [is_mode] if start.changes("modes") else []
-        has_other_parts = start.changes("model", "adapter", "loss", "losses", "batch_transforms")
+        has_other_parts = start.changes("model", "adapter", *_OF_LOSS, "batch_transforms")
         has_other_optimizers = has_other_parts or start.changes("optimizer", "optimizers", "trainable", "frozen")
         continued = tuple(map(callback_path, self.continued_callbacks))
         attributes = {
