@@ -8,10 +8,13 @@ from stagewise.errors import StagewiseError
 # Imported on first use, because building the DAG must not import torch.
 _LAZY = {
     "Categories": "stagewise.data.tabular.encoders",
+    "Chat": "stagewise.training.post_training.chat",
     "Combine": "stagewise.data.combinators",
+    "DPO": "stagewise.training.post_training.dpo",
     "Embeddings": "stagewise.data.tabular.encoders",
     "Ensemble": "stagewise.training.model.ensemble",
     "Extend": "stagewise.training.control.selection",
+    "GRPO": "stagewise.training.post_training.grpo",
     "Labels": "stagewise.data.tabular.encoders",
     "LoadReport": "stagewise.weights.loading.loader",
     "Mix": "stagewise.data.combinators",
@@ -21,6 +24,7 @@ _LAZY = {
     "Overfitting": "stagewise.training.control.selection",
     "Plateau": "stagewise.training.control.selection",
     "SharedModule": "stagewise.training.model.shared_module",
+    "StartingWeights": "stagewise.training.model.starting_weights",
     "Table": "stagewise.data.tabular.tables",
     "Trained": "stagewise.evaluation.trained_model",
     "WarmupStableDecay": "stagewise.training.optim.schedules",

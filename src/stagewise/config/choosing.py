@@ -110,4 +110,5 @@ def _definition(settings: Settings, metric: str) -> object:
     if metric == "loss":
         return settings.loss, settings.losses, settings.objective
     term = settings.losses.get(metric.removeprefix("loss_"))
-    return settings.metrics.get(metric), term and term.loss
+    rewards = (settings.objective or {}).get("rewards") if metric == "reward" else None
+    return settings.metrics.get(metric), term and term.loss, rewards

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from stagewise import secret_values
 from stagewise.checkpoints.checksums import read_trailer
 from stagewise.config import debug_mode
 from stagewise.config.schema.value_types import Split
@@ -17,6 +18,7 @@ from stagewise.store.task_folders import refuse_damaged_inputs
 from stagewise.training.lightning.evaluation_loop import run_evaluation
 from stagewise.training.logs.metrics_logger import MetricsLogger
 from stagewise.training.logs.user_loggers import build_loggers, closing_loggers
+from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.process_state import process_state_restored
 from stagewise.training.validation import empty_split_error, evaluation_sets, why_not_evaluable
@@ -72,6 +74,8 @@ def _measure_split(job: JobContext, split: Split, purpose: str) -> None:
         log.info("%s: %s", job.argument or split, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
         # JSON cannot represent NaN or infinity.
         result["metrics"] = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        if isinstance(restored.module, SharedModule) and restored.module.texts:
+            result["texts"] = json.loads(secret_values.hide(json.dumps(restored.module.texts, default=str)))
     atomic.write_text(job.output, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
 
 

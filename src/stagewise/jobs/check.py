@@ -72,7 +72,8 @@ def _object_problems(stage: Stage) -> Iterator[SettingProblem]:
         scheduler = _without(scope["scheduler"] or {}, *SCHEDULER_KEYS)
         yield from under((*path, "scheduler"), scheduler, supplied=1, offered=(STAGE_STEPS,))
     yield from under(("loss",), settings.loss, is_callable=True)
-    yield from under(("objective",), settings.objective, is_callable=True)
+    from_collate = ("tokenizer",) if "tokenizer" in (settings.loader.collate or {}) else ()
+    yield from under(("objective",), settings.objective, is_callable=True, offered=from_collate)
     for name, term in settings.losses.items():
         yield from under(("losses", name, "loss"), term.loss, is_callable=True)
     for section in ("batch_transforms", "monitors"):

@@ -158,8 +158,7 @@ def scored_metrics(settings: Settings) -> dict[str, Any]:
 
 def _selection(settings: Settings) -> list[Any]:
     settings = settings.model_copy(update={"metrics": scored_metrics(settings)})
-    score = {name: term.signed_weight for name, term in settings.score.items()} or {"loss": -1.0}
-    return [score, validation_identity(settings)]
+    return [settings.score_weights, validation_identity(settings)]
 
 
 def validation_identity(settings: Settings) -> str:

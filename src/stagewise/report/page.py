@@ -46,6 +46,7 @@ class _StageDetails:
     status: StageStatus
     changes: list[str]
     init: dict[str, Any]  # the contents of init.json
+    texts: list[dict[str, str]]  # those that its objective has returned in validation
 
 
 def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
@@ -136,4 +137,18 @@ def _details(
             statuses[row.stage.key],
             changes,
             json.loads(secret_values.hide(file.read_text(encoding="utf-8"))) if file.exists() else {},
+            _texts(store.folder(row.stage.fingerprint).evaluation(row.stage, "validation")),
         )
+
+
+def _texts(file: Path) -> list[dict[str, str]]:
+    def shown(value: Any) -> str:
+        if isinstance(value, list):
+            return "\n".join(map(shown, value))
+        if isinstance(value, dict) and "role" in value:
+            return f"{value['role']}: {value.get('content')}"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    entries = json.loads(file.read_bytes()).get("texts", []) if file.exists() else []
+    rows = [entry if isinstance(entry, dict) else {"text": entry} for entry in entries]
+    return [{name: shown(value) for name, value in row.items()} for row in rows]

@@ -119,7 +119,9 @@ def source_of(provider: Any, settings: Settings, split: Split, epoch: int = 0, *
             "loader.shuffle is true, but the training data is a stream or a DataLoader that does not shuffle. "
             "Shuffle there, and remove loader.shuffle."
         )
-    if settings.loader.collate:
+    if settings.objective and getattr(locate(settings.objective[TARGET]), "takes_rows", False):
+        source.parts = [replace(part, collate=list) for part in source.parts]
+    elif settings.loader.collate:
         with fixed_entropy(split, derive_seed(settings.seed, "collate")):
             collate = build_callable(settings.loader.collate)
         source.parts = [replace(part, collate=collate) for part in source.parts]

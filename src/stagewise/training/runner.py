@@ -189,6 +189,7 @@ class StageRunner:
         with building_memory(stage.settings):
             model = self._load_weights()
             self.kept_in_eval = freeze(model, stage) + freezing.apply_modes(model, stage.settings)
+            self.kept_in_eval += self.train_module.modules_without_dropout()
             self.checkpointer.note_first_weights()
         apply_recompute(self.module, stage)
         if stage.settings.is_sharded:
@@ -260,6 +261,8 @@ class StageRunner:
         writer = self.checkpointer.writer
         self.checks.resume.begin(is_edited=bool(writer and writer.recorder.edits))
         self.restorer.after_start_hooks()
+        if not self.start_point.is_resume:
+            self.train_module.take_starting_weights()
         self.start_point.release()
         check_rebuilt_model()
         self.state.ramps.attributes.reset_ended()

@@ -309,7 +309,9 @@ class Settings(Shared, Length):
     @property
     def score_weights(self) -> dict[str, float]:
         """By metric, its weight in the score. A higher score is better."""
-        return {name: term.signed_weight for name, term in sorted(self.score.items())} or {"loss": -1.0}
+        weights = {name: term.signed_weight for name, term in sorted(self.score.items())}
+        is_rewarded = "rewards" in (self.objective or {})  # the loss of a policy gradient says nothing about quality
+        return weights or ({"reward": 1.0} if is_rewarded else {"loss": -1.0})
 
     @property
     def needs_score(self) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from stagewise.config.instantiate import SettingProblem, build, with_offered_arguments
+from stagewise.config.instantiate import SettingProblem, build, locate, takes, with_offered_arguments
 from stagewise.config.schema.settings import Settings
+from stagewise.config.tree import TARGET
 from stagewise.data.seeds import reseed
 from stagewise.data.tabular.blocks import Blocks
 from stagewise.errors import ConfigError
@@ -27,6 +28,14 @@ _SHARED_ONLY = ("loss", "losses", "objective", "batch_transforms", "metrics", "o
 def _model_spec(settings: Settings, blocks: Blocks | None) -> dict[str, Any]:
     """The model's section, with the sizes from the fitted blocks written into it."""
     spec: dict[str, Any] = with_offered_arguments(settings.model, blocks.sizes) if blocks else settings.model
+    return spec
+
+
+def objective_spec(settings: Settings) -> dict[str, Any] | None:
+    """The objective's section. If it takes a tokenizer and has none, it gets that of `loader.collate`."""
+    spec, collate = settings.objective, settings.loader.collate or {}
+    if spec and "tokenizer" in collate and takes(locate(spec[TARGET]), "tokenizer"):
+        return {"tokenizer": collate["tokenizer"], **spec}
     return spec
 
 
@@ -56,7 +65,7 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
         losses={name: term.model_dump() for name, term in settings.losses.items()} or None,
         optimizers=optimizer_specs(settings) if settings.optimizers else None,
         batch_transforms=settings.batch_transforms or None,
-        objective=settings.objective,
+        objective=objective_spec(settings),
         built=model,
         log_every_step=bool(settings.callbacks),
     )

@@ -34,6 +34,7 @@ from stagewise.training.parallel.ordered import OrderedStrategy
 ObjectSpec = dict[str, Any]
 STAGE_STEPS = "stage_steps"
 """The argument through which a scheduler gets the stage's length."""
+_TEXTS = 4  # that an evaluation keeps, for the report
 
 
 def spans_stage(scheduler: ObjectSpec) -> bool:
@@ -73,6 +74,7 @@ class _Transient:
         self.schedule_of: dict[int, ObjectSpec] = {}  # by the id of the scheduler
         self.counting_needs_outputs = True
         self.set_names = [""]  # of the evaluation sets
+        self.texts: list[Any] = []  # the first few that the objective has returned in the latest evaluation
         self.metrics: EvaluationMetrics | None = None  # of the current evaluation
 
 
@@ -359,8 +361,12 @@ class SharedModule(LightningModule):
         self._transient.set_names = names
 
     def on_validation_epoch_start(self) -> None:
-        names = self._transient.set_names
+        names, self._transient.texts = self._transient.set_names, []
         self._transient.metrics = EvaluationMetrics(self.hparams["metrics"] or {}, names, self.device)
+
+    @property
+    def texts(self) -> list[Any]:
+        return self._transient.texts
 
     def running_evaluation(self) -> EvaluationMetrics:
         assert self._transient.metrics is not None
@@ -374,6 +380,7 @@ class SharedModule(LightningModule):
         elif self.loss is None or self.has_objective:
             if self.has_objective:
                 self._refuse_metrics_without_output(whole.output)
+                self._transient.texts = [*self.texts, *_field(whole.output, "texts", ())][:_TEXTS]
             default = Prediction(
                 _field(whole.output, "logits", whole.output), _field(whole.target, "labels", whole.target)
             )

@@ -12,6 +12,7 @@ from stagewise.patches.of_lightning import exclude_logging_from_compilation
 from stagewise.training.lightning.internals import training_step_arguments
 from stagewise.training.losses.reductions import Reduction, Term
 from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.model.starting_weights import StartingWeights
 
 
 class TrainModule:
@@ -32,6 +33,17 @@ class TrainModule:
     def loss(self) -> Any:
         """What the config's `loss`, `losses` or `objective` has built."""
         return None
+
+    def modules_without_dropout(self) -> list[nn.Module]:
+        """The modules to keep in eval mode, if the objective wants dropout to be off."""
+        is_wanted = getattr(self.loss, "without_dropout", False)
+        return [part for part in self.model.modules() if _drops(part)] if is_wanted else []
+
+    def take_starting_weights(self) -> None:
+        """Before a stage's first step."""
+        for part in self.loss.modules() if isinstance(self.loss, nn.Module) else ():
+            if isinstance(part, StartingWeights):
+                part.take(self.model)
 
     def compiled(self) -> Any:
         """What to give to `Trainer.fit` for `trainer.compile`."""
@@ -112,6 +124,12 @@ class SharedTrainModule(TrainModule):
     def depends_on_validation(self, watchers: Sequence[Any]) -> bool:
         steps_at_validation = any(spec["interval"] == "validation" for spec in self.module.schedules)
         return steps_at_validation or any(watcher.monitor != "loss" for watcher in watchers)
+
+
+def _drops(part: nn.Module) -> bool:
+    """Whether it is a dropout layer, or may apply the rate of one by its own mode, as attention does."""
+    rates = [one.p for one in (part, *part.children()) if isinstance(one, nn.Dropout)]
+    return any([*rates, *(value for name, value in vars(part).items() if "drop" in name and type(value) is float)])
 
 
 def train_module(module: LightningModule) -> TrainModule:

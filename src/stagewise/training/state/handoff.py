@@ -243,7 +243,7 @@ class Handoff:
         """Restore all saved attributes, except for those that this stage's settings override."""
         start = self.start
         set_by_config = [is_requires_grad] if start.changes("trainable", "frozen", "adapter") else []
-        set_by_config += [is_mode] if start.changes("modes") else []
+        set_by_config += [is_mode] if start.changes("modes", "objective") else []
         has_other_parts = start.changes("model", "adapter", *_OF_LOSS, "batch_transforms")
         has_other_optimizers = has_other_parts or start.changes("optimizer", "optimizers", "trainable", "frozen")
         continued = tuple(map(callback_path, self.continued_callbacks))

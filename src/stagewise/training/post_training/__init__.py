@@ -1,0 +1,1 @@
+"""Instruction tuning, preference tuning and reinforcement learning for causal language models."""
