@@ -13,6 +13,7 @@ from stagewise.config.search import Range, random_draws
 from stagewise.errors import ConfigError
 
 TWO = {"optimizer.lr": [0.1, 0.2]}
+BASELINE = [{"name": "a", "steps": 1}, {"name": "baseline", "parent": "none", "steps": 1}]
 NO_VALIDATION = {"_target_": "searching.line", "splits": {"validation": None}}
 
 
@@ -49,6 +50,7 @@ def test_the_best_variants_config_reads_as_it_was_written(monkeypatch):
     texts = {
         "number": "1e-3",
         "word": "no",
+        "folder": "data/${name}",
         "null": "null",
         "dollar": "\\${x}",
         "key": "${secret:MY_TOKEN}",
@@ -92,6 +94,12 @@ def ranged(axis, trials=2, **search):
         (halving(2, sweep={"seed": [0, 1]}), "differ only in a seed count as one"),
         (halving(0, sweep=TWO), "promote should be a whole number from 1"),
         (halving(True, sweep=TWO), "promote should be a whole number from 1"),
+        (halving(1, sweep={"stages.last.optimizer.lr": [0.1, 0.2]}), 'promote cannot rank .* "a" is the same in all'),
+        (
+            halving(None, sweep={"stages.a.optimizer.lr": RATES}, search={"trials": 2}, stages=BASELINE),
+            "List the stage",
+        ),
+        (halving(1, sweep={"holdout.validation": [0.1, 0.2]}), "changes the validation samples"),
         (halving(1), "promote chooses among the variants of a sweep, but there is no sweep"),
         (halving(1, sweep={**TWO, "stages.a.promote": [1, 2]}), "differs between variants"),
         (halving(1, sweep={"optimizer.lr": RATES}), "optimizer.lr is a range, which only a search draws from. Add"),

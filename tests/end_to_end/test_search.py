@@ -103,3 +103,10 @@ def test_debug_mode_passes_through_every_kind_of_rule():
     jobs = snakemake("--config", "debug=true").jobs
     assert {"sample_1", "sample_2", "promote_a", "choose_best", "task_table", "test_last_trial_1"} < jobs
     assert len(json.loads(Path("results/toy-debug/table/table.json").read_text())) == 2
+
+
+def test_a_winner_that_misses_its_gate_is_not_handed_out():
+    stages = [{"name": "a", "steps": 1, "promote": 1, "require": {"loss": "< 0"}}]
+    make_project(halving(sweep={"optimizer.lr": [0.01, 0.3]}, stages=stages))
+    assert "misses its gate" in snakemake(ok=False).output
+    assert not Path("results/toy/best").exists()

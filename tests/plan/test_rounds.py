@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import config, plan, run_all
-from search_setups import SCALE, outcomes, trained
+from search_setups import SCALE, leaders, trained
 from stagewise.errors import ConfigError
 
 FIRST = {"name": "first", "steps": 2}
@@ -75,7 +75,7 @@ def test_a_search_can_choose_the_number_of_rounds():
     ran = run_all(config(SCALE, stages=stages, sweep={"stages.round.repeat": [1, 2]}, search={"trials": 2}))
     assert len(trained(ran)) == 2
     assert Path("results/toy/best/round_2").exists()
-    assert sorted(outcomes().values()) == ["best", "finished"]
+    assert [(row["outcome"], *row["scores"]) for row in leaders()] == [("best", "round"), ("finished", "round")]
 
 
 def test_the_parent_may_be_a_step_and_a_stage_called_parent_takes_precedence():

@@ -101,8 +101,8 @@ def test_seeds_are_judged_by_their_mean_and_go_on_together():
 
 
 def test_a_tie_goes_to_the_earlier_variant_and_the_score_decides():
-    run_all(halving(1, sweep={"stages.last.optimizer.lr": [0.01, 0.3]}))
-    assert outcomes() == {"lr=0.01": "best", "lr=0.3": "dropped after a"}
+    run_all(halving(1, sweep={"trainer.gradient_clip_val": [200, 100]}))
+    assert outcomes() == {"gradient_clip_val=200": "best", "gradient_clip_val=100": "dropped after a"}
     run_all(halving(1, sweep={"optimizer.lr": [0.3, 0.01]}, score={"loss": "max"}))
     assert outcomes() == {"lr=0.01": "best", "lr=0.3": "dropped after a"}
 
@@ -141,7 +141,7 @@ def test_a_diverged_variant_is_tried_again_only_when_its_code_or_data_change(mon
     monkeypatch.syspath_prepend(Path.cwd())
     settings = halving(1, data="from_file.line", sweep={"optimizer.lr": [0.1, 0.3]})
     for _ in range(2):
-        with pytest.raises(StagewiseError, match="Every variant has diverged"):
+        with pytest.raises(StagewiseError, match="Every variant .* has diverged"):
             run_all(settings)
     assert [STORE.folder(stage.fingerprint).record().attempts for stage in current_plan().stages] == [1, 1]
     Path("slope.txt").write_text("3")
@@ -242,3 +242,9 @@ def test_a_search_within_one_branch_leaves_the_other_to_every_variant():
     assert [name for name in ran if name.startswith("last")] == ["last_lr_0_3"]
     assert len(list(Path("results/toy").glob("*=*/other/test.json"))) == 2
     assert stagewise.load("results/toy/best/other").weight.item() == by_hand(0.3, 1)[0]
+
+
+def test_a_baseline_that_is_listed_last_does_not_name_the_best_variant():
+    stages = [*halving(1)["stages"], {"name": "baseline", "parent": "none", "steps": 1, "optimizer": {"lr": 0.1}}]
+    run_all(config(SCALE, stages=stages, sweep={"optimizer.lr": [0.01, 0.3]}))
+    assert outcomes() == {"lr=0.3": "best", "lr=0.01": "dropped after a"}

@@ -34,10 +34,12 @@ class Choosing:
 
 
 def deciding_stage(variant: Variant) -> str | None:
-    """The stage whose validation names the best variant: the last, or else the last promotion before it."""
-    if variant.stage(variant.last_stage).settings.has_split("validation"):
-        return variant.last_stage
-    return next(reversed(variant.promotions_before[variant.last_stage]), None)
+    """The stage whose validation names the best variant: the last listed of those beyond the most promotions."""
+    stages = {stage.name: stage for stage in variant.stages if stage.settings.has_split("validation")}
+    validated = [name for name in reversed(variant.listed) if name in stages]
+    return max(
+        validated, key=lambda name: len(variant.promotions_before[name]) + bool(stages[name].promote), default=None
+    )
 
 
 def first_judged_stage(variant: Variant) -> str | None:
@@ -86,9 +88,36 @@ def check_judged_stages(variants: Sequence[Variant], sweep: Sweep) -> None:
             _refuse_other_score(variant.stage(name), first.stage(of_first), sweep)
         if sweep.search and sweep.search.sampler and not first_judged_stage(variant):
             sampler = sweep.root.nearest("search", "sampler")
-            raise sampler.error(f"learns from validation, but the last stage has no validation split. {_HOLDOUT}")
+            raise sampler.error(f"learns from validation, but no stage has a validation split. {_HOLDOUT}")
+    promotions, judged = _promotions(first), [deciding_stage(first)]
+    for name in dict.fromkeys([*promotions, *filter(None, judged)]):
+        arriving = min([sweep.groups, *(promotions[before] for before in first.promotions_before[name])])
+        if promotions.get(name, 1) < arriving and _is_shared(name, variants):
+            stage = first.stage(name)
+            raise (stage.promote or stage.tree).error(
+                f'cannot rank the variants, as "{name}" is the same in all of them. '
+                + (
+                    "Promote after a stage that a swept key changes."
+                    if stage.promote
+                    else "List the stage to compare last."
+                )
+            )
     if taken := next((task for task in first.run_tasks if task.name == BEST), None):
         raise taken.tree.error(f'would take the folder "{BEST}", which holds the best variant. Rename it.')
+
+
+def _is_shared(name: str, variants: Sequence[Variant]) -> bool:
+    """Whether a stage, and all that it depends on, has the same settings in all variants with the same seeds."""
+
+    def settings_of(variant: Variant) -> list[object]:
+        upstream = [result for result in variant.results if result.name in variant.upstream.get(name, ())]
+        return [deciding_stage(variant), *(result.settings.model_dump(exclude={"vars"}) for result in upstream)]
+
+    def seeds_of(variant: Variant) -> object:
+        return variant.values.items() - variant.combination.group.items()
+
+    first = settings_of(variants[0])
+    return all(settings_of(variant) == first for variant in variants if seeds_of(variant) == seeds_of(variants[0]))
 
 
 def _refuse_other_score(stage: StageConfig, other: StageConfig, sweep: Sweep) -> None:
@@ -97,6 +126,8 @@ def _refuse_other_score(stage: StageConfig, other: StageConfig, sweep: Sweep) ->
         raise sweep.section.error(
             f'changes the score of "{stage.name}", so variants cannot be compared. Use one score.'
         )
+    if stage.settings.holdout.validation != other.settings.holdout.validation:
+        raise sweep.section.error(f'changes the validation samples of "{stage.name}". Use one holdout.validation.')
     for name in weights:
         metric = name.removeprefix("val_").partition("/")[0]
         if _definition(stage.settings, metric) != _definition(other.settings, metric):

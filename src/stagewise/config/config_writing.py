@@ -9,7 +9,9 @@ from stagewise import secret_values
 from stagewise.config.names import MAX_NAME, safe_name
 from stagewise.config.tree import BASE
 from stagewise.config.variants import Variant
+from stagewise.nested import tree_map
 
+_NAME = re.compile(r"(?<!\\)\$\{ *name *\}")  # the new config has another name, which must change no setting
 _OF_SEARCH = ("sweep", "search", "ensemble")
 
 
@@ -35,6 +37,7 @@ def config_text(variant: Variant, run_name: str) -> str:
         name: task for name, task in (config.pop("tasks", None) or {}).items() if safe_name(str(name)) not in of_run
     }
     name = run_name.removesuffix("-debug").encode()[: MAX_NAME - len("-best")].decode(errors="ignore")
-    config.pop("name", None)
+    written = str(config.pop("name", None) or "default")
+    config = tree_map(lambda text: _NAME.sub(lambda _: written, text) if isinstance(text, str) else text, config)
     config = {"name": f"{name}-best", **config, **({"tasks": tasks} if tasks else {})}
     return secret_values.hide(yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000))

@@ -20,7 +20,7 @@ class Variant:
     combination: Combination
     results: list[StageConfig | TaskConfig]  # in dependency order
     needs: Dependencies
-    last_stage: str  # as written
+    listed: list[str]  # the names of its stages, in the config's order
     needed_steps: dict[Reference, Node]  # each step of a stage that is named anywhere, and where
     evaluated_steps: dict[str, dict[str, list[int]]]  # by stage and evaluation, the `at` steps within that stage
     run_tasks: list[TaskConfig]  # those that depend on `${results:...}`, and so belong to no variant
@@ -92,7 +92,7 @@ def read_variant(combination: Combination, run_name: Node, compositions: Composi
         combination=combination,
         results=[results[name] for name in order if name not in of_run],
         needs=needs,
-        last_stage=entries[-1].name,
+        listed=[entry.name for entry in entries],
         needed_steps=needed_steps,
         evaluated_steps=evaluated_steps,
         run_tasks=list(of_run.values()),

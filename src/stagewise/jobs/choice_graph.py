@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from stagewise.jobs.kinds import KINDS
 from stagewise.plan.choices import Choice, Place
-from stagewise.plan.stages import Plan
+from stagewise.plan.stages import Plan, Stage
 from stagewise.store.folders import Store
 
 _SUMMARIES = {
@@ -51,5 +52,9 @@ def choice_nodes(store: Store, plan: Plan) -> dict[str, ChoiceNode]:
         stages = map(plan.stage, source.stages)
         needs = [store.folder(stage.fingerprint).evaluation(stage, "validation") for stage in stages]
         needs += [outputs[rule] for rule in source.after]
+        if isinstance(source, Choice) and source.kind == "best":  # a model that misses its gate is not handed out
+            own = [plan.result(key) for key in source.given.get("keys", {}).values()]
+            gated = [one for one in own if one.settings.require and isinstance(one, Stage) and one.reaches_end]
+            needs += [KINDS["gate"].output(store.folder(stage.fingerprint), stage, "") for stage in gated]
         nodes[source.rule] = ChoiceNode(source, outputs[source.rule], list(dict.fromkeys(needs)))
     return nodes

@@ -127,6 +127,8 @@ class ChoicePlanner:
         arrived, after, is_known = self._arriving(name)
         ranking, keys = self._rank(arrived, name, self.choosing.promotions.get(name), is_final=is_known)
         if name not in self.choosing.promotions:
+            if any(deciding_stage(example) != name for example in self.choosing.examples):  # the last of their rounds
+                ranking = ranking.model_copy(update={"stage": name.rpartition("_")[0]})
             self.rankings.append(_with_problem(ranking))
         after = list(dict.fromkeys([*after, *map(promotion_rule, self.choosing.promotions)]))
         self.best = OpenChoice(BEST_RULE, name, keys, after)
@@ -139,7 +141,7 @@ class ChoicePlanner:
         """Return the job that makes the folder of the best variant, once nothing else is undecided."""
         if deciding_stage(self.example) is None or not self.undecided.is_empty:
             return []
-        ranking = next(ranking for ranking in self.rankings if ranking.stage == self.best.stage)
+        ranking = next((one for one in self.rankings if one.stage == self.best.stage), self.rankings[-1])
         given: dict[str, Any] = {}
         if ranking.chosen:
             name = ranking.chosen[0].variants[0]  # the first seed, as the best one would be chosen for its luck
@@ -166,16 +168,16 @@ class ChoicePlanner:
 
 def _stage_like(name: str, example: Variant) -> Callable[[PlannedResults], str]:
     """A sweep over `repeat` gives variants different last stages."""
-    is_last = name == example.last_stage and not example.stage(name).promote
-    return lambda planned: planned.variant.last_stage if is_last else name
+    is_last = name == deciding_stage(example) and not example.stage(name).promote
+    return lambda planned: (is_last and deciding_stage(planned.variant)) or name
 
 
 def _with_problem(ranking: Ranking) -> Ranking:
     if ranking.problem or ranking.chosen or not ranking.is_final:
         return ranking
     problem = (
-        f'Every variant has diverged by the end of "{ranking.stage}", so none can be chosen. '
-        "Check the data, or sweep lower learning rates."
+        f'Every variant that has reached "{ranking.stage}" has diverged, so none can be chosen. '
+        "Check the data, sweep lower learning rates, or promote more variants before it."
         if ranking.standings
         else f'No variant was promoted in all the stages that "{ranking.stage}" needs. Raise `promote` there.'
     )

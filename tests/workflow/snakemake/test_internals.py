@@ -24,7 +24,7 @@ from stagewise.workflow.snakemake.run import SnakemakeRun
 
 run = SnakemakeRun(workflow)
 seen = {"files": [file.name for file in run.config_files], "overrides": run.config_overrides}
-run.before_building_dag(lambda: run.expand_rule_names({"both": ["left", "right"]}))
+run.before_building_dag(lambda: run.rewrite_targets(lambda name: {"both": ["left", "right"]}.get(name, [name])))
 
 rule left:
     output: touch("left.done")
