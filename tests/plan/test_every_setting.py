@@ -21,6 +21,7 @@ COUNTS = {
     "data": {"noise": 0},
     "loader.batch_size": 4,
     "loader.shuffle": False,
+    "loader.whole_batch_loss": True,
     "loader.collate": "toys.summed",
     "loader.rebuild_every_epochs": 1,
     "loader.stream_shards": 2,

@@ -1,5 +1,6 @@
 """Objectives: losses that call the model themselves."""
 
+import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.nn import functional
@@ -39,3 +40,34 @@ def over_positives(model, batch):
 
 def without_loss(model, batch):
     return {"logits": model(batch[0])}
+
+
+class TwoTowers(nn.Module):
+    def __init__(self, dropout=0.0, norm=False):
+        super().__init__()
+        self.left = nn.Sequential(nn.Linear(2, 6), nn.BatchNorm1d(6) if norm else nn.Identity(), nn.Dropout(dropout))
+        self.right = nn.Linear(2, 6)
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, inputs):
+        return {"left": self.left(inputs[:, :2]), "right": self.right(inputs[:, 2:]), "scale": self.scale.exp()}
+
+
+class Contrastive(nn.Module):
+    """Each sample's own pair is to score highest, among all those of another class."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, output, classes):
+        scores = output["scale"] * output["left"] @ output["right"].T / self.temperature
+        is_alike = (classes[:, None] == classes).fill_diagonal_(False)
+        return functional.cross_entropy(
+            scores.masked_fill(is_alike, -1e4), torch.arange(len(scores), device=scores.device)
+        )
+
+
+class Rescale(pl.Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        module.model.scale.data += 1

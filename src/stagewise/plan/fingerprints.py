@@ -91,6 +91,8 @@ def training_parts(settings: Settings) -> dict[str, Any]:
     loader = _non_default(settings.loader, "batch_size", "collate", "rebuild_every_epochs", "stream_shards")
     if settings.loader.shuffle is False:
         loader["shuffle"] = False
+    if settings.loader.whole_batch_loss:
+        loader["whole_batch_loss"] = True
     trainer = _non_default(
         settings.trainer,
         "precision",

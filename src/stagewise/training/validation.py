@@ -44,6 +44,8 @@ def build_evaluation_data(
     section = settings.test if split == "test" else settings.validation
     loader = settings.loader
     training_size = loader.micro_batch_size or max(1, (settings.batch_size or 1) // settings.resources.world_size)
+    if loader.whole_batch_loss:  # its value depends on how many samples it compares
+        training_size = settings.batch_size or training_size
     with process_group.rank_zero_first():
         source = source_of(provider, settings, split)
         sets = {

@@ -15,6 +15,10 @@ def check_consistency(settings: Settings, tree: Node, *, has_parent: bool) -> No
         problem = micro_batch_problem(loader.batch_size, loader.micro_batch_size, settings.resources.world_size)
         if problem:
             raise tree.nearest("loader", "batch_size").error(f"{problem} (In the stage at {tree.location}.)")
+    if loader.whole_batch_loss and not (settings.loss or settings.losses):
+        raise tree.nearest("loader", "whole_batch_loss").error(
+            "needs a loss or losses section, to which it gives the model's outputs. Write whole_batch_loss: null."
+        )
     if settings.trainer.gradient_clip_algorithm != "norm" and settings.trainer.gradient_clip_val is None:
         raise tree.nearest("trainer", "gradient_clip_algorithm").error("needs a gradient_clip_val.")
     _check_objectives(settings, tree)

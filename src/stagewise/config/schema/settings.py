@@ -70,6 +70,7 @@ class Loader(Section):
 
     batch_size: Count | None = None
     micro_batch_size: Count | None = None
+    whole_batch_loss: bool | None = None
     workers: Whole | None = None
     shuffle: bool | None = None
     collate: Spec | None = None

@@ -20,6 +20,7 @@ from stagewise.training.lightning.pytorch_lightning_classes import adopt, adopte
 from stagewise.training.model.freezing import noting_eval_calls
 from stagewise.training.model.memory import building_memory
 from stagewise.training.model.shared_module import SharedModule
+from stagewise.training.model.whole_batch_module import WholeBatchModule
 
 FROM_BLOCKS = ("in_features", "out_features", "categories")
 _SHARED_ONLY = ("loss", "losses", "objective", "batch_transforms", "metrics", "optimizer", "optimizers", "scheduler")
@@ -56,7 +57,8 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
             adopt(part)
         assert isinstance(model, LightningModule)
         return model
-    return SharedModule(
+    loader = settings.loader
+    module = (WholeBatchModule if loader.whole_batch_loss else SharedModule)(
         spec,
         settings.loss,
         settings.metrics,
@@ -69,6 +71,10 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
         built=model,
         log_every_step=bool(settings.callbacks),
     )
+    if isinstance(module, WholeBatchModule):
+        per_process = (settings.batch_size or 0) // settings.resources.world_size
+        module.configure(settings.seed, loader.micro_batch_size or per_process)
+    return module
 
 
 def is_lightning_module(model_class: type) -> bool:

@@ -128,12 +128,18 @@ class SharedModule(LightningModule):
         """`counts` asks for the terms' reductions, which only a divided batch needs."""
         if self.loss is None or self.has_objective:
             return self._loss_from_output(batch, counts=counts)
-        inputs, target, weights = _split_batch(batch)
+        inputs, target, weights = split_batch(batch)
         self._notify_observer(inputs)
-        output = call_model(self.model, inputs)
+        output = self._output_for(inputs)
+        return _Forward(self._terms(output, target, weights, counts=counts), output, target)
+
+    def _output_for(self, inputs: Any) -> Any:
+        return call_model(self.model, inputs)
+
+    def _terms(self, output: Any, target: Any, weights: Tensor | None, *, counts: bool) -> dict[str, Term]:
         if isinstance(self.loss, Losses):
-            return _Forward(self.loss(output, target, weights, counts=counts), output, target)
-        return _Forward({"loss": loss_term(self.loss, output, target, weights, counts=counts)}, output, target)
+            return self.loss(output, target, weights, counts=counts)  # type: ignore[no-any-return]
+        return {"loss": loss_term(self.loss, output, target, weights, counts=counts)}
 
     def _loss_from_output(self, batch: Any, *, counts: bool) -> _Forward:
         """Give the whole batch to the objective, or else to the model, which returns the loss."""
@@ -182,8 +188,8 @@ class SharedModule(LightningModule):
         return self._forward_and_loss(self._transformed(batch), counts=counts).terms
 
     @property
-    def counts_ahead(self) -> bool:
-        """Whether a step needs `count_ahead`. Several terms share one gradient, which cannot be rescaled afterwards."""
+    def looks_ahead(self) -> bool:
+        """Whether a step needs `look_ahead`. Several terms share one gradient, which cannot be rescaled afterwards."""
         return isinstance(self.loss, Losses) and len(self.loss.terms) > 1 and self._passes > 1
 
     @property
@@ -195,14 +201,14 @@ class SharedModule(LightningModule):
         """The number of micro-batches that this rank weights: all ranks' under the ordered sum, else its own."""
         return self.trainer.accumulate_grad_batches * (self.trainer.world_size if self._ordered else 1)
 
-    def count_ahead(self, micro_batches: Iterable[Any]) -> None:
+    def look_ahead(self, micro_batches: Iterable[Any]) -> None:
         """Count each term's items in this rank's micro-batches of the next step."""
         assert isinstance(self.loss, Losses)
         planned: Counter[str] = Counter()
         needs_outputs = False
         with without_side_effects(self), self.trainer.precision_plugin.train_step_context():
             for batch in map(self._transformed, micro_batches):
-                _, target, weights = _split_batch(batch)
+                _, target, weights = split_batch(batch)
                 known = self.loss.known_reductions(target, weights)
                 reductions = {name: reduction or Reduction() for name, reduction in known.items()}
                 if None in known.values() and self._transient.counting_needs_outputs:
@@ -255,7 +261,7 @@ class SharedModule(LightningModule):
         """Give each term without a count its number of samples, if the loader batches by itself and sizes may vary."""
         if not self.trainer.train_dataloader.source.parts[0].prebatched:  # type: ignore[union-attr]
             return reductions
-        samples = _samples_in(target)
+        samples = samples_in(target)
         return {
             name: Reduction(samples) if reduction == Reduction() and reduction.labels_within is None else reduction
             for name, reduction in reductions.items()
@@ -425,7 +431,7 @@ class SharedModule(LightningModule):
         self.on_validation_epoch_end()
 
 
-def _split_batch(batch: Any) -> tuple[Any, Any, Tensor | None]:
+def split_batch(batch: Any) -> tuple[Any, Any, Tensor | None]:
     """The inputs, the target and the samples' weights."""
     if not isinstance(batch, list | tuple) or len(batch) not in (2, 3):
         raise StagewiseError(
@@ -435,7 +441,7 @@ def _split_batch(batch: Any) -> tuple[Any, Any, Tensor | None]:
     return batch[0], batch[1], batch[2] if len(batch) == 3 else None
 
 
-def _samples_in(target: Any) -> int:
+def samples_in(target: Any) -> int:
     """Return the length of the target's first non-scalar tensor, or 1."""
     leaves = tree_leaves(target.target if isinstance(target, Blend) else target)
     return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)

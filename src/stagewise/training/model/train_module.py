@@ -103,10 +103,10 @@ class SharedTrainModule(TrainModule):
     def before_micro_batches(
         self, micro_batches: Iterator[Any], preview: Callable[[list[Any]], Iterable[Any]]
     ) -> Iterator[Any]:
-        if not self.module.counts_ahead:
+        if not self.module.looks_ahead:
             return micro_batches
         loaded = list(micro_batches)
-        self.module.count_ahead(preview(loaded))
+        self.module.look_ahead(preview(loaded))
         return iter(loaded)
 
     def forward_pass(self, batch: Any, index: int) -> None:

@@ -1,0 +1,100 @@
+"""The shared module for `loader.whole_batch_loss`."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from stagewise.data.seeds import derive_seed, generators_restored, reseed
+from stagewise.nested import tree_leaves
+from stagewise.training.losses.output_numbers import numbers_in
+from stagewise.training.losses.reductions import Term
+from stagewise.training.losses.whole_batch import Part, WholeBatchLoss, joined, map_tensors, tensors_in
+from stagewise.training.model.shared_module import SharedModule, call_model, samples_in, split_batch
+from stagewise.training.model.side_effects import without_side_effects
+from stagewise.training.parallel.device_gathering import gather_on_device
+
+
+class _Pending:
+    """As attributes of the module, these would be taken for state and saved in checkpoints."""
+
+    def __init__(self, seed: int, micro_batch_size: int) -> None:
+        self.seed = seed
+        self.micro_batch_size = micro_batch_size
+        self.loss: WholeBatchLoss | None = None  # of the step that is under way
+
+
+class WholeBatchModule(SharedModule):
+    """Gives the loss the outputs of the whole batch, however that is divided. Call `configure` before any step."""
+
+    def configure(self, seed: int, micro_batch_size: int) -> None:
+        self._pending = _Pending(seed, micro_batch_size)
+
+    def _part(self, batch: Any) -> Part:
+        inputs, target, weights = split_batch(self._transformed(batch))
+        self._notify_observer(inputs)
+        return Part(call_model(self.model, inputs), (target, weights), samples_in([inputs, target]))
+
+    @override
+    def loss_terms(self, batch: Any, *, counts: bool) -> dict[str, Term]:
+        """Only the model can depend on the division, so the checks get a mean over its outputs in place of the loss."""
+        squares = [tensor.float().square().mean() for tensor in tensors_in(self._part(batch).output)]
+        return {"loss": Term(sum(squares, torch.zeros((), device=self.device)))}
+
+    @property
+    @override
+    def looks_ahead(self) -> bool:
+        return self.trainer.accumulate_grad_batches * self.trainer.world_size > 1
+
+    @override
+    def look_ahead(self, micro_batches: Iterable[Any]) -> None:
+        """Get the outputs of all ranks' micro-batches of the next step."""
+        trainer: Any = self.trainer
+        own = []
+        with without_side_effects(self), trainer.precision_plugin.train_step_context():
+            for batch in micro_batches:
+                part = self._ordered.run_model(partial(self._part, batch)) if self._ordered else self._part(batch)
+                # A copy, as an output may be a view of a large tensor, or a parameter.
+                own.append(replace(part, output=map_tensors(lambda tensor: tensor.detach().clone(), part.output)))
+        by_rank = gather_on_device(trainer.process_group, own) if trainer.world_size > 1 else [own]
+        self._pending.loss = WholeBatchLoss([part for of_round in zip(*by_rank, strict=True) for part in of_round])
+
+    @override
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        if (whole := self._pending.loss) is None:
+            return super().training_step(batch, batch_idx)
+        rounds, own = self.trainer.accumulate_grad_batches, None
+        number = batch_idx % rounds * self.trainer.world_size + self.trainer.global_rank
+        if batch_idx % rounds == 0:
+            with generators_restored():
+                reseed(derive_seed(self._pending.seed, "whole batch", self.global_step))
+                loss = whole.compute(self._losses_of)
+            own = loss if number == 0 else None
+        output = self._part(batch).output
+        if self._has_row or self.global_step.bit_count() <= 1:
+            whole.refuse_other_output(number, output)
+        if self._has_row:
+            self._transient.numbers.add(numbers_in(output))
+        if (batch_idx + 1) % rounds == 0:
+            self._pending.loss = None
+            self._log_losses({name: value * self._passes for name, value in whole.losses.items()})
+        return whole.carrying_gradient(number, output, own)
+
+    def _losses_of(self, output: Any, rest: Any) -> dict[str, Tensor]:
+        return self._with_total({name: term.value for name, term in self._terms(output, *rest, counts=False).items()})
+
+    @override
+    def _output_for(self, inputs: Any) -> Any:
+        """Run an evaluation's batch through the model in micro-batches, if all of its inputs are rows of tensors."""
+        samples, size = samples_in(inputs), self._pending.micro_batch_size
+        are_rows = all(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == samples for leaf in tree_leaves(inputs))
+        if self.trainer.training or not (0 < size < samples and are_rows):
+            return call_model(self.model, inputs)
+        starts = range(0, samples, size)
+        outputs = [call_model(self.model, map_tensors(itemgetter(slice(at, at + size)), inputs)) for at in starts]
+        return joined(outputs, [min(size, samples - at) for at in starts])
