@@ -31,7 +31,7 @@ def _svg(width: float, height: float, font: str, parts: list[str]) -> str:
 
 def curves_picture(plan: Plan, titles: list[str]) -> str:
     variants = [stages for stages in plan.variants().values() if stages[0].curriculum]
-    charts = {chart.title: chart for chart in figures(Store(), variants)}
+    charts = {chart.title: chart for chart in figures(Store(), variants, {})}
     parts = []
     for number, title in enumerate(titles):
         chart, left = charts[title], number * WIDTH

@@ -60,7 +60,7 @@ def test_the_report_shows_each_branch_from_its_fork_with_its_evaluations_and_the
     assert f"<td>value {metric('chat', 'validation'):.4g}</td>" in page
     assert f'<td class="number">2</td><td>loss {metric("base", "evaluation-curve-2"):.4g}</td>' in page
 
-    (chart,) = [figure for figure in figures(STORE, [made.stages]) if figure.title == "loss"]
+    (chart,) = [figure for figure in figures(STORE, [made.stages], {}) if figure.title == "loss"]
     curves = {one.label: one.points for one in chart.series}
     base = {row["step"]: row["loss"] for row in rows("results/toy/base")}
     assert (curves["early"][0], curves["chat"][0], curves["longer"][0]) == ((3, base[3]), (6, base[6]), (6, base[6]))
