@@ -61,7 +61,7 @@ class Large(nn.Module):
         return torch.stack([weight.mean() for weight in self.weights]).sum()
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
@@ -70,9 +70,9 @@ class Deep(nn.Module):
 
     def __init__(self, label: str | None = None) -> None:
         super().__init__()
-        before, job = _peak_memory(), os.environ.get("RANK", "evaluation")
+        before, job = peak_memory(), os.environ.get("RANK", "evaluation")
         if label:
-            atexit.register(lambda: Path(f"added-{label}-{job}").write_text(str(_peak_memory() - before)))
+            atexit.register(lambda: Path(f"added-{label}-{job}").write_text(str(peak_memory() - before)))
         self.stem, self.head = nn.Linear(32, 2048), nn.Linear(2048, 10)
         self.layers = nn.ModuleList(nn.Linear(2048, 2048) for _ in range(36))
 
