@@ -2,6 +2,7 @@
 
 import ast
 import random
+import re
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,6 @@ import datasets
 from transformers import PreTrainedTokenizerBase
 
 CONTEXT = 128
-IGNORED = -100  # a label that counts in no loss
 FILES = 4
 _MAX_TOKENS = 56  # of a prompt with its answer
 _HELD_OUT = {"validation": 32, "test": 96}  # functions
@@ -48,25 +48,16 @@ def _documented(file: Path) -> Iterator[tuple[str, str]]:
                 yield f"{file.stem}.{node.name}({names})", summary
 
 
-def _answered(signature: str, answer: str, tokenizer: PreTrainedTokenizerBase) -> Row:
-    """Only the answer's tokens have labels."""
-    prompt = tokenizer(prompt_for(signature)).input_ids
-    reply = [*tokenizer(f" {answer}").input_ids, tokenizer.eos_token_id]
-    return {"input_ids": prompt + reply, "labels": [IGNORED] * len(prompt) + reply}
-
-
-def _pairs(split: str, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Row]]:
+def _pairs(split: str, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, str]]:
     """A function's own line is chosen. Rejected is that of another in its module, of about the same length."""
     pairs = []
     for number, file in enumerate(sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))):
         summaries = dict(_documented(file)) if _split_of(number) == split else {}
         for signature, summary in summaries.items():
             if others := sorted(set(summaries.values()) - {summary}):
-                wrong = min(others, key=lambda other: abs(len(other) - len(summary)))
-                pair = {"chosen": _answered(signature, summary, tokenizer)}
-                pair["rejected"] = _answered(signature, wrong, tokenizer)
-                if all(len(row["input_ids"]) <= _MAX_TOKENS for row in pair.values()):
-                    pairs.append(pair)
+                prompt, wrong = prompt_for(signature), min(others, key=lambda other: abs(len(other) - len(summary)))
+                if all(len(tokenizer(f"{prompt} {line}").input_ids) < _MAX_TOKENS for line in (summary, wrong)):
+                    pairs.append({"prompt": prompt, "chosen": f" {summary}", "rejected": f" {wrong}"})
     random.Random(0).shuffle(pairs)
     return pairs[: _HELD_OUT.get(split)]
 
@@ -98,4 +89,10 @@ def preferences(folder: str, split: str) -> datasets.Dataset:
 
 
 def instructions(folder: str, split: str) -> datasets.Dataset:
-    return datasets.Dataset.from_list(list(preferences(folder, split)["chosen"]))
+    return preferences(folder, split).rename_column("chosen", "completion")
+
+
+def shared_words(completions: list[str], chosen: list[str], **_: object) -> list[float]:
+    """The reward: the F1 score of the words in an answer, against those of the function's own docstring line."""
+    words = [[set(re.findall(r"\w+", line.lower())) for line in pair] for pair in zip(completions, chosen, strict=True)]
+    return [2 * len(answer & own) / (len(answer) + len(own)) for answer, own in words]

@@ -122,7 +122,7 @@ def test_the_language_model_example_runs_with_a_tiny_model_and_a_tokenizer_from_
     )
     assert "hf://distilbert/distilgpt2 is pinned to" in run.output
     results = Path("results/language-model-debug")
-    assert len((results / "compare/answers.txt").read_text().splitlines()) == 8
+    assert len((results / "compare/answers.txt").read_text().splitlines()) == 10
     assert rows(results / "prefer")[0]["loss"] == pytest.approx(math.log(2))  # the reference is where it starts
 
 

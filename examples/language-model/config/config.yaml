@@ -22,6 +22,7 @@ tasks:
         pretrain: ${result:pretrain}/huggingface
         instruct: ${result:instruct}/huggingface
         prefer: ${result:prefer}/huggingface
+        reinforce: ${result:reinforce}/huggingface
     resources: {threads: 2, mem_mb: 6000}
 
 model:                                        # it computes its own loss from `labels`
@@ -46,17 +47,20 @@ stages:
     steps: 60
     adapter: {_target_: peft.LoraConfig, task_type: CAUSAL_LM, r: 8, lora_alpha: 16, target_modules: all-linear}
     data: {_target_: corpus.instructions, folder: "${result:tokens}", splits: {test: null}}
-    loader: {batch_size: 8}
+    loader:
+      batch_size: 8
+      collate: {_target_: stagewise.Chat, tokenizer: "${vars.tokenizer}"}
     optimizer: {lr: 1e-3}
 
   - name: prefer                              # the same adapter trains on
     steps: 30
     data: {_target_: corpus.preferences, folder: "${result:tokens}", splits: {test: null}}
-    loader:
-      batch_size: 4
-      collate: {_target_: preference.PairCollator, tokenizer: "${vars.tokenizer}"}
-    loss:
-      _target_: preference.DirectPreferenceLoss
-      reference: {_target_: stagewise.Trained, folder: "${result:instruct}"}
-      beta: 0.1
+    loader: {batch_size: 4}
+    objective: {_target_: stagewise.DPO, beta: 0.1}
     optimizer: {lr: 2e-4}
+
+  - name: reinforce
+    steps: 20
+    loader: {batch_size: 2}
+    validation: {batch_size: 16}
+    objective: {_target_: stagewise.GRPO, rewards: [corpus.shared_words], generations: 4, max_new_tokens: 16}
