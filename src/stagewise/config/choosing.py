@@ -60,7 +60,7 @@ def checked_promotions(variants: Sequence[Variant], sweep: Sweep) -> dict[str, i
             continue
         if not sweep.axes:
             raise stage.promote.error("chooses among the variants of a sweep, but there is no sweep. Remove it.")
-        arriving = min([sweep.groups, *(promotions[name] for name in first.promotions_before[stage.name])])
+        arriving = _arriving(stage.name, first, sweep)
         if stage.promote.value > arriving:
             seeds = ", as those that differ only in a seed count as one" if sweep.crossed else ""
             raise stage.promote.error(
@@ -91,7 +91,7 @@ def check_judged_stages(variants: Sequence[Variant], sweep: Sweep) -> None:
             raise sampler.error(f"learns from validation, but no stage has a validation split. {_HOLDOUT}")
     promotions, judged = _promotions(first), [deciding_stage(first)]
     for name in dict.fromkeys([*promotions, *filter(None, judged)]):
-        arriving = min([sweep.groups, *(promotions[before] for before in first.promotions_before[name])])
+        arriving = _arriving(name, first, sweep)
         if promotions.get(name, 1) < arriving and _is_shared(name, variants):
             stage = first.stage(name)
             raise (stage.promote or stage.tree).error(
@@ -143,3 +143,9 @@ def _definition(settings: Settings, metric: str) -> object:
     term = settings.losses.get(metric.removeprefix("loss_"))
     rewards = (settings.objective or {}).get("rewards") if metric == "reward" else None
     return settings.metrics.get(metric), term and term.loss, rewards
+
+
+def _arriving(stage: str, first: Variant, sweep: Sweep) -> int:
+    """Return how many variants reach a stage. Those that differ only in a seed count as one."""
+    promotions = _promotions(first)
+    return min([sweep.groups, *(promotions[before] for before in first.promotions_before[stage])])

@@ -175,8 +175,8 @@ def _choosing(
 
 
 def _check_run_tasks(variants: list[Variant], sweep: Sweep) -> None:
+    first = {task.name: task for task in variants[0].run_tasks}
     for variant in variants:
-        first = {task.name: task for task in variants[0].run_tasks}
         for task in variant.run_tasks:
             if not sweep.axes:
                 raise task.tree.error(

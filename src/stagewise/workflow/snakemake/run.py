@@ -118,7 +118,7 @@ class SnakemakeRun:
 
     def forces_rule(self, rule: str) -> bool:
         settings = self._workflow.dag_settings
-        return bool(settings.forceall or self._names.get(rule, rule) in settings.forcerun)
+        return bool(settings.forceall or self.their_name(rule) in settings.forcerun)
 
     def their_name(self, rule: str) -> str:
         """The name of one of our rules in the user's workflow."""
@@ -190,7 +190,7 @@ class SnakemakeRun:
     def start_early(self, starts: Mapping[str, early_starts.EarlyStart]) -> None:
         """Let each of these rules start as soon as that is due."""
         renamed = {
-            self._names.get(rule, rule): start._replace(waits_for=self._names.get(start.waits_for, start.waits_for))
+            self.their_name(rule): start._replace(waits_for=self.their_name(start.waits_for))
             for rule, start in starts.items()
         }
         early_starts.watch(self._workflow.scheduler, self._workflow.dag, renamed)
@@ -234,7 +234,7 @@ class SnakemakeRun:
             from stagewise.workflow.snakemake.slurm_executor import SlurmSupervisor
 
             training, converting = (
-                {self._names.get(rule, rule): folder for rule, folder in folders.items()}
+                {self.their_name(rule): folder for rule, folder in folders.items()}
                 for folders in (training, converting)
             )
             ours = {theirs: name for name, theirs in self._names.items()}
