@@ -11,28 +11,12 @@ import torch
 import chatting
 import stagewise
 from harness import STORE, config, elsewhere, load, plan, result, rows, run_all, stop_at, train, train_on
+from objective_setups import CHAT, DPO, GRPO, LORA
 from stagewise.errors import StagewiseError
 from stagewise.report.page import write_report
 
 pytestmark = pytest.mark.slow
 
-TOKENIZER = {"_target_": "chatting.tokenizer"}
-LORA = {"_target_": "peft.LoraConfig", "r": 2, "target_modules": "all-linear"}
-DPO = {"_target_": "stagewise.DPO", "beta": 0.5}
-GRPO = {
-    "_target_": "stagewise.GRPO",
-    "rewards": ["chatting.digits"],
-    "generations": 4,
-    "max_new_tokens": 6,
-    "beta": 0.1,
-}
-CHAT = config(
-    model={"_target_": "chatting.model"},
-    data={"_target_": "chatting.sums", "splits": {"test": None}},
-    loader={"batch_size": 4, "collate": {"_target_": "stagewise.Chat", "tokenizer": TOKENIZER}},
-    loss=None,
-    stages=[{"name": "a", "steps": 6}],
-)
 OF_TRL = {"output_dir": "trl", "use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointing": False}
 
 

@@ -259,3 +259,11 @@ class Poisoned(data.TensorDataset):
         inputs = torch.randn(80, 4, generator=torch.Generator().manual_seed(0))
         inputs[bad] = torch.nan
         super().__init__(inputs, (inputs[:, 0] > 0).long())
+
+
+class SmallScale(pl.Callback):
+    """Lets no step of `16-mixed` be skipped for an overflow."""
+
+    def on_fit_start(self, trainer, module):
+        if scaler := getattr(trainer.precision_plugin, "scaler", None):
+            scaler._init_scale = 256.0

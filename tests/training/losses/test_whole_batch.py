@@ -7,19 +7,9 @@ import aims
 import stagewise
 import toys
 from harness import config, elsewhere, evaluate, load, plan, result, rows, train, train_on, train_through, uninterrupted
+from objective_setups import NOISY, WHOLE
 from stagewise.errors import StagewiseError
 from stagewise.training.losses.whole_batch import joined
-
-WHOLE = config(
-    model={"_target_": "aims.TwoTowers"},
-    data={"_target_": "toys.Points", "noise": 0, "count": 48},
-    loader={"batch_size": 12, "micro_batch_size": 2, "shuffle": False, "whole_batch_loss": True},
-    loss="aims.Contrastive",
-    callbacks=["toys.Saboteur"],
-    optimizer={"_target_": "torch.optim.SGD", "lr": 0.1},
-    stages=[{"name": "a", "steps": 4}],
-)
-NOISY = config(WHOLE, model={"_target_": "aims.TwoTowers", "dropout": 0.3, "norm": True}, checkpoint={"every_steps": 2})
 
 
 def batches(split):
