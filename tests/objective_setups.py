@@ -5,7 +5,7 @@ from harness import config
 WHOLE = config(
     model={"_target_": "aims.TwoTowers"},
     data={"_target_": "toys.Points", "noise": 0, "count": 48},
-    loader={"batch_size": 12, "micro_batch_size": 2, "shuffle": False, "whole_batch_loss": True},
+    loader={"batch_size": 12, "micro_batch_size": 2, "shuffle": False},
     loss="aims.Contrastive",
     callbacks=["toys.Saboteur"],
     optimizer={"_target_": "torch.optim.SGD", "lr": 0.1},

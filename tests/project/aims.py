@@ -71,3 +71,75 @@ class Contrastive(nn.Module):
 class Rescale(pl.Callback):
     def on_train_batch_start(self, trainer, module, *_):
         module.model.scale.data += 1
+
+
+def dice(logits, classes):
+    """A ratio of sums over the batch."""
+    shares, wanted = logits.softmax(1), functional.one_hot(classes, logits.shape[1])
+    return 1 - (2 * (shares * wanted).sum(0) / (shares + wanted).sum(0)).mean()
+
+
+def ranking(scores, values):
+    gaps = scores[:, :1] - scores[:, 0]
+    return functional.softplus(-gaps * (values[:, None] - values).sign()).mean()
+
+
+def triplets(points, classes):
+    """It is zero unless two samples have the same class."""
+    distances, is_alike = torch.cdist(points, points), classes[:, None] == classes
+    counts = is_alike.clone().fill_diagonal_(False)[:, :, None] & ~is_alike[:, None]
+    return ((distances[:, :, None] - distances[:, None] + 1).relu() * counts).sum() / counts.sum().clamp(min=1)
+
+
+def summed(logits, classes):
+    return -0.1 * logits.log_softmax(1).gather(1, classes[:, None]).sum()
+
+
+def by_name(points, names):
+    return triplets(points, torch.tensor([int(name[-1]) for name in names]))
+
+
+def focal(logits, classes):
+    losses = functional.cross_entropy(logits, classes, reduction="none")
+    return ((1 - (-losses).exp()).square() * losses).mean()
+
+
+def of_probabilities(logits, classes):
+    return functional.binary_cross_entropy(logits.sigmoid()[:, :1].squeeze(), (classes > 0).float())
+
+
+def jittered(logits, classes):
+    return functional.cross_entropy(logits + torch.randn_like(logits), classes)
+
+
+def matching(points, positions):
+    return functional.cross_entropy(points[:, :2] @ points[:, 1:].T, positions)
+
+
+def of_two_views(points, _):
+    first, second = points.chunk(2)
+    return functional.cross_entropy(first @ second.T, torch.arange(len(first)))
+
+
+def gathering(points, classes):
+    return triplets(points, classes) * (torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1)
+
+
+def two_views(batch):
+    return torch.cat([batch[0], batch[0] + 0.1 * torch.randn_like(batch[0])]), batch[1]
+
+
+def numbering(samples):
+    return torch.stack([inputs for inputs, _ in samples]), torch.arange(len(samples))
+
+
+def linear(zeroed=False, lazy=False):
+    layer = nn.LazyLinear(3) if lazy else nn.Linear(4, 3)
+    for weight in layer.parameters() if zeroed else ():
+        nn.init.zeros_(weight)
+    return layer
+
+
+def labelled(classes=3, named=False):
+    inputs = torch.randn(48, 4, generator=torch.Generator().manual_seed(1))
+    return [(row, f"class {at % classes}" if named else at % classes) for at, row in enumerate(inputs)]

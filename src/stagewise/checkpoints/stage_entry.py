@@ -145,6 +145,7 @@ class StageEntry:
     rollbacks: list[dict[str, Any]]
     losses: dict[str, Any]  # the recent losses, and how far any loss has risen above them
     division: dict[str, Any] | None  # how the batch was divided, if the result depends on that
+    whole_batch_loss: bool  # whether the loss gets the outputs of the whole batch
     depends_on_validation: bool  # whether validation hooks have changed what training sees
 
     # The model

@@ -59,6 +59,7 @@ from stagewise.training.model.initialization import reinitialize_lost_weights
 from stagewise.training.model.memory import building_memory
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.training.model.train_module import user_model
+from stagewise.training.model.whole_batch_module import WholeBatchModule
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.process_state import is_training
 from stagewise.training.providers import SplitProviders
@@ -133,6 +134,8 @@ class RestoredStage:
         self.has_trained_dtype = weights_precision(precision) == weights_precision(stage.settings.trainer.precision)
         self.with_data = True
         self.module = build_module(stage, files.blocks)
+        if isinstance(self.module, WholeBatchModule) and files.entry:
+            self.module.give_loss_whole_batch(files.entry.whole_batch_loss)
         self.providers = SplitProviders(stage.settings, self.module, files.blocks, process_group, files.table)
         callbacks = [callback for callback in build_callbacks(stage) if not isinstance(callback, _FOR_TRAINING_ONLY)]
         limits = files.entry.limits if files.entry else None

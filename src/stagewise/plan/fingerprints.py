@@ -88,11 +88,11 @@ def data_identity(settings: Settings) -> str:
 
 def training_parts(settings: Settings) -> dict[str, Any]:
     """Return the settings that determine a stage's weights, except its length, parent and tracked files."""
-    loader = _non_default(settings.loader, "batch_size", "collate", "rebuild_every_epochs", "stream_shards")
+    loader = _non_default(
+        settings.loader, "batch_size", "whole_batch_loss", "collate", "rebuild_every_epochs", "stream_shards"
+    )
     if settings.loader.shuffle is False:
         loader["shuffle"] = False
-    if settings.loader.whole_batch_loss:
-        loader["whole_batch_loss"] = True
     trainer = _non_default(
         settings.trainer,
         "precision",

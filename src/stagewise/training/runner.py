@@ -24,6 +24,7 @@ from stagewise.store.folders import StageFolder, Store
 from stagewise.store.recording import watched
 from stagewise.training import notices, trainer_setup
 from stagewise.training.checks.handoff_check import check_of_rebuilt_model
+from stagewise.training.checks.loss_trial import choose_loss_scope
 from stagewise.training.checks.resume_check import offering_keep
 from stagewise.training.checks.stage_checks import StageChecks
 from stagewise.training.control.controller import Controller
@@ -238,13 +239,15 @@ class StageRunner:
 
     def before_start(self) -> None:
         """Restore the optimizers, set up validation, and tell the user what to expect."""
-        if self._largest_layout().micro_batches > 1 and self.module.automatic_optimization:
+        is_divided = self._largest_layout().micro_batches > 1
+        if is_divided and self.module.automatic_optimization:
             refuse_divided_closures(self.trainer)
         trainer_setup.unscale_before_clipping(self.trainer)
         data_checks.compare_processes(self.loop.data, self.process_group)
         self.restorer.after_optimizers()
         self.state.step_settings.attach(self.trainer, self.state.optimizers_as_built, self.train_module.model)
         self.logs.begin(self.loop.step)
+        choose_loss_scope(self.state.context, is_divided=is_divided)
         with validating():
             self.validates = set_up_validation(self.trainer, self.loop, self.providers)
         is_steered = self.validates and steers_by_validation(self.trainer)

@@ -38,13 +38,22 @@ def empty_split_error(split: Split) -> StagewiseError:
 
 
 def build_evaluation_data(
-    provider: Any, settings: Settings, split: Split, process_group: ProcessGroup, limit: int | None
+    provider: Any,
+    settings: Settings,
+    split: Split,
+    process_group: ProcessGroup,
+    limit: int | None,
+    *,
+    whole_batches: bool = False,
 ) -> dict[str, EvaluationData]:
-    """Return the split's sets by name, each cut off after `limit` batches."""
+    """Return the split's sets by name, each cut off after `limit` batches.
+
+    `whole_batches` is for a loss that compares samples, whose value depends on how many it gets.
+    """
     section = settings.test if split == "test" else settings.validation
     loader = settings.loader
     training_size = loader.micro_batch_size or max(1, (settings.batch_size or 1) // settings.resources.world_size)
-    if loader.whole_batch_loss:  # its value depends on how many samples it compares
+    if whole_batches:
         training_size = settings.batch_size or training_size
     with process_group.rank_zero_first():
         source = source_of(provider, settings, split)
@@ -66,11 +75,13 @@ def build_evaluation_data(
 
 
 def evaluation_sets(providers: SplitProviders, provider: Any, split: Split, limit: int | None) -> EvaluationSets:
-    module, process_group = providers.module, providers.process_group
+    module, process_group = train_module(providers.module), providers.process_group
 
     def build() -> list[EvaluationData]:
-        sets = build_evaluation_data(provider, providers.settings, split, process_group, limit)
-        train_module(module).name_evaluation_sets(list(sets))
+        sets = build_evaluation_data(
+            provider, providers.settings, split, process_group, limit, whole_batches=module.loss_gets_whole_batch
+        )
+        module.name_evaluation_sets(list(sets))
         return list(sets.values())
 
     return EvaluationSets(provider, build)

@@ -71,11 +71,11 @@ def test_pytorchs_own_sum_gives_the_same_update():
 def test_what_cannot_be_joined_or_repeated_is_refused():
     with pytest.raises(StagewiseError, match=r"shape \[2, 3\] and \[2, 4\] .* pad"):
         joined([torch.zeros(2, 3), torch.zeros(2, 4)], [2, 2])
-    with pytest.raises(StagewiseError, match=r"shape \[5, 2\] .* first dimension of samples"):
+    with pytest.raises(StagewiseError, match=r"shape \[5, 2\] .* one row for each"):
         joined([torch.zeros(5, 2), torch.ones(5, 2)], [2, 2])
-    with pytest.raises(StagewiseError, match="only in tensors"):
-        joined([["a", "b"], ["c", "d"]], [2, 2])
+    with pytest.raises(StagewiseError, match="more than tensors"):
+        joined([[{1}, {2}], [{3}, {4}]], [2, 2])
     with pytest.raises(StagewiseError, match="second output differs"):
         train(config(WHOLE, callbacks=["aims.Rescale"]))
     with pytest.raises(StagewiseError, match=r"config.yaml:\d+: loader.whole_batch_loss needs a loss"):
-        plan(config(WHOLE, loss=None))
+        plan(config(WHOLE, loss=None, loader={"whole_batch_loss": True}))

@@ -22,6 +22,7 @@ _ADDED_TO_ENTRY: dict[str, Any] = {
     **{name: {} for name in ("skipped", "losses", "pretrained", "adapters", "start_attributes", "held")},
     **{name: [] for name in ("curves", "rollbacks", "unsaved_attributes")},
     "depends_on_validation": False,
+    "whole_batch_loss": False,
     "only_schedule_read_length": False,
 }
 _ADDED_TO_PROCESS: dict[str, Any] = {"logged": {}, "data": None, "iterators": {}}

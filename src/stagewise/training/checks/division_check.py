@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torchmetrics import Metric, MetricCollection
 
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.training.checks import sample_trials
 from stagewise.training.checks.extra_passes import Irreversible, extra_pass, in_eval_mode, training_objects
-from stagewise.training.checks.sample_trials import Total, Totals, TrialBatches
+from stagewise.training.checks.sample_trials import Totals, TrialBatches, totals_of
 from stagewise.training.lightning.internals import (
     apply_batch_hooks,
     overridden_anywhere,
@@ -163,7 +163,8 @@ class DivisionCheck:
 
     @cached_property
     def _trial_batches(self) -> TrialBatches | None:
-        load = partial(TrialBatches.load, self.context.loop.data)
+        data = self.context.loop.data
+        load = partial(TrialBatches.load, data, 2 if data.layout.micro_batch_size >= 4 else 1)
         return self.context.process_group.from_rank(0, load) if self.needs_all_ranks else load()
 
     @property
@@ -200,14 +201,12 @@ class DivisionCheck:
             return [Dependence(f"its step fails on a few samples: {_first_line(error)}")]
 
     def _try_samples(self, batches: TrialBatches) -> Iterator[str]:
-        settings = self.context.stage.settings.trainer
-        is_low_precision = "16" in settings.precision or settings.matmul_precision != "highest"
-        if sample_trials.samples_interact(batches, self._totals, 2e-3 if is_low_precision else 2e-6):
+        rounding = sample_trials.rounding_of(self.context.stage.settings.trainer)
+        if sample_trials.samples_interact(batches, self._totals, rounding.of_swap):
             yield "a sample's loss depends on the others in its micro-batch"
             return
         real = batches.with_halves_of(self.batch, self.context.loop.data.layout.micro_batch_size)
-        rounding = 2e-2 if is_low_precision else 1e-4
-        if not all(self._halves_add_up(tried, rounding) for tried in (batches, real) if tried):
+        if not all(self._halves_add_up(tried, rounding.of_halves) for tried in (batches, real) if tried):
             yield "the losses of two half batches do not add up to that of the whole"
 
     def _halves_add_up(self, batches: TrialBatches, rounding: float) -> bool:
@@ -224,7 +223,7 @@ class DivisionCheck:
             reseed(derive_seed(_TRIAL_SEED, self.context.loop.step, seed))
             prepared = apply_batch_hooks(trainer, copy.deepcopy(batch))
             with trainer.precision_plugin.train_step_context():
-                return self._totals_of_step(prepared, samples, index)
+                return totals_of(self.context.train_module.loss_terms(prepared, index), samples)
 
         if isinstance(trainer.strategy, OrderedStrategy) and self.needs_all_ranks:
             return trainer.strategy.run_model(run)  # type: ignore[no-any-return]
@@ -233,16 +232,6 @@ class DivisionCheck:
         except RuntimeError:  # a step may compute gradients itself
             with torch.enable_grad():
                 return run()
-
-    def _totals_of_step(self, batch: Any, samples: int, index: int) -> Totals:
-        return {
-            name: _total(term.value, 1 if term.reduction.is_sum else term.reduction.count(samples))
-            for name, term in self.context.train_module.loss_terms(batch, index).items()
-        }
-
-
-def _total(mean: Tensor, items: float) -> Total:
-    return Total(float(mean.detach()) * items if items else 0, items, torch.finfo(mean.dtype).eps)
 
 
 def _copied(batch: Any) -> Any:

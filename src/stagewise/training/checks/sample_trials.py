@@ -10,14 +10,16 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stagewise.config.schema.settings import Trainer
 from stagewise.data.loading.training_data import TrainingData
 from stagewise.nested import tree_leaves
+from stagewise.training.losses.reductions import Term
 
 _SEEDS = 4
 _SPREADS_ALLOWED = 2
@@ -32,10 +34,36 @@ class Total:
     items: float
     epsilon: float  # of its dtype
 
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.value)
+
+
+class Rounding(NamedTuple):
+    """The relative differences that each of the two comparisons allows."""
+
+    of_swap: float
+    of_halves: float
+
+
+def rounding_of(settings: Trainer) -> Rounding:
+    is_low_precision = "16" in settings.precision or settings.matmul_precision != "highest"
+    return Rounding(2e-3, 2e-2) if is_low_precision else Rounding(2e-6, 1e-4)
+
 
 Totals = dict[str, Total]
 Measure = Callable[[Any, int, int], Totals]
 """Computes the totals from a batch, its number of samples and a seed."""
+
+
+def totals_of(terms: Mapping[str, Term], samples: int) -> Totals:
+    totals = {}
+    for name, term in terms.items():
+        items = 1 if term.reduction.is_sum else term.reduction.count(samples)
+        totals[name] = Total(
+            float(term.value.detach()) * items if items else 0, items, torch.finfo(term.value.dtype).eps
+        )
+    return totals
 
 
 class _NoRows(Exception):
@@ -47,27 +75,35 @@ class TrialBatches:
     """Batches made from four groups of samples, a to d."""
 
     size: int  # of a group
+    groups: list[Any]  # a, b, c and d, each collated by itself
     pairs: list[Any]  # ab, cd, ad and cb
     halves: list[tuple[Any, Any, Any]]  # for each seed: ab, a and b, each collated by itself
-    is_mixed_in_collating: bool
+    is_mixed_in_collating: bool = False
 
     @classmethod
-    def load(cls, data: TrainingData) -> Self | None:
-        size = 2 if data.layout.micro_batch_size >= 4 else 1
+    def load(cls, data: TrainingData, size: int) -> Self | None:
         a, b, c, d = (list(range(size * group, size * (group + 1))) for group in range(4))
         pairs = [a + b, c + d, a + d, c + b]
-        groups = [(a + b + c + d, 0), *((pair, 0) for pair in pairs)]
-        groups += [(samples, seed) for seed in range(_SEEDS) for samples in (a + b, a, b)]
-        if (loaded := data.trial_batches(groups)) is None:
+        wanted = [(samples, 0) for samples in (a + b + c + d, *pairs, a, b, c, d)]
+        wanted += [(samples, seed) for seed in range(_SEEDS) for samples in (a + b, a, b)]
+        if (loaded := data.trial_batches(wanted)) is None:
             return None
-        whole, collated, rest = loaded[0], loaded[1:5], loaded[5:]
+        whole, collated, groups, rest = loaded[0], loaded[1:5], loaded[5:9], loaded[9:]
         halves = list(zip(rest[::3], rest[1::3], rest[2::3], strict=True))
+        if _numbers_its_rows(whole, 4 * size) and _numbers_its_rows(collated[1], 2 * size):
+            return cls(size, groups, collated, halves)  # cut from `whole`, such labels would be out of range
         try:  # rows cut from one batch have the same padding, and so get the same random numbers
             rows = [_rows(whole, collated[0], pair, 4 * size, 2 * size) for pair in pairs]
-            of_a = [_rows(collated[number], halves[0][1], a, 2 * size, size) for number in (0, 2)]
+            of_a = [_rows(collated[number], groups[0], a, 2 * size, size) for number in (0, 2)]
         except _NoRows:
-            return cls(size, collated, halves, is_mixed_in_collating=False)
-        return cls(size, rows, halves, is_mixed_in_collating=_values_differ(*of_a))
+            return cls(size, groups, collated, halves)
+        return cls(size, groups, rows, halves, is_mixed_in_collating=_values_differ(*of_a))
+
+    @classmethod
+    def of_groups(cls, size: int, groups: list[Any], join: Callable[[list[Any]], Any]) -> Self:
+        a, b, c, d = groups
+        pairs = [join(two) for two in ([a, b], [c, d], [a, d], [c, b])]
+        return cls(size, groups, pairs, [(pairs[0], a, b)] * _SEEDS)
 
     def with_halves_of(self, batch: Any, count: int) -> Self | None:
         """Return a copy with a real micro-batch of `count` samples in place of ab. None if that cannot be halved."""
@@ -103,6 +139,13 @@ def _rows(batch: Any, small: Any, rows: Sequence[int], count: int, small_count: 
     elif batch is None or (isinstance(batch, str | float | bool) and type(batch) is type(small)):
         return batch
     raise _NoRows
+
+
+def _numbers_its_rows(batch: Any, count: int) -> bool:
+    return any(
+        isinstance(leaf, Tensor) and leaf.shape == (count,) and leaf.tolist() == [*range(count)]
+        for leaf in tree_leaves(batch)
+    )
 
 
 def _values_differ(one: Any, other: Any) -> bool:

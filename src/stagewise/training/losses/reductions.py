@@ -58,16 +58,20 @@ def counted_term(value: Tensor, count: Any) -> Term:
     return Term(value, Reduction(float(count)))
 
 
+def is_pytorchs_own(function: Any) -> bool:
+    if isinstance(function, functools.partial):
+        return function.func in _FUNCTIONS
+    return type(function).__module__ == nn.modules.loss.__name__
+
+
 def reduction_from_target(function: Any, target: Any) -> Reduction | None:
     """Return the reduction of a built-in PyTorch loss, whose count follows from the target. None for other losses."""
-    if not isinstance(target, Tensor):
+    if not (isinstance(target, Tensor) and is_pytorchs_own(function)):
         return None
-    if isinstance(function, functools.partial) and function.func in _FUNCTIONS:
+    if isinstance(function, functools.partial):
         return _as_reduction(_items(function.func, target, function.keywords))
-    if type(function).__module__ == nn.modules.loss.__name__:
-        options = {name: getattr(function, name, None) for name in ("reduction", "weight", "ignore_index")}
-        return _as_reduction(_items(type(function), target, options))
-    return None
+    options = {name: getattr(function, name, None) for name in ("reduction", "weight", "ignore_index")}
+    return _as_reduction(_items(type(function), target, options))
 
 
 def _items(kind: Any, target: Tensor, options: Mapping[str, Any]) -> Any:

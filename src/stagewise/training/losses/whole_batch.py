@@ -34,16 +34,52 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return apply_to_collection(value, Tensor, function, allow_frozen=True)
 
 
+def joined_part(parts: Sequence[Part]) -> Part:
+    samples = [part.samples for part in parts]
+    return Part(
+        joined([part.output for part in parts], samples), joined([part.rest for part in parts], samples), sum(samples)
+    )
+
+
 def joined(values: Sequence[Any], samples: Sequence[int]) -> Any:
-    """Join the micro-batches' tensors along their samples. One without samples, such as a temperature, is averaged."""
-    forms = [map_tensors(lambda _: None, value) for value in values]
+    """Join the micro-batches' tensors and lists of text along their samples. A single number is averaged."""
+    columns = iter(zip(*map(_columns_in, values), strict=True))
+    forms = [_map_columns(lambda _: None, value) for value in values]
     if any(form != forms[0] for form in forms):
-        raise StagewiseError(
-            "With loader.whole_batch_loss, outputs and targets can differ between samples only in tensors. "
-            "Turn other values, such as text, into numbers, and use no batch transform that mixes targets."
+        raise refusal(
+            "its outputs or targets differ between micro-batches in more than tensors and lists of text",
+            "Turn other values into tensors, and use no batch transform that mixes targets",
         )
-    columns = iter(zip(*map(tensors_in, values), strict=True))
-    return map_tensors(lambda _: _joined_tensor(next(columns), samples), values[0])
+    return _map_columns(lambda _: _joined_column(next(columns), samples), values[0])
+
+
+class _Texts(type):
+    """`isinstance(value, _TextList)` recognizes what PyTorch's collator makes of each sample's text."""
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return type(value) in (list, tuple) and bool(value) and all(isinstance(item, str) for item in value)
+
+
+class _TextList(metaclass=_Texts):
+    pass
+
+
+def _map_columns(function: Callable[[Any], Any], value: Any) -> Any:
+    return apply_to_collection(value, (Tensor, _TextList), function, allow_frozen=True)
+
+
+def _columns_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+    _map_columns(found.append, value)
+    return found
+
+
+def _joined_column(parts: Sequence[Any], samples: Sequence[int]) -> Any:
+    if isinstance(parts[0], Tensor):
+        return _joined_tensor(parts, samples)
+    if any(len(part) != count for part, count in zip(parts, samples, strict=True)) and len({*map(tuple, parts)}) == 1:
+        return parts[0]  # such as the names of the classes
+    return type(parts[0])(text for part in parts for text in part)
 
 
 def _joined_tensor(parts: Sequence[Tensor], samples: Sequence[int]) -> Tensor:
@@ -54,9 +90,17 @@ def _joined_tensor(parts: Sequence[Tensor], samples: Sequence[int]) -> Tensor:
     if is_number or (not has_rows and all(torch.equal(part, parts[0]) for part in parts)):
         return torch.stack(list(parts)).mean(0) if parts[0].is_floating_point() else parts[0]
     shapes = " and ".join(dict.fromkeys(str(list(part.shape)) for part in parts))
-    raise StagewiseError(
-        f"With loader.whole_batch_loss, tensors of shape {shapes} from micro-batches of {samples[0]} samples cannot be "
-        "joined. Give each output and target a first dimension of samples, and pad the others to a fixed size."
+    raise refusal(
+        f"tensors of shape {shapes} from micro-batches of {samples[0]} samples cannot be joined",
+        "Give each output and target one row for each sample, and pad the other dimensions to a fixed size",
+    )
+
+
+def refusal(problem: str, remedy: str) -> StagewiseError:
+    return StagewiseError(
+        f"The loss needs the outputs of the whole batch, but {problem}. {remedy}. If the loss is a mean over tokens "
+        "or other items, return their count beside it instead. To give it one micro-batch at a time, set "
+        "loader.whole_batch_loss: false."
     )
 
 
@@ -102,7 +146,7 @@ class WholeBatchLoss:
         for first, second in zip(tensors_in(self.parts[number].output), tensors_in(output), strict=True):
             rounding = 5e-2 if first.element_size() < 4 else 1e-3
             if first.is_floating_point() and (second - first).float().norm() > rounding * first.float().norm():
-                raise StagewiseError(
-                    "With loader.whole_batch_loss, each micro-batch runs twice, but the model's second output differs. "
-                    "Let no batch hook change the model or the batch; use `ramps` or `batch_transforms` instead."
+                raise refusal(
+                    "each micro-batch must run twice for that, and the model's second output differs",
+                    "Let no batch hook change the model or the batch; use `ramps` or `batch_transforms` instead",
                 )

@@ -58,7 +58,7 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
         assert isinstance(model, LightningModule)
         return model
     loader = settings.loader
-    module = (WholeBatchModule if loader.whole_batch_loss else SharedModule)(
+    module = (WholeBatchModule if (settings.loss or settings.losses) and not settings.objective else SharedModule)(
         spec,
         settings.loss,
         settings.metrics,
@@ -72,7 +72,8 @@ def build_module(stage: Stage, blocks: Blocks | None) -> LightningModule:
         log_every_step=bool(settings.callbacks),
     )
     if isinstance(module, WholeBatchModule):
-        per_process = (settings.batch_size or 0) // settings.resources.world_size
+        processes = settings.resources.world_size
+        per_process = (settings.batch_size or 0) // processes if processes > 1 else 0
         module.configure(settings.seed, loader.micro_batch_size or per_process)
     return module
 

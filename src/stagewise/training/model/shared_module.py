@@ -131,12 +131,12 @@ class SharedModule(LightningModule):
         inputs, target, weights = split_batch(batch)
         self._notify_observer(inputs)
         output = self._output_for(inputs)
-        return _Forward(self._terms(output, target, weights, counts=counts), output, target)
+        return _Forward(self.terms_of(output, target, weights, counts=counts), output, target)
 
     def _output_for(self, inputs: Any) -> Any:
         return call_model(self.model, inputs)
 
-    def _terms(self, output: Any, target: Any, weights: Tensor | None, *, counts: bool) -> dict[str, Term]:
+    def terms_of(self, output: Any, target: Any, weights: Tensor | None, *, counts: bool) -> dict[str, Term]:
         if isinstance(self.loss, Losses):
             return self.loss(output, target, weights, counts=counts)  # type: ignore[no-any-return]
         return {"loss": loss_term(self.loss, output, target, weights, counts=counts)}
@@ -186,6 +186,10 @@ class SharedModule(LightningModule):
     def loss_terms(self, batch: Any, *, counts: bool) -> dict[str, Term]:
         """The forward pass of a training step. Nothing is logged."""
         return self._forward_and_loss(self._transformed(batch), counts=counts).terms
+
+    @property
+    def loss_gets_whole_batch(self) -> bool:
+        return False
 
     @property
     def looks_ahead(self) -> bool:

@@ -34,6 +34,10 @@ class TrainModule:
         """What the config's `loss`, `losses` or `objective` has built."""
         return None
 
+    @property
+    def loss_gets_whole_batch(self) -> bool:
+        return False
+
     def modules_without_dropout(self) -> list[nn.Module]:
         """The modules to keep in eval mode, if the objective wants dropout to be off."""
         is_wanted = getattr(self.loss, "without_dropout", False)
@@ -95,6 +99,10 @@ class SharedTrainModule(TrainModule):
     @property
     def loss(self) -> Any:
         return self.module.loss
+
+    @property
+    def loss_gets_whole_batch(self) -> bool:
+        return self.module.loss_gets_whole_batch
 
     def compiled(self) -> Any:
         self.model.compile()

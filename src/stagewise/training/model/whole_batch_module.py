@@ -1,4 +1,4 @@
-"""The shared module for `loader.whole_batch_loss`."""
+"""The shared module for a `loss` or `losses` section, which may need the outputs of the whole batch."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -25,40 +25,60 @@ class _Pending:
 
     def __init__(self, seed: int, micro_batch_size: int) -> None:
         self.seed = seed
-        self.micro_batch_size = micro_batch_size
+        self.micro_batch_size = micro_batch_size  # 0 if batches are not divided
+        self.is_whole = False
         self.loss: WholeBatchLoss | None = None  # of the step that is under way
 
 
 class WholeBatchModule(SharedModule):
-    """Gives the loss the outputs of the whole batch, however that is divided. Call `configure` before any step."""
+    """Can give the loss the outputs of the whole batch, however that is divided. Call `configure` before any step."""
 
     def configure(self, seed: int, micro_batch_size: int) -> None:
         self._pending = _Pending(seed, micro_batch_size)
 
-    def _part(self, batch: Any) -> Part:
+    def give_loss_whole_batch(self, is_whole: bool) -> None:
+        self._pending.is_whole = is_whole
+
+    @property
+    @override
+    def loss_gets_whole_batch(self) -> bool:
+        return self._pending.is_whole
+
+    def part_for(self, batch: Any) -> Part:
         inputs, target, weights = split_batch(self._transformed(batch))
         self._notify_observer(inputs)
         return Part(call_model(self.model, inputs), (target, weights), samples_in([inputs, target]))
 
     @override
     def loss_terms(self, batch: Any, *, counts: bool) -> dict[str, Term]:
-        """Only the model can depend on the division, so the checks get a mean over its outputs in place of the loss."""
-        squares = [tensor.float().square().mean() for tensor in tensors_in(self._part(batch).output)]
-        return {"loss": Term(sum(squares, torch.zeros((), device=self.device)))}
+        if self.loss_gets_whole_batch:
+            return self.stand_in_terms(self.part_for(batch).output)
+        return super().loss_terms(batch, counts=counts)
+
+    def stand_in_terms(self, output: Any) -> dict[str, Term]:
+        """A mean over the outputs, with which a check can tell whether the model itself depends on the division."""
+        tensors = [tensor.float().nan_to_num(0, 0, 0) for tensor in tensors_in(output)]
+        means = [(tensor.square() + tensor.abs()).mean() for tensor in tensors]  # normalizing fixes only one of them
+        return {"loss": Term(sum(means, torch.zeros((), device=self.device)))}
 
     @property
     @override
     def looks_ahead(self) -> bool:
-        return self.trainer.accumulate_grad_batches * self.trainer.world_size > 1
+        if self.loss_gets_whole_batch:
+            return self.trainer.accumulate_grad_batches * self.trainer.world_size > 1
+        return super().looks_ahead
 
     @override
     def look_ahead(self, micro_batches: Iterable[Any]) -> None:
         """Get the outputs of all ranks' micro-batches of the next step."""
+        if not self.loss_gets_whole_batch:
+            super().look_ahead(micro_batches)
+            return
         trainer: Any = self.trainer
         own = []
         with without_side_effects(self), trainer.precision_plugin.train_step_context():
             for batch in micro_batches:
-                part = self._ordered.run_model(partial(self._part, batch)) if self._ordered else self._part(batch)
+                part = self._ordered.run_model(partial(self.part_for, batch)) if self._ordered else self.part_for(batch)
                 # A copy, as an output may be a view of a large tensor, or a parameter.
                 own.append(replace(part, output=map_tensors(lambda tensor: tensor.detach().clone(), part.output)))
         by_rank = gather_on_device(trainer.process_group, own) if trainer.world_size > 1 else [own]
@@ -75,7 +95,7 @@ class WholeBatchModule(SharedModule):
                 reseed(derive_seed(self._pending.seed, "whole batch", self.global_step))
                 loss = whole.compute(self._losses_of)
             own = loss if number == 0 else None
-        output = self._part(batch).output
+        output = self.part_for(batch).output
         if self._has_row or self.global_step.bit_count() <= 1:
             whole.refuse_other_output(number, output)
         if self._has_row:
@@ -86,14 +106,16 @@ class WholeBatchModule(SharedModule):
         return whole.carrying_gradient(number, output, own)
 
     def _losses_of(self, output: Any, rest: Any) -> dict[str, Tensor]:
-        return self._with_total({name: term.value for name, term in self._terms(output, *rest, counts=False).items()})
+        return self._with_total({name: term.value for name, term in self.terms_of(output, *rest, counts=False).items()})
 
     @override
     def _output_for(self, inputs: Any) -> Any:
         """Run an evaluation's batch through the model in micro-batches, if all of its inputs are rows of tensors."""
+        if self.trainer.training or not self.loss_gets_whole_batch:
+            return call_model(self.model, inputs)
         samples, size = samples_in(inputs), self._pending.micro_batch_size
         are_rows = all(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == samples for leaf in tree_leaves(inputs))
-        if self.trainer.training or not (0 < size < samples and are_rows):
+        if not (0 < size < samples and are_rows):
             return call_model(self.model, inputs)
         starts = range(0, samples, size)
         outputs = [call_model(self.model, map_tensors(itemgetter(slice(at, at + size)), inputs)) for at in starts]

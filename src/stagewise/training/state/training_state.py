@@ -278,6 +278,7 @@ class TrainingState:
             rollbacks=[rollback.model_dump() for rollback in start.rollbacks],
             losses=self.loss_watch.dump(),
             division=division.model_dump() if division else None,
+            whole_batch_loss=context.train_module.loss_gets_whole_batch,
             depends_on_validation=self.dependence.on_validation,
             model_prefix=context.train_module.model_prefix,
             pretrained=pretrained_parts(context.train_module.model),
