@@ -10,10 +10,25 @@ import torch
 
 import chatting
 import stagewise
-from harness import STORE, config, elsewhere, load, plan, result, rows, run_all, stop_at, train, train_on
+from harness import (
+    STORE,
+    config,
+    elsewhere,
+    launch,
+    load,
+    plan,
+    result,
+    rows,
+    run_all,
+    stop_at,
+    train,
+    train_on,
+    uninterrupted,
+)
 from objective_setups import CHAT, DPO, GRPO, LORA
 from stagewise.errors import StagewiseError
 from stagewise.report.page import write_report
+from stagewise.training.post_training.rewards import reward_functions, rewards_of
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +112,46 @@ def test_grpo_has_the_loss_and_gradients_of_trl_on_the_same_rollouts(as_messages
     assert_same_step(found["loss"], ours, trainer.compute_loss(theirs, batch), theirs)
 
 
+@pytest.mark.parametrize("as_messages", [True, False])
+def test_a_reward_model_gives_the_rewards_that_it_gives_in_trl(as_messages):
+    import datasets
+    import transformers
+    import trl
+
+    chatting.model().save_pretrained("judge")
+    transformers.AutoModelForSequenceClassification.from_pretrained("judge", num_labels=1).save_pretrained("judge")
+    chatting.tokenizer().save_pretrained("judge")
+    data = [{"prompt": row["prompt"]} for row in chatting.sums(as_messages=as_messages)[2:6]]
+    texts = ["1", "", "123", "9=9"]
+    completions = [[{"role": "assistant", "content": text}] if as_messages else text for text in texts]
+    arguments = trl.GRPOConfig(num_generations=2, model_init_kwargs=None, **OF_TRL)
+    trainer = trl.GRPOTrainer(
+        chatting.model(), "judge", arguments, datasets.Dataset.from_list(data), processing_class=chatting.tokenizer()
+    )
+    expected = trainer._calculate_rewards(data, [row["prompt"] for row in data], completions, [[]] * 4)[:, 0]
+    judge = transformers.AutoModelForSequenceClassification.from_pretrained("judge")
+    ((name, function),) = reward_functions([judge]).items()
+    torch.testing.assert_close(rewards_of(name, function, data, texts, [[]] * 4, torch.device("cpu")), expected)
+
+    spec = {"_target_": "transformers.AutoModelForSequenceClassification.from_pretrained", "_args_": ["judge"]}
+    folder = train(config(CHAT, objective={**GRPO, "rewards": [spec, "chatting.digits"]}))
+    assert len({row["reward/judge"] for row in rows(folder.path)}) > 1
+    assert b"score.weight" not in folder.checkpoint.read_bytes()
+
+
+def test_dpo_logs_the_divergence_from_its_reference_and_counts_its_tokens():
+    start, data = chatting.model(), chatting.sums()[:4]
+    model, collate, by_answer = moved(start), stagewise.Chat(chatting.tokenizer()), []
+    alone = [collate([{**row, "completion": row[side]}]) for side in ("chosen", "rejected") for row in data]
+    for batch in alone:
+        now, before = (torch.distributions.Categorical(logits=one(**batch).logits[0, :-1]) for one in (model, start))
+        by_answer.append(torch.distributions.kl_divergence(now, before)[batch["labels"][0, 1:] >= 0].mean())
+    found = stagewise.DPO(chatting.tokenizer(), reference=start)(model, data)
+    torch.testing.assert_close(found["kl"], torch.stack(by_answer).mean())
+    folder = train(config(CHAT, objective=DPO, loader={"shuffle": False, "micro_batch_size": 2}))
+    assert rows(folder.path)[0]["tokens"] == sum(batch["input_ids"].numel() for batch in alone)
+
+
 def test_grpo_scores_a_padded_prompt_as_the_model_does_alone():
     model, data = chatting.model("gpt2").eval(), chatting.sums()[::5]
     objective = stagewise.GRPO(chatting.tokenizer(), [chatting.digits], generations=2, max_new_tokens=4)
@@ -169,6 +224,9 @@ def test_grpo_raises_the_reward_and_the_report_shows_its_completions():
     assert after["metrics"]["reward"] > before["metrics"]["reward"] + 1
     assert after["metrics"]["kl"] > before["metrics"]["kl"] == 0
     assert {"reward", "kl", "length", "generated_tokens"} < rows("results/toy/after")[0].keys()
+    assert rows("results/toy/after")[-1]["tokens"] == sum(
+        4 * row["generated_tokens"] for row in rows("results/toy/after")
+    )
     logged = [row["val_reward"] for row in rows("results/toy/after") if "val_reward" in row]
     assert after["metrics"]["reward"] == pytest.approx(max(logged))
     write_report(STORE, plan(settings))
@@ -187,6 +245,17 @@ def test_a_stopped_stage_resumes_on_two_processes_with_the_same_bits(objective, 
     resumed = train_on(2, settings, strategy=strategy)
     assert (resumed.path, resumed.record().attempts) == (stopped.path, 2)
     assert result(resumed.path) == expected
+
+
+def test_a_killed_grpo_stage_resumes_on_another_process_count_with_the_same_bits():
+    settings = config(CHAT, objective=GRPO, loader={"micro_batch_size": 2}, callbacks=["toys.Saboteur"])
+    settings = config(settings, checkpoint={"every_steps": 2})
+    Path("trouble").write_text("on_train_batch_end 3 SIGKILL")
+    killed = launch(config(settings, resources={"processes": 2}))
+    assert "SIGKILL" in killed.record().error
+    assert launch(settings).path == killed.path
+    assert "Resuming at step 2" in killed.train_log.read_text()
+    assert result(killed.path) == uninterrupted(settings)
 
 
 def test_under_fsdp_dpo_needs_a_reference_and_grpo_is_refused(capfd):

@@ -11,7 +11,7 @@ from torch import Tensor
 from stagewise.training.parallel.device_gathering import gather_on_device
 from stagewise.training.parallel.process_group import ProcessGroup
 
-_TAKEN_NAMES = ("loss", "loss_count", "lr", "step", "epoch")
+_TAKEN_NAMES = ("loss", "loss_count", "token_count", "lr", "step", "epoch")
 
 
 def numbers_in(output: Any) -> dict[str, Tensor]:

@@ -12,7 +12,6 @@ from stagewise.training.post_training.rows import (
     Row,
     answered,
     column,
-    log_probabilities,
     padded,
     shared_length,
 )
@@ -30,23 +29,36 @@ class DPO(nn.Module):
         self.beta = beta
         self.reference = StartingWeights() if reference is None else reference
 
-    def forward(self, model: nn.Module, rows: list[Row]) -> dict[str, Tensor]:
+    def forward(self, model: nn.Module, rows: list[Row]) -> dict[str, Any]:
         chosen, rejected = zip(*map(self._pair, rows), strict=True)
         device = next(model.parameters()).device
-        inputs = {key: value.to(device) for key, value in padded([*chosen, *rejected], self.tokenizer).items()}
-        labels = inputs.pop("labels")[:, 1:]
+        batch = padded([*chosen, *rejected], self.tokenizer)
+        labels = batch.pop("labels")[:, 1:]
+        inputs = {key: value.to(device) for key, value in batch.items()}
+        is_answer = labels != IGNORED
+        places, tokens = tuple(at.to(device) for at in is_answer.nonzero(as_tuple=True)), labels[is_answer].to(device)
+        lengths = is_answer.sum(1)
+
+        def by_answer(of_tokens: Tensor) -> Tensor:
+            return torch.stack([part.sum() for part in of_tokens.split(lengths.tolist())])
+
         reference = partial(self.reference, model) if isinstance(self.reference, StartingWeights) else self.reference
         with torch.no_grad():
-            before = log_probabilities(reference(**inputs).logits[:, :-1], labels).sum(1)
-        now = log_probabilities(model(**inputs).logits[:, :-1], labels).sum(1)
-        chosen_rewards, rejected_rewards = (self.beta * (now - before)).chunk(2)
+            before = reference(**inputs).logits[places].float().log_softmax(1)
+        now = model(**inputs).logits[places].float().log_softmax(1)
+        with torch.no_grad():
+            kl = by_answer((now - before).nan_to_num_().mul_(now.exp()).sum(1)) / lengths.clamp(min=1).to(device)
+        gains = by_answer((now.gather(1, tokens[:, None]) - before.gather(1, tokens[:, None]))[:, 0])
+        chosen_rewards, rejected_rewards = (self.beta * gains).chunk(2)
         margins = chosen_rewards - rejected_rewards
         return {
             "loss": -nn.functional.logsigmoid(margins).mean(),
             "accuracy": (margins > 0).float().mean(),
             "reward/chosen": chosen_rewards.mean(),
             "reward/rejected": rejected_rewards.mean(),
-            "length": (labels != IGNORED).sum(1).float().mean(),
+            "kl": kl.mean(),
+            "length": lengths.float().mean().item(),
+            "token_count": int(batch["attention_mask"].sum()),
         }
 
     def _pair(self, row: Row) -> list[dict[str, list[int]]]:

@@ -47,7 +47,10 @@ class GRPO(nn.Module):
         inputs, completions, mask = self.sample(model, prompts)
         tokens = [one[:length] for one, length in zip(completions.tolist(), mask.sum(1).tolist(), strict=True)]
         texts = self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
-        by_function = {name: rewards_of(name, function, rows, texts, tokens) for name, function in self.rewards.items()}
+        by_function = {
+            name: rewards_of(name, function, rows, texts, tokens, mask.device)
+            for name, function in self.rewards.items()
+        }
         parts = torch.stack(list(by_function.values()))
         rewards = parts.nansum(0).masked_fill(parts.isnan().all(0), torch.nan)
         advantages = self.advantages(rewards.view(-1, self.generations)).view(-1, 1).to(mask.device)
@@ -64,6 +67,7 @@ class GRPO(nn.Module):
         return {
             "loss": losses.sum() / mask.sum(),
             "loss_count": sum(map(len, tokens)),
+            "token_count": sum(map(len, tokens)),
             "reward": rewards.nan_to_num().mean(),
             **means,
             **({"kl": (kl.sum(1) / mask.sum(1)).mean()} if self.beta else {}),

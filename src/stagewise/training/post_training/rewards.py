@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,17 +13,43 @@ from torch import Tensor
 from stagewise.config.instantiate import locate
 from stagewise.errors import StagewiseError
 from stagewise.provenance import watching
-from stagewise.training.post_training.rows import Row, row_error
+from stagewise.training.post_training.rows import Row, Text, padded, row_error, tokens_of
+
+
+class RewardModel:
+    """A sequence classifier as a reward function: its first logit for the prompt with the completion."""
+
+    def __init__(self, model: Any) -> None:
+        import transformers
+
+        self.model = model.eval().requires_grad_(False)
+        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id  # by which it finds the last token
+
+    @torch.no_grad()
+    def __call__(self, prompts: list[Text], completions: list[Any]) -> Any:
+        wholes = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        samples = [
+            self.tokenizer(whole, add_special_tokens=False).input_ids
+            if isinstance(whole, str)
+            else tokens_of(self.tokenizer, {"prompt": prompt}, whole)
+            for prompt, whole in zip(prompts, wholes, strict=True)
+        ]
+        inputs = padded([{"input_ids": tokens} for tokens in samples], self.tokenizer)
+        return self.model(**{key: value.to(self.model.device) for key, value in inputs.items()}).logits[:, 0]
 
 
 def reward_functions(entries: Any) -> dict[str, Callable[..., Any]]:
-    """Return the functions by their names. Each entry is a callable, or its dotted name."""
+    """Return the functions by their names. Each entry is a callable, its dotted name, or a reward model."""
     functions: dict[str, Callable[..., Any]] = {}
     for entry in entries if isinstance(entries, list | tuple) else [entries]:
         if isinstance(entry, str):
             watching.note("root", entry)  # so that an edit to it outdates the stage
         function = locate(entry) if isinstance(entry, str) else entry
         name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        if hasattr(function, "name_or_path"):
+            name, function = Path(function.name_or_path).name, RewardModel(function)
         functions[f"{name}_{len(functions)}" if name in functions else name] = function
     if not functions:
         raise StagewiseError(
@@ -32,9 +59,16 @@ def reward_functions(entries: Any) -> dict[str, Callable[..., Any]]:
 
 
 def rewards_of(
-    name: str, function: Callable[..., Any], rows: Sequence[Row], texts: list[str], tokens: list[list[int]]
+    name: str,
+    function: Callable[..., Any],
+    rows: Sequence[Row],
+    texts: list[str],
+    tokens: list[list[int]],
+    device: torch.device,
 ) -> Tensor:
     """Return a reward for each completion, and NaN where the function has returned None. `rows` has each one's row."""
+    if isinstance(function, RewardModel):
+        function.model.to(device)
     prompts = [row["prompt"] for row in rows]
     completions = [
         text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]

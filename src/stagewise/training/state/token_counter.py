@@ -8,6 +8,7 @@ import torch
 from stagewise.errors import StagewiseError
 from stagewise.runtime import devices
 from stagewise.training.logs.progress_reports import Usage
+from stagewise.training.model.shared_module import SharedModule
 from stagewise.training.state.attempt_context import AttemptContext
 
 _TOKENS, _MASK = "input_ids", "attention_mask"
@@ -44,6 +45,8 @@ class TokenCounter:
         self.of_stage: tuple[int, int] | None = 0, 0  # at the attempt's start; see `StageEntry.own_tokens`
         self.counted_ahead = 0  # in this attempt and all processes, if the stage's length is in tokens
         self.in_batches: bool | None = None  # known from the first batch on
+        if isinstance(context.module, SharedModule) and not context.stage.settings.tokens:  # which counts ahead
+            context.module.report_tokens_to(self._add)
 
     def count_ahead(self, micro_batches: Sequence[Any]) -> tuple[int, int]:
         """Return the stage's tokens before and after the coming step. All ranks call this."""
@@ -68,6 +71,9 @@ class TokenCounter:
             tokens = tokens_in(batch)
             self.own += tokens or 0
             self.in_batches = self.in_batches or tokens is not None
+
+    def _add(self, tokens: int) -> None:
+        self.own, self.in_batches = self.own + tokens, True
 
     def usage(self, *, is_due: bool) -> Usage | None:
         """Return the usage after a step, or None if it is not due or there are no tokens. All ranks call this."""
