@@ -14,8 +14,9 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from benchmarks.measuring import BIN, Row, interleaved, plan_of, ratio_row, run, runner_for, verdict
+from benchmarks.measuring import BIN, CHECKOUT, DEVICE, Row, interleaved, plan_of, ratio_row, run, runner_for
 from benchmarks.subjects import peak_memory
+from stagewise.runtime import devices
 
 _MICRO_BATCH, _MICRO_BATCHES = 8, 64
 _WARM_UP = 2  # steps, which include the stage's checks
@@ -29,9 +30,10 @@ class Towers(nn.Module):
         super().__init__()
         self.stem, self.positions = nn.Linear(32, width), nn.Parameter(torch.randn(positions, 1))
         self.layers = nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(width, width), nn.GELU())))
-        before = peak_memory()
+        peak = torch.cuda.max_memory_allocated if DEVICE == "cuda" else peak_memory
+        before = peak()
         if label:
-            atexit.register(lambda: Path(label).write_text(str(peak_memory() - before)))
+            atexit.register(lambda: Path(label).write_text(str(peak() - before)))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.layers(self.stem(inputs)[:, None] * self.positions).mean(1)
@@ -42,9 +44,17 @@ def contrastive(output: Tensor, _: Tensor) -> Tensor:
     return nn.functional.cross_entropy(left @ right.T, torch.arange(len(output), device=output.device))
 
 
+def _note_step_end() -> None:
+    devices.wait()
+    _STEP_ENDS.append(time.perf_counter())
+
+
 class Clock(Callback):
     def on_before_optimizer_step(self, *_: Any) -> None:
-        _STEP_ENDS.append(time.perf_counter())
+        _note_step_end()
+
+    def on_train_end(self, *_: Any) -> None:
+        Path("seconds").write_text(str(_seconds_per_step()))
 
 
 def _seconds_per_step() -> float:
@@ -57,7 +67,7 @@ def _timed(config: dict[str, Any]) -> float:
     shutil.rmtree("results", ignore_errors=True)
     (stage,) = plan_of({**config, "callbacks": [f"{__name__}.Clock"]}).stages
     runner_for(stage).train()
-    return _seconds_per_step()
+    return float(Path("seconds").read_text())
 
 
 def _towers(micro_batches: int, steps: int, *, is_whole: bool, **model: Any) -> dict[str, Any]:
@@ -68,20 +78,37 @@ def _towers(micro_batches: int, steps: int, *, is_whole: bool, **model: Any) -> 
         "loader": {"batch_size": size, "micro_batch_size": _MICRO_BATCH, "whole_batch_loss": is_whole},
         "loss": f"{__name__}.contrastive",
         "optimizer": {"_target_": "torch.optim.SGD", "lr": 0.01},
+        "resources": {"gpus": int(DEVICE == "cuda")},
         "stages": [{"name": "a", "steps": steps}],
     }
 
 
+def _run_job(config: dict[str, Any]) -> None:
+    """In a process of its own, with the allocator's settings that its stage gets."""
+    shutil.rmtree("results", ignore_errors=True)
+    plan_of(config)
+    run(BIN / "snakemake", "train_a", "-s", CHECKOUT / "Snakefile", "--cores", "2")
+
+
 def _added_memory(micro_batches: int) -> int:
-    plan_of(_towers(micro_batches, 1, is_whole=True, positions=16384, width=32, label=f"added-{micro_batches}"))
-    run(BIN / "stagewise", "run", "a")
-    return int(Path(f"added-{micro_batches}").read_text()) // 10**6
+    _run_job(_towers(micro_batches, 1, is_whole=True, positions=16384, width=32, label="added"))
+    return int(Path("added").read_text()) // 10**6
+
+
+def _seconds_in_job(config: dict[str, Any]) -> float:
+    _run_job({**config, "callbacks": [f"{__name__}.Clock"]})
+    return float(Path("seconds").read_text())
 
 
 def tokenizer() -> Any:
+    """Of numbers as words, as many as GPT-2 has tokens. It needs no download."""
+    import tokenizers
     import transformers
 
-    return transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
+    words = {word: at for at, word in enumerate(["Count", "from", ":", *map(str, range(50253)), "<end>"])}
+    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<end>"))
+    by_word.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=by_word, eos_token="<end>", pad_token="<end>")
 
 
 def llama() -> Any:
@@ -107,6 +134,7 @@ def _ours(objective: dict[str, Any], steps: int) -> float:
         "objective": {**objective, "tokenizer": {"_target_": f"{__name__}.tokenizer"}},
         "optimizer": {"_target_": "torch.optim.AdamW", "lr": 1e-5, "fused": True},
         "trainer": {"gradient_clip_val": 1.0},
+        "resources": {"gpus": int(DEVICE == "cuda")},
         "stages": [{"name": "a", "steps": steps}],
     }
     return 1 / _timed(config)
@@ -119,13 +147,13 @@ def _theirs(name: str, steps: int) -> float:
 
     class TheirClock(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-            _STEP_ENDS.append(time.perf_counter())
+            _note_step_end()
 
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "logging_steps": 50}
     shared = {
         "output_dir": "trl",
         "max_steps": steps,
-        "use_cpu": True,
+        "use_cpu": DEVICE == "cpu",
         "bf16": False,
         "gradient_checkpointing": False,
         **quiet,
@@ -147,14 +175,14 @@ def _theirs(name: str, steps: int) -> float:
 
 
 def rows() -> Iterator[Row]:
-    one, many = _added_memory(1), _added_memory(_MICRO_BATCHES)
+    sizes = interleaved({str(count): partial(_added_memory, count) for count in (_MICRO_BATCHES, 1)}, 5)
     what = f"Memory that the whole batch's loss adds, with {_MICRO_BATCHES} micro-batches"
-    yield what, "one micro-batch", f"{many / one:.2f}x", f"{many}, {one} MB", verdict(many / one, "≤ 1.2")
+    yield ratio_row(what, "one micro-batch", *sizes.values(), "MB", "≤ 1.2")
     configs = {
         str(is_whole): _towers(_MICRO_BATCHES, 5, is_whole=is_whole, positions=64, width=256)
         for is_whole in (True, False)
     }
-    times = interleaved({name: partial(_timed, config) for name, config in configs.items()}, 5)
+    times = interleaved({name: partial(_seconds_in_job, config) for name, config in configs.items()}, 5)
     yield ratio_row("Its time for a step", "plain accumulation", *times.values(), "s", "≤ 1.45")
     objectives = {"DPO": {}, "GRPO": {"rewards": [f"{__name__}.length"], "generations": 4, "max_new_tokens": 16}}
     for name, arguments in objectives.items():

@@ -12,7 +12,7 @@ from functools import partial
 from stagewise import secret_values
 from stagewise.errors import StagewiseError
 from stagewise.file_digests import text_digest
-from stagewise.launch import commands
+from stagewise.launch import allocator, commands
 from stagewise.launch.processes import ChildProcesses, Outcome
 from stagewise.launch.progress import ProgressDisplay
 from stagewise.launch.signals import on_stop_signal
@@ -208,6 +208,7 @@ def rank_commands(job: JobContext, port: int, program: str = commands.WORKER) ->
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         hash_seeds.VARIABLE: hash_seed_of(job.store, job.stage),
+        **allocator.variables(job.stage.settings),
     }
     try:
         if job.slurm_job and (seconds := slurm.seconds_left(job.slurm_job)) is not None:

@@ -1,0 +1,22 @@
+"""Keeps glibc's heap from fragmenting in a process that runs many micro-batches on the CPU."""
+
+import os
+
+from stagewise.config.schema.settings import Settings
+from stagewise.config.tree import TARGET
+
+_VARIABLE = "GLIBC_TUNABLES"
+# glibc caches the small pieces that aligning a tensor leaves over. They then keep freed tensors from being merged.
+_WITHOUT_CACHES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+
+
+def variables(settings: Settings) -> dict[str, str]:
+    """Return the variables for a stage whose loss may get the whole batch, as those outputs fragment the heap most.
+
+    Other stages go without, because glibc reads them only at startup, and so they rule out a quick fork.
+    """
+    loader, specs = settings.loader, [settings.loss, *(term.loss for term in settings.losses.values())]
+    has_own_loss = any(spec and not spec[TARGET].startswith("torch.nn.") for spec in specs)
+    may_be_whole = has_own_loss if loader.whole_batch_loss is None else loader.whole_batch_loss
+    is_wanted = may_be_whole and loader.micro_batch_size and not settings.resources.gpus
+    return {_VARIABLE: _WITHOUT_CACHES} if is_wanted and _VARIABLE not in os.environ else {}
