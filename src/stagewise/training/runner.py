@@ -346,7 +346,7 @@ class StageRunner:
     def logs_tokens(self) -> bool:
         """Whether the current step logs its token count and gradient norm."""
         is_due = (self.loop.step + 1) % self.stage.settings.trainer.log_every_steps == 0
-        return is_due and bool(self.state.tokens.in_batches)
+        return is_due and self.state.tokens.has_tokens
 
     def between_steps(self) -> None:
         """Score the step's validation, write its metrics row, and save or stop if that is due."""

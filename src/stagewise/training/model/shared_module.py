@@ -71,7 +71,7 @@ class _Transient:
         self.numbers = StepNumbers()  # beside the loss
         self.planned: Counts | None = None  # of the current step
         self.input_observer: Callable[[Any], None] | None = None
-        self.token_observer: Callable[[int], None] | None = None
+        self.tokens: int | None = None  # the sum of `token_count`
         self.schedule_of: dict[int, ObjectSpec] = {}  # by the id of the scheduler
         self.counting_needs_outputs = True
         self.set_names = [""]  # of the evaluation sets
@@ -172,9 +172,10 @@ class SharedModule(LightningModule):
         finally:
             self._transient.input_observer = None
 
-    def report_tokens_to(self, observer: Callable[[int], None]) -> None:
-        """`observer` gets the `token_count` that a training step's objective or model returns."""
-        self._transient.token_observer = observer
+    @property
+    def reported_tokens(self) -> int | None:
+        """The sum of each `token_count` that the objective or the model has returned in training."""
+        return self._transient.tokens
 
     def _notify_observer(self, inputs: Any) -> None:
         if self._transient.input_observer:
@@ -248,8 +249,8 @@ class SharedModule(LightningModule):
             self._transient.loss = StepLoss(weights if is_divided else None, self._with_total)
         forward = self._forward_and_loss(self._transformed(batch), counts=is_divided)
         terms = forward.terms
-        if (tokens := _field(forward.output, "token_count")) is not None and self._transient.token_observer:
-            self._transient.token_observer(int(tokens))
+        if (tokens := _field(forward.output, "token_count")) is not None:
+            self._transient.tokens = (self._transient.tokens or 0) + int(tokens)
         if self._has_row:
             self._transient.numbers.add(
                 {name: one for name, one in numbers_in(forward.output).items() if name not in terms}

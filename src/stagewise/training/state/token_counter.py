@@ -40,13 +40,29 @@ class TokenCounter:
         self.context = context
         self.at_start: int | None = 0  # of this attempt; None if its checkpoint has no count
         self.first_step = context.start_point.step
-        self.own = 0  # in this attempt and this process
+        self.in_own_batches = 0  # in this attempt and this process
         self.own_before_step = 0  # before the current step, or after it the last
         self.of_stage: tuple[int, int] | None = 0, 0  # at the attempt's start; see `StageEntry.own_tokens`
         self.counted_ahead = 0  # in this attempt and all processes, if the stage's length is in tokens
         self.in_batches: bool | None = None  # known from the first batch on
-        if isinstance(context.module, SharedModule) and not context.stage.settings.tokens:  # which counts ahead
-            context.module.report_tokens_to(self._add)
+
+    @property
+    def _reported(self) -> int | None:
+        """A stage whose length is in tokens counts them before each step, and so only those in its batches."""
+        module = self.context.module
+        return (
+            module.reported_tokens
+            if isinstance(module, SharedModule) and not self.context.stage.settings.tokens
+            else None
+        )
+
+    @property
+    def own(self) -> int:
+        return self.in_own_batches + (self._reported or 0)
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self.in_batches) or self._reported is not None
 
     def count_ahead(self, micro_batches: Sequence[Any]) -> tuple[int, int]:
         """Return the stage's tokens before and after the coming step. All ranks call this."""
@@ -69,17 +85,14 @@ class TokenCounter:
     def count(self, batch: Any) -> None:
         if self.in_batches is not False or self.context.stage.settings.tokens:
             tokens = tokens_in(batch)
-            self.own += tokens or 0
+            self.in_own_batches += tokens or 0
             self.in_batches = self.in_batches or tokens is not None
-
-    def _add(self, tokens: int) -> None:
-        self.own, self.in_batches = self.own + tokens, True
 
     def usage(self, *, is_due: bool) -> Usage | None:
         """Return the usage after a step, or None if it is not due or there are no tokens. All ranks call this."""
         process_group, steps = self.context.process_group, self.context.loop.step - self.first_step
         if steps == 1:
-            self.in_batches = any(process_group.gather(self.in_batches))
+            self.in_batches = any(process_group.gather(self.has_tokens))
         if not (self.in_batches and (is_due or steps == 1)):
             return None
         peak = devices.peak_memory(self.context.module.device)
