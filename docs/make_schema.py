@@ -24,6 +24,8 @@ SHORT_FORMS = {
     "callbacks": MAPPING_OF_OBJECTS,
     "loggers": MAPPING_OF_OBJECTS,
     "resources.runtime": {"type": "string"},
+    "resources.runtime.min": {"type": "string"},
+    "resources.runtime.max": {"type": "string"},
     "version": {"type": "number"},
     "average": {"type": "array"},
     "tasks.resources.runtime": {"type": "string"},

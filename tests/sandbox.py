@@ -1,12 +1,13 @@
 """Talks to the cluster that tests/cluster/slurm-sandbox has started, and disturbs it."""
 
+import json
 import os
 import signal
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-from running import make_project, wait_for
+from running import BIN, ENVIRONMENT, make_project, wait_for
 
 SLURM = ("--profile", "slurm")
 
@@ -42,3 +43,39 @@ def stopped(daemon):
 def _answers(question):
     done = subprocess.run(question, capture_output=True, text=True)
     return done.returncode == 0 and "DOWN" not in done.stdout
+
+
+TRAIN = (*SLURM, "--until", "train_a")
+
+
+def accounted_jobs():
+    fields = ["JobID", "Comment", "WorkDir", "State", "NNodes", "ReqTRES", "Timelimit", "Partition"]
+    lines = ask("sacct", "-nXP", "--format", ",".join(fields)).splitlines()
+    found = [dict(zip(fields, line.split("|"), strict=True)) for line in lines]
+    return {job["JobID"]: job for job in found if job["WorkDir"] == str(Path.cwd()) and job["Partition"] != "urgent"}
+
+
+def jobs():
+    """This test's Slurm jobs by id, once the accounting has heard of their ends."""
+    wait_for(lambda: all(job["State"] != "RUNNING" for job in accounted_jobs().values()))
+    return accounted_jobs()
+
+
+def record(stage="a"):
+    file = Path(f"results/toy/{stage}/stage.json")
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def log(stage="a"):
+    file = Path(f"results/toy/{stage}/train.log")
+    return file.read_text() if file.exists() else ""
+
+
+def is_training(attempt):
+    return record().get("attempts") == attempt and log().count(", to step ") >= attempt
+
+
+def doctor():
+    done = subprocess.run([BIN / "stagewise", "doctor", *SLURM], capture_output=True, text=True, env=ENVIRONMENT)
+    assert done.returncode == ("FAILED" in done.stdout), done.stdout + done.stderr
+    return done.stdout

@@ -1,6 +1,5 @@
 """The literal command, beside the real cluster that slurm-sandbox starts."""
 
-import json
 import re
 import subprocess
 from pathlib import Path
@@ -12,50 +11,14 @@ import stagewise
 from editing import LINE, by_hand, edit, metric, status, weight, write_line_project
 from emulator import with_emulator
 from harness import bits, config, elsewhere, launch, load, result, rows, train, uninterrupted, write
-from running import BIN, ENVIRONMENT, snakemake, started, wait_for
-from sandbox import SLURM, ask, preempt, set_up, stopped
+from running import ENVIRONMENT, snakemake, started, wait_for
+from sandbox import SLURM, TRAIN, ask, doctor, is_training, jobs, log, preempt, record, set_up, stopped
 from search_setups import halving, outcomes
 from setups import PORTABLE
 from stagewise.runtime import slurm
 from tower_setups import TOWERS, assert_same
 
 pytestmark = pytest.mark.cluster
-
-TRAIN = (*SLURM, "--until", "train_a")
-
-
-def accounted_jobs():
-    fields = ["JobID", "Comment", "WorkDir", "State", "NNodes", "ReqTRES", "Timelimit", "Partition"]
-    lines = ask("sacct", "-nXP", "--format", ",".join(fields)).splitlines()
-    found = [dict(zip(fields, line.split("|"), strict=True)) for line in lines]
-    return {job["JobID"]: job for job in found if job["WorkDir"] == str(Path.cwd()) and job["Partition"] != "urgent"}
-
-
-def jobs():
-    """This test's Slurm jobs by id, once the accounting has heard of their ends."""
-    wait_for(lambda: all(job["State"] != "RUNNING" for job in accounted_jobs().values()))
-    return accounted_jobs()
-
-
-def record(stage="a"):
-    file = Path(f"results/toy/{stage}/stage.json")
-    return json.loads(file.read_text()) if file.exists() else {}
-
-
-def log(stage="a"):
-    file = Path(f"results/toy/{stage}/train.log")
-    return file.read_text() if file.exists() else ""
-
-
-def is_training(attempt):
-    return record().get("attempts") == attempt and log().count(", to step ") >= attempt
-
-
-@pytest.fixture(autouse=True)
-def empty_queue():
-    yield
-    if own := ask("squeue", "-h", "-o", "%i").split():
-        ask("scancel", *own)
 
 
 def test_the_users_filters_for_squeue_hide_no_job(monkeypatch):
@@ -184,12 +147,6 @@ def test_a_stage_outlasts_a_failed_node_with_no_retry():
     assert [job["State"] for job in jobs().values()] == ["NODE_FAIL", "COMPLETED"]
     found = result("results/toy/a")
     assert found == uninterrupted(chosen)
-
-
-def doctor():
-    done = subprocess.run([BIN / "stagewise", "doctor", *SLURM], capture_output=True, text=True, env=ENVIRONMENT)
-    assert done.returncode == ("FAILED" in done.stdout), done.stdout + done.stderr
-    return done.stdout
 
 
 def test_the_doctor_tries_two_nodes_with_one_job_and_names_each_remedy():

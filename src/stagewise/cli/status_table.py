@@ -19,6 +19,7 @@ from stagewise.plan.stages import Plan
 from stagewise.plan.tasks import Task
 from stagewise.report.changes import value_text
 from stagewise.report.leaderboard import leaderboard, open_choices_text
+from stagewise.report.sizes import sizes_text
 from stagewise.report.status import (
     RunStatus,
     StageStatus,
@@ -107,6 +108,7 @@ def _cells(row: TreeRow, status: StageStatus) -> dict[str, Text | str]:
         "stage": Text.assemble((row.lines, "dim"), (row.stage.key, "bold"), (row.origin + below, "dim")),
         "state": Text(status.state, _STYLES[status.state]),
         "step": _steps_text(status),
+        "nodes": str(status.sizes[-1]["nodes"]) if status.sizes and status.state == "running" else "",
         "steps/s": f"{status.speed:.3g}" if status.speed else "",
         "left": duration_text(status.seconds_left) if status.seconds_left else "",
         "tokens": "\n".join(usage),
@@ -142,7 +144,7 @@ def _table(rows: Sequence[dict[str, Text | str]]) -> Table:
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
-        is_number = column in ("step", "steps/s", "left", "took", "tries")
+        is_number = column in ("step", "nodes", "steps/s", "left", "took", "tries")
         table.add_column(Text(column), justify="right" if is_number else "left", overflow="fold")
     for row in rows:
         table.add_row(*(row[column] for column in columns))
@@ -166,6 +168,8 @@ def _notes(key: str, status: StageStatus | TaskStatus) -> Iterator[Text]:
         yield Text.assemble(name, f" will train again: {'; '.join(status.trains_again_because)}")
     if status.kept_steps:
         yield Text.assemble(name, f" {status.kept_steps}")
+    if len(status.sizes) > 1:
+        yield Text.assemble(name, f" {sizes_text(status.sizes)}")
     for rollback in status.rollbacks:
         what = "went back to step {at:,} and skipped the data of {steps:,} step(s), as {cause}"
         yield Text.assemble(name, f" {what.format(**rollback)}")

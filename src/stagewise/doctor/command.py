@@ -53,11 +53,13 @@ def examine(name: str | None, profile: str | None, files: Sequence[Path], overri
     store = Store(Store().path / f"doctor-{uuid.uuid4().hex[:8]}")
     trial = Trial(save_plan(store, Plan(name=plan.name, stages=[stage])))
     atomic.write_text(trial.packages, json.dumps(core_packages()))
-    nodes, _, per_node = _size(stage)
+    nodes, per_node = stage.settings.resources.min_nodes, stage.settings.resources.per_node
     log.info('Testing with the resources of "%s": %d process(es) on each of %d node(s).', stage.key, per_node, nodes)
     with locks.hold(trial.lock, lambda holder: None):
         output = _run_snakemake(trial, profile)
     verdicts = list(_verdicts(trial, stage, output))
+    if len(stage.settings.node_counts) > 1 and all(verdict.check != findings.RESIZING for verdict in verdicts):
+        log.info("No change of size was tried, as the job has got no further nodes.")
     if any(verdict.problem for verdict in verdicts):
         log.info("The job's files are in %s.", trial.folder)
     else:
@@ -67,7 +69,7 @@ def examine(name: str | None, profile: str | None, files: Sequence[Path], overri
 
 def _size(stage: Stage) -> tuple[int, int, int]:
     resources = stage.settings.resources
-    return resources.nodes, resources.gpus, resources.per_node
+    return stage.settings.node_counts[-1], resources.gpus, resources.per_node
 
 
 def _run_snakemake(trial: Trial, profile: str | None) -> list[str]:

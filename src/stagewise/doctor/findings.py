@@ -47,7 +47,16 @@ REQUEUEING = Check(
     "Keep slurm-requeue: true in the profile and --no-requeue out of slurm_extra, and check that squeue and scontrol "
     "work on the nodes. If the site forbids it, stages still resume in new jobs, but only while Snakemake runs.",
 )
-CHECKS = (PROJECT, ENVIRONMENT, LOCKS, GPUS, COLLECTIVES, REQUEUEING)
+SUBMITTING = Check(
+    "A job can submit another",
+    "Ask whether sbatch may be called on the compute nodes. Without it, a stage keeps its smallest size, and goes on "
+    "after its job's end only while Snakemake runs.",
+)
+RESIZING = Check(
+    "The processes can start again on the nodes of several jobs",
+    "Ask whether the site keeps different jobs from reaching each other. If so, write one number in resources.nodes.",
+)
+CHECKS = (PROJECT, ENVIRONMENT, LOCKS, GPUS, COLLECTIVES, REQUEUEING, SUBMITTING, RESIZING)
 
 
 @dataclass(frozen=True)

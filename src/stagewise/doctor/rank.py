@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stagewise.doctor import findings
 from stagewise.errors import StagewiseError, some_of
+from stagewise.launch import commands
 from stagewise.launch.signals import when_parent_dies
 from stagewise.plan.stages import Stage
 from stagewise.provenance.packages import core_packages
@@ -60,6 +61,7 @@ def main(plan: str, name: str) -> None:
     who = f"rank {rank} on {os.environ.get('SLURMD_NODENAME', socket.gethostname())}"
     with trial.trying(findings.PROJECT, who):
         stage = load_plan(atomic.wait_until_visible(trial.plan_file)).stage(name)
+        stage = stage.on_nodes(commands.nodes_of_launch(stage.settings.resources.per_node))
     with trial.trying(findings.LOCKS, who):
         _try_locks(trial, rank)
     with trial.trying(findings.ENVIRONMENT, who):

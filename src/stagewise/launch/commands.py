@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -80,20 +80,40 @@ def ranks(
     ]
 
 
-def on_each_node(
-    job: str, arguments: Sequence[str], nodes: int, threads: int, environment: dict[str, str], program: str = WORKER
-) -> Command:
-    """The srun command that starts each node's ranks. This node gets rank 0, as it has reserved the port."""
+def nodes_of_launch(per_node: int) -> int:
+    """In a training process, the number of nodes that were started with it."""
+    return int(os.environ["WORLD_SIZE"]) // per_node
+
+
+def nodes_of_job(job: str, expected: Container[int]) -> list[str]:
+    """The names of the job's nodes, with this one first."""
     names = sorted(slurm.nodes(job), key=lambda name: name != os.environ.get("SLURMD_NODENAME"))
-    if len(names) != nodes:
+    if len(names) not in expected:
         raise StagewiseError(
-            f"resources.nodes is {nodes}, but Slurm job {job} has {len(names)}. "
+            f"Slurm job {job} has {len(names)} node(s), which is not what resources.nodes asks for. "
             "Check that the profile and --set-resources do not override it."
         )
+    return names
+
+
+def as_first_node() -> dict[str, str]:
+    """The variables that lead all nodes to this one, which has reserved the port and so gets rank 0."""
+    return {"MASTER_ADDR": socket.gethostname(), KEY_VARIABLE: secrets.token_hex()}
+
+
+def on_each_node(
+    names: Sequence[str],
+    arguments: Sequence[str],
+    threads: int,
+    environment: dict[str, str],
+    program: str,
+    options: Sequence[str] = (),
+) -> Command:
+    """The srun command that starts the ranks on each of this job's nodes. `options` are for node_main."""
     step = [
         "srun",
-        f"--nodes={nodes}",
-        f"--ntasks={nodes}",
+        f"--nodes={len(names)}",
+        f"--ntasks={len(names)}",
         "--ntasks-per-node=1",
         f"--cpus-per-task={threads}",
         "--export=ALL",
@@ -101,12 +121,8 @@ def on_each_node(
         "--kill-on-bad-exit=0",
         f"--wait={2 * GRACE_SECONDS}",
     ]
-    on_node = [*_PYTHON, "stagewise.launch.node_main", f"--program={program}", *arguments, str(threads), *names]
-    return Command(
-        "srun",
-        [*step, *on_node],
-        {**environment, "MASTER_ADDR": socket.gethostname(), KEY_VARIABLE: secrets.token_hex()},
-    )
+    on_node = [*_PYTHON, "stagewise.launch.node_main", f"--program={program}", *options, *arguments, str(threads)]
+    return Command("srun", [*step, *on_node, *names], environment)
 
 
 def start_relay(store_port: int, *, is_first_node: bool) -> None:

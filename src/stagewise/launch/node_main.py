@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
@@ -13,8 +13,10 @@ from stagewise.launch import commands
 from stagewise.launch.commands import start_relay
 from stagewise.launch.processes import ChildProcesses
 from stagewise.launch.signals import on_stop_signal, when_parent_dies
+from stagewise.store import locks
 from stagewise.store.atomic import wait_until_visible
-from stagewise.store.plans import load_plan
+from stagewise.store.job_groups import JobGroup
+from stagewise.store.plans import load_plan, store_of
 from stagewise.terminal import log, reporting_failure, start_logging
 from stagewise.training.control.interruptions import INTERRUPTED, OUT_OF_TIME
 from stagewise.training.parallel import rendezvous
@@ -33,20 +35,34 @@ def _check_task_placement(here: str, nodes: Sequence[str]) -> None:
         )
 
 
-def main(plan: str, name: str, threads: int, nodes: list[str], program: str) -> int:
-    """Start this node's ranks, and return their joint exit status."""
+def main(plan: str, name: str, threads: int, nodes: list[str], program: str, job: str | None, place: list[int]) -> int:
+    """Start this node's ranks, and return their joint exit status.
+
+    If `job` is one of a group, `place` has the number of nodes in the jobs before it, and in all jobs.
+    """
     here = os.environ.get("SLURMD_NODENAME", socket.gethostname())
     start_logging(f"{name}, {here}")
-    with reporting_failure(), commands.reserved_port() as port:
+    with reporting_failure(), commands.reserved_port() as port, ExitStack() as held:
         _check_task_placement(here, nodes)
-        count = load_plan(wait_until_visible(Path(plan))).stage(name).settings.resources.per_node
-        start_relay(port, is_first_node=here == nodes[0])
+        stage = load_plan(wait_until_visible(Path(plan))).stage(name)
+        group = JobGroup.of(store_of(Path(plan)), stage.fingerprint)
+        if job and here == nodes[0]:
+            held.enter_context(locks.hold(group.step_lock(job), lambda holder: None))
+        before, total = place or (0, len(nodes))
+        index, count = before + nodes.index(here), stage.settings.resources.per_node
+        start_relay(port, is_first_node=index == 0)
         environment = {rendezvous.PORT_VARIABLE: str(port)}
-        ranks = commands.ranks([plan, name], count, threads, environment, nodes.index(here), len(nodes), program)
+        ranks = commands.ranks([plan, name], count, threads, environment, index, total, program)
         processes = ChildProcesses.start(ranks, (), _write)
+
+        def take_notice() -> None:
+            if job:
+                group.mark_leaving(job)
+            processes.ask_to_stop()
+
         # Slurm kills a job's script at once, and gives only its steps time to save.
         when_parent_dies(processes.ask_to_stop)
-        with on_stop_signal(processes.ask_to_stop):
+        with on_stop_signal(take_notice):
             outcome = processes.wait()
     if outcome.error and outcome.error not in processes.errors:
         log.error("%s", outcome.error)
@@ -62,4 +78,6 @@ if __name__ == "__main__":
     parser.add_argument("threads", type=int)
     parser.add_argument("nodes", nargs="+")
     parser.add_argument("--program", default=commands.WORKER)
+    parser.add_argument("--job")
+    parser.add_argument("--place", type=int, action="append", default=[])
     sys.exit(main(**vars(parser.parse_args())))

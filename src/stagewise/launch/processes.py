@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO, Self
@@ -31,6 +31,10 @@ class Outcome:
     error: str | None = None
     out_of_time: bool = False  # a kind of interruption
     was_asked_to_stop: bool = False
+
+
+def real_causes_first(errors: Iterable[str]) -> list[str]:
+    return sorted(errors, key=lambda error: bool(_LOST_PEER.search(error)))
 
 
 class ChildProcesses:
@@ -81,14 +85,19 @@ class ChildProcesses:
             else:
                 process.terminate()
 
-    def wait(self) -> Outcome:
+    def abort(self) -> None:
+        """End processes that may hang. On this signal, srun kills its tasks."""
+        for process in self.running:
+            process.terminate()
+
+    def wait(self, meanwhile: Callable[[], None] = lambda: time.sleep(_POLL_SECONDS)) -> Outcome:
         """Wait for all processes. Once one has failed, kill the rest after a grace period."""
         give_up_at = math.inf
         statuses = [process.poll() for process in self.running]
         while None in statuses and time.monotonic() <= give_up_at:
             if any(status not in (None, 0, INTERRUPTED, OUT_OF_TIME) for status in statuses):
                 give_up_at = min(give_up_at, time.monotonic() + GRACE_SECONDS)
-            time.sleep(_POLL_SECONDS)
+            meanwhile()
             statuses = [process.poll() for process in self.running]
         for process, reader in zip(self.running, self.readers, strict=True):
             process.kill()
@@ -100,7 +109,7 @@ class ChildProcesses:
     def _outcome(self, statuses: list[int | None]) -> Outcome:
         if RESTART_REQUESTED in statuses:
             return Outcome(interrupted=True)
-        causes = sorted(self.errors, key=lambda error: bool(_LOST_PEER.search(error)))  # real causes first
+        causes = real_causes_first(self.errors)
         stopped = any(status in (INTERRUPTED, OUT_OF_TIME, -signal.SIGTERM, -signal.SIGINT) for status in statuses)
         if stopped and all(map(_LOST_PEER.search, causes)):
             return Outcome(interrupted=True, out_of_time=OUT_OF_TIME in statuses)

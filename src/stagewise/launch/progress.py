@@ -26,7 +26,8 @@ class ProgressDisplay:
         self.stage = stage
         resources = stage.settings.resources
         gpus = resources.world_size if stage.settings.uses_gpus else 0
-        self.attempt = Attempt(number=folder.record().attempts, gpus=gpus)
+        nodes = resources.min_nodes if stage.changes_size else None
+        self.attempt = Attempt(number=folder.record().attempts, gpus=gpus, nodes=nodes, began=time.time())
         self.began = time.monotonic()
         self.written = 0.0  # when the attempt's file was last written
         self.bar: Any = None
@@ -37,7 +38,9 @@ class ProgressDisplay:
         text, marked, report = text.partition(MARK)
         with self.lock, suppress(ValueError, OSError):
             if marked:
-                self.attempt = self.attempt.model_copy(update=json.loads(report))
+                now = time.monotonic() - self.began
+                times = {"first_step_after": self.attempt.first_step_after or now, "last_step_after": now}
+                self.attempt = self.attempt.model_copy(update={**json.loads(report), **times})
                 if time.monotonic() - self.written >= _SECONDS_BETWEEN_WRITES:
                     self._write()
                 if sys.stderr.isatty():

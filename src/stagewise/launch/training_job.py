@@ -40,6 +40,10 @@ log = logging.getLogger(__name__)
 
 def run_training_job(job: JobContext) -> None:
     """Entry point of the `train` rules. Exit with a non-zero status if the stage does not finish."""
+    if job.slurm_job and job.stage.settings.resources.has_range:
+        from stagewise.launch.elastic.leader import train_in_group  # which builds on this module
+
+        sys.exit(train_in_group(job))
     if status := train_stage(job):
         sys.exit(status)
 
@@ -53,6 +57,10 @@ def train_stage(job: JobContext) -> int:
         return INTERRUPTED
     if job.slurm_job and outcome.out_of_time:
         _requeue(job.slurm_job)
+    return exit_status(job, outcome)
+
+
+def exit_status(job: JobContext, outcome: Outcome) -> int:
     if outcome.interrupted:
         return INTERRUPTED
     if outcome.error and job.folder.record().diverged:
@@ -201,24 +209,35 @@ def log_writer(folder: StageFolder, stage: Stage) -> Iterator[Callable[[str], No
         yield write
 
 
-def rank_commands(job: JobContext, port: int, program: str = commands.WORKER) -> list[commands.Command]:
-    """Return the commands that start the module `program` once for each of the stage's ranks."""
-    resources, arguments = job.stage.settings.resources, [str(job.plan_file), job.stage.key]
-    environment = {
+def rank_environment(job: JobContext, port: int) -> dict[str, str]:
+    return {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         hash_seeds.VARIABLE: hash_seed_of(job.store, job.stage),
         **allocator.variables(job.stage.settings),
     }
+
+
+def deadline_of(slurm_job: str) -> float | None:
     try:
-        if job.slurm_job and (seconds := slurm.seconds_left(job.slurm_job)) is not None:
-            environment[interruptions.VARIABLE] = str(time.time() + seconds)
+        seconds = slurm.seconds_left(slurm_job)
     except slurm.SlurmError as error:
         log.warning("%s. With the time limit unknown, the stage saves only when Slurm signals it.", error)
-    if job.slurm_job and resources.nodes > 1:
-        return [commands.on_each_node(job.slurm_job, arguments, resources.nodes, job.threads, environment, program)]
-    if resources.nodes > 1:
-        log.info("Outside Slurm, the processes of all %d nodes run on this machine.", resources.nodes)
+        return None
+    return None if seconds is None else time.time() + seconds
+
+
+def rank_commands(job: JobContext, port: int, program: str = commands.WORKER) -> list[commands.Command]:
+    """Return the commands that start the module `program` once for each of the stage's ranks."""
+    resources, arguments = job.stage.settings.resources, [str(job.plan_file), job.stage.key]
+    environment, nodes = rank_environment(job, port), resources.min_nodes
+    if job.slurm_job and (deadline := deadline_of(job.slurm_job)):
+        environment[interruptions.VARIABLE] = str(deadline)
+    if job.slurm_job and nodes > 1:
+        names, environment = commands.nodes_of_job(job.slurm_job, [nodes]), {**environment, **commands.as_first_node()}
+        return [commands.on_each_node(names, arguments, job.threads, environment, program)]
+    if nodes > 1:
+        log.info("Outside Slurm, the processes of all %d nodes run on this machine.", nodes)
     return commands.ranks(arguments, resources.world_size, job.threads, environment, program=program)
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from stagewise.launch import commands
 from stagewise.launch.signals import on_stop_signal, when_parent_dies
 from stagewise.runtime import threads
 from stagewise.runtime.imports import importing_libraries
@@ -41,6 +42,7 @@ def _train(plan_file: Path, name: str, stop: StopRequest) -> None:
 
     sys.path.insert(0, str(Path.cwd()))  # the user's modules
     stage = load_plan(plan_file).stage(name)
+    stage = stage.on_nodes(commands.nodes_of_launch(stage.settings.resources.per_node))
     threads.resize_pools()
     process_group = ProcessGroup.join(stage.settings)
     seconds_left = math.inf

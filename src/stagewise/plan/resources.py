@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from stagewise.config.schema.ranges import Bounds
 from stagewise.config.schema.settings import Resources
 
 _GPU_ONLY = ("gpu_model", "gres", "constraint", "cpus_per_gpu", "slurm_partition", "slurm_extra", "qos")
@@ -21,7 +22,8 @@ class ResourceRequest:
 
 
 def _passed_on(resources: Resources) -> dict[str, Any]:
-    return resources.model_dump(exclude={"gpus", "nodes", "processes", "threads"}, exclude_none=True)
+    with_one_limit = resources.model_copy(update={"runtime": resources.max_runtime})
+    return with_one_limit.model_dump(exclude={"gpus", "nodes", "processes", "threads"}, exclude_none=True)
 
 
 def _with_gpus(resources: Resources, count: int) -> dict[str, Any]:
@@ -34,12 +36,15 @@ def _with_gpus(resources: Resources, count: int) -> dict[str, Any]:
 
 
 def for_training(resources: Resources) -> ResourceRequest:
-    asked = _with_gpus(resources, resources.gpus)
-    if resources.nodes > 1:
-        # An MPI job is allowed to call srun itself. The Slurm plugin would read `tasks` as tasks per GPU.
-        extra = f"--ntasks-per-node=1 {asked.get('slurm_extra', '')}".strip()
-        asked.update(mpi="srun", nodes=resources.nodes, tasks=resources.nodes, tasks_per_gpu=0, slurm_extra=extra)
-    return ResourceRequest(resources.threads or resources.per_node, asked, resources.gpus * resources.nodes)
+    """With a range, this is the request of the stage's first job."""
+    asked, nodes = _with_gpus(resources, resources.gpus), resources.min_nodes
+    if nodes > 1 or resources.has_range:
+        # An MPI job is allowed to call srun itself. The Slurm plugin would read `tasks` as tasks per GPU, and refuses
+        # a single one; the supervisor sets that number for a range.
+        least = [f"--time-min={resources.runtime.min}"] if isinstance(resources.runtime, Bounds) else []
+        extra = " ".join(["--ntasks-per-node=1", *least, str(asked.get("slurm_extra", ""))]).strip()
+        asked.update(mpi="srun", nodes=nodes, tasks=max(2, nodes), tasks_per_gpu=0, slurm_extra=extra)
+    return ResourceRequest(resources.threads or resources.per_node, asked, resources.gpus * nodes)
 
 
 def for_task(resources: Resources) -> ResourceRequest:

@@ -95,6 +95,7 @@ class Stage(Result):
     milestones: list[int] = []  # the steps that any variant needs of it, which it saves and keeps
     evaluated_steps: dict[str, list[int]] = {}  # by evaluation, the `at` steps within this stage
     versions: dict[str, str] = {}  # `<folder>/<file>` of an evaluation or export -> its folder's suffix
+    changes_size: bool = False  # set only by `on_nodes`
     # Set only by `at_step`:
     stops_at: int | None = None
     whole_stage: str | None = None  # the fingerprint of the stage that this is a step of
@@ -126,6 +127,12 @@ class Stage(Result):
             "whole_stage": self.fingerprint,
         }
         return self.with_settings(**training_only).model_copy(update=changes)
+
+    def on_nodes(self, count: int) -> Stage:
+        """The same stage, with one count in place of its range of nodes."""
+        resources = self.settings.resources
+        changed = self.with_settings(resources=resources.model_copy(update={"nodes": count}))
+        return changed.model_copy(update={"changes_size": self.changes_size or len(self.settings.node_counts) > 1})
 
     def with_settings(self, **sections: object) -> Stage:
         """The same stage, with these sections replaced. Its fingerprint stays."""

@@ -16,6 +16,7 @@ from stagewise.report.changes import changes_from_parent, value_text
 from stagewise.report.figures import figures
 from stagewise.report.leaderboard import LeaderboardRow, leaderboard
 from stagewise.report.score_charts import score_figures
+from stagewise.report.sizes import clock_text
 from stagewise.report.status import (
     RunStatus,
     StageStatus,
@@ -69,7 +70,9 @@ def write_report(store: Store, plan: Plan, folder: Path | None = None) -> None:
     with_history: dict[str, StageStatus | TaskStatus] = {stage.key: statuses[stage.key] for stage in shown}
     with_history.update({task.key: run_status.of_task(task) for task in plan.tasks})
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(duration=duration_text, metrics=metrics_text, usage=usage_text, value=value_text)
+    environment.filters.update(
+        clock=clock_text, duration=duration_text, metrics=metrics_text, usage=usage_text, value=value_text
+    )
     page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         name=plan.name,
         variants=len(variants),

@@ -19,10 +19,12 @@ from stagewise.plan.tasks import Task
 from stagewise.provenance.made_from import Span
 from stagewise.report.changes import why_it_trains_again
 from stagewise.report.kept_steps import kept_steps_text
+from stagewise.report.sizes import size_rows
 from stagewise.runtime import slurm
 from stagewise.store import locks, submissions
 from stagewise.store.attempts import Attempt, attempts_at
 from stagewise.store.folders import Store
+from stagewise.store.job_groups import JobGroup
 from stagewise.store.links import stage_link
 from stagewise.store.plans import plans_in_use
 from stagewise.store.task_folders import is_finished
@@ -62,6 +64,7 @@ class StageStatus:
     parent: str | None = None  # such as base, or base@4000
     evaluations: dict[str, Metrics] = field(default_factory=dict)  # the entries of `evaluations`, by label
     rollbacks: list[dict[str, Any]] = field(default_factory=list)  # each with `step`, `at`, `steps` and `cause`
+    sizes: list[dict[str, Any]] = field(default_factory=list)  # for a range of nodes; see `size_rows`
     # Only for a stage that trains on tokens:
     tokens: int | None = None
     tokens_per_second: float | None = None
@@ -125,6 +128,8 @@ class RunStatus:
 
     def _queued_job(self, result: Stage | Task) -> str | None:
         """Return the id of the result's Slurm job, if it is in the queue."""
+        if (group := JobGroup.of(self.store, result.fingerprint)).template():
+            return next(iter(group.queued(self._queue)), None)
         submission = submissions.last_submission(self.store, self.main_jobs[result.fingerprint].output)
         return submission.number if submission and submission.state_in(self._queue) else None
 
@@ -274,6 +279,7 @@ def _add_progress(status: StageStatus, attempts: list[Attempt]) -> None:
     """Fill in the time spent, and what the last attempt that made a step has reported."""
     status.seconds = sum(attempt.seconds for attempt in attempts)
     status.gpu_hours = sum(attempt.seconds * attempt.gpus for attempt in attempts) / 3600
+    status.sizes = size_rows(attempts)
     last = next((attempt for attempt in reversed(attempts) if attempt.step is not None), None)
     if last is None:
         return

@@ -3,7 +3,9 @@
 import getpass
 import os
 import re
+import shlex
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stagewise.errors import StagewiseError
@@ -16,6 +18,7 @@ _WAITING = ("PENDING", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 _NORMAL_WAIT_REASONS = ("None", "Priority", "Resources", "BeginTime", "Prolog", "Cleaning")
 _HELD_REASONS = ("JobHoldMaxRequeue", "requeued held")  # matched as suffixes
 _OPTIONS = ("SQUEUE_", "SACCT_", "SCANCEL_")  # such variables are the user's filters, and would hide jobs
+_OF_THIS_JOB = ("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _TIMEOUT_SECONDS = 120
 
 
@@ -30,6 +33,7 @@ class QueuedJob:
     name: str
     state: str
     reason: str = "None"  # why it is waiting
+    partition: str = ""
 
     @property
     def is_held_by_slurm(self) -> bool:
@@ -42,8 +46,11 @@ class QueuedJob:
         return self.state in _WAITING and self.reason not in _NORMAL_WAIT_REASONS
 
 
-def _run_command(*command: str) -> str:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OPTIONS)}
+def _run_command(*command: str, without: tuple[str, ...] = _OPTIONS) -> str:
+    """`without` has the beginnings of the variables that the command does not get."""
+    environment = {
+        name: text for name, text in os.environ.items() if name == "SLURM_CONF" or not name.startswith(without)
+    }
     try:
         done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -56,10 +63,10 @@ def _run_command(*command: str) -> str:
 def queue() -> dict[str, QueuedJob]:
     """Return the user's jobs by id, including those that ended in the last few minutes."""
     lines = _run_command(
-        "squeue", "--noheader", "--all", "--states=all", f"--user={getpass.getuser()}", "--format=%i|%T|%r|%j"
+        "squeue", "--noheader", "--all", "--states=all", f"--user={getpass.getuser()}", "--format=%i|%T|%r|%P|%j"
     )
-    rows = (line.split("|", 3) for line in lines.splitlines())
-    return {row[0]: QueuedJob(row[3], row[1], row[2]) for row in rows if len(row) == 4}
+    rows = (line.split("|", 4) for line in lines.splitlines())
+    return {row[0]: QueuedJob(row[4], row[1], row[2], row[3]) for row in rows if len(row) == 5}
 
 
 def was_preempted(job: str) -> bool:
@@ -106,8 +113,18 @@ def nodes(job: str) -> list[str]:
     return _run_command("scontrol", "show", "hostnames", _field(job, "%N")).split()
 
 
-def cancel(job: str) -> None:
-    _run_command("scancel", job)
+def cancel(*jobs: str) -> None:
+    if jobs:
+        _run_command("scancel", *jobs)
+
+
+def submit(options: Sequence[str], command: Sequence[str]) -> str:
+    """Submit a job from within another, and return its id. The command gets that id as its last argument."""
+    script = f'exec {shlex.join(command)} "$SLURM_JOB_ID"'
+    said = _run_command("sbatch", *options, "--parsable", f"--wrap={script}", without=_OF_THIS_JOB)
+    if not (found := re.search(r"^(\d+)(;|$)", said, re.MULTILINE)):
+        raise SlurmError(f"sbatch printed no job id: {said}")
+    return found[1]
 
 
 def requeue(job: str) -> None:

@@ -15,7 +15,11 @@ class Attempt(BaseModel):
 
     number: int
     gpus: int = 0
+    nodes: int | None = None  # only if the stage has a range of them
+    began: float | None = None  # a Unix time
     seconds: float = 0
+    first_step_after: float | None = None  # seconds after it began
+    last_step_after: float | None = None  # likewise, for `step`
     first_step: int | None = None
     step: int | None = None
     end: int | None = None
@@ -36,3 +40,11 @@ def attempts_at(folder: StageFolder) -> list[Attempt]:
         with suppress(OSError, ValueError):  # they are only informational
             found.append(Attempt.model_validate_json(file.read_bytes()))
     return sorted(found, key=lambda attempt: attempt.number)
+
+
+def seconds_lost(before: Attempt, after: Attempt) -> float | None:
+    """The time between two attempts' steps, with that of the steps which the second had to repeat."""
+    if not (before.began and after.began and (speed := after.speed or before.speed)):
+        return None
+    gap = after.began + (after.first_step_after or 0) - before.began - (before.last_step_after or 0)
+    return max(0, gap - ((after.first_step or 0) + 1 - (before.step or 0)) / speed)

@@ -17,6 +17,7 @@ from stagewise.plan.stages import Plan
 from stagewise.runtime import slurm
 from stagewise.store import locks, submissions
 from stagewise.store.folders import StageFolder, Store
+from stagewise.store.job_groups import JobGroup
 from stagewise.store.migrations import format_1
 from stagewise.store.plans import load_plan, plans_in_use
 
@@ -49,6 +50,8 @@ def _live_plans(store: Store) -> set[Path]:
     if submitted and shutil.which("squeue"):
         queue = slurm.queue()
         plans |= {Path(submission.plan) for submission in submitted if submission.state_in(queue)}
+        templates = (group.template() for group in JobGroup.all_open(store) if group.queued(queue))
+        plans |= {Path(template.plan) for template in templates if template}
     return plans
 
 

@@ -11,7 +11,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
@@ -55,6 +55,19 @@ def hold(path: Path, while_waiting: Callable[[str], None]) -> Iterator[Descripto
             os.pwrite(descriptors[0], _describe_this_process().encode(), 0)
             os.fsync(descriptors[0])
         yield tuple(descriptors)
+
+
+class Taken(Exception):
+    """Another process holds the lock."""
+
+
+def hold_if_free(path: Path) -> AbstractContextManager[Descriptors]:
+    """Like `hold`, but raise Taken instead of waiting."""
+
+    def refuse(holder: str) -> None:
+        raise Taken
+
+    return hold(path, refuse)
 
 
 def is_held(path: Path) -> bool:

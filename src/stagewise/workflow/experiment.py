@@ -25,6 +25,7 @@ from stagewise.plan.tasks import Task
 from stagewise.runtime import local_gpus
 from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
+from stagewise.store.job_groups import JobGroup
 from stagewise.store.links import REPORT_FILES, report_folder
 from stagewise.store.plans import load_plan, mark_in_use, new_plan_file, remember_run, save_plan, store_of
 from stagewise.store.recording import reservation_span
@@ -310,7 +311,9 @@ class Experiment:
         )
         converting = {job.rule: job.folder for job in self.jobs if job.kind == "convert"}
         folders = {job.rule: job.folder for job in training}
-        self.snakemake.supervise_slurm_jobs(self.store, folders, converting, self.plan_file, self._reserve)
+        with_range = (job for job in training if job.owner.settings.resources.has_range)
+        groups = {job.rule: JobGroup.of(self.store, job.owner.fingerprint) for job in with_range}
+        self.snakemake.supervise_slurm_jobs(self.store, folders, converting, self.plan_file, groups, self._reserve)
 
     def _reserve(self, rule: str) -> None:
         assert self.outlook is not None

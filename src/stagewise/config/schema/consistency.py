@@ -2,6 +2,7 @@
 
 from stagewise.config.names import STAGE_SOURCE
 from stagewise.config.result_references import uses_in
+from stagewise.config.schema.ranges import Bounds
 from stagewise.config.schema.settings import Settings
 from stagewise.config.tree import TARGET, Node
 
@@ -11,6 +12,7 @@ TARGET_BLOCK = "target"
 def check_consistency(settings: Settings, tree: Node, *, has_parent: bool) -> None:
     """Raise a ConfigError for the first conflict."""
     loader = settings.loader
+    _check_node_range(settings, tree)
     if loader.batch_size:
         problem = micro_batch_problem(loader.batch_size, loader.micro_batch_size, settings.resources.world_size)
         if problem:
@@ -109,6 +111,22 @@ def skip_problem(at: int, start: int, end: int | None = None) -> str | None:
 def refuse_tracked_results(patterns: list[str], tree: Node) -> None:
     if any(uses_in(patterns)):
         raise tree.nearest("track").error("lists a result, which is tracked wherever it is used. Remove it here.")
+
+
+def _check_node_range(settings: Settings, tree: Node) -> None:
+    if not isinstance(settings.resources.nodes, Bounds):
+        return
+    node, size = tree.nearest("resources", "nodes"), settings.loader.micro_batch_size
+    if not (size and settings.batch_size):
+        raise node.error(
+            "is a range, which needs loader.batch_size and loader.micro_batch_size. With them, a step has the same "
+            "micro-batches on any number of nodes."
+        )
+    if not settings.node_counts:
+        raise node.error(
+            f"has no count whose processes, {settings.resources.per_node} on each node, can share a step's "
+            f"micro-batches of {size} equally. Change the range or loader.batch_size."
+        )
 
 
 def micro_batch_problem(batch_size: int, micro_batch_size: int | None, processes: int) -> str | None:

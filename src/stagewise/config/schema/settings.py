@@ -1,11 +1,13 @@
 """Every setting of a stage or task, with its type and its default. docs/reference/configuration.md explains them."""
 
+import math
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from stagewise.config.ramps import BATCH_SIZE
+from stagewise.config.schema.ranges import Bounds, Minutes, Nodes
 from stagewise.config.schema.sections import (
     AverageWeights,
     Block,
@@ -39,7 +41,6 @@ from stagewise.config.schema.value_types import (
     Whole,
     as_entries,
     as_list,
-    as_minutes,
     as_spec,
     check_splits,
     without_nulls,
@@ -152,10 +153,10 @@ class Resources(Section):
     model_config = ConfigDict(extra="allow")
 
     gpus: Whole = 0
-    nodes: Count = 1
+    nodes: Nodes = 1
     processes: Count | None = None
     threads: Count | None = None
-    runtime: Annotated[int, BeforeValidator(as_minutes), Field(ge=1)] | None = None
+    runtime: Minutes | None = None
     mem_mb: Count | None = None
 
     @model_validator(mode="after")
@@ -181,8 +182,21 @@ class Resources(Section):
         return self.processes or self.gpus or 1
 
     @property
+    def min_nodes(self) -> int:
+        return self.nodes.min if isinstance(self.nodes, Bounds) else self.nodes
+
+    @property
+    def max_runtime(self) -> int | None:
+        return self.runtime.max if isinstance(self.runtime, Bounds) else self.runtime
+
+    @property
+    def has_range(self) -> bool:
+        return isinstance(self.nodes, Bounds) or isinstance(self.runtime, Bounds)
+
+    @property
     def world_size(self) -> int:
-        return self.per_node * self.nodes
+        """The training processes; for a range of nodes, the fewest."""
+        return self.per_node * self.min_nodes
 
 
 def _is_typo(key: str) -> bool:
@@ -302,6 +316,23 @@ class Settings(Shared, Length):
     export: Export = Field(default_factory=Export)
     debug: bool = False
 
+    @model_validator(mode="after")
+    def _raise_min_nodes(self) -> "Settings":
+        """Let a range of nodes begin at a count that the stage can use."""
+        if isinstance(nodes := self.resources.nodes, Bounds) and (counts := self.node_counts):
+            vars(self)["resources"] = self.resources.model_copy(update={"nodes": Bounds(min=counts[0], max=nodes.max)})
+        return self
+
+    @property
+    def node_counts(self) -> list[int]:
+        """The numbers of nodes that the stage may train on. In a range, those that divide each step's micro-batches."""
+        nodes, loader = self.resources.nodes, self.loader
+        if not isinstance(nodes, Bounds):
+            return [nodes]
+        common = math.gcd(loader.batch_size or 0, *map(int, self.ramps.get(BATCH_SIZE, {}).values()))
+        of_node = (loader.micro_batch_size or 1) * self.resources.per_node
+        return [count for count in range(nodes.min, nodes.max + 1) if common % (count * of_node) == 0]
+
     @property
     def selects(self) -> bool:
         """Whether validation's score decides the result."""
@@ -407,7 +438,9 @@ class TaskSettings(Section):
             raise ValueError("needs either run, which names a function, or shell, which holds a command.")
         if self.run and "out" in self.run:
             raise ValueError("sets out, but that is the folder which Stagewise gives the function. Remove it.")
-        if self.resources.nodes > 1 or self.resources.processes:
+        if self.resources.has_range:
+            raise ValueError("has a range in its resources, but a task cannot save and resume. Write one number.")
+        if self.resources.min_nodes > 1 or self.resources.processes:
             raise ValueError("asks for nodes or processes, but a task is one process. Use threads and gpus.")
         return self
 

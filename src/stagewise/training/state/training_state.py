@@ -21,7 +21,7 @@ from stagewise.checkpoints.stage_entry import (
     SavedAttributes,
     StageEntry,
 )
-from stagewise.errors import some_of
+from stagewise.errors import StagewiseError, some_of
 from stagewise.nested import tree_leaves
 from stagewise.plan.fingerprints import data_identity, digest, optimizer_specs
 from stagewise.plan.rollbacks import skipped_steps
@@ -82,6 +82,11 @@ class DependenceState:
         )
         if self.is_settled or (not on_processes and (self.division or is_prebatched)):
             return False
+        if on_processes and self.context.stage.changes_size:
+            raise StagewiseError(
+                f"{self.context.stage.where('resources', 'nodes')} is a range, but the result depends on the number of "
+                f"processes, as {reason}. Write one number of nodes."
+            )
         self.division = Division(
             reason=reason,
             batch_size=layout.batch_size,

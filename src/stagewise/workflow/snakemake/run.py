@@ -19,6 +19,7 @@ from snakemake.settings.types import DeploymentMethod
 from stagewise import secret_values
 from stagewise.errors import StagewiseError
 from stagewise.store.folders import StageFolder, Store
+from stagewise.store.job_groups import JobGroup
 from stagewise.workflow.snakemake import early_starts
 
 Param = str | Callable[[Any], str]
@@ -224,11 +225,13 @@ class SnakemakeRun:
         training: Mapping[str, StageFolder],
         converting: Mapping[str, StageFolder],
         plan_file: Path,
+        groups: Mapping[str, JobGroup],
         reserve: Callable[[str], None] = lambda rule: None,
     ) -> None:
         """Install a SlurmSupervisor if the executor is Slurm.
 
-        `training` and `converting` map rules to stage folders. `reserve` is called with a rule before it is submitted.
+        `training` and `converting` map rules to stage folders, and `groups` those with a range to their jobs.
+        `reserve` is called with a rule before it is submitted.
         """
         if self._workflow.executor_plugin.name == "slurm":
             from stagewise.workflow.snakemake.slurm_executor import SlurmSupervisor
@@ -245,6 +248,7 @@ class SnakemakeRun:
                 converting,
                 plan_file,
                 lambda rule: reserve(ours.get(rule, rule)),
+                {self.their_name(rule): group for rule, group in groups.items()},
             ).install()
 
 

@@ -6,6 +6,7 @@ On its own, the plugin spends a retry on every job that ends unfinished, and ign
 import logging
 import math
 import os
+import shlex
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -19,7 +20,8 @@ from stagewise.errors import StagewiseError
 from stagewise.runtime import slurm
 from stagewise.store import atomic, submissions
 from stagewise.store.folders import StageFolder, Store
-from stagewise.workflow.snakemake.slurm_plugins import accept_any_gpu_model
+from stagewise.store.job_groups import JobGroup, Request, Template, sized
+from stagewise.workflow.snakemake.slurm_plugins import accept_any_gpu_model, extend_sbatch
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ _OTHER_CLUSTER = ("cluster", "clusters", "slurm_cluster")  # these resources sen
 
 
 class SlurmSupervisor:
-    """Wraps five methods of the plugin's executor."""
+    """Wraps six methods of the plugin's executor."""
 
     def __init__(
         self,
@@ -42,15 +44,18 @@ class SlurmSupervisor:
         converting: Mapping[str, StageFolder],
         plan_file: Path,
         reserve: Callable[[str], None],
+        groups: Mapping[str, JobGroup],
     ) -> None:
-        """`training` and `converting` map the names of those rules to stage folders."""
+        """`training` and `converting` map the names of those rules to stage folders. `groups` is for the ranges."""
         self.scheduler = scheduler
         self.store = store
         self.training = training
         self.converting = converting
         self.plan_file = plan_file
         self.reserve = reserve
+        self.groups = groups
         self.executor = scheduler._executor
+        self.plugin_cancel = self.executor.cancel_jobs
         self.plugin_submit = self.executor.run_job
         self.plugin_submitted = self.executor.report_job_submission
         self.plugin_check = self.executor.check_active_jobs
@@ -68,7 +73,25 @@ class SlurmSupervisor:
         self.executor.check_active_jobs = self.check
         self.executor.report_job_error = self.failed
         self.executor.report_job_success = self.succeeded
+        self.executor.cancel_jobs = self.cancel
         accept_any_gpu_model()
+        extend_sbatch(self._open_group)
+
+    def _open_group(self, job: Any, command: str) -> list[str]:
+        """Save how a group's first job is submitted, for the jobs that it will submit. Return its further options."""
+        if (group := self.groups.get(job.name)) is None:
+            return []
+        options = shlex.split(os.path.expandvars(command))[1:]
+        group.open(Template(options=options, name=self.executor.run_uuid, plan=str(self.plan_file)))
+        return sized(job.resources.nodes)
+
+    def cancel(self, active: list[Any]) -> None:
+        """Cancel the jobs that Snakemake follows, with the others of their groups."""
+        groups = [self.groups[info.job.name] for info in active if info.job.name in self.groups]
+        queue = (self._queue() if groups else None) or {}
+        for group in groups:
+            group.close(queue)
+        self.plugin_cancel(active)
 
     def _warn_periodically(self, message: str) -> None:
         if time.monotonic() - self.warned_at.get(message, -math.inf) > _SECONDS_BETWEEN_REMINDERS:
@@ -116,6 +139,12 @@ class SlurmSupervisor:
         """Return the id of a queued or running job with the same output."""
         submission = submissions.last_submission(self.store, Path(job.output[0]))
         queue = self._wait_for_queue()
+        if folder := self.training.get(job.name):
+            group = JobGroup.of(self.store, folder.fingerprint)
+            if queued := group.queued(queue):
+                return queued[0]
+            while group.running():  # its last jobs are still saving
+                time.sleep(2)
         while submission and (state := submission.state_in(queue)):
             if state != "COMPLETING":
                 return submission.number
@@ -129,6 +158,10 @@ class SlurmSupervisor:
         submission = submissions.Submission(info.external_jobid, self.executor.run_uuid, str(self.plan_file))
         with suppress(StagewiseError):  # the stage's lock still keeps a second job out
             submissions.save_submission(self.store, Path(info.job.output[0]), submission)
+            if (group := self.groups.get(info.job.name)) and not group.requests():
+                group.add_request(
+                    Request(number=submission.number, size=info.job.resources.nodes, submitted=time.time())
+                )
         self.plugin_submitted(info)
 
     async def check(self, active: list[Any]) -> AsyncIterator[Any]:
@@ -162,7 +195,7 @@ class SlurmSupervisor:
         number, rule = info.external_jobid, info.job.name
         if queued and queued.is_held_by_slurm:
             self._replace_held(info, queued.reason)
-        elif queued and queued.is_stuck:
+        elif queued and queued.is_stuck and not (queued.reason == "Dependency" and rule in self.groups):
             advice = f" To let it run: scontrol release {number}" if "Held" in queued.reason else ""
             self._warn_periodically(f"Slurm job {number} of {rule} cannot start: {queued.reason}.{advice}")
         elif queued is None or queued.state in slurm.ENDED:
@@ -197,6 +230,33 @@ class SlurmSupervisor:
         log.info("%s Submitting %s again.", reason, job.name)
         self.scheduler.error_callback(job)
 
+    def _group_of(self, job: Any, number: str) -> JobGroup | None:
+        """The group that the Slurm job belongs to, which an earlier run with other resources may have opened."""
+        folder = self.training.get(job.name)
+        earlier = JobGroup.of(self.store, folder.fingerprint) if folder else None
+        return earlier if earlier and number in earlier.numbers() else self.groups.get(job.name)
+
+    def _goes_on_in_group(self, info: Any, group: JobGroup, queue: dict[str, slurm.QueuedJob]) -> bool:
+        """Report success if the stage is finished, or follow another of its jobs. Return False if there is none."""
+        folder = self.training.get(info.job.name)
+        if "CANCELLED" in group.states_of_launch(queue).values():
+            group.close(queue)
+        elif others := [number for number in group.queued(queue) if number not in self.reported]:
+            info.external_jobid, info.aux = others[0], {"slurm_logfile": None}
+            return True
+        if folder and folder.restore_result_names():
+            self.succeeded(info)
+            return True
+        return False
+
+    def _state_of_group(self, job: Any, group: JobGroup, queue: dict[str, slurm.QueuedJob]) -> str | None:
+        """How the jobs of the last launch have ended. The job that Snakemake follows may only have been waiting."""
+        states = group.states_of_launch(queue).values()
+        has_failed = job.name in self.training and self.training[job.name].record().state == "failed"
+        if has_failed and states:
+            return "FAILED"
+        return next((state for state in ("CANCELLED", *slurm.EVICTED, "TIMEOUT") if state in states), None)
+
     def succeeded(self, info: Any) -> None:
         self.reported.add(info.external_jobid)
         self.plugin_succeeded(info)
@@ -210,7 +270,13 @@ class SlurmSupervisor:
             return
         state, progressed, out_of_time = None, False, False
         with suppress(StagewiseError):
-            state = _state(number, self._wait_for_queue())
+            queue = self._wait_for_queue()
+            state = _state(number, queue)
+            if group := self._group_of(job, number):
+                if self._goes_on_in_group(info, group, queue):
+                    return
+                state = self._state_of_group(job, group, queue) or state
+                msg = f"The stage's Slurm jobs have ended as {state}. "
             progressed = self._has_progressed(job)
             if folder := self.training.get(job.name):
                 record = folder.record()

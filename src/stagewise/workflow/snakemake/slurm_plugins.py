@@ -1,8 +1,9 @@
-"""Patches two problems in Snakemake's Slurm plugins."""
+"""Patches Snakemake's Slurm plugins."""
 
 import os
 import shlex
 import subprocess
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,18 @@ def accept_any_gpu_model() -> None:
         return f" --gres={shlex.quote(gres)}" if "-" in gres else usual(job)
 
     plugin.set_gres_string = gres_option
+
+
+def extend_sbatch(more_options: Callable[[Any, str], list[str]]) -> None:
+    """Add to each sbatch command what `more_options` returns for its job and for the command so far."""
+    import snakemake_executor_plugin_slurm as plugin
+    from snakemake_executor_plugin_slurm.submit_string import get_submit_command
+
+    def command(job: Any, *args: Any, **kwargs: Any) -> str:
+        usual = get_submit_command(job, *args, **kwargs)
+        return f"{usual} {shlex.join(more_options(job, usual + plugin.set_gres_string(job)))}"
+
+    plugin.get_submit_command = command
 
 
 def keep_slurm_conf_in_steps() -> None:
