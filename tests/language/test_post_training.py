@@ -145,11 +145,29 @@ def test_dpo_logs_the_divergence_from_its_reference_and_counts_its_tokens():
     alone = [collate([{**row, "completion": row[side]}]) for side in ("chosen", "rejected") for row in data]
     for batch in alone:
         now, before = (torch.distributions.Categorical(logits=one(**batch).logits[0, :-1]) for one in (model, start))
-        by_answer.append(torch.distributions.kl_divergence(now, before)[batch["labels"][0, 1:] >= 0].mean())
+        by_answer.append(torch.distributions.kl_divergence(now, before)[batch["labels"][0, 1:] >= 0])
     found = stagewise.DPO(chatting.tokenizer(), reference=start)(model, data)
-    torch.testing.assert_close(found["kl"], torch.stack(by_answer).mean())
+    torch.testing.assert_close(found["kl"], torch.cat(by_answer).mean())
     folder = train(config(CHAT, objective=DPO, loader={"shuffle": False, "micro_batch_size": 2}))
     assert rows(folder.path)[0]["tokens"] == sum(batch["input_ids"].numel() for batch in alone)
+
+
+def test_a_missing_reward_is_left_out_of_the_logged_means():
+    objective = {**GRPO, "rewards": ["chatting.of_even_totals"]}
+    settings = config(CHAT, objective=objective, loader={"micro_batch_size": 1, "batch_size": 8})
+    run_all(settings)
+    assert [row["reward"] for row in rows("results/toy/a")] == [-1] * 6
+    assert json.loads(Path("results/toy/a/validation.json").read_text())["metrics"]["reward"] == -1
+
+
+def test_grpo_samples_from_the_policy_whatever_the_models_own_settings():
+    model, objective = chatting.model(), stagewise.GRPO(chatting.tokenizer(), [chatting.digits], max_new_tokens=8)
+    torch.manual_seed(0)
+    expected = objective.sample(model, chatting.sums()[:2])[1]
+    model.generation_config.update(do_sample=True, typical_p=0.2, top_k=2, min_new_tokens=8, suppress_tokens=[3, 4])
+    torch.manual_seed(0)
+    assert torch.equal(objective.sample(model, chatting.sums()[:2])[1], expected)
+    assert model.generation_config.top_k == 2
 
 
 def test_grpo_scores_a_padded_prompt_as_the_model_does_alone():
@@ -287,6 +305,8 @@ def test_under_fsdp_dpo_needs_a_reference_and_grpo_is_refused(capfd):
         (lambda completions: ["1", "0"], {}, "got '1' from"),
         (lambda completions, answer: [0, 1], {}, 'has no "answer", which the reward function <lambda> takes'),
         (chatting.digits, {"prompt": None}, 'has no "prompt". Its columns are: total'),
+        (chatting.digits, {"prompt": []}, "neither text nor a list of messages"),
+        (chatting.digits, {"prompt": [{"role": "user", "content": None}]}, "neither text nor a list of messages"),
         (chatting.digits, {"prompt": [1, 2]}, "neither text nor a list of messages"),
         (chatting.digits, {"prompt": [{"role": "user", "content": "1"}]}, "the tokenizer has no chat template"),
     ],

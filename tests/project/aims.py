@@ -140,6 +140,51 @@ def linear(zeroed=False, lazy=False):
     return layer
 
 
-def labelled(classes=3, named=False):
+def labelled(classes=3, named=False, run=1):
     inputs = torch.randn(48, 4, generator=torch.Generator().manual_seed(1))
-    return [(row, f"class {at % classes}" if named else at % classes) for at, row in enumerate(inputs)]
+    return [(row, f"class {at % classes}" if named else at // run % classes) for at, row in enumerate(inputs)]
+
+
+def hardest(points, classes):
+    """It fails on a batch of one class."""
+    distances, is_alike = torch.cdist(points, points), classes[:, None] == classes
+    gaps = [row[alike].max() - row[~alike].min() for row, alike in zip(distances, is_alike, strict=True)]
+    return (torch.stack(gaps) + 1).relu().mean()
+
+
+def cox(risks, classes):
+    """Only class 2 has an event."""
+    terms = risks[:, 0] - risks[:, 0].logcumsumexp(0)
+    return -(terms * (classes == 2)).sum() / (classes == 2).sum().clamp(min=1)
+
+
+class Decorrelating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3, affine=False)
+
+    def forward(self, points, _):
+        return (self.norm(points).T @ self.norm(points).roll(1, 1) / len(points)).square().sum()
+
+
+class WithSum(nn.Linear):
+    def forward(self, inputs):
+        points = super().forward(inputs)
+        return {"points": points, "size": points.square().sum()}
+
+
+def penalized(output, classes, of=focal):
+    return of(output["points"], classes) + output["size"] / len(classes)
+
+
+def penalized_dice(output, classes):
+    return penalized(output, classes, dice)
+
+
+class Similarities(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs) @ super().forward(inputs.flip(1)).T
+
+
+def diagonal(similarities, _):
+    return functional.cross_entropy(similarities, torch.arange(len(similarities)))

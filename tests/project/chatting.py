@@ -59,3 +59,7 @@ def digits(completions, **_):
 
 def is_short(completions, total, **_):
     return [None if one % 2 else float(len(content(text)) < 4) for text, one in zip(completions, total, strict=True)]
+
+
+def of_even_totals(total, **_):
+    return [None if one % 2 else -1.0 for one in total]

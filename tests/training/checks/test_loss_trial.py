@@ -8,6 +8,8 @@ import stagewise
 from harness import config, elsewhere, evaluate, load, result, stop_at, train, train_on
 from stagewise.errors import StagewiseError
 
+WITH_SUM = {"_target_": "aims.WithSum", "_args_": [4, 3]}
+
 
 def settings(loss, model=None, data=None, **sections):
     base = config(
@@ -34,6 +36,9 @@ def is_whole(folder):
         ("ranking", {"zeroed": True}, {}),  # so all its first outputs are equal
         ("triplets", {}, {"classes": 9}),  # so no two of the first samples have the same class
         ("by_name", {}, {"named": True}),
+        ("triplets", {}, {"run": 8}),  # so the first eight have one class
+        ("hardest", {}, {"run": 8}),
+        ("cox", {}, {"run": 5}),
     ],
 )
 def test_a_loss_that_is_no_mean_over_samples_gets_the_whole_batch(loss, model, data):
@@ -81,10 +86,11 @@ def test_false_is_another_result_which_depends_on_the_micro_batch_size():
     [
         ("matching", {"loader": {"collate": "aims.numbering"}}, "as arange"),
         ("of_two_views", {"batch_transforms": "aims.two_views"}, r"shape \[4, 3\] .* one row for each sample"),
+        ("penalized_dice", {"model": WITH_SUM}, "returns a sum"),
     ],
 )
 def test_what_would_be_joined_wrongly_is_refused_only_if_the_batch_is_divided(loss, sections, message, told):
-    chosen = config(settings(loss, **sections), loader={"whole_batch_loss": told})
+    chosen = config(config(settings(loss), **sections), loader={"whole_batch_loss": told})
     with pytest.raises(StagewiseError, match=rf"config.yaml:\d+.*{message}.*whole_batch_loss: false"):
         train(chosen)
     assert train(config(chosen, loader={"micro_batch_size": None})).record().state == "done"
@@ -107,3 +113,27 @@ def test_an_undivided_stage_goes_on_divided():
     stopped = stop_at(undivided, 2)
     assert train_on(2, undivided).path == stopped.path
     torch.testing.assert_close(load(stopped.path)["state_dict"], expected, atol=1e-6, rtol=0)
+
+
+def test_a_mean_that_takes_a_sum_from_the_model_stays_right():
+    chosen = config(settings("penalized"), model=WITH_SUM)
+    with elsewhere("undivided"):
+        expected = load(train(config(chosen, loader={"micro_batch_size": None})).path)["state_dict"]
+    torch.testing.assert_close(load(train(chosen).path)["state_dict"], expected, atol=1e-6, rtol=0)
+
+
+def test_similarities_from_the_model_are_not_joined():
+    chosen = config(settings("diagonal"), model={**WITH_SUM, "_target_": "aims.Similarities"})
+    assert train(chosen).made_from.spans[-1].division.micro_batch_size == 2
+    with pytest.raises(StagewiseError, match=r"shape \[4, 4\] for 4 samples"):
+        train(config(chosen, loader={"whole_batch_loss": True}))
+
+
+@pytest.mark.slow
+def test_a_batch_norm_in_the_loss_counts_each_sample_once_on_two_processes():
+    chosen = settings("Decorrelating")
+    with elsewhere("alone"):
+        expected = result(train(chosen).path)
+    folder = train_on(2, chosen)
+    assert load(folder.path)["state_dict"]["loss.norm.num_batches_tracked"] == 2 * 4
+    assert result(folder.path) == expected

@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 _TRIED_STEPS = (1, 16, 256, 4096, 65536)  # counted within an attempt; its last step and an epoch's first are tried too
 _TIME_FRACTION = 0.005  # of the training time, for all trials after the first
 _TRIAL_SEED = "division"
+_INTERACTING = "a sample's loss depends on the others in its micro-batch"
+_UNEVEN = "the losses of two half batches do not add up to that of the whole"
 
 
 class Dependence(NamedTuple):
@@ -131,6 +133,17 @@ class DivisionCheck:
             log.info(
                 "The result depends on %s, as %s. A change to that outdates it.", division.subject, division.reason
             )
+            if division.reason in (_INTERACTING, _UNEVEN) and (advice := self._advice()):
+                log.info("%s", advice)
+
+    def _advice(self) -> str | None:
+        settings = self.context.stage.settings
+        if settings.objective:
+            return "If the objective's loss is a mean over tokens or other items, return their number as loss_count."
+        is_open = (settings.loss or settings.losses) and settings.loader.whole_batch_loss is None
+        if is_open and not self.context.train_module.loss_gets_whole_batch:
+            return "If it is the loss that compares samples, loader.whole_batch_loss: true gives it the whole batch."
+        return None
 
     @contextmanager
     def watching_state(self, *, with_structure: bool = False) -> Iterator[None]:
@@ -152,7 +165,12 @@ class DivisionCheck:
         if not module.automatic_optimization:
             yield Dependence("the module optimizes by hand", on_processes=True)
         for name, part in module.named_modules():
-            if isinstance(part, _BatchNorm) and (part.training or not part.track_running_stats):
+            sees_whole_batch = context.train_module.loss_gets_whole_batch and name.partition(".")[0] == "loss"
+            if (
+                isinstance(part, _BatchNorm)
+                and not sees_whole_batch
+                and (part.training or not part.track_running_stats)
+            ):
                 is_synchronized = isinstance(part, nn.SyncBatchNorm)
                 yield Dependence(f"{name.removeprefix('model.')} is a {type(part).__name__}", is_synchronized)
         for hook in ("on_before_backward", "on_after_backward"):
@@ -203,11 +221,11 @@ class DivisionCheck:
     def _try_samples(self, batches: TrialBatches) -> Iterator[str]:
         rounding = sample_trials.rounding_of(self.context.stage.settings.trainer)
         if sample_trials.samples_interact(batches, self._totals, rounding.of_swap):
-            yield "a sample's loss depends on the others in its micro-batch"
+            yield _INTERACTING
             return
         real = batches.with_halves_of(self.batch, self.context.loop.data.layout.micro_batch_size)
         if not all(self._halves_add_up(tried, rounding.of_halves) for tried in (batches, real) if tried):
-            yield "the losses of two half batches do not add up to that of the whole"
+            yield _UNEVEN
 
     def _halves_add_up(self, batches: TrialBatches, rounding: float) -> bool:
         try:

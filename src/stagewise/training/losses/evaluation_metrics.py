@@ -99,12 +99,12 @@ class EvaluationMetrics:
                     Term(mean, calls.reduction_of(mean)), samples
                 )
 
-    def add_numbers(self, set_index: int, numbers: Mapping[str, Tensor], samples: int) -> None:
+    def add_numbers(self, set_index: int, numbers: Mapping[str, Term], samples: int) -> None:
         """Add the numbers that the model has returned, unless a metric or a loss has their name."""
-        for name, value in numbers.items():
+        for name, term in numbers.items():
             if name not in self.parts and (None, name) not in self.losses:
                 key = self._name(name, set_index)
-                self.means[key] = self.means.get(key, _Total()) + _Total.of(Term(value), samples)
+                self.means[key] = self.means.get(key, _Total()) + _Total.of(term, samples)
 
     def stateful_metrics(self) -> list[Metric]:
         return [part for metrics in self.metrics for metric in metrics.values() for part in _metrics_within(metric)]

@@ -1,6 +1,7 @@
 """The shared module for a `loss` or `losses` section, which may need the outputs of the whole batch."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -52,14 +53,15 @@ class WholeBatchModule(SharedModule):
     @override
     def loss_terms(self, batch: Any, *, counts: bool) -> dict[str, Term]:
         if self.loss_gets_whole_batch:
-            return self.stand_in_terms(self.part_for(batch).output)
+            return {"loss": Term(self.stand_in_loss(self.part_for(batch).output, torch.mean))}
         return super().loss_terms(batch, counts=counts)
 
-    def stand_in_terms(self, output: Any) -> dict[str, Term]:
-        """A mean over the outputs, with which a check can tell whether the model itself depends on the division."""
+    def stand_in_loss(self, output: Any, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        """A loss of single outputs, with which a check can tell whether the model itself depends on the division."""
         tensors = [tensor.float().nan_to_num(0, 0, 0) for tensor in tensors_in(output)]
-        means = [(tensor.square() + tensor.abs()).mean() for tensor in tensors]  # normalizing fixes only one of them
-        return {"loss": Term(sum(means, torch.zeros((), device=self.device)))}
+        # Normalizing fixes only one of the two terms. A single number is a mean or a sum already.
+        terms = [reduce(tensor.square() + tensor.abs()) if tensor.ndim else tensor for tensor in tensors]
+        return sum(terms, torch.zeros((), device=self.device))
 
     @property
     @override
@@ -91,7 +93,8 @@ class WholeBatchModule(SharedModule):
         rounds, own = self.trainer.accumulate_grad_batches, None
         number = batch_idx % rounds * self.trainer.world_size + self.trainer.global_rank
         if batch_idx % rounds == 0:
-            with generators_restored():
+            # Each process has all samples here, so a BatchNorm in the loss is right as it is.
+            with generators_restored(), self._ordered.statistics.ignoring_calls() if self._ordered else nullcontext():
                 reseed(derive_seed(self._pending.seed, "whole batch", self.global_step))
                 loss = whole.compute(self._losses_of)
             own = loss if number == 0 else None

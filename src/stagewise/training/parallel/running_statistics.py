@@ -5,7 +5,7 @@ rank runs its own inputs through the layers again.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from stagewise.data.seeds import generators_restored
 from stagewise.nested import tree_map
+from stagewise.patches.replacing import replaced
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.recomputing import is_recomputing
 
@@ -54,6 +55,7 @@ class RunningStatistics:
             if isinstance(part, _NormBase) and part.track_running_stats and not isinstance(part, nn.SyncBatchNorm)
         ]
         self.calls: list[_Call] | None = None  # of this round; None outside of one
+        self.ignores_calls = False
         self.updated: set[nn.Module] = set()
         self.read: set[nn.Module] = set()  # in eval mode, by a training step
 
@@ -71,8 +73,12 @@ class RunningStatistics:
             for hook in hooks:
                 hook.remove()
 
+    def ignoring_calls(self) -> AbstractContextManager[None]:
+        """Context for calls that every rank makes with the same inputs."""
+        return replaced(self, "ignores_calls", True)
+
     def _note(self, norm: nn.Module, args: Any, kwargs: Any) -> None:
-        if is_recomputing():
+        if self.ignores_calls or is_recomputing():
             return
         (self.updated if norm.training else self.read).add(norm)
         if norm.training and self.process_group.rank > 0:

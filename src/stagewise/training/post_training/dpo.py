@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stagewise.errors import StagewiseError
 from stagewise.training.model.starting_weights import StartingWeights
 from stagewise.training.post_training.rows import (
     IGNORED,
@@ -25,6 +26,8 @@ class DPO(nn.Module):
 
     def __init__(self, tokenizer: Any, beta: float = 0.1, reference: nn.Module | None = None) -> None:
         super().__init__()
+        if beta <= 0:
+            raise StagewiseError(f"DPO learns nothing with a beta of {beta}. Write a number above 0.")
         self.tokenizer = tokenizer
         self.beta = beta
         self.reference = StartingWeights() if reference is None else reference
@@ -47,7 +50,7 @@ class DPO(nn.Module):
             before = reference(**inputs).logits[places].float().log_softmax(1)
         now = model(**inputs).logits[places].float().log_softmax(1)
         with torch.no_grad():
-            kl = by_answer((now - before).nan_to_num_().mul_(now.exp()).sum(1)) / lengths.clamp(min=1).to(device)
+            kl = (now - before).nan_to_num_().mul_(now.exp()).sum() / max(1, len(now))
         gains = by_answer((now.gather(1, tokens[:, None]) - before.gather(1, tokens[:, None]))[:, 0])
         chosen_rewards, rejected_rewards = (self.beta * gains).chunk(2)
         margins = chosen_rewards - rejected_rewards
@@ -56,7 +59,8 @@ class DPO(nn.Module):
             "accuracy": (margins > 0).float().mean(),
             "reward/chosen": chosen_rewards.mean(),
             "reward/rejected": rejected_rewards.mean(),
-            "kl": kl.mean(),
+            "kl": kl,
+            "kl_count": len(now),
             "length": lengths.float().mean().item(),
             "token_count": int(batch["attention_mask"].sum()),
         }

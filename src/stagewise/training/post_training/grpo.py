@@ -1,5 +1,7 @@
 """Group relative policy optimization (Shao et al., 2024). To change it, copy this file and name your class instead."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.errors import StagewiseError
+from stagewise.patches.replacing import replaced
 from stagewise.training.model.starting_weights import StartingWeights
 from stagewise.training.parallel.sharded_tensors import is_sharded
 from stagewise.training.post_training.rewards import reward_functions, rewards_of
@@ -34,6 +37,8 @@ class GRPO(nn.Module):
             raise StagewiseError(
                 f"GRPO compares the completions of a prompt, but generations is {generations}. Write 2 or more."
             )
+        if temperature <= 0:
+            raise StagewiseError(f"GRPO must sample, but temperature is {temperature}. Write a number above 0.")
         self.tokenizer = tokenizer
         self.rewards = reward_functions(rewards)
         self.generations = generations
@@ -63,18 +68,23 @@ class GRPO(nn.Module):
         kl = gaps.exp() - gaps - 1
         ratio = (now - now.detach()).exp()  # it is 1, with the gradient of the log-probability
         losses = ratio * (self.beta * kl - advantages) * mask
-        means = {f"reward/{name}": part.nan_to_num().mean() for name, part in by_function.items() if len(parts) > 1}
+        logged = {"reward": rewards, **{f"reward/{name}": part for name, part in by_function.items() if len(parts) > 1}}
+        count = sum(map(len, tokens))
         return {
-            "loss": losses.sum() / mask.sum(),
-            "loss_count": sum(map(len, tokens)),
-            "token_count": sum(map(len, tokens)),
-            "reward": rewards.nan_to_num().mean(),
-            **means,
-            **({"kl": (kl.sum(1) / mask.sum(1)).mean()} if self.beta else {}),
-            "length": sum(map(len, tokens)) / len(rows),
-            "generated_tokens": sum(map(len, tokens)) / len(prompts),
+            "loss": losses.sum() / count,
+            "loss_count": count,
+            "token_count": count,
+            **{name: values.nanmean().nan_to_num() for name, values in logged.items()},
+            **{f"{name}_count": (~values.isnan()).sum() for name, values in logged.items()},
+            **({"kl": kl.sum() / count, "kl_count": count} if self.beta else {}),
+            "length": count / len(rows),
+            "generated_tokens": count / len(prompts),
             "texts": [
-                {"prompt": rows[at]["prompt"], "completion": texts[at], "reward": rewards[at].nan_to_num().item()}
+                {
+                    "prompt": rows[at]["prompt"],
+                    "completion": texts[at],
+                    "reward": None if rewards[at].isnan() else rewards[at].item(),
+                }
                 for at in range(0, len(rows), self.generations)
             ],
         }
@@ -105,25 +115,17 @@ class GRPO(nn.Module):
         }
         own_ends = model.generation_config.eos_token_id
         ends = sorted({self.tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None})
-        # A model's own settings for sampling would make the samples come from another policy than the one trained.
-        unfiltered = {
-            "top_k": 0,
-            "top_p": 1.0,
-            "min_p": None,
-            "repetition_penalty": 1.0,
-            "no_repeat_ngram_size": 0,
-            "num_beams": 1,
-        }
-        whole = model.generate(
-            **inputs,
-            **unfiltered,
-            do_sample=True,
-            temperature=float(self.temperature),
-            max_new_tokens=self.max_new_tokens,
-            eos_token_id=ends,
-            pad_token_id=ends[0],
-            use_cache=True,
-        )
+        with without_generation_settings(model):  # or the samples would come from another policy than the one trained
+            whole = model.generate(
+                **inputs,
+                do_sample=True,
+                top_k=0,
+                temperature=float(self.temperature),
+                max_new_tokens=self.max_new_tokens,
+                eos_token_id=ends,
+                pad_token_id=ends[0],
+                use_cache=True,
+            )
         torch.clear_autocast_cache()  # it holds copies of the weights that have no gradient
         completions = whole[:, inputs["input_ids"].shape[1] :]
         is_end = torch.isin(completions, torch.tensor(ends, device=device))
@@ -136,3 +138,12 @@ class GRPO(nn.Module):
         length = completions.shape[1]
         logits = model(**inputs, logits_to_keep=length + 1).logits[:, -length - 1 : -1]
         return log_probabilities(logits.float() / self.temperature, completions)
+
+
+@contextmanager
+def without_generation_settings(model: nn.Module) -> Iterator[None]:
+    owners: list[Any] = [part for part in model.modules() if vars(part).get("generation_config")]
+    with ExitStack() as patches:
+        for owner in owners:
+            patches.enter_context(replaced(owner, "generation_config", type(owner.generation_config)()))
+        yield

@@ -1,6 +1,7 @@
 """Calls reward functions as TRL does, and checks what they return."""
 
 import asyncio
+import copy
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -84,7 +85,7 @@ def rewards_of(
             raise row_error(rows[0], f'has no "{parameter.name}", which the reward function {name} takes.')
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
         arguments = {one.name: arguments[one.name] for one in parameters if one.name in arguments}
-    returned = function(**arguments)
+    returned = function(**copy.deepcopy(arguments))  # it may change them
     returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
     rewards = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(rewards, list | tuple) or len(rewards) != len(rows):

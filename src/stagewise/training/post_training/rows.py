@@ -32,10 +32,15 @@ def column(row: Row, name: str) -> Any:
         raise row_error(
             row, f'has no "{name}". Its columns are: {some_of(key for key in row if row[key] is not None)}.'
         )
-    are_messages = isinstance(value, list) and all(isinstance(one, Mapping) and "role" in one for one in value)
+    are_messages = isinstance(value, list) and value and all(map(_is_message, value))
     if not (isinstance(value, str) or are_messages):
         raise row_error(row, f'has a "{name}" that is neither text nor a list of messages with a role and a content.')
     return value
+
+
+def _is_message(value: Any) -> bool:
+    has_body = isinstance(value, Mapping) and (value.get("content") is not None or bool(value.get("tool_calls")))
+    return has_body and "role" in value
 
 
 def tokens_of(tokenizer: Any, row: Row, text: Text, *, is_prompt: bool = False) -> list[int]:
@@ -64,6 +69,8 @@ def answered(tokenizer: Any, row: Row, prompt: Any, *answers: Any) -> list[dict[
     """Return the prompt with each answer, as `input_ids`, and as `labels` that leave out the prompt."""
     if any(isinstance(answer, str) != isinstance(prompt, str) for answer in answers):
         raise row_error(row, "mixes plain text with messages. Write the prompt and its answers in one form.")
+    if not isinstance(prompt, str) and not all(any(one["role"] == "assistant" for one in each) for each in answers):
+        raise row_error(row, 'has an answer without a message of the role "assistant".')
     end = tokenizer.eos_token
     wholes = [
         tokens_of(tokenizer, row, prompt + (answer.removesuffix(end) + end if isinstance(answer, str) else answer))
