@@ -129,6 +129,8 @@ LEFT_OUT = {
     "test.batch_size": 2,
     "test.precision": "bf16",
     "test.inference_mode": False,
+    "test.divided": False,
+    "validation.divided": False,
     "evaluations.split": "validation",
     "evaluations.data": {"noise": 1},
     "evaluations.metrics": ACCURACY,

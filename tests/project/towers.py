@@ -210,3 +210,14 @@ class DiesWhileSaving(pl.Callback):
                     os.kill(os.getpid(), signal.SIGKILL)
 
             torch.save = save_and_die
+
+
+class Holding(pl.Callback):
+    """In an evaluation job, each process notes how many weights it holds."""
+
+    def on_validation_start(self, trainer, module):
+        if trainer.state.fn != "fit":
+            with Path("held").open("a") as file:
+                print(sum(getattr(one, "_local_tensor", one).numel() for one in module.parameters()), file=file)
+
+    on_test_start = on_validation_start

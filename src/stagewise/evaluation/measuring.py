@@ -15,7 +15,7 @@ from stagewise.evaluation.restoring import RestoredStage, StageFiles
 from stagewise.store import atomic
 from stagewise.store.job_context import JobContext
 from stagewise.store.task_folders import refuse_damaged_inputs
-from stagewise.training.lightning.evaluation_loop import run_evaluation
+from stagewise.training.lightning.divided_evaluation import run_evaluation
 from stagewise.training.logs.metrics_logger import MetricsLogger
 from stagewise.training.logs.user_loggers import build_loggers, closing_loggers
 from stagewise.training.model.shared_module import SharedModule
@@ -46,17 +46,19 @@ def measure_further(job: JobContext) -> None:
 @process_state_restored()
 def _measure_split(job: JobContext, split: Split, purpose: str) -> None:
     """Evaluate a split. `purpose` is the split or, for an entry of `evaluations`, its name in `Stage.uses`."""
-    stage, settings, files = job.stage, job.stage.settings, StageFiles.of(job)
+    stage, settings = job.stage, job.stage.settings
+    group = ProcessGroup.alone(settings) if job.rank is None else ProcessGroup.join(settings)
+    files = group.from_rank(0, lambda: StageFiles.of(job))  # which reads them through, for their checksums
     refuse_damaged_inputs(job.store, stage.uses.get(purpose, ()))
     section = settings.test if split == "test" else settings.validation
-    loggers = build_loggers(job.store, stage, evaluation=purpose)  # they write nothing unless the module uses them
+    loggers = [] if job.rank else build_loggers(job.store, stage, evaluation=purpose)  # only the module writes to them
     restored = RestoredStage(
         stage,
         files,
-        ProcessGroup.alone(settings),
+        group,
         section.precision or settings.trainer.precision,
         module_logger=loggers[0] if loggers else MetricsLogger(job.folder),
-        inference_mode=section.inference_mode,
+        inference_mode=section.inference_mode and group.size == 1,  # FSDP changes its gathered weights in place
     )
     assert files.checkpoint is not None
     result: dict[str, Any] = {"step": read_trailer(files.checkpoint).step, "metrics": {}}
@@ -76,7 +78,9 @@ def _measure_split(job: JobContext, split: Split, purpose: str) -> None:
         result["metrics"] = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         if isinstance(restored.module, SharedModule) and restored.module.texts:
             result["texts"] = json.loads(secret_values.hide(json.dumps(restored.module.texts, default=str)))
-    atomic.write_text(job.output, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
+    group.leave()
+    if not job.rank:
+        atomic.write_text(job.output, json.dumps(result, indent=2, ensure_ascii=False) + "\n")
 
 
 def _run_loop(restored: RestoredStage, split: Split, provider: Any) -> dict[str, float]:

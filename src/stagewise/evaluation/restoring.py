@@ -56,11 +56,13 @@ from stagewise.training.lightning.stage_trainer import TrainerHooks, build_callb
 from stagewise.training.model.adapters import add_adapter
 from stagewise.training.model.building import build_module
 from stagewise.training.model.initialization import reinitialize_lost_weights
-from stagewise.training.model.memory import building_memory
+from stagewise.training.model.large_models import blocks_to_shard
+from stagewise.training.model.memory import building_memory, release_freed_memory
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.training.model.train_module import user_model
 from stagewise.training.model.whole_batch_module import WholeBatchModule
 from stagewise.training.parallel.process_group import ProcessGroup
+from stagewise.training.parallel.strategies import build_strategy
 from stagewise.training.process_state import is_training
 from stagewise.training.providers import SplitProviders
 from stagewise.training.state import omitted_weights
@@ -133,6 +135,8 @@ class RestoredStage:
         self.process_group = process_group
         self.has_trained_dtype = weights_precision(precision) == weights_precision(stage.settings.trainer.precision)
         self.with_data = True
+        if process_group.size > 1:
+            release_freed_memory()
         self.module = build_module(stage, files.blocks)
         if isinstance(self.module, WholeBatchModule) and files.entry:
             self.module.give_loss_whole_batch(files.entry.whole_batch_loss)
@@ -142,6 +146,7 @@ class RestoredStage:
         if limits:
             options.update(max_steps=limits["max_steps"], max_epochs=limits["max_epochs"])
         own_steps = limits["own_steps"] if limits else math.inf
+        strategy = build_strategy(stage.settings.trainer, process_group, "ordered", has_user_hooks=True)
         self.trainer = build_trainer(
             stage.settings.trainer,
             process_group,
@@ -149,6 +154,7 @@ class RestoredStage:
             precision=precision,
             callbacks=callbacks,
             logger=False,
+            strategy=strategy,
             default_root_dir=files.folder,
             **options,
         )
@@ -162,7 +168,8 @@ class RestoredStage:
         """Call the hooks that `fit` starts with, where user code may build layers, split data or measure it."""
         self.with_data = with_data
         if with_data and (self.may_have_datamodule or self._lacks_table_layout):
-            self.providers.build_training(self.files.entry.place["epoch"] if self.files.entry else 0)
+            with self.process_group.rank_zero_first():
+                self.providers.build_training(self.files.entry.place["epoch"] if self.files.entry else 0)
         datamodule = self.providers.datamodule
         outside_loops.begin_fit(self.trainer, self.module, datamodule)
         if with_data:
@@ -238,6 +245,8 @@ class RestoredStage:
             add_adapter(self.module, self.stage, checkpoint["state_dict"])
             self._load_weights(checkpoint, entry)
         prune_like(self.module, checkpoint["state_dict"])
+        if self.process_group.size > 1:
+            self.trainer.strategy.shard(blocks_to_shard(self.module, self.stage))  # type: ignore[attr-defined]
         self.module.to(device)
         self._load_datamodule(checkpoint, entry)
         restore_callbacks(self.trainer, checkpoint)
@@ -303,7 +312,10 @@ class RestoredStage:
                 )
                 as_trained.set_up(with_data=self.with_data)
                 as_trained.finish()
-        elif difference := probe.difference_from_training(self.module, recorded, settings):
+            return
+        with self.process_group.as_single_process():
+            difference = probe.difference_from_training(self.module, recorded, settings)
+        if difference:
             raise StagewiseError(self._mismatch(difference))
 
     def _refuse_lost_attributes(self, entry: StageEntry) -> None:

@@ -43,8 +43,9 @@ def main() -> None:
         if isinstance(owner, Task) and spec.makes_result:
             continue_under_supervisor()
         if not options.slurm_job:
-            local_gpus.claim(spec.gpus_for(owner))
-        function = _import_function(spec.function)
+            local_gpus.claim(spec.gpus_for(owner, options.argument))
+        is_divided = spec.is_divided(owner, options.argument)
+        function = _import_function("stagewise.jobs.divided:run_divided" if is_divided else spec.function)
         output = spec.output(store.folder(owner.fingerprint), owner, options.argument)
         if isinstance(owner, Task):
             function(TaskContext(store, owner, output, options.argument))
@@ -58,7 +59,7 @@ def main() -> None:
             threads=options.threads,
             slurm_job=options.slurm_job,
         )
-        run_job(options.kind, job)
+        (function if is_divided else run_job)(options.kind, job)
 
 
 def _import_function(name: str) -> Any:

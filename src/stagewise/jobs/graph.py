@@ -70,10 +70,8 @@ class Job:
         return self.folder.log(f"{label}-{self.output.parent.name[:8]}{self.output.parent.name[16:]}")
 
     def resource_request(self) -> ResourceRequest:
-        if self.spec.resources is None:
-            return ResourceRequest(threads=1, resources={})
-        request = self.spec.resources(self.owner.settings.resources)
-        if request.gpus and (gpus := self.spec.gpus_for(self.owner)):
+        request = self.spec.request(self.owner, self.argument)
+        if request.gpus and (gpus := self.spec.gpus_for(self.owner, self.argument)):
             return replace(request, resources={**request.resources, local_gpus.RESOURCE: gpus})
         return request
 

@@ -10,10 +10,17 @@ from typing import Any, Generic, TypeVar
 
 from stagewise.config.hub_repositories import repositories_in, tokenizer_repository
 from stagewise.config.schema.settings import Resources
-from stagewise.config.schema.value_types import SPLITS, as_split
+from stagewise.config.schema.value_types import SPLITS, Split, as_split
 from stagewise.config.stage_configs import EVALUATION
 from stagewise.plan.job_scopes import conversion_scope, evaluation_scope, fit_scope
-from stagewise.plan.resources import ResourceRequest, for_conversion, for_evaluation, for_task, for_training
+from stagewise.plan.resources import (
+    ResourceRequest,
+    for_conversion,
+    for_divided_evaluation,
+    for_evaluation,
+    for_task,
+    for_training,
+)
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
 from stagewise.provenance.scopes import Scope
@@ -58,6 +65,7 @@ class JobKind(Generic[Owner]):
     is_target: Callable[[Owner], bool] = lambda stage: True  # whether a plain run asks for the output
     only_for_finalists: Callable[[Owner, str], bool] = lambda stage, argument: False  # in a search
     resources: Callable[[Resources], ResourceRequest] | None = None  # None runs it on the submitting machine
+    measures: Callable[[Stage, str], Split] | None = None  # the split; under fsdp, such a job has several processes
     retries: int | None = None  # None leaves it to the profile
     runs_user_code: bool = False  # and so needs the stage's hash seed
     makes_result: bool = False  # trains a stage or runs a task, and so owns the folder's lock and record
@@ -77,10 +85,19 @@ class JobKind(Generic[Owner]):
     def is_local(self) -> bool:
         return self.resources is None
 
-    def gpus_for(self, owner: Stage | Task) -> int:
+    def is_divided(self, owner: Stage | Task, argument: str) -> bool:
+        return isinstance(owner, Stage) and bool(
+            self.measures and owner.settings.divides(self.measures(owner, argument))
+        )
+
+    def request(self, owner: Stage | Task, argument: str) -> ResourceRequest:
+        resources = for_divided_evaluation if self.is_divided(owner, argument) else self.resources
+        return resources(owner.settings.resources) if resources else ResourceRequest(threads=1, resources={})
+
+    def gpus_for(self, owner: Stage | Task, argument: str) -> int:
         """How many of a machine's GPUs the job uses, if it runs outside a cluster."""
         stays_on_cpu = isinstance(owner, Stage) and not owner.settings.uses_gpus
-        return 0 if stays_on_cpu or self.resources is None else self.resources(owner.settings.resources).gpus
+        return 0 if stays_on_cpu else self.request(owner, argument).gpus
 
 
 def _remote_sources(stage: Stage) -> list[str]:
@@ -225,6 +242,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         summary="Measure a stage's weights on the whole validation split.",
         function="stagewise.evaluation.measuring:measure_validation",
         scope=lambda stage, _: evaluation_scope(stage, "validation"),
+        measures=lambda stage, _: "validation",
         has_versions=True,
         output=lambda folder, stage, _: folder.evaluation(stage, "validation"),
         inputs=_model_and_split_inputs("validation"),
@@ -248,6 +266,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         summary="Measure a stage's weights on the whole test split.",
         function="stagewise.evaluation.measuring:measure_test",
         scope=lambda stage, _: evaluation_scope(stage, "test"),
+        measures=lambda stage, _: "test",
         has_versions=True,
         output=lambda folder, stage, _: folder.evaluation(stage, "test"),
         inputs=_model_and_split_inputs("test"),
@@ -262,6 +281,7 @@ KINDS: dict[str, JobKind[Stage]] = {
         summary="Measure a stage's weights for an entry of `evaluations`.",
         function="stagewise.evaluation.measuring:measure_further",
         scope=_scope_of_evaluation,
+        measures=lambda stage, label: stage.settings.evaluations[stage.evaluation_requests[label].name].split,
         has_versions=True,
         output=lambda folder, stage, label: folder.further_evaluation(stage, stage.evaluation_requests[label]),
         inputs=_inputs_of_evaluation,

@@ -66,6 +66,11 @@ def for_evaluation(resources: Resources) -> ResourceRequest:
     return ResourceRequest(threads, _for_one_process(_with_gpus(resources, 1), resources), min(1, resources.gpus))
 
 
+def for_divided_evaluation(resources: Resources) -> ResourceRequest:
+    """Request what training has at its smallest. An evaluation cannot resume, and so needs all of its time."""
+    return for_training(resources.model_copy(update={"nodes": resources.min_nodes, "runtime": resources.max_runtime}))
+
+
 def for_conversion(resources: Resources) -> ResourceRequest:
     """Request no GPU, and nothing that would send the job to a GPU queue."""
     dropped = _GPU_ONLY if resources.gpus else ()

@@ -19,6 +19,7 @@ class JobContext:
     plan_file: Path | None = None  # for a job that starts processes of its own
     threads: int = 1
     slurm_job: str | None = None  # its id, if it is a Slurm job of its own
+    rank: int | None = None  # if this is one of several processes that evaluate a sharded model
 
     @property
     def folder(self) -> StageFolder:

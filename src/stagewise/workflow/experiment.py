@@ -145,7 +145,11 @@ class Experiment:
             self.phases.defer_success_hook()
             self.phases.omit(self.snakemake.their_name(place.rule) for place in self.plan.places)
         runs_here = self.snakemake.executes and self.snakemake.runs_jobs_here
-        if runs_here and any(job.spec.gpus_for(job.owner) for job in self.jobs) and (gpus := local_gpus.visible()):
+        if (
+            runs_here
+            and any(job.spec.gpus_for(job.owner, job.argument) for job in self.jobs)
+            and (gpus := local_gpus.visible())
+        ):
             self.snakemake.set_default_resource(local_gpus.RESOURCE, len(gpus))
         self.snakemake.drop_rule_globals([*self._jobs_by_rule, *self.choice_nodes])
 

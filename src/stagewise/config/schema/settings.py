@@ -124,6 +124,7 @@ class Test(Section):
     batch_size: Count | None = None
     precision: Precision | None = None
     inference_mode: bool = True
+    divided: bool = True  # under fsdp
 
 
 class Validation(Test):
@@ -369,6 +370,10 @@ class Settings(Shared, Length):
     def is_sharded(self) -> bool:
         """Whether the weights are sharded across processes."""
         return self.trainer.strategy == "fsdp" and self.resources.world_size > 1
+
+    def divides(self, split: Split) -> bool:
+        """Whether the job that evaluates this split shards the model, as training does."""
+        return self.is_sharded and (self.test if split == "test" else self.validation).divided
 
     def is_held_out(self, name: Split) -> bool:
         return name != "training" and getattr(self.holdout, name) is not None

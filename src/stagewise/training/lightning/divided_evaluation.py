@@ -1,4 +1,4 @@
-"""Validation during training on several processes, with the same result as on one.
+"""An evaluation on several processes, with the same result as on one.
 
 Each rank runs its shard of the batches, and records what each batch logs and adds to metrics. Then all ranks replay all
 records in batch order. If a batch has any other side effect, such as appending to a list, that is undone, and each rank
@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.utilities import _no_grad_context
 from torchmetrics import Metric, MetricCollection
 from typing_extensions import override
 
+from stagewise.config.schema.value_types import Split
 from stagewise.data.seeds import GeneratorStates
 from stagewise.errors import some_of
 from stagewise.patches.replacing import replaced
@@ -165,6 +166,32 @@ class DividedEvaluationLoop(EvaluationLoop):
             for number, batch in enumerate(data):
                 self._evaluation_step(batch, number, set_index, None)
             self._store_dataloader_outputs()
+
+
+def run_evaluation(
+    trainer: Trainer,
+    module: LightningModule,
+    datamodule: LightningDataModule | None,
+    process_group: ProcessGroup,
+    split: Split,
+    sets: EvaluationSets,
+) -> dict[str, float] | None:
+    """Return the metrics of `trainer.test` or `trainer.validate` over these sets; None if a set has no batch."""
+    usual = trainer.test_loop if split == "test" else trainer.validate_loop
+    loop = (
+        EvaluationLoop(usual, process_group, sets)
+        if process_group.size == 1
+        else DividedEvaluationLoop(usual, process_group, sets, None, in_lockstep=True)
+    )
+    if split == "test":
+        trainer.test_loop = loop
+        results = trainer.test(module, datamodule=datamodule, verbose=False)
+    else:
+        trainer.validate_loop = loop
+        results = trainer.validate(module, datamodule=datamodule, verbose=False)
+    if not results or not all(data.sizes for data in loop.sets):
+        return None
+    return {name: value for result in results for name, value in result.items()}
 
 
 class _NoFetcher:

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 from typing_extensions import override
 
-from stagewise.config.schema.value_types import Split
 from stagewise.data.loading.evaluation_data import EvaluationData
 from stagewise.patches.replacing import replaced
 from stagewise.training.lightning.internals import batch_hooks_of
@@ -146,28 +145,6 @@ def around_batches(
 ) -> AbstractContextManager[None]:
     """Context in which validation batches run inside `context`, and the other validation hooks outside of it."""
     return replaced(trainer.fit_loop.epoch_loop.val_loop, "around_batches", context)
-
-
-def run_evaluation(
-    trainer: Trainer,
-    module: LightningModule,
-    datamodule: LightningDataModule | None,
-    process_group: ProcessGroup,
-    split: Split,
-    sets: EvaluationSets,
-) -> dict[str, float] | None:
-    """Return the metrics of `trainer.test` or `trainer.validate` over these sets; None if a set has no batch."""
-    if split == "test":
-        loop = EvaluationLoop(trainer.test_loop, process_group, sets)
-        trainer.test_loop = loop
-        results = trainer.test(module, datamodule=datamodule, verbose=False)
-    else:
-        loop = EvaluationLoop(trainer.validate_loop, process_group, sets)
-        trainer.validate_loop = loop
-        results = trainer.validate(module, datamodule=datamodule, verbose=False)
-    if not results or not all(data.sizes for data in loop.sets):
-        return None
-    return {name: value for result in results for name, value in result.items()}
 
 
 def _autocasting(precision: Any, trainer: Trainer) -> Precision:

@@ -64,6 +64,18 @@ class ShardedStrategy(OrderedStrategy):
         return self.run_model(lambda: super(ShardedStrategy, self).validation_step(*args, **kwargs))
 
     @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run_model(lambda: super(ShardedStrategy, self).test_step(*args, **kwargs))
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        """For an evaluation, Lightning's would broadcast rank 0's shards."""
+        if trainer.training:
+            super().setup(trainer)
+        else:
+            self.model_to_device()
+
+    @override
     def forward_pass(self, function: Callable[[], Any]) -> Any:
         return self.sharded.forward_pass(function)
 
