@@ -4,8 +4,10 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from running import BIN, ENVIRONMENT, make_project, wait_for
 
@@ -79,3 +81,11 @@ def doctor():
     done = subprocess.run([BIN / "stagewise", "doctor", *SLURM], capture_output=True, text=True, env=ENVIRONMENT)
     assert done.returncode == ("FAILED" in done.stdout), done.stdout + done.stderr
     return done.stdout
+
+
+def kill_processes_on(node):
+    """As if the node had lost power. The sandbox shows no process from outside it."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("SLURMD_NODENAME") == node and process.cwd() == os.fspath(Path.cwd()):
+                process.kill()

@@ -8,7 +8,7 @@ import pytest
 
 from harness import command, config, result, uninterrupted
 from running import started, wait_for
-from sandbox import SLURM, TRAIN, ask, doctor, jobs, log, record, set_up
+from sandbox import SLURM, TRAIN, ask, doctor, jobs, kill_processes_on, log, record, set_up
 from setups import PORTABLE
 from stagewise.report.page import write_report
 from stagewise.store.folders import Store
@@ -81,7 +81,9 @@ def test_a_dead_node_and_the_loss_of_all_nodes_use_up_no_retry():
     Path("slow").write_text(SLOWLY)
     with started(*TRAIN, "--retries", "0") as run:
         run.wait_for(lambda: sizes() == [2])
-        ask("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+        for state in ("DRAIN", "DOWN"):  # a node that is only down would come back by itself
+            ask("scontrol", "update", "NodeName=n2", f"State={state}", "Reason=test")
+        kill_processes_on("n2")
         try:
             run.wait_for(lambda: sizes() == [2, 1])
             ask("srun", "--partition=urgent", "--nodelist=n1", "--exclusive", "true")

@@ -1,7 +1,7 @@
 """Opens a stage's checkpoint in any of its forms, without importing torch or reading a tensor.
 
 - A file from `torch.save`.
-- Under fsdp, a folder. Its large tensors are in the files of torch.distributed.checkpoint. The rest is in
+- Under fsdp or zero, a folder. Its large tensors are in the files of torch.distributed.checkpoint. The rest is in
   outline.ckpt, an ordinary checkpoint in which a placeholder names each of those tensors.
 - Under an adapter, a resume checkpoint has None for each frozen weight, and refers to the stage's frozen.ckpt.
 """

@@ -47,7 +47,7 @@ def _write_item(name: str, shard: TensorShard) -> WriteItem:
 def write_shards(
     shards: Mapping[str, TensorShard], folder: Path, rank: int, gather: Callable[[Any], list[Any]]
 ) -> None:
-    """Write this process's shards. Every process must call this.
+    """Write this process's shards. Every process must call this. `gather` need only reach rank 0.
 
     This repeats the steps of `dcp.save`, which cannot run in the background: it takes its rank from PyTorch's default
     group, which reports 0 in every process while the user's data code runs.
@@ -56,7 +56,7 @@ def write_shards(
     planner.set_up_planner({}, is_coordinator=rank == 0)
     writer.set_up_storage_writer(rank == 0)
     plan = writer.prepare_local_plan(planner.create_local_plan())
-    with_file_name = writer.prepare_global_plan([plan] * (rank + 1))[rank]
+    with_file_name = writer.prepare_global_plan([*[SavePlan([])] * rank, plan])[rank]
     plans, results = zip(*gather((plan, writer.write_data(with_file_name, planner).wait())), strict=True)
     if rank == 0:
         _, metadata = planner.create_global_plan(list(plans))

@@ -80,17 +80,21 @@ def save_checkpoint(
         file.write(COMMENT_LENGTH + start + writer.hash.hexdigest().encode())
 
 
-def load_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
+def load_checkpoint(path: Path, *, lazily: bool = False, lazy_optimizers: bool = False) -> dict[str, Any]:
     """Load an already verified checkpoint, memory-mapped. Use `lazily` if the tensors may not fit in memory."""
-    make_tensor = functools.cache(LazyTensor if lazily else read_tensor)  # keeps weights tied
+    lazy_entries = _LARGE_ENTRIES if lazily else ("optimizer_states",) if lazy_optimizers else ()
+    make_lazy, read = functools.cache(LazyTensor), functools.cache(read_tensor)  # keeps weights tied
 
     def read_file(file: Path) -> dict[str, Any]:
         loaded = _mapped(file)
-        if lazily:  # a mapped file would stay in memory once it has been read
+        if lazy_entries:  # a mapped file would stay in memory once it has been read
             stored = simplified(read_zip(file))
-            for key in loaded.keys() & _LARGE_ENTRIES:
-                loaded[key] = _with_lazy_tensors(loaded[key], stored[key], make_tensor)
+            for key in loaded.keys() & lazy_entries:
+                loaded[key] = _with_lazy_tensors(loaded[key], stored[key], make_lazy)
         return loaded
+
+    def make_tensor(name: str, stored: StoredTensor) -> Tensor:
+        return make_lazy(stored) if lazily or name.startswith(lazy_entries) else read(stored)
 
     checkpoint = _joined(path, make_tensor) if path.is_dir() else read_file(path)
     opening.complete(checkpoint, path, read_file)
@@ -108,7 +112,7 @@ def _mapped(file: Path) -> dict[str, Any]:
 
 def _joined(folder: Path, make_tensor: Any) -> dict[str, Any]:
     shards, _ = read_by_name(folder)
-    return dict(opening.with_shards(_mapped(folder / opening.OUTLINE), lambda name: make_tensor(shards[name])))
+    return dict(opening.with_shards(_mapped(folder / opening.OUTLINE), lambda name: make_tensor(name, shards[name])))
 
 
 def _with_lazy_tensors(loaded: Any, stored: Any, make_tensor: Any) -> Any:
@@ -124,7 +128,8 @@ def _with_lazy_tensors(loaded: Any, stored: Any, make_tensor: Any) -> Any:
 
 def join_shards(folder: Path, path: Path) -> None:
     """Write the folder's checkpoint as one file, with one tensor in memory at a time."""
-    checkpoint = _joined(folder, functools.cache(LazyTensor))
+    make_lazy = functools.cache(LazyTensor)
+    checkpoint = _joined(folder, lambda name, stored: make_lazy(stored))
     save_checkpoint(checkpoint, path, keep=checksums.read_trailer(folder).keep, write=_save_piecewise)
 
 

@@ -248,7 +248,7 @@ class StageFolder:
         return self.path / "checks" / f"probe-{step:08d}.pt"
 
     def result_at(self, step: int) -> Path:
-        """The path in checkpoints/ of a result at this step. Under fsdp, it is in the folder of the step's shards."""
+        """The path in checkpoints/ of a result at this step. If the step was saved as shards, it is in their folder."""
         path = self.checkpoint_at(step)
         return path / self.checkpoint.name if path.is_dir() else path
 

@@ -22,16 +22,18 @@ from harness import (
     evaluate,
     load,
     result,
+    run_all,
     train,
     train_on,
     uninterrupted,
     write,
 )
+from running import make_project, snakemake
 from stagewise import StagewiseError
 from stagewise.checkpoints import retention
 from stagewise.training.parallel.fsdp.strategy import _EXACT_OPTIMIZERS
 from stagewise.training.parallel.fsdp.wrap_policy import entries_of_lists, self_contained
-from tower_setups import assert_same, stack, tower
+from tower_setups import TOWERS, assert_same, stack, tower
 
 SHARDED = {"resources": {"processes": 2}, "trainer": {"strategy": "fsdp"}}
 
@@ -92,7 +94,7 @@ def test_a_rank_that_is_killed_in_a_save_loses_nothing(strategy):
     assert (folder.record().state, Path("dies").exists()) == ("failed", False)
     assert list(folder.checkpoints.glob(".step-00000003*"))
     assert retention.newest(folder.checkpoints) == folder.checkpoint_at(2)
-    assert folder.checkpoint_at(2).is_dir() == (strategy == "fsdp")
+    assert folder.checkpoint_at(2).is_dir()
     assert_same(result(train_on(2, chosen, strategy=strategy).path), uninterrupted(chosen))
     assert "Resuming at step 2" in forks.LOG.read_text()
     assert sorted(path.name for path in folder.checkpoints.iterdir()) == ["step-00000004.ckpt", "step-00000005.ckpt"]
@@ -249,3 +251,38 @@ def test_a_model_that_is_built_on_disk_is_never_in_memory_and_has_the_same_bits(
     assert added_by_building < 0.25 * 128 * 4 * 512**2
     with elsewhere("alone"):
         assert train(chosen).record().weights == weights
+
+
+@pytest.mark.slow
+def test_under_zero_no_rank_writes_all_weights():
+    folder = train_on(3, stack(ema={"decay": 0.5}, checkpoint={"every_steps": 1, "keep_last": 9}), strategy="zero")
+    outline = torch.load(folder.checkpoint_at(2) / "outline.ckpt")
+    assert all(
+        isinstance(outline["state_dict"][name], str) for name in outline["state_dict"] if name.endswith("weight")
+    )
+    assert all(isinstance(one, str) for name, one in outline["ema_state_dict"].items() if name.endswith("weight"))
+    sizes = [file.stat().st_size for file in folder.checkpoint_at(2).glob("*.distcp")]
+    assert len(sizes) == 3
+    assert max(sizes) < 0.6 * sum(sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["masked, clipped and averaged", "a LightningModule"])
+def test_validation_and_test_run_divided_with_the_numbers_of_one_process(name):
+    chosen = config(
+        TOWERS[name],
+        evaluations={"wide": {"split": "validation", "precision": "64-true"}},
+        callbacks=["towers.Holding"],
+    )
+    files = ["validation.json", "test.json", "evaluation-wide.json"]
+    with elsewhere("alone"):
+        run_all(chosen)
+        expected = [json.loads(Path("results/toy/a", file).read_text()) for file in files]
+        wholes = Path("held").read_text().split()
+    make_project(config(chosen, **SHARDED))
+    snakemake()
+    assert [json.loads(Path("results/toy/a", file).read_text()) for file in files] == expected
+    held = list(map(int, Path("held").read_text().split()))
+    assert len(held) == 2 * len(wholes)
+    assert max(held) < 0.7 * int(wholes[0])
+    assert "Nothing to be done" in snakemake().output

@@ -232,3 +232,9 @@ def test_a_stream_is_validated_in_shares_too():
     chosen = config(data={"_target_": "toys.Stream"}, callbacks=None, stages=[{"name": "a", "steps": 2}])
     chosen = config(chosen, loader={"micro_batch_size": 2}, validation={"every_steps": 1, "batch_size": 4})
     assert_same(result(train_on(2, chosen, strategy="fsdp").path), uninterrupted(chosen))
+
+
+@pytest.mark.slow
+def test_many_ranks_exchange_through_the_first_with_the_same_bits():
+    chosen = config(TOWERS["masked, clipped and averaged"], stages=[{"name": "a", "steps": 2}])
+    assert_same(result(train_on(12, chosen, strategy="zero").path), uninterrupted(chosen))

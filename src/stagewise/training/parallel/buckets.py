@@ -17,6 +17,7 @@ from stagewise.training.parallel.gradient_sums import NO_GRADIENT, add_in_order
 from stagewise.training.parallel.process_group import ProcessGroup
 
 _BUCKET_BYTES = 25 << 20
+_SLICE_BYTES = 400 << 10  # the least for each rank, or the number of messages would grow with the square of the ranks
 _ALIGNMENT = 128  # in elements; a GPU sums an unaligned tensor in a different order
 
 
@@ -103,14 +104,14 @@ class _Bucket:
         self.sent, self.work = torch.empty(0), None
 
 
-def _grouped(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
+def _grouped(parameters: Sequence[nn.Parameter], ranks: int) -> list[list[nn.Parameter]]:
     """Group the parameters into buckets, the last ones first, as their gradients are ready first."""
     groups: list[list[nn.Parameter]] = []
     filling: dict[torch.dtype, list[nn.Parameter]] = {}
     filled: dict[torch.dtype, int] = {}
     for parameter in reversed(parameters):
         dtype = parameter.dtype
-        if dtype not in filling or filled[dtype] >= _BUCKET_BYTES:
+        if dtype not in filling or filled[dtype] >= max(_BUCKET_BYTES, ranks * _SLICE_BYTES):
             filling[dtype], filled[dtype] = [], 0
             groups.append(filling[dtype])
         filling[dtype].append(parameter)
@@ -160,7 +161,7 @@ class OrderedBuckets:
     def _lay_out(self, trainable: list[nn.Parameter]) -> None:
         for hook in self.hooks:
             hook.remove()
-        self.buckets = [_Bucket(group, self.process_group) for group in _grouped(trainable)]
+        self.buckets = [_Bucket(group, self.process_group) for group in _grouped(trainable, self.process_group.size)]
         self.bucket_of = {parameter: bucket for bucket in self.buckets for parameter in bucket.parameters}
         self.hooks = [parameter.register_post_accumulate_grad_hook(self._note_ready) for parameter in trainable]
 

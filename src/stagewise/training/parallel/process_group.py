@@ -28,6 +28,8 @@ SILENCE = timedelta(seconds=float(os.environ.get("STAGEWISE_SILENCE_SECONDS", 30
 _QUICK_SECONDS = 0.1
 _STEPS_TIMED = 16
 _STEPS_WITHOUT_VOTE = 8
+# With more ranks, values pass through rank 0, as the messages of an all-gather grow with the square of their number.
+_FEW_RANKS = 8
 
 _SINGLE_PROCESS = {
     "RANK": "0",
@@ -98,11 +100,13 @@ class ProcessGroup:
         backend = "nccl" if accelerator == "cuda" else "gloo"
         if size == per_node:
             rendezvous.keep_to_loopback()
+        if size > _FEW_RANKS:  # or Gloo would connect each pair of ranks
+            os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
         store = _meet(rank, size)
         with _sched_batch() if backend == "gloo" else nullcontext():
             distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=SILENCE)
         cpu_group = _new_cpu_group(SILENCE)
-        solo_group, _ = distributed.new_subgroups(1, backend="gloo")
+        solo_group = distributed.new_group([rank], backend="gloo", use_local_synchronization=True)
         return cls(
             accelerator, rank, size, per_node, _solo_group=solo_group, _cpu_group=cpu_group, _votes=_Votes(cpu_group)
         )
@@ -159,16 +163,30 @@ class ProcessGroup:
 
     def gather(self, value: Value) -> list[Value]:
         """Return every rank's value, in rank order."""
+        if self.size > _FEW_RANKS:
+            on_first = self.gather_on_first(value)
+            return self.from_rank(0, lambda: on_first)
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, group=self._cpu_group)
         return values
 
+    def gather_on_first(self, value: Value) -> list[Value]:
+        """Like `gather`, but each other rank gets only its own value."""
+        values = [value] * (1 if self.rank else self.size)
+        if self.size > 1:
+            distributed.gather_object(value, None if self.rank else values, group_dst=0, group=self._cpu_group)
+        return values
+
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
         """Like `gather`, for equally many numbers on each rank, but in one collective instead of two."""
         rows = torch.empty(self.size, len(numbers), dtype=torch.float64)
-        own = torch.tensor(numbers, dtype=torch.float64).repeat(self.size, 1)
-        distributed.all_to_all_single(rows, own, group=self._cpu_group)
+        own = torch.tensor(numbers, dtype=torch.float64)
+        if self.size > _FEW_RANKS:
+            distributed.gather(own, None if self.rank else list(rows), group_dst=0, group=self._cpu_group)
+            distributed.broadcast(rows, group_src=0, group=self._cpu_group)
+        else:
+            distributed.all_to_all_single(rows, own.repeat(self.size, 1), group=self._cpu_group)
         return rows.tolist()
 
     def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
@@ -230,8 +248,10 @@ def _meet(rank: int, size: int) -> TCPStore:
         cause = str(error).splitlines()[0]
         raise StagewiseError(f"Rank {rank} found no rank 0 at {address}:{port}: {cause}") from None
     store.set(f"arrived/{rank}", "")
+    if store.add("arrivals", 1) == size:
+        store.set("all arrived", "")
     try:
-        store.wait([f"arrived/{other}" for other in range(size)], ARRIVAL)
+        store.wait(["all arrived"], ARRIVAL)
     except distributed.DistError:
         absent = [str(other) for other in range(size) if not store.check([f"arrived/{other}"])]
         raise StagewiseError(

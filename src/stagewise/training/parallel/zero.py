@@ -8,6 +8,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.optim.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
+from stagewise.nested import tree_map
+from stagewise.tensor_files.reading import LazyTensor
 from stagewise.training.parallel.ordered import OrderedStrategy
 
 
@@ -21,7 +23,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         return cls([dict(group) for group in optimizer.param_groups], type(optimizer), **defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this rank's shard. PyTorch's own method would keep a second copy of it."""
+        """Read and load only this rank's shard. PyTorch's own method would keep a second copy of it."""
         Optimizer.load_state_dict(self, {**state_dict, "state": {}})
         numbers = {
             parameter: number
@@ -32,8 +34,9 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         state = {
             local: state_dict["state"][number] for local, number in enumerate(shard) if number in state_dict["state"]
         }
+        read = tree_map(lambda value: value.read() if isinstance(value, LazyTensor) else value, state)
         self._sync_param_groups(self.param_groups, self.optim.param_groups)  # type: ignore[attr-defined]
-        self.optim.load_state_dict({**self.optim.state_dict(), "state": state})
+        self.optim.load_state_dict({**self.optim.state_dict(), "state": read})
 
     def own_state_dict(self) -> dict[str, Any]:
         """Return the plain optimizer's state dict with only this rank's shard of the state. Needs no communication."""

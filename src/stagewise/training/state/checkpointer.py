@@ -84,7 +84,11 @@ class Checkpointer:
         checkpoint = self.state.checkpoint()
         # First, as other jobs may take a milestone as soon as it is on disk.
         self._record_answers(result_weights(checkpoint), is_last=is_last)
-        own_part = self.shard_writer.own_part(checkpoint) if self.shard_writer else checkpoint
+        own_part = (
+            self.shard_writer.own_part(checkpoint, self.context.module, is_last=is_last)
+            if self.shard_writer
+            else checkpoint
+        )
         if self.writer:
             best = next(iter(controller.selection.ranked()), None)
             self.writes.submit(

@@ -197,7 +197,9 @@ def find_start_point(folder: StageFolder, stage: Stage, process_group: ProcessGr
 def _open_start_point(folder: StageFolder, stage: Stage, choice: Choice) -> StartPoint:
     if choice.path is None:
         return _fresh_or_external(folder.store, stage)
-    checkpoint = decode(load_checkpoint(atomic.wait_until_visible(choice.path), lazily=stage.settings.is_sharded))
+    is_zero = stage.settings.trainer.strategy == "zero" and stage.settings.resources.world_size > 1
+    path = atomic.wait_until_visible(choice.path)
+    checkpoint = decode(load_checkpoint(path, lazily=stage.settings.is_sharded, lazy_optimizers=is_zero))
     entry = _without_secrets(StageEntry.read(checkpoint[ENTRY_KEY]), stage)
     step, settings = checkpoint["global_step"], stage.fingerprinted
     if choice.is_own:

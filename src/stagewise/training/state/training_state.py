@@ -306,7 +306,7 @@ class TrainingState:
             tokens=tokens,
             own_tokens=own_tokens,
             held=self.ramps.held(),
-            processes=gather(own),
+            processes=context.process_group.gather_on_first(own),
         )
 
     def _encode(self, key: str, value: Any) -> Any:

@@ -231,9 +231,9 @@ class ShardedModel:
 
     def _drop_unused_gradients(self) -> None:
         """FSDP gives zeros to a parameter that no process has used. An optimizer would apply its weight decay."""
-        by_rank = self.process_group.gather_numbers([shard in self.used for shard in self.shards])
-        for shard, flags in zip(self.shards, zip(*by_rank, strict=True), strict=True):
-            if not any(flags):
+        counts = self.process_group.sum_numbers([shard in self.used for shard in self.shards])
+        for shard, count in zip(self.shards, counts, strict=True):
+            if not count:
                 shard.grad = None
 
 
