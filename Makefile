@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install install-all demo test test-slow test-cluster test-gpu gpu-report soak soak-local zoo bench lint format
+.PHONY: install install-all demo test test-slow test-cluster test-gpu gpu-report soak soak-local zoo bench bench-cluster lint format
 
 install: $(VENV)/installed
 
@@ -47,7 +47,7 @@ gpu-report:
 SEED ?= 0
 
 soak: install
-	$(TEST_PATH) tests/cluster/slurm-sandbox $(BIN)/python -m soak cluster $(or $(COUNT),21) $(SEED)
+	$(TEST_PATH) tests/cluster/slurm-sandbox $(BIN)/python -m soak cluster $(or $(COUNT),27) $(SEED)
 
 soak-local: install
 	$(TEST_PATH) $(BIN)/python -m soak local $(or $(COUNT),1000) $(SEED)
@@ -57,6 +57,9 @@ zoo: install-all
 
 bench: install-all demo
 	$(BIN)/python -m benchmarks $(ONLY)
+
+bench-cluster: install
+	$(BIN)/python -m benchmarks.elastic $(SEED)
 
 lint: install-all
 	$(BIN)/ruff check .

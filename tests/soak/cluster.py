@@ -12,7 +12,7 @@ import psutil
 
 from harness import elsewhere, write
 from running import Run, make_project, snakemake
-from sandbox import SLURM, preempt, set_up, stopped
+from sandbox import SLURM, ask, kill_processes_on, preempt, set_up, stopped
 from soak import subject
 
 STEPS = 40
@@ -40,10 +40,11 @@ class Disturbances:
     def __init__(self, draw):
         self.draw = draw
         self.processes = 2
+        self.has_range = True
         self.run = self.start()
 
     def start(self):
-        write(subject.settings(STEPS, self.processes))
+        write(subject.settings(STEPS, self.processes, has_range=self.has_range))
         return Run(*SLURM, "--retries", "100", "--slurm-status-attempts", "1")
 
     def _kill(self, word):
@@ -70,7 +71,18 @@ class Disturbances:
         self.run.signal_all(signal.SIGINT)
         self.run.process.wait()
         self.processes = self.draw.choice([count for count in (1, 2, 4) if count != self.processes])
+        self.has_range = self.processes < 4
         self.run = self.start()
+        return True
+
+    def node_taken(self):
+        """For a while, so that a stage with a range shrinks and then grows."""
+        options = ["--partition=urgent", f"--nodelist={self.draw.choice(['n1', 'n2'])}", "--exclusive"]
+        ask("sbatch", *options, "--output=/dev/null", "--chdir=/", f"--wrap=sleep {self.draw.randint(20, 40)}")
+        return True
+
+    def killed_node(self):
+        kill_processes_on(self.draw.choice(["n1", "n2"]))
         return True
 
     def preemption(self):

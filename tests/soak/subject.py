@@ -8,7 +8,7 @@ from harness import ACCURACY, config, result, scheduler
 STAGES = ("base", "left", "right", "soup")
 
 
-def settings(steps, processes):
+def settings(steps, processes, has_range=False):
     """A task, a rollback, a branch from the end and one from a step, an average, a gate, and exports."""
     stages = [
         {"name": "base", "steps": 2 * steps, "require": {"loss": "< 100"}, "resources": {"processes": processes}},
@@ -42,6 +42,7 @@ def settings(steps, processes):
         validation={"every_steps": 5},
         tasks={"digest": {"shell": "sha256sum < ${result:soup}/model.safetensors > ${out}/digest"}},
         stages=stages,
+        resources={"nodes": {"min": 1, "max": 2} if has_range else 1},
     )
 
 

@@ -10,6 +10,7 @@ from stagewise.store.job_groups import Allocation
 _PAUSES_TO_REPAY = 2  # one to grow, and one if the nodes are taken away again
 _STEPS_OF_A_PAUSE = 3  # the step under way, and two for the check of the resume
 _FIRST_BACKOFF_PAUSES = 4
+_SECONDS_TO_TIME = 10  # the first steps are slower
 
 
 def size_of(jobs: Sequence[Allocation]) -> int:
@@ -58,7 +59,10 @@ class History:
 
     def speed(self, size: int) -> float:
         """The steps a second: as last measured on so many nodes, or else in proportion to them."""
-        nearest = min(reversed(self._timed), key=lambda one: abs((one.nodes or 0) - size))
+        settled = [
+            one for one in self._timed if (one.last_step_after or 0) - (one.first_step_after or 0) >= _SECONDS_TO_TIME
+        ]
+        nearest = min(reversed(settled or self._timed[-1:]), key=lambda one: abs((one.nodes or 0) - size))
         return (nearest.speed or 0) * size / (nearest.nodes or 1)
 
     @property

@@ -242,7 +242,9 @@ class SlurmSupervisor:
         if "CANCELLED" in group.states_of_launch(queue).values():
             group.close(queue)
         elif others := [number for number in group.queued(queue) if number not in self.reported]:
-            info.external_jobid, info.aux = others[0], {"slurm_logfile": None}
+            slurm_log = info.aux["slurm_logfile"]
+            info.external_jobid = others[0]
+            info.aux = {"slurm_logfile": slurm_log and slurm_log.with_name(f"{others[0]}.log")}
             return True
         if folder and folder.restore_result_names():
             self.succeeded(info)
