@@ -91,7 +91,7 @@ def test_a_dead_node_and_the_loss_of_all_nodes_use_up_no_retry():
             run.wait()
         finally:
             subprocess.run(["scontrol", "update", "NodeName=n2", "State=RESUME"])
-    assert run.output.count("has been submitted") == 1  # the standby job has gone on by itself
+    assert run.output.count("train_a is Slurm job") == 1  # the standby job has gone on by itself
     queue_empties()
     assert result("results/toy/a") == uninterrupted(config(chosen, resources=None))
 
@@ -127,18 +127,18 @@ def test_a_stage_that_has_all_nodes_gives_one_to_a_stage_that_has_none():
 
 def test_a_range_of_time_starts_in_a_gap_and_asks_for_all_its_time_again():
     set_up(config(RANGE, resources={"runtime": {"min": 1, "max": "4h"}}))
-    Path("slow").write_text("0.1")
-    reservation = ["ReservationName=soon", "Nodes=ALL", "StartTime=now+150", "Duration=600", "Users=nobody"]
+    Path("slow").write_text(SLOWLY)
+    reservation = ["ReservationName=soon", "Nodes=ALL", "StartTime=now+115", "Duration=600", "Users=nobody"]
     ask("scontrol", "create", *reservation)
     with started(*TRAIN, "--retries", "0") as run:
         try:
-            run.wait_for(attempts)
-            limits = ask("squeue", "-h", "-o", "%T %l", "--sort=i").splitlines()
+            run.wait_for(lambda: "time limit is near" in log())
         finally:
             ask("scontrol", "delete", reservation[0])
         Path("slow").unlink()
         run.wait()
-    assert limits in (["RUNNING 1:00", "PENDING 4:00:00"], ["RUNNING 2:00", "PENDING 4:00:00"])
+    assert [job["Timelimit"] for job in jobs().values()][:2] == ["00:01:00", "04:00:00"]
+    assert (record()["attempts"], run.output.count("train_a is Slurm job")) == (2, 1)
 
 
 def test_the_doctor_tries_a_change_of_size():

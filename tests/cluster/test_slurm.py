@@ -77,6 +77,12 @@ def test_a_sharded_stage_moves_from_two_nodes_to_one_with_the_bits_of_one_proces
     assert "Resuming at step" in log()
     assert_same(result("results/toy/a"), uninterrupted(chosen))
 
+    write(config(sharded, resources={"nodes": 2}))
+    snakemake(*SLURM, "validate_a")
+    assert list(jobs().values())[-1]["NNodes"] == "2"
+    loss = json.loads(Path("results/toy/a/validation.json").read_text())["metrics"]["loss"]
+    assert loss == pytest.approx(rows("results/toy/a")[-1]["val_loss"], rel=1e-6)
+
 
 @pytest.mark.parametrize(
     ("resources", "submissions"),

@@ -258,6 +258,10 @@ def _span_rows(spans: list[Span]) -> list[dict[str, Any]]:
 def history_text(status: StageStatus | TaskStatus) -> list[str]:
     """Describe each change of code, data, packages or hardware, each inexact resume, and any kept edits."""
     spans = status.spans if isinstance(status, StageStatus) else []
+    if isinstance(status, StageStatus) and status.sizes:  # which show the changes of size
+        spans = [
+            {**span, "changes": [one for one in span["changes"] if not one.startswith("processes ")]} for span in spans
+        ]
     phrases = [
         f"resumed from step {span['from_step']:,} with: {some_of(span['changes'])}"
         + (

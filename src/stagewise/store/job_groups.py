@@ -124,6 +124,10 @@ class JobGroup:
     def add_request(self, request: Request) -> None:
         self._write(f"{request.number}.request", request)
 
+    def withdraw(self, number: str) -> None:
+        self.mark_leaving(number)
+        (self.path / f"{number}.request").unlink(missing_ok=True)
+
     def waiting(self) -> list[Request]:
         """The requests whose jobs have not started, as far as the files show."""
         started = {one.number for one in self.allocations()}

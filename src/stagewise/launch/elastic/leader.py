@@ -137,10 +137,10 @@ class Leader:
                 self._withdraw([request.number for request in earlier])
 
     def _withdraw(self, numbers: list[str]) -> None:
-        with suppress(slurm.SlurmError):
+        for number in numbers:
+            self.group.withdraw(number)
+        with suppress(slurm.SlurmError):  # a job that starts anyway leaves at once
             slurm.cancel(*numbers)
-            for number in numbers:
-                self.group.forget(number)
 
     def _history(self) -> History:
         return History(attempts_at(self.job.folder))

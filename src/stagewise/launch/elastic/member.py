@@ -131,8 +131,9 @@ class Member:
     def _submit(self, size: int, excluded: list[str], after: list[str]) -> None:
         if (template := self.group.template()) is None:
             return
-        first = [f"--dependency=afterany:{':'.join(after)}"] if after else [f"--nice={_NICE}"]
-        options = [*first, *template.options, *sized(size), *_excluding(template.options, excluded)]
+        # Of two values for one option, sbatch takes the last.
+        first, last = ([], [f"--dependency=afterany:{':'.join(after)}"]) if after else ([f"--nice={_NICE}"], [])
+        options = [*first, *template.options, *sized(size), *_excluding(template.options, excluded), *last]
         number = slurm.submit(options, self.command)
         self.group.add_request(Request(number=number, size=size, submitted=time.time(), excluded=excluded, after=after))
 
