@@ -1,5 +1,6 @@
 """The literal command, beside the real cluster that slurm-sandbox starts."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
