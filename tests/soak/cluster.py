@@ -6,14 +6,16 @@ import signal
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
 
-from harness import elsewhere, write
+from harness import STORE, elsewhere, write
 from running import Run, make_project, snakemake
 from sandbox import SLURM, ask, kill_processes_on, preempt, set_up, stopped
 from soak import subject
+from stagewise.store.attempts import attempts_at
 
 STEPS = 40
 _SECONDS_OF_A_STEP = 0.3
@@ -32,6 +34,11 @@ def _processes_with(word):
 
 def _rows_written():
     return sum(file.stat().st_size for file in Path("results/_store").glob("*/metrics.csv"))
+
+
+def _changes_of_size():
+    by_stage = ([one.nodes for one in attempts_at(folder) if one.nodes and one.step] for folder in STORE.all_folders())
+    return sum(before != after for sizes in by_stage for before, after in pairwise(sizes))
 
 
 class Disturbances:
@@ -138,5 +145,6 @@ def soak(wanted, seed):
         with elsewhere(f"round-{rounds}"):
             _disturbed(draw, counts, wanted)
             subject.compare(subject.outcome(), expected)
-        print(f"Run {rounds} has the bits of the undisturbed one.", flush=True)
+            changes = _changes_of_size()
+        print(f"Run {rounds} has the bits of the undisturbed one, after {changes} changes of size.", flush=True)
     return counts
