@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -85,12 +85,12 @@ def nodes_of_launch(per_node: int) -> int:
     return int(os.environ["WORLD_SIZE"]) // per_node
 
 
-def nodes_of_job(job: str, expected: Container[int]) -> list[str]:
+def nodes_of_job(job: str, expected: int | None = None) -> list[str]:
     """The names of the job's nodes, with this one first."""
     names = sorted(slurm.nodes(job), key=lambda name: name != os.environ.get("SLURMD_NODENAME"))
-    if len(names) not in expected:
+    if expected not in (None, len(names)):
         raise StagewiseError(
-            f"Slurm job {job} has {len(names)} node(s), which is not what resources.nodes asks for. "
+            f"resources.nodes is {expected}, but Slurm job {job} has {len(names)}. "
             "Check that the profile and --set-resources do not override it."
         )
     return names

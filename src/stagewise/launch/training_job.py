@@ -234,7 +234,7 @@ def rank_commands(job: JobContext, port: int, program: str = commands.WORKER) ->
     if job.slurm_job and (deadline := deadline_of(job.slurm_job)):
         environment[interruptions.VARIABLE] = str(deadline)
     if job.slurm_job and nodes > 1:
-        names, environment = commands.nodes_of_job(job.slurm_job, [nodes]), {**environment, **commands.as_first_node()}
+        names, environment = commands.nodes_of_job(job.slurm_job, nodes), {**environment, **commands.as_first_node()}
         return [commands.on_each_node(names, arguments, job.threads, environment, program)]
     if nodes > 1:
         log.info("Outside Slurm, the processes of all %d nodes run on this machine.", nodes)

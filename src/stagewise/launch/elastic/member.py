@@ -30,7 +30,7 @@ class Member:
         self.command = command
         self.program = program
         self.group = JobGroup.of(job.store, job.stage.fingerprint)
-        names = commands.nodes_of_job(self.number, range(1, job.stage.settings.node_counts[-1] + 1))
+        names = commands.nodes_of_job(self.number)
         self.allocation = Allocation(number=self.number, nodes=names, deadline=deadline_of(self.number))
 
     @contextmanager
