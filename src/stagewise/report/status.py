@@ -128,8 +128,8 @@ class RunStatus:
 
     def _queued_job(self, result: Stage | Task) -> str | None:
         """Return the id of the result's Slurm job, if it is in the queue."""
-        if (group := JobGroup.of(self.store, result.fingerprint)).template():
-            return next(iter(group.queued(self._queue)), None)
+        if (group := JobGroup.of(self.store, result.fingerprint)).template() and (jobs := group.queued(self._queue)):
+            return jobs[0]
         submission = submissions.last_submission(self.store, self.main_jobs[result.fingerprint].output)
         return submission.number if submission and submission.state_in(self._queue) else None
 
