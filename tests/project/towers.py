@@ -221,3 +221,8 @@ class Holding(pl.Callback):
                 print(sum(getattr(one, "_local_tensor", one).numel() for one in module.parameters()), file=file)
 
     on_test_start = on_validation_start
+
+
+class CountingWeights(pl.Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        module.log("nonzero", float(sum((weight != 0).sum().item() for weight in module.parameters())))

@@ -17,17 +17,27 @@ from stagewise.launch.training_job import rank_commands
 from stagewise.store.job_context import JobContext
 from stagewise.store.plans import load_plan, store_of
 from stagewise.store.recording import watched
-from stagewise.terminal import reporting_failure, start_logging
+from stagewise.terminal import log, reporting_failure, start_logging
+from stagewise.training.parallel.fsdp.shard_guard import READS_SHARDS
 
 _KIND, _ARGUMENT = "STAGEWISE_JOB_KIND", "STAGEWISE_JOB_ARGUMENT"
+
+
+def _show(line: str) -> None:
+    if READS_SHARDS not in line:  # which is no error of the job
+        sys.stderr.write(line)
 
 
 def run_divided(kind: str, job: JobContext) -> None:
     os.environ.update({_KIND: kind, _ARGUMENT: job.argument})
     with commands.reserved_port() as port:
         ranks = rank_commands(job, port, program=__name__)
-        outcome = ChildProcesses.start(ranks, (), lambda line: print(line, end="", file=sys.stderr)).wait()
-    if outcome.error or outcome.interrupted:
+        processes = ChildProcesses.start(ranks, (), _show)
+        outcome = processes.wait()
+    if any(READS_SHARDS in error for error in processes.errors):
+        log.info("%s It runs in one process.", READS_SHARDS)
+        run_job(kind, job)
+    elif outcome.error or outcome.interrupted:
         measures = KINDS[kind].measures
         section = measures and measures(job.stage, job.argument)
         raise StagewiseError(

@@ -7,7 +7,9 @@ from stagewise.config.tree import TARGET
 
 _VARIABLE = "GLIBC_TUNABLES"
 # glibc caches the small pieces that aligning a tensor leaves over. They then keep freed tensors from being merged.
-_WITHOUT_CACHES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+_WITHOUT_CACHES = {"tcache_count": 0, "mxfast": 0}
+_MAPPING_LARGE_BLOCKS = {"mmap_threshold": 4 << 20, "trim_threshold": 64 << 20}
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # PyTorch's, without which mapping each large tensor anew is slow
 
 
 def variables(settings: Settings) -> dict[str, str]:
@@ -19,4 +21,5 @@ def variables(settings: Settings) -> dict[str, str]:
     has_own_loss = any(spec and not spec[TARGET].startswith("torch.nn.") for spec in specs)
     may_be_whole = has_own_loss if loader.whole_batch_loss is None else loader.whole_batch_loss
     is_wanted = may_be_whole and loader.micro_batch_size and not settings.resources.gpus
-    return {_VARIABLE: _WITHOUT_CACHES} if is_wanted and _VARIABLE not in os.environ else {}
+    tunables = (f"glibc.malloc.{name}={value}" for name, value in (_WITHOUT_CACHES | _MAPPING_LARGE_BLOCKS).items())
+    return {_VARIABLE: ":".join(tunables), **_HUGE_PAGES} if is_wanted and _VARIABLE not in os.environ else {}

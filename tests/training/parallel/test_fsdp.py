@@ -286,3 +286,11 @@ def test_validation_and_test_run_divided_with_the_numbers_of_one_process(name):
     assert len(held) == 2 * len(wholes)
     assert max(held) < 0.7 * int(wholes[0])
     assert "Nothing to be done" in snakemake().output
+
+
+@pytest.mark.slow
+def test_an_evaluation_that_reads_the_weights_gets_all_of_them():
+    make_project(config(stack(callbacks=["towers.CountingWeights"], validation=None), **SHARDED))
+    assert "Error" not in snakemake("validate_a").output
+    expected = sum(int(weight.count_nonzero()) for weight in stagewise.load("results/toy/a").parameters())
+    assert json.loads(Path("results/toy/a/validation.json").read_text())["metrics"]["nonzero"] == expected
