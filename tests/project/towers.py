@@ -217,8 +217,8 @@ class Holding(pl.Callback):
 
     def on_validation_start(self, trainer, module):
         if trainer.state.fn != "fit":
-            with Path("held").open("a") as file:
-                print(sum(getattr(one, "_local_tensor", one).numel() for one in module.parameters()), file=file)
+            count = sum(getattr(one, "_local_tensor", one).numel() for one in module.parameters())
+            Path(f"held-{os.getpid()}-{time.monotonic_ns()}").write_text(str(count))
 
     on_test_start = on_validation_start
 
@@ -226,3 +226,17 @@ class Holding(pl.Callback):
 class CountingWeights(pl.Callback):
     def on_validation_epoch_end(self, trainer, module):
         module.log("nonzero", float(sum((weight != 0).sum().item() for weight in module.parameters())))
+
+
+class WritingBatches(pl.Callback):
+    def __init__(self, mode):
+        self.mode = mode
+
+    def on_validation_start(self, *_):
+        self.file = Path("batches").open(self.mode)  # noqa: SIM115
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, number):
+        print(number, file=self.file)
+
+    def on_validation_end(self, *_):
+        self.file.close()

@@ -87,7 +87,11 @@ def _run_loop(restored: RestoredStage, split: Split, provider: Any) -> dict[str,
     limit = debug_mode.BATCHES if restored.stage.settings.debug else None
     sets = evaluation_sets(restored.providers, provider, split, limit)
     datamodule = restored.expect_second_setup(provider)
-    metrics = run_evaluation(restored.trainer, restored.module, datamodule, restored.process_group, split, sets)
+    # A step or a hook of the user's may write each batch's predictions, so every rank must see all batches.
+    is_plain = isinstance(restored.module, SharedModule) and not restored.stage.settings.callbacks
+    metrics = run_evaluation(
+        restored.trainer, restored.module, datamodule, restored.process_group, split, sets, divides_batches=is_plain
+    )
     if metrics is None:
         raise empty_split_error(split)
     return metrics

@@ -61,7 +61,7 @@ from stagewise.training.model.memory import building_memory, release_freed_memor
 from stagewise.training.model.saved_attributes import restore_attributes
 from stagewise.training.model.train_module import user_model
 from stagewise.training.model.whole_batch_module import WholeBatchModule
-from stagewise.training.parallel.fsdp.shard_guard import refuse_use_of_shards
+from stagewise.training.parallel.fsdp.shard_guard import guard_evaluation
 from stagewise.training.parallel.process_group import ProcessGroup
 from stagewise.training.parallel.strategies import build_strategy
 from stagewise.training.process_state import is_training
@@ -248,7 +248,7 @@ class RestoredStage:
         prune_like(self.module, checkpoint["state_dict"])
         if self.process_group.size > 1:
             self.trainer.strategy.shard(blocks_to_shard(self.module, self.stage))  # type: ignore[attr-defined]
-            refuse_use_of_shards()
+            guard_evaluation()
         self.module.to(device)
         self._load_datamodule(checkpoint, entry)
         restore_callbacks(self.trainer, checkpoint)

@@ -18,13 +18,13 @@ from stagewise.store.job_context import JobContext
 from stagewise.store.plans import load_plan, store_of
 from stagewise.store.recording import watched
 from stagewise.terminal import log, reporting_failure, start_logging
-from stagewise.training.parallel.fsdp.shard_guard import READS_SHARDS
+from stagewise.training.parallel.fsdp.shard_guard import NEEDS_ONE_PROCESS
 
 _KIND, _ARGUMENT = "STAGEWISE_JOB_KIND", "STAGEWISE_JOB_ARGUMENT"
 
 
 def _show(line: str) -> None:
-    if READS_SHARDS not in line:  # which is no error of the job
+    if NEEDS_ONE_PROCESS not in line:  # which is no error of the job
         sys.stderr.write(line)
 
 
@@ -34,8 +34,8 @@ def run_divided(kind: str, job: JobContext) -> None:
         ranks = rank_commands(job, port, program=__name__)
         processes = ChildProcesses.start(ranks, (), _show)
         outcome = processes.wait()
-    if any(READS_SHARDS in error for error in processes.errors):
-        log.info("%s It runs in one process.", READS_SHARDS)
+    if reason := next((error for error in processes.errors if NEEDS_ONE_PROCESS in error), None):
+        log.info("%s", reason)
         run_job(kind, job)
     elif outcome.error or outcome.interrupted:
         measures = KINDS[kind].measures

@@ -15,6 +15,7 @@ import forks
 import stagewise
 import towers
 from harness import (
+    OWN,
     bits,
     command,
     config,
@@ -267,8 +268,10 @@ def test_under_zero_no_rank_writes_all_weights():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["masked, clipped and averaged", "a LightningModule"])
-def test_validation_and_test_run_divided_with_the_numbers_of_one_process(name):
+@pytest.mark.parametrize(
+    "base", [TOWERS["masked, clipped and averaged"], config(OWN, loader={"micro_batch_size": 2})], ids=["shared", "own"]
+)
+def test_validation_and_test_run_divided_with_the_numbers_of_one_process(base):
     chosen = config(
         TOWERS[name],
         evaluations={"wide": {"split": "validation", "precision": "64-true"}},
@@ -278,11 +281,11 @@ def test_validation_and_test_run_divided_with_the_numbers_of_one_process(name):
     with elsewhere("alone"):
         run_all(chosen)
         expected = [json.loads(Path("results/toy/a", file).read_text()) for file in files]
-        wholes = Path("held").read_text().split()
+        wholes = [file.read_text() for file in Path().glob("held-*")]
     make_project(config(chosen, **SHARDED))
     snakemake()
     assert [json.loads(Path("results/toy/a", file).read_text()) for file in files] == expected
-    held = list(map(int, Path("held").read_text().split()))
+    held = [int(file.read_text()) for file in Path().glob("held-*")]
     assert len(held) == 2 * len(wholes)
     assert max(held) < 0.7 * int(wholes[0])
     assert "Nothing to be done" in snakemake().output
@@ -294,3 +297,13 @@ def test_an_evaluation_that_reads_the_weights_gets_all_of_them():
     assert "Error" not in snakemake("validate_a").output
     expected = sum(int(weight.count_nonzero()) for weight in stagewise.load("results/toy/a").parameters())
     assert json.loads(Path("results/toy/a/validation.json").read_text())["metrics"]["nonzero"] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["w", "a"])
+def test_a_file_that_an_evaluation_writes_has_each_batch_once(mode):
+    callback = {"_target_": "towers.WritingBatches", "mode": mode}
+    make_project(config(stack(callbacks=[callback], validation=None), **SHARDED))
+    assert ("in one process" in snakemake("validate_a").output) == (mode == "a")
+    numbers = list(map(int, Path("batches").read_text().split()))
+    assert numbers == list(range(max(2, len(numbers))))

@@ -175,12 +175,14 @@ def run_evaluation(
     process_group: ProcessGroup,
     split: Split,
     sets: EvaluationSets,
+    *,
+    divides_batches: bool,
 ) -> dict[str, float] | None:
     """Return the metrics of `trainer.test` or `trainer.validate` over these sets; None if a set has no batch."""
     usual = trainer.test_loop if split == "test" else trainer.validate_loop
     loop = (
         EvaluationLoop(usual, process_group, sets)
-        if process_group.size == 1
+        if process_group.size == 1 or not divides_batches
         else DividedEvaluationLoop(usual, process_group, sets, None, in_lockstep=True)
     )
     if split == "test":

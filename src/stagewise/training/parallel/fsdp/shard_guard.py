@@ -1,5 +1,6 @@
-"""Keeps an evaluation's code from computing with shards of the weights, where `.item()` would give one rank's part."""
+"""Stops a sharded evaluation whose code would go wrong on several processes. Its job then runs it in one."""
 
+import os
 import sys
 from typing import Any
 
@@ -7,27 +8,36 @@ import torch
 
 from stagewise.errors import StagewiseError
 
-READS_SHARDS = "The evaluation uses weights outside the block that they belong to, so it needs the whole model."
+NEEDS_ONE_PROCESS = "The evaluation needs the whole model in one process"
 _FRAMEWORKS = ("stagewise", "lightning", "pytorch_lightning")
 _NOT_OF_VALUES = {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "nelement", "element_size"}
 _NOT_OF_VALUES |= {"is_floating_point", "is_complex", "requires_grad_"}
 
 
-def refuse_use_of_shards() -> None:
-    """From now on in this process, raise if the user's code computes with a sharded tensor."""
+def guard_evaluation() -> None:
+    """From now on in this process, raise if the user's code computes with a shard, or appends to a file.
+
+    On a shard, `.item()` would give one rank's part. Each rank would append the same lines.
+    """
+
+    def refuse_appending(event: str, arguments: tuple[Any, ...]) -> None:
+        is_appending = event == "open" and arguments[2] & os.O_APPEND and arguments[0] != os.devnull
+        if is_appending and _is_called_by_user(sys._getframe(1)):  # noqa: SLF001
+            raise StagewiseError(f"{NEEDS_ONE_PROCESS}, as it appends to {arguments[0]}.")
 
     def guarded(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", "") not in _NOT_OF_VALUES and _is_called_by_user(sys._getframe(1)):  # noqa: SLF001
-            raise StagewiseError(READS_SHARDS)
+            raise StagewiseError(f"{NEEDS_ONE_PROCESS}, as it uses weights outside their block.")
         with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             return function(*args, **(kwargs or {}))
 
     sharded: Any = torch.distributed.tensor.DTensor
     sharded.__torch_function__ = classmethod(guarded)
+    sys.addaudithook(refuse_appending)
 
 
 def _is_called_by_user(frame: Any) -> bool:
-    while (module := str(frame.f_globals.get("__name__"))).partition(".")[0] == "torch":
+    while (module := str(frame.f_globals.get("__name__"))).partition(".")[0] in ("torch", "pathlib"):
         if module.startswith("torch.distributed"):
             return False
         frame = frame.f_back
