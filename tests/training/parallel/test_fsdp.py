@@ -273,7 +273,7 @@ def test_under_zero_no_rank_writes_all_weights():
 )
 def test_validation_and_test_run_divided_with_the_numbers_of_one_process(base):
     chosen = config(
-        TOWERS[name],
+        base,
         evaluations={"wide": {"split": "validation", "precision": "64-true"}},
         callbacks=["towers.Holding"],
     )
