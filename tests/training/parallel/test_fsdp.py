@@ -307,3 +307,13 @@ def test_a_file_that_an_evaluation_writes_has_each_batch_once(mode):
     assert ("in one process" in snakemake("validate_a").output) == (mode == "a")
     numbers = list(map(int, Path("batches").read_text().split()))
     assert numbers == list(range(max(2, len(numbers))))
+
+
+@pytest.mark.slow
+def test_a_number_from_one_ranks_shards_stops_training():
+    error = (
+        train_on(2, stack(callbacks=["towers.CountingWeights"], validation={"every_steps": 1}), strategy="fsdp")
+        .record()
+        .error
+    )
+    assert "Call .full_tensor()" in error

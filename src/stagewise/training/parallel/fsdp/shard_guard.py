@@ -1,4 +1,4 @@
-"""Stops a sharded evaluation whose code would go wrong on several processes. Its job then runs it in one."""
+"""Stops code that would go wrong on a sharded model. An evaluation's job then runs it again in one process."""
 
 import os
 import sys
@@ -34,6 +34,28 @@ def guard_evaluation() -> None:
     sharded: Any = torch.distributed.tensor.DTensor
     sharded.__torch_function__ = classmethod(guarded)
     sys.addaudithook(refuse_appending)
+
+
+def refuse_partial_numbers() -> None:
+    """From now on in this process, raise if the user's code makes a number of one rank's part of a reduction.
+
+    Gathering it instead would hang a hook that runs on one rank only.
+    """
+
+    def guarded(convert: Any) -> Any:
+        def converted(tensor: Any) -> Any:
+            is_partial = any(placement.is_partial() for placement in tensor.placements)
+            if is_partial and _is_called_by_user(sys._getframe(1)):  # noqa: SLF001
+                raise StagewiseError(
+                    "Under fsdp, a number that your code takes from the weights or gradients would be only this "
+                    "process's part. Call .full_tensor() before .item() or float(), on all processes."
+                )
+            return convert(tensor)
+
+        return converted
+
+    for name in ("item", "__float__", "__int__", "__bool__"):
+        setattr(torch.distributed.tensor.DTensor, name, guarded(getattr(torch.Tensor, name)))
 
 
 def _is_called_by_user(frame: Any) -> bool:

@@ -17,6 +17,7 @@ from stagewise.errors import StagewiseError
 from stagewise.nested import tree_map
 from stagewise.patches import of_lightning, of_torch
 from stagewise.tensor_files.reading import LazyTensor
+from stagewise.training.parallel.fsdp.shard_guard import refuse_partial_numbers
 from stagewise.training.parallel.fsdp.sharded_model import STALE_PARAMETER, ShardedModel
 from stagewise.training.parallel.ordered import OrderedStrategy
 from stagewise.training.parallel.process_group import ProcessGroup
@@ -71,6 +72,7 @@ class ShardedStrategy(OrderedStrategy):
     def setup(self, trainer: Trainer) -> None:
         """For an evaluation, Lightning's would broadcast rank 0's shards."""
         if trainer.training:
+            refuse_partial_numbers()
             super().setup(trainer)
         else:
             self.model_to_device()
