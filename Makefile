@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install install-all demo test test-slow test-cluster test-gpu gpu-report soak soak-local zoo bench bench-cluster lint format
+.PHONY: install install-all install-s3 demo test test-slow test-cluster test-gpu gpu-report soak soak-local zoo bench bench-cluster lint format
 
 install: $(VENV)/installed
 
@@ -20,6 +20,11 @@ $(VENV)/installed-all: $(VENV)/installed
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[all]'
 	touch $@
 
+# The S3 server of the tests and benchmarks: MinIO, from conda-forge, unless it is on the PATH.
+install-s3: install
+	command -v minio || test -x $(VENV)/s3/bin/minio || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/$(VENV)/s3 --channel conda-forge minio-server
+
 demo: install
 	$(BIN)/snakemake --cores 2
 	@$(BIN)/python -m examples.demo.bigram
@@ -27,10 +32,10 @@ demo: install
 test: install
 	$(PYTEST)
 
-test-slow: install-all
+test-slow: install-all install-s3
 	$(PYTEST) -m slow
 
-test-cluster: install
+test-cluster: install-all install-s3
 	tests/cluster/slurm-sandbox $(BIN)/pytest -m cluster
 
 TEST_PATH := PYTHONPATH=$(CURDIR)/tests:$(CURDIR)/tests/project
@@ -55,7 +60,7 @@ soak-local: install
 zoo: install-all
 	$(TEST_PATH) $(BIN)/python -m zoo $(ZOO)
 
-bench: install-all demo
+bench: install-all install-s3 demo
 	$(BIN)/python -m benchmarks $(ONLY)
 
 bench-cluster: install

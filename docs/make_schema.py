@@ -99,6 +99,8 @@ def schema_text() -> str:
         search={"anyOf": [*forms(Search, "search", texts), *ALWAYS]},
         ensemble={},
         ask_after_minutes={"type": ["number", "string", "null"]},
+        push_samples={"type": ["boolean", "null"]},
+        remote={"type": ["string", "null"]},
     )
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "Stagewise config"}
     return json.dumps({**header, **top, "definitions": shared}, ensure_ascii=False) + "\n"

@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from lightning.fabric.utilities import registry
 
+import s3
 from hub import local_hub
 from stagewise.forking.starting import start_server
 
@@ -29,7 +30,7 @@ def pytest_configure():
     of_pytest = ["CURRENT_TEST", "VERSION", "XDIST_TESTRUNUID", "XDIST_WORKER", "XDIST_WORKER_COUNT"]
     set_by_training = ["CUBLAS_WORKSPACE_CONFIG", "CRC32C_SW_MODE", "CUDA_DEVICE_ORDER"]
     set_by_imports = ["COLUMNS", "LINES", "KMP_INIT_AT_FORK"]  # of readline and scikit-learn
-    unread = ["PATH", *set_by_training, *set_by_imports, *(f"PYTEST_{name}" for name in of_pytest)]
+    unread = ["PATH", *s3.VARIABLES, *set_by_training, *set_by_imports, *(f"PYTEST_{name}" for name in of_pytest)]
     start_server(unread, ["stagewise.training.parallel.fsdp.strategy", "stagewise.training.state.shard_writer"])
 
 
@@ -60,3 +61,21 @@ def own_logging():
     yield
     log = logging.getLogger("stagewise")
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with s3.server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new bucket on a real S3 server, which this process and its runs reach through a proxy."""
+    from running import ENVIRONMENT
+
+    with s3.new_bucket(s3_server) as made:
+        for name, value in made.environment.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setitem(ENVIRONMENT, name, value)
+        yield made

@@ -34,7 +34,7 @@ def wait_for(condition):
 
 
 class Run:
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, cwd=None):
         self.log = Path(f"run-{time.monotonic_ns()}.log").absolute()
         cores = [] if "--profile" in arguments else ["--cores", "2"]
         with self.log.open("wb") as log:
@@ -44,6 +44,7 @@ class Run:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env=ENVIRONMENT,
+                cwd=cwd,
                 process_group=0,
             )
 
@@ -72,8 +73,8 @@ class Run:
 
 
 @contextmanager
-def started(*arguments):
-    run = Run(*arguments)
+def started(*arguments, cwd=None):
+    run = Run(*arguments, cwd=cwd)
     try:
         yield run
     finally:

@@ -53,6 +53,11 @@ def some_of(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(names[:limit]) + more
 
 
+def printable(line: str) -> str:
+    """Replace each control character with a question mark, so that a terminal takes no commands from the line."""
+    return "".join(char if char.isprintable() else "?" for char in line)
+
+
 @contextmanager
 def errors_about(subject: str) -> Iterator[None]:
     """Context that prefixes errors with `subject`."""

@@ -8,7 +8,7 @@ import pytest
 
 from harness import command, config, result, uninterrupted
 from running import started, wait_for
-from sandbox import SLURM, TRAIN, ask, doctor, jobs, kill_processes_on, log, record, set_up
+from sandbox import SLURM, TRAIN, ask, doctor, is_training, jobs, kill_processes_on, log, record, set_up
 from setups import PORTABLE
 from stagewise.report.page import write_report
 from stagewise.store.folders import Store
@@ -132,9 +132,10 @@ def test_a_range_of_time_starts_in_a_gap_and_asks_for_all_its_time_again():
     ask("scontrol", "create", *reservation)
     with started(*TRAIN, "--retries", "0") as run:
         try:
-            run.wait_for(lambda: "time limit is near" in log())
-        finally:
+            run.wait_for(lambda: is_training(1))
+        finally:  # well before the next job starts, which would otherwise get the rest of the gap
             ask("scontrol", "delete", reservation[0])
+        run.wait_for(lambda: "time limit is near" in log())
         Path("slow").unlink()
         run.wait()
     assert [job["Timelimit"] for job in jobs().values()][:2] == ["00:01:00", "04:00:00"]

@@ -21,6 +21,8 @@ def run_jobs_here(words):
     file = words[words.index("--configfile") + 1] if "--configfile" in words else "config/config.yaml"
     text = Path(file).read_text()
     run_all(text + "debug: true\n" if "debug=true" in words else text)
+    if "\nremote:" in text:
+        command("push", "--configfile", file)
 
 
 @pytest.mark.slow

@@ -271,6 +271,17 @@ class Slow(pl.Callback):
         time.sleep(float(file.read_text()) if file.exists() else 0)
 
 
+class Pause(pl.Callback):
+    """Before each step that the file `pause` lists, waits until the file `waiting` is removed. Neither is data."""
+
+    def on_train_batch_start(self, trainer, *_):
+        steps, waiting = Path("/proc/self/cwd/pause"), Path("/proc/self/cwd/waiting")
+        if steps.exists() and str(trainer.global_step) in steps.read_text().split():
+            waiting.touch()
+            while waiting.exists():
+                time.sleep(0.05)
+
+
 class Ledger(pl.Callback):
     """Notes each step that is trained, in the file `trained`."""
 

@@ -115,6 +115,17 @@ def test_each_kind_of_stopped_stage_resumes_to_the_same_end(expected_of_kind, ca
     assert_ends_as_expected(expected_of_kind)
 
 
+def test_each_kind_of_stopped_stage_moves_through_a_remote(expected_of_kind, caplog, tmp_path_factory):
+    remote = f"remote={tmp_path_factory.mktemp('remote')}"
+    command("push", "--config", remote)
+    shutil.rmtree("results")
+    command("pull", "--config", remote)
+    log = log_of_run(caplog)
+    assert f"Resuming at step {expected_of_kind['stopped_at']}" in log
+    assert "Training from" not in log
+    assert_ends_as_expected(expected_of_kind)
+
+
 def test_each_kind_of_finished_stage_hands_off_to_the_same_end(expected_of_kind, caplog):
     shutil.rmtree(Path("results/stored/second").resolve())
     log = log_of_run(caplog)

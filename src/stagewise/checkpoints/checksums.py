@@ -19,7 +19,7 @@ from stagewise.store.folders import StageFolder
 _TRAILER = re.compile(rb"(stagewise 1 step=(\d{19}) keep=([01]) sha256=)([0-9a-f]{64})")
 NO_COMMENT = b"\0\0"  # the last field of a zip archive is the length of its comment
 _BLOCK = 1 << 22
-_LISTING = "checksums"
+LISTING = "checksums"
 
 
 def label(step: int, keep: bool) -> bytes:
@@ -47,20 +47,25 @@ def write_folder_checksums(folder: Path, step: int, keep: bool, digests: Mapping
     """Write the folder's checksum file. `digests` maps each file's name to its SHA-256."""
     listing = "".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items())).encode()
     checksum = hashlib.sha256(listing + NO_COMMENT + label(step, keep)).hexdigest()
-    with atomic.replacing(folder / _LISTING) as temporary:
+    with atomic.replacing(folder / LISTING) as temporary:
         temporary.write_bytes(listing + COMMENT_LENGTH + label(step, keep) + checksum.encode())
 
 
 def _listing_of(folder: Path) -> Path:
-    if not (folder / _LISTING).exists():
+    if not (folder / LISTING).exists():
         raise DamagedCheckpoint(f"{folder} is incomplete: it lacks its checksums.")
-    return folder / _LISTING
+    return folder / LISTING
+
+
+def digests_in(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of each file of a sharded checkpoint, as its checksum file lists them."""
+    lines = _listing_of(folder).read_bytes()[: -_TRAILER_LENGTH - 2].decode().splitlines()
+    return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
 
 def _verify_folder(folder: Path) -> ChecksumTrailer:
     trailer = verify(_listing_of(folder))
-    for line in _listing_of(folder).read_bytes()[: -_TRAILER_LENGTH - 2].decode().splitlines():
-        digest, _, name = line.partition("  ")
+    for name, digest in digests_in(folder).items():
         if not (folder / name).is_file():
             raise DamagedCheckpoint(f"{folder} is incomplete: it lacks {name}.")
         if file_digest(folder / name) != digest:
@@ -80,17 +85,37 @@ def read_trailer(path: Path) -> ChecksumTrailer:
     return ChecksumTrailer(int(match[2]), match[3] == b"1", match[4].decode())
 
 
+class CheckpointHash:
+    """Takes a checkpoint's `size` bytes in blocks, as a hashlib object does."""
+
+    def __init__(self, size: int) -> None:
+        self.left = max(0, size - _TRAILER_LENGTH - 2)  # before the trailer
+        self.hash = hashlib.sha256()
+        self.tail = b""
+
+    def update(self, block: bytes | memoryview) -> None:
+        view, count = memoryview(block), min(self.left, len(block))
+        self.hash.update(view[:count])
+        self.tail += view[count:]
+        self.left -= count
+
+    def hexdigest(self) -> str:
+        """Return the checksum, or an empty string if the trailer has a different one."""
+        match = _TRAILER.fullmatch(self.tail[2:])
+        if match is None or self.tail[:2] != COMMENT_LENGTH:
+            return ""
+        checksum = self.hash.copy()
+        checksum.update(NO_COMMENT + match[1])
+        return checksum.hexdigest() if checksum.hexdigest() == match[4].decode() else ""
+
+
 def verify(path: Path) -> ChecksumTrailer:
     if path.is_dir():
         return _verify_folder(path)
-    trailer = read_trailer(path)
-    checksum = hashlib.sha256()
-    left = path.stat().st_size - _TRAILER_LENGTH - 2
+    trailer, checksum = read_trailer(path), CheckpointHash(path.stat().st_size)
     with path.open("rb") as file:
-        while left and (block := file.read(min(left, _BLOCK))):
+        while block := file.read(_BLOCK):
             checksum.update(block)
-            left -= len(block)
-    checksum.update(NO_COMMENT + label(trailer.step, trailer.keep))
     if checksum.hexdigest() != trailer.checksum:
         raise DamagedCheckpoint(f"{path} is damaged: its contents do not match its checksum.")
     return trailer
@@ -118,7 +143,7 @@ def verified_result(folder: StageFolder) -> Path:
 
 def verify_if_checksummed(path: Path) -> None:
     """Verify any checkpoint that has a checksum. A file in a sharded checkpoint is verified with its folder."""
-    if has_checksum(path) or (path / _LISTING).is_file():
+    if has_checksum(path) or (path / LISTING).is_file():
         verify(path)
-    elif (path.parent / _LISTING).is_file() and has_checksum(path.parent):
+    elif (path.parent / LISTING).is_file() and has_checksum(path.parent):
         verify(path.parent)

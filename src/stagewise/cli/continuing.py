@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import yaml
 
 from stagewise import secret_values
+from stagewise.config.config_writing import escaped
 from stagewise.config.load import load_config
 from stagewise.config.schema.schema_errors import keys_of, validate
 from stagewise.config.schema.settings import Settings, Shared
@@ -35,12 +35,7 @@ class _ConfigDumper(yaml.SafeDumper):
 
     def represent_text(self, text: str) -> yaml.Node:
         style = None if isinstance(read_scalar(text), str) else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", _escaped(text), style)
-
-
-def _escaped(text: str) -> str:
-    """Escape every `${` except in references to secrets, and remove the secrets from URLs."""
-    return re.sub(r"\$\{(?!secret:)", r"\\${", secret_values.public_urls(text))
+        return self.represent_scalar("tag:yaml.org,2002:str", escaped(secret_values.public_urls(text)), style)
 
 
 _ConfigDumper.add_representer(str, _ConfigDumper.represent_text)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from stagewise import secret_values
-from stagewise.errors import StagewiseError, some_of
+from stagewise.errors import StagewiseError, printable, some_of
 from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.terminal import size_text
 from stagewise.weights.formats.detection import CheckpointFile
@@ -44,8 +44,7 @@ def describe(source: str, key: str | None, *, every_tensor: bool, as_json: bool)
     if entries:
         lines += ["\nOther entries", *_aligned(entries.items())]
     text = secret_values.hide("\n".join(line for line in lines if line))
-    # Keep terminal escape sequences in a checkpoint from taking effect.
-    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def _sets_of_weights(checkpoint: CheckpointFile, key: str | None) -> list[Weights]:

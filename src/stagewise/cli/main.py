@@ -284,25 +284,54 @@ def predict(
         typer.echo(f"Wrote {count} predictions to {output}.")
 
 
-@app.command()
-def clean(delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False) -> None:
-    """List old results and resume checkpoints that are no longer needed, with their sizes."""
-    from stagewise.store import cleaning
-    from stagewise.store.folders import Store
-    from stagewise.terminal import size_text
-    from stagewise.workflow.configs_in_use import wanted_by_configs
+@app.command(cls=_WithLists)
+def push(configfile: ConfigFile = None, config: Overrides = None) -> None:
+    """Send the config's results and checkpoints to its remote. A run does that by itself."""
+    from stagewise.cli import remote_commands
 
     with _command():
-        found = cleaning.leftovers(Store(), *wanted_by_configs(Store()))
-        sizes = cleaning.sizes(found)
-        for leftover, size in zip(found, sizes, strict=True):
-            typer.echo(f"{size_text(size):>8}  {leftover.path}  {leftover.what}")
-            if delete:
-                cleaning.remove(Store(), leftover)
-        total = size_text(sum(sizes))
-        if not found:
-            typer.echo("There is nothing to clean.")
-        elif delete:
-            typer.echo(f"Removed {total}.")
-        else:
-            typer.echo(f"{total} in all. Nothing was removed; --delete does that.")
+        typer.echo(remote_commands.push(configfile or [], config or []))
+
+
+@app.command(cls=_WithLists)
+def pull(names: Names = None, configfile: ConfigFile = None, config: Overrides = None) -> None:
+    """Take results and checkpoints from the config's remote, and compute nothing. Needs only read access."""
+    from stagewise.cli import remote_commands
+
+    with _command():
+        for line in remote_commands.pull(names or [], configfile or [], config or []):
+            typer.echo(line)
+
+
+@app.command()
+def reproduce(
+    result: Annotated[str, typer.Argument(help="A stage's or a task's folder, or <remote>/results/<name>/<stage>.")],
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the project.")],
+    run: Annotated[bool, typer.Option("--run", help="Run the result's code there, and compare the bits.")] = False,
+) -> None:
+    """Write a project with a result's config, code and package versions, and list the data that it needs."""
+    from stagewise.cli import reproducing
+
+    with _command():
+        recipe, files = reproducing.recipe_for(result)
+        for line in reproducing.write_project(recipe, files, directory):
+            typer.echo(line)
+        if not run:
+            typer.echo(reproducing.how_to_run(result, directory))
+            return
+        lines, is_same = reproducing.run_and_compare(recipe, directory)
+        typer.echo("\n".join(lines))
+    raise typer.Exit(0 if is_same else 1)
+
+
+@app.command()
+def clean(
+    delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False,
+    remote: Annotated[bool, typer.Option("--remote", help="Clean the remote, and nothing here.")] = False,
+) -> None:
+    """List old results and resume checkpoints that are no longer needed, with their sizes."""
+    from stagewise.cli.cleaning_up import clean_up
+
+    with _command():
+        for line in clean_up(delete=delete, on_remote=remote):
+            typer.echo(line)

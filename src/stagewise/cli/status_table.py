@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console, Group
@@ -17,6 +18,9 @@ from stagewise.config.load import load_config
 from stagewise.errors import StagewiseError, some_of
 from stagewise.plan.stages import Plan
 from stagewise.plan.tasks import Task
+from stagewise.remote.catalog import Catalog
+from stagewise.remote.connection import Remote
+from stagewise.remote.sender import lag_lines
 from stagewise.report.changes import value_text
 from stagewise.report.leaderboard import leaderboard, open_choices_text
 from stagewise.report.sizes import sizes_text
@@ -56,7 +60,10 @@ def show_status(files: Sequence[Path], overrides: Sequence[str], *, as_json: boo
         outlook = outlook_for(Store(), load_config(files, overrides))
         run_status = status_of(outlook)
         question = outlook.question(config_options(files, overrides)) if outlook.is_costly(outlook.affected) else []
-        return _json_text(run_status) if as_json else Group(render(run_status), *map(Text, question))
+        remote = _remote_state(run_status.plan)
+        if as_json:
+            return _json_text(run_status, remote)
+        return Group(render(run_status), *map(Text, [*_remote_lines(remote), *question]))
 
     def updates() -> Iterator[Group | str]:
         yield show()
@@ -85,12 +92,35 @@ def status_of(outlook: RunOutlook) -> RunStatus:
     return RunStatus(outlook.store, outlook.as_kept if outlook.outdated else outlook.plan, outlook.causes())
 
 
-def _json_text(run_status: RunStatus) -> str:
+def _remote_state(plan: Plan) -> dict[str, Any]:
+    """What the remote had when a command last asked it. `status` itself needs no network."""
+    if plan.remote is None:
+        return {}
+    store = Store()
+    return {
+        "address": plan.remote,
+        "behind": list(lag_lines(Catalog(Remote(store, plan.remote)), plan.results)),
+        "not_taken": [one.key for one in plan.results if store.folder(one.fingerprint).placeholder_mark.exists()],
+    }
+
+
+def _remote_lines(state: dict[str, Any]) -> Iterator[str]:
+    if state and state["behind"]:
+        yield f"The remote {state['address']} is behind: {some_of(state['behind'])}."
+    elif state:
+        yield f"The remote {state['address']} has all results and checkpoints that are here."
+    if state and state["not_taken"]:
+        yield f"Only on the remote: {some_of(state['not_taken'])}."
+
+
+def _json_text(run_status: RunStatus, remote: dict[str, Any]) -> str:
     plan = run_status.plan
     stages = [dataclasses.asdict(run_status.of(stage)) for stage in plan.stages]
     tasks = [dataclasses.asdict(run_status.of_task(task)) for task in plan.tasks]
     leaders = {"leaderboard": list(map(dataclasses.asdict, leaderboard(plan)))} if plan.chooses else {}
-    return json.dumps({"name": plan.name, "stages": stages, "tasks": tasks, **leaders})
+    return json.dumps(
+        {"name": plan.name, "stages": stages, "tasks": tasks, **leaders, **({"remote": remote} if remote else {})}
+    )
 
 
 def _cells(row: TreeRow, status: StageStatus) -> dict[str, Text | str]:

@@ -16,6 +16,9 @@ _OF_SEARCH = ("sweep", "search", "ensemble")
 
 
 class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
     def represent_str(self, data: str) -> yaml.ScalarNode:
         if data == BASE:
             return self.represent_scalar("tag:yaml.org,2002:merge", data)
@@ -40,4 +43,13 @@ def config_text(variant: Variant, run_name: str) -> str:
     written = str(config.pop("name", None) or "default")
     config = tree_map(lambda text: _NAME.sub(lambda _: written, text) if isinstance(text, str) else text, config)
     config = {"name": f"{name}-best", **config, **({"tasks": tasks} if tasks else {})}
+    return yaml_text(config)
+
+
+def escaped(text: str) -> str:
+    """Escape every `${` except in references to secrets, so that a config reads the text as it is."""
+    return re.sub(r"\$\{(?!secret:)", r"\\${", text)
+
+
+def yaml_text(config: dict[str, Any]) -> str:
     return secret_values.hide(yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000))

@@ -13,6 +13,7 @@ from stagewise.config.composing.compositions import Composer, Compositions, comp
 from stagewise.config.debug_mode import with_debug_settings
 from stagewise.config.interpolation import Resolver
 from stagewise.config.names import checked_name, safe_run_name
+from stagewise.config.remote_address import checked_address
 from stagewise.config.schema.schema_errors import refuse_unknown_keys
 from stagewise.config.search import AT_ONCE, Draw, Search, random_draws
 from stagewise.config.stage_configs import OF_FIRST_STAGE, OF_LAST_STAGE, SHARED, StageConfig
@@ -28,7 +29,17 @@ DEFAULT_FILE = Path("config/config.yaml")
 _DEBUG_TRIALS = 2
 ASK_AFTER_MINUTES = 10
 
-_OF_WHOLE_RUN = ("stages", "tasks", "sweep", "search", "ensemble", "debug", "ask_after_minutes")
+_OF_WHOLE_RUN = (
+    "stages",
+    "tasks",
+    "sweep",
+    "search",
+    "ensemble",
+    "debug",
+    "ask_after_minutes",
+    "remote",
+    "push_samples",
+)
 TOP_LEVEL = ["name", "compose", *SHARED, *OF_FIRST_STAGE, *OF_LAST_STAGE, *_OF_WHOLE_RUN]
 
 log = logging.getLogger(__name__)
@@ -44,6 +55,8 @@ class Config:
     debug: bool
     ask_after_minutes: float = ASK_AFTER_MINUTES
     choosing: Choosing | None = None
+    remote: str | None = None  # None in debug mode, whose results are not worth sharing
+    push_samples: bool = False
 
     @property
     def stages(self) -> list[StageConfig]:
@@ -92,11 +105,10 @@ def _config(root: Node, compositions: Compositions) -> Config:
         name_node = root.with_value("default")
     resolver = Resolver(root, composed=compositions.of(compose_sections(root), root))
     name = checked_name(resolver.resolve(name_node, ("name",)), safe_run_name)
-    debug = root.child("debug") or root.with_value(False)
-    if not isinstance(debug.value, bool | None):
-        raise debug.error("should be true or false.")
 
-    sweep, reader = Sweep(root), _VariantReader(name_node, compositions, bool(debug.value))
+    remote = checked_address(resolver.resolve(node, ("remote",))) if (node := root.child("remote")) else None
+
+    sweep, reader = Sweep(root), _VariantReader(name_node, compositions, _flag(root, "debug"))
     sweep.refuse_too_many(len(reader.read(itertools.islice(sweep.corners(), 1))[0].stages))
     # In a search, these try each listed value and each end of a range, whichever are drawn.
     checked = reader.read(sweep.grid(few=reader.debug or bool(sweep.search)))
@@ -120,7 +132,16 @@ def _config(root: Node, compositions: Compositions) -> Config:
         debug=reader.debug,
         ask_after_minutes=_ask_after_minutes(root, resolver),
         choosing=_choosing(sweep, search, promotions, checked, reader),
+        remote=None if reader.debug else remote,
+        push_samples=_flag(root, "push_samples"),
     )
+
+
+def _flag(root: Node, key: str) -> bool:
+    node = root.child(key) or root.with_value(False)
+    if not isinstance(node.value, bool | None):
+        raise node.error("should be true or false.")
+    return bool(node.value)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from stagewise.jobs.command_line import run_job
 from stagewise.jobs.graph import Job, jobs_of
 from stagewise.jobs.output_links import link_results
 from stagewise.launch.processes import Outcome
+from stagewise.launch.sender_process import sending_checkpoints
 from stagewise.launch.signals import on_stop_signal
 from stagewise.launch.training_job import attempt, log_writer, train_stage
 from stagewise.plan.job_scopes import targets_in
@@ -33,6 +34,7 @@ from stagewise.plan.stages import Plan, Stage
 from stagewise.provenance.notebook import notebook_definitions
 from stagewise.provenance.reachability import Module, imported_modules
 from stagewise.provenance.sources import Sources
+from stagewise.recipes.writing import RecipeWriter
 from stagewise.runtime import hash_seeds
 from stagewise.runtime.imports import importing_from_working_directory
 from stagewise.store import invalidation
@@ -48,6 +50,7 @@ from stagewise.training.control.interruptions import Interrupted, StopRequest
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 from stagewise.workflow.files import config_options, workflow_options
 from stagewise.workflow.planning import align_results, named_stage, outlook_for
+from stagewise.workflow.remote_run import RemoteRun, jobs_for
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +91,10 @@ def run_stage_here(name: str, files: Sequence[Path], overrides: Sequence[str], *
         if definitions := notebook_definitions(targets):
             save_definitions(store, config.name, definitions)
         outlook = outlook_for(store, config)
+        remote_run = RemoteRun(store, config, outlook.current_inputs.sources) if config.remote else None
+        if remote_run:
+            remote_run.remote.connect(writes=True, tolerates_outage=True)
+            outlook = remote_run.outlook(partial(jobs_for, [name]))
         stage = named_stage(outlook.plan, name)
         if may_restart:
             hash_seeds.restart_with(hash_seed_of(store, stage))
@@ -98,15 +105,39 @@ def run_stage_here(name: str, files: Sequence[Path], overrides: Sequence[str], *
         if not definitions and (missing := _missing_jobs(store, outlook.plan, stage)):
             _run_snakemake([job.rule for job in missing], files, overrides)
             outlook = outlook_for(store, load_config(files, overrides))
+        while remote_run and not remote_run.admits(_training_job(store, outlook.plan, name)):
+            remote_run.wait()
+            outlook = remote_run.next_outlook(partial(jobs_for, [name]))
         link_results(store, outlook.plan)
         plan_file = save_plan(store, outlook.plan, outlook.current_inputs.sources)
         plan = load_plan(plan_file)
         stage = named_stage(plan, name)
-        with mark_in_use(plan_file), current_modules(sources_of(store, stage), targets):
+        with (
+            _sharing_results(RecipeWriter(store, plan, outlook.current_inputs.sources), remote_run),
+            mark_in_use(plan_file),
+            current_modules(sources_of(store, stage), targets),
+        ):
             for job in _missing_jobs(store, plan, stage) if definitions else ():
                 _make_here(store, plan, job, plan_file)
             _train_and_convert(store, plan, stage, plan_file)
     return stage_link(store, plan, stage)
+
+
+def _training_job(store: Store, plan: Plan, name: str) -> Job:
+    checkpoint = store.folder(named_stage(plan, name).fingerprint).checkpoint
+    return next(job for job in jobs_of(store, plan) if job.output == checkpoint)
+
+
+@contextmanager
+def _sharing_results(recipes: RecipeWriter, remote_run: RemoteRun | None) -> Iterator[None]:
+    """Context at whose end the results get their recipes, and the remote gets what it lacks."""
+    try:
+        yield
+    finally:
+        recipes.write_all()
+        if remote_run:
+            remote_run.watch(recipes.plan)
+            remote_run.sender.finish()
 
 
 @contextmanager
@@ -183,11 +214,12 @@ def _train_and_convert(store: Store, plan: Plan, stage: Stage, plan_file: Path) 
         line = [other for other in plan.stages if other.fingerprint in (stage.parent, stage.fingerprint)]
         with watched(store, stage, plan_file):
             check_plan(store, Plan(name=plan.name, stages=line))
-        if resources.world_size == 1:
-            attempt(folder, stage, partial(_train_here, job))
-        else:
-            log.info("The stage has several processes, so breakpoint() gets no prompt in them.")
-            train_stage(job)
+        with sending_checkpoints(plan_file, stage):
+            if resources.world_size == 1:
+                attempt(folder, stage, partial(_train_here, job))
+            else:
+                log.info("The stage has several processes, so breakpoint() gets no prompt in them.")
+                train_stage(job)
         record = folder.record()
         if record.state != "done":
             raise StagewiseError(record.error or f"The stage was interrupted. To resume, {how_to_continue()}.")

@@ -13,11 +13,13 @@ from pathlib import Path
 
 from stagewise.doctor import findings
 from stagewise.doctor.findings import Check, Finding, Trial
+from stagewise.doctor.remote_trials import try_remote
 from stagewise.errors import some_of
 from stagewise.forking import client
 from stagewise.launch.signals import on_stop_signal
 from stagewise.plan.stages import Plan, Stage
 from stagewise.provenance.packages import core_packages
+from stagewise.remote.connection import Remote
 from stagewise.store import atomic, locks
 from stagewise.store.folders import Store
 from stagewise.store.plans import save_plan
@@ -64,6 +66,8 @@ def examine(name: str | None, profile: str | None, files: Sequence[Path], overri
         log.info("The job's files are in %s.", trial.folder)
     else:
         shutil.rmtree(trial.folder)
+    if plan.remote:
+        verdicts += [Verdict(*found) for found in try_remote(Remote(Store(), plan.remote))]
     return verdicts
 
 

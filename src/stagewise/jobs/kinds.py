@@ -24,7 +24,7 @@ from stagewise.plan.resources import (
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
 from stagewise.provenance.scopes import Scope
-from stagewise.store.folders import StageFolder
+from stagewise.store.folders import StageFolder, Store
 from stagewise.store.task_folders import TaskFolder, rule_output_of
 
 Owner = TypeVar("Owner", Stage, Task)
@@ -379,3 +379,12 @@ WHOLE_RUN = {
 
 def kinds_of(owner: Stage | Task) -> Mapping[str, JobKind[Any]]:
     return TASK_KINDS if isinstance(owner, Task) else KINDS
+
+
+def addresses_of(owner: Stage | Task) -> list[str]:
+    """The downloads that the stage or task uses."""
+    return list(kinds_of(owner)["fetch"].arguments(owner))
+
+
+def pins_of(store: Store, owner: Stage | Task) -> dict[str, dict[str, Any]]:
+    return {address: pin for address in addresses_of(owner) if (pin := store.source(address).pin())}

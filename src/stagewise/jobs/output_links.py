@@ -37,7 +37,7 @@ def _remove_other_links(store: Store, plan: Plan) -> None:
     wanted = {
         store.folder(stage.fingerprint).path / output.name
         for stage in plan.stages
-        for output in _linked_outputs(store.folder(stage.fingerprint), stage)
+        for output in linked_outputs(store.folder(stage.fingerprint), stage)
     }
     patterns = [spec.link_pattern for spec in KINDS.values() if spec.link_pattern]
     for stage in plan.stages:
@@ -48,11 +48,11 @@ def _remove_other_links(store: Store, plan: Plan) -> None:
 
 
 def link_outputs(folder: StageFolder, stage: Stage) -> None:
-    for output in _linked_outputs(folder, stage):
+    for output in linked_outputs(folder, stage):
         link_if_present(folder.path / output.name, output)
 
 
-def _linked_outputs(folder: StageFolder, stage: Stage) -> Iterator[Path]:
+def linked_outputs(folder: StageFolder, stage: Stage) -> Iterator[Path]:
     for spec in KINDS.values():
         arguments = spec.arguments(stage) if spec.link_pattern else spec.linked_arguments
         for argument in arguments:

@@ -46,7 +46,7 @@ def run_task(job: TaskContext) -> None:
             log.info("Finished already; there is nothing to run.")
         else:
             _attempt(job.folder, job.task)
-        atomic.write_text(job.output, json.dumps({"metrics": paths.metrics()}, indent=2, ensure_ascii=False) + "\n")
+        paths.write_marker()
 
 
 def _attempt(folder: StageFolder, task: Task) -> None:
@@ -97,8 +97,11 @@ def _conditions_of_files_read(task: Task, recorder: Recorder) -> dict[str, str]:
 def _prepare_folder(folder: StageFolder, task: Task) -> Path:
     """Remove what earlier attempts left, record this attempt, and return its output folder."""
     paths = TaskFolder(folder)
-    if folder.record().state == "done":
+    if folder.placeholder_mark.exists():  # the remote has only its record
+        folder.update(state="waiting", weights=None, task=None)
+    elif folder.record().state == "done":
         log.info("Some of its files are missing or damaged. The rest were moved to %s.", folder.set_aside())
+    folder.placeholder_mark.unlink(missing_ok=True)
     paths.files.unlink(missing_ok=True)
     folder.remove_derived_files()
     for earlier in folder.path.glob(f"{OUT}*"):

@@ -6,7 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 
 from stagewise import secret_values
@@ -15,6 +15,7 @@ from stagewise.file_digests import text_digest
 from stagewise.launch import allocator, commands
 from stagewise.launch.processes import ChildProcesses, Outcome
 from stagewise.launch.progress import ProgressDisplay
+from stagewise.launch.sender_process import sending_checkpoints
 from stagewise.launch.signals import on_stop_signal
 from stagewise.plan.stages import Stage
 from stagewise.plan.tracked_files import refuse_changed_files
@@ -40,11 +41,15 @@ log = logging.getLogger(__name__)
 
 def run_training_job(job: JobContext) -> None:
     """Entry point of the `train` rules. Exit with a non-zero status if the stage does not finish."""
-    if job.slurm_job and job.stage.settings.resources.has_range:
-        from stagewise.launch.elastic.leader import train_in_group  # which builds on this module
+    # A Slurm job may outlive its run. Any other job's checkpoints are sent by Snakemake's process.
+    with sending_checkpoints(job.plan_file, job.stage) if job.slurm_job else nullcontext():
+        if job.slurm_job and job.stage.settings.resources.has_range:
+            from stagewise.launch.elastic.leader import train_in_group  # which builds on this module
 
-        sys.exit(train_in_group(job))
-    if status := train_stage(job):
+            status = train_in_group(job)
+        else:
+            status = train_stage(job)
+    if status:
         sys.exit(status)
 
 
@@ -141,6 +146,7 @@ def _prepare_folder(folder: StageFolder, stage: Stage) -> None:
     atomic.remove_partial_files(folder.checkpoints)
     _read_messages(folder)  # left by an attempt whose launcher was killed
     folder.divergence_notice.unlink(missing_ok=True)
+    folder.placeholder_mark.unlink(missing_ok=True)
     attempts = folder.record().attempts + 1
     if not folder.has_work():
         folder.update(revision=REVISION)

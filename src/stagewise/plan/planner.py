@@ -15,6 +15,10 @@ from stagewise.plan.variant_planning import VariantPlanner
 
 
 def make_plan(config: Config, stored: StoredResults) -> Plan:
+    return _plan(config, stored).model_copy(update={"remote": config.remote, "push_samples": config.push_samples})
+
+
+def _plan(config: Config, stored: StoredResults) -> Plan:
     planner = StagePlanner(PlanningContext(stored), UntrackedValues(stored.stages), _ensembled_seeds(config))
     if config.choosing is None:
         return _plan_without_choices(config, planner, is_example=False)

@@ -59,6 +59,7 @@ class Result(BaseModel):
     conditions: dict[str, str]  # settings outside the fingerprint; a result records those that it depends on
     snapshot: str | None = None  # in a saved plan, the archive of the source that its jobs run
     commit: str | None = None  # and the project's Git commit at that time
+    has_remote: bool = False  # and whether its run has a remote
     places: dict[str, str]  # dotted key -> where it was written, for errors raised in jobs
 
     @property

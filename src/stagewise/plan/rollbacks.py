@@ -73,6 +73,12 @@ class RollbackHistory(BaseModel):
         has_same_rollbacks = all(rollback.follows_from(recovery) for rollback in self.rollbacks)
         return has_same_rollbacks and len(self.rollbacks) <= recovery.limit and not is_alarm(recovery, self.highest)
 
+    def leads_to(self, later: Self) -> bool:
+        """Whether a stage with this history could go on to have the later one."""
+        further = later.rollbacks[len(self.rollbacks) :]
+        has_passed_the_next = bool(further) and self.highest > further[0].highest
+        return later.rollbacks[: len(self.rollbacks)] == self.rollbacks and not has_passed_the_next
+
 
 def recovers_differently(recorded: Mapping[str, str], conditions: Mapping[str, str]) -> bool:
     """Whether a stage with these conditions would roll back differently than the stored result did."""

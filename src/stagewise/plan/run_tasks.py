@@ -90,7 +90,7 @@ def _collecting_task(name: str, of: str, variants: VariantPlanner, stages: dict[
         position=next(variants.positions),
         conditions={},
         places={"": f"${{results:{of}}}"},
-        settings=TaskSettings(run=run),
+        settings=TaskSettings(run=run, push=False),
         uses=uses,
         is_local=True,
     )

@@ -251,6 +251,8 @@ class Plan(BaseModel):
     stages: list[Stage]  # variant by variant, then the ensembles
 
     tasks: list[Task] = []
+    remote: str | None = None
+    push_samples: bool = False
     # Only with `promote` or `search`:
     rankings: list[Ranking] = []
     choices: list[Choice] = []

@@ -39,11 +39,14 @@ _LOG_SUFFIXES = (".log", ".out", ".err")  # logs, which pile up in the project's
 class OwnFiles:
     """The files that the user's code has written, each with its digest when the job ended."""
 
-    def __init__(self, left: Mapping[str, str]) -> None:
+    def __init__(self, left: Mapping[str, str], others: "OwnFiles | None" = None) -> None:
         self.left = dict(left)
+        self.others = others
 
     def holds(self, path: str) -> bool:
         """Whether the user's code wrote the file, and nothing else has changed it since."""
+        if self.others and self.others.holds(path):
+            return True
         if path not in self.left:
             return False
         left = self.left[path]

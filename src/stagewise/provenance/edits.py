@@ -1,10 +1,20 @@
 """Compares a result's recorded code and data with the current ones."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from stagewise.file_digests import text_digest
-from stagewise.provenance.data_files import LISTING, MISSING, MIXED, PATTERN, DataFiles, by_file, digest_of, path_of
+from stagewise.provenance.data_files import (
+    LISTING,
+    MISSING,
+    MIXED,
+    PATTERN,
+    DataFiles,
+    OwnFiles,
+    by_file,
+    digest_of,
+    path_of,
+)
 from stagewise.provenance.made_from import Code, Inputs
 from stagewise.provenance.reachability import Find, Module, Reach, code_changes
 from stagewise.provenance.sources import NOTEBOOK, Sources
@@ -45,20 +55,35 @@ class CurrentData:
 
     def __init__(self, files: DataFiles) -> None:
         self.files = files
-        self.known: dict[tuple[str, tuple[str, ...]], tuple[str, dict[str, str]]] = {}
+        self.known: dict[tuple[object, ...], tuple[str, dict[str, str]]] = {}
 
     def version_of(self, inputs: Inputs, untracked: Collection[str] = ()) -> Inputs:
         """Return `inputs` with current digests. Data that cannot be checked here keeps its recorded digest."""
         data, files = dict(inputs.data), dict(inputs.files)
-        for name in inputs.data:
-            path, key = path_of(name), (name, tuple(inputs.untracked))
-            if not (self.files.own.holds(name) or is_within(path, untracked) or _is_unreachable(name)):
-                if key not in self.known:
-                    contents = self.files.contents(name, inputs.untracked)
-                    self.known[key] = digest_of(contents), by_file(name, contents)
-                data[name], files[name] = self.known[key]
+        for name, recorded in inputs.data.items():
+            if self.files.own.holds(name) or is_within(path_of(name), untracked) or _is_unreachable(name):
+                continue
+            versions = self._versions(name, inputs)
+            current = next(versions)
+            if current[0] != recorded:
+                current = next((one for one in versions if one[0] == recorded), current)
+            data[name], files[name] = current
         files = {name: listed for name, listed in files.items() if listed}
-        return Inputs(code=inputs.code, data=data, files=files, untracked=inputs.untracked)
+        return Inputs(code=inputs.code, data=data, files=files, untracked=inputs.untracked, written=inputs.written)
+
+    def _versions(self, name: str, inputs: Inputs) -> Iterator[tuple[str, dict[str, str]]]:
+        """Yield the data's digests. What one machine's code has downloaded, another's may have been given."""
+        own = self.files.own
+        views: dict[object, OwnFiles] = {"as here": own}
+        if inputs.written:
+            views[tuple(inputs.written.items())] = OwnFiles(inputs.written, others=own)
+        if any(is_within(path, [path_of(name)]) for path in own.left):
+            views["as given"] = OwnFiles({})
+        for view, own_files in views.items():
+            if (key := (name, tuple(inputs.untracked), view)) not in self.known:
+                contents = DataFiles(own_files, self.files.results).contents(name, inputs.untracked)
+                self.known[key] = digest_of(contents), by_file(name, contents)
+            yield self.known[key]
 
 
 def _is_unreachable(name: str) -> bool:

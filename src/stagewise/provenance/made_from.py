@@ -72,6 +72,7 @@ class Inputs(_Stored):
     data: dict[str, str] = {}  # by path or pattern, the digest of the contents
     files: dict[str, dict[str, str]] = {}  # for small folders and patterns, a short digest of each file
     untracked: list[str] = []  # the paths that those digests leave out
+    written: dict[str, str] = {}  # the files among the data that the code wrote itself, which they leave out too
     division: Division | None = None
 
     @property

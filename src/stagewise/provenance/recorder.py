@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from stagewise.provenance.data_files import (
     fewest_names,
     have_same_files,
     path_of,
+    state_of_own_file,
 )
 from stagewise.provenance.definitions import is_file_name
 from stagewise.provenance.made_from import Code, Inputs
@@ -37,6 +38,7 @@ from stagewise.provenance.sources import Sources, script_name
 _CLOCK_TICK_NANOSECONDS = 20_000_000  # how far a file's mtime may lag the clock
 _MAX_REWRITTEN = 1000
 _MAX_CACHES = 100
+_MAX_WRITTEN = 1000
 _FRACTION_OF_TIME = 0.005  # the most that checking the data for changes may take
 
 Describe = Callable[[Reach], Code]
@@ -122,6 +124,7 @@ class Recorder:
         self.first: dict[str, dict[str, str]] = {}  # by name, the contents when it was first looked at
         self.mixed: set[str] = set()
         self.inherited: set[str] = set()
+        self.written_before: dict[str, str] = {}
         self.elsewhere: dict[str, str] = {}  # the earlier attempt's modules that an import by name would not find
         self.stamps_seen: dict[str, int] = {}
         self.has_been_set_up = False
@@ -155,6 +158,9 @@ class Recorder:
         modules = earlier.code.modules.items() if earlier.code.roots else ()
         self.elsewhere = {name: file.path for name, file in modules if file.by_path}
         self.inherited = set(earlier.data)
+        written = OwnFiles(earlier.written)  # perhaps on another machine
+        self.own.left.update(dict.fromkeys(filter(written.holds, earlier.written), ANY))
+        self.written_before = earlier.written
 
     def inputs(self, *, is_last: bool) -> Inputs:
         """Return the inputs so far. Call it first after setup. Only `is_last` guarantees that all data is rechecked."""
@@ -168,12 +174,38 @@ class Recorder:
                 self.next_look = began + (time.monotonic() - began) / _FRACTION_OF_TIME
             in_code = set(files_named_in(reach))
             data = {name: self._digest(name) for name in sorted(self._names(reach, in_code))}
+            read_back, written = self._written_data(data)
         self.has_been_set_up = True
         is_plausible = {*self.journal.stamps, *self.inherited, *in_code, *filter(is_file_name, self.scope.arguments)}
         data = {name: one for name, one in data.items() if one != MISSING or name in is_plausible or ":" in name}
+        data = dict(sorted({**dict.fromkeys(read_back, MISSING), **data}.items()))
         holders = [path for path in self.untracked if any(covers(name, path) for name in data)]
-        files = {name: listed for name in data if (listed := by_file(name, self._contents(name)))}
-        return Inputs(code=code, data=data, files=files, untracked=holders)
+        files = {
+            name: listed for name in data if name in self.first and (listed := by_file(name, self._contents(name)))
+        }
+        return Inputs(code=code, data=data, files=files, untracked=holders, written=written)
+
+    def _written_data(self, data: Mapping[str, str]) -> tuple[set[str], dict[str, str]]:
+        """Return the names under which the job has read what its code wrote, as after a download, and those files.
+
+        They are no input, but a different file at such a path is, here or on another machine.
+        """
+        journal = self.journal
+        read = journal.stamps.keys() if self.counts_validation else journal.stamps.keys() & journal.in_training
+        skipped = [*self.untracked, *self.results]
+        paths = [path for path in self.own.left.keys() & read if path not in journal.rewritten]
+        paths = [path for path in paths if not watching.is_within(path, skipped)]
+        folders = {name for name in data if name in self.named or name in self.inherited}
+        names = {name for name in folders if any(covers(name, path) for path in paths)}
+        names |= {path for path in paths if not (os.path.isabs(path) or watching.is_within(path, folders))}
+        inside = [path for path in self.own.left if path in names or watching.is_within(path, names & folders)]
+        if len(inside) > _MAX_WRITTEN:
+            return set(), {}
+        states = {
+            path: state for path in sorted(inside) if (state := state_of_own_file(path, by_size=False)) != MISSING
+        }
+        names = {name for name in names if name in folders or name in states}
+        return names, {**self.written_before, **states}
 
     def _code(self) -> tuple[Reach, Code]:
         journal = self.journal

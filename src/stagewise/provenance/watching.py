@@ -13,6 +13,7 @@ import functools
 import glob
 import hashlib
 import importlib
+import io
 import json
 import linecache
 import os
@@ -258,7 +259,7 @@ def kept_source(journal: str, path: str) -> str:
     return os.path.join(journal, hashlib.sha256(os.fsencode(path)).hexdigest()[:16] + ".source")
 
 
-def read_archive(path: str) -> dict[str, bytes]:
+def read_archive(path: str | io.BytesIO) -> dict[str, bytes]:
     """A snapshot's texts by path. The archive holds those from outside the project under `_outside`."""
     with zipfile.ZipFile(path) as archive:
         return {name.removeprefix("_outside"): archive.read(name) for name in archive.namelist()}

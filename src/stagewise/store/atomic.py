@@ -17,7 +17,7 @@ LATENCY_SECONDS = 90
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def _temporary_name(path: Path) -> Path:
+def temporary_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
 
 
@@ -53,7 +53,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary name that becomes `path` once it is safely on disk."""
-    temporary = _temporary_name(path)
+    temporary = temporary_name(path)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a temporary folder that becomes `path`, which must be absent or empty."""
-    temporary = _temporary_name(path.absolute())
+    temporary = temporary_name(path.absolute())
     try:
         with writing(path):
             temporary.mkdir(parents=True)
@@ -112,7 +112,7 @@ def hard_link_all(source: Path, path: Path) -> None:
 def remove(path: Path) -> None:
     """Remove a file or folder if it exists. A folder is renamed first, so a crash cannot leave it half removed."""
     if path.is_dir():
-        shutil.rmtree(path.rename(_temporary_name(path)))
+        shutil.rmtree(path.rename(temporary_name(path)))
     else:
         path.unlink(missing_ok=True)
 
@@ -124,7 +124,7 @@ def symlink(link: Path, target: Path) -> None:
         return
     if link.exists() and not link.is_symlink():
         raise StagewiseError(f"{link} is in the way of a link to the results. Move it elsewhere.")
-    temporary = _temporary_name(link)
+    temporary = temporary_name(link)
     with writing(link):
         link.parent.mkdir(parents=True, exist_ok=True)
         temporary.symlink_to(relative)

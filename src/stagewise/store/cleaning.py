@@ -76,23 +76,32 @@ def _with_descendants(fingerprints: set[str], folders: dict[str, StageFolder]) -
     return found
 
 
+class Needs:
+    """The folders that are in use. `plans` are those of the project's configs, and `wanted` names more to keep."""
+
+    def __init__(self, store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> None:
+        self.linked = _linked_paths(store)
+        self.folders = folders = {folder.fingerprint: folder for folder in store.all_folders()}
+        live_plans = [load_plan(path) for path in _live_plans(store)]
+        self.stages = [stage for plan in (*live_plans, *plans) for stage in plan.stages]
+        self.busy = {result.fingerprint for plan in live_plans for result in plan.results}
+        self.busy |= {name for name, folder in folders.items() if locks.is_held(folder.lock)}
+        planned = {result.fingerprint for plan in plans for result in plan.results}
+        # A choice that is open again may fill its places with stored results.
+        undecided = {result.fingerprint for plan in (*live_plans, *plans) if plan.places for result in plan.results}
+        planned |= _with_descendants(undecided, folders)
+        with_links = {name for name in folders if folders[name].path.resolve() in self.linked}
+        self.to_resume_from = _with_steps_to_adopt(plans, folders)
+        named = {*self.busy, *planned, *wanted, *with_links, *self.to_resume_from}
+        self.names = named | _with_ancestors(named, folders)
+
+
 def leftovers(store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> list[Leftover]:
-    """List what can be removed. `plans` are those of the project's configs, and `wanted` names more to keep."""
-    linked = _linked_paths(store)
-    folders = {folder.fingerprint: folder for folder in store.all_folders()}
-    live_plans = [load_plan(path) for path in _live_plans(store)]
-    live_stages = [stage for plan in (*live_plans, *plans) for stage in plan.stages]
-    busy = {result.fingerprint for plan in live_plans for result in plan.results}
-    busy |= {name for name, folder in folders.items() if locks.is_held(folder.lock)}
-    planned = {result.fingerprint for plan in plans for result in plan.results}
-    # A choice that is open again may fill its places with stored results.
-    undecided = {result.fingerprint for plan in (*live_plans, *plans) if plan.places for result in plan.results}
-    planned |= _with_descendants(undecided, folders)
-    with_links = {name for name in folders if folders[name].path.resolve() in linked}
-    to_resume_from = _with_steps_to_adopt(plans, folders)
-    needed = _with_ancestors({*busy, *planned, *wanted, *with_links, *to_resume_from}, folders)
+    """List what can be removed. The arguments are those of `Needs`."""
+    needs = Needs(store, plans, wanted)
+    folders, linked, needed = needs.folders, needs.linked, needs.names & needs.folders.keys()
     # A source of `init` or `continue` may be in an old result.
-    sources = [Path(found.path).resolve() for stage in live_stages for found in stage.files.values() if found.path]
+    sources = [Path(found.path).resolve() for stage in needs.stages for found in stage.files.values() if found.path]
     sources += [source for name in needed for source in _local_sources(folders[name])]
 
     def holds_source(path: Path) -> bool:
@@ -100,16 +109,16 @@ def leftovers(store: Store, plans: Sequence[Plan], wanted: Collection[str]) -> l
 
     found: list[Leftover] = []
     for name, folder in folders.items():
-        if name in busy or holds_source(folder.path):
+        if name in needs.busy or holds_source(folder.path):
             continue
         if name in needed:
-            found += [] if name in to_resume_from else _resume_checkpoints(folder, linked)
+            found += [] if name in needs.to_resume_from else _resume_checkpoints(folder, linked)
         else:
             found.append(Leftover(folder.path, f"old result{_description(folder.path)}", folder.lock))
     for path in sorted(store.set_aside.glob("*")):
         if path.resolve() not in linked and not holds_source(path):
             found.append(Leftover(path, f"result set aside{_description(path)}"))
-    if not busy:
+    if not needs.busy:
         found += _unused_snapshots(store, {leftover.path for leftover in found})
     return found
 

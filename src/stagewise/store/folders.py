@@ -29,6 +29,10 @@ from stagewise.store.records import MADE_FROM_COPY, Record, record_in
 
 FROZEN_WEIGHTS = "frozen.ckpt"
 PROBE = "probe.pt"
+SYNTHETIC_PROBE = "checks/synthetic-probe.pt"
+"""The probe with made-up inputs, which a remote gets in its place."""
+RECIPE = "recipe.zip"
+PLACEHOLDER_MARK = ".on-remote"
 CHECKED_STEPS = 2
 """How many steps after a save have a trace, which a resume is checked against."""
 _RECORD_LOCK = threading.RLock()  # training and its background saves both update the record
@@ -236,6 +240,11 @@ class StageFolder:
         """The file whose presence asks the launcher to restart all processes."""
         return self.path / "restart-request"
 
+    @property
+    def placeholder_mark(self) -> Path:
+        """Exists while the folder holds only the records of work on the remote, and not all files to use it."""
+        return self.path / PLACEHOLDER_MARK
+
     def trace_at(self, step: int) -> Path:
         """The trace of a step after a checkpoint, which a resume is checked against."""
         return self.path / "checks" / f"trace-{step:08d}.json"
@@ -309,12 +318,15 @@ class StageFolder:
         return self.blocks.exists() and self.record().blocks in (None, file_digest(self.blocks))
 
     def has_work(self) -> bool:
-        """Whether it holds a result, or a checkpoint to resume from."""
-        return self.record().state == "done" or self.checkpoint.exists() or any(self.checkpoints.glob("step-*"))
+        """Whether it holds a result or a checkpoint to resume from, or is the placeholder of one."""
+        if self.record().state == "done" or self.placeholder_mark.exists():
+            return True
+        return self.checkpoint.exists() or any(self.checkpoints.glob("step-*"))
 
     def remove_derived_files(self) -> None:
         """Remove the files that other rules derived from an earlier final checkpoint."""
         self.remove_conversion()
+        (self.path / RECIPE).unlink(missing_ok=True)
         for folder in (self.path / "evaluations", self.path / "outputs"):
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -2,7 +2,7 @@
 
 import fcntl
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -46,14 +46,18 @@ def store_of(saved_plan: Path) -> Store:
 def save_plan(store: Store, plan: Plan, sources: Sources | None = None, path: Path | None = None) -> Path:
     """Save the plan with a snapshot of the project's source. `sources` holds the files read so far."""
     path = path or new_plan_file(store)
-    taken = {"snapshot": _take_snapshot(store, plan, sources or Sources()), "commit": commit()}
+    taken = {
+        "snapshot": _take_snapshot(store, plan, sources or Sources()),
+        "commit": commit(),
+        "has_remote": bool(plan.remote),
+    }
     atomic.write_text(path, _text(_with_fields(plan, taken)))
     return path
 
 
-def _with_fields(plan: Plan, fields: dict[str, str | None]) -> Plan:
+def _with_fields(plan: Plan, fields: Mapping[str, object]) -> Plan:
     return Plan(
-        **{name: getattr(plan, name) for name in ("name", "rankings", "choices", "places")},
+        **{name: getattr(plan, name) for name in ("name", "remote", "push_samples", "rankings", "choices", "places")},
         stages=[stage.model_copy(update=fields) for stage in plan.stages],
         tasks=[task.model_copy(update=fields) for task in plan.tasks],
         examples=plan.examples and _with_fields(plan.examples, fields),

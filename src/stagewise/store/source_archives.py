@@ -22,10 +22,15 @@ def archive_file(store: Store, name: str) -> Path:
     return store.archives / f"{name}.zip"
 
 
+def pulled_archive_file(store: Store, name: str) -> Path:
+    """An archive from a remote. It lies apart from the others, so that it is compared with and never run."""
+    return store.archives / "pulled" / f"{name}.zip"
+
+
 def save_archive(store: Store, texts: Mapping[str, bytes]) -> str:
     """Save the sources as an archive, and return its name, which is a digest of the contents."""
     name = archive_name(texts)
-    if not read_archive(store, name):
+    if not read_own_archive(store, name):
         with atomic.replacing(archive_file(store, name)) as temporary, zipfile.ZipFile(temporary, "w") as archive:
             for path, text in sorted(texts.items()):
                 entry = zipfile.ZipInfo(f"_outside{path}" if path.startswith("/") else path)
@@ -35,9 +40,17 @@ def save_archive(store: Store, texts: Mapping[str, bytes]) -> str:
 
 def read_archive(store: Store, name: str | None) -> Mapping[str, bytes]:
     """Return the archive's sources by path; empty if it is missing or damaged."""
+    return read_own_archive(store, name) or _read(pulled_archive_file(store, name or ""))
+
+
+def read_own_archive(store: Store, name: str | None) -> Mapping[str, bytes]:
+    """Like `read_archive`, for code that a run of this project has saved."""
+    return _read(archive_file(store, name or ""))
+
+
+def _read(file: Path) -> Mapping[str, bytes]:
     try:
-        file = archive_file(store, name or "").absolute()
-        return _texts(file, file.stat().st_mtime_ns)
+        return _texts(file.absolute(), file.stat().st_mtime_ns)
     except (OSError, zipfile.BadZipFile, zlib.error):
         return {}
 
@@ -59,7 +72,7 @@ def snapshot_file(store: Store, result: Result) -> Path | None:
     if result.snapshot is None:
         return None
     file = atomic.wait_until_visible(archive_file(store, result.snapshot))
-    if not read_archive(store, result.snapshot):
+    if not read_own_archive(store, result.snapshot):
         raise StagewiseError(
             f"{file}, the snapshot of this run's code, is damaged. For a new one, {how_to_continue()}."
         )

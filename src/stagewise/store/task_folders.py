@@ -69,6 +69,9 @@ class TaskFolder:
         record = self.folder.record()
         return record.task.metrics if record.task and record.state == "done" else {}
 
+    def write_marker(self) -> None:
+        atomic.write_text(self.marker, json.dumps({"metrics": self.metrics()}, indent=2, ensure_ascii=False) + "\n")
+
 
 def is_finished(store: Store, result: Stage | Task) -> bool:
     folder = store.folder(result.fingerprint)

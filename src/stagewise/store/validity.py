@@ -61,9 +61,12 @@ class StoredVersion:
 
     def kept(self) -> list[Kept]:
         """Return the `keep` decisions that still apply. One expires when the stage resumes and records a new span."""
+        return [kept for kept in self.decisions() if kept.instead_of == self.last_span.identity]
+
+    def decisions(self) -> list[Kept]:
+        """Return all stored `keep` decisions."""
         with suppress(OSError, ValueError):
-            decisions = _kept_list().validate_json(self.kept_file.read_bytes())
-            return [kept for kept in decisions if kept.instead_of == self.last_span.identity]
+            return _kept_list().validate_json(self.kept_file.read_bytes())
         return []
 
     def faults(self, context: ComparisonContext) -> list[str]:
@@ -77,10 +80,8 @@ class StoredVersion:
     def faults_not_kept(self, context: ComparisonContext) -> list[str]:
         """Return the faults that no `keep` has accepted. Such a decision does not expire when the stage resumes."""
         faults = self.faults(context)
-        with suppress(OSError, ValueError):
-            decisions = _kept_list().validate_json(self.kept_file.read_bytes()) if faults else []
-            return [fault for fault in faults if not any(fault in kept.edits for kept in decisions)]
-        return faults
+        decisions = self.decisions() if faults else []
+        return [fault for fault in faults if not any(fault in kept.edits for kept in decisions)]
 
     @property
     def last_span(self) -> Span:

@@ -40,7 +40,8 @@ def _by_fingerprint(folder: Path) -> dict[str, list[str]]:
     return dict(found)
 
 
-def _agrees(recorded: Mapping[str, str], conditions: Mapping[str, str]) -> bool:
+def agrees(recorded: Mapping[str, str], conditions: Mapping[str, str]) -> bool:
+    """Whether a result that has recorded these conditions stands for a config with `conditions`."""
     others = (conditions.get(name, value) == value for name, value in recorded.items() if name != RECOVERY)
     return all(others) and not recovers_differently(recorded, conditions)
 
@@ -77,7 +78,7 @@ class VersionChooser:
                 return False
             if is_judged and not self._has_same_ramps(name, request):
                 return False
-            return self.planned.get(name, certain) == certain and _agrees(recorded, request.conditions)
+            return self.planned.get(name, certain) == certain and agrees(recorded, request.conditions)
 
         stored = [
             self.version_in(name)
@@ -187,10 +188,11 @@ def _is_linked(version: StoredVersion, link: Path) -> bool:
     return link.resolve().is_relative_to(version.path.resolve())
 
 
-def _usefulness(version: StoredVersion) -> tuple[bool, bool, bool, int]:
+def _usefulness(version: StoredVersion) -> tuple[bool, bool, bool, bool, int]:
     record = version.folder.record() if version.folder else None
     is_done = record is None or record.state == "done"
-    return version.has_work, is_done, not version.kept(), (record and record.step) or 0
+    is_done_here = is_done and not (version.folder and version.folder.placeholder_mark.exists())
+    return version.has_work, is_done, is_done_here, not version.kept(), (record and record.step) or 0
 
 
 def free_version(folder: Path) -> Path:

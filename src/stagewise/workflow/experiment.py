@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,6 +22,7 @@ from stagewise.jobs.output_links import link_results
 from stagewise.plan.job_scopes import main_scope
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import Task
+from stagewise.recipes.writing import RecipeWriter
 from stagewise.runtime import local_gpus
 from stagewise.store import atomic, invalidation
 from stagewise.store.folders import Store
@@ -43,6 +44,8 @@ from stagewise.workflow.files import (
 )
 from stagewise.workflow.outdated import RunOutlook
 from stagewise.workflow.planning import align_results, outlook_for
+from stagewise.workflow.remote_notices import announce_kept, announce_other_settings
+from stagewise.workflow.remote_run import RemoteRun, Wanted, all_jobs, jobs_for
 from stagewise.workflow.replanning import Replanner
 from stagewise.workflow.result_files import ResultFiles, jobs_of_steps, rule_groups
 from stagewise.workflow.signal_forwarding import forward_stop_signals
@@ -80,7 +83,12 @@ def load_experiment(workflow: Any) -> "Experiment":
             experiment = Experiment(snakemake, store, outlook.plan, new_plan_file(store), outlook)
             if outlook.plan.chooses:
                 experiment.replanner = Replanner(config, outlook)
-                experiment.phases = Phases(workflow, experiment.begin_next_phase)
+            if config.remote:
+                experiment.remote_run = RemoteRun(store, config, outlook.current_inputs.sources)
+            if experiment.replanner or experiment.remote_run:
+                experiment.phases = Phases(
+                    workflow, experiment.begin_first_phase, experiment.begin_next_phase, experiment.after_failure
+                )
     shorten_terminal_output(workflow)
     snakemake.before_building_dag(experiment.prepare_rules)
     return experiment
@@ -96,8 +104,10 @@ class Experiment:
         self.config_files, self.config_overrides = snakemake.config_files, snakemake.config_overrides
         self.snakemake = snakemake
         self.store = store
-        self.replanner: Replanner | None = None  # this and the next only if results decide the graph
-        self.phases: Phases | None = None
+        self.replanner: Replanner | None = None  # only if results decide the graph
+        self.remote_run: RemoteRun | None = None
+        self.phases: Phases | None = None  # with either of those
+        self._wanted: Wanted = all_jobs  # from the remote
         self._plan_in_use: BinaryIO | None = None  # stays open until the next phase starts
         self._take(plan, plan_file, outlook)
 
@@ -116,19 +126,52 @@ class Experiment:
         self.snakemake.pass_plan_to_jobs(plan_file)
         register_files(self.files)
 
+    def begin_first_phase(self, runs_jobs: bool) -> None:
+        """Replace the rules with those for what the remote does not have."""
+        if self.remote_run is None:
+            return
+        with without_traceback():
+            if runs_jobs:
+                self.remote_run.remote.connect(writes=True, tolerates_outage=True)
+                self.remote_run.sender.start()
+                self._wanted = partial(jobs_for, targets) if (targets := self.snakemake.targets) else all_jobs
+                outlook = self.remote_run.outlook(self._wanted)
+            else:
+                outlook = self.remote_run.preview()
+            announce_kept(outlook)
+            announce_other_settings(self.remote_run.catalog, outlook)
+        self._replace_rules(outlook)
+
     def begin_next_phase(self) -> bool:
         """Replace the rules with those that the results now decide. Return False if they decide nothing new."""
-        assert self.replanner is not None
-        assert self.phases is not None
+        remote_run, outlook = self.remote_run, None
         with without_traceback():
-            outlook = self.replanner.after(self.jobs)
-        if outlook is None:
-            return False
+            if remote_run:
+                remote_run.sender.end_leases()
+            if remote_run and remote_run.held_back:
+                remote_run.wait()
+                outlook = remote_run.next_outlook(self._wanted)
+            elif self.replanner:
+                current = remote_run.next_outlook(self._wanted) if remote_run else self.replanner.current()
+                outlook = self.replanner.after(self.jobs, current)
+            if outlook is None and remote_run:
+                remote_run.sender.finish()
+        if outlook is not None:
+            self._replace_rules(outlook)
+        return outlook is not None
+
+    def after_failure(self) -> None:
+        """Send the last checkpoints. They matter most when the run was stopped because its machine is about to go."""
+        if self.remote_run and self.remote_run.sender.results:
+            with without_traceback():
+                self.remote_run.sender.finish()
+
+    def _replace_rules(self, outlook: RunOutlook) -> None:
+        assert self.phases is not None
         Path(self.check_marker).unlink(missing_ok=True)
         old = [self.snakemake.their_name(rule) for rule in ("check", "report", *self._jobs_by_rule, *self.choice_nodes)]
         self._take(outlook.plan, new_plan_file(self.store), outlook)
         self.phases.replace_rules(old, PLANNED_RULES)
-        return True
 
     def prepare_rules(self) -> None:
         """Turn the names and paths on the command line into rules, keep planning quick, and add the hooks."""
@@ -273,6 +316,9 @@ class Experiment:
         if starts_jobs:
             align_results(self.store, self.plan, self.outlook.current_inputs)
             remember_run(self.store, files or [DEFAULT_FILE], overrides, self.plan)
+            RecipeWriter(self.store, self.plan, self.outlook.current_inputs.sources).write_all()
+            if self.remote_run:
+                self.remote_run.watch(self.plan)
         link_results(self.store, self.plan)
 
     def on_start(self) -> None:
@@ -305,6 +351,10 @@ class Experiment:
             may_diverge = [job for job in training if isinstance(job.owner, Stage) and job.owner.may_diverge]
             self.phases.tolerate(
                 {self.snakemake.their_name(job.rule): partial(self.replanner.has_diverged, job) for job in may_diverge}
+            )
+        if self.phases and self.remote_run:
+            self.phases.hold_back(
+                partial(_admits, self.remote_run, {self.snakemake.their_name(job.rule): job for job in self.jobs})
             )
         self.snakemake.start_early(
             {
@@ -355,10 +405,16 @@ class Experiment:
                 from stagewise.report.page import write_report
 
                 write_report(self.store, plan, self.report_folder / "so-far")
+            assert self.outlook is not None
+            RecipeWriter(self.store, plan, self.outlook.current_inputs.sources).write_all()
             if succeeded:
                 print("\n".join(result_lines(self.store, plan)), flush=True)
             else:
                 print("\n".join(failure_lines(self.store, plan)), file=sys.stderr, flush=True)
+
+
+def _admits(remote_run: RemoteRun, jobs: Mapping[str, Job], rule: str) -> bool:
+    return rule not in jobs or remote_run.admits(jobs[rule])
 
 
 def _has_saved(store: Store, step: Stage | Task) -> bool:

@@ -70,15 +70,16 @@ class RunOutlook:
     def _by_output(self) -> dict[Path, Job]:
         return {job.output: job for job in self.jobs}
 
-    def with_ancestors(self, jobs: Iterable[Job]) -> list[Job]:
-        """Return these jobs and all jobs that they depend on."""
+    def with_ancestors(self, jobs: Iterable[Job], *, with_waits: bool = False) -> list[Job]:
+        """Return these jobs and all jobs that they depend on. `with_waits` adds their gates and preparations."""
         by_output = self._by_output
         found = {job.output: job for job in jobs}
         waiting = list(found.values())
         while waiting:
             job = waiting.pop()
             whole_stage = getattr(job.owner, "whole_stage", None)
-            for file in (*job.needs, *([self.store.folder(whole_stage).checkpoint] if whole_stage else ())):
+            files = [*job.needs, *([self.store.folder(whole_stage).checkpoint] if whole_stage else ())]
+            for file in (*files, *(job.waits_for if with_waits else ())):
                 if file in by_output and file not in found:
                     found[file] = by_output[file]
                     waiting.append(found[file])

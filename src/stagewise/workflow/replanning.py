@@ -36,9 +36,8 @@ class Replanner:
             return divergence_of(job.folder, job.owner, CurrentInputs(self.store, self.sources)) is not None
         return False
 
-    def after(self, jobs: list[Job]) -> RunOutlook | None:
-        """Return the plan of the next phase, or None if these jobs have decided nothing new."""
-        outlook = self.current()
+    def after(self, jobs: list[Job], outlook: RunOutlook) -> RunOutlook | None:
+        """Return `outlook`, the current one, for the next phase; or None if these jobs have decided nothing new."""
         self.outputs.update(job.output for job in jobs)
         if changed := [job for job in outlook.outdated if job.output in self.outputs]:
             stop = f"That happened during this run, so the variants cannot be compared. To go on, {how_to_continue()}."

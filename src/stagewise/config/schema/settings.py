@@ -436,6 +436,7 @@ class TaskSettings(Section):
     track: Texts = []
     resources: Resources = Field(default_factory=Resources)
     require: Require = {}
+    push: bool = True
 
     @model_validator(mode="after")
     def _has_one_thing_to_do(self) -> "TaskSettings":

@@ -10,19 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from stagewise.checkpoints.codec import NotPortable, encode
+from stagewise.checkpoints.codec import NotPortable, decode, encode
 from stagewise.config.schema.settings import Trainer as TrainerSettings
 from stagewise.data.seeds import derive_seed, reseed
 from stagewise.errors import StagewiseError
 from stagewise.patches import of_lightning
 from stagewise.store import atomic
-from stagewise.store.folders import PROBE
+from stagewise.store.folders import PROBE, SYNTHETIC_PROBE
 from stagewise.training.checks.call_recorder import Call, CallRecorder
 from stagewise.training.checks.extra_passes import Irreversible, extra_pass, in_eval_mode
 from stagewise.training.lightning.internals import pretending_to_validate
@@ -112,15 +113,54 @@ class ProbeRecorder:
             probe = context.process_group.from_rank(0, lambda: probe)
         if probe is None:
             return
-        with context.process_group.as_single_process():
-            answers = _answers_to(probe.calls, context.module, weights, settings.trainer)
-        answered = dataclasses.replace(
-            probe, step=context.loop.step, device=context.module.device.type, answers=answers
-        )
+        answered = self._answered(probe, weights)
         for path in paths if self.is_writer else ():
             path.parent.mkdir(exist_ok=True)
             with_samples = path == self.path  # so that only one file of a result holds training data
             (answered if with_samples else dataclasses.replace(answered, calls=[], blank_batch=None)).save(path)
+        if context.stage.has_remote and self.path in paths:
+            synthetic = self._answered(_without_samples(probe), weights)
+            if self.is_writer:
+                synthetic.save(context.folder.path / SYNTHETIC_PROBE)
+
+    def _answered(self, probe: Probe, weights: Mapping[str, Any]) -> Probe:
+        context = self.context
+        with context.process_group.as_single_process():
+            answers = _answers_to(probe.calls, context.module, weights, context.stage.settings.trainer)
+        return dataclasses.replace(probe, step=context.loop.step, device=context.module.device.type, answers=answers)
+
+
+def _without_samples(probe: Probe) -> Probe:
+    """Return the probe with made-up inputs of the same shapes and types."""
+    generator = torch.Generator().manual_seed(0)
+
+    def made_up(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_floating_point():
+            return torch.rand(value.shape, generator=generator).to(value.dtype)
+        if isinstance(value, Tensor):  # ones are valid as ids, masks and lengths, unless there are only zeros
+            is_valid = value.layout == torch.strided and not value.is_complex() and bool((value > 0).any())
+            return torch.full(value.shape, int(is_valid), dtype=value.dtype)
+        if isinstance(value, np.ndarray | np.generic):
+            return np.zeros_like(value)[()]
+        if isinstance(value, bool | None):
+            return value
+        if isinstance(value, int | float):
+            return type(value)(value > 0)
+        if isinstance(value, str | bytes):
+            return type(value)()
+        if isinstance(value, dict):
+            return {key: made_up(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(made_up, value))
+        raise NotPortable(type(value).__name__)
+
+    def encoded(arguments: Any) -> Any:
+        with suppress(NotPortable):
+            return encode(made_up(decode(arguments)))
+        return None
+
+    calls = [Call(call.path, arguments) for call in probe.calls if (arguments := encoded(call.arguments))]
+    return Probe(calls, None if probe.blank_batch is None else encoded(probe.blank_batch))
 
 
 def _answers_to(

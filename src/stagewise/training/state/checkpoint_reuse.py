@@ -22,7 +22,7 @@ from stagewise.plan.shared_steps import has_same_length, ramp_differences, share
 from stagewise.plan.stages import Stage
 from stagewise.provenance.edits import edits_between
 from stagewise.store import atomic
-from stagewise.store.folders import CHECKED_STEPS, PROBE, StageFolder
+from stagewise.store.folders import CHECKED_STEPS, PROBE, SYNTHETIC_PROBE, StageFolder
 from stagewise.store.metrics_table import MetricsTable, stored_table
 from stagewise.store.records import has_same_lineage
 from stagewise.store.validity import CurrentInputs, StoredVersion
@@ -175,8 +175,9 @@ def _link_related_files(other: StageFolder, folder: StageFolder, stage: Stage, e
     )
     if not stage.whole_stage:  # the other result may be valid only because of `stagewise keep`
         CurrentInputs.of_job(folder.store, stage).keep(StoredVersion.in_folder(folder), stage.comparison)
-    if (other.path / PROBE).exists():  # there may be no step left in which to record the probe's inputs
-        atomic.hard_link(other.path / PROBE, folder.path / PROBE)
+    for name in (PROBE, SYNTHETIC_PROBE):  # there may be no step left in which to record the probe's inputs
+        if (other.path / name).exists():
+            atomic.hard_link(other.path / name, folder.path / name)
     folder.probe_at(step).parent.mkdir(exist_ok=True)
     if other.probe_at(step).exists():
         atomic.hard_link(other.probe_at(step), folder.probe_at(step))

@@ -18,7 +18,7 @@ from stagewise.provenance.packages import imported_packages
 from stagewise.store.folders import StageFolder
 from stagewise.store.metrics_table import read_rows, stored_table
 from stagewise.store.recording import span_so_far, start_recorder
-from stagewise.store.source_archives import read_archive
+from stagewise.store.source_archives import read_own_archive
 from stagewise.store.validity import CurrentInputs
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def with_code_of_whole_stage(folder: StageFolder, stage: Stage) -> Stage:
     """Return the stage. A step like `base@4000` gets base's source snapshot if the code has been edited since."""
     spans, store = spans_of_whole_stage(folder, stage), folder.store
     is_edited = spans and CurrentInputs.of_job(store, stage).code_edits(spans[-1].code)
-    if is_edited and read_archive(store, spans[-1].code.archive):
+    if is_edited and read_own_archive(store, spans[-1].code.archive):
         return stage.model_copy(update={"snapshot": spans[-1].code.archive})
     return stage
 

@@ -18,8 +18,16 @@ _NAMING_OPTIONS = ("targets", "until", "omit_from")
 class Phases:
     """Wraps the `execute` of a workflow. Create it while the Snakefile is being read."""
 
-    def __init__(self, workflow: Any, advance: Callable[[], bool]) -> None:
-        """`advance` is called after each phase. It replaces the rules and returns True, if there is another."""
+    def __init__(
+        self, workflow: Any, begin: Callable[[bool], None], advance: Callable[[], bool], failed: Callable[[], None]
+    ) -> None:
+        """`begin` is called first, with whether jobs will run. `advance` is called after each phase.
+
+        Both may replace the rules. `advance` returns True if there is another phase.
+        `failed` is called if the run fails.
+        """
+        self._failed = failed
+        self._begin = begin
         self._workflow = workflow
         self._modifier = workflow.modifier  # that of the user's `module`, if there is one
         self._advance = advance
@@ -29,16 +37,30 @@ class Phases:
         workflow.execute = self._execute
 
     def _execute(self, **options: Any) -> Any:
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+
+        def restore_handlers() -> None:
+            with suppress(ValueError):  # Snakemake's API may run the workflow in a thread
+                for number, handler in handlers.items():
+                    signal.signal(number, handler)
+
+        try:
+            return self._execute_phases(options, restore_handlers)
+        except BaseException:
+            restore_handlers()
+            self._failed()
+            raise
+
+    def _execute_phases(self, options: dict[str, Any], restore_handlers: Callable[[], None]) -> Any:
         workflow, settings = self._workflow, self._workflow.dag_settings
         named = {option: getattr(settings, option) for option in _NAMING_OPTIONS}
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+        executor = options["executor_plugin"].common_settings
+        self._begin(not (executor.dryrun_exec or executor.touch_exec))
         while True:
             result = self._execute_phase(**options)
             if workflow.dryrun or workflow.touch:
                 return result
-            with suppress(ValueError):  # Snakemake's API may run the workflow in a thread
-                for number, handler in handlers.items():
-                    signal.signal(number, handler)
+            restore_handlers()
             if workflow.scheduler._user_kill:
                 raise WorkflowError("The run was stopped.")
             if not self._advance():
@@ -93,3 +115,23 @@ class Phases:
                 scheduler._errors = had_errors
 
         scheduler._handle_error = handle
+
+    def hold_back(self, may_start: Callable[[str], bool]) -> None:
+        """Ask about each rule just before its job starts. If it may not, the phase ends without it and its children."""
+        scheduler = self._workflow.scheduler
+        run = scheduler.run
+
+        def run_admitted(jobs: list[Any], executor: Any = None) -> None:
+            for job in jobs:
+                if job.is_group() or may_start(job.name):
+                    continue
+                jobs = [other for other in jobs if other is not job]
+                with scheduler._lock:
+                    scheduler.running.remove(job)
+                    scheduler._free_resources(job)
+                scheduler.keepgoing = True  # otherwise, jobs that are left at the end are an error
+                scheduler._open_jobs.release()
+            if jobs:
+                run(jobs, executor)
+
+        scheduler.run = run_admitted

@@ -111,6 +111,12 @@ class SnakemakeRun:
         return any(getattr(self._workflow.dag_settings, option) for option in _OPTIONS_WITH_RULE_NAMES)
 
     @property
+    def targets(self) -> list[str]:
+        """The rules and files that the command line asks for; empty for the default target."""
+        settings = self._workflow.dag_settings
+        return [str(name) for name in (*settings.targets, *settings.until)]
+
+    @property
     def forcing_flags(self) -> list[str]:
         """The flags of this command that make jobs run although their outputs exist."""
         settings = self._workflow.dag_settings

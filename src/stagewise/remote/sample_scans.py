@@ -1,0 +1,76 @@
+"""Looks for training samples in a checkpoint: in a stream's saved state, and in fitted blocks.
+
+A stage cannot resume or predict without that state, so it is not left out. The checkpoint stays here instead.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stagewise.errors import StagewiseError
+from stagewise.nested import children
+from stagewise.tensor_files.stored_tensors import StoredTensor
+from stagewise.weights.formats.detection import open_checkpoint
+from stagewise.weights.formats.weight_entries import raw_entry
+
+_OF_STREAM = ("dataset_state", "dataset_iter_state")  # StatefulDataLoader's keys for what `state_dict` returns
+_OF_GENERATORS = (624, 625, 5056)  # the lengths of the random states of NumPy, Python and PyTorch
+_ROWS_ATTRIBUTE = re.compile(r"(.*_)?X(_.*)?|training_data_|support_vectors_")  # scikit-learn's names
+_FEW_ROWS = 4
+_FEW_VALUES = 16
+
+
+def refuse_samples_in(checkpoint: Path) -> None:
+    opened = open_checkpoint(checkpoint)
+    blocks = json.loads(raw_entry(opened).get("blocks") or "null")
+    if attribute := next(_attributes_with_rows(blocks), None):
+        where = f"a step of its blocks has kept training rows, as {attribute}"
+    elif any(map(_holds_samples, _stream_states(opened.content))):
+        where = "the state_dict of its stream seems to hold samples, as a shuffle buffer does"
+    else:
+        return
+    raise StagewiseError(f"{where}. If the remote may have your samples, write push_samples: true")
+
+
+def _values(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each key or index with its value, at any depth. A pickle may share a container, or nest it in itself."""
+    waiting, seen = [value], set()
+    while waiting:
+        if isinstance(container := waiting.pop(), dict | list | tuple) and id(container) not in seen:
+            seen.add(id(container))
+            for key, item in children(container):
+                waiting.append(item)
+                yield key, item
+
+
+def _attributes_with_rows(blocks: Any) -> Iterator[str]:
+    for key, value in _values(blocks):
+        is_pair = isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
+        name, array = value if is_pair else (key, value)
+        shape = array.get("shape", ()) if isinstance(array, dict) else ()
+        if (len(shape) > 1 and _ROWS_ATTRIBUTE.fullmatch(str(name))) or name == "component_indices_":  # Nystroem's
+            yield name
+
+
+def _stream_states(content: Any) -> Iterator[Any]:
+    return (value for key, value in _values(content) if key in _OF_STREAM)
+
+
+def _holds_samples(state: Any) -> bool:
+    """A position has counters, paths, an order and random states. Samples are text, floats, or rows of numbers."""
+    words, rows, floats = set(), 0, 0
+    for _, value in _values([state]):
+        if isinstance(value, str) and "/" not in value:
+            if " " in value.strip():
+                return True
+            words.update([value] * ("." not in value))
+        elif isinstance(value, float):
+            floats += 1
+        elif isinstance(value, StoredTensor) and value.elements not in (*_OF_GENERATORS, 4 * 624):
+            floats += value.elements * ("float" in value.dtype)
+            rows += value.shape[0] if len(value.shape) > 1 else value.elements > 2
+        elif isinstance(value, bytes | list | tuple) and len(value) > 2 and len(value) not in _OF_GENERATORS:
+            rows += all(isinstance(item, int) for item in value)
+    return rows >= _FEW_ROWS or floats >= _FEW_VALUES or len(words) >= _FEW_VALUES
