@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import boto3
+import botocore.session
 import obstore
 from botocore.exceptions import BotoCoreError, ClientError
 from obstore import exceptions
@@ -26,9 +28,13 @@ _CODE = re.compile(r"<Code>(\w+)</Code>")
 _PASSING = ("408", "409", "429")
 
 
-def _s3_options() -> dict[str, Any]:
-    """Find the credentials, region and endpoint as the AWS command line does. obstore reads no ~/.aws/."""
-    session = boto3.Session()
+def _s3_options() -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the options of the store and of its HTTP client, as the AWS command line finds them.
+
+    obstore reads no ~/.aws/.
+    """
+    settings = botocore.session.get_session()
+    session = boto3.Session(botocore_session=settings)
     options: dict[str, Any] = {"region": os.environ.get("AWS_REGION") or session.region_name or "us-east-1"}
     if session.get_credentials() is None:  # a public bucket can still be read
         options["skip_signature"] = True
@@ -36,7 +42,12 @@ def _s3_options() -> dict[str, Any]:
         provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
         options["credential_provider"] = lambda: provider()  # the provider itself would set its own region
     endpoint = session.client("s3", region_name=options["region"]).meta.endpoint_url
-    return options if endpoint.endswith(".amazonaws.com") else {**options, "endpoint": endpoint}
+    if not endpoint.endswith(".amazonaws.com"):
+        options["endpoint"] = endpoint
+    client: dict[str, Any] = {"allow_http": endpoint.startswith("http:")}
+    if bundle := settings.get_config_variable("ca_bundle"):
+        client["root_certificate"] = Path(bundle).expanduser().read_bytes()
+    return options, client
 
 
 class ObjectBucket:
@@ -44,12 +55,12 @@ class ObjectBucket:
 
     def __init__(self, address: str) -> None:
         try:
-            options = _s3_options() if address.startswith("s3:") else {}
-            client: Any = {**_TIMEOUTS, "allow_http": options.get("endpoint", "").startswith("http:")}
+            options, of_provider = _s3_options() if address.startswith("s3:") else ({}, {})
+            client: Any = {**_TIMEOUTS, **of_provider}
             self.store = from_url(address, client_options=client, retry_config=_RETRIES, **options)
             client["read_timeout"] = client["timeout"]
             self.store_for_uploads = from_url(address, client_options=client, retry_config=_RETRIES, **options)
-        except (BotoCoreError, ClientError, exceptions.BaseError, ValueError) as error:
+        except (BotoCoreError, ClientError, exceptions.BaseError, OSError, ValueError) as error:
             raise Refused(_cause(error)) from None
         self.is_anonymous = "skip_signature" in options
 
@@ -90,12 +101,19 @@ class ObjectBucket:
         return [Listed(one["path"], one["size"], one["last_modified"].timestamp()) for one in found]
 
     def delete(self, keys: Sequence[str]) -> None:
-        with self._request(), suppress(FileNotFoundError):
-            obstore.delete(self.store, keys)
+        with self._request():
+            try:
+                obstore.delete(self.store, keys)
+            except FileNotFoundError:  # Azure and Google stop at a missing object
+                for key in keys:
+                    with suppress(FileNotFoundError):
+                        obstore.delete(self.store, key)
 
 
 def _cause(error: Exception) -> str:
     """Return the server's error code, or else the first line of the library's message."""
     if code := _CODE.search(str(error)):
         return f"it answers {code[1]}"
+    if "InvalidCertificate" in str(error):  # only the details say so
+        return "its TLS certificate is not trusted"
     return secret_values.hide(str(error).strip().partition("\n")[0]).rstrip(".")
