@@ -31,7 +31,8 @@ _IDLE_PER_LOOK = 20  # so that looking at thousands of folders does not load a s
 _SECONDS_BETWEEN_REPORTS = 300
 _SECONDS_BETWEEN_PINGS = 15
 _FOLDERS_AT_ONCE = 8
-_WATCHED = ("stage.json", "kept.json", PLACEHOLDER_MARK, "checkpoints", "checks", *OUTPUT_RECORDS, "*/*/.*.kept")
+_OUTPUT_DECISIONS = [pattern.replace(".record", ".kept") for pattern in OUTPUT_RECORDS]
+_WATCHED = ("stage.json", "kept.json", PLACEHOLDER_MARK, "checkpoints", "checks", *OUTPUT_RECORDS, *_OUTPUT_DECISIONS)
 
 
 def lag_lines(catalog: Catalog, results: Sequence[Stage | Task]) -> Iterator[str]:
@@ -167,7 +168,8 @@ class Sender:
         pause = 0.0
         while not self.remote.closed.wait(pause):
             began = time.thread_time()
-            self._round()
+            with suppress(OSError):  # a folder has gone while it was listed, or NFS has failed for a moment
+                self._round()
             pause = max(_POLL_SECONDS, _IDLE_PER_LOOK * (time.thread_time() - began))
 
     def _round(self) -> bool:
@@ -264,7 +266,10 @@ class Sender:
             raise StagewiseError("\n".join([*self.problems.values(), f"So {self.remote.address} is incomplete."]))
 
     def _drain(self, done: threading.Event) -> None:
-        while not (self._round() or self.remote.closed.is_set()):
-            if any(map(self._is_pending, self.results)):
-                self.remote.closed.wait(_POLL_SECONDS)
+        try:
+            while not (self._round() or self.remote.closed.is_set()):
+                if any(map(self._is_pending, self.results)):
+                    self.remote.closed.wait(_POLL_SECONDS)
+        except Exception as error:
+            self.problems[""] = f"The results here cannot be read: {error}. When they can, run: stagewise push"
         done.set()
