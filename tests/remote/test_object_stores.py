@@ -1,6 +1,7 @@
 """What differs between the stores behind s3://, gs:// and az://."""
 
 import subprocess
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,25 @@ def test_a_server_with_a_private_certificate_is_trusted_as_by_the_aws_command_li
         opened = open_bucket("s3://lab", may_create=False)
         opened.put("key", b"x")
         assert opened.get("key", 1) == [b"x"]
+
+
+def test_keys_that_a_login_tool_has_renewed_in_their_file_are_read_again(bucket, monkeypatch):
+    from stagewise.remote import object_stores
+
+    def log_in(secret):
+        Path("keys").write_text(f"[default]\naws_access_key_id = {s3.KEY}\naws_secret_access_key = {secret}\n")
+
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "keys")
+    monkeypatch.setattr(object_stores, "_KEYS_ARE_CACHED_FOR", timedelta(0))
+    log_in("one-that-has-expired")
+    opened = open_bucket(bucket.address, may_create=False)
+    with pytest.raises(RemoteError, match="SignatureDoesNotMatch"):
+        opened.put("key", b"x")
+    Path("keys").unlink()
+    with pytest.raises(RemoteError):
+        opened.put("key", b"x")
+    log_in(s3.SECRET)
+    opened.put("key", b"x")
+    assert bucket.read("project/key") == b"x"

@@ -11,6 +11,7 @@ from typing import Any
 import boto3
 import botocore.session
 import obstore
+from botocore.credentials import RefreshableCredentials
 from botocore.exceptions import BotoCoreError, ClientError
 from obstore import exceptions
 from obstore.auth.boto3 import Boto3CredentialProvider
@@ -22,6 +23,7 @@ from stagewise.remote.buckets import Listed, Refused, RemoteError
 # The callers wait out an outage, and say so. The library only bridges a hiccup.
 _RETRIES: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=10)}
 _TIMEOUTS = {"connect_timeout": "10s", "read_timeout": "30s", "timeout": "900s"}
+_KEYS_ARE_CACHED_FOR = timedelta(minutes=10)
 _LARGE_BYTES = 1 << 16  # on a slow line, the answer to a larger upload may rightly take longer than `read_timeout`
 _STATUS = re.compile(r"status code:? (\d{3})")
 _CODE = re.compile(r"<Code>(\w+)</Code>")
@@ -36,11 +38,13 @@ def _s3_options() -> tuple[dict[str, Any], dict[str, Any]]:
     settings = botocore.session.get_session()
     session = boto3.Session(botocore_session=settings)
     options: dict[str, Any] = {"region": os.environ.get("AWS_REGION") or session.region_name or "us-east-1"}
-    if session.get_credentials() is None:  # a public bucket can still be read
+    credentials = session.get_credentials()
+    if credentials is None:  # a public bucket can still be read
         options["skip_signature"] = True
     else:
-        provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
-        options["credential_provider"] = lambda: provider()  # the provider itself would set its own region
+        # Only a new session reads the keys that a login tool has renewed in their file.
+        source = session if isinstance(credentials, RefreshableCredentials) else None
+        options["credential_provider"] = lambda: Boto3CredentialProvider(source, ttl=_KEYS_ARE_CACHED_FOR)()
     endpoint = session.client("s3", region_name=options["region"]).meta.endpoint_url
     if not endpoint.endswith(".amazonaws.com"):
         options["endpoint"] = endpoint
