@@ -29,9 +29,8 @@ from stagewise.remote.file_transfers import download
 from stagewise.remote.manifests import FOLDER_NAME, is_inner_path
 from stagewise.runtime import hash_seeds
 from stagewise.store import atomic
-from stagewise.store.folders import RECIPE, Store
+from stagewise.store.folders import RECIPE, Store, result_folders
 from stagewise.store.records import record_in
-from stagewise.store.validity import result_folders
 from stagewise.workflow.planning import outlook_for, read_plan
 
 _REQUIREMENTS = "requirements.txt"

@@ -1,16 +1,15 @@
 """Works out which code and data a running job has used so far, from its settings and its journal."""
 
 import itertools
-import json
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from stagewise.provenance import watching
+from stagewise.provenance.caches import CacheSources, WrittenFiles
 from stagewise.provenance.data_files import (
     ANY,
     CACHED,
@@ -29,13 +28,13 @@ from stagewise.provenance.data_files import (
     state_of_own_file,
 )
 from stagewise.provenance.definitions import is_file_name
+from stagewise.provenance.journals import CLOCK_TICK_NANOSECONDS, Journal
 from stagewise.provenance.made_from import Code, Inputs
 from stagewise.provenance.packages import imported_packages
 from stagewise.provenance.reachability import Reach, imported_modules
 from stagewise.provenance.scopes import Scope, files_named_in
 from stagewise.provenance.sources import Sources, script_name
 
-_CLOCK_TICK_NANOSECONDS = 20_000_000  # how far a file's mtime may lag the clock
 _MAX_REWRITTEN = 1000
 _MAX_CACHES = 100
 _MAX_WRITTEN = 1000
@@ -43,58 +42,6 @@ _FRACTION_OF_TIME = 0.005  # the most that checking the data for changes may tak
 
 Describe = Callable[[Reach], Code]
 """Stores the source of the reached modules, and returns their record."""
-
-
-class Journal:
-    """The file accesses and imports that a job's processes have logged. `update` reads the new entries."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.stamps: dict[str, set[str | None]] = {}  # by path, the file's size and mtime each time it was opened
-        self.in_training: set[str] = set()  # the paths and names that were read outside validation
-        self.searches: set[tuple[str, str]] = set()  # each with its kind: "listing" or "pattern"
-        self.arguments: set[str] = set()  # files passed to subprocesses
-        self.written: set[str] = set()
-        self.held: set[str] = set()  # written by earlier jobs, and perhaps again by this one
-        self.rewritten: set[str] = set()  # written files that existed and had been read before
-        self.modules: dict[str, str] = {}  # by import name, the path
-        self.scripts: set[str] = set()
-        self.roots: set[str] = set()
-        self.result_files: set[str] = set()  # the base names of files read in result folders
-        self._positions: dict[Path, int] = {}
-
-    def update(self) -> "Journal":
-        for kind, name, *rest in self._new_notes():
-            if kind == "read":
-                self.stamps.setdefault(name, set()).add(rest[1])
-            elif kind in ("listing", "pattern"):
-                self.searches.add((kind, name))
-            elif kind == "argument":
-                self.arguments.add(name)
-            elif kind == "write" and name not in self.written:
-                self.written.add(name)
-                self.rewritten.update([name] if any(self.stamps.get(name, ())) else ())
-            elif kind in ("own", "held"):
-                (self.written if kind == "own" else self.held).add(name)
-            elif kind == "module" and name == "__main__":
-                self.scripts.add(rest[0])
-            elif kind == "module":
-                self.modules[name] = rest[0]
-            elif kind in ("root", "result"):
-                (self.roots if kind == "root" else self.result_files).add(name)
-            if kind in ("read", "listing", "pattern", "argument") and not rest[0]:
-                self.in_training.add(name)
-        return self
-
-    def _new_notes(self) -> Iterator[list[Any]]:
-        for path in sorted(self.folder.glob("*.jsonl")):
-            with suppress(FileNotFoundError), path.open("rb") as file:
-                file.seek(self._positions.get(path, 0))
-                whole_lines = file.read().rpartition(b"\n")[0]
-                self._positions[path] = self._positions.get(path, 0) + len(whole_lines)
-                for line in whole_lines.splitlines():
-                    with suppress(ValueError):  # an empty line, or one that a crash cut off
-                        yield json.loads(line)
 
 
 class Recorder:
@@ -108,6 +55,7 @@ class Recorder:
         own: OwnFiles,
         results: Collection[str],
         describe: Describe,
+        written: WrittenFiles,
     ) -> None:
         self.scope = scope
         self.sources = sources
@@ -121,6 +69,7 @@ class Recorder:
         self.own_before = set(self.own.left)
         self.follows_edit = False  # whether those files may have been written before an edit
         self.files = DataFiles(self.own, results)
+        self.caches = CacheSources(journal, written)
         self.first: dict[str, dict[str, str]] = {}  # by name, the contents when it was first looked at
         self.mixed: set[str] = set()
         self.inherited: set[str] = set()
@@ -129,7 +78,7 @@ class Recorder:
         self.stamps_seen: dict[str, int] = {}
         self.has_been_set_up = False
         self.next_look = 0.0
-        self.began = time.time_ns() - _CLOCK_TICK_NANOSECONDS
+        self.began = time.time_ns() - CLOCK_TICK_NANOSECONDS
         self._modules_seen = 0
         self._packages: dict[str, str] = {}
         self._reach: tuple[object, Reach, Code] | None = None
@@ -234,9 +183,12 @@ class Recorder:
         read |= {path for path in journal.arguments if self._is_older(path)}  # newer ones may be its outputs
         if not self.counts_validation:
             read = {name for name in read if path_of(name) in journal.in_training}
+        # Another job may have written a cache since this one began.
+        caches = [path for path in read & journal.stamps.keys() if path in self.own_before or not self._is_older(path)]
+        behind = self.caches.behind(caches, self._is_input)
         modules = {module.path for module in reach.modules.values()}
         named = self.scope.named_data(self.sources, self.results)
-        names = set(filter(self._is_input, {*named, *read, *self.inherited, *in_code} - modules))
+        names = set(filter(self._is_input, {*named, *read, *behind, *self.inherited, *in_code} - modules))
         names = {name for name in names if not self._was_temporary(name)}
         folders = {name for name in {*named, *self.inherited} & names if os.path.isdir(name)}
         cached = {CACHED + path for path in self.caches_read() if path in read}

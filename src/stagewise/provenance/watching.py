@@ -20,6 +20,7 @@ import os
 import re
 import sys
 import sysconfig
+import time
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -127,7 +128,7 @@ def stamp_of(path: str) -> str | None:
 
 
 def note(kind: str, name: Any) -> None:
-    """Log an access that the audit hook cannot see. `recorder.Journal` handles each `kind`."""
+    """Log an access that the audit hook cannot see. `journals.Journal` handles each `kind`."""
     if _watches and kind == "root":
         _watches[-1].write("root", name)
     elif _watches and kind in ("own", "held"):
@@ -156,7 +157,7 @@ class Watch:
             self.seen.add(fields)
             path = os.path.join(self.journal, f"{os.uname().nodename}-{os.getpid()}.jsonl")
             with unwatched(), suppress(OSError), open(path, "a", encoding="utf-8") as file:  # the job may have ended
-                file.write(json.dumps(fields) + "\n")
+                file.write(json.dumps([*fields, time.time_ns()]) + "\n")
 
     def note_path(self, kind: str, path: Any, caller: FrameType | None) -> None:
         if kind == "read" and isinstance(path, str | os.PathLike) and self._has_covered_prefix(os.fspath(path)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import os
 import shutil
 import threading
 import time
@@ -24,6 +25,7 @@ from stagewise.plan.choices import Choice
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stages import EvaluationRequest, Stage
 from stagewise.provenance.made_from import MadeFrom
+from stagewise.provenance.watching import project_path
 from stagewise.store import atomic
 from stagewise.store.records import MADE_FROM_COPY, Record, record_in
 
@@ -371,3 +373,9 @@ class StageFolder:
             self.path.rename(destination)
             self.path.mkdir()
         return destination
+
+
+def result_folders(store: Store) -> list[str]:
+    """Return the result roots, whose files are never treated as data."""
+    roots = (store.root, Store().root)
+    return list({project_path(str(path)) for root in roots for path in (root, os.path.realpath(root))})

@@ -1,17 +1,21 @@
-"""Tracks the files that the user's code writes outside the results. No job treats them as inputs."""
+"""Tracks the files that the user's code writes outside the results. They are no inputs, but their sources are."""
 
+import functools
 import json
 import shutil
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest
-from stagewise.provenance.data_files import ANY, MISSING, OwnFiles, state_of_own_file
-from stagewise.provenance.recorder import Journal
+from stagewise.provenance.caches import SourceDigests, SourceState, modified_at, read_before_writing
+from stagewise.provenance.data_files import ANY, MISSING, MIXED, DataFiles, OwnFiles, state_of_own_file
+from stagewise.provenance.journals import Journal
 from stagewise.store import atomic, locks
-from stagewise.store.folders import Store
+from stagewise.store.folders import Store, result_folders
 
 _MAX_HASHED = 1000  # with more files than this, a job records only their sizes
 
@@ -31,9 +35,14 @@ def _listed(store: Store, writer: str) -> dict[str, str]:
     return {}
 
 
+def _open_journals(store: Store, writer: str) -> Iterator[Journal]:
+    """Those of running and of killed jobs."""
+    return (Journal(folder).update() for folder in store.path.glob(f"journals/{digest(writer)}-*"))
+
+
 def own_files(store: Store, writer: str) -> OwnFiles:
     """Return the files that the writer's jobs have written, including running and killed jobs."""
-    journals = (Journal(folder).update() for folder in store.path.glob(f"journals/{digest(writer)}-*"))
+    journals = _open_journals(store, writer)
     return OwnFiles(
         _listed(store, writer) | {path: ANY for journal in journals for path in journal.written | journal.held}
     )
@@ -63,4 +72,53 @@ def _close(store: Store, writer: str, folder: Path) -> None:
             listed = _listed(store, writer)
             listed |= {path: state for path, state in left.items() if listed.get(path) != ANY}
             atomic.write_text(_list_file(store, writer), json.dumps(listed))
+    FilesOfWriter(store, writer).list_sources(journal)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class FilesOfWriter:
+    """Stores the sources of the files that a writer's jobs wrote. See provenance/caches.py."""
+
+    store: Store
+    writer: str
+
+    def data_files(self) -> DataFiles:
+        return DataFiles(own_files(self.store, self.writer), result_folders(self.store))
+
+    @property
+    def _file(self) -> Path:
+        """It lists pairs of sources and the files that have them."""
+        return self.store.path / "written" / f"{digest(self.writer)}-sources.json"
+
+    def _listed(self) -> dict[str, SourceDigests]:
+        with suppress(OSError, ValueError):
+            return {path: dict(sources) for sources, paths in json.loads(self._file.read_bytes()) for path in paths}
+        return {}
+
+    def sources_of(self, paths: Collection[str]) -> dict[str, SourceDigests]:
+        running = {
+            path: dict.fromkeys(read_before_writing(journal, path), MIXED)
+            for journal in _open_journals(self.store, self.writer)  # first, as one goes after its sources are listed
+            for path in journal.written.intersection(paths)
+        }
+        return {path: sources for path, sources in self._listed().items() if path in paths} | running
+
+    def list_sources(self, journal: Journal) -> None:
+        """Record what a job that has ended shows about them."""
+        before, files = self._listed(), functools.cache(self.data_files)
+        state = functools.cache(lambda name: SourceState.of(name, files()))
+        new: dict[str, SourceDigests] = {path: {} for path in journal.written & before.keys()}
+        for path in journal.written if len(journal.written) <= _MAX_HASHED else ():
+            written_at = modified_at(path)
+            new[path] = {name: state(name).digest_at(written_at) for name in read_before_writing(journal, path)}
+        # A job that reads both a file and its source does not use the one instead of the other.
+        for path in (before.keys() & journal.stamps.keys()) - journal.written:
+            read = {name: state(name).digest_at(at) for name, at in journal.first_read.items() if name in before[path]}
+            new[path] = before[path] | {name: one for name, one in read.items() if one != MIXED}
+        if changed := {path: sources for path, sources in new.items() if sources != before.get(path, {})}:
+            with locks.hold(self.store.lock("written"), lambda holder: None):
+                groups = defaultdict(list)
+                for path, sources in (self._listed() | changed).items():
+                    groups[tuple(sources.items())].append(path)
+                atomic.write_text(self._file, json.dumps([group for group in groups.items() if group[0]]))

@@ -10,15 +10,16 @@ from stagewise.errors import StagewiseError, how_to_continue, some_of
 from stagewise.plan.results import Result
 from stagewise.plan.stages import Stage
 from stagewise.provenance import watching
+from stagewise.provenance.journals import Journal
 from stagewise.provenance.made_from import Span
-from stagewise.provenance.recorder import Journal, Recorder
+from stagewise.provenance.recorder import Recorder
 from stagewise.provenance.scopes import Scope
 from stagewise.provenance.sources import Sources
 from stagewise.store import atomic, locks
-from stagewise.store.folders import StageFolder, Store
-from stagewise.store.own_files import journal_folder, open_journal, own_files
+from stagewise.store.folders import StageFolder, Store, result_folders
+from stagewise.store.own_files import FilesOfWriter, journal_folder, open_journal, own_files
 from stagewise.store.source_archives import snapshot_file, sources_of, stored_code
-from stagewise.store.validity import CurrentInputs, StoredVersion, result_folders
+from stagewise.store.validity import CurrentInputs, StoredVersion
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ def start_recorder(store: Store, result: Result, output: Path, scope: Scope) -> 
     sources, journal = sources_of(store, result), Journal(journal_folder(store, result.writer, output))
     with watching.unwatched():
         own = own_files(store, result.writer)
-        recorder = Recorder(scope, sources, journal, own, result_folders(store), partial(stored_code, store, sources))
+        describe, written = partial(stored_code, store, sources), FilesOfWriter(store, result.writer)
+        recorder = Recorder(scope, sources, journal, own, result_folders(store), describe, written)
     # A suffix such as -2 means that a result of different code or data exists.
     recorder.follows_edit = output.parent.name.partition("-")[2].isdigit()
     return recorder

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +10,18 @@ from typing import Self
 from pydantic import TypeAdapter
 
 from stagewise.plan.results import ComparisonContext, Result
-from stagewise.provenance.data_files import DataFiles
 from stagewise.provenance.edits import CurrentData, edits_of_code, edits_of_data, finder_for
 from stagewise.provenance.made_from import Code, Inputs, Kept, MadeFrom, Span
 from stagewise.provenance.reachability import Reach
 from stagewise.provenance.sources import Sources
-from stagewise.provenance.watching import project_path, unwatched
+from stagewise.provenance.watching import unwatched
 from stagewise.store import atomic
 from stagewise.store.attempts import attempts_at
 from stagewise.store.folders import StageFolder, Store
 from stagewise.store.migrations import format_1
 from stagewise.store.migrations.corrected_faults import faults_of_evaluation, faults_of_stage
 from stagewise.store.outputs import made_from_of
-from stagewise.store.own_files import own_files
+from stagewise.store.own_files import FilesOfWriter
 from stagewise.store.source_archives import read_archive, sources_of, stored_code
 
 _DEFAULT = ComparisonContext()
@@ -92,12 +90,6 @@ class StoredVersion:
         atomic.write_text(self.kept_file, _kept_list().dump_json(decisions, indent=2).decode() + "\n")
 
 
-def result_folders(store: Store) -> list[str]:
-    """Return the result roots, whose files are never treated as data."""
-    roots = (store.root, Store().root)
-    return list({project_path(str(path)) for root in roots for path in (root, os.path.realpath(root))})
-
-
 class CurrentInputs:
     """The code in `sources`, and the data on the disk."""
 
@@ -115,7 +107,7 @@ class CurrentInputs:
 
     def _data_of(self, writer: str) -> CurrentData:
         if writer not in self._data:
-            self._data[writer] = CurrentData(DataFiles(own_files(self.store, writer), result_folders(self.store)))
+            self._data[writer] = CurrentData(FilesOfWriter(self.store, writer).data_files())
         return self._data[writer]
 
     def code_edits(self, code: Code) -> list[str]:

@@ -1,0 +1,115 @@
+"""A file that the user's code wrote may stand in for the data that it had read until then: the file's sources.
+
+A later job that reads such a cache depends on those sources, and must not use it once they have changed.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from stagewise.errors import StagewiseError
+from stagewise.provenance.data_files import LISTING, MISSING, MIXED, DataFiles, digest_of, path_of
+from stagewise.provenance.journals import CLOCK_TICK_NANOSECONDS, Journal
+
+SourceDigests = dict[str, str]
+"""By data name, its digest when the cache was written; MIXED if that is unknown."""
+
+
+class WrittenFiles(Protocol):
+    """What the store knows about the files that the code wrote. Other jobs may be adding to it."""
+
+    def sources_of(self, paths: Collection[str]) -> Mapping[str, SourceDigests]: ...
+
+    def data_files(self) -> DataFiles:
+        """The data without those files."""
+
+
+def read_before_writing(journal: Journal, path: str) -> list[str]:
+    """Return the data names that the job had read when it last changed the file."""
+    if not (written_at := modified_at(path)):
+        return []
+    return [
+        name for name, at in journal.first_read.items() if at <= written_at + CLOCK_TICK_NANOSECONDS and name != path
+    ]
+
+
+class SourceState(NamedTuple):
+    """A source as it is now."""
+
+    digest: str
+    modified: int  # the latest of its files, in nanoseconds
+    replaced: int  # the same, but also if a file has come with an older date
+
+    @classmethod
+    def of(cls, name: str, files: DataFiles) -> "SourceState":
+        contents, modified, replaced = files.contents(name, ()), 0, 0
+        folders = {os.path.dirname(path) or "." for path in contents if path != name}  # which show a removal
+        for path in (*contents, *folders):
+            with suppress(OSError):
+                status = os.stat(path)
+                modified = max(modified, 0 if path in folders or name.startswith(LISTING) else status.st_mtime_ns)
+                replaced = max(replaced, status.st_mtime_ns, status.st_ctime_ns)
+        return cls(digest_of(contents), modified, replaced)
+
+    def digest_at(self, time: int) -> str:
+        """Return the digest that it had at that time."""
+        return self.digest if self.modified <= time else MIXED
+
+    def makes_stale(self, digest: str, written_at: int) -> bool:
+        """As for make, a cache that is newer than its source is not stale. So `touch` accepts one."""
+        return self.modified > written_at if digest == MIXED else self.digest != digest and self.replaced > written_at
+
+
+class CacheSources:
+    """Finds the sources behind the caches that one job reads."""
+
+    def __init__(self, journal: Journal, written: WrittenFiles) -> None:
+        self.journal = journal
+        self.written = written
+        self.sources: dict[str, SourceDigests] = {}  # by cache
+        self._asked: set[str] = set()
+        # As first seen. The recorder notices a source that changes while this job runs.
+        self._state = functools.cache(lambda name: SourceState.of(name, self._files))
+
+    @functools.cached_property
+    def _files(self) -> DataFiles:
+        return self.written.data_files()
+
+    def behind(self, paths: Iterable[str], is_input: Callable[[str], bool]) -> set[str]:
+        """Return the sources that the job has not read itself. Raise if one has changed since its cache was written."""
+        found: set[str] = set()
+        seen = waiting = set(paths) - self.journal.written
+        while waiting:  # a cache may have been made from another
+            if new := waiting - self._asked:
+                self.sources.update(self.written.sources_of(new))
+                self._asked |= new
+            caches = sorted(waiting & self.sources.keys())
+            names = {name for cache in caches for name in self.sources[cache]}
+            unread = {name for name in names if not self.journal.has_read(name)}
+            # One that is missing may have been deleted to save space.
+            inputs = {name for name in filter(is_input, unread) if self._state(name).digest != MISSING}
+            for cache in caches:
+                self._refuse_stale(cache, inputs)
+            found |= inputs
+            waiting = unread - seen - self.journal.written
+            seen = seen | waiting
+        return found
+
+    def _refuse_stale(self, cache: str, names: set[str]) -> None:
+        sources, written_at = self.sources[cache], modified_at(cache)
+        for name in sorted(names & sources.keys()) if written_at else ():
+            if self._state(name).makes_stale(sources[name], written_at):
+                raise StagewiseError(
+                    f"{cache} seems to be a stale cache. Your code wrote it after reading {path_of(name)}, and now "
+                    "reads it instead, but that data has changed since. Remove the cache, and run again. If it does "
+                    "not depend on that data, `touch` it."
+                )
+
+
+def modified_at(path: str) -> int:
+    """In nanoseconds; 0 for a missing file."""
+    with suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return 0

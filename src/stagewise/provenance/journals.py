@@ -1,0 +1,78 @@
+"""Reads the journal that the processes of a job write through watching.py."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stagewise.provenance.data_files import LISTING, PATTERN, covers
+from stagewise.provenance.watching import ONE_BY_ONE
+
+CLOCK_TICK_NANOSECONDS = 20_000_000
+"""How far a file's mtime may lag the clock."""
+
+_PREFIXES = {"read": "", "argument": "", "listing": LISTING, "pattern": PATTERN}
+
+
+class Journal:
+    """The file accesses and imports that a job's processes have logged. `update` reads the new entries."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.stamps: dict[str, set[str | None]] = {}  # by path, the file's size and mtime each time it was opened
+        self.first_read: dict[str, int] = {}  # by data name, the time in nanoseconds
+        self.in_training: set[str] = set()  # the paths and names that were read outside validation
+        self.searches: set[tuple[str, str]] = set()  # each with its kind: "listing" or "pattern"
+        self.arguments: set[str] = set()  # files passed to subprocesses
+        self.written: set[str] = set()
+        self.held: set[str] = set()  # written by earlier jobs, and perhaps again by this one
+        self.rewritten: set[str] = set()  # written files that existed and had been read before
+        self.modules: dict[str, str] = {}  # by import name, the path
+        self.scripts: set[str] = set()
+        self.roots: set[str] = set()
+        self.result_files: set[str] = set()  # the base names of files read in result folders
+        self._positions: dict[Path, int] = {}
+
+    def update(self) -> "Journal":
+        for kind, name, *rest in self._new_notes():
+            if kind == "read":
+                self.stamps.setdefault(name, set()).add(rest[1])
+            elif kind in ("listing", "pattern"):
+                self.searches.add((kind, name))
+            elif kind == "argument":
+                self.arguments.add(name)
+            elif kind == "write" and name not in self.written:
+                self.written.add(name)
+                self.rewritten.update([name] if any(self.stamps.get(name, ())) else ())
+            elif kind in ("own", "held"):
+                (self.written if kind == "own" else self.held).add(name)
+            elif kind == "module" and name == "__main__":
+                self.scripts.add(rest[0])
+            elif kind == "module":
+                self.modules[name] = rest[0]
+            elif kind in ("root", "result"):
+                (self.roots if kind == "root" else self.result_files).add(name)
+            if kind in _PREFIXES:
+                self.in_training.update(() if rest[0] else [name])
+                read_at = rest[-1] if type(rest[-1]) is int else 0  # format 1 logged no time
+                name = _PREFIXES[kind] + name
+                self.first_read[name] = min(read_at, self.first_read.get(name, read_at))
+        return self
+
+    def has_read(self, name: str) -> bool:
+        """Whether the job has read this data. Of many files, only the first and a pattern are logged."""
+        patterns = (PATTERN + one for kind, one in self.searches if kind == "pattern")
+        return name in self.first_read or (
+            len(self.stamps) >= ONE_BY_ONE and any(covers(one, name) for one in patterns)
+        )
+
+    def _new_notes(self) -> Iterator[list[Any]]:
+        for path in sorted(self.folder.glob("*.jsonl")):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(self._positions.get(path, 0))
+                whole_lines = file.read().rpartition(b"\n")[0]
+                self._positions[path] = self._positions.get(path, 0) + len(whole_lines)
+                for line in whole_lines.splitlines():
+                    with suppress(ValueError):  # an empty line, or one that a crash cut off
+                        yield json.loads(line)

@@ -1,0 +1,115 @@
+"""A cache that the user's code keeps stands in for the data that it was made from."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from pytest import approx  # noqa: PT013
+
+from editing import LINE, POINTS, by_hand, edit, plain_run, status, weight
+from harness import config, write
+from stagewise.errors import StagewiseError
+from stagewise.store import own_files
+
+pytestmark = pytest.mark.slow
+
+STEEPER = "1 3\n2 6\n"
+BUILDERS = {
+    "after reading": "cache.write_text(raw.read_text())",
+    "while reading": "with cache.open('w') as out:\n            out.write(raw.read_text())",
+    "through another": "cache.write_text(first(raw).read_text())",
+}
+CACHING = """
+def first(raw):
+    if not (copy := Path("first", raw.name)).exists():
+        copy.parent.mkdir(exist_ok=True)
+        copy.write_text(raw.read_text())
+    return copy
+
+
+def cached(split):
+    raw, cache = Path("poi" + "nts", split), Path("ca" + "che", split)
+    cache.parent.mkdir(exist_ok=True)
+    if not cache.exists():
+        BUILDER
+    return points(split, cache.parent)
+
+
+"""
+CACHED = config(LINE, data={"_target_": "line.cached"})
+LATER = config(CACHED, seed=1)  # its jobs read only the cache
+
+
+def with_cache(builder="after reading"):
+    edit("line.py", "def plot_curves():", CACHING.replace("BUILDER", BUILDERS[builder]) + "def plot_curves():")
+
+
+@pytest.mark.parametrize("builder", BUILDERS)
+def test_a_stage_that_has_read_only_a_cache_follows_an_edit_of_the_data(builder):
+    with_cache(builder)
+    plain_run(CACHED)
+    if builder == "through another":
+        shutil.rmtree("cache")
+        plain_run(config(CACHED, seed=2))
+    plain_run(LATER)
+    assert plain_run(LATER) == []
+    write(STEEPER, "points/training")
+    assert status()["outdated_because"] == ["points/training changed"]
+    for folder in ("cache", "first"):
+        shutil.rmtree(folder, ignore_errors=True)
+    plain_run(LATER)
+    assert weight() == approx(by_hand((6, 1), slope=3))
+
+
+def test_so_does_one_that_reads_the_cache_while_its_writer_is_running(monkeypatch):
+    with_cache()
+    with monkeypatch.context() as patches:
+        patches.setattr(own_files, "_close", lambda *_: None)  # the journals stay open, as after a kill too
+        plain_run(CACHED)
+    plain_run(LATER)
+    write(STEEPER, "points/training")
+    assert status()["outdated_because"] == ["points/training changed"]
+    with pytest.raises(StagewiseError, match="cache/training seems to be a stale cache"):
+        plain_run(LATER)
+
+
+@pytest.mark.parametrize("ending", ["finishes", "fails"])
+def test_a_stale_cache_stops_the_job_until_it_is_removed(ending):
+    with_cache()
+    if ending == "fails":
+        edit("line.py", "    return points(split, cache.parent)", "    1 / 0")
+        with pytest.raises(ZeroDivisionError):
+            plain_run(CACHED)
+        edit("line.py", "    1 / 0", "    return points(split, cache.parent)")
+    else:
+        plain_run(CACHED)
+    write(STEEPER, "points/training")
+    with pytest.raises(StagewiseError, match=r"cache/training seems to be a stale cache.* points/training"):
+        plain_run(LATER)
+    Path("cache/training").unlink()
+    plain_run(LATER)
+    assert weight() == approx(by_hand((6, 1), slope=3))
+
+
+@pytest.mark.parametrize("what", ["the data is written again", "the data is deleted", "the cache is touched"])
+def test_a_cache_is_still_used_if(what):
+    with_cache()
+    plain_run(CACHED)
+    write(STEEPER if "touched" in what else POINTS, "points/training")
+    if "deleted" in what:
+        shutil.rmtree("points")
+    if "touched" in what:
+        Path("cache/training").touch()
+    plain_run(LATER)
+    assert weight() == approx(by_hand((6, 1)))
+    assert plain_run(LATER) == []
+
+
+def test_a_download_after_reading_the_data_stops_nothing_when_the_data_changes():
+    download = "    if not Path('vocabulary').exists():\n        Path('vocabulary').write_text('a b')\n"
+    edit("line.py", "    return torch.utils", f"{download}    Path('vocabulary').read_text()\n    return torch.utils")
+    plain_run(LINE)
+    write(STEEPER, "points/training")
+    assert "test_a" in plain_run(LINE)
+    assert weight() == approx(by_hand((6, 1), slope=3))
+    assert plain_run(LINE) == []
