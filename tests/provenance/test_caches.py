@@ -7,7 +7,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from editing import LINE, POINTS, by_hand, edit, plain_run, status, weight
-from harness import config, write
+from harness import config, stop_at, write
 from stagewise.errors import StagewiseError
 from stagewise.store import own_files
 
@@ -69,7 +69,7 @@ def test_so_does_one_that_reads_the_cache_while_its_writer_is_running(monkeypatc
     plain_run(LATER)
     write(STEEPER, "points/training")
     assert status()["outdated_because"] == ["points/training changed"]
-    with pytest.raises(StagewiseError, match="cache/training seems to be a stale cache"):
+    with pytest.raises(StagewiseError, match="A cache seems to be stale: cache/training"):
         plain_run(LATER)
 
 
@@ -84,7 +84,7 @@ def test_a_stale_cache_stops_the_job_until_it_is_removed(ending):
     else:
         plain_run(CACHED)
     write(STEEPER, "points/training")
-    with pytest.raises(StagewiseError, match=r"cache/training seems to be a stale cache.* points/training"):
+    with pytest.raises(StagewiseError, match=r"stale: cache/training\. .* points/training"):
         plain_run(LATER)
     Path("cache/training").unlink()
     plain_run(LATER)
@@ -103,6 +103,23 @@ def test_a_cache_is_still_used_if(what):
     plain_run(LATER)
     assert weight() == approx(by_hand((6, 1)))
     assert plain_run(LATER) == []
+
+
+@pytest.mark.parametrize("first", ["is still running", "has not validated"])
+def test_code_that_renews_its_own_caches_is_not_stopped(first, monkeypatch):
+    with_cache()
+    edit("line.py", "if not cache.exists():", "if not cache.exists() or raw.stat().st_mtime > cache.stat().st_mtime:")
+    validating = config(CACHED, validation={"every_steps": 2})
+    plain_run(validating)  # which writes the cache of the validation split after reading the training data
+    write(STEEPER, "points/training")
+    with monkeypatch.context() as patches:
+        if first == "is still running":
+            patches.setattr(own_files, "_close", lambda *_: None)
+            stop_at(validating, 3)
+        else:
+            stop_at(config(CACHED, data={"_target_": "line.cached", "splits": {"validation": None}}), 3)
+    assert "validate_a" in plain_run(config(validating, seed=1))
+    assert weight() == approx(by_hand((6, 1), slope=3))
 
 
 def test_a_download_after_reading_the_data_stops_nothing_when_the_data_changes():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from stagewise.errors import StagewiseError
+from stagewise.errors import StagewiseError, some_of
 from stagewise.provenance.data_files import LISTING, MISSING, MIXED, DataFiles, digest_of, path_of
 from stagewise.provenance.journals import CLOCK_TICK_NANOSECONDS, Journal
 
@@ -24,15 +24,6 @@ class WrittenFiles(Protocol):
 
     def data_files(self) -> DataFiles:
         """The data without those files."""
-
-
-def read_before_writing(journal: Journal, path: str) -> list[str]:
-    """Return the data names that the job had read when it last changed the file."""
-    if not (written_at := modified_at(path)):
-        return []
-    return [
-        name for name, at in journal.first_read.items() if at <= written_at + CLOCK_TICK_NANOSECONDS and name != path
-    ]
 
 
 class SourceState(NamedTuple):
@@ -62,6 +53,42 @@ class SourceState(NamedTuple):
         return self.modified > written_at if digest == MIXED else self.digest != digest and self.replaced > written_at
 
 
+StateOf = Callable[[str], SourceState]
+
+
+def states_in(written: WrittenFiles) -> StateOf:
+    """Return a function that looks at each source once."""
+    files = functools.cache(written.data_files)
+    return functools.cache(lambda name: SourceState.of(name, files()))
+
+
+def sources_of_written(journal: Journal, paths: Iterable[str], state: StateOf) -> dict[str, SourceDigests]:
+    """For each file that the job wrote, return the data that it had read when it last changed that file."""
+    return {
+        path: {
+            name: state(name).digest_at(written_at)
+            for name, read_at in journal.first_read.items()
+            if written_at and read_at <= written_at + CLOCK_TICK_NANOSECONDS and name != path
+        }
+        for path, written_at in ((path, modified_at(path)) for path in paths)
+    }
+
+
+def renewed_sources(journal: Journal, known: Mapping[str, SourceDigests], state: StateOf) -> dict[str, SourceDigests]:
+    """Return the sources of the files that the job has read, with the current digest of each that it has seen.
+
+    It has seen one that it read itself, or through a cache that is up to date. No other file stands in for that one.
+    """
+    read = {path: known[path] for path in known.keys() & journal.stamps.keys()}
+    seen = {
+        name: digest
+        for sources in read.values()
+        for name, recorded in sources.items()
+        if (digest := state(name).digest) in (recorded, state(name).digest_at(journal.first_read.get(name, -1)))
+    }
+    return {path: {name: seen.get(name, one) for name, one in sources.items()} for path, sources in read.items()}
+
+
 class CacheSources:
     """Finds the sources behind the caches that one job reads."""
 
@@ -70,12 +97,7 @@ class CacheSources:
         self.written = written
         self.sources: dict[str, SourceDigests] = {}  # by cache
         self._asked: set[str] = set()
-        # As first seen. The recorder notices a source that changes while this job runs.
-        self._state = functools.cache(lambda name: SourceState.of(name, self._files))
-
-    @functools.cached_property
-    def _files(self) -> DataFiles:
-        return self.written.data_files()
+        self._state = states_in(written)  # the recorder notices a source that changes while this job runs
 
     def behind(self, paths: Iterable[str], is_input: Callable[[str], bool]) -> set[str]:
         """Return the sources that the job has not read itself. Raise if one has changed since its cache was written."""
@@ -90,22 +112,27 @@ class CacheSources:
             unread = {name for name in names if not self.journal.has_read(name)}
             # One that is missing may have been deleted to save space.
             inputs = {name for name in filter(is_input, unread) if self._state(name).digest != MISSING}
-            for cache in caches:
-                self._refuse_stale(cache, inputs)
+            self._refuse_stale(caches, inputs)
             found |= inputs
             waiting = unread - seen - self.journal.written
             seen = seen | waiting
         return found
 
-    def _refuse_stale(self, cache: str, names: set[str]) -> None:
-        sources, written_at = self.sources[cache], modified_at(cache)
-        for name in sorted(names & sources.keys()) if written_at else ():
-            if self._state(name).makes_stale(sources[name], written_at):
-                raise StagewiseError(
-                    f"{cache} seems to be a stale cache. Your code wrote it after reading {path_of(name)}, and now "
-                    "reads it instead, but that data has changed since. Remove the cache, and run again. If it does "
-                    "not depend on that data, `touch` it."
-                )
+    def _refuse_stale(self, caches: list[str], names: set[str]) -> None:
+        stale = [
+            (cache, path_of(name))
+            for cache in caches
+            if (written_at := modified_at(cache))
+            for name, digest in self.sources[cache].items()
+            if name in names and self._state(name).makes_stale(digest, written_at)
+        ]
+        if stale:
+            files, changed = (some_of(dict.fromkeys(column)) for column in zip(*stale, strict=True))
+            raise StagewiseError(
+                f"A cache seems to be stale: {files}. Your code wrote it after reading {changed}, and now reads it "
+                "instead, but that data has changed since. Remove the cache, and run again. If it does not depend on "
+                "that data, `touch` it."
+            )
 
 
 def modified_at(path: str) -> int:

@@ -1,6 +1,5 @@
 """Tracks the files that the user's code writes outside the results. They are no inputs, but their sources are."""
 
-import functools
 import json
 import shutil
 from collections import defaultdict
@@ -11,8 +10,8 @@ from pathlib import Path
 
 from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest
-from stagewise.provenance.caches import SourceDigests, SourceState, modified_at, read_before_writing
-from stagewise.provenance.data_files import ANY, MISSING, MIXED, DataFiles, OwnFiles, state_of_own_file
+from stagewise.provenance.caches import SourceDigests, renewed_sources, sources_of_written, states_in
+from stagewise.provenance.data_files import ANY, MISSING, DataFiles, OwnFiles, state_of_own_file
 from stagewise.provenance.journals import Journal
 from stagewise.store import atomic, locks
 from stagewise.store.folders import Store, result_folders
@@ -97,26 +96,24 @@ class FilesOfWriter:
         return {}
 
     def sources_of(self, paths: Collection[str]) -> dict[str, SourceDigests]:
-        running = {
-            path: dict.fromkeys(read_before_writing(journal, path), MIXED)
-            for journal in _open_journals(self.store, self.writer)  # first, as one goes after its sources are listed
-            for path in journal.written.intersection(paths)
-        }
-        return {path: sources for path, sources in self._listed().items() if path in paths} | running
+        journals = list(_open_journals(self.store, self.writer))  # first, as one goes after its sources are listed
+        readers = [journal for journal in journals if not journal.stamps.keys().isdisjoint(paths)]
+        wanted = {*paths, *(path for journal in readers for path in journal.stamps)}
+        known, state = self._listed(), states_in(self)
+        for journal in journals:
+            known |= sources_of_written(journal, journal.written & wanted, state)
+        for journal in readers:
+            known |= renewed_sources(journal, known, state)
+        return {path: sources for path, sources in known.items() if path in paths}
 
     def list_sources(self, journal: Journal) -> None:
         """Record what a job that has ended shows about them."""
-        before, files = self._listed(), functools.cache(self.data_files)
-        state = functools.cache(lambda name: SourceState.of(name, files()))
+        before, state = self._listed(), states_in(self)
         new: dict[str, SourceDigests] = {path: {} for path in journal.written & before.keys()}
-        for path in journal.written if len(journal.written) <= _MAX_HASHED else ():
-            written_at = modified_at(path)
-            new[path] = {name: state(name).digest_at(written_at) for name in read_before_writing(journal, path)}
-        # A job that reads both a file and its source does not use the one instead of the other.
-        for path in (before.keys() & journal.stamps.keys()) - journal.written:
-            read = {name: state(name).digest_at(at) for name, at in journal.first_read.items() if name in before[path]}
-            new[path] = before[path] | {name: one for name, one in read.items() if one != MIXED}
-        if changed := {path: sources for path, sources in new.items() if sources != before.get(path, {})}:
+        new |= sources_of_written(journal, journal.written if len(journal.written) <= _MAX_HASHED else (), state)
+        paths = (before.keys() & journal.stamps.keys()) - journal.written
+        read = self.sources_of(paths) if paths else {}  # this journal is still among the open ones
+        if changed := {path: sources for path, sources in (read | new).items() if sources != before.get(path, {})}:
             with locks.hold(self.store.lock("written"), lambda holder: None):
                 groups = defaultdict(list)
                 for path, sources in (self._listed() | changed).items():
