@@ -37,6 +37,19 @@ def scripted(values, steps=12, **sections):
     )
 
 
+def test_the_default_score_is_named_in_full_if_validation_logs_it_under_another_name(project, monkeypatch):
+    monkeypatch.syspath_prepend(project)
+    Path("logs_loss.py").write_text(
+        "import lightning, torch\n\nclass Net(lightning.LightningModule):\n"
+        "    def __init__(self):\n        super().__init__()\n        self.layer = torch.nn.Linear(1, 1)\n"
+        "    def training_step(self, batch, index):\n        return self.layer.weight.sum()\n"
+        "    def configure_optimizers(self):\n        return torch.optim.SGD(self.parameters(), 0.1)\n"
+        "    def validation_step(self, batch, index):\n        self.log('loss', 1.0)\n"
+    )
+    with pytest.raises(StagewiseError, match=r'needs "val_loss", which validation does not log. Did you mean "loss"'):
+        train(config(model="logs_loss.Net", loss=None, optimizer=None, select="best"))
+
+
 def monitor(name, **arguments):
     return [{"_target_": f"stagewise.{name}", **arguments}]
 

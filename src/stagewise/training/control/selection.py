@@ -206,6 +206,7 @@ class Selection(Callback):
         found = find_metric(name, metrics, DURING_TRAINING if self.settings.score else VALIDATION_ONLY)
         if found is None and (self.settings.needs_score or self.settings.score):
             hint = suggest_metric(VALIDATION_PREFIX + name, metrics)
+            name = name if self.settings.score else VALIDATION_PREFIX + name
             raise StagewiseError(f'The score needs "{name}", which validation does not log.{hint} Set `score`.')
         return found
 
