@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 from editing import LINE, edit, forget_project_modules, plain_run, write_line_project
 from harness import STORE, command, config, elsewhere, plan, result, run_all, scheduler
@@ -115,6 +116,26 @@ def test_without_run_no_code_runs_and_the_data_is_listed(line):
 def test_data_that_is_untracked_is_listed_too(line):
     run_all(config(line, data={"_target_": "line.points", "folder": "points"}, untracked=["data.folder"]))
     assert "at these paths:\n  points\n" in command("reproduce", "results/toy/a", "paper")
+
+
+def test_the_files_of_other_runs_that_a_config_names_are_listed(line):
+    tasks = {"copy": {"shell": "cp -r points/. ${out}"}}
+    run_all(config(line, tasks=tasks, data={"_target_": "line.points", "folder": "${result:copy}"}))
+    command("continue", "results/toy/a/checkpoint.ckpt", "--steps", 1, "-o", "continued.yaml")
+    task = plan(config(line, tasks=tasks)).tasks[0]
+    run_all(yaml.safe_load(Path("continued.yaml").read_text()))
+    listed = command("reproduce", "results/continued/continued", "paper").partition("at these paths:")[2].split()
+    assert f"results/_store/{task.fingerprint}/files" in listed
+
+
+@pytest.mark.slow
+def test_the_project_of_a_task_has_no_stage_that_it_does_not_use(line):
+    make_project(config(line, tasks={"count": {"shell": "wc -l < points/test > ${out}/n"}}))
+    snakemake("task_count")
+    reproduce("results/toy/count", "paper")
+    assert not list(Path("paper").glob("*.py"))
+    shutil.copytree("points", "paper/points")
+    assert "count  the same bits" in reproduce("results/toy/count", "paper", "--run")
 
 
 def test_a_kept_result_has_the_code_that_made_it(line):

@@ -118,6 +118,74 @@ def test_a_stream_that_saves_samples_is_sent_only_if_the_config_allows_it(remote
         assert "Sent a." in command("push", *(["--config", "push_samples=true"] if kind != "indices" else []))
 
 
+HOLDERS = """
+import lightning
+import torch
+
+RECORDS = {
+    "text": lambda number: (f"patient {number} has a condition", 1),
+    "tokens": lambda number: {"ids": [2, number, 5, 7]},
+    "arrays": lambda number: torch.full((4,), float(number)).numpy(),
+    "indices": lambda number: list(range(4 * number, 4 * number + 4)),
+    "weights": lambda number: number / 7,
+    "names": lambda number: f"great shark {number}",
+}
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return torch.full((4,), len(str(self.rows[index])) / 9), index % 3
+
+
+class Data(lightning.LightningDataModule):
+    def __init__(self, rows, place):
+        super().__init__()
+        self.place, self.all, self.training = place, rows, Rows(rows[:32])
+        if place == "hyperparameters":
+            self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(self.training, batch_size=8)
+
+    def state_dict(self):
+        return {"rows": self.training.rows} if self.place == "state_dict" else {}
+
+
+class Resample(lightning.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.datamodule.place == "dataset":
+            trainer.datamodule.training.rows = trainer.datamodule.all[32:]
+
+
+def data(kind, place):
+    return Data([RECORDS[kind](number) for number in range(64)], place)
+"""
+
+
+@pytest.mark.parametrize(
+    ("place", "kind", "is_sent"),
+    [
+        *((place, "text", False) for place in ("hyperparameters", "state_dict", "dataset")),
+        ("state_dict", "tokens", False),
+        ("dataset", "arrays", False),
+        *(("dataset", kind, True) for kind in ("indices", "weights", "names")),
+    ],
+)
+def test_samples_that_a_data_module_or_a_dataset_has_in_the_checkpoint_are_not_sent(remote, place, kind, is_sent):
+    data = {"_target_": "holders.data", "kind": kind, "place": place}
+    with clone("first"):
+        Path("holders.py").write_text(HOLDERS)
+        stop_at(with_remote(config(data=data, callbacks=["toys.Saboteur", "holders.Resample"]), remote), 2)
+        assert ("its data module or dataset" in command("push", ok=is_sent)) != is_sent
+    assert bool(list(remote.glob("files/*/*"))) == is_sent
+
+
 @pytest.mark.parametrize(("step", "is_sent"), [("impute.KNNImputer", False), ("preprocessing.StandardScaler", True)])
 def test_blocks_that_keep_training_rows_are_not_sent(remote, step, is_sent):
     Path("rows.csv").write_text("a,b,c,d,y\n" + "".join(f"{row}.8234,1,{row % 5},2,{row % 3}\n" for row in range(40)))

@@ -170,6 +170,20 @@ def test_after_a_task_that_is_not_sent_the_result_for_its_files_is_taken(bucket)
         assert Path("results/toy/a/checkpoint.ckpt").exists()
 
 
+def test_after_a_task_that_writes_the_data_into_the_project_the_result_for_that_data_is_taken(bucket):
+    tasks = {"prepare": {"shell": "python prepare.py"}}
+    data = {"_target_": "line.points", "folder": "prepared"}
+    settings = with_remote(config(LINE, tasks=tasks, data=data, version="${result:prepare}"), bucket)
+    for machine in ("first", "second"):
+        with elsewhere(machine):
+            make_project(settings)
+            write_line_project()
+            Path("prepare.py").write_text("import shutil\nshutil.copytree('points', 'prepared')\n")
+            snakemake("convert_a")
+            assert weight() == pytest.approx(by_hand((6, 1)))
+    assert trained("second") == []
+
+
 def test_the_foreground_command_resumes_from_the_remote_and_sends_its_result(bucket):
     settings = with_remote(ONE, bucket)
     with elsewhere("first"):
@@ -237,6 +251,11 @@ def test_source_with_a_secret_is_not_sent_and_the_run_fails_at_its_end(bucket):
     assert "Traceback" not in output
     assert Path("results/toy/a/checkpoint.ckpt").exists()
     assert bucket.keys("files/") == bucket.keys("code/") == []
+    write(Path("Snakefile").read_text() + "\nrule own:\n    input: rules.train_a.output, 'absent.txt'\n", "Snakefile")
+    output = snakemake("own", ok=False).output
+    assert "MissingInputException" in output  # that failure hides no other
+    assert "line.py holds the value of a secret" in output
+    assert "Traceback" not in output
 
 
 def test_the_requests_of_an_idle_run_do_not_grow_with_the_bucket(bucket):

@@ -217,6 +217,45 @@ def test_a_model_comes_home_without_its_data(remote):
         assert plain_run(settings) == ["task_copy"]
 
 
+def test_without_the_data_the_closest_result_is_pulled(remote):
+    settings = with_remote(LINE, remote)
+    for name, edits in (("other", [GAIN]), ("mine", []), ("third", [("line.py", "GAIN = 1.0", "GAIN = 3.0")])):
+        with clone(name, *edits):
+            remote.exists() and pulled(settings)
+            shared(settings)
+    for name, edits, gain in (("home", [], 1), ("other home", [GAIN], 2)):
+        with clone(name, *edits):
+            shutil.rmtree("points")
+            assert "GAIN" not in pulled(settings, "a")
+            assert weight() == pytest.approx(by_hand((6, gain)))
+
+
+PREPARING = """
+def prepare(out, writes):
+    for split in ("training", "validation", "test"):
+        Path("pre" + "pared").mkdir(exist_ok=True)
+        file = Path("pre" + "pared", split + ".log" * (writes == "logs"))
+        file.write_text(Path("points", split).read_text())
+        writes in ("caches", "checked files") and file.read_text()
+
+
+"""
+
+
+@pytest.mark.parametrize("writes", ["files", "checked files", "caches", "logs"])
+def test_a_task_runs_again_for_the_files_that_it_wrote_outside_its_folder(remote, writes):
+    tasks = {"prepare": {"run": {"_target_": "line.prepare", "writes": writes}}}
+    data = {"_target_": "line.points", "folder": "prepared" if "files" in writes else "points"}
+    settings = with_remote(config(LINE, tasks=tasks, data=data, version="${result:prepare}"), remote)
+    code = ("line.py", "def plot_curves():", PREPARING + "def plot_curves():")
+    with clone("first", code):
+        shared(settings)
+    with clone("second", code):
+        pulled(settings)
+        assert ("task_prepare" in plain_run(settings)) == ("files" in writes)
+        assert weight() == pytest.approx(by_hand((6, 1)))
+
+
 def test_a_new_machine_downloads_the_version_that_the_stage_began_with(remote, hub):
     def upload():
         return hub.commit("org/net", {"model.safetensors": save(toys.Net().state_dict())})

@@ -33,7 +33,7 @@ _MAX_SEARCHES = 256
 _LISTED_FILES = 50
 _BLOCK = 1 << 16
 _NOT_DATA = (".py", ".pyc", ".ipynb", ".lock", "lock.mdb", "-wal", "-shm", "-journal", "~")
-_LOG_SUFFIXES = (".log", ".out", ".err")  # logs, which pile up in the project's root
+LOG_SUFFIXES = (".log", ".out", ".err")  # logs, which pile up in the project's root
 
 
 class OwnFiles:
@@ -140,7 +140,7 @@ class DataFiles:
             names = sorted(os.listdir(folder))
         except OSError:
             return []
-        left_out = (*_NOT_DATA, "__pycache__", *(_LOG_SUFFIXES if folder == "." else ()))
+        left_out = (*_NOT_DATA, "__pycache__", *(LOG_SUFFIXES if folder == "." else ()))
         paths = [os.path.normpath(f"{folder}/{name}") for name in names if not name.startswith(".")]
         return [path for path in paths if not path.endswith(left_out) and self._is_data(path, untracked)]
 

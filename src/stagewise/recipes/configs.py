@@ -25,6 +25,8 @@ OUTPUTS = "outputs"
 
 _LEFT_OUT = ("vars", "loggers", "require", "debug")
 _GO_TOGETHER = ("adapter", "trainable", "frozen")  # setting one of them may clear another
+# A config needs a stage, though a task may use none.
+_NO_STAGE = {"name": "no_stage", "steps": 0, "model": "torch.nn.Identity", "data": "builtins.list"}
 _ONE_REFERENCE = re.compile(r"\$\{[^{}]*\}")
 
 
@@ -85,13 +87,14 @@ class ConfigWriter:
             rf"(?:{re.escape(self.project)}/)?{re.escape(str(store.path))}/(?P<folder>[0-9a-f]{{16}}(?:-\d+)?)"
             r"(?:/(?P<inner>files|out|hydra|evaluations/[\w-]+|task\.json)(?![\w.-]))?"
         )
+        self.other_results: list[str] = []  # the paths that the config names in the folders of other runs
         self._shared: dict[str, dict[str, Any]] = {}  # by folder, a stage's shared sections as they are meant
         self._written: dict[str, dict[str, Any]] = {}  # and as they are written, with the inherited ones
         self._variables: dict[str, Any] = {}
 
     def config(self, run: str) -> dict[str, Any]:
         whole = [one for one in self.results if isinstance(one, Stage) and not one.whole_stage]
-        stages = [self._stage(stage, is_first=stage is whole[0]) for stage in whole]
+        stages = [self._stage(stage, is_first=stage is whole[0]) for stage in whole] or [_NO_STAGE]
         tasks = {self.names[one.fingerprint]: self._task(one) for one in self.results if isinstance(one, Task)}
         is_debug = any(stage.settings.debug for stage in whole)
         config = {"name": run.removesuffix("-debug") if is_debug else run, "debug": is_debug, "vars": self._variables}
@@ -112,7 +115,9 @@ class ConfigWriter:
 
         def portable(text: str) -> str:
             text = self._in_store.sub(reference, escaped(text))
-            return "." if text == self.project else text.replace(f"{self.project}/", "")
+            text = "." if text == self.project else text.replace(f"{self.project}/", "")
+            self.other_results += [text.removeprefix("./")] if self._in_store.match(text.removeprefix("./")) else []
+            return text
 
         return tree_map(lambda leaf: portable(leaf) if isinstance(leaf, str) else leaf, value)
 

@@ -59,10 +59,6 @@ class RecipeWriter:
 
     def recipe_of(self, result: Stage | Task) -> bytes:
         results = self._graph.used_by(result)
-        if not any(isinstance(one, Stage) for one in results):  # a config needs a stage, though this one need not run
-            results = list(
-                {one.fingerprint: one for one in (*results, *self._graph.used_by(self.plan.stages[0]))}.values()
-            )
         writer = ConfigWriter(self.store, results)
         used = self._graph.used_by(result, only_for_training=True)
         records = {writer.names[one.fingerprint]: self.store.folder(one.fingerprint).record() for one in used}
@@ -75,6 +71,7 @@ class RecipeWriter:
             files[f"{OUTPUTS}/.gitkeep"] = b""
         stages = [one for one in used if isinstance(one, Stage)]
         inputs = [found.path for one in stages for found in one.files.values() if found.path and not found.is_result]
+        inputs += writer.other_results
         untracked = {path for one in stages for path in main_scope(one).untracked_paths()}
         untracked -= set(Scope().untracked_paths())  # the secrets
         inputs += [path for path in sorted(untracked) if not Path(path).is_relative_to(self.store.root)]

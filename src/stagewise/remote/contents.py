@@ -23,10 +23,12 @@ from stagewise.store.attempts import attempts_at
 from stagewise.store.folders import PROBE, RECIPE, SYNTHETIC_PROBE, StageFolder, Store
 from stagewise.store.metrics_table import hidden_copy
 from stagewise.store.outputs import is_damaged, output_record
+from stagewise.store.own_files import own_files
 from stagewise.store.task_folders import TaskFolder, is_finished
 from stagewise.store.validity import StoredVersion
 
 OUTPUT_RECORDS = (".model.safetensors.record", "evaluations/*/.*.record", "outputs/*/.*.record")
+_MOST_SIDE_FILES = 1000
 _WITH_TRAINING_LABELS = "predictions-training.csv"
 
 
@@ -196,6 +198,8 @@ class Contents:
         if not task.settings.push or not all(root in target.parents for target in targets.values()):
             self.fields["withholds_files"] = True
             return
+        written = own_files(self.folder.store, task.writer).left
+        self.fields["side_files"] = sorted(filter(os.path.isfile, written))[:_MOST_SIDE_FILES]
         links = {path.relative_to(root).as_posix(): one.relative_to(root).as_posix() for path, one in targets.items()}
         record = self.folder.record().task
         names = json.loads(paths.listing.read_bytes()) if paths.listing.exists() or not record else record.files

@@ -87,6 +87,7 @@ class Manifest(_Sent):
     # Only for a task:
     outputs_read: dict[str, str] = {}  # see `outputs_used_by`
     withholds_files: bool = False
+    side_files: list[str] = []  # those that it wrote outside its folder, which are not sent
     links: dict[str, str] = {}  # and their targets. These paths and the next start at its files.
     empty_folders: list[str] = []
 

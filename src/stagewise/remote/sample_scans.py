@@ -1,4 +1,4 @@
-"""Looks for training samples in a checkpoint: in a stream's saved state, and in fitted blocks.
+"""Looks for training samples in a checkpoint: in the saved state of the data's objects, and in fitted blocks.
 
 A stage cannot resume or predict without that state, so it is not left out. The checkpoint stays here instead.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.errors import StagewiseError
-from stagewise.nested import children
+from stagewise.nested import children, tree_leaves
 from stagewise.tensor_files.stored_tensors import StoredTensor
 from stagewise.weights.formats.detection import open_checkpoint
 from stagewise.weights.formats.weight_entries import raw_entry
@@ -20,15 +20,21 @@ _OF_GENERATORS = (624, 625, 5056)  # the lengths of the random states of NumPy, 
 _ROWS_ATTRIBUTE = re.compile(r"(.*_)?X(_.*)?|training_data_|support_vectors_")  # scikit-learn's names
 _FEW_ROWS = 4
 _FEW_VALUES = 16
+_FEW_RECORDS = 8
+_WORDS_OF_A_NAME = 3  # at most, as for a class
 
 
 def refuse_samples_in(checkpoint: Path) -> None:
     opened = open_checkpoint(checkpoint)
-    blocks = json.loads(raw_entry(opened).get("blocks") or "null")
+    entry = raw_entry(opened)
+    blocks = json.loads(entry.get("blocks") or "null")
+    in_config = {leaf for leaf in tree_leaves(entry.get("config")) if isinstance(leaf, str)}
     if attribute := next(_attributes_with_rows(blocks), None):
         where = f"a step of its blocks has kept training rows, as {attribute}"
     elif any(map(_holds_samples, _stream_states(opened.content))):
         where = "the state_dict of its stream seems to hold samples, as a shuffle buffer does"
+    elif holder := next((name for name, one in _data_states(opened.content) if _has_records(one, in_config)), None):
+        where = f"its data module or dataset seems to hold samples, in {holder}"
     else:
         return
     raise StagewiseError(f"{where}. If the remote may have your samples, write push_samples: true")
@@ -56,6 +62,37 @@ def _attributes_with_rows(blocks: Any) -> Iterator[str]:
 
 def _stream_states(content: Any) -> Iterator[Any]:
     return (value for key, value in _values(content) if key in _OF_STREAM)
+
+
+def _data_states(content: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield what the checkpoint has of the data module and the datasets, each with a phrase for it."""
+    yield "the arguments that save_hyperparameters has kept", content.get("datamodule_hyper_parameters")
+    for key, value in content.items():
+        if str(key).rpartition(".")[2].lstrip("_")[:1].isupper():  # Lightning's key is the data module's class
+            yield f"the state_dict of {key}", value
+    for process in content.get("stagewise", {}).get("processes", ()):
+        for owners in (process.get("data") or {}).values():
+            for attributes in (one for path, one in owners.items() if not path.startswith("sampler")):
+                yield from (
+                    (f'the attribute "{name}", which a hook has changed', one) for name, one in attributes.items()
+                )
+
+
+def _has_records(state: Any, in_config: set[str]) -> bool:
+    """Whether it has sentences or rows of numbers. It may also have names, weights, and batches of indices."""
+    texts, rows, integers = set(), 0, []
+    for _, value in _values([state]):
+        if isinstance(value, str) and len(value.split()) > _WORDS_OF_A_NAME:
+            texts.add(value)
+        elif isinstance(value, StoredTensor):
+            rows += value.shape[0] if len(value.shape) > 1 else value.elements > 2
+        elif isinstance(value, bytes | list | tuple) and len(value) > 2 and len(value) not in _OF_GENERATORS:
+            if all(isinstance(item, int) for item in value):
+                integers.append(value)
+            else:
+                rows += all(isinstance(item, int | float) for item in value)
+    are_indices = len({item for row in integers for item in row}) == sum(map(len, integers))  # tokens repeat
+    return len(texts - in_config) + rows + (0 if are_indices else len(integers)) >= _FEW_RECORDS
 
 
 def _holds_samples(state: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 from collections import Counter
@@ -16,6 +17,7 @@ from stagewise.jobs.kinds import addresses_of, pins_of
 from stagewise.plan.results import ComparisonContext
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import FILES, Task
+from stagewise.provenance.data_files import LOG_SUFFIXES, covers
 from stagewise.provenance.made_from import Kept, MadeFrom
 from stagewise.remote.catalog import Catalog
 from stagewise.remote.contents import local_progress, needs_history, outputs_used_by
@@ -98,7 +100,21 @@ class Taker:
             return self._is_current(made_from, version.decisions(), result.comparison)
 
         ahead = (one for one in self._offers(folder, result) if one.progress > progress)
-        return [one for one in ahead if self._choices(one, result) and is_valid(one)]
+        return [one for one in ahead if self._choices(one, result) and is_valid(one) and not self._lacks_side_file(one)]
+
+    def _lacks_side_file(self, manifest: Manifest) -> bool:
+        """Whether a task must run here for a file that it wrote outside its folder, other than a log or a cache."""
+        if not (absent := [path for path in manifest.side_files if not os.path.exists(path)]):  # noqa: PTH110
+            return False
+        others = {one.fingerprint for plan in self.plans for one in plan.results} - {manifest.folder}
+        read = {name for one in others for span in self.store.folder(one).made_from.spans for name in span.data}
+        caches = {path for span in manifest.record.made_from.spans for path in span.written}
+        return any(
+            not (path in caches or path.endswith(LOG_SUFFIXES))
+            or path in read
+            or any(covers(one, path) for one in read)
+            for path in absent
+        )
 
     def _choices(self, manifest: Manifest, result: Stage | Task) -> list[list[str]]:
         """Return the sets of files with which the result could be used or resumed, best first."""

@@ -178,9 +178,11 @@ class VersionChooser:
                 else max(decided, key=lambda one: (_usefulness(one), _is_linked(one, link)))
             )
         if outdated and self.keeps_outdated and can_be_kept:
-            last_used = max(outdated, key=lambda one: (_is_linked(one, link), one.path.stat().st_mtime))
-            self.outdated[last_used.path] = edits[last_used.path]
-            return last_used
+            closest = max(
+                outdated, key=lambda one: (_is_linked(one, link), -len(edits[one.path]), one.path.stat().st_mtime)
+            )
+            self.outdated[closest.path] = edits[closest.path]
+            return closest
         return next(iter(up_to_date), None)
 
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from stagewise import secret_values
 from stagewise.checkpoints.retention import protect_result
 from stagewise.config.load import DEFAULT_FILE, load_config
-from stagewise.errors import FORCING_FLAGS
+from stagewise.errors import FORCING_FLAGS, StagewiseError
 from stagewise.forking.starting import start_server
 from stagewise.jobs.choice_graph import ChoiceNode, choice_nodes
 from stagewise.jobs.graph import Job, jobs_of
@@ -163,8 +163,10 @@ class Experiment:
     def after_failure(self) -> None:
         """Send the last checkpoints. They matter most when the run was stopped because its machine is about to go."""
         if self.remote_run and self.remote_run.sender.results:
-            with without_traceback():
+            try:
                 self.remote_run.sender.finish()
+            except StagewiseError as error:  # raising it would hide why the run has failed
+                print(secret_values.hide(str(error)), file=sys.stderr, flush=True)
 
     def _replace_rules(self, outlook: RunOutlook) -> None:
         assert self.phases is not None

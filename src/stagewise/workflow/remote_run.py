@@ -32,6 +32,7 @@ from stagewise.store import locks
 from stagewise.store.folders import Store
 from stagewise.store.recording import reservation_span
 from stagewise.store.task_folders import is_finished
+from stagewise.store.validity import CurrentInputs
 from stagewise.workflow.outdated import RunOutlook
 from stagewise.workflow.planning import outlook_for
 
@@ -231,7 +232,8 @@ class RemoteRun:
             folder.note(conditions=holder.made_from.conditions, spans=holder.made_from.spans[-1:])
             return False  # the next plan gives this run's result another folder
         self._list(family_of(result))
-        offers = {(one.folder, one.sent_at) for one in self._taker.further(result)} - self._given_way
+        taker = Taker(self.catalog, CurrentInputs(self.store, self.sources), self._taker.plans)  # a task may write data
+        offers = {(one.folder, one.sent_at) for one in taker.further(result)} - self._given_way
         self._given_way |= offers
         return not offers
 
