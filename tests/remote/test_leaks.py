@@ -80,6 +80,7 @@ RECORDS = {
     "tokens": lambda number: [number, 5, 7, 9],
     "tensors": lambda number: torch.full((4,), float(number)),
     "arrays": lambda number: np.full(4, float(number)),
+    "one array": lambda number: np.full(4, float(number)),
     "indices": lambda number: number,
 }
 
@@ -98,7 +99,8 @@ class Shuffled(torch.utils.data.IterableDataset):
 
     def state_dict(self):
         generators = self.random.getstate(), np.random.RandomState(0).get_state(), torch.Generator().get_state()
-        return {"read": self.read, "buffer": list(self.buffer), "random": generators, "file": "my data/part 1.txt"}
+        buffer = np.array(self.buffer) if self.kind == "one array" else list(self.buffer)
+        return {"read": self.read, "buffer": buffer, "random": generators, "file": "my data/part 1.txt"}
 
     def load_state_dict(self, state):
         self.read, self.buffer = state["read"], list(state["buffer"])
@@ -106,7 +108,7 @@ class Shuffled(torch.utils.data.IterableDataset):
 """
 
 
-@pytest.mark.parametrize("kind", ["text", "tokens", "tensors", "arrays", "indices"])
+@pytest.mark.parametrize("kind", ["text", "tokens", "tensors", "arrays", "one array", "indices"])
 def test_a_stream_that_saves_samples_is_sent_only_if_the_config_allows_it(remote, kind):
     data = {"_target_": "buffered.Shuffled", "kind": kind, "splits": {"validation": None, "test": None}}
     with clone("first"):
@@ -120,12 +122,17 @@ def test_a_stream_that_saves_samples_is_sent_only_if_the_config_allows_it(remote
 
 HOLDERS = """
 import lightning
+import numpy
 import torch
 
 RECORDS = {
     "text": lambda number: (f"patient {number} has a condition", 1),
     "tokens": lambda number: {"ids": [2, number, 5, 7]},
     "arrays": lambda number: torch.full((4,), float(number)).numpy(),
+    "records": lambda number: {"age": number, "bmi": number / 3, "pressure": 120},
+    "chinese": lambda number: f"第{number}位患者的病历记录显示其血压长期偏高需要治疗",
+    "folds": lambda number: torch.arange(4 * number, 4 * number + 4).numpy(),
+    "token arrays": lambda number: torch.tensor([2, number, 5, 7]),
     "indices": lambda number: list(range(4 * number, 4 * number + 4)),
     "weights": lambda number: number / 7,
     "names": lambda number: f"great shark {number}",
@@ -154,6 +161,12 @@ class Data(lightning.LightningDataModule):
         return torch.utils.data.DataLoader(self.training, batch_size=8)
 
     def state_dict(self):
+        if self.place == "columns":
+            return {name: list(self.all) for name in "abc"}
+        if self.place == "array":
+            return {"table": numpy.array(self.all)}
+        if self.place == "matrix":
+            return {"whitening": torch.eye(10)}
         return {"rows": self.training.rows} if self.place == "state_dict" else {}
 
 
@@ -172,9 +185,14 @@ def data(kind, place):
     ("place", "kind", "is_sent"),
     [
         *((place, "text", False) for place in ("hyperparameters", "state_dict", "dataset")),
-        ("state_dict", "tokens", False),
+        *(("state_dict", kind, False) for kind in ("tokens", "token arrays", "records", "chinese")),
+        ("columns", "weights", False),
+        ("array", "arrays", False),
+        ("array", "chinese", False),
+        ("array", "weights", True),
+        ("matrix", "weights", True),
         ("dataset", "arrays", False),
-        *(("dataset", kind, True) for kind in ("indices", "weights", "names")),
+        *(("dataset", kind, True) for kind in ("indices", "folds", "weights", "names")),
     ],
 )
 def test_samples_that_a_data_module_or_a_dataset_has_in_the_checkpoint_are_not_sent(remote, place, kind, is_sent):
