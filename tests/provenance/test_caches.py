@@ -122,6 +122,58 @@ def test_code_that_renews_its_own_caches_is_not_stopped(first, monkeypatch):
     assert weight() == approx(by_hand((6, 1), slope=3))
 
 
+@pytest.mark.parametrize("builder", ["after reading", "while reading"])
+def test_a_cache_does_not_depend_on_the_data_of_those_before_and_after_it(builder):
+    with_cache(builder)
+    both = "def mixed(split):\n    for name in ('before', split, 'after', 'before'):\n        cached(name)\n"
+    edit("line.py", "def plot_curves():", f"{both}    return cached(split)\n\n\ndef plot_curves():")
+    for text in (POINTS, STEEPER):
+        for name in ("before", "after"):
+            write(text, f"points/{name}")
+        if text == POINTS:
+            plain_run(config(LINE, data={"_target_": "line.mixed"}))
+        assert ("train_a" in plain_run(LATER)) == (text == POINTS)
+    assert "train_a" in plain_run(config(CACHED, seed=2))
+    write(STEEPER, "points/training")
+    assert status()["outdated_because"] == ["points/training changed"]
+
+
+ELSEWHERE = """
+def cached(split):
+    import numpy, safetensors.numpy
+
+    cache = Path("FOLDER", split).expanduser()
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    if not cache.exists():
+        rows = numpy.loadtxt(f"points/{split}", dtype="float32")
+        SAVE
+    rows = torch.tensor(LOAD)
+    return torch.utils.data.TensorDataset(rows[:, :1], rows[:, 1:])
+
+
+"""
+BY_NUMPY = "numpy.savetxt(cache, rows)", "numpy.loadtxt(cache, dtype='float32')"
+BY_SAFETENSORS = "safetensors.numpy.save_file({'': rows}, cache)", "safetensors.numpy.load_file(cache)['']"
+
+
+@pytest.mark.parametrize(
+    ("folder", "save", "load"),
+    [*((one, *BY_NUMPY) for one in (".cache", "home/.cache/mine", "results/cache")), ("cache", *BY_SAFETENSORS)],
+)
+def test_a_cache_is_also_seen_in_a_folder_that_holds_no_data_and_through_safetensors(folder, save, load):
+    code = ELSEWHERE.replace("FOLDER", folder).replace("SAVE", save).replace("LOAD", load)
+    edit("line.py", "def plot_curves():", code + "def plot_curves():")
+    plain_run(CACHED)
+    plain_run(LATER)
+    assert plain_run(LATER) == []
+    write(STEEPER, "points/training")
+    with pytest.raises(StagewiseError, match=f"A cache seems to be stale: {folder}/training"):
+        plain_run(LATER)
+    shutil.rmtree(folder)
+    plain_run(LATER)
+    assert weight() == approx(by_hand((6, 1), slope=3))
+
+
 def test_a_download_after_reading_the_data_stops_nothing_when_the_data_changes():
     download = "    if not Path('vocabulary').exists():\n        Path('vocabulary').write_text('a b')\n"
     edit("line.py", "    return torch.utils", f"{download}    Path('vocabulary').read_text()\n    return torch.utils")

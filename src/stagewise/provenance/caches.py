@@ -1,17 +1,19 @@
-"""A file that the user's code wrote may stand in for the data that it had read until then: the file's sources.
+"""A file that the user's code wrote may stand in for the data that it had just read: the file's sources.
 
 A later job that reads such a cache depends on those sources, and must not use it once they have changed.
 """
 
 import functools
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from stagewise.errors import StagewiseError, some_of
 from stagewise.provenance.data_files import LISTING, MISSING, MIXED, DataFiles, digest_of, path_of
-from stagewise.provenance.journals import CLOCK_TICK_NANOSECONDS, Journal
+from stagewise.provenance.journals import Journal
+from stagewise.provenance.watching import MOST_ORDERED
 
 SourceDigests = dict[str, str]
 """By data name, its digest when the cache was written; MIXED if that is unknown."""
@@ -62,16 +64,36 @@ def states_in(written: WrittenFiles) -> StateOf:
     return functools.cache(lambda name: SourceState.of(name, files()))
 
 
-def sources_of_written(journal: Journal, paths: Iterable[str], state: StateOf) -> dict[str, SourceDigests]:
-    """For each file that the job wrote, return the data that it had read when it last changed that file."""
-    return {
-        path: {
-            name: state(name).digest_at(written_at)
-            for name, read_at in journal.first_read.items()
-            if written_at and read_at <= written_at + CLOCK_TICK_NANOSECONDS and name != path
-        }
-        for path, written_at in ((path, modified_at(path)) for path in paths)
-    }
+def sources_of_written(journal: Journal, paths: Collection[str], state: StateOf) -> dict[str, SourceDigests]:
+    """For each file that the job wrote, return the data that it had last read before that file was complete.
+
+    What it had read before its process completed an earlier file has gone into that one. So the caches of two corpora
+    each have their own source.
+    """
+    if not paths or len(journal.writes) >= MOST_ORDERED:
+        return {}
+    modified = {path: modified_at(path) for path in journal.writes if _has_contents(path)}
+    ends = {path: max(time, journal.writes[path][0]) for path, time in modified.items()}
+    # Opening a file before it is written only shows that it is missing.
+    reads = sorted(read for read in journal.reads if read[1] not in journal.writes or read[0] >= ends.get(read[1], 0))
+    times, found = [time for time, _ in reads], {}
+    for path in ends.keys() & set(paths):
+        stop, process = bisect_right(times, ends[path]), journal.writes[path][1]
+        earlier = [
+            end for one, end in ends.items() if journal.writes[one][1] == process and stop and end < times[stop - 1]
+        ]
+        names = {name for _, name in reads[bisect_left(times, max(earlier, default=0)) : stop]} - {path}
+        sources = {name: state(name).digest_at(ends[path]) for name in sorted(names)}
+        # Another cache is a source only if no data is: the code may have read it just before, for its own sake.
+        found[path] = {name: one for name, one in sources.items() if one != MISSING} or sources
+    return found
+
+
+def _has_contents(path: str) -> bool:
+    """False for a lock or a marker."""
+    with suppress(OSError):
+        return os.path.getsize(path) > 0
+    return False
 
 
 def renewed_sources(journal: Journal, known: Mapping[str, SourceDigests], state: StateOf) -> dict[str, SourceDigests]:
@@ -79,7 +101,7 @@ def renewed_sources(journal: Journal, known: Mapping[str, SourceDigests], state:
 
     It has seen one that it read itself, or through a cache that is up to date. No other file stands in for that one.
     """
-    read = {path: known[path] for path in known.keys() & journal.stamps.keys()}
+    read = {path: known[path] for path in known.keys() & journal.opened}
     seen = {
         name: digest
         for sources in read.values()

@@ -9,9 +9,7 @@ from typing import Any
 from stagewise.provenance.data_files import LISTING, PATTERN, covers
 from stagewise.provenance.watching import ONE_BY_ONE
 
-CLOCK_TICK_NANOSECONDS = 20_000_000
-"""How far a file's mtime may lag the clock."""
-
+_MOST_READS = 100_000  # each epoch's workers log theirs again
 _PREFIXES = {"read": "", "argument": "", "listing": LISTING, "pattern": PATTERN}
 
 
@@ -22,6 +20,9 @@ class Journal:
         self.folder = folder
         self.stamps: dict[str, set[str | None]] = {}  # by path, the file's size and mtime each time it was opened
         self.first_read: dict[str, int] = {}  # by data name, the time in nanoseconds
+        self.reads: list[tuple[int, str]] = []  # the same pairs, and one for each time after another file was written
+        self.writes: dict[str, tuple[int, Path]] = {}  # by path, when it was last seen open, and the process's log
+        self.recalled: set[str] = set()  # files that were read where no data is, as in a .cache folder
         self.in_training: set[str] = set()  # the paths and names that were read outside validation
         self.searches: set[tuple[str, str]] = set()  # each with its kind: "listing" or "pattern"
         self.arguments: set[str] = set()  # files passed to subprocesses
@@ -35,7 +36,8 @@ class Journal:
         self._positions: dict[Path, int] = {}
 
     def update(self) -> "Journal":
-        for kind, name, *rest in self._new_notes():
+        for log, (kind, name, *rest) in self._new_notes():
+            time = rest[-1] if rest and type(rest[-1]) is int else 0  # format 1 logged none
             if kind == "read":
                 self.stamps.setdefault(name, set()).add(rest[1])
             elif kind in ("listing", "pattern"):
@@ -53,12 +55,25 @@ class Journal:
                 self.modules[name] = rest[0]
             elif kind in ("root", "result"):
                 (self.roots if kind == "root" else self.result_files).add(name)
-            if kind in _PREFIXES:
-                self.in_training.update(() if rest[0] else [name])
-                read_at = rest[-1] if type(rest[-1]) is int else 0  # format 1 logged no time
-                name = _PREFIXES[kind] + name
-                self.first_read[name] = min(read_at, self.first_read.get(name, read_at))
+            elif kind == "recalled":
+                self.recalled.add(name)
+            if (kind in _PREFIXES or kind == "recalled") and not rest[0]:
+                self.in_training.add(name)
+            self._note_time(kind, name, time, log)
         return self
+
+    def _note_time(self, kind: str, name: str, time: int, log: Path) -> None:
+        if kind in ("write", "own", "filling"):
+            self.writes[name] = max((time, log), self.writes.get(name, (0, log)))
+        elif kind in _PREFIXES or kind == "between":
+            name = _PREFIXES.get(kind, "") + name
+            self.first_read[name] = min(time, self.first_read.get(name, time))
+            self.reads += [(time, name)] * (len(self.reads) < _MOST_READS)
+
+    @property
+    def opened(self) -> set[str]:
+        """The files that the job has opened for reading, whether they can be data or not."""
+        return self.stamps.keys() | self.recalled
 
     def has_read(self, name: str) -> bool:
         """Whether the job has read this data. Of many files, only the first and a pattern are logged."""
@@ -67,7 +82,7 @@ class Journal:
             len(self.stamps) >= ONE_BY_ONE and any(covers(one, name) for one in patterns)
         )
 
-    def _new_notes(self) -> Iterator[list[Any]]:
+    def _new_notes(self) -> Iterator[tuple[Path, list[Any]]]:
         for path in sorted(self.folder.glob("*.jsonl")):
             with suppress(FileNotFoundError), path.open("rb") as file:
                 file.seek(self._positions.get(path, 0))
@@ -75,4 +90,4 @@ class Journal:
                 self._positions[path] = self._positions.get(path, 0) + len(whole_lines)
                 for line in whole_lines.splitlines():
                     with suppress(ValueError):  # an empty line, or one that a crash cut off
-                        yield json.loads(line)
+                        yield path, json.loads(line)

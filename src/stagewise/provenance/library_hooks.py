@@ -35,6 +35,7 @@ _PATH_ARGUMENTS = {
     "pandas.io.parquet": [("to_parquet", "write", 1)],
     "pyarrow.csv": [("read_csv", "read", 0)],
     "pyarrow.parquet": [("read_table", "read", 0), ("ParquetFile.__init__", "read", 1), ("write_table", "write", 1)],
+    "safetensors.numpy": [("load_file", "read", 0), ("save_file", "write", 1)],
     "safetensors.torch": [("load_file", "read", 0), ("save_file", "write", 1)],
     "torch.serialization": [("_open_zipfile_writer", "write", 0)],  # for `torch.save`
 }

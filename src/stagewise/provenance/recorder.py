@@ -28,13 +28,14 @@ from stagewise.provenance.data_files import (
     state_of_own_file,
 )
 from stagewise.provenance.definitions import is_file_name
-from stagewise.provenance.journals import CLOCK_TICK_NANOSECONDS, Journal
+from stagewise.provenance.journals import Journal
 from stagewise.provenance.made_from import Code, Inputs
 from stagewise.provenance.packages import imported_packages
 from stagewise.provenance.reachability import Reach, imported_modules
 from stagewise.provenance.scopes import Scope, files_named_in
 from stagewise.provenance.sources import Sources, script_name
 
+_CLOCK_TICK_NANOSECONDS = 20_000_000  # how far a file's mtime may lag the clock
 _MAX_REWRITTEN = 1000
 _MAX_CACHES = 100
 _MAX_WRITTEN = 1000
@@ -78,7 +79,7 @@ class Recorder:
         self.stamps_seen: dict[str, int] = {}
         self.has_been_set_up = False
         self.next_look = 0.0
-        self.began = time.time_ns() - CLOCK_TICK_NANOSECONDS
+        self.began = time.time_ns() - _CLOCK_TICK_NANOSECONDS
         self._modules_seen = 0
         self._packages: dict[str, str] = {}
         self._reach: tuple[object, Reach, Code] | None = None
@@ -184,7 +185,8 @@ class Recorder:
         if not self.counts_validation:
             read = {name for name in read if path_of(name) in journal.in_training}
         # Another job may have written a cache since this one began.
-        caches = [path for path in read & journal.stamps.keys() if path in self.own_before or not self._is_older(path)]
+        opened = journal.opened if self.counts_validation else journal.opened & journal.in_training
+        caches = [path for path in opened if path in self.own_before or not self._is_older(path)]
         behind = self.caches.behind(caches, self._is_input)
         modules = {module.path for module in reach.modules.values()}
         named = self.scope.named_data(self.sources, self.results)

@@ -34,6 +34,8 @@ VARIABLE = "STAGEWISE_WATCH"
 """Holds the arguments of `Watch`, for the processes that a job starts."""
 ONE_BY_ONE = 256
 """How many files with one suffix are logged individually. Beyond that, a pattern covers their folder."""
+MOST_ORDERED = 1000
+"""Up to so many written files, the journal shows what was read between them."""
 
 _SIBLINGS = 4
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -56,11 +58,12 @@ _CACHE_VARIABLES = (
     *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR"),
     *("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "MPLCONFIGDIR", "NUMBA_CACHE_DIR"),
 )
+_SAVERS = ("/numpy/", "/pandas/", "/joblib/", "/pyarrow/", "/h5py/", "/safetensors/", "/torch/serialization")
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC  # not "r+", in which NumPy maps files that it only reads
 
 ADAPTED = {
     *("cv2", "datasets.data_files", "datasets.fingerprint", "h5py", "pandas.io.parquet"),
-    *("pyarrow.csv", "pyarrow.parquet", "safetensors.torch", "torch.serialization"),
+    *("pyarrow.csv", "pyarrow.parquet", "safetensors.numpy", "safetensors.torch", "torch.serialization"),
 }
 """The modules that library_hooks.py patches on import. Each is removed once it is patched."""
 _is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
@@ -151,6 +154,8 @@ class Watch:
         self.folders: dict[tuple[str, bool], list[str]] = {}  # by the same key, folders that a pattern covers
         self.at_top: set[tuple[str, str, bool]] = set()  # folders that a pattern covers without their subfolders
         self.starts: dict[tuple[str, bool], tuple[str, ...]] = {}  # the path prefixes of `folders`
+        self.written: list[str] = []  # the first files that it wrote
+        self.recalled: set[str] = set()  # the first files that it read where no data is
 
     def write(self, *fields: Any) -> None:
         if fields not in self.seen:
@@ -178,24 +183,53 @@ class Watch:
         if is_within(path, self.results):
             if kind == "read" and path.endswith((".json", ".csv", ".onnx")):
                 self.write("result", os.path.basename(path))
+            if "/_store/" not in path:
+                self._note_cache(kind, path, caller)
         elif not can_be_input(path, self.project):
-            return
+            if "/.cache/" in f"/{path}":
+                self._note_cache(kind, path, caller)
         elif kind == "write":
-            self.write("write", path)
+            self._note_write("write", path)
         elif kind != "read":
             if _is_asked_by_user(caller):
                 self.write(kind, path, group[1])
         elif group[0] not in (".py", ".pyc") or _is_read_as_text(caller):
             self._note_read(path, group)
 
+    def _note_cache(self, kind: str, path: str, caller: FrameType | None) -> None:
+        """Such a file is no data, but the user's code may keep a cache of the data there."""
+        is_wanted = kind == "write" or (kind == "read" and len(self.recalled) < ONE_BY_ONE)
+        if is_wanted and _is_saved_or_loaded_by_user(caller or sys._getframe()):  # noqa: SLF001
+            if kind == "write":
+                self._note_write("own", path)
+            else:
+                self.recalled.add(path)
+                self.write("recalled", path, _is_validating.get())
+
+    def _note_write(self, kind: str, path: str) -> None:
+        if (kind, path) not in self.seen and len(self.written) < MOST_ORDERED:
+            self.written.append(path)
+        self.write(kind, path)
+
+    def _note_order(self, path: str) -> None:
+        """Log which of the written files a read may have gone into. One that is still empty has yet to be filled."""
+        if 0 < len(self.written) < MOST_ORDERED and ("between", path, len(self.written)) not in self.seen:
+            self.write("between", path, len(self.written))
+            if (self._stamp(self.written[-1]) or "").startswith("0 "):
+                self.write("filling", self.written[-1], path)
+
     def _stamp(self, path: str) -> str | None:
         return stamp_of(os.path.join(self.project, path))
 
     def _note_read(self, path: str, group: tuple[str, bool]) -> None:
         fields = ("read", path, group[1], self._stamp(path))
-        if fields in self.seen or os.path.isdir(os.path.join(self.project, path)):
+        is_new = fields not in self.seen
+        if is_new and os.path.isdir(os.path.join(self.project, path)):
             return
         self.write(*fields)
+        self._note_order(path)
+        if not is_new:
+            return
         files = self.by_kind.setdefault(group, [])
         files += [path] if fields[-1] else []
         if len(files) >= ONE_BY_ONE:
@@ -287,6 +321,15 @@ def _is_asked_by_user(caller: FrameType | None) -> bool:
         if not is_installed(file):
             return True
     return caller is None
+
+
+def _is_saved_or_loaded_by_user(caller: FrameType | None) -> bool:
+    """Whether the user's code has chosen the file, and not an import or a library that keeps its own cache."""
+    for file in _files_on_stack(caller):
+        is_helper = file.startswith(_LIBRARIES) and "importlib" not in file and "-packages/" not in file
+        if not (is_helper or file.startswith(_LIBRARIES[1]) or any(name in file for name in _SAVERS)):
+            return not is_installed(file)
+    return False
 
 
 def _is_read_as_text(caller: FrameType | None) -> bool:

@@ -18,6 +18,7 @@ from stagewise.jobs.output_links import linked_outputs
 from stagewise.plan.fingerprints import digest
 from stagewise.plan.stages import Plan, Stage
 from stagewise.plan.tasks import FILES, Task
+from stagewise.provenance.watching import can_be_input
 from stagewise.remote.manifests import RESULT, Blob, Manifest, Progress, SentOutput
 from stagewise.store.attempts import attempts_at
 from stagewise.store.folders import PROBE, RECIPE, SYNTHETIC_PROBE, StageFolder, Store
@@ -199,7 +200,8 @@ class Contents:
             self.fields["withholds_files"] = True
             return
         written = own_files(self.folder.store, task.writer).left
-        self.fields["side_files"] = sorted(filter(os.path.isfile, written))[:_MOST_SIDE_FILES]
+        side_files = (path for path in written if Path(path).is_file() and can_be_input(path, str(Path.cwd())))
+        self.fields["side_files"] = sorted(side_files)[:_MOST_SIDE_FILES]
         links = {path.relative_to(root).as_posix(): one.relative_to(root).as_posix() for path, one in targets.items()}
         record = self.folder.record().task
         names = json.loads(paths.listing.read_bytes()) if paths.listing.exists() or not record else record.files

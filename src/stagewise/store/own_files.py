@@ -97,8 +97,8 @@ class FilesOfWriter:
 
     def sources_of(self, paths: Collection[str]) -> dict[str, SourceDigests]:
         journals = list(_open_journals(self.store, self.writer))  # first, as one goes after its sources are listed
-        readers = [journal for journal in journals if not journal.stamps.keys().isdisjoint(paths)]
-        wanted = {*paths, *(path for journal in readers for path in journal.stamps)}
+        readers = [journal for journal in journals if not journal.opened.isdisjoint(paths)]
+        wanted = {*paths, *(path for journal in readers for path in journal.opened)}
         known, state = self._listed(), states_in(self)
         for journal in journals:
             known |= sources_of_written(journal, journal.written & wanted, state)
@@ -110,8 +110,8 @@ class FilesOfWriter:
         """Record what a job that has ended shows about them."""
         before, state = self._listed(), states_in(self)
         new: dict[str, SourceDigests] = {path: {} for path in journal.written & before.keys()}
-        new |= sources_of_written(journal, journal.written if len(journal.written) <= _MAX_HASHED else (), state)
-        paths = (before.keys() & journal.stamps.keys()) - journal.written
+        new |= sources_of_written(journal, journal.written, state)
+        paths = (before.keys() & journal.opened) - journal.written
         read = self.sources_of(paths) if paths else {}  # this journal is still among the open ones
         if changed := {path: sources for path, sources in (read | new).items() if sources != before.get(path, {})}:
             with locks.hold(self.store.lock("written"), lambda holder: None):
