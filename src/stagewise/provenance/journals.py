@@ -47,8 +47,8 @@ class Journal:
             elif kind == "write" and name not in self.written:
                 self.written.add(name)
                 self.rewritten.update([name] if any(self.stamps.get(name, ())) else ())
-            elif kind in ("own", "held"):
-                (self.written if kind == "own" else self.held).add(name)
+            elif kind in ("own", "cache", "held"):
+                (self.held if kind == "held" else self.written).add(name)
             elif kind == "module" and name == "__main__":
                 self.scripts.add(rest[0])
             elif kind == "module":
@@ -63,7 +63,9 @@ class Journal:
         return self
 
     def _note_time(self, kind: str, name: str, time: int, log: Path) -> None:
-        if kind in ("write", "own", "filling"):
+        if kind == "own":  # it was only found later, so its mtime tells more
+            self.writes.setdefault(name, (0, log))
+        elif kind in ("write", "cache", "filling"):
             self.writes[name] = max((time, log), self.writes.get(name, (0, log)))
         elif kind in _PREFIXES or kind == "between":
             name = _PREFIXES.get(kind, "") + name

@@ -201,7 +201,7 @@ class Watch:
         is_wanted = kind == "write" or (kind == "read" and len(self.recalled) < ONE_BY_ONE)
         if is_wanted and _is_saved_or_loaded_by_user(caller or sys._getframe()):  # noqa: SLF001
             if kind == "write":
-                self._note_write("own", path)
+                self._note_write("cache", path)
             else:
                 self.recalled.add(path)
                 self.write("recalled", path, _is_validating.get())
