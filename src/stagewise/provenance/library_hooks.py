@@ -81,7 +81,8 @@ def _with_users_code(dumps: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
 
 
 def _digests_of_code_in(pickled: bytes) -> Iterator[str]:
-    paths = {name: path for name, path in _users_modules() if name.encode() in pickled or name == "__main__"}
+    modules = _users_modules(tuple(sys.modules), os.getcwd())
+    paths = {name: path for name, path in modules.items() if name.encode() in pickled or name == "__main__"}
     if not paths:
         return
     arguments = (argument for _, argument, _ in pickletools.genops(pickled) if isinstance(argument, str))
@@ -100,8 +101,12 @@ def _digests_of_code_in(pickled: bytes) -> Iterator[str]:
             yield cached_digest(path)
 
 
-def _users_modules() -> Iterator[tuple[str, str]]:
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and not watching.is_installed(file):
-            yield name, watching.project_path(file)
+@functools.lru_cache(1)  # there are thousands of modules, and a stream hashes values each time that it is built
+def _users_modules(imported: tuple[str, ...], project: str) -> dict[str, str]:
+    """By name, the path of each of the user's modules."""
+    files = {name: getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in imported}
+    return {
+        name: watching.project_path(file, project)
+        for name, file in files.items()
+        if isinstance(file, str) and file.endswith(".py") and not watching.is_installed(file)
+    }
