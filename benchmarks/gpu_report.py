@@ -21,7 +21,8 @@ import torch
 CHECKOUT = Path(__file__).parents[1]
 FOLDER = Path(os.environ.get("OUT") or "results/_gpu-report").absolute()
 IS_EMULATED = "CUDA_EMULATOR" in os.environ
-SECONDS, SECONDS_FOR_TESTS = 450, 170
+# The limits keep the time on a GPU short. The emulator shares the CPU with other work, so there they only end a hang.
+SECONDS, SECONDS_FOR_TESTS = (1800, 900) if IS_EMULATED else (450, 170)
 TESTS = [f"tests/gpu/test_{name}.py" for name in ("exactness", "determinism", "waits", "devices")]
 _OUTCOME = re.compile(r"\b(PASSED|FAILED|ERROR|SKIPPED) tests/gpu/(.*\S)")
 
@@ -66,9 +67,10 @@ def run_tests() -> bool:
     workers = 1 if IS_EMULATED else min(8, max(1, len(os.sched_getaffinity(0)) // 2))
     chosen = ["-k", "step and schedule and not epoch"] if IS_EMULATED else []
     report("## Tests\n")
-    problem = run(
-        ["pytest", "-v", "-m", "gpu", f"-n{workers}", *chosen, *TESTS], CHECKOUT, SECONDS_FOR_TESTS, take_line
-    )
+    # Without --basetemp, pytest ends by deleting the folders of its earlier runs, which can take minutes.
+    with tempfile.TemporaryDirectory(prefix="gpu-report-", ignore_cleanup_errors=True) as folder:
+        options = ["-v", "-m", "gpu", f"-n{workers}", f"--basetemp={folder}/tests", *chosen]
+        problem = run(["pytest", *options, *TESTS], CHECKOUT, SECONDS_FOR_TESTS, take_line)
     report(f"\nThe tests {problem or 'passed'}.\n")
     return problem is None
 
