@@ -230,6 +230,7 @@ def test_a_result_that_has_read_a_cache_of_older_code_is_outdated_once_that_is_r
     )
     plain_run(LINE)
     edit("line.py", "[[1.0, 2], [2, 4]]", "[[1.0, 3], [2, 6]]")
+    Path("cache").touch()
     plain_run(LINE)
     assert "has read cache, which your code wrote before the last edit" in caplog.text
     assert plain_run(LINE) == []

@@ -88,7 +88,7 @@ def attempt(folder: StageFolder, stage: Stage, train: Callable[[Descriptors], Ou
         if folder.restore_result_names():
             log.info("Finished already; there is nothing to train.")
             return Outcome()
-        with _recording_failure(folder, stage), open_journal(folder.store, stage.writer, folder.checkpoint):
+        with _recording_failure(folder, stage), open_journal(folder.store, stage, folder.checkpoint):
             refuse_changed_files(stage, read_archive(folder.store, stage.snapshot))
             refuse_damaged_inputs(folder.store, stage.uses.get("training", ()))
             _prepare_folder(folder, stage)

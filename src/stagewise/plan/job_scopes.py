@@ -10,6 +10,7 @@ from stagewise.config.tree import TARGET
 from stagewise.config.untracked import values_at, with_untracked_values
 from stagewise.nested import children, tree_leaves
 from stagewise.plan.fingerprints import scored_metrics, training_parts
+from stagewise.plan.results import Result
 from stagewise.plan.stages import Stage
 from stagewise.plan.tasks import Task
 from stagewise.provenance.scopes import Scope
@@ -28,6 +29,12 @@ def specs_in(value: Any) -> Iterator[Mapping[str, Any]]:
 
 def targets_in(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(spec[TARGET] for spec in specs_in(value)))
+
+
+def objects_of(result: Result) -> list[tuple[str, ...]]:
+    """For each object in the settings, return its target and then those among its arguments."""
+    settings = result.model_dump(include={"settings"}, by_alias=True)
+    return list(dict.fromkeys(map(targets_in, specs_in(settings))))
 
 
 def _texts_in(values: Iterable[Any]) -> tuple[str, ...]:

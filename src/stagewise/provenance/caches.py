@@ -17,6 +17,8 @@ from stagewise.provenance.watching import MOST_ORDERED
 
 SourceDigests = dict[str, str]
 """By data name, its digest when the cache was written; MIXED if that is unknown."""
+StaleCaches = list[tuple[str, str]]
+"""Pairs of a cache and what has changed since it was written."""
 
 
 class WrittenFiles(Protocol):
@@ -72,7 +74,7 @@ def sources_of_written(journal: Journal, paths: Collection[str], state: StateOf)
     """
     if not paths or len(journal.writes) >= MOST_ORDERED:
         return {}
-    modified = {path: modified_at(path) for path in journal.writes if _has_contents(path)}
+    modified = {path: modified_at(path) for path in journal.writes if has_contents(path)}
     ends = {path: max(time, journal.writes[path][0]) for path, time in modified.items()}
     # Opening a file before it is written only shows that it is missing.
     reads = sorted(read for read in journal.reads if read[1] not in journal.writes or read[0] >= ends.get(read[1], 0))
@@ -89,7 +91,7 @@ def sources_of_written(journal: Journal, paths: Collection[str], state: StateOf)
     return found
 
 
-def _has_contents(path: str) -> bool:
+def has_contents(path: str) -> bool:
     """False for a lock or a marker."""
     with suppress(OSError):
         return os.path.getsize(path) > 0
@@ -118,11 +120,12 @@ class CacheSources:
         self.journal = journal
         self.written = written
         self.sources: dict[str, SourceDigests] = {}  # by cache
+        self.stale: StaleCaches = []
         self._asked: set[str] = set()
         self._state = states_in(written)  # the recorder notices a source that changes while this job runs
 
     def behind(self, paths: Iterable[str], is_input: Callable[[str], bool]) -> set[str]:
-        """Return the sources that the job has not read itself. Raise if one has changed since its cache was written."""
+        """Return the sources that the job has not read itself. One that has changed makes its cache `stale`."""
         found: set[str] = set()
         seen = waiting = set(paths) - self.journal.written
         while waiting:  # a cache may have been made from another
@@ -134,27 +137,30 @@ class CacheSources:
             unread = {name for name in names if not self.journal.has_read(name)}
             # One that is missing may have been deleted to save space.
             inputs = {name for name in filter(is_input, unread) if self._state(name).digest != MISSING}
-            self._refuse_stale(caches, inputs)
+            self._find_stale(caches, inputs)
             found |= inputs
             waiting = unread - seen - self.journal.written
             seen = seen | waiting
         return found
 
-    def _refuse_stale(self, caches: list[str], names: set[str]) -> None:
-        stale = [
-            (cache, path_of(name))
+    def _find_stale(self, caches: list[str], names: set[str]) -> None:
+        self.stale += [
+            (cache, f"{path_of(name)} changed")
             for cache in caches
             if (written_at := modified_at(cache))
             for name, digest in self.sources[cache].items()
             if name in names and self._state(name).makes_stale(digest, written_at)
         ]
-        if stale:
-            files, changed = (some_of(dict.fromkeys(column)) for column in zip(*stale, strict=True))
-            raise StagewiseError(
-                f"A cache seems to be stale: {files}. Your code wrote it after reading {changed}, and now reads it "
-                "instead, but that data has changed since. Remove the cache, and run again. If it does not depend on "
-                "that data, `touch` it."
-            )
+
+
+def refuse_stale(stale: StaleCaches) -> None:
+    """Name all changes in one error, since a `touch` accepts them all."""
+    if stale:
+        files, changes = (dict.fromkeys(column) for column in zip(*stale, strict=True))
+        raise StagewiseError(
+            f"A cache seems to be stale: {some_of(sorted(files))}. Since your code wrote it, {some_of(changes)}. "
+            "Remove the cache, and run again. If that does not affect it, `touch` it."
+        )
 
 
 def modified_at(path: str) -> int:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.provenance.data_files import LISTING, PATTERN, covers
-from stagewise.provenance.watching import ONE_BY_ONE
+from stagewise.provenance.sources import Sources, script_name
+from stagewise.provenance.watching import ONE_BY_ONE, kept_source
 
 _MOST_READS = 100_000  # each epoch's workers log theirs again
 _PREFIXES = {"read": "", "argument": "", "listing": LISTING, "pattern": PATTERN}
@@ -22,6 +23,9 @@ class Journal:
         self.first_read: dict[str, int] = {}  # by data name, the time in nanoseconds
         self.reads: list[tuple[int, str]] = []  # the same pairs, and one for each time after another file was written
         self.writes: dict[str, tuple[int, Path]] = {}  # by path, when it was last seen open, and the process's log
+        self.stacks: dict[str, tuple[int, tuple[str, ...]]] = {}  # by path, when and in which definitions it was opened
+        self.snapshot: str | None = None  # the archive that the job imports from
+        self.objects: list[list[str]] = []  # for each object in the job's settings, its target and those within it
         self.recalled: set[str] = set()  # files that were read where no data is, as in a .cache folder
         self.in_training: set[str] = set()  # the paths and names that were read outside validation
         self.searches: set[tuple[str, str]] = set()  # each with its kind: "listing" or "pattern"
@@ -57,6 +61,10 @@ class Journal:
                 (self.roots if kind == "root" else self.result_files).add(name)
             elif kind == "recalled":
                 self.recalled.add(name)
+            elif kind == "stack":
+                self.stacks[name] = max((time, tuple(rest[0])), self.stacks.get(name, (0, ())))
+            elif kind == "job":
+                self.snapshot, self.objects = name, rest[0]
             if (kind in _PREFIXES or kind == "recalled") and not rest[0]:
                 self.in_training.add(name)
             self._note_time(kind, name, time, log)
@@ -83,6 +91,20 @@ class Journal:
         return name in self.first_read or (
             len(self.stamps) >= ONE_BY_ONE and any(covers(one, name) for one in patterns)
         )
+
+    @property
+    def imported(self) -> dict[str, str]:
+        """By name, the path of each of the user's modules and scripts that the job has run, but has not written."""
+        paths = {**self.modules, **{script_name(path): path for path in self.scripts}}
+        return {name: path for name, path in paths.items() if path not in self.written}
+
+    def modules_by_path(self, sources: Sources) -> dict[str, str]:
+        """Return the modules that an import by name would not find. Those that its snapshot lacked join `sources`."""
+        paths = self.imported
+        for path in paths.values():
+            with suppress(FileNotFoundError):  # saved there only if the snapshot lacked it
+                sources.texts[path] = Path(kept_source(str(self.folder), path)).read_bytes()
+        return {name: path for name, path in paths.items() if getattr(sources.by_name(name), "path", "") != path}
 
     def _new_notes(self) -> Iterator[tuple[Path, list[Any]]]:
         for path in sorted(self.folder.glob("*.jsonl")):

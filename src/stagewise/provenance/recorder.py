@@ -4,12 +4,11 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from stagewise.provenance import watching
-from stagewise.provenance.caches import CacheSources, WrittenFiles
+from stagewise.provenance.cache_builders import BuiltFiles, CacheBuilders
+from stagewise.provenance.caches import CacheSources, WrittenFiles, refuse_stale
 from stagewise.provenance.data_files import (
     ANY,
     CACHED,
@@ -57,6 +56,7 @@ class Recorder:
         results: Collection[str],
         describe: Describe,
         written: WrittenFiles,
+        built: BuiltFiles,
     ) -> None:
         self.scope = scope
         self.sources = sources
@@ -71,6 +71,7 @@ class Recorder:
         self.follows_edit = False  # whether those files may have been written before an edit
         self.files = DataFiles(self.own, results)
         self.caches = CacheSources(journal, written)
+        self.builders = CacheBuilders(sources, describe, built)
         self.first: dict[str, dict[str, str]] = {}  # by name, the contents when it was first looked at
         self.mixed: set[str] = set()
         self.inherited: set[str] = set()
@@ -117,13 +118,17 @@ class Recorder:
         with watching.unwatched():
             self.journal.update()
             self.own.left.update(dict.fromkeys(self.journal.written, ANY))
+            caches = self._possible_caches()
+            self.journal.roots |= self.builders.roots_beyond(self._code()[0], caches - self.journal.written)
             reach, code = self._code()
             began = time.monotonic()
             if is_last or began >= self.next_look:
                 self._look_for_changes()
                 self.next_look = began + (time.monotonic() - began) / _FRACTION_OF_TIME
             in_code = set(files_named_in(reach))
-            data = {name: self._digest(name) for name in sorted(self._names(reach, in_code))}
+            names = self._names(reach, in_code, caches)
+            refuse_stale(self.caches.stale + self.builders.stale)
+            data = {name: self._digest(name) for name in sorted(names)}
             read_back, written = self._written_data(data)
         self.has_been_set_up = True
         is_plausible = {*self.journal.stamps, *self.inherited, *in_code, *filter(is_file_name, self.scope.arguments)}
@@ -141,9 +146,8 @@ class Recorder:
         They are no input, but a different file at such a path is, here or on another machine.
         """
         journal = self.journal
-        read = journal.stamps.keys() if self.counts_validation else journal.stamps.keys() & journal.in_training
         skipped = [*self.untracked, *self.results]
-        paths = [path for path in self.own.left.keys() & read if path not in journal.rewritten]
+        paths = [path for path in self.own.left.keys() & self._counted(journal.stamps) if path not in journal.rewritten]
         paths = [path for path in paths if not watching.is_within(path, skipped)]
         folders = {name for name in data if name in self.named or name in self.inherited}
         names = {name for name in folders if any(covers(name, path) for path in paths)}
@@ -161,15 +165,7 @@ class Recorder:
         journal = self.journal
         key = (self.scope, len(journal.modules), len(journal.scripts), len(journal.roots))
         if self._reach is None or self._reach[0] != key:
-            paths = {**journal.modules, **{script_name(path): path for path in journal.scripts}}
-            paths = {name: path for name, path in paths.items() if path not in journal.written}
-            for path in paths.values():
-                with suppress(FileNotFoundError):  # saved there only if the snapshot lacked it
-                    self.sources.texts[path] = Path(watching.kept_source(str(journal.folder), path)).read_bytes()
-            by_path = {
-                name: path for name, path in paths.items() if getattr(self.sources.by_name(name), "path", "") != path
-            }
-            by_path = {**self.elsewhere, **by_path}
+            paths, by_path = journal.imported, {**self.elsewhere, **journal.modules_by_path(self.sources)}
             roots = [*journal.roots, *(f"{script_name(path)}:main" for path in journal.scripts)]
             reach = self.scope.reach(self.sources, by_path, roots)
             foreseen = imported_modules(reach.find, [*reach.modules, *self.scope.other_targets])
@@ -178,15 +174,21 @@ class Recorder:
             self._reach = key, reach, self.describe(reach)
         return self._reach[1:]
 
-    def _names(self, reach: Reach, in_code: set[str]) -> set[str]:
+    def _counted(self, names: Iterable[str]) -> set[str]:
+        """Leave out what only validation has read, unless training depends on validation."""
+        return {name for name in names if self.counts_validation or path_of(name) in self.journal.in_training}
+
+    def _possible_caches(self) -> set[str]:
+        """Return the opened files that the code may have written. Another job may have done so since this one began."""
+        return {
+            path for path in self._counted(self.journal.opened) if path in self.own_before or not self._is_older(path)
+        }
+
+    def _names(self, reach: Reach, in_code: set[str], caches: set[str]) -> set[str]:
         journal = self.journal
         read = {*journal.stamps, *((LISTING if kind == "listing" else PATTERN) + one for kind, one in journal.searches)}
         read |= {path for path in journal.arguments if self._is_older(path)}  # newer ones may be its outputs
-        if not self.counts_validation:
-            read = {name for name in read if path_of(name) in journal.in_training}
-        # Another job may have written a cache since this one began.
-        opened = journal.opened if self.counts_validation else journal.opened & journal.in_training
-        caches = [path for path in opened if path in self.own_before or not self._is_older(path)]
+        read = self._counted(read)
         behind = self.caches.behind(caches, self._is_input)
         modules = {module.path for module in reach.modules.values()}
         named = self.scope.named_data(self.sources, self.results)

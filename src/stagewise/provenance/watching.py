@@ -59,6 +59,7 @@ _CACHE_VARIABLES = (
     *("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "MPLCONFIGDIR", "NUMBA_CACHE_DIR"),
 )
 _SAVERS = ("/numpy/", "/pandas/", "/joblib/", "/pyarrow/", "/h5py/", "/safetensors/", "/torch/serialization")
+_DOWNLOADERS = re.compile(r".*download.*|fetch_.*|urlretrieve|extractall")  # the names of libraries' functions
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC  # not "r+", in which NumPy maps files that it only reads
 
 ADAPTED = {
@@ -210,6 +211,8 @@ class Watch:
         if (kind, path) not in self.seen and len(self.written) < MOST_ORDERED:
             self.written.append(path)
         self.write(kind, path)
+        if len(self.written) < MOST_ORDERED:
+            self.write("stack", path, _users_stack(sys._getframe()))  # noqa: SLF001
 
     def _note_order(self, path: str) -> None:
         """Log which of the written files a read may have gone into. One that is still empty has yet to be filled."""
@@ -311,6 +314,24 @@ def _files_on_stack(frame: FrameType | None) -> Iterator[str]:
     while frame:
         yield frame.f_code.co_filename
         frame = frame.f_back
+
+
+def _users_stack(frame: FrameType | None) -> tuple[str, ...]:
+    """Return the user's definitions that are running, as roots, from the innermost. Empty for a library's download."""
+    roots: list[str] = []
+    while frame:
+        code, variables = frame.f_code, frame.f_globals
+        if code.co_filename.startswith(_LIBRARIES[1]) and not code.co_filename.startswith(_HERE):
+            break
+        if not is_installed(code.co_filename):
+            module = getattr(variables.get("__spec__"), "name", None) or variables.get("__name__")
+            name = getattr(code, "co_qualname", code.co_name).partition(".")[0]  # a task may run an older Python
+            is_program = name == "<module>" and variables.get("__name__") == "__main__"
+            roots.append(f"{module}:main" if is_program else f"{module}.{name}")
+        elif not roots and _DOWNLOADERS.fullmatch(code.co_name):
+            break
+        frame = frame.f_back
+    return tuple(roots)
 
 
 def _is_asked_by_user(caller: FrameType | None) -> bool:

@@ -137,6 +137,7 @@ def _unused_snapshots(store: Store, to_remove: set[Path]) -> Iterator[Leftover]:
     patterns = ("*/stage.json", "*/kept.json", "*/.*.record", "*/*/.*.record", "*/*/*/.*.record", "*/*/*/.*.kept")
     roots = (store.path, store.set_aside)
     records = [file for root in roots for pattern in patterns for file in root.glob(pattern)]
+    records += store.path.glob("written/*-builders.json")
     texts = (file.read_text(errors="replace") for file in records if to_remove.isdisjoint(file.parents))
     named = {name for text in texts for name in re.findall(r'"archive": ?"(\w+)"', text)}
     for file in sorted([*store.archives.glob("*.zip"), *store.plans.glob("*")]):

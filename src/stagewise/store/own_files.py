@@ -6,14 +6,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from stagewise.errors import StagewiseError
 from stagewise.plan.fingerprints import digest
+from stagewise.plan.job_scopes import objects_of
+from stagewise.plan.results import Result
 from stagewise.provenance.caches import SourceDigests, renewed_sources, sources_of_written, states_in
 from stagewise.provenance.data_files import ANY, MISSING, DataFiles, OwnFiles, state_of_own_file
 from stagewise.provenance.journals import Journal
 from stagewise.store import atomic, locks
+from stagewise.store.built_files import BuiltFilesOfWriter
 from stagewise.store.folders import Store, result_folders
 
 _MAX_HASHED = 1000  # with more files than this, a job records only their sizes
@@ -47,13 +51,19 @@ def own_files(store: Store, writer: str) -> OwnFiles:
     )
 
 
+def built_files(store: Store, writer: str) -> BuiltFilesOfWriter:
+    return BuiltFilesOfWriter(store, writer, partial(_open_journals, store, writer))
+
+
 @contextmanager
-def open_journal(store: Store, writer: str, output: Path) -> Iterator[None]:
-    """Context of one attempt of a job: start an empty journal, and at the end record the files it wrote."""
+def open_journal(store: Store, result: Result, output: Path) -> Iterator[None]:
+    """Context of one attempt of a job: start its journal, and at the end record the files it wrote."""
+    writer = result.writer
     folder = journal_folder(store, writer, output)
     _close(store, writer, folder)
     with atomic.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / "job.jsonl").write_text(json.dumps(["job", result.snapshot, objects_of(result)]) + "\n")
     try:
         yield
     finally:
@@ -72,6 +82,7 @@ def _close(store: Store, writer: str, folder: Path) -> None:
             listed |= {path: state for path, state in left.items() if listed.get(path) != ANY}
             atomic.write_text(_list_file(store, writer), json.dumps(listed))
     FilesOfWriter(store, writer).list_sources(journal)
+    built_files(store, writer).list_job(journal)
     shutil.rmtree(folder, ignore_errors=True)
 
 

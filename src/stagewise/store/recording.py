@@ -17,7 +17,7 @@ from stagewise.provenance.scopes import Scope
 from stagewise.provenance.sources import Sources
 from stagewise.store import atomic, locks
 from stagewise.store.folders import StageFolder, Store, result_folders
-from stagewise.store.own_files import FilesOfWriter, journal_folder, open_journal, own_files
+from stagewise.store.own_files import FilesOfWriter, built_files, journal_folder, open_journal, own_files
 from stagewise.store.source_archives import snapshot_file, sources_of, stored_code
 from stagewise.store.validity import CurrentInputs, StoredVersion
 
@@ -37,9 +37,9 @@ def start_recorder(store: Store, result: Result, output: Path, scope: Scope) -> 
     """Create the job's recorder. Call this in the job's main process, before the user's code runs."""
     sources, journal = sources_of(store, result), Journal(journal_folder(store, result.writer, output))
     with watching.unwatched():
-        own = own_files(store, result.writer)
+        own, built = own_files(store, result.writer), built_files(store, result.writer)
         describe, written = partial(stored_code, store, sources), FilesOfWriter(store, result.writer)
-        recorder = Recorder(scope, sources, journal, own, result_folders(store), describe, written)
+        recorder = Recorder(scope, sources, journal, own, result_folders(store), describe, written, built)
     # A suffix such as -2 means that a result of different code or data exists.
     recorder.follows_edit = output.parent.name.partition("-")[2].isdigit()
     return recorder
@@ -48,7 +48,7 @@ def start_recorder(store: Store, result: Result, output: Path, scope: Scope) -> 
 @contextmanager
 def recording(store: Store, result: Result, output: Path, scope: Scope) -> Iterator[Recorder]:
     """Context that opens the journal, watches and records, for a single-process job."""
-    with open_journal(store, result.writer, output), watched(store, result, output):
+    with open_journal(store, result, output), watched(store, result, output):
         yield start_recorder(store, result, output, scope)
 
 
