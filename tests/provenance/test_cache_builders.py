@@ -77,7 +77,18 @@ def cached(split, build):
         save(build(split), split)
     return load(split)
 """
+POOL = """
+def cached(split):
+    import concurrent.futures
+
+    if not (CACHE / split).exists():
+        CACHE.mkdir(exist_ok=True)
+        with concurrent.futures.KIND(1) as pool:
+            pool.submit(torch.save, rows_of(split).clone(), CACHE / split).result()
+    return load(split)
+"""
 HABITS = {"function": FUNCTION, "decorator": DECORATOR, "subclass": SUBCLASS, "argument": ARGUMENT}
+HABITS |= {kind: POOL.replace("KIND", kind) for kind in ("ThreadPoolExecutor", "ProcessPoolExecutor")}
 CACHED = config(LINE, data={"_target_": "line.cached"})
 LATER = config(CACHED, seed=1)
 STALE = r"stale: .*cache/training.* SCALE in line\.py changed"
@@ -113,6 +124,15 @@ def test_the_error_names_all_that_the_code_has_built_and_all_that_has_changed():
     write("1 1\n2 2\n", "points/training")
     files, changes = "cache/test, cache/training, cache/validation", "points/training changed, SCALE in line.py changed"
     with pytest.raises(StagewiseError, match=f"stale: {files}. Since your code wrote it, {changes}."):
+        plain_run(LATER)
+
+
+def test_the_error_names_the_folder_of_many_files():
+    many = "        for shard in range(9):\n            save(rows_of(split), f'{split}{shard}')\n"
+    with_cache(FUNCTION.replace("    return load", f"{many}    return load"))
+    plain_run(CACHED)
+    make_steeper()
+    with pytest.raises(StagewiseError, match=r"stale: 30 files in cache/\. "):
         plain_run(LATER)
 
 

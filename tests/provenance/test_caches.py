@@ -91,6 +91,17 @@ def test_a_stale_cache_stops_the_job_until_it_is_removed(ending):
     assert weight() == approx(by_hand((6, 1), slope=3))
 
 
+@pytest.mark.parametrize("first", ["stays", "is removed", "has just been built on"])
+def test_a_cache_of_a_stale_cache_is_stale(first):
+    with_cache("through another")
+    plain_run(CACHED)
+    write(STEEPER, "points/training")
+    if first != "stays":
+        shutil.rmtree("first" if first == "is removed" else "cache")
+    with pytest.raises(StagewiseError, match=r"stale: cache/training.* points/training changed"):
+        plain_run(LATER)
+
+
 @pytest.mark.parametrize("what", ["the data is written again", "the data is deleted", "the cache is touched"])
 def test_a_cache_is_still_used_if(what):
     with_cache()

@@ -43,7 +43,7 @@ from stagewise.store.job_context import JobContext, TaskContext
 from stagewise.store.links import stage_link
 from stagewise.store.locks import Descriptors
 from stagewise.store.plans import load_plan, mark_in_use, remember_run, save_plan
-from stagewise.store.recording import watched
+from stagewise.store.recording import journaled
 from stagewise.store.source_archives import save_definitions, sources_of
 from stagewise.terminal import LabelFormatter, cause_of, users_traceback
 from stagewise.training.control.interruptions import Interrupted, StopRequest
@@ -212,7 +212,7 @@ def _train_and_convert(store: Store, plan: Plan, stage: Stage, plan_file: Path) 
     job = JobContext(store, stage, folder.checkpoint, plan_file=plan_file, threads=threads)
     with like_a_job(threads):
         line = [other for other in plan.stages if other.fingerprint in (stage.parent, stage.fingerprint)]
-        with watched(store, stage, plan_file):
+        with journaled(store, stage, plan_file):
             check_plan(store, Plan(name=plan.name, stages=line))
         with sending_checkpoints(plan_file, stage):
             if resources.world_size == 1:

@@ -20,7 +20,7 @@ from stagewise.runtime.imports import importing_libraries
 from stagewise.store.job_context import JobContext, TaskContext
 from stagewise.store.outputs import record_file, save_output_record
 from stagewise.store.plans import load_plan, store_of
-from stagewise.store.recording import recording, reservation_span, span_so_far, watched
+from stagewise.store.recording import journaled, recording, reservation_span, span_so_far, watched
 from stagewise.terminal import reporting_failure, start_logging
 from stagewise.weights.sources.stage_inputs import hash_seed_of
 
@@ -33,7 +33,8 @@ def main() -> None:
         store, plan = store_of(options.plan), load_plan(options.plan)
         if options.kind in WHOLE_RUN:
             function = _import_function(WHOLE_RUN[options.kind])
-            with watched(store, plan.first_stage, options.plan):
+            watch = journaled if options.kind == "check" else watched  # an import may build a cache
+            with watch(store, plan.first_stage, options.plan):
                 function(store, plan, *filter(None, [options.stage]))
             return
         owner = plan.result(options.stage)

@@ -60,6 +60,7 @@ class Result(BaseModel):
     snapshot: str | None = None  # in a saved plan, the archive of the source that its jobs run
     commit: str | None = None  # and the project's Git commit at that time
     has_remote: bool = False  # and whether its run has a remote
+    planned_at: int = 0  # and that time, in nanoseconds
     places: dict[str, str]  # dotted key -> where it was written, for errors raised in jobs
 
     @property

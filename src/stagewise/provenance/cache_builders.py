@@ -43,9 +43,9 @@ def built_by_job(
     if len(journal.writes) >= MOST_ORDERED:
         return found
     builders: dict[tuple[str, ...], Code] = {}
-    for path in paths:
+    for path in found.keys() - journal.rewritten:
         opened, stack = journal.stacks[path]
-        if stack and path not in journal.rewritten and has_contents(path):
+        if stack and has_contents(path):
             if stack not in builders:
                 builders[stack] = describe(_reach_of(stack, journal, sources))
             found[path] = Built(builders[stack], opened, modified_at(path))
@@ -66,7 +66,7 @@ def _reach_of(stack: tuple[str, ...], journal: Journal, sources: Sources) -> Rea
     if journal.scripts and any(root.startswith("__main__") for root in stack):
         roots += [f"{script_name(path)}:main" for path in sorted(journal.scripts)]
     objects = [targets for targets in journal.objects if targets[0] == outermost]
-    if not objects and (own := reach([outermost]).digests().keys()):
+    if not objects and ":" not in outermost and (own := reach([outermost]).digests().keys()):
         objects = [targets for targets in journal.objects if own <= reach(targets[:1]).digests().keys()]
     return reach([*roots, *(target for targets in objects for target in targets)])
 

@@ -6,6 +6,7 @@ A later job that reads such a cache depends on those sources, and must not use i
 import functools
 import os
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Protocol
@@ -14,6 +15,8 @@ from stagewise.errors import StagewiseError, some_of
 from stagewise.provenance.data_files import LISTING, MISSING, MIXED, DataFiles, digest_of, path_of
 from stagewise.provenance.journals import Journal
 from stagewise.provenance.watching import MOST_ORDERED
+
+_MOST_NAMED = 8
 
 SourceDigests = dict[str, str]
 """By data name, its digest when the cache was written; MIXED if that is unknown."""
@@ -66,20 +69,23 @@ def states_in(written: WrittenFiles) -> StateOf:
     return functools.cache(lambda name: SourceState.of(name, files()))
 
 
-def sources_of_written(journal: Journal, paths: Collection[str], state: StateOf) -> dict[str, SourceDigests]:
+def sources_of_written(
+    journal: Journal, known: Mapping[str, SourceDigests], state: StateOf
+) -> dict[str, SourceDigests]:
     """For each file that the job wrote, return the data that it had last read before that file was complete.
 
     What it had read before its process completed an earlier file has gone into that one. So the caches of two corpora
-    each have their own source.
+    each have their own source. A cache of another cache also has that one's sources, which outlast its removal.
     """
-    if not paths or len(journal.writes) >= MOST_ORDERED:
+    if len(journal.writes) >= MOST_ORDERED:
         return {}
     modified = {path: modified_at(path) for path in journal.writes if has_contents(path)}
     ends = {path: max(time, journal.writes[path][0]) for path, time in modified.items()}
     # Opening a file before it is written only shows that it is missing.
     reads = sorted(read for read in journal.reads if read[1] not in journal.writes or read[0] >= ends.get(read[1], 0))
-    times, found = [time for time, _ in reads], {}
-    for path in ends.keys() & set(paths):
+    times = [time for time, _ in reads]
+    found: dict[str, SourceDigests] = {}
+    for path in sorted(ends, key=ends.__getitem__):
         stop, process = bisect_right(times, ends[path]), journal.writes[path][1]
         earlier = [
             end for one, end in ends.items() if journal.writes[one][1] == process and stop and end < times[stop - 1]
@@ -87,7 +93,12 @@ def sources_of_written(journal: Journal, paths: Collection[str], state: StateOf)
         names = {name for _, name in reads[bisect_left(times, max(earlier, default=0)) : stop]} - {path}
         sources = {name: state(name).digest_at(ends[path]) for name in sorted(names)}
         # Another cache is a source only if no data is: the code may have read it just before, for its own sake.
-        found[path] = {name: one for name, one in sources.items() if one != MISSING} or sources
+        data = {name: one for name, one in sources.items() if one != MISSING}
+        behind = (found.get(name) or known.get(name, {}) for name in sources)
+        found[path] = data or {
+            **{name: one for each in behind for name, one in each.items() if name != path},
+            **sources,
+        }
     return found
 
 
@@ -152,14 +163,19 @@ class CacheSources:
             if name in names and self._state(name).makes_stale(digest, written_at)
         ]
 
-
-def refuse_stale(stale: StaleCaches) -> None:
-    """Name all changes in one error, since a `touch` accepts them all."""
-    if stale:
-        files, changes = (dict.fromkeys(column) for column in zip(*stale, strict=True))
+    def refuse_stale(self, others: StaleCaches) -> None:
+        """Raise if a cache is stale, here or among the `others`. One error names all, since a `touch` accepts all."""
+        if not (stale := self.stale + others):
+            return
+        made = sources_of_written(self.journal, {}, self._state)  # this job may have built on them already
+        stale += [(path, change) for cache, change in stale for path in made if cache in made[path]]
+        files, changes = (list(dict.fromkeys(column)) for column in zip(*stale, strict=True))
+        if len(files) > _MOST_NAMED:
+            counts = Counter(os.path.dirname(path) or "." for path in files)
+            files = [f"{count} file{'s' * (count > 1)} in {folder}/" for folder, count in counts.items()]
         raise StagewiseError(
             f"A cache seems to be stale: {some_of(sorted(files))}. Since your code wrote it, {some_of(changes)}. "
-            "Remove the cache, and run again. If that does not affect it, `touch` it."
+            "Remove the cache, or `touch` it if the change does not affect it. Then run again."
         )
 
 

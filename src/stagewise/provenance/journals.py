@@ -32,11 +32,12 @@ class Journal:
         self.arguments: set[str] = set()  # files passed to subprocesses
         self.written: set[str] = set()
         self.held: set[str] = set()  # written by earlier jobs, and perhaps again by this one
-        self.rewritten: set[str] = set()  # written files that existed and had been read before
         self.modules: dict[str, str] = {}  # by import name, the path
         self.scripts: set[str] = set()
         self.roots: set[str] = set()
         self.result_files: set[str] = set()  # the base names of files read in result folders
+        self._found_at: dict[str, int] = {}  # by path, when it was first opened for reading while it existed
+        self._written_at: dict[str, int] = {}  # by path, when it was first opened for writing
         self._positions: dict[Path, int] = {}
 
     def update(self) -> "Journal":
@@ -44,13 +45,15 @@ class Journal:
             time = rest[-1] if rest and type(rest[-1]) is int else 0  # format 1 logged none
             if kind == "read":
                 self.stamps.setdefault(name, set()).add(rest[1])
+                if rest[1]:
+                    self._found_at[name] = min(time, self._found_at.get(name, time))
             elif kind in ("listing", "pattern"):
                 self.searches.add((kind, name))
             elif kind == "argument":
                 self.arguments.add(name)
-            elif kind == "write" and name not in self.written:
+            elif kind == "write":
                 self.written.add(name)
-                self.rewritten.update([name] if any(self.stamps.get(name, ())) else ())
+                self._written_at[name] = min(time, self._written_at.get(name, time))
             elif kind in ("own", "cache", "held"):
                 (self.held if kind == "held" else self.written).add(name)
             elif kind == "module" and name == "__main__":
@@ -79,6 +82,11 @@ class Journal:
             name = _PREFIXES.get(kind, "") + name
             self.first_read[name] = min(time, self.first_read.get(name, time))
             self.reads += [(time, name)] * (len(self.reads) < _MOST_READS)
+
+    @property
+    def rewritten(self) -> set[str]:
+        """The files that the job has read, and has written afterwards."""
+        return {path for path, time in self._written_at.items() if self._found_at.get(path, time + 1) <= time}
 
     @property
     def opened(self) -> set[str]:

@@ -4,6 +4,7 @@ When in doubt, a definition is treated as reached. A root is one of:
 
     models.Net      a target, or any other dotted name
     models:*        a whole module, such as one imported by a computed name
+    models:import   what importing a module runs
     prepare:main    a module or a script that runs as a program
     :test           the hooks of one of Lightning's loops
 """

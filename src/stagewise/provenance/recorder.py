@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from stagewise.provenance import watching
 from stagewise.provenance.cache_builders import BuiltFiles, CacheBuilders
-from stagewise.provenance.caches import CacheSources, WrittenFiles, refuse_stale
+from stagewise.provenance.caches import CacheSources, WrittenFiles, modified_at
 from stagewise.provenance.data_files import (
     ANY,
     CACHED,
@@ -68,7 +68,7 @@ class Recorder:
         # Files that the user's code wrote earlier are never inputs, whatever this job does to them.
         self.own = OwnFiles(dict.fromkeys(filter(own.holds, own.left), ANY))
         self.own_before = set(self.own.left)
-        self.follows_edit = False  # whether those files may have been written before an edit
+        self.edited_before = 0  # after an edit, a time by which it had been made, in nanoseconds
         self.files = DataFiles(self.own, results)
         self.caches = CacheSources(journal, written)
         self.builders = CacheBuilders(sources, describe, built)
@@ -127,7 +127,7 @@ class Recorder:
                 self.next_look = began + (time.monotonic() - began) / _FRACTION_OF_TIME
             in_code = set(files_named_in(reach))
             names = self._names(reach, in_code, caches)
-            refuse_stale(self.caches.stale + self.builders.stale)
+            self.caches.refuse_stale(self.builders.stale)
             data = {name: self._digest(name) for name in sorted(names)}
             read_back, written = self._written_data(data)
         self.has_been_set_up = True
@@ -145,10 +145,9 @@ class Recorder:
 
         They are no input, but a different file at such a path is, here or on another machine.
         """
-        journal = self.journal
+        read = self._counted(self.journal.stamps) - self.journal.rewritten
         skipped = [*self.untracked, *self.results]
-        paths = [path for path in self.own.left.keys() & self._counted(journal.stamps) if path not in journal.rewritten]
-        paths = [path for path in paths if not watching.is_within(path, skipped)]
+        paths = [path for path in self.own.left.keys() & read if not watching.is_within(path, skipped)]
         folders = {name for name in data if name in self.named or name in self.inherited}
         names = {name for name in folders if any(covers(name, path) for path in paths)}
         names |= {path for path in paths if not (os.path.isabs(path) or watching.is_within(path, folders))}
@@ -200,8 +199,8 @@ class Recorder:
 
     def caches_read(self) -> list[str]:
         """After an edit, return the files that the code wrote before it and has now read without rewriting."""
-        read = self.own_before & self.journal.stamps.keys() if self.follows_edit else ()
-        return sorted(path for path in read if path not in self.journal.written and self._is_older(path))[:_MAX_CACHES]
+        read = (self.own_before & self.journal.stamps.keys()) - self.journal.written if self.edited_before else ()
+        return sorted(path for path in read if 0 < modified_at(path) < self.edited_before)[:_MAX_CACHES]
 
     def _is_older(self, path: str) -> bool:
         """Whether the file was last modified before this job began."""

@@ -20,6 +20,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import time
 import zipfile
 from collections import Counter
@@ -212,7 +213,7 @@ class Watch:
             self.written.append(path)
         self.write(kind, path)
         if len(self.written) < MOST_ORDERED:
-            self.write("stack", path, _users_stack(sys._getframe()))  # noqa: SLF001
+            self.write("stack", path, _running_definitions())
 
     def _note_order(self, path: str) -> None:
         """Log which of the written files a read may have gone into. One that is still empty has yet to be filled."""
@@ -316,21 +317,28 @@ def _files_on_stack(frame: FrameType | None) -> Iterator[str]:
         frame = frame.f_back
 
 
-def _users_stack(frame: FrameType | None) -> tuple[str, ...]:
-    """Return the user's definitions that are running, as roots, from the innermost. Empty for a library's download."""
+def _frames_called_by_stagewise(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield the stack, from the innermost frame up to where Stagewise has called other code."""
+    while frame and ((file := frame.f_code.co_filename).startswith(_HERE) or not file.startswith(_LIBRARIES[1])):
+        yield frame
+        frame = frame.f_back
+
+
+def _running_definitions() -> tuple[str, ...]:
+    """Return the user's definitions on the stack, as roots, from the innermost. Empty for a library's download."""
+    frames = list(_frames_called_by_stagewise(sys._getframe()))  # noqa: SLF001
+    if (main := threading.main_thread().ident or 0) != threading.get_ident():  # which has handed out the work
+        frames += _frames_called_by_stagewise(sys._current_frames().get(main))  # noqa: SLF001
     roots: list[str] = []
-    while frame:
+    for frame in frames:
         code, variables = frame.f_code, frame.f_globals
-        if code.co_filename.startswith(_LIBRARIES[1]) and not code.co_filename.startswith(_HERE):
-            break
         if not is_installed(code.co_filename):
             module = getattr(variables.get("__spec__"), "name", None) or variables.get("__name__")
             name = getattr(code, "co_qualname", code.co_name).partition(".")[0]  # a task may run an older Python
-            is_program = name == "<module>" and variables.get("__name__") == "__main__"
-            roots.append(f"{module}:main" if is_program else f"{module}.{name}")
+            how = "main" if variables.get("__name__") == "__main__" else "import"
+            roots.append(f"{module}:{how}" if name == "<module>" else f"{module}.{name}")
         elif not roots and _DOWNLOADERS.fullmatch(code.co_name):
             break
-        frame = frame.f_back
     return tuple(roots)
 
 

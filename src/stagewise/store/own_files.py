@@ -112,7 +112,8 @@ class FilesOfWriter:
         wanted = {*paths, *(path for journal in readers for path in journal.opened)}
         known, state = self._listed(), states_in(self)
         for journal in journals:
-            known |= sources_of_written(journal, journal.written & wanted, state)
+            if not journal.written.isdisjoint(wanted):
+                known |= sources_of_written(journal, known, state)
         for journal in readers:
             known |= renewed_sources(journal, known, state)
         return {path: sources for path, sources in known.items() if path in paths}
@@ -121,7 +122,7 @@ class FilesOfWriter:
         """Record what a job that has ended shows about them."""
         before, state = self._listed(), states_in(self)
         new: dict[str, SourceDigests] = {path: {} for path in journal.written & before.keys()}
-        new |= sources_of_written(journal, journal.written, state)
+        new |= sources_of_written(journal, before, state)
         paths = (before.keys() & journal.opened) - journal.written
         read = self.sources_of(paths) if paths else {}  # this journal is still among the open ones
         if changed := {path: sources for path, sources in (read | new).items() if sources != before.get(path, {})}:

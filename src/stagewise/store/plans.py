@@ -1,6 +1,7 @@
 """Plans as they were submitted, which later edits do not affect, and the latest run of each config."""
 
 import fcntl
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -50,6 +51,7 @@ def save_plan(store: Store, plan: Plan, sources: Sources | None = None, path: Pa
         "snapshot": _take_snapshot(store, plan, sources or Sources()),
         "commit": commit(),
         "has_remote": bool(plan.remote),
+        "planned_at": time.time_ns(),
     }
     atomic.write_text(path, _text(_with_fields(plan, taken)))
     return path

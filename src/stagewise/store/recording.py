@@ -33,6 +33,13 @@ def watched(store: Store, result: Result, output: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def journaled(store: Store, result: Result, output: Path) -> Iterator[None]:
+    """Context that opens the journal and watches, for a single-process job."""
+    with open_journal(store, result, output), watched(store, result, output):
+        yield
+
+
 def start_recorder(store: Store, result: Result, output: Path, scope: Scope) -> Recorder:
     """Create the job's recorder. Call this in the job's main process, before the user's code runs."""
     sources, journal = sources_of(store, result), Journal(journal_folder(store, result.writer, output))
@@ -41,14 +48,15 @@ def start_recorder(store: Store, result: Result, output: Path, scope: Scope) -> 
         describe, written = partial(stored_code, store, sources), FilesOfWriter(store, result.writer)
         recorder = Recorder(scope, sources, journal, own, result_folders(store), describe, written, built)
     # A suffix such as -2 means that a result of different code or data exists.
-    recorder.follows_edit = output.parent.name.partition("-")[2].isdigit()
+    if output.parent.name.partition("-")[2].isdigit():
+        recorder.edited_before = result.planned_at or recorder.began
     return recorder
 
 
 @contextmanager
 def recording(store: Store, result: Result, output: Path, scope: Scope) -> Iterator[Recorder]:
-    """Context that opens the journal, watches and records, for a single-process job."""
-    with open_journal(store, result, output), watched(store, result, output):
+    """Like `journaled`, with a recorder."""
+    with journaled(store, result, output):
         yield start_recorder(store, result, output, scope)
 
 

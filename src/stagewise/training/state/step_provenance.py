@@ -48,7 +48,8 @@ class SpanRecorder:
         folder, stage = self.folder, self.stage
         self.recorder.scope = training_scope(stage, validates=validates, is_steered=is_steered)
         self.recorder.counts_validation = is_steered or stage.settings.selects
-        self.recorder.follows_edit &= not is_resume  # an earlier attempt may have written those files
+        if is_resume:  # an earlier attempt may have written the caches
+            self.recorder.edited_before = 0
         self.first_step = step
         self.earlier = folder.made_from.spans_until(step) if is_resume else []
         if self.earlier:
