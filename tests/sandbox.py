@@ -30,6 +30,20 @@ def preempt():
 
 
 @contextmanager
+def nothing_starting():
+    """Jobs that are running go on, and the others wait in the queue."""
+    ask("scontrol", "update", "PartitionName=main", "State=DOWN")
+    try:
+        yield
+    finally:
+        ask("scontrol", "update", "PartitionName=main", "State=UP")
+
+
+def pending_jobs():
+    return ask("squeue", "-h", "-t", "PENDING", "-o", "%i").split()
+
+
+@contextmanager
 def stopped(daemon):
     """One of the sandbox's own daemons. Afterwards, it is started again with its state."""
     os.kill(int(Path(os.environ["SLURM_SANDBOX_DIR"], f"{daemon}.pid").read_text()), signal.SIGTERM)

@@ -13,7 +13,21 @@ from editing import LINE, by_hand, edit, metric, status, weight, write_line_proj
 from emulator import with_emulator
 from harness import bits, config, elsewhere, launch, load, result, rows, train, uninterrupted, write
 from running import ENVIRONMENT, snakemake, started, wait_for
-from sandbox import SLURM, TRAIN, ask, doctor, is_training, jobs, log, preempt, record, set_up, stopped
+from sandbox import (
+    SLURM,
+    TRAIN,
+    ask,
+    doctor,
+    is_training,
+    jobs,
+    log,
+    nothing_starting,
+    pending_jobs,
+    preempt,
+    record,
+    set_up,
+    stopped,
+)
 from search_setups import halving, outcomes
 from setups import PORTABLE
 from stagewise.runtime import slurm
@@ -92,17 +106,20 @@ def test_a_sharded_stage_moves_from_two_nodes_to_one_with_the_bits_of_one_proces
 )
 def test_a_stage_outlasts_its_time_limit_and_a_preemption_with_no_step_lost(resources, submissions):
     chosen = config(
-        PORTABLE, checkpoint=None, resources={"runtime": 1, **resources}, stages=[{"name": "a", "steps": 200}]
+        PORTABLE, checkpoint=None, resources={"runtime": 1, **resources}, stages=[{"name": "a", "steps": 80}]
     )
     set_up(chosen)
-    Path("slow").write_text("0.25")
+    Path("slow").write_text("1")
     with started(*TRAIN, "--retries", "0") as run:
         run.wait_for(lambda: is_training(1) and len(rows("results/toy/a")) > 2)
         preempt()
         preempted_at = record()["step"]
         assert preempted_at == len(rows("results/toy/a")) > 2
-        run.wait_for(lambda: "time limit is near" in log())
-        Path("slow").unlink()
+        run.wait_for(lambda: record()["attempts"] == 2)
+        with nothing_starting():  # the third attempt gets enough time to finish, however busy the machine is
+            run.wait_for(lambda: "time limit is near" in log() and pending_jobs())
+            ask("scontrol", "update", f"JobId={pending_jobs()[0]}", "TimeLimit=10")
+            Path("slow").unlink()
         run.wait()
     assert f"Resuming at step {preempted_at}," in log()
     assert (record()["attempts"], len(jobs())) == (3, submissions)
@@ -171,13 +188,10 @@ def test_the_doctor_tries_two_nodes_with_one_job_and_names_each_remedy():
 def test_a_killed_snakemake_follows_its_old_job_which_an_edit_does_not_reach():
     set_up(PORTABLE)
     Path("trouble").write_text("on_train_batch_start 5 wait")
-    ask("scontrol", "update", "PartitionName=main", "State=DOWN")
-    try:
+    with nothing_starting():
         with started(*TRAIN) as first:
             first.wait_for(lambda: list(Path("results/_store/jobs").glob("[!.]*")))
         write("stages: [not valid")
-    finally:
-        ask("scontrol", "update", "PartitionName=main", "State=UP")
     wait_for(Path("waiting").exists)
     write(PORTABLE)
     with started(*TRAIN) as second:
