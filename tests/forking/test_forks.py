@@ -77,6 +77,15 @@ def test_a_fork_is_as_a_fresh_process_and_gives_the_same_bits(monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_ranks_of_an_evaluation_under_fsdp_are_forks():
+    set_up(resources={"processes": 2}, trainer={"strategy": "fsdp"}, stages=[{"name": "a", "steps": 2}])
+    snakemake("train_a")
+    Path("witnessed").unlink()
+    snakemake("validate_a")
+    assert {(line[0], line[5]) for line in witnessed()} == {(True, 0), (True, 1)}
+
+
+@pytest.mark.slow
 def test_forks_keep_the_runs_code_die_with_their_command_and_leave_no_process_behind():
     set_up(checkpoint={"every_steps": 2})
     Path("trouble").write_text("on_train_batch_start 3 wait\non_train_batch_start 7 wait")

@@ -1,4 +1,4 @@
-"""One rank of the test job: python -m stagewise.doctor.rank PLAN STAGE"""
+"""One rank of the test job."""
 
 import json
 import os
@@ -55,7 +55,8 @@ def _try_all_reduce(stage: Stage, *, on_gpus: bool) -> None:
     group.leave()
 
 
-def main(plan: str, name: str) -> None:
+def main() -> None:
+    plan, name = sys.argv[1:]
     when_parent_dies(lambda: os._exit(1))
     trial, rank = findings.Trial(Path(plan)), int(os.environ["RANK"])
     who = f"rank {rank} on {os.environ.get('SLURMD_NODENAME', socket.gethostname())}"
@@ -74,7 +75,3 @@ def main(plan: str, name: str) -> None:
     if stage.settings.resources.world_size > 1:
         with trial.trying(findings.COLLECTIVES, who):
             _try_all_reduce(stage, on_gpus=has_gpu)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""An evaluation under fsdp, which starts its ranks as a training job does. Each runs this module."""
+"""An evaluation under fsdp, which starts its ranks as a training job does. Each calls `main`."""
 
 import logging
 import os
@@ -46,8 +46,9 @@ def run_divided(kind: str, job: JobContext) -> None:
         )
 
 
-def _run_rank(plan_file: Path, key: str) -> None:
-    """Rank 0 records what the output is made from, and writes it."""
+def main() -> None:
+    """Evaluate as one rank. Rank 0 records what the output is made from, and writes it."""
+    plan_file, key = Path(sys.argv[1]), sys.argv[2]
     rank, kind, argument = int(os.environ["RANK"]), os.environ[_KIND], os.environ[_ARGUMENT]
     start_logging(f"{key}, rank {rank}" if rank else key, logging.ERROR if rank else logging.INFO)
     when_parent_dies(lambda: os._exit(1))
@@ -62,7 +63,3 @@ def _run_rank(plan_file: Path, key: str) -> None:
             return
         with using_pins(store.pinned_folder), watched(store, stage, output):
             function(job)
-
-
-if __name__ == "__main__":
-    _run_rank(Path(sys.argv[1]), sys.argv[2])

@@ -24,7 +24,7 @@ from stagewise.training.parallel.rendezvous import ARRIVAL_SECONDS, LOOPBACK
 GRACE_SECONDS = 10
 """How long the other processes get, after one has failed, to report their own errors."""
 
-WORKER = "stagewise.launch.worker_main"
+WORKER = "stagewise.launch.worker"
 
 _PYTHON = (sys.executable, "-P", "-u", "-m")
 KEY_VARIABLE = "STAGEWISE_JOB_KEY"
@@ -73,7 +73,7 @@ def ranks(
     return [
         Command(
             f"Rank {node * count + local}" if count * nodes > 1 else "The trainer",
-            [*_PYTHON, program, *arguments],
+            [*_PYTHON, "stagewise.launch.worker_main", program, *arguments],
             {**common, "RANK": str(node * count + local), "LOCAL_RANK": str(local)},
         )
         for local in range(count)

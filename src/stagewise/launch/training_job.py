@@ -234,7 +234,7 @@ def deadline_of(slurm_job: str) -> float | None:
 
 
 def rank_commands(job: JobContext, port: int, program: str = commands.WORKER) -> list[commands.Command]:
-    """Return the commands that start the module `program` once for each of the stage's ranks."""
+    """Return the commands that call `main` of the module `program` once for each of the stage's ranks."""
     resources, arguments = job.stage.settings.resources, [str(job.plan_file), job.stage.key]
     environment, nodes = rank_environment(job, port), resources.min_nodes
     if job.slurm_job and (deadline := deadline_of(job.slurm_job)):

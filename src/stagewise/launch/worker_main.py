@@ -1,12 +1,17 @@
-"""The command of one training process: python -m stagewise.launch.worker_main PLAN STAGE"""
+"""The command of one rank: python -m stagewise.launch.worker_main MODULE PLAN STAGE
+
+It calls the module's `main`, in a fork if the run has a fork server.
+"""
 
 import pkgutil
 import sys
 
 from stagewise.forking.client import run_in_fork
-
-MAIN = "stagewise.launch.worker:main"
+from stagewise.runtime.imports import importing_libraries
 
 if __name__ == "__main__":
-    run_in_fork(MAIN)
-    sys.exit(pkgutil.resolve_name(MAIN)())
+    name = f"{sys.argv.pop(1)}:main"
+    run_in_fork(name)
+    with importing_libraries():
+        main = pkgutil.resolve_name(name)
+    sys.exit(main())
