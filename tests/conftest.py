@@ -1,7 +1,9 @@
+import ctypes
 import functools
 import gc
 import logging
 import os
+import platform
 
 import pytest
 import torch
@@ -37,6 +39,14 @@ def pytest_configure():
 def pytest_collection_finish():
     """Spares the garbage collector all that has been imported."""
     gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    """Frees what the test has left. Each stage forks this process, which takes longer the more memory it holds."""
+    gc.collect()
+    gc.freeze()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Real processes that start in no time: forks of a server that has imported the libraries."""
 
 import faulthandler
+import gc
 import logging
 import multiprocessing
 import os
@@ -64,6 +65,7 @@ def train(stage, context=_context):
 
 
 def _rank(stage, rank, port, folder):
+    gc.freeze()  # a collection would copy all of the server's memory
     os.chdir(folder)
     sys.stdout = sys.stderr = LOG.open("a", buffering=1)
     for descriptor in (1, 2):
