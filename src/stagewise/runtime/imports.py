@@ -10,11 +10,13 @@ from pathlib import Path
 @contextmanager
 def importing_libraries() -> Iterator[None]:
     """Context for a new process's imports, which create millions of long-lived objects that gc need not scan."""
+    imported = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
+        if len(sys.modules) > imported:  # freezing also keeps any model that is alive now from being collected
+            gc.freeze()
         gc.enable()
 
 
