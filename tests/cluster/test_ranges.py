@@ -2,13 +2,27 @@
 
 import json
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from harness import command, config, result, uninterrupted
 from running import started, wait_for
-from sandbox import SLURM, TRAIN, ask, doctor, is_training, jobs, kill_processes_on, log, record, set_up
+from sandbox import (
+    SLURM,
+    TRAIN,
+    ask,
+    doctor,
+    is_training,
+    jobs,
+    kill_processes_on,
+    log,
+    nothing_starting,
+    pending_jobs,
+    record,
+    set_up,
+)
 from setups import PORTABLE
 from stagewise.report.page import write_report
 from stagewise.store.folders import Store
@@ -129,8 +143,11 @@ def test_a_range_of_time_starts_in_a_gap_and_asks_for_all_its_time_again():
     set_up(config(RANGE, resources={"runtime": {"min": 1, "max": "4h"}}))
     Path("slow").write_text(SLOWLY)
     reservation = ["ReservationName=soon", "Nodes=ALL", "StartTime=now+115", "Duration=600", "Users=nobody"]
-    ask("scontrol", "create", *reservation)
-    with started(*TRAIN, "--retries", "0") as run:
+    with ExitStack() as stack:
+        with nothing_starting():  # so that a slow submission does not use up the gap
+            run = stack.enter_context(started(*TRAIN, "--retries", "0"))
+            run.wait_for(pending_jobs)
+            ask("scontrol", "create", *reservation)
         try:
             run.wait_for(lambda: is_training(1))
         finally:  # well before the next job starts, which would otherwise get the rest of the gap

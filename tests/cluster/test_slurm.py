@@ -217,7 +217,7 @@ def test_a_bug_uses_up_the_retries_and_scancel_is_not_fought():
 
 
 def test_a_job_that_makes_no_progress_says_so():
-    set_up(config(PORTABLE, resources={"runtime": 1}))
+    set_up(config(PORTABLE, resources={"runtime": 10}))
     Path("trouble").write_text("on_train_start 0 wait")
     with started(*TRAIN, "--retries", "0") as run:
         run.wait_for(Path("waiting").exists)
